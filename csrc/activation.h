@@ -1,0 +1,110 @@
+// The weighted activation and its backward. kernels/interface.py has their contracts.
+#pragma once
+
+#include <cmath>
+
+#include "matrix.h"
+#include "parallel.h"
+
+namespace moe_comm {
+
+enum Function { kSilu, kGelu, kRelu };
+
+// exp(x) for x <= 0, without branches or library calls, so that loops over it vectorise.
+inline float exp_nonpositive(float x) {
+  constexpr float kRounder = 12582912.0f;  // Adding 1.5 * 2^23 leaves the nearest integer in the low bits.
+  const float shifted = x * 1.44269504f + kRounder;
+  const float power = shifted - kRounder;
+  const float r = x - power * 0.693359375f + power * 2.12194440e-4f;  // ln 2 in two parts
+  const float series =
+      1 + r * (1 + r * (0.5f + r * (1.0f / 6 + r * (1.0f / 24 + r * (1.0f / 120 + r * (1.0f / 720))))));
+  return x < -87.0f ? 0.0f : series * from_bits((to_bits(shifted) + 127) << 23);
+}
+
+struct Point {
+  float value, slope;
+};
+
+template <Function function>
+inline Point evaluate(float x) {
+  if constexpr (function == kSilu) {
+    const float decay = exp_nonpositive(-std::fabs(x));
+    const float sigmoid = (x < 0 ? decay : 1.0f) / (1 + decay);
+    return {x * sigmoid, sigmoid * (1 + x * (1 - sigmoid))};
+  } else if constexpr (function == kGelu) {
+    // The normal tail by Abramowitz and Stegun 7.1.26, within 1e-7.
+    const float bell = exp_nonpositive(-0.5f * x * x);
+    const float t = 1 / (1 + 0.23164189f * std::fabs(x));
+    const float tail =
+        0.5f * bell * t *
+        (0.254829592f + t * (-0.284496736f + t * (1.421413741f + t * (-1.453152027f + t * 1.061405429f))));
+    const float cdf = x < 0 ? tail : 1 - tail;
+    return {x * cdf, cdf + x * bell * 0.39894228f};
+  } else {
+    return {x < 0 ? 0.0f : x, x <= 0 ? 0.0f : 1.0f};
+  }
+}
+
+// Sums in sixteen lanes on every instruction set, so that the order of additions is fixed.
+inline float sum_in_lanes(const float* values, int64_t count) {
+  float lanes[16] = {};
+  int64_t i = 0;
+  for (; i + 16 <= count; i += 16)
+    for (int lane = 0; lane < 16; ++lane) lanes[lane] += values[i + lane];
+  for (; i < count; ++i) lanes[i % 16] += values[i];
+  for (int half = 8; half > 0; half /= 2)
+    for (int lane = 0; lane < half; ++lane) lanes[lane] += lanes[lane + half];
+  return lanes[0];
+}
+
+template <Function function, bool gated>
+struct Activation {
+  static void forward(Cpu cpu, Matrix pre, const float* weights, Matrix hidden, int64_t ffn) {
+    const int64_t wide = gated ? 2 * ffn : ffn;
+    for_each_row(cpu, pre.rows, wide + ffn, [=](int64_t row, float* scratch) {
+      const float* in = pre.read(row, wide, scratch);
+      float* out = hidden.draft(row, scratch + wide);
+      const float weight = weights[row];
+#pragma omp simd
+      for (int64_t i = 0; i < ffn; ++i)
+        out[i] = evaluate<function>(in[i]).value * (gated ? in[ffn + i] : 1.0f) * weight;
+      hidden.write(row, ffn, out);
+    });
+  }
+
+  static void backward(Cpu cpu, Matrix grad, Matrix pre, const float* weights, Matrix grad_pre, Matrix hidden,
+                       float* grad_weights, int64_t ffn) {
+    const int64_t wide = gated ? 2 * ffn : ffn;
+    for_each_row(cpu, pre.rows, 2 * wide + 3 * ffn, [=](int64_t row, float* scratch) {
+      const float* in = pre.read(row, wide, scratch);
+      float* grad_in = grad_pre.draft(row, scratch + wide);
+      const float* upstream = grad.read(row, ffn, scratch + 2 * wide);
+      float* out = hidden.draft(row, scratch + 2 * wide + ffn);
+      float* products = scratch + 2 * wide + 2 * ffn;
+      const float weight = weights[row];
+#pragma omp simd
+      for (int64_t i = 0; i < ffn; ++i) {
+        const auto [value, slope] = evaluate<function>(in[i]);
+        const float up = gated ? in[ffn + i] : 1.0f, weighted = upstream[i] * weight;
+        grad_in[i] = weighted * up * slope;
+        if (gated) grad_in[ffn + i] = weighted * value;
+        out[i] = value * up * weight;
+        products[i] = value * up * upstream[i];
+      }
+      grad_weights[row] = sum_in_lanes(products, ffn);
+      grad_pre.write(row, wide, grad_in);
+      hidden.write(row, ffn, out);
+    });
+  }
+};
+
+// Calls `use` with the Activation that the run-time arguments name.
+template <class Use>
+void with_activation(int function, bool gated, const Use& use) {
+  if (function == kSilu) gated ? use(Activation<kSilu, true>{}) : use(Activation<kSilu, false>{});
+  else if (function == kGelu) gated ? use(Activation<kGelu, true>{}) : use(Activation<kGelu, false>{});
+  else if (function == kRelu) gated ? use(Activation<kRelu, true>{}) : use(Activation<kRelu, false>{});
+  else throw std::invalid_argument("unknown activation " + std::to_string(function));
+}
+
+}  // namespace moe_comm

@@ -1,0 +1,86 @@
+// Python bindings. Tensors arrive as addresses; kernels/cpp_kernels.py checks their shapes and types.
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/tuple.h>
+
+#include "activation.h"
+#include "planning.h"
+#include "rows.h"
+
+namespace nb = nanobind;
+using namespace moe_comm;
+
+namespace {
+
+using Address = uintptr_t;
+using CpuArg = std::tuple<int, int>;
+using MatrixArg = std::tuple<Address, int64_t, int64_t, int>;
+using BucketsArg = std::tuple<int64_t, int64_t, int64_t, int64_t>;
+
+template <class T>
+T* at(Address address) { return reinterpret_cast<T*>(address); }
+
+Cpu unpack(const CpuArg& arg) { return {std::get<0>(arg), std::get<1>(arg)}; }
+
+Matrix unpack(const MatrixArg& arg) {
+  const auto [address, rows, stride, format] = arg;
+  return {at<char>(address), rows, stride, format};
+}
+
+Buckets unpack(const BucketsArg& arg) {
+  const auto [first, width, count, skip] = arg;
+  if (width < 1 || count < 1) throw std::invalid_argument("buckets need a positive width and count");
+  return {first, width, count, skip};
+}
+
+}  // namespace
+
+NB_MODULE(_native, module) {
+  const nb::call_guard<nb::gil_scoped_release> without_gil;
+  module.def("best_instruction_set", &best_instruction_set);
+  module.def(
+      "count",
+      [](MatrixArg ids, int64_t top_k, BucketsArg buckets, int64_t step, int64_t slices, Address counts) {
+        count(unpack(ids), top_k, unpack(buckets), step, slices, at<int32_t>(counts));
+      },
+      without_gil);
+  module.def(
+      "group",
+      [](MatrixArg ids, int64_t top_k, BucketsArg buckets, int64_t size, int64_t spacing, MatrixArg weights,
+         Address index, Address slots, Address ends, Address grouped_weights) {
+        group(unpack(ids), top_k, unpack(buckets), size, spacing, unpack(weights), at<int32_t>(index),
+              at<int32_t>(slots), at<int32_t>(ends), at<float>(grouped_weights));
+      },
+      without_gil);
+  module.def(
+      "gather",
+      [](CpuArg cpu, MatrixArg local, MatrixArg remote, Address index, MatrixArg out, int64_t width) {
+        gather(unpack(cpu), unpack(local), unpack(remote), at<int32_t>(index), unpack(out), width);
+      },
+      without_gil);
+  module.def(
+      "gather_sum",
+      [](CpuArg cpu, MatrixArg source, Address slots, int64_t slots_per_row, MatrixArg addend, MatrixArg out,
+         int64_t width) {
+        gather_sum(unpack(cpu), unpack(source), at<int32_t>(slots), slots_per_row, unpack(addend), unpack(out),
+                   width);
+      },
+      without_gil);
+  module.def(
+      "activate",
+      [](CpuArg cpu, int function, bool gated, MatrixArg pre, Address weights, MatrixArg hidden, int64_t ffn) {
+        with_activation(function, gated, [&](auto activation) {
+          activation.forward(unpack(cpu), unpack(pre), at<float>(weights), unpack(hidden), ffn);
+        });
+      },
+      without_gil);
+  module.def(
+      "activate_backward",
+      [](CpuArg cpu, int function, bool gated, MatrixArg grad, MatrixArg pre, Address weights,
+         MatrixArg grad_pre, MatrixArg hidden, Address grad_weights, int64_t ffn) {
+        with_activation(function, gated, [&](auto activation) {
+          activation.backward(unpack(cpu), unpack(grad), unpack(pre), at<float>(weights), unpack(grad_pre),
+                              unpack(hidden), at<float>(grad_weights), ffn);
+        });
+      },
+      without_gil);
+}

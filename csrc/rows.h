@@ -1,0 +1,44 @@
+// Gather and gather-sum. kernels/interface.py has their contracts.
+#pragma once
+
+#include "matrix.h"
+#include "parallel.h"
+
+namespace moe_comm {
+
+inline void gather(Cpu cpu, Matrix local, Matrix remote, const int32_t* index, Matrix out, int64_t width) {
+  check_indices(index, out.rows, local.rows + remote.rows);
+  for_each_row(cpu, out.rows, width, [=](int64_t row, float* scratch) {
+    if (index[row] < 0) {
+      std::memset(out.row<char>(row), 0, out.row_bytes(width));
+      return;
+    }
+    const bool is_local = index[row] < local.rows;
+    const Matrix& source = is_local ? local : remote;
+    const int64_t from = is_local ? index[row] : index[row] - local.rows;
+    if (source.format == out.format)
+      std::memcpy(out.row<char>(row), source.row<char>(from), out.row_bytes(width));
+    else
+      out.write(row, width, source.read(from, width, out.draft(row, scratch)));
+  });
+}
+
+inline void gather_sum(Cpu cpu, Matrix source, const int32_t* slots, int64_t slots_per_row, Matrix addend,
+                       Matrix out, int64_t width) {
+  check_indices(slots, out.rows * slots_per_row, source.rows);
+  for_each_row(cpu, out.rows, 2 * width, [=](int64_t row, float* scratch) {
+    float* __restrict sum = scratch;
+    float* spare = scratch + width;
+    if (addend.rows > 0) std::memcpy(sum, addend.read(row, width, spare), width * 4);
+    else std::memset(sum, 0, width * 4);
+    for (int64_t column = 0; column < slots_per_row; ++column) {
+      const int32_t slot = slots[row * slots_per_row + column];
+      if (slot < 0) continue;
+      const float* __restrict term = source.read(slot, width, spare);
+      for (int64_t i = 0; i < width; ++i) sum[i] += term[i];
+    }
+    out.write(row, width, sum);
+  });
+}
+
+}  // namespace moe_comm

@@ -1,0 +1,50 @@
+"""A few operations, each written in torch, in C++ and in Triton, behind one interface."""
+
+import functools
+import importlib
+import warnings
+from typing import Any
+
+import torch
+
+from . import torch_kernels
+from .interface import Activation, Buckets, Grouping, Kernels, accumulation_dtype
+
+__all__ = ["Activation", "Buckets", "Grouping", "Kernels", "accumulation_dtype", "select_kernels"]
+
+_REMEDIES = {
+    "cpp": "reinstall moe_comm on a machine with a C++17 compiler",
+    "triton": "install the triton package",
+}
+
+
+@functools.cache
+def select_kernels(name: str | None, device: torch.device) -> Kernels:
+    """The kernels that `name` forces, or the fastest that are installed for `device`."""
+    if name is None:
+        return _default({"cpu": "cpp", "cuda": "triton"}.get(device.type, "torch"))
+    kernels = _load(name)
+    if name == "cpp" and device.type != "cpu":
+        raise ValueError(f"kernels='cpp' runs on a CPU, but the tokens are on {device}: use kernels=None")
+    if name == "triton" and device.type == "cpu" and not kernels.INTERPRETED:
+        raise ValueError(
+            "kernels='triton' needs a GPU, but the tokens are on the CPU: use kernels=None, "
+            "or set TRITON_INTERPRET=1 to run Triton's slow interpreter"
+        )
+    return kernels
+
+
+@functools.cache
+def _default(name: str) -> Kernels:
+    try:
+        return _load(name)
+    except ImportError as error:
+        warnings.warn(f"{error}. Using the slower torch kernels.", stacklevel=2)
+        return torch_kernels
+
+
+def _load(name: str) -> Any:
+    try:
+        return importlib.import_module(f"{__name__}.{name}_kernels")
+    except ImportError as error:
+        raise ImportError(f"moe_comm's {name} kernels are not available ({error}): {_REMEDIES[name]}") from error

@@ -1,0 +1,142 @@
+"""The C++ kernels of `csrc/`. This side checks shapes and types; that side checks indices.
+
+They know fp32, bf16 and FP8. Calls in fp16 or fp64 go to the torch twins.
+"""
+
+import torch
+from torch import Tensor
+
+import moe_comm._native as native
+
+from . import fp8, torch_kernels
+from .interface import Activation, Buckets, Grouping
+
+NAME = "cpp"
+
+# Follows torch's own choice, which ATEN_CPU_CAPABILITY can lower.
+INSTRUCTION_SET = {"AVX2": 1, "AVX512": 2}.get(torch.backends.cpu.get_cpu_capability(), 0)
+
+_FORMATS = {torch.float32: 0, torch.bfloat16: 1, torch.uint8: 2}
+_ABSENT = (0, 0, 0, 0)
+
+
+def _cpu() -> tuple[int, int]:
+    return torch.get_num_threads(), INSTRUCTION_SET
+
+
+def _supported(*tensors: Tensor | None) -> bool:
+    return all(tensor is None or tensor.dtype in _FORMATS for tensor in tensors)
+
+
+def _matrix(tensor: Tensor | None, width: int, rows: int | None = None) -> tuple[int, int, int, int]:
+    if tensor is None:
+        return _ABSENT
+    height, columns = tensor.shape
+    stride, step = tensor.stride()
+    needed = fp8.row_bytes(width) if tensor.dtype == torch.uint8 else width
+    scattered = step != 1 and columns > 1 and height > 0
+    if not tensor.is_cpu or columns != needed or scattered or rows not in (None, height):
+        raise ValueError(
+            f"expected a CPU matrix of {height if rows is None else rows} dense rows of {needed}, "
+            f"got shape {tuple(tensor.shape)} with strides {tensor.stride()} on {tensor.device}"
+        )
+    return tensor.data_ptr(), height, stride * tensor.itemsize, _FORMATS.get(tensor.dtype, 0)
+
+
+def _address(tensor: Tensor, dtype: torch.dtype, rows: int) -> int:
+    if not (tensor.is_cpu and tensor.dtype == dtype and tensor.is_contiguous() and tensor.shape[0] == rows):
+        raise ValueError(
+            f"expected {rows} contiguous rows of {dtype} on the CPU, "
+            f"got shape {tuple(tensor.shape)} of {tensor.dtype} on {tensor.device}"
+        )
+    return tensor.data_ptr()
+
+
+def _ids(ids: Tensor) -> tuple[int, int, int, int]:
+    if ids.dtype != torch.int32:
+        raise ValueError(f"expected int32 ids, got {ids.dtype}")
+    return _matrix(ids, ids.shape[1])
+
+
+def count(ids: Tensor, buckets: Buckets, step: int, slices: int) -> Tensor:
+    counts = ids.new_empty(slices, 2, buckets.count)
+    native.count(_ids(ids), ids.shape[1], buckets, step, slices, counts.data_ptr())
+    return counts
+
+
+def group(ids: Tensor, buckets: Buckets, size: int, spacing: int = 0, weights: Tensor | None = None) -> Grouping:
+    if weights is not None and weights.dtype != torch.float32:
+        return torch_kernels.group(ids, buckets, size, spacing, weights)
+    height, top_k = ids.shape
+    result = Grouping(
+        rows=ids.new_empty(size),
+        slots=ids.new_empty(height, top_k),
+        ends=ids.new_empty(buckets.count),
+        weights=None if weights is None else weights.new_empty(size),
+    )
+    outputs = (0 if tensor is None else tensor.data_ptr() for tensor in result)
+    native.group(_ids(ids), top_k, buckets, size, spacing, _matrix(weights, top_k, height), *outputs)
+    return result
+
+
+def gather(local: Tensor, remote: Tensor | None, rows: Tensor, out: Tensor) -> None:
+    if not _supported(local, remote, out):
+        return torch_kernels.gather(local, remote, rows, out)
+    width = local.shape[1]
+    index = _address(rows, torch.int32, out.shape[0])
+    native.gather(_cpu(), _matrix(local, width), _matrix(remote, width), index, _matrix(out, width), width)
+
+
+def gather_sum(source: Tensor, slots: Tensor, addend: Tensor | None, out: Tensor) -> None:
+    if not _supported(source, addend, out):
+        return torch_kernels.gather_sum(source, slots, addend, out)
+    height, width = out.shape
+    native.gather_sum(
+        _cpu(),
+        _matrix(source, width),
+        _address(slots, torch.int32, height),
+        slots.shape[1],
+        _matrix(addend, width, height),
+        _matrix(out, width),
+        width,
+    )
+
+
+def activate(activation: Activation, pre: Tensor, weights: Tensor) -> Tensor:
+    if not _supported(pre):
+        return torch_kernels.activate(activation, pre, weights)
+    height, ffn = pre.shape[0], activation.output_width(pre)
+    hidden = pre.new_empty(height, ffn)
+    native.activate(
+        _cpu(),
+        activation.code,
+        activation.gated,
+        _matrix(pre, pre.shape[1]),
+        _address(weights, torch.float32, height),
+        _matrix(hidden, ffn),
+        ffn,
+    )
+    return hidden
+
+
+def activate_backward(
+    activation: Activation, grad: Tensor, pre: Tensor, weights: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    if not _supported(grad, pre):
+        return torch_kernels.activate_backward(activation, grad, pre, weights)
+    (height, wide), ffn = pre.shape, activation.output_width(pre)
+    grad_pre, hidden = pre.new_empty(height, wide), pre.new_empty(height, ffn)
+    grad_weights = weights.new_empty(height)
+    native.activate_backward(
+        _cpu(),
+        activation.code,
+        activation.gated,
+        _matrix(grad, ffn, height),
+        _matrix(pre, wide),
+        _address(weights, torch.float32, height),
+        _matrix(grad_pre, wide),
+        _matrix(hidden, ffn),
+        grad_weights.data_ptr(),
+        ffn,
+    )
+    return grad_pre, grad_weights, hidden

@@ -1,0 +1,140 @@
+"""Every kernel in plain torch: the definition that the others are tested against.
+
+Only the two grouped products, which serve where `grouped_mm` has no kernel, read the device.
+"""
+
+import itertools
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from . import fp8
+from .interface import Activation, Buckets, Grouping, accumulation_dtype
+
+NAME = "torch"
+
+_FUNCTIONS: dict[str, Callable[..., Tensor]] = {"silu": F.silu, "gelu": F.gelu, "relu": F.relu}
+_BACKWARDS: dict[str, Callable[..., Tensor]] = {
+    "silu": torch.ops.aten.silu_backward,
+    "gelu": torch.ops.aten.gelu_backward,
+    "relu": lambda grad, x: torch.ops.aten.threshold_backward(grad, x, 0),
+}
+
+
+def _choices(ids: Tensor, buckets: Buckets) -> tuple[Tensor, Tensor]:
+    """Each id's bucket, with `buckets.count` for nowhere: of all ids, and of a row's first in each bucket."""
+    bucket = (ids.long() - buckets.first).div(buckets.width, rounding_mode="floor")
+    nowhere = (bucket < 0) | (bucket >= buckets.count) | (bucket == buckets.skip)
+    bucket = bucket.masked_fill(nowhere, buckets.count)
+    repeated = (bucket[:, :, None] == bucket[:, None, :]).tril(-1).any(2)
+    return bucket, bucket.masked_fill(repeated, buckets.count)
+
+
+def count(ids: Tensor, buckets: Buckets, step: int, slices: int) -> Tensor:
+    every, first = _choices(ids, buckets)
+    bins = buckets.count + 1
+    start = torch.arange(len(ids), device=ids.device)[:, None] // step * (2 * bins)
+    cells = torch.cat([start + first, start + bins + every]).flatten()
+    counts = ids.new_zeros(slices * 2 * bins).index_add_(0, cells, ids.new_ones(len(cells)))
+    return counts.view(slices, 2, bins)[:, :, :-1]
+
+
+def group(ids: Tensor, buckets: Buckets, size: int, spacing: int = 0, weights: Tensor | None = None) -> Grouping:
+    bucket, order = _choices(ids, buckets)[1].flatten().sort(stable=True)
+    numbers = torch.arange(buckets.count + 1, device=ids.device)
+    packed_starts = starts = torch.searchsorted(bucket, numbers)
+    if spacing:
+        starts = spacing * (numbers - (numbers > buckets.skip).long() if buckets.skip >= 0 else numbers)
+    position = torch.arange(len(bucket), device=ids.device) + (starts - packed_starts)[bucket]
+    position.masked_fill_(bucket == buckets.count, -1)
+    slots = torch.empty_like(position).scatter_(0, order, position)
+
+    def by_position(values: Tensor, padding: int) -> Tensor:
+        # Ids that go nowhere land in one spare position at the end.
+        return values.new_full((size + 1,), padding).index_put_((slots,), values)[:size]
+
+    row = torch.arange(len(ids), dtype=torch.int32, device=ids.device).repeat_interleave(ids.shape[1])
+    return Grouping(
+        rows=by_position(row, -1),
+        slots=slots.int().view(ids.shape),
+        ends=(starts[:-1] + packed_starts.diff()).int(),
+        weights=None if weights is None else by_position(weights.flatten(), 0),
+    )
+
+
+def _select(source: Tensor, rows: Tensor) -> Tensor:
+    """`source[rows]`, with zeros for negative rows."""
+    if len(source) == 0:
+        return source.new_zeros(len(rows), source.shape[1])
+    return source.index_select(0, rows.clamp(min=0)).masked_fill_(rows[:, None] < 0, 0)
+
+
+def gather(local: Tensor, remote: Tensor | None, rows: Tensor, out: Tensor) -> None:
+    values = _select(local, rows.masked_fill(rows >= len(local), -1))
+    if remote is not None:
+        arrived = _select(remote, rows - len(local))
+        if remote.dtype == torch.uint8:
+            arrived = fp8.decode(arrived, local.shape[1])
+        values = torch.where(rows[:, None] < len(local), values, arrived)
+    if out.dtype == torch.uint8:
+        fp8.encode(values, out)
+    else:
+        out.copy_(values)
+
+
+def gather_sum(source: Tensor, slots: Tensor, addend: Tensor | None, out: Tensor) -> None:
+    dtype = accumulation_dtype(out.dtype)
+    total = out.new_zeros(out.shape, dtype=dtype) if addend is None else addend.to(dtype, copy=True)
+    for column in slots.unbind(1):
+        total += _select(source, column)
+    out.copy_(total)
+
+
+def _halves(activation: Activation, pre: Tensor) -> tuple[Tensor, Tensor | None]:
+    pre = pre.to(accumulation_dtype(pre.dtype))
+    width = activation.output_width(pre)
+    return pre[:, :width], pre[:, width:] if activation.gated else None
+
+
+def activate(activation: Activation, pre: Tensor, weights: Tensor) -> Tensor:
+    gate, up = _halves(activation, pre)
+    value = _FUNCTIONS[activation.function](gate)
+    return ((value if up is None else value * up) * weights[:, None]).to(pre.dtype)
+
+
+def activate_backward(
+    activation: Activation, grad: Tensor, pre: Tensor, weights: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    gate, up = _halves(activation, pre)
+    value = _FUNCTIONS[activation.function](gate)
+    backward = _BACKWARDS[activation.function]
+    weighted = grad * weights[:, None]
+    if up is None:
+        grad_pre = backward(weighted, gate)
+    else:
+        grad_pre = torch.cat([backward(weighted * up, gate), weighted * value], dim=1)
+        value = value * up
+    return grad_pre.to(pre.dtype), (value * grad).sum(1), (value * weights[:, None]).to(pre.dtype)
+
+
+def _groups(ends: Tensor) -> list[slice]:
+    return [slice(start, end) for start, end in itertools.pairwise([0, *ends.tolist()])]
+
+
+def grouped_matmul(left: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
+    """Each group of rows times its own `[k, n]` matrix. Rows past the last group are left as they are."""
+    out = left.new_empty(len(left), weights.shape[2])
+    for rows, matrix in zip(_groups(ends), weights, strict=True):
+        torch.mm(left[rows], matrix, out=out[rows])
+    return out
+
+
+def grouped_outer(left: Tensor, right: Tensor, ends: Tensor, scale: float, total: Tensor | None) -> Tensor:
+    """`scale * left.T @ right` over each group of rows, added to `total` if that is given."""
+    if total is None:
+        total = left.new_zeros(len(ends), left.shape[1], right.shape[1])
+    for rows, matrix in zip(_groups(ends), total, strict=True):
+        matrix.addmm_(left[rows].T, right[rows], alpha=scale)
+    return total

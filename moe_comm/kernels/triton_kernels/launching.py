@@ -1,0 +1,36 @@
+"""Starting a kernel on its tensors' device."""
+
+from typing import Any
+
+import torch
+import triton
+from torch import Tensor
+from torch._subclasses import FakeTensor
+
+INTERPRETED: bool = triton.knobs.runtime.interpret
+
+
+def launch(kernel: Any, programs: int, *arguments: Any, **constants: Any) -> None:
+    """Runs `kernel` on the current stream. The grid has one dimension, the only one that reaches 2^31."""
+    first, *others = (argument for argument in arguments if isinstance(argument, Tensor))
+    device = first.device
+    if any(tensor.device != device for tensor in others):
+        raise ValueError(f"{kernel.__name__} got tensors on {sorted({str(t.device) for t in (first, *others)})}")
+    if programs == 0 or first.is_meta or isinstance(first, FakeTensor):
+        return
+    # Triton launches on the current device, whatever its arguments are on.
+    with torch.cuda.device(device if first.is_cuda else -1):
+        kernel[(programs,)](*arguments, **constants)
+
+
+def cdiv(size: int, block: int) -> int:
+    return -(-size // block)
+
+
+def power_of_two(size: int, least: int, most: int) -> int:
+    """The smallest power of two that covers `size`, kept within the two bounds."""
+    return min(max(1 << (size - 1).bit_length(), least), most)
+
+
+def row_stride(matrix: Tensor | None) -> int:
+    return 0 if matrix is None else matrix.stride(0)
