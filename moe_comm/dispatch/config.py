@@ -1,0 +1,59 @@
+"""The dispatch options."""
+
+import math
+from dataclasses import dataclass
+from numbers import Real
+
+import torch
+
+from ..validation import require_one_of, require_positive_int
+
+
+@dataclass(frozen=True, kw_only=True)
+class DispatchConfig:
+    """How tokens travel. Only `capacity_factor` and `wire_dtype` change results beyond rounding.
+
+    Attributes:
+        capacity_factor: An expert takes at most `ceil(capacity_factor * tokens * top_k / num_experts)` of
+            each rank's tokens, and drops those with the smallest weights. `None` drops nothing.
+        padded: Send equal splits, sized for the worst case, in place of exact ones.
+        max_tokens: With `padded`, the most tokens that a rank may bring. Nothing is then read on the host.
+        hierarchical: Cross nodes once per token and node, then fan out inside the node.
+        wire_dtype: `torch.bfloat16`, or `torch.float8_e4m3fn` to the experts with bf16 back.
+        chunks: Split a batch, so that one part travels while another is computed.
+        kernels: Force `"torch"`, `"cpp"` or `"triton"`.
+        max_rows: The most rows (pairs of a token and an expert) that a rank's experts work on at once.
+            Above it the layer takes several rounds, and recomputes them in backward.
+
+    For `hierarchical`, `chunks` and `kernels`, `None` lets the library choose.
+    """
+
+    capacity_factor: float | None = None
+    padded: bool = False
+    max_tokens: int | None = None
+    hierarchical: bool | None = None
+    wire_dtype: torch.dtype | None = None
+    chunks: int | None = None
+    kernels: str | None = None
+    max_rows: int | None = None
+
+    def __post_init__(self) -> None:
+        factor = self.capacity_factor
+        is_number = isinstance(factor, Real) and not isinstance(factor, bool)
+        if factor is not None and not (is_number and 0 < factor < math.inf):
+            raise ValueError(
+                f"capacity_factor must be a finite number above 0, not {factor!r}: use None to drop nothing"
+            )
+        object.__setattr__(self, "capacity_factor", factor and float(factor))
+        for name in ("max_tokens", "chunks", "max_rows"):
+            if getattr(self, name) is not None:
+                require_positive_int(**{name: getattr(self, name)})
+                object.__setattr__(self, name, int(getattr(self, name)))
+        require_one_of("padded", self.padded, (False, True))
+        require_one_of("hierarchical", self.hierarchical, (None, False, True))
+        require_one_of("wire_dtype", self.wire_dtype, (None, torch.bfloat16, torch.float8_e4m3fn))
+        require_one_of("kernels", self.kernels, (None, "torch", "cpp", "triton"))
+        if self.max_tokens is not None and not self.padded:
+            raise ValueError(
+                f"max_tokens={self.max_tokens} sizes padded buffers: set padded=True, or leave max_tokens out"
+            )

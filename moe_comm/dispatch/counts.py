@@ -1,0 +1,168 @@
+"""The one exchange of counts that sizes every hop of every chunk, and carries faults to all ranks."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..kernels import Buckets, Kernels
+from .exchange import Exchange
+from .layout import Layout
+from .plan import Hop, Leg, Needs
+
+DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+
+# The columns of a slice's counts, as a source tells them to a destination.
+_NODE_ROWS, _EXPERT_ROWS, _RANK_ROWS = 0, 1, 2  # and then one column for each further rank of that node
+
+
+class Header(NamedTuple):
+    """What a rank says about its call."""
+
+    failed: int = 0
+    tokens: int = 0
+    top_k: int = 0
+    hidden_size: int = 0
+    dtype: int = 0  # index into DTYPES
+    weight_dtype: int = 0
+    grad_enabled: int = 0
+    tokens_need_grad: int = 0
+    weights_need_grad: int = 0
+    experts_need_grad: int = 0
+
+
+@dataclass(frozen=True)
+class Counts:
+    layout: Layout
+    longest: int  # the most tokens on any rank
+    needs: Needs
+    busiest: int  # the most expert rows on any rank, if max_rows is set
+    sent: np.ndarray  # [destination, slice, column]
+    received: np.ndarray  # [source, slice, column]
+
+    def expert_rows(self, slices: slice) -> int:
+        return int(self.received[:, slices, _EXPERT_ROWS].sum())
+
+    def hops(self, legs: list[Leg], slices: slice) -> list[Hop]:
+        inside = self.layout.teams.inside_node
+        # Both [node, local rank, column].
+        sent, received = (
+            table[:, slices].sum(1).reshape(-1, inside.size, table.shape[2]) for table in (self.sent, self.received)
+        )
+        rows_for_me = received[:, :, _RANK_ROWS + inside.rank]
+        if len(legs) == 2:
+            relayed = received[:, inside.rank]  # This rank relays for those with its own local index.
+            splits = [
+                (sent[:, 0, _NODE_ROWS], relayed[:, _NODE_ROWS]),
+                (relayed[:, _RANK_ROWS:].sum(0), rows_for_me.sum(0)),
+            ]
+        else:
+            splits = [(sent[:, 0, _RANK_ROWS:].ravel(), rows_for_me.ravel())][: len(legs)]
+        hops = []
+        for leg, (send, receive) in zip(legs, splits, strict=True):
+            hop = Hop(leg, send.tolist(), receive.tolist())
+            hop.send[leg.team.rank] = hop.receive[leg.team.rank] = 0
+            hops.append(hop)
+        return hops
+
+
+def exchange_counts(
+    layout: Layout,
+    kernels: Kernels,
+    header: Header,
+    ids: Tensor,
+    id_range: Tensor,
+    step: int,
+    slices: int,
+    failure: Exception | None = None,
+) -> Counts:
+    """Counts `ids` in `slices` slices of `step` tokens, and tells each rank the part that concerns it.
+
+    This is the layer's one host synchronisation. It raises on every rank if any rank's call is at fault.
+    """
+    ranks, columns = layout.ranks, _RANK_ROWS + layout.teams.inside_node.size
+    table, loads = _count(layout, kernels, ids, step, slices)
+    shared = [_to_device(header, ids.device), id_range, *([loads] if layout.config.max_rows else [])]
+    message = torch.cat([*(part.expand(ranks, -1) for part in shared), table], dim=1)
+    reply = message
+    if ranks > 1:
+        ones, stage = [1] * ranks, f"{layout.name}: exchanging counts"
+        reply = Exchange(layout.teams.everyone, torch.empty_like(message), ones, stage).start(message, ones).wait()
+    both = _to_host(torch.stack([message, reply]))
+
+    fields, table_start = len(header), both.shape[2] - slices * columns
+    headers = Header(*both[1, :, :fields].T.tolist())  # Each field is now a list, by rank.
+    needs = _agree(layout, headers, both[1, :, fields : fields + 2], failure)
+    sent, received = both[:, :, table_start:].reshape(2, ranks, slices, columns)
+    busiest = int(both[1, :, fields + 2 : table_start].sum(0).max(initial=0))
+    return Counts(layout, int(np.max(headers.tokens)), needs, busiest, sent, received)
+
+
+def _count(layout: Layout, kernels: Kernels, ids: Tensor, step: int, slices: int) -> tuple[Tensor, Tensor]:
+    """The counts for each destination, `[ranks, slices * columns]`, and each rank's expert rows in all."""
+    ranks, per_node = layout.ranks, layout.teams.inside_node.size
+    if slices == 0:
+        return ids.new_empty(ranks, 0), ids.new_zeros(ranks)
+    nodes = ranks // per_node
+    by_rank = by_node = kernels.count(ids, Buckets(0, layout.experts_per_rank, ranks), step, slices)
+    if per_node > 1:
+        by_node = kernels.count(ids, Buckets(0, layout.experts_per_rank * per_node, nodes), step, slices)
+    shape = (slices, nodes, per_node, -1)
+    table = torch.cat(
+        [
+            by_node[:, 0, :, None, None].expand(shape),
+            by_rank[:, 1].view(slices, nodes, per_node, 1),
+            by_rank[:, 0].view(slices, nodes, 1, per_node).expand(shape),
+        ],
+        dim=3,
+    )
+    return table.permute(1, 2, 0, 3).reshape(ranks, -1), by_rank[:, 1].sum(0, dtype=torch.int32)
+
+
+def _to_device(header: Header, device: torch.device) -> Tensor:
+    # A copy from pageable memory would wait for the stream. Torch's pinned allocator records an event on this
+    # one, and does not reuse the block before the copy has run.
+    host = torch.tensor(header, dtype=torch.int32, device="cpu", pin_memory=device.type == "cuda")
+    return host.to(device, non_blocking=True)
+
+
+def _to_host(table: Tensor) -> np.ndarray:
+    if not table.is_cpu:
+        table = torch.empty(table.shape, dtype=table.dtype, device="cpu", pin_memory=True).copy_(table)
+    return table.numpy()
+
+
+def _agree(layout: Layout, headers: tuple, id_ranges: np.ndarray, failure: Exception | None) -> Needs:
+    """Every rank reads the same headers, so all of them raise or none does."""
+    team, said = layout.teams.everyone, dict(zip(Header._fields, headers, strict=True))
+    if any(said["failed"]):
+        reasons = team.gather_objects(failure and f"{type(failure).__name__}: {failure}")
+        if failure is not None:
+            raise failure
+        culprit = said["failed"].index(1)
+        raise ValueError(f"{layout.name}: the call on rank {team.ranks[culprit]} failed: {reasons[culprit]}")
+    for field in ("top_k", "hidden_size"):
+        team.require_equal(layout.name, field, said[field])
+    for field in ("dtype", "weight_dtype"):
+        team.require_equal(layout.name, field, [DTYPES[code] for code in said[field]])
+    for rank, (lowest, highest) in zip(team.ranks, id_ranges.tolist(), strict=True):
+        check_id_range(layout, lowest, highest, rank)
+    needs = Needs(*(any(said[f"{field}_need_grad"]) for field in Needs._fields))
+    if any(needs):
+        team.require_equal(layout.name, "torch.is_grad_enabled()", list(map(bool, said["grad_enabled"])))
+    return needs
+
+
+def check_dtype(dtype: torch.dtype) -> None:
+    if dtype not in DTYPES:
+        raise ValueError(f"tokens must be one of {', '.join(map(str, DTYPES))}, not {dtype}")
+
+
+def check_id_range(layout: Layout, lowest: int, highest: int, rank: int) -> None:
+    if lowest < -1 or highest >= layout.num_experts:
+        raise ValueError(
+            f"{layout.name}: rank {rank} routes to expert {lowest if lowest < -1 else highest}, but there are "
+            f"{layout.num_experts} experts: ids run from 0 to {layout.num_experts - 1}, or are -1 for none"
+        )

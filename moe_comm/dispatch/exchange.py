@@ -1,0 +1,75 @@
+"""One all-to-all, from its start to its wait. All of dispatch's traffic goes through here."""
+
+import zlib
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, Self
+
+import torch.distributed as dist
+from torch import Tensor
+
+from ..topology import Team
+
+
+class Exchange:
+    """Receives `receive[i]` rows of `incoming` from member i. `stage` names it in errors, alike on all ranks.
+
+    On NCCL, neither starting nor waiting blocks the host. ProcessGroupNCCL runs an asynchronous collective on
+    a stream of the group's own, which first waits for an event on the current stream, so the outgoing rows are
+    complete when they are read. `wait` makes the current stream wait for the collective's end event. Both are
+    stream operations, and can be captured in a CUDA graph.
+
+    gloo sends only once the receiver has said that it is ready, and that notice queues behind the receiver's own
+    data, so its all-to-all runs the two directions of a slow link one after the other. Here the notices go out
+    as soon as the exchange is made, and the rows follow pair by pair.
+    """
+
+    def __init__(self, team: Team, incoming: Tensor, receive: Sequence[int], stage: str) -> None:
+        self._team, self._incoming, self._receive, self._stage = team, incoming, list(receive), stage
+        self._works: list[Any] = []
+        self._is_pairwise = incoming.is_cpu and team.uses_gloo
+        if self._is_pairwise:
+            self._post(dist.ProcessGroup.recv, incoming, self._receive)
+
+    def start(self, outgoing: Tensor, send: Sequence[int]) -> Self:
+        """Starts sending `send[i]` rows to member i."""
+        # The caching allocator knows only the current stream, and would hand out a freed buffer that the
+        # group's stream still uses. The work object also holds both until its wait; this does not rely on it.
+        self._outgoing: Tensor | None = outgoing
+        own = self._team.rank
+        if not self._is_pairwise:
+            splits = self._receive, list(send)
+            with self._naming_failures():
+                work = dist.all_to_all_single(self._incoming, outgoing, *splits, self._team.group, async_op=True)
+            self._works.append(work)
+            return self
+        self._post(dist.ProcessGroup.send, outgoing, list(send))
+        if send[own]:
+            self._incoming.split_with_sizes(self._receive)[own].copy_(outgoing.split_with_sizes(list(send))[own])
+        return self
+
+    def wait(self) -> Tensor:
+        """Returns `incoming`, now filled."""
+        with self._naming_failures():
+            while self._works:  # Each exactly once: gloo blocks on a second wait for a receive.
+                self._works.pop(0).wait()
+        self._outgoing = None
+        return self._incoming
+
+    def _post(self, operation: Any, rows: Tensor, splits: list[int]) -> None:
+        team, parts = self._team, rows.split_with_sizes(splits)
+        tag = zlib.crc32(self._stage.encode()) >> 1  # Stages may be made in another order than they start in.
+        with self._naming_failures():
+            for peer in (*range(team.rank + 1, team.size), *range(team.rank)):
+                if splits[peer]:
+                    self._works.append(operation(team.group, [parts[peer]], peer, tag))
+
+    @contextmanager
+    def _naming_failures(self) -> Iterator[None]:
+        try:
+            yield
+        except RuntimeError as error:
+            raise dist.DistError(
+                f"{self._stage} failed among ranks {list(self._team.ranks)}; "
+                f"one of them may have died or never arrived: {error}"
+            ) from error

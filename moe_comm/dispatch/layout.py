@@ -1,0 +1,86 @@
+"""Where the experts are, and the legs that lead to them."""
+
+import json
+from dataclasses import dataclass, field
+from typing import Self
+
+import torch
+
+from ..kernels import Buckets
+from ..topology import Team, Teams
+from ..torch_state import group_named
+from .config import DispatchConfig
+from .plan import Leg
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The settings that all ranks of an expert-parallel group share. Each holds a run of the experts."""
+
+    num_experts: int
+    teams: Teams
+    config: DispatchConfig
+    name: str = "MoE"  # for errors
+    #: All but the name as text, which is how a compiled graph can hold it. Layers that are alike share a graph.
+    key: str = field(init=False, repr=False, compare=False)
+
+    def __post_init__(self) -> None:
+        if self.num_experts % self.ranks:
+            divisors = [n for n in range(1, self.ranks) if self.num_experts % n == 0 == self.ranks % n]
+            raise ValueError(
+                f"{self.name}: {self.num_experts} experts do not divide among {self.ranks} ranks: "
+                f"use a multiple of {self.ranks} experts, or Topology(expert_parallel={divisors[-1]})"
+            )
+        if self.config.hierarchical and len(set(self.teams.node_sizes)) > 1:
+            raise ValueError(
+                f"{self.name}: hierarchical=True needs as many ranks of the expert-parallel group on each node, "
+                f"but they hold {list(self.teams.node_sizes)}: change expert_parallel, or use hierarchical=None"
+            )
+        teams = (self.teams.everyone, self.teams.across_nodes, self.teams.inside_node)
+        members = [(team.group and team.group.group_name, team.ranks, team.rank) for team in teams]
+        key = json.dumps([self.num_experts, members, self.teams.node_sizes, vars(self.config)], default=str)
+        object.__setattr__(self, "key", key)
+
+    @classmethod
+    def from_key(cls, key: str) -> Self:
+        num_experts, members, node_sizes, config = json.loads(key)
+        everyone, across, inside = (Team(name and group_named(name), tuple(r), at) for name, r, at in members)
+        config["wire_dtype"] = config["wire_dtype"] and getattr(torch, config["wire_dtype"].split(".")[1])
+        return cls(num_experts, Teams(everyone, across, inside, tuple(node_sizes)), DispatchConfig(**config))
+
+    @property
+    def ranks(self) -> int:
+        return self.teams.everyone.size
+
+    @property
+    def experts_per_rank(self) -> int:
+        return self.num_experts // self.ranks
+
+    @property
+    def own_experts(self) -> Buckets:
+        return Buckets(self.teams.everyone.rank * self.experts_per_rank, 1, self.experts_per_rank)
+
+    def legs(self, top_k: int) -> list[Leg]:
+        if self.ranks == 1:
+            return []
+        teams, per_rank = self.teams, self.experts_per_rank
+        # With one expert per token, a second hop would save no bytes.
+        wanted = top_k > 1 if self.config.hierarchical is None else self.config.hierarchical
+        if not (wanted and teams.has_two_hops):
+            return [Leg("between ranks", teams.everyone, Buckets(0, per_rank, self.ranks, teams.everyone.rank))]
+        across, inside = teams.across_nodes, teams.inside_node
+        per_node = per_rank * inside.size
+        return [
+            Leg("across nodes", across, Buckets(0, per_node, across.size, across.rank)),
+            Leg("inside the node", inside, Buckets(across.rank * per_node, per_rank, inside.size, inside.rank)),
+        ]
+
+    def most_rows_per_position(self, top_k: int) -> int:
+        """The expert rows that one token from every rank can give one rank. No round can be smaller."""
+        rows = self.ranks * min(top_k, self.experts_per_rank)
+        if self.config.max_rows is not None and self.config.max_rows < rows:
+            raise ValueError(
+                f"{self.name}: max_rows={self.config.max_rows} is less than the {rows} rows that one token "
+                f"from each of {self.ranks} ranks can bring: set it to at least {rows}"
+            )
+        return rows

@@ -1,0 +1,47 @@
+"""Plans with equal splits. They follow from the largest token count alone, so no routing can overflow them."""
+
+from ..routing.capacity import capacity
+from .layout import Layout
+from .plan import Chunk, Hop, Needs, Plan
+
+
+def padded_plan(layout: Layout, longest: int, top_k: int, chunks: int, needs: Needs) -> Plan:
+    """The plan for ranks of at most `longest` tokens, in up to `chunks` chunks, or in rounds if need be."""
+    factor, max_rows = layout.config.capacity_factor, layout.config.max_rows
+    limit = longest if factor is None else capacity(factor, longest, top_k, layout.num_experts)
+    legs = layout.legs(top_k)
+
+    def chunk(tokens: range, per_expert: int, places: range | None = None) -> Chunk:
+        hops, sources = [], 1  # A rank that relays holds the rows of several sources.
+        for leg in legs:
+            split = sources * min(len(tokens), per_expert * leg.buckets.width)
+            splits = [0 if peer == leg.team.rank else split for peer in range(leg.team.size)]
+            hops.append(Hop(leg, splits, splits, split))
+            sources *= leg.team.size
+        rows = min(len(tokens) * layout.most_rows_per_position(top_k), per_expert * layout.num_experts)
+        return Chunk(slice(tokens.start, tokens.stop), hops, rows, places)
+
+    def by_tokens(step: int) -> list[Chunk]:
+        return [chunk(part, limit) for part in _cut(longest, step)]
+
+    def by_places(step: int) -> list[Chunk]:
+        return [chunk(range(longest), len(part), part) for part in _cut(limit, step)]
+
+    # Any run of tokens might fill an expert's whole capacity, so where capacity is the tighter bound, cutting
+    # by tokens would multiply the padding. Cutting each expert's queue adds none there.
+    tight = [limit * leg.buckets.width < longest for leg in legs]
+    cut_queues = any(tight) and all(tight)
+    whole = chunk(range(longest), limit)
+    if max_rows is not None and whole.expert_rows > max_rows:
+        if cut_queues and max_rows >= layout.num_experts:
+            return Plan(by_places(max_rows // layout.num_experts), needs, in_rounds=True)
+        return Plan(by_tokens(max_rows // layout.most_rows_per_position(top_k)), needs, in_rounds=True)
+    if chunks == 1 or (any(tight) and not cut_queues):  # Each way of cutting would pad one of the two hops.
+        return Plan([whole], needs)
+    parts = by_places(-(-limit // chunks)) if cut_queues else by_tokens(-(-longest // chunks))
+    fits = max_rows is None or sum(part.expert_rows for part in parts) <= max_rows
+    return Plan(parts if fits else [whole], needs)
+
+
+def _cut(length: int, step: int) -> list[range]:
+    return [range(start, min(start + step, length)) for start in range(0, max(length, 1), max(step, 1))]

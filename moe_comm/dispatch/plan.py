@@ -1,0 +1,58 @@
+"""A plan: everything that the host knows about one call, before any row moves."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from ..kernels import Buckets
+from ..topology import Team
+
+
+class Needs(NamedTuple):
+    """Which gradients some rank wants. All ranks must act on the same answer, or their exchanges would differ."""
+
+    tokens: bool = False
+    weights: bool = False
+    experts: bool = False
+
+
+class Leg(NamedTuple):
+    """One stage of the way: a team, and the experts that each of its members leads to."""
+
+    name: str
+    team: Team
+    buckets: Buckets
+
+
+@dataclass(frozen=True)
+class Hop:
+    """A leg with its split sizes. A rank's own rows stay where they are, so its own splits are 0."""
+
+    leg: Leg
+    send: list[int]
+    receive: list[int]
+    spacing: int = 0  # the size of every split, if they are padded
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """A part of a call that travels on its own."""
+
+    tokens: slice
+    hops: list[Hop]
+    expert_rows: int
+    places: range | None = None  # If given, only the choices with these places in their experts' queues.
+
+    @property
+    def received_rows(self) -> int:
+        return sum(sum(hop.receive) for hop in self.hops)
+
+
+@dataclass(frozen=True)
+class Plan:
+    chunks: list[Chunk]
+    needs: Needs
+    in_rounds: bool = False  # One chunk at a time, with nothing kept for backward.
+
+    @property
+    def depth(self) -> int:
+        return len(self.chunks[0].hops)

@@ -1,0 +1,157 @@
+"""From a rank's routing to the plan that all ranks follow."""
+
+from typing import NamedTuple, NoReturn
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from ..kernels import Buckets, Kernels, select_kernels
+from ..routing.capacity import capacity, queue_places
+from .counts import DTYPES, Counts, Header, check_id_range, exchange_counts
+from .layout import Layout
+from .padded import padded_plan
+from .plan import Chunk, Needs, Plan
+from .wire import Wire
+
+MOST_AUTOMATIC_CHUNKS = 4
+
+
+class Choices(NamedTuple):
+    """A rank's expert ids as int32, with the dropped ones as -1."""
+
+    ids: Tensor
+    places: Tensor | None = None  # in the experts' queues, under a capacity
+
+    def of(self, chunk: Chunk) -> Tensor:
+        if chunk.places is None or self.places is None:
+            return self.ids[chunk.tokens]
+        return self.ids.masked_fill((self.places < chunk.places.start) | (self.places >= chunk.places.stop), -1)
+
+
+def make_plan(
+    layout: Layout, ids: Tensor, weights: Tensor, wire: Wire, needs: Needs, *, whole: bool = False
+) -> tuple[Plan, Choices]:
+    """Plans one call. `needs` is this rank's own. `whole` asks for one chunk, sized exactly unless padded."""
+    config, tokens = layout.config, len(ids)
+    choices = choose(layout, ids, weights, tokens)
+    # A rank that is alone has at most tokens * k rows, so it need not count them.
+    if config.max_tokens is not None or (layout.ranks == 1 and not whole):
+        check_alone(layout, ids, tokens)
+        if layout.ranks > 1 and torch.is_grad_enabled():
+            needs = Needs(True, True, True)  # No word comes from the others, so assume that they want all.
+        longest = tokens if layout.ranks == 1 else config.max_tokens or tokens
+        return static_plan(layout, wire, ids.device, longest, needs, whole=whole), choices
+
+    kernels = select_kernels(config.kernels, ids.device)
+    dtypes = DTYPES.index(wire.dtype), DTYPES.index(wire.weight_dtype)
+    header = Header(0, tokens, wire.top_k, wire.hidden, *dtypes, torch.is_grad_enabled(), *needs)
+    id_range, slices = _id_range(ids), _finest_slicing(layout, whole)
+    step = max(-(-tokens // max(slices, 1)), 1)
+    counts = exchange_counts(layout, kernels, header, choices.ids, id_range, step, slices)
+    if config.padded:
+        return static_plan(layout, wire, ids.device, counts.longest, counts.needs, whole=whole), choices
+
+    layout.most_rows_per_position(wire.top_k)
+    if config.max_rows is not None and counts.busiest > config.max_rows:
+        # Rare, and slow anyway, so this path may synchronise again.
+        step = _tokens_per_round(layout, kernels, choices.ids, counts.longest, config.max_rows)
+        slices = -(-counts.longest // step)
+        counts = exchange_counts(layout, kernels, header, choices.ids, id_range, step, slices)
+        return Plan(_exact_chunks(counts, wire.top_k, step, slices), counts.needs, in_rounds=True), choices
+    chunks = 1 if whole else chunk_count(layout, wire, ids.device, counts.longest)
+    return Plan(_exact_chunks(counts, wire.top_k, step, chunks), counts.needs), choices
+
+
+def report_failure(layout: Layout, failure: Exception, device: torch.device, *, whole: bool = False) -> NoReturn:
+    """Raises `failure`, and takes this rank's place in the exchange of counts, so that the others raise too."""
+    if layout.ranks > 1 and layout.config.max_tokens is None:
+        ids = torch.empty(0, 1, dtype=torch.int32, device=device)
+        kernels, slices = select_kernels("torch", device), _finest_slicing(layout, whole)
+        exchange_counts(layout, kernels, Header(failed=1), ids, _id_range(ids), 1, slices, failure)
+    raise failure
+
+
+def choose(layout: Layout, ids: Tensor, weights: Tensor, tokens: int) -> Choices:
+    """Applies the capacity that goes with a batch of `tokens` tokens."""
+    if layout.config.capacity_factor is None:
+        return Choices(ids.int().contiguous())
+    places = queue_places(ids, weights)
+    limit = capacity(layout.config.capacity_factor, tokens, ids.shape[1], layout.num_experts)
+    return Choices(ids.masked_fill(places >= limit, -1).int().contiguous(), places)
+
+
+def check_alone(layout: Layout, ids: Tensor, tokens: int) -> None:
+    """Checks a call that exchanges no counts, without reading the device."""
+    team, max_tokens = layout.teams.everyone, layout.config.max_tokens
+    if max_tokens is not None and tokens > max_tokens:
+        raise ValueError(
+            f"{layout.name}: rank {team.ranks[team.rank]} has {tokens} tokens, more than "
+            f"max_tokens={max_tokens}: raise max_tokens, or leave it out to size buffers at each call"
+        )
+    if ids.is_cpu:
+        lowest, highest = _id_range(ids).tolist()
+        check_id_range(layout, lowest, highest, team.ranks[team.rank])
+    else:
+        in_range = ((ids >= -1) & (ids < layout.num_experts)).all()
+        torch._assert_async(in_range, f"moe_comm: an expert id is outside -1 to {layout.num_experts - 1}")
+
+
+def static_plan(
+    layout: Layout, wire: Wire, device: torch.device, longest: int, needs: Needs, *, whole: bool = False
+) -> Plan:
+    chunks = 1 if whole else chunk_count(layout, wire, device, longest)
+    return padded_plan(layout, longest, wire.top_k, chunks, needs)
+
+
+def chunk_count(layout: Layout, wire: Wire, device: torch.device, longest: int) -> int:
+    """The configured count, or else the largest at which chunks still use links and processors well."""
+    if layout.config.chunks is not None:
+        return layout.config.chunks
+    on_cpu = device.type == "cpu"
+    if len(layout.teams.node_sizes) > 1:
+        chunks = MOST_AUTOMATIC_CHUNKS
+    else:  # Inside a node there is little to hide, and a CPU moves rows with the cores that would compute.
+        chunks = 1 if on_cpu or layout.ranks == 1 else 2
+    # A product with few rows is limited by reading the weights, which each chunk does again.
+    least_rows, least_bytes = (64, 512 << 10) if on_cpu else (512, 4 << 20)
+    rows_per_expert = longest * wire.top_k // layout.experts_per_rank
+    batch_bytes = longest * wire.hidden * wire.dtype.itemsize
+    while chunks > 1 and (rows_per_expert < chunks * least_rows or batch_bytes < chunks * least_bytes):
+        chunks //= 2
+    return chunks
+
+
+def _finest_slicing(layout: Layout, whole: bool) -> int:
+    """Counts are exchanged before the chunk count is known, in slices that any chunk count can be made of."""
+    if layout.config.padded:
+        return 0
+    return 1 if whole else layout.config.chunks or MOST_AUTOMATIC_CHUNKS
+
+
+def _id_range(ids: Tensor) -> Tensor:
+    if ids.numel() == 0:
+        return ids.new_zeros(2, dtype=torch.int32)
+    return torch.stack(ids.aminmax()).clamp(-(2**31), 2**31 - 1).int()
+
+
+def _exact_chunks(counts: Counts, top_k: int, step: int, chunks: int) -> list[Chunk]:
+    legs, merged = counts.layout.legs(top_k), counts.sent.shape[1] // chunks
+    parts = [slice(start, start + merged) for start in range(0, chunks * merged, merged)]
+    return [
+        Chunk(slice(part.start * step, part.stop * step), counts.hops(legs, part), counts.expert_rows(part))
+        for part in parts
+    ]
+
+
+def _tokens_per_round(layout: Layout, kernels: Kernels, ids: Tensor, longest: int, max_rows: int) -> int:
+    """A large number of tokens that every rank can send at a time, with no rank getting over `max_rows`."""
+    loads = kernels.count(ids, Buckets(0, layout.experts_per_rank, layout.ranks), 1, longest)[:, 1].contiguous()
+    if layout.ranks > 1:
+        dist.all_reduce(loads, group=layout.teams.everyone.group)
+    by_position = loads.cpu().numpy()
+    step = longest
+    while (most := np.add.reduceat(by_position, np.arange(0, longest, step)).max()) > max_rows:
+        step = max(int(step * max_rows // most), 1)
+    return step

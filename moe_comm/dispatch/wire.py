@@ -1,0 +1,84 @@
+"""The layout of a row on the wire: its channels, then a few bytes that travel beside them."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ..kernels import fp8
+
+ALIGNMENT = 16  # Both parts of every row start where a GPU's widest load can.
+
+
+def aligned(size: int) -> int:
+    return -(-size // ALIGNMENT) * ALIGNMENT
+
+
+@dataclass(frozen=True)
+class RowFormat:
+    """Buffers are bytes, so that one collective carries both parts, and every back end takes any dtype."""
+
+    dtype: torch.dtype
+    width: int
+    tail_bytes: int = 0
+
+    @property
+    def payload_bytes(self) -> int:
+        is_fp8 = self.dtype == torch.float8_e4m3fn
+        return fp8.row_bytes(self.width) if is_fp8 else self.width * self.dtype.itemsize
+
+    @property
+    def row_bytes(self) -> int:
+        return aligned(self.payload_bytes) + aligned(self.tail_bytes)
+
+    def empty(self, rows: int, device: torch.device) -> Tensor:
+        return torch.empty(rows, self.row_bytes, dtype=torch.uint8, device=device)
+
+    def payload(self, buffer: Tensor) -> Tensor:
+        """The channels, as the kernels take them: FP8 stays bytes."""
+        part = buffer[:, : self.payload_bytes]
+        return part if self.dtype == torch.float8_e4m3fn else part.view(self.dtype)
+
+    def tail(self, buffer: Tensor, dtype: torch.dtype) -> Tensor:
+        start = aligned(self.payload_bytes)
+        return buffer[:, start : start + self.tail_bytes].view(dtype)
+
+
+class Labels:
+    """The expert ids and weights of the rows that a rank holds. They travel in those rows' tails."""
+
+    WORD = torch.int64  # Copied in wide words, whatever they hold.
+
+    def __init__(self, ids: Tensor, weights: Tensor, rows: int) -> None:
+        own, top_k = ids.shape
+        layout = self.layout(top_k, weights.dtype)
+        # Filled with -1, and one row longer: index -1 then gives a padding row the labels of no expert.
+        table = layout.empty(rows + 1, ids.device).fill_(0xFF)
+        self.words = table.view(self.WORD)
+        self.weights, self.ids = layout.payload(table)[:rows], layout.tail(table, torch.int32)[:rows]
+        self.weights[:own], self.ids[:own] = weights, ids
+
+    @staticmethod
+    def layout(top_k: int, weight_dtype: torch.dtype) -> RowFormat:
+        return RowFormat(weight_dtype, top_k, 4 * top_k)
+
+
+@dataclass(frozen=True)
+class Wire:
+    """The row formats of one call."""
+
+    dtype: torch.dtype  # of the tokens
+    hidden: int
+    top_k: int
+    weight_dtype: torch.dtype
+    narrow: torch.dtype | None = None  # DispatchConfig.wire_dtype
+
+    def outbound(self, *, labelled: bool) -> RowFormat:
+        """Towards the experts: tokens with their labels, or output gradients without."""
+        tail = Labels.layout(self.top_k, self.weight_dtype).row_bytes if labelled else 0
+        return RowFormat(self.narrow or self.dtype, self.hidden, tail)
+
+    def inbound(self, *, rows: bool = True, weights: bool = False) -> RowFormat:
+        """Back from the experts: results, or the gradients of tokens and of weights."""
+        dtype = torch.bfloat16 if self.narrow else self.dtype
+        return RowFormat(dtype, self.hidden * rows, self.top_k * self.weight_dtype.itemsize * weights)

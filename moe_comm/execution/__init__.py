@@ -1,0 +1,1 @@
+"""Dispatch, experts and combine as one pipelined operation: the routed half of the layer."""

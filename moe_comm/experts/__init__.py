@@ -1,0 +1,1 @@
+"""The experts' modules and their arithmetic."""

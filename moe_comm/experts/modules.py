@@ -1,0 +1,96 @@
+"""The built-in experts, and a dense MLP to use as a shared expert."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from ..kernels import Activation
+from ..validation import require_one_of, require_positive_int
+from .compute import ExpertWeights
+
+ACTIVATIONS = {
+    "swiglu": Activation("silu", gated=True),
+    "geglu": Activation("gelu", gated=True),
+    "gelu": Activation("gelu", gated=False),
+    "relu": Activation("relu", gated=False),
+}
+
+
+class Experts(nn.Module):
+    """Two-layer MLPs, with all experts' weights stacked.
+
+    Gated experts hold `gate_up_proj` `[experts, 2 * ffn, hidden]`, gate rows first; the others hold `up_proj`
+    `[experts, ffn, hidden]`. All hold `down_proj` `[experts, hidden, ffn]`. With `bias`, each of these has a
+    `..._bias` beside it. After `parallelize`, they hold only the experts in `local_experts`.
+    """
+
+    def __init__(
+        self, hidden_size: int, ffn_size: int, num_experts: int, *, activation: str = "swiglu", bias: bool = False
+    ) -> None:
+        super().__init__()
+        require_positive_int(hidden_size=hidden_size, ffn_size=ffn_size, num_experts=num_experts)
+        require_one_of("activation", activation, ACTIVATIONS)
+        self.hidden_size, self.ffn_size, self.num_experts = hidden_size, ffn_size, num_experts
+        self.activation = activation
+        self.local_experts = list(range(num_experts))
+        gated = ACTIVATIONS[activation].gated
+        self._names = ("gate_up_proj" if gated else "up_proj", "down_proj")
+        shapes = ((2 * ffn_size if gated else ffn_size, hidden_size), (hidden_size, ffn_size))
+        for name, shape in zip(self._names, shapes, strict=True):
+            self.register_parameter(name, nn.Parameter(torch.empty(num_experts, *shape)))
+        for name, shape in zip(self._names, shapes, strict=True):
+            self.register_parameter(f"{name}_bias", nn.Parameter(torch.empty(num_experts, shape[0])) if bias else None)
+        self.reset_parameters()
+
+    def weights(self) -> ExpertWeights:
+        """Read by attribute at each call, so that parametrizations and adapters take effect."""
+        up, down = self._names
+        return ExpertWeights(*[getattr(self, name) for name in (up, down, f"{up}_bias", f"{down}_bias")])
+
+    @torch.no_grad()
+    def reset_parameters(self) -> None:
+        """Draws weights as `nn.Linear` does, and sets biases to zero.
+
+        Each expert has a generator of its own, so that it gets the same values whichever rank holds it.
+        """
+        up, down, *biases = self.weights()
+        if up.is_meta:
+            return
+        seed = int(torch.randint(2**30, (), device="cpu"))
+        generator = torch.Generator(up.device)
+        for number, stack in enumerate((up, down)):
+            local = stack
+            if isinstance(stack, DTensor):  # FSDP has cut this rank's experts up among their replicas.
+                local = stack.to_local().new_empty(len(self.local_experts), *stack.shape[1:])
+            bound = stack.shape[2] ** -0.5
+            for matrix, expert in zip(local, self.local_experts, strict=True):
+                matrix.uniform_(-bound, bound, generator=generator.manual_seed(seed + 2 * expert + number))
+            if isinstance(stack, DTensor):
+                replicas, replica = stack.device_mesh.size(0), stack.device_mesh.get_local_rank(0)
+                parts = local.chunk(replicas, stack.placements[0].dim)  # type: ignore[attr-defined]
+                if replica < len(parts):
+                    stack.to_local().copy_(parts[replica])
+        for bias in biases:
+            if bias is not None:
+                bias.zero_()
+
+    def extra_repr(self) -> str:
+        return (
+            f"hidden_size={self.hidden_size}, ffn_size={self.ffn_size}, num_experts={self.num_experts}, "
+            f"activation={self.activation!r}, local={len(self.local_experts)}"
+        )
+
+
+class GatedMLP(nn.Module):
+    """A dense SwiGLU MLP."""
+
+    def __init__(self, hidden_size: int, ffn_size: int) -> None:
+        super().__init__()
+        require_positive_int(hidden_size=hidden_size, ffn_size=ffn_size)
+        self.gate_proj = nn.Linear(hidden_size, ffn_size, bias=False)
+        self.up_proj = nn.Linear(hidden_size, ffn_size, bias=False)
+        self.down_proj = nn.Linear(ffn_size, hidden_size, bias=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.down_proj(F.silu(self.gate_proj(x)) * self.up_proj(x))

@@ -1,0 +1,84 @@
+"""What the built-in routers have in common: a projection, input jitter and a load counter."""
+
+import torch
+from torch import Tensor, nn
+
+from ..topology import Team
+from ..torch_state import is_reentrant_first_pass, write_once
+from ..validation import require_non_negative, require_positive_int
+from .logits import router_logits
+from .losses import expert_counts
+from .routing import Routing
+
+
+class LinearRouter(nn.Module):
+    """Scores tokens by `weight`, `[experts, hidden]`.
+
+    `load` counts each expert's training tokens since the last `update_routers`.
+    """
+
+    load: Tensor
+
+    def __init__(self, hidden_size: int, num_experts: int, top_k: int, jitter: float) -> None:
+        super().__init__()
+        require_positive_int(hidden_size=hidden_size, num_experts=num_experts, top_k=top_k)
+        require_non_negative(jitter=jitter)
+        if top_k > num_experts:
+            raise ValueError(f"top_k={top_k} is more than num_experts={num_experts}")
+        self.hidden_size, self.num_experts, self.top_k, self.jitter = hidden_size, num_experts, top_k, jitter
+        self.weight = nn.Parameter(torch.empty(num_experts, hidden_size))
+        self.register_buffer("load", torch.zeros(num_experts, dtype=torch.int64), persistent=False)
+        self.team = Team()  # The ranks whose tokens make up the global batch. `parallelize` sets it.
+
+    def reset_parameters(self) -> None:
+        nn.init.uniform_(self.weight, -(self.hidden_size**-0.5), self.hidden_size**-0.5)
+        for buffer in self.buffers(recurse=False):
+            buffer.zero_()
+
+    def logits(self, x: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        """Logits `[tokens, experts]` in at least fp32, and the mask as `[tokens]`."""
+        check_tokens(x, mask, self.hidden_size)
+        tokens, mask = x.flatten(0, -2) if x.dim() > 1 else x[None], None if mask is None else mask.flatten()
+        if self.jitter and self.training:
+            # In fp32, since bf16 cannot tell 1.002 from 1.
+            tokens = tokens * torch.empty_like(tokens, dtype=torch.float32).uniform_(1 - self.jitter, 1 + self.jitter)
+        return router_logits(tokens, self.weight, mask), mask
+
+    def is_training_pass(self) -> bool:
+        learns = torch.is_grad_enabled() or torch.compiler.is_compiling() or is_reentrant_first_pass()
+        return self.training and learns
+
+    def add_load(self, counts: Tensor) -> None:
+        if self.is_training_pass():
+            write_once(self.load, counts, add=True)
+
+    def routing(self, ids: Tensor, weights: Tensor, mask: Tensor | None) -> Routing:
+        """The result of a router that has no loss. Counts it as load."""
+        if mask is not None:
+            ids = ids.masked_fill(~mask[:, None], -1)
+        self.add_load(expert_counts(ids, self.num_experts))
+        return Routing(ids, weights)
+
+    @property
+    def load_is_global(self) -> bool:
+        """Whether `load` counts all ranks' tokens already."""
+        return False
+
+    def end_step(self) -> Tensor:
+        """Returns the load, which the caller has summed over the ranks, and starts it again."""
+        load = self.load.clone()
+        self.load.zero_()
+        return load
+
+    def extra_repr(self) -> str:
+        return f"hidden_size={self.hidden_size}, num_experts={self.num_experts}, top_k={self.top_k}"
+
+
+def check_tokens(x: Tensor, mask: Tensor | None, hidden_size: int | None) -> None:
+    if x.dim() == 0 or (hidden_size is not None and x.shape[-1] != hidden_size):
+        raise ValueError(f"x must be [..., hidden_size={hidden_size}], not {list(x.shape)}")
+    if mask is not None and (mask.dtype != torch.bool or mask.shape != x.shape[:-1]):
+        raise ValueError(
+            f"mask must be a bool tensor of shape {list(x.shape[:-1])}, true for real tokens, "
+            f"not {mask.dtype} of shape {list(mask.shape)}"
+        )

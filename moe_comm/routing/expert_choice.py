@@ -1,0 +1,42 @@
+"""A router in which the experts choose their tokens."""
+
+import torch
+from torch import Tensor
+
+from ..validation import require_positive_int
+from . import losses
+from .base import LinearRouter
+from .capacity import capacity
+from .routing import Routing
+
+
+class ExpertChoiceRouter(LinearRouter):
+    """Each expert takes its `ceil(tokens * top_k / num_experts)` best tokens of the rank's batch.
+
+    So loads are even, and a token has `top_k` experts on average. It keeps its best `max_per_token`, by default
+    `4 * top_k`, since that many ids travel with every row.
+
+    **It is not causal**: a token's route depends on later tokens. Do not use it in a model that generates.
+    """
+
+    def __init__(
+        self, hidden_size: int, num_experts: int, top_k: int, *, max_per_token: int | None = None, jitter: float = 0.0
+    ) -> None:
+        super().__init__(hidden_size, num_experts, top_k, jitter)
+        max_per_token = 4 * top_k if max_per_token is None else max_per_token
+        require_positive_int(max_per_token=max_per_token)
+        self.max_per_token = min(max_per_token, num_experts)
+        self.reset_parameters()
+
+    def forward(self, x: Tensor, mask: Tensor | None = None, *, expert_ids: Tensor | None = None) -> Routing:
+        logits, mask = self.logits(x, mask)
+        scores = logits.softmax(1)
+        if expert_ids is None:
+            appeal = scores.detach().nan_to_num(nan=-1.0)  # Masked and non-finite tokens come last.
+            if mask is not None:
+                appeal = appeal.masked_fill(~mask[:, None], -2.0)
+            taken = appeal.topk(capacity(1.0, len(scores), self.top_k, self.num_experts), dim=0).indices
+            offers = torch.full_like(appeal, -torch.inf).scatter(0, taken, appeal.gather(0, taken))
+            best, expert_ids = offers.topk(self.max_per_token)
+            expert_ids = expert_ids.masked_fill(best == -torch.inf, -1)
+        return self.routing(expert_ids, losses.scores_of(scores, expert_ids), mask)

@@ -1,0 +1,46 @@
+"""The router's projection, in at least fp32 whatever the model's dtype."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..kernels import accumulation_dtype
+from ..torch_state import without_autocast
+
+
+def router_logits(tokens: Tensor, weight: Tensor, mask: Tensor | None) -> Tensor:
+    """`tokens @ weight.T`, with masked tokens read as zeros, so that a NaN in padding reaches no gradient."""
+    return _Logits.apply(tokens, weight, mask)
+
+
+def _operands(tokens: Tensor, weight: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
+    if mask is not None:
+        tokens = tokens.masked_fill(~mask[:, None], 0)
+    if tokens.is_cuda and tokens.dtype == weight.dtype == torch.bfloat16:
+        return tokens, weight  # Tensor cores multiply bf16 exactly, and add in fp32.
+    dtype = accumulation_dtype(torch.promote_types(tokens.dtype, weight.dtype))
+    return tokens.to(dtype), weight.to(dtype)
+
+
+class _Logits(torch.autograd.Function):
+    """Keeps the tokens as they came. Plain autograd would keep a masked fp32 copy beside them."""
+
+    @staticmethod
+    def forward(ctx: Any, tokens: Tensor, weight: Tensor, mask: Tensor | None) -> Tensor:
+        ctx.save_for_backward(tokens, weight, mask)
+        left, right = _operands(tokens, weight, mask)
+        with without_autocast(tokens.device):
+            if left.dtype == torch.bfloat16:
+                return torch.mm(left, right.T, out_dtype=torch.float32)
+            return torch.mm(left, right.T)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
+        tokens, weight, mask = ctx.saved_tensors
+        left, right = _operands(tokens, weight, mask)
+        grad = grad.to(left.dtype) if mask is None else grad.to(left.dtype).masked_fill(~mask[:, None], 0)
+        with without_autocast(tokens.device):
+            grad_tokens = (grad @ right).to(tokens.dtype) if ctx.needs_input_grad[0] else None
+            grad_weight = (grad.T @ left).to(weight.dtype) if ctx.needs_input_grad[1] else None
+        return grad_tokens, grad_weight, None

@@ -1,0 +1,61 @@
+"""What a router returns."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import register_pytree_node
+
+from ..kernels import accumulation_dtype
+
+
+@dataclass
+class Routing:
+    """Each token's experts and their weights, both `[tokens, k]`, and the router's loss, if it has one.
+
+    An id of -1 means no expert. An id repeated in a row counts once, with its weights added.
+    """
+
+    expert_ids: Tensor
+    weights: Tensor
+    loss: Tensor | None = None
+
+
+# FSDP and compiled graphs look for a module's output tensors by flattening it.
+register_pytree_node(
+    Routing,
+    lambda routing: ([routing.expert_ids, routing.weights, routing.loss], None),
+    lambda fields, _: Routing(*fields),
+    serialized_type_name="moe_comm.Routing",
+)
+
+
+def check_routing(routing: Routing, tokens: Tensor | None = None) -> None:
+    """Checks shapes and types, also against `[tokens, hidden]` if given. The ids' range is checked later."""
+    if not isinstance(routing, Routing):
+        raise TypeError(f"expected a moe_comm.Routing, got {type(routing).__name__}")
+    ids, weights = routing.expert_ids, routing.weights
+    if ids.dim() != 2 or ids.shape != weights.shape or ids.shape[1] == 0:
+        raise ValueError(
+            "expert_ids and weights must both be [tokens, k] with k >= 1, "
+            f"not {list(ids.shape)} and {list(weights.shape)}"
+        )
+    if ids.is_floating_point() or ids.dtype == torch.bool or not weights.is_floating_point():
+        raise ValueError(f"expert_ids must be integers and weights floats, not {ids.dtype} and {weights.dtype}")
+    if tokens is not None and tokens.shape[0] != ids.shape[0]:
+        raise ValueError(f"the routing is for {ids.shape[0]} tokens, but there are {tokens.shape[0]}")
+    devices = [tensor.device for tensor in (ids, weights, tokens) if tensor is not None]
+    if any(device != ids.device for device in devices):
+        raise ValueError(f"expert_ids, weights and tokens must be on one device, not on {devices}")
+
+
+def distinct_choices(routing: Routing, mask: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    """Ids with repeats and masked tokens as -1, and weights in at least fp32 with those of repeats added."""
+    ids = routing.expert_ids.long()
+    weights = routing.weights.to(accumulation_dtype(routing.weights.dtype))
+    if mask is not None:
+        ids = ids.masked_fill(~mask.reshape(-1, 1), -1)
+    if ids.shape[1] == 1:
+        return ids, weights
+    same = ids[:, :, None] == ids[:, None, :]
+    return ids.masked_fill(same.tril(-1).any(2), -1), torch.where(same, weights[:, None, :], 0).sum(2)

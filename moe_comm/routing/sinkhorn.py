@@ -1,0 +1,44 @@
+"""A router that balances each batch by itself."""
+
+import torch
+from torch import Tensor
+
+from ..validation import require_positive_int
+from . import losses
+from .base import LinearRouter
+from .routing import Routing
+
+
+class SinkhornRouter(LinearRouter):
+    """In training, takes the top k of scores that were rescaled until every expert has the same total.
+
+    A token's route then depends on the rest of its rank's batch. Evaluation takes the plain top k. Weights are
+    the sigmoid of the logit for `top_k=1`, and the softmax otherwise.
+    """
+
+    def __init__(
+        self, hidden_size: int, num_experts: int, top_k: int, *, iterations: int = 20, jitter: float = 0.0
+    ) -> None:
+        super().__init__(hidden_size, num_experts, top_k, jitter)
+        require_positive_int(iterations=iterations)
+        self.iterations = iterations  # Fixed, since testing for convergence would read the device.
+        self.reset_parameters()
+
+    def forward(self, x: Tensor, mask: Tensor | None = None, *, expert_ids: Tensor | None = None) -> Routing:
+        logits, mask = self.logits(x, mask)
+        if expert_ids is None:
+            preferences = logits.detach()
+            if self.training:
+                preferences = preferences + self._offsets(preferences, mask)
+            expert_ids = preferences.topk(self.top_k).indices
+        scores = logits.sigmoid() if self.top_k == 1 else logits.softmax(1)
+        return self.routing(expert_ids, losses.scores_of(scores, expert_ids), mask)
+
+    def _offsets(self, logits: Tensor, mask: Tensor | None) -> Tensor:
+        """What to add to each expert's logits. Masked and non-finite tokens have no say in it."""
+        counted = logits.isfinite().all(1) if mask is None else logits.isfinite().all(1) & mask
+        offsets = logits.new_zeros(self.num_experts)
+        for _ in range(self.iterations):
+            shares = (logits + offsets).log_softmax(1).masked_fill(~counted[:, None], -torch.inf)
+            offsets = offsets - shares.logsumexp(0).nan_to_num(neginf=0.0)
+        return offsets

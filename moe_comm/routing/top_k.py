@@ -1,0 +1,156 @@
+"""The token-choice router."""
+
+from collections.abc import Callable
+from typing import Any, Self
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from ..torch_state import is_recomputing
+from ..validation import require_non_negative, require_one_of, require_positive_int
+from . import losses
+from .base import LinearRouter
+from .routing import Routing
+
+
+class TopKRouter(LinearRouter):
+    """Sends each token to its `top_k` highest-scoring experts.
+
+    Args:
+        score: `"softmax"` or `"sigmoid"`.
+        normalize: Make the chosen weights sum to 1. `None` does so when `top_k > 1`: a single weight of 1
+            would leave the router without a gradient.
+        scale: Multiplies the weights.
+        groups, top_groups: Split the experts into `groups` runs, and choose only within a token's best
+            `top_groups`, ranked by the sum of their two highest scores.
+        bias_update_rate: Above 0, a `bias` steers the choice but not the weights, and `update_routers` moves
+            it by this much towards an even load.
+        balance_loss, z_loss: Coefficients of the two auxiliary losses.
+        balance_over: The tokens that the balance loss wants spread evenly: those of a `"micro_batch"`, of each
+            `"sequence"`, or of the `"global_batch"`, which is all ranks' since the last `update_routers`.
+        jitter: In training, multiplies the input by uniform noise within `1 +- jitter`.
+    """
+
+    bias: Tensor | None
+
+    def __init__(
+        self,
+        hidden_size: int,
+        num_experts: int,
+        top_k: int,
+        *,
+        score: str = "softmax",
+        normalize: bool | None = None,
+        scale: float = 1.0,
+        groups: int | None = None,
+        top_groups: int | None = None,
+        bias_update_rate: float = 0.0,
+        balance_loss: float = 0.0,
+        z_loss: float = 0.0,
+        balance_over: str = "micro_batch",
+        jitter: float = 0.0,
+    ) -> None:
+        super().__init__(hidden_size, num_experts, top_k, jitter)
+        require_one_of("score", score, ("softmax", "sigmoid"))
+        require_one_of("normalize", normalize, (None, False, True))
+        require_one_of("balance_over", balance_over, ("micro_batch", "sequence", "global_batch"))
+        require_non_negative(scale=scale, bias_update_rate=bias_update_rate, balance_loss=balance_loss, z_loss=z_loss)
+        _check_groups(num_experts, top_k, groups, top_groups)
+        self.score, self.scale, self.groups, self.top_groups = score, scale, groups, top_groups
+        self.normalize = top_k > 1 if normalize is None else normalize
+        self.bias_update_rate, self.balance_loss, self.z_loss = bias_update_rate, balance_loss, z_loss
+        self.balance_over = balance_over
+        self.register_buffer("bias", torch.zeros(num_experts, dtype=torch.float32) if bias_update_rate else None)
+        self.reset_parameters()
+
+    def forward(self, x: Tensor, mask: Tensor | None = None, *, expert_ids: Tensor | None = None) -> Routing:
+        """`expert_ids`, `[tokens, k]`, replace the choice. The weights still come from the scores."""
+        logits, mask = self.logits(x, mask)
+        scores = logits.softmax(1) if self.score == "softmax" else logits.sigmoid()
+        if expert_ids is None:
+            ids = self._choose(scores.detach())
+            weights = scores.gather(1, ids)
+        else:
+            ids, weights = expert_ids, losses.scores_of(scores, expert_ids)
+        if self.normalize:
+            weights = weights / (weights.sum(1, keepdim=True) + 1e-20)
+        if self.scale != 1:
+            weights = weights * self.scale
+        if mask is not None:
+            ids = ids.masked_fill(~mask[:, None], -1)
+
+        terms = []
+        if self.balance_loss or self.training:
+            counts = self._count(ids)
+            if self.balance_loss:
+                terms.append(self.balance_loss * self._imbalance(x, scores, ids, counts, mask))
+        if self.z_loss:
+            terms.append(self.z_loss * losses.z_loss(logits, mask))
+        return Routing(ids, weights, sum(terms[1:], terms[0]) if terms else None)
+
+    def _choose(self, scores: Tensor) -> Tensor:
+        if self.bias is not None:
+            scores = scores + self.bias
+        if self.groups is not None and self.top_groups is not None:
+            by_group = scores.unflatten(1, (self.groups, -1))
+            best = by_group.topk(min(2, by_group.shape[2])).values.sum(2).topk(self.top_groups).indices
+            left_out = torch.ones_like(by_group[:, :, 0], dtype=torch.bool).scatter(1, best, False)
+            # Not 0, which would beat scores that the bias has made negative.
+            scores = by_group.masked_fill(left_out[:, :, None], -torch.inf).flatten(1)
+        return scores.topk(self.top_k).indices
+
+    @property
+    def load_is_global(self) -> bool:
+        return bool(self.balance_loss) and self.balance_over == "global_batch"
+
+    def end_step(self) -> Tensor:
+        load = super().end_step()
+        if self.bias is not None:
+            self.bias += self.bias_update_rate * (load.sum() - load * self.num_experts).sign()
+        return load
+
+    def _count(self, ids: Tensor) -> Tensor:
+        """Adds this batch to the load, and returns the counts that the balance loss is to use."""
+        counts = losses.expert_counts(ids, self.num_experts)
+        if not (self.load_is_global and self.is_training_pass()):
+            self.add_load(counts)
+            return counts
+        if self.team.size > 1 and not is_recomputing():
+            dist.all_reduce(counts, group=self.team.group)
+        self.add_load(counts)
+        return self.load
+
+    def _imbalance(self, x: Tensor, scores: Tensor, ids: Tensor, counts: Tensor, mask: Tensor | None) -> Tensor:
+        probabilities = scores if self.score == "softmax" else scores / (scores.sum(1, keepdim=True) + 1e-20)
+        if self.balance_over != "sequence" or x.dim() < 3:
+            return losses.balance_loss(probabilities, counts, mask)
+        shape = (x.shape[:-2].numel(), x.shape[-2])
+        counts = losses.expert_counts(ids.unflatten(0, shape), self.num_experts)
+        each = losses.balance_loss(
+            probabilities.unflatten(0, shape), counts, None if mask is None else mask.view(shape)
+        )
+        return each.sum() / counts.any(1).sum().clamp(min=1)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> Self:
+        """Keeps the bias in fp32 through `model.bfloat16()`, in which its small steps would vanish."""
+        bias = self.bias
+        super()._apply(fn, *args, **kwargs)
+        if bias is not None and self.bias is not None and self.bias.dtype != bias.dtype:
+            self.bias = bias.to(self.bias.device)
+        return self
+
+
+def _check_groups(num_experts: int, top_k: int, groups: int | None, top_groups: int | None) -> None:
+    if groups is None and top_groups is None:
+        return
+    if groups is None or top_groups is None:
+        raise ValueError(f"groups and top_groups go together, but are {groups} and {top_groups}")
+    require_positive_int(groups=groups, top_groups=top_groups)
+    if num_experts % groups:
+        raise ValueError(f"groups={groups} does not divide num_experts={num_experts}")
+    if not top_k <= top_groups * (num_experts // groups) <= num_experts:
+        raise ValueError(
+            f"top_groups={top_groups} must be at most groups={groups}, and hold top_k={top_k} experts "
+            f"at {num_experts // groups} a group"
+        )
