@@ -1,0 +1,49 @@
+"""Mixture-of-Experts all-to-all dispatch for PyTorch."""
+
+from .dispatch.config import DispatchConfig
+from .dispatch.dispatcher import Dispatcher
+from .execution.memo import keep_exchanged_rows
+from .experts.modules import Experts, GatedMLP
+from .layer import MoE
+from .routing.expert_choice import ExpertChoiceRouter
+from .routing.routing import Routing
+from .routing.sinkhorn import SinkhornRouter
+from .routing.top_k import TopKRouter
+from .topology import Topology
+from .training.checkpoint import load_checkpoint, save_checkpoint
+from .training.checkpoint_folder import CheckpointError
+from .training.discovery import expert_parameters
+from .training.gradients import GradScaler, clip_grad_norm_
+from .training.meta import materialize
+from .training.parallelize import parallelize
+from .training.replay import record_routes, replay_routes
+from .training.routers import attach_aux_loss, aux_loss, update_routers
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "CheckpointError",
+    "DispatchConfig",
+    "Dispatcher",
+    "ExpertChoiceRouter",
+    "Experts",
+    "GatedMLP",
+    "GradScaler",
+    "MoE",
+    "Routing",
+    "SinkhornRouter",
+    "TopKRouter",
+    "Topology",
+    "attach_aux_loss",
+    "aux_loss",
+    "clip_grad_norm_",
+    "expert_parameters",
+    "keep_exchanged_rows",
+    "load_checkpoint",
+    "materialize",
+    "parallelize",
+    "record_routes",
+    "replay_routes",
+    "save_checkpoint",
+    "update_routers",
+]

@@ -1,0 +1,1 @@
+"""Training a model that holds MoE layers: sharding, losses, clipping and checkpoints."""

@@ -1,0 +1,152 @@
+"""Data parallelism by replication: DDP for the dense parameters, and averaging for the experts' replicas."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.weak import WeakIdKeyDictionary
+
+from ..topology import Teams
+from ..torch_state import after_backward
+
+DEFAULT_BUCKET_MB = 25
+
+
+class Unreplicated(nn.Module):
+    """Stands in for DDP where it has nothing to do, so that one script serves any number of ranks."""
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__()
+        self.module = module
+        self.require_backward_grad_sync = True
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self.module(*args, **kwargs)
+
+    @contextmanager
+    def no_sync(self) -> Iterator[None]:
+        before, self.require_backward_grad_sync = self.require_backward_grad_sync, False
+        try:
+            yield
+        finally:
+            self.require_backward_grad_sync = before
+
+
+def hide_from_ddp(model: nn.Module, tensors: Iterable[Tensor]) -> None:
+    """DDP would otherwise copy rank 0's `tensors` over everyone's, and average their gradients."""
+    hidden = set(tensors)
+    names = set(getattr(model, "_ddp_params_and_buffers_to_ignore", ()))
+    for prefix, module in model.named_modules(remove_duplicate=False):
+        own = [*module.named_parameters(prefix, recurse=False), *module.named_buffers(prefix, recurse=False)]
+        names.update(name for name, tensor in own if tensor in hidden)
+    # A checkpoint wrapper at the root leaves its own name out, and torch.compile's adds one.
+    names.update(name for name, tensor in model.named_parameters() if tensor in hidden)
+    names.update([f"_orig_mod.{name}" for name in names])
+    model._ddp_params_and_buffers_to_ignore = sorted(names)  # type: ignore[assignment]
+
+
+class ReplicaAverager:
+    """Averages expert gradients over their replicas, in buckets, while backward goes on.
+
+    It is the forward pre-hook of each layer, because `to_empty`, `deepcopy` and the like make new parameters,
+    which have lost their hooks.
+    """
+
+    def __init__(self, replicas: Teams, bucket_mb: float | None) -> None:
+        self._replicas = replicas
+        self._bucket_bytes = int((bucket_mb or DEFAULT_BUCKET_MB) * 2**20)
+        self._start_afresh()
+
+    def _start_afresh(self) -> None:
+        self._numbers = WeakIdKeyDictionary()  # of the parameters, in the order in which forward uses them
+        self._last_number = -1
+        self._checked_ddp = False
+        self._wrapper: Any = None
+        self._synced_in_forward = True
+        self._ready: dict[int, Tensor] = {}  # gradients that wait their turn, by place in the order of reduction
+        self._turn = 0
+        self._bucket: list[Tensor] = []
+        self._in_flight: list[tuple[Any, Tensor, list[Tensor]]] = []
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"_replicas": self._replicas, "_bucket_bytes": self._bucket_bytes}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._start_afresh()
+
+    def follow(self, wrapper: nn.Module) -> None:
+        """Holds back under `wrapper.no_sync()`, as the dense gradients do."""
+        self._wrapper = vars(wrapper)
+
+    def __call__(self, layer: Any, inputs: object) -> None:
+        if not torch.compiler.is_compiling():
+            self._synced_in_forward = self._wrapper_syncs()
+            self.watch(layer.experts)
+            self._check_ddp(layer)
+
+    def _wrapper_syncs(self) -> bool:
+        return self._wrapper is None or self._wrapper["require_backward_grad_sync"]
+
+    def watch(self, experts: nn.Module) -> None:
+        for parameter in experts.parameters() if self._replicas.everyone.size > 1 else ():
+            if parameter.requires_grad and parameter not in self._numbers:
+                self._last_number = self._numbers[parameter] = self._last_number + 1
+                parameter.register_post_accumulate_grad_hook(self._on_gradient)
+
+    def _check_ddp(self, layer: Any) -> None:
+        ddp: Any = DistributedDataParallel._get_active_ddp_module()
+        if ddp is None or self._checked_ddp or layer.layout.ranks == 1:
+            return
+        if not set(ddp._module_parameters).isdisjoint(layer.experts.parameters()):
+            raise RuntimeError(
+                f"{layer.layout.name}: DistributedDataParallel has copied rank 0's experts over this rank's. "
+                "Call moe_comm.parallelize on the very module that DDP wraps, after any other wrapping"
+            )
+        self._checked_ddp = True
+
+    def _on_gradient(self, parameter: Tensor) -> None:
+        # DDP decides in forward, and pipeline schedules in backward. Averaging once too often does no harm.
+        if parameter.grad is None or not (self._synced_in_forward or self._wrapper_syncs()):
+            return
+        # Autograd delivers one layer's gradients in an order that can differ between ranks, so impose one.
+        self._ready[self._last_number - self._numbers[parameter]] = parameter.grad
+        while self._turn in self._ready:
+            self._add_to_bucket(self._ready.pop(self._turn))
+            self._turn += 1
+        after_backward(self._finish)
+
+    def _add_to_bucket(self, grad: Tensor) -> None:
+        if self._bucket and (self._bucket[0].dtype != grad.dtype or self._is_large([grad])):
+            self._launch()
+        self._bucket.append(grad)
+        if self._is_large(self._bucket):
+            self._launch()
+
+    def _is_large(self, grads: list[Tensor]) -> bool:
+        return sum(grad.nbytes for grad in grads) >= self._bucket_bytes
+
+    def _launch(self) -> None:
+        grads, self._bucket = self._bucket, []
+        if len(grads) == 1 and grads[0].is_contiguous():
+            flat, grads = grads[0], []
+        else:
+            flat = torch.cat([grad.flatten() for grad in grads])
+        team = self._replicas.everyone
+        self._in_flight.append((dist.all_reduce(flat.div_(team.size), group=team.group, async_op=True), flat, grads))
+
+    def _finish(self) -> None:
+        for turn in sorted(self._ready):  # Those behind a parameter that this pass did not use.
+            self._add_to_bucket(self._ready.pop(turn))
+        self._turn = 0
+        if self._bucket:
+            self._launch()
+        while self._in_flight:
+            work, flat, grads = self._in_flight.pop(0)
+            work.wait()
+            for grad, mean in zip(grads, flat.split([grad.numel() for grad in grads]) if grads else (), strict=True):
+                grad.copy_(mean.view(grad.shape))
