@@ -1,0 +1,49 @@
+"""What the benchmarks share."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+import moe_comm as mc
+from moe_comm.diagnostics.job import joined_job
+from moe_comm.diagnostics.layer_bench import PRESETS, build_layer, training_step
+from moe_comm.diagnostics.measure import reuse_freed_memory
+
+FINE = PRESETS["small"]
+
+
+@contextmanager
+def benchmark() -> Iterator[mc.Topology]:
+    reuse_freed_memory()
+    with joined_job(timeout_s=600) as topology:
+        yield topology
+
+
+def layer_and_tokens(topology, shape=FINE, dtype=torch.float32, **dispatch):
+    layer = build_layer(shape, dtype, mc.DispatchConfig(**dispatch), topology)
+    return layer, torch.randn(shape.tokens, shape.hidden, dtype=dtype, device=topology.device)
+
+
+def step_of(layer, x, **arguments):
+    return training_step(layer, lambda x: layer(x, **arguments), x)
+
+
+def link_bytes(action, topology, interface):
+    """The bytes that the kernel counts on all nodes' `interface` while `action` runs, headers included."""
+    counter = Path("/sys/class/net", interface, "statistics/tx_bytes")
+    dist.barrier()
+    before = int(counter.read_text())
+    dist.barrier()
+    action()
+    dist.barrier()
+    sent = topology.world.gather_objects(int(counter.read_text()) - before)
+    return sum(dict(zip(topology.node_of_rank, sent, strict=True)).values())
+
+
+def report(**figures):
+    if not dist.is_initialized() or dist.get_rank() == 0:
+        print(json.dumps({key: round(v, 3) if isinstance(v, float) else v for key, v in figures.items()}), flush=True)

@@ -1,0 +1,101 @@
+"""moe_comm beside DeepSpeed's expert-parallel layer and the bare matrix products, taking turns in one run.
+
+Needs the `deepspeed` extra. Both layers get the weights of one transformers Qwen3-MoE block.
+"""
+
+import argparse
+import copy
+
+import deepspeed
+import torch
+import torch.distributed as dist
+from common import FINE, benchmark, report
+from deepspeed.module_inject.auto_ep import AutoEP
+from deepspeed.module_inject.auto_ep_config import parse_autoep_config
+from transformers import Qwen3MoeConfig, Qwen3MoeForCausalLM
+
+import moe_comm as mc
+from moe_comm.diagnostics.layer_bench import Shape, training_step
+from moe_comm.diagnostics.measure import median_seconds
+
+SHAPES = {"fine": FINE, "coarse": Shape(2048, 512, 1024, 8, 2), "decode": FINE._replace(tokens=16)}
+
+
+def layers(shape, topology, dtype):
+    torch.manual_seed(0)
+    sizes = {"hidden_size": shape.hidden, "moe_intermediate_size": shape.ffn, "num_experts": shape.experts}
+    small = {"vocab_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 2}
+    config = Qwen3MoeConfig(**sizes, **small, num_experts_per_tok=shape.top_k, norm_topk_prob=True)
+    model = Qwen3MoeForCausalLM(config).to(topology.device, dtype)
+    block = copy.deepcopy(model.model.layers[0].mlp)
+
+    router = mc.TopKRouter(shape.hidden, shape.experts, shape.top_k)
+    ours = mc.MoE(router, mc.Experts(shape.hidden, shape.ffn, shape.experts)).to(topology.device, dtype)
+    ours.load_state_dict({key.replace("gate.", "router."): value for key, value in block.state_dict().items()})
+    mc.parallelize(ours, topology, data_parallel=None)
+
+    deepspeed.init_distributed(dist.get_backend())
+    converter = AutoEP(model, parse_autoep_config({"enabled": True, "autoep_size": topology.world_size}))
+    converter.replace_moe_layers(converter.ep_parser(), topology.world_size, topology.rank)
+    theirs = model.model.layers[0].mlp
+    theirs.ep_group = dist.group.WORLD
+    return block, {"deepspeed": theirs, "moe_comm": ours}
+
+
+def output_of(layer):
+    return lambda x: y[0] if isinstance(y := layer(x), tuple) else y
+
+
+def bare_products(layer, shape, trains):
+    """The products of a rank's experts under an even load, with nothing allocated or moved."""
+    up, down = (weight.detach() for weight in layer.experts.parameters())
+    rows = max(shape.tokens * shape.top_k // len(up), 1)
+    x, pre, hidden = (up.new_ones(rows, size) for size in (shape.hidden, 2 * shape.ffn, shape.ffn))
+    products = []
+    for w1, w2 in zip(up, down, strict=True):
+        products += [(x, w1.T), (hidden, w2.T)] + [(x, w2), (pre, w1), (x.T, hidden), (pre.T, x)] * trains
+    outs = {(len(a), b.shape[1]): a @ b for a, b in products}
+    return lambda: [torch.mm(a, b, out=outs[len(a), b.shape[1]]) for a, b in products]
+
+
+def kept_for_backward(layer, x):
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor) or tensor, lambda tensor: tensor):
+        output_of(layer)(x.detach().requires_grad_())
+    sizes = {tensor.untyped_storage().data_ptr(): tensor.untyped_storage().nbytes() for tensor in saved}
+    weights = {parameter.untyped_storage().data_ptr() for parameter in layer.parameters()}
+    return sum(size for address, size in sizes.items() if address not in weights)
+
+
+def measure(name, topology, dtype, skew):
+    shape, trains = SHAPES.get(name) or Shape(*map(int, name.split(","))), name != "decode"
+    block, runners = layers(shape, topology, dtype)
+    torch.manual_seed(1 + topology.rank)
+    x = torch.randn(1, shape.tokens, shape.hidden, device=topology.device, dtype=dtype)
+    x += skew * torch.nn.functional.normalize(block.gate.weight.detach()[: shape.top_k], dim=1).sum(0)
+    if dtype == torch.float32:  # In bf16, the two routers break near ties differently.
+        torch.testing.assert_close(runners["moe_comm"](x[:, :64]), block(x[:, :64]), rtol=1e-4, atol=1e-5)
+
+    def step(layer):
+        layer.train(trains)
+        return training_step(layer, output_of(layer), x) if trains else torch.no_grad()(lambda: layer(x))
+
+    steps = {runner: step(layer) for runner, layer in runners.items()}
+    steps["products"] = bare_products(runners["moe_comm"], shape, trains)
+    seconds = median_seconds(steps, topology.device, rounds=9 if trains else 100, warm_up=1)
+    figures = {f"{runner}_ms": 1e3 * took for runner, took in seconds.items()}
+    figures["speedup"] = seconds["deepspeed"] / seconds["moe_comm"]
+    figures["over_products"] = seconds["moe_comm"] / seconds["products"]
+    if trains:
+        figures["kept_share"] = kept_for_backward(runners["moe_comm"], x) / kept_for_backward(runners["deepspeed"], x)
+    report(shape=name, **figures)
+
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("shapes", nargs="+", help=f"{', '.join(SHAPES)}, or TOKENS,HIDDEN,FFN,EXPERTS,TOP_K")
+parser.add_argument("--bf16", action="store_true")
+parser.add_argument("--skew", type=float, default=0.0, help="raises the first experts' logits by this many deviations")
+options = parser.parse_args()
+with benchmark() as topology:
+    for shape_name in options.shapes:
+        measure(shape_name, topology, torch.bfloat16 if options.bf16 else torch.float32, options.skew)

@@ -1,0 +1,1 @@
+"""What `moe-comm check` and `moe-comm bench` run."""

@@ -1,0 +1,41 @@
+import os
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+# Triton reads this when it is imported, which importing moe_comm may do. The ranks inherit it.
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
+torch.set_num_threads(1)
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=40,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def pools():
+    """Groups of real processes by size, each started at its first use and shared by all tests."""
+    from ranks import Ranks
+
+    pools = {size: Ranks(size) for size in (1, 2, 3, 4, 5)}
+    yield pools
+    for pool in pools.values():
+        pool.stop()
+
+
+@pytest.fixture
+def two_ranks(pools):
+    return pools[2]
+
+
+@pytest.fixture
+def four_ranks(pools):
+    return pools[4]

@@ -1,0 +1,81 @@
+import importlib.util
+from contextlib import contextmanager
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from ranks import topology
+
+import moe_comm as mc
+from moe_comm.diagnostics.parity import Trial
+from moe_comm.dispatch.exchange import Exchange
+
+FP8 = torch.float8_e4m3fn
+HAS_CPP = importlib.util.find_spec("moe_comm._native") is not None
+HAS_TRITON = importlib.util.find_spec("triton") is not None
+needs_cpp = pytest.mark.skipif(not HAS_CPP, reason="the C++ kernels are not built")
+needs_triton = pytest.mark.skipif(not HAS_TRITON, reason="Triton is not installed")
+needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")
+needs_interpreter = pytest.mark.skipif(
+    not HAS_TRITON or torch.cuda.is_available(), reason="this runs Triton's interpreter, where there is no GPU"
+)
+
+
+@contextmanager
+def empty_means_nan():
+    """Fills new memory with NaN, so that reading padding or an unwritten row shows."""
+    torch.use_deterministic_algorithms(True)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
+def assert_matches_reference(case, expert_parallel=None, ranks_per_node=None):
+    with empty_means_nan():
+        errors = Trial(case, topology(expert_parallel, ranks_per_node)).errors()
+    assert max(errors.values()) <= case.tolerance, (errors, case, expert_parallel, ranks_per_node)
+
+
+def small_layer(num_experts=8, top_k=2, hidden=16, shared=False, router=None, **dispatch):
+    return mc.MoE(
+        mc.TopKRouter(hidden, num_experts, top_k, **(router or {})),
+        mc.Experts(hidden, 8, num_experts),
+        mc.GatedMLP(hidden, 8) if shared else None,
+        mc.DispatchConfig(**dispatch),
+    )
+
+
+def sharded_layer(ranks_per_node=None, **settings):
+    return mc.parallelize(small_layer(**settings), topology(None, ranks_per_node), data_parallel=None)
+
+
+def own_tokens(*shape, seed=0, rank=None):
+    rank = (dist.get_rank() if dist.is_initialized() else 0) if rank is None else rank
+    return torch.randn(*shape, generator=torch.Generator().manual_seed(1000 * seed + rank + 1))
+
+
+@contextmanager
+def exchange_log():
+    """Yields a list that gets ("start", stage, send splits, bytes per row) and ("wait", stage) events."""
+    events, start, wait = [], Exchange.start, Exchange.wait
+
+    def logged_start(self, outgoing, send):
+        events.append(("start", self._stage, list(send), outgoing.shape[1] * outgoing.itemsize))
+        return start(self, outgoing, send)
+
+    def logged_wait(self):
+        events.append(("wait", self._stage))
+        return wait(self)
+
+    with mock.patch.object(Exchange, "start", logged_start), mock.patch.object(Exchange, "wait", logged_wait):
+        yield events
+
+
+def started(events, containing=""):
+    return [event for event in events if event[0] == "start" and containing in event[1]]
+
+
+def in_flight(events):
+    return len(started(events)) - sum(event[0] == "wait" for event in events)
