@@ -4,6 +4,7 @@ import functools
 import itertools
 import math
 import os
+import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import timedelta
@@ -13,7 +14,18 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
+from .links import LinkProfile
+from .stored import FilePath
+
 Dimensions = str | Sequence[str]
+
+
+@dataclass
+class Backlog:
+    """Where a team's collectives run beside the caller, so that the next one can queue behind them."""
+
+    thread: threading.Thread | None = None  # of the latest one on a CPU
+    stream: torch.cuda.Stream | None = None
 
 
 @dataclass(frozen=True)
@@ -36,6 +48,10 @@ class Team:
     def uses_gloo(self) -> bool:
         """For CPU tensors."""
         return self.group is not None and "cpu:gloo" in dist.get_backend_config(self.group)
+
+    @functools.cached_property
+    def backlog(self) -> Backlog:
+        return Backlog()
 
     def __deepcopy__(self, memo: dict) -> Self:
         return self
@@ -75,6 +91,7 @@ class Teams:
     across_nodes: Team = Team()
     inside_node: Team = Team()
     node_sizes: tuple[int, ...] = (1,)  # how many members each node holds
+    links: LinkProfile | None = None
 
     @property
     def has_two_hops(self) -> bool:
@@ -85,10 +102,17 @@ class Topology:
     """Splits the default process group: each `expert_parallel` consecutive ranks hold one copy of the experts.
 
     Every rank must build it, in the same order as its other process groups. `ranks_per_node` defaults to
-    torchrun's LOCAL_WORLD_SIZE. With no process group, it is one rank.
+    torchrun's LOCAL_WORLD_SIZE. With no process group, it is one rank. `links` is a link profile or the path of
+    one, from which algorithms are chosen.
     """
 
-    def __init__(self, expert_parallel: int | None = None, ranks_per_node: int | None = None) -> None:
+    def __init__(
+        self,
+        expert_parallel: int | None = None,
+        ranks_per_node: int | None = None,
+        *,
+        links: LinkProfile | FilePath | None = None,
+    ) -> None:
         world = world_team()
         world.require_same("Topology", {"expert_parallel": expert_parallel, "ranks_per_node": ranks_per_node})
         size = world.size if expert_parallel is None else expert_parallel
@@ -98,7 +122,7 @@ class Topology:
             raise ValueError(
                 f"expert_parallel={size!r} does not divide the {world.size} ranks{hint}: use one of {divisors}"
             )
-        self._build(torch.arange(world.size, device="cpu").view(1, -1, size), ranks_per_node)
+        self._build(torch.arange(world.size, device="cpu").view(1, -1, size), ranks_per_node, links)
 
     @classmethod
     def from_mesh(
@@ -110,6 +134,7 @@ class Topology:
         pipeline: Dimensions | None = None,
         tensor: str | None = None,
         ranks_per_node: int | None = None,
+        links: LinkProfile | FilePath | None = None,
     ) -> Self:
         """Takes the layout from the dimensions of a mesh of all ranks, each a name or a tuple of names.
 
@@ -132,16 +157,17 @@ class Topology:
         axes = [sorted(map(names.index, along)) for along in (along_pipeline, along_replica, along_expert)]
         sizes = [math.prod(mesh.shape[axis] for axis in group) for group in axes]
         topology = cls.__new__(cls)
-        topology._build(mesh.mesh.permute(*itertools.chain(*axes)).reshape(sizes), ranks_per_node)
+        topology._build(mesh.mesh.permute(*itertools.chain(*axes)).reshape(sizes), ranks_per_node, links)
         if tensor is not None and mesh.size(names.index(tensor)) > 1:
             topology.tensor_parallel = mesh.size(names.index(tensor))
             topology._data_dimensions = mesh, tuple(n for n in names if n != tensor and n not in along_pipeline)
         return topology
 
-    def _build(self, grid: torch.Tensor, ranks_per_node: int | None) -> None:
+    def _build(self, grid: torch.Tensor, ranks_per_node: int | None, links: LinkProfile | FilePath | None) -> None:
         """`grid` holds the ranks as [pipeline stage, replica, expert shard]."""
         self.world = world_team()
         self.node_of_rank = _nodes(self.world, ranks_per_node)
+        self.links = _agreed_links(self.world, links)
         self._teams: dict[tuple, Team] = {}
         #: The ranks that hold one copy of the experts between them.
         self.experts = self._with_hops("experts", grid.flatten(0, 1))
@@ -149,6 +175,8 @@ class Topology:
         self.replicas = self._with_hops("replicas", grid.mT.flatten(0, 1))
         #: The ranks that run the same layers as this one, each on its own tokens.
         self.stage = self._with_hops("stage", grid.flatten(1))
+        #: The ranks of all stages.
+        self.all_ranks = self._with_hops("all_ranks", grid.reshape(1, -1))
         #: One rank of each pipeline stage.
         self.pipeline = self._team("pipeline", grid.flatten(1).T.tolist())
         self._grid = next(stage for stage in grid if self.rank in stage)
@@ -228,11 +256,11 @@ class Topology:
         sizes = {self._node_sizes(ranks) for ranks in members.tolist()}
         mine = self._node_sizes(everyone.ranks)
         if len(sizes) > 1 or len(set(mine)) > 1 or len(mine) == 1 or mine[0] == 1:
-            return Teams(everyone, everyone, Team(ranks=(self.rank,)), mine)
+            return Teams(everyone, everyone, Team(ranks=(self.rank,)), mine, self.links)
         by_node = members.unflatten(1, (len(mine), mine[0]))
         across = self._team(f"{purpose}.across_nodes", by_node.mT.flatten(0, 1).tolist())
         inside = self._team(f"{purpose}.inside_node", by_node.flatten(0, 1).tolist())
-        return Teams(everyone, across, inside, mine)
+        return Teams(everyone, across, inside, mine, self.links)
 
     def _node_sizes(self, ranks: Sequence[int]) -> tuple[int, ...]:
         return tuple(len(list(run)) for _, run in itertools.groupby(ranks, self.node_of_rank.__getitem__))
@@ -263,6 +291,22 @@ def _nodes(world: Team, ranks_per_node: int | None) -> list[int]:
     while len(nodes) < world.size:
         nodes += [nodes[-1] + 1 if nodes else 0] * max(sizes[len(nodes)], 1)
     return nodes[: world.size]
+
+
+def _agreed_links(world: Team, links: LinkProfile | FilePath | None) -> LinkProfile | None:
+    """Ranks with different profiles would choose different algorithms, and hang. A file may be on one node only."""
+    profile, fault = None, None
+    try:
+        if not isinstance(links, LinkProfile | str | os.PathLike | None):
+            raise ValueError(f"it must be a LinkProfile or the path of one, not {links!r}")
+        profile = links if isinstance(links, LinkProfile | None) else LinkProfile.load(links)
+    except ValueError as error:
+        fault = str(error)
+    profiles, faults = zip(*world.gather_objects((profile, fault)), strict=True)
+    if at_fault := [rank for rank, fault in enumerate(faults) if fault]:
+        raise ValueError(f"Topology: links, on ranks {at_fault}: {faults[at_fault[0]]}")
+    world.require_equal("Topology", "links", profiles)
+    return profile
 
 
 def _default_timeout() -> timedelta | None:

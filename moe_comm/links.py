@@ -1,0 +1,162 @@
+"""How fast a cluster's links are: a latency and a bandwidth inside a node, and another pair between nodes."""
+
+import dataclasses
+import difflib
+import re
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from typing import Any, Self
+
+from .stored import FilePath, read_versioned, write_versioned
+from .units import parse_rate, parse_time
+from .validation import require_non_negative, require_one_of, require_positive_int
+
+COLLECTIVES = ("broadcast", "reduce", "all_reduce", "all_gather", "reduce_scatter", "all_to_all")
+_KIND, _VERSION = "link profile", 1
+
+
+@dataclass(frozen=True)
+class Link:
+    """A message of n bytes takes `latency + n / bandwidth` seconds. Both directions run at once, at that rate."""
+
+    latency: float
+    bandwidth: float
+
+    def __post_init__(self) -> None:
+        require_non_negative(latency=self.latency, bandwidth=self.bandwidth)
+        if self.bandwidth == 0:
+            raise ValueError("bandwidth must be more than 0")
+
+
+#: Nominal rates in one direction, and round guesses at latency. NVLink is sold by the sum of both directions.
+LINK_PRESETS = {
+    "nvlink": Link(2e-6, 400e9),
+    "nvlink4": Link(2e-6, 450e9),
+    "nvlink5": Link(2e-6, 900e9),
+    "pcie5": Link(5e-6, 64e9),
+    "infiniband-ndr": Link(5e-6, 50e9),
+    "ethernet-100g": Link(25e-6, 12e9),
+}
+
+
+@dataclass(frozen=True)
+class LinkProfile:
+    """A cluster's two tiers of links.
+
+    Args:
+        inside_node: What each rank has to the other ranks of its node.
+        across_nodes: One network port. A rank uses one at a time.
+        ports_per_node: How many ports a node's ranks share. With 1, `across_nodes.bandwidth` is the whole node's.
+            `None` gives each rank a port of its own.
+        backend: Whose algorithms `native` stands for: "nccl" or "gloo".
+        native_factors: Pairs of a collective and its measured `native` time over the modelled one.
+    """
+
+    inside_node: Link
+    across_nodes: Link
+    ports_per_node: int | None = 1
+    backend: str = "nccl"
+    native_factors: tuple[tuple[str, float], ...] = ()
+
+    def __post_init__(self) -> None:
+        for tier in ("inside_node", "across_nodes"):
+            if not isinstance(getattr(self, tier), Link):
+                raise ValueError(f"{tier} must be a Link(latency, bandwidth), not {getattr(self, tier)!r}")
+        if self.ports_per_node is not None:
+            require_positive_int(ports_per_node=self.ports_per_node)
+        require_one_of("backend", self.backend, ("nccl", "gloo"))
+        object.__setattr__(self, "native_factors", tuple(sorted(dict(self.native_factors).items())))
+        for collective, factor in self.native_factors:
+            require_one_of("a key of native_factors", collective, COLLECTIVES)
+            require_non_negative(**{f"native_factors.{collective}": factor})
+
+    @classmethod
+    def preset(cls, inside_node: str = "nvlink4", across_nodes: str = "infiniband-ndr") -> Self:
+        """From two names in `LINK_PRESETS`. InfiniBand has a port for each rank, and Ethernet one for the node."""
+        require_one_of("inside_node", inside_node, LINK_PRESETS)
+        require_one_of("across_nodes", across_nodes, LINK_PRESETS)
+        ports = 1 if across_nodes.startswith("ethernet") else None
+        return cls(LINK_PRESETS[inside_node], LINK_PRESETS[across_nodes], ports)
+
+    @classmethod
+    def load(cls, path: FilePath) -> Self:
+        content = read_versioned(path, _KIND, _VERSION)
+        try:
+            fields = _known(content, [field.name for field in dataclasses.fields(cls)])
+            factors = fields.get("native_factors") or {}
+            if not isinstance(factors, dict):
+                raise ValueError(f"native_factors must map collectives to numbers, but is {factors!r}")
+            return cls(
+                _read_link(fields, "inside_node"),
+                _read_link(fields, "across_nodes"),
+                _read_ports(fields.get("ports_per_node", 1)),
+                str(fields.get("backend") or "nccl").strip().lower(),
+                tuple((_plain(name), _number(factor)) for name, factor in factors.items()),
+            )
+        except ValueError as error:
+            raise ValueError(f"{path}: {error}") from None
+
+    def save(self, path: FilePath) -> None:
+        write_versioned(path, _KIND, _VERSION, self.as_dict())
+
+    def as_dict(self) -> dict[str, Any]:
+        """The fields as the file holds them."""
+        ports = self.ports_per_node or "one per rank"
+        return {**dataclasses.asdict(self), "ports_per_node": ports, "native_factors": dict(self.native_factors)}
+
+
+def _plain(key: str) -> str:
+    return re.sub(r"[\s-]+", "_", key.strip().lower())
+
+
+def _known(fields: dict[str, Any], names: Collection[str]) -> dict[str, Any]:
+    """Other keys are a person's notes, unless they look like a slip, which would silently bring in a default."""
+    fields = {_plain(key): value for key, value in fields.items()}
+    for key in fields.keys() - names:
+        for meant in difflib.get_close_matches(key, [name for name in names if name not in fields], n=1):
+            raise ValueError(f'unknown field "{key}": did you mean "{meant}"?')
+    return fields
+
+
+def _number(value: Any) -> Any:
+    """The number in a quoted one. Anything else stays, for the checks to name."""
+    try:
+        return float(value) if isinstance(value, str) else value
+    except ValueError:
+        return value
+
+
+def _read_ports(value: Any) -> int | None:
+    if isinstance(value, str) and _plain(value) == "one_per_rank":
+        return None
+    count = _number(value)
+    if type(count) not in (int, float) or count < 1 or count % 1 != 0:
+        raise ValueError(f'ports_per_node must be a positive integer or "one per rank", not {value!r}')
+    return int(count)
+
+
+def _read_link(profile: dict[str, Any], tier: str) -> Link:
+    given = profile.get(tier)
+    if isinstance(given, str) and given.strip().lower() in LINK_PRESETS:
+        return LINK_PRESETS[given.strip().lower()]
+    if not isinstance(given, dict):
+        found = "is missing" if given is None else f"is {given!r}"
+        raise ValueError(f"{tier} needs a latency and a bandwidth, or one of {', '.join(LINK_PRESETS)}, but {found}")
+    fields = _known(given, ("latency", "bandwidth"))
+
+    def read(name: str, parse: Callable[[str], float], is_plausible: Callable[[float], bool]) -> float:
+        value = _number(fields.get(name))
+        try:
+            if value is None:
+                raise ValueError("it is missing")
+            # A bare number is in seconds or bytes per second, but a latency of 5 or a bandwidth of 400 is not.
+            return value if type(value) in (int, float) and is_plausible(value) else parse(str(value))
+        except ValueError as error:
+            raise ValueError(f"{tier}.{name}: {error}") from None
+
+    latency = read("latency", parse_time, lambda seconds: 0 <= seconds < 0.5)
+    bandwidth = read("bandwidth", parse_rate, lambda rate: rate >= 1e4)
+    try:
+        return Link(latency, bandwidth)
+    except ValueError as error:
+        raise ValueError(f"{tier}.{error}") from None
