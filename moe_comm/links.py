@@ -49,7 +49,7 @@ class LinkProfile:
         ports_per_node: How many ports a node's ranks share. With 1, `across_nodes.bandwidth` is the whole node's.
             `None` gives each rank a port of its own.
         backend: Whose algorithms `native` stands for: "nccl" or "gloo".
-        native_factors: Pairs of a collective and its measured `native` time over the modelled one.
+        native_factors: Pairs of a collective and what its `native` form takes per byte, measured over modelled.
     """
 
     inside_node: Link

@@ -1,0 +1,32 @@
+"""What `algorithm="auto"` stands for. It depends only on what all ranks have in common."""
+
+import dataclasses
+import functools
+
+from ..links import Link, LinkProfile
+from .algorithms import ALGORITHMS
+from .cost import MOST_RANKS, price
+from .steps import Nodes
+
+#: The model is not exact, and the back end's own code needs no Python between its steps.
+CLEAR_GAIN = 1.2
+
+
+@functools.lru_cache(maxsize=4096)
+def choose(collective: str, size: int, nodes: Nodes, links: LinkProfile | None, *, narrow_wire: bool = False) -> str:
+    """`size` and `nodes` are as for `price`."""
+    if narrow_wire:
+        # The back ends cannot sum in another dtype than they send. Of the others, this one has the fewest bytes
+        # between nodes, and rounds each value a few times however many ranks there are.
+        return "hierarchical"
+    if links is None or sum(nodes) > MOST_RANKS:
+        return "native"
+    if links.backend == "nccl" and collective not in dict(links.native_factors):
+        return "native"  # Only a measurement can speak against NCCL.
+    seconds = {name: price(collective, name, size, nodes, links).seconds for name in ALGORITHMS[collective]}
+    if links.backend == "nccl":  # Measured latencies are mostly Python's, which NCCL's own steps do not pay.
+        inside, across = (Link(0, link.bandwidth) for link in (links.inside_node, links.across_nodes))
+        instant = dataclasses.replace(links, inside_node=inside, across_nodes=across)
+        seconds["native"] = price(collective, "native", size, nodes, instant).seconds
+    best = min(seconds, key=seconds.__getitem__)
+    return best if seconds["native"] > CLEAR_GAIN * seconds[best] else "native"

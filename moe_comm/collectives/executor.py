@@ -1,0 +1,120 @@
+"""Runs an algorithm's steps as sends and receives."""
+
+import functools
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from ..topology import Team, Teams
+from .algorithms import steps_of
+from .call import Call
+from .rounding import Wire
+from .steps import Nodes
+
+_TAG = 0x6D6F65  # Keeps these messages apart from others on the same gloo group.
+_COMBINE: dict[str, Any] = {"sum": torch.add, "avg": torch.add, "min": torch.minimum, "max": torch.maximum}
+
+
+class _Part(NamedTuple):
+    """Blocks of the buffer."""
+
+    first: int
+    length: int
+    stride: int
+
+    def of(self, buffer: Tensor, blocks: int) -> Tensor:
+        if self.stride > 1:  # Only collectives whose blocks are all equal have strides.
+            return buffer.view(blocks, -1)[self.first :: self.stride][: self.length]
+        block = -(-len(buffer) // blocks)  # The last ones may be short, or empty.
+        return buffer[self.first * block : (self.first + self.length) * block]
+
+
+class _Turn(NamedTuple):
+    """One rank's share of a step."""
+
+    sends: list[tuple[int, _Part]]
+    receives: list[tuple[int, _Part]]
+    reduces: bool
+    swaps: bool  # What arrives may land on what is still leaving.
+
+
+def run_steps(call: Call, flat: Tensor, teams: Teams, wire: Wire | None) -> Tensor:
+    """The collective's result. Broadcast, reduce and all-reduce may overwrite `flat`, and the others do not."""
+    team, name = teams.everyone, call.collective
+    if name == "all_gather":
+        buffer = flat.new_empty(len(flat) * team.size)
+        buffer.view(team.size, -1)[team.rank].copy_(flat)
+    else:
+        dtype = flat.dtype if wire is None else torch.promote_types(flat.dtype, torch.float32)
+        buffer = flat.to(dtype, copy=name in ("reduce_scatter", "all_to_all"))
+
+    turns = _turns(name, call.algorithm, teams.node_sizes, call.root, team.rank)
+    # An average is best taken once the sum is whole, but a sum in fp16 can overflow where its average would not.
+    summed = 0 if buffer.dtype == torch.float16 else sum(turn.reduces for turn in turns)
+    for turn in turns[:summed]:
+        _take(turn, buffer, team, call.op, wire)
+    if call.op == "avg":
+        buffer.div_(team.size)
+    for turn in turns[summed:]:
+        _take(turn, buffer, team, call.op, wire)
+
+    result = buffer.view(team.size, -1)[team.rank] if name == "reduce_scatter" else buffer
+    if wire is not None and wire.dtype == flat.dtype and name != "all_reduce":  # There, all of it has been rounded.
+        return wire.narrow(result)
+    return result.to(flat.dtype, copy=name == "reduce_scatter")
+
+
+def _take(turn: _Turn, buffer: Tensor, team: Team, op: str, wire: Wire | None) -> None:
+    @functools.cache  # A part that goes to several ranks is packed once.
+    def packed(part: _Part) -> Tensor:
+        values = part.of(buffer, team.size)
+        if wire is None:
+            return values.contiguous()
+        narrow = wire.narrow(values).contiguous()
+        if not turn.reduces:
+            values.copy_(narrow)  # Or this rank would end with more digits than the others.
+        return narrow
+
+    def landing(place: Tensor) -> Tensor:
+        is_direct = wire is None and not (turn.reduces or turn.swaps) and place.is_contiguous()
+        return place if is_direct else place.new_empty(place.shape, dtype=place.dtype if wire is None else wire.dtype)
+
+    places = [(peer, part.of(buffer, team.size)) for peer, part in turn.receives]
+    incoming = [(peer, landing(place)) for peer, place in places]
+    _exchange(incoming, [(peer, packed(part)) for peer, part in turn.sends], team)
+    for (_, place), (_, values) in zip(places, incoming, strict=True):
+        if turn.reduces:
+            _COMBINE[op](place, values, out=place)
+        elif values is not place:
+            place.copy_(values)
+
+
+def _exchange(incoming: list[tuple[int, Tensor]], outgoing: list[tuple[int, Tensor]], team: Team) -> None:
+    """On NCCL this is one grouped call, and its wait holds up the current stream and not the host.
+
+    Receives come first: gloo sends only to a peer that has said it is ready, and that notice would otherwise queue
+    behind this rank's own data.
+    """
+    operations = [
+        dist.P2POp(operation, values, group=team.group, group_peer=peer, tag=_TAG)
+        for operation, messages in ((dist.irecv, incoming), (dist.isend, outgoing))
+        for peer, values in messages
+        if values.numel()
+    ]
+    for work in dist.batch_isend_irecv(operations) if operations else ():
+        work.wait()
+
+
+@functools.lru_cache(maxsize=256)
+def _turns(collective: str, algorithm: str, nodes: Nodes, root: int, rank: int) -> list[_Turn]:
+    turns = []
+    for step in steps_of(collective, algorithm, nodes, root):
+        sends, receives = (
+            [(int(peer[m]), _Part(int(first[m]), int(step.count[m]), step.stride)) for m in np.flatnonzero(own == rank)]
+            for own, peer, first in ((step.source, step.target, step.first), (step.target, step.source, step.into))
+        )
+        turns.append(_Turn(sends, receives, step.reduces, swaps=bool((step.first != step.into).any())))
+    return turns
