@@ -8,7 +8,7 @@
 
 namespace moe_comm {
 
-enum Function { kSilu, kGelu, kRelu };
+enum Function { kSilu, kGelu, kRelu, kGeluTanh };
 
 // exp(x) for x <= 0, without branches or library calls, so that loops over it vectorise.
 inline float exp_nonpositive(float x) {
@@ -21,6 +21,11 @@ inline float exp_nonpositive(float x) {
   return x < -87.0f ? 0.0f : series * from_bits((to_bits(shifted) + 127) << 23);
 }
 
+inline float logistic(float x) {
+  const float decay = exp_nonpositive(-std::fabs(x));
+  return (x < 0 ? decay : 1.0f) / (1 + decay);
+}
+
 struct Point {
   float value, slope;
 };
@@ -28,9 +33,12 @@ struct Point {
 template <Function function>
 inline Point evaluate(float x) {
   if constexpr (function == kSilu) {
-    const float decay = exp_nonpositive(-std::fabs(x));
-    const float sigmoid = (x < 0 ? decay : 1.0f) / (1 + decay);
+    const float sigmoid = logistic(x);
     return {x * sigmoid, sigmoid * (1 + x * (1 - sigmoid))};
+  } else if constexpr (function == kGeluTanh) {
+    const float near = x < -20 ? -20 : x > 20 ? 20 : x;  // The sigmoid is flat beyond, and the cube could overflow.
+    const float sigmoid = logistic(near * (1.5957691216f + 0.0713548163f * near * near));
+    return {x * sigmoid, sigmoid * (1 + x * (1 - sigmoid) * (1.5957691216f + 0.2140644488f * near * near))};
   } else if constexpr (function == kGelu) {
     // The normal tail by Abramowitz and Stegun 7.1.26, within 1e-7.
     const float bell = exp_nonpositive(-0.5f * x * x);
@@ -104,6 +112,7 @@ void with_activation(int function, bool gated, const Use& use) {
   if (function == kSilu) gated ? use(Activation<kSilu, true>{}) : use(Activation<kSilu, false>{});
   else if (function == kGelu) gated ? use(Activation<kGelu, true>{}) : use(Activation<kGelu, false>{});
   else if (function == kRelu) gated ? use(Activation<kRelu, true>{}) : use(Activation<kRelu, false>{});
+  else if (function == kGeluTanh) gated ? use(Activation<kGeluTanh, true>{}) : use(Activation<kGeluTanh, false>{});
   else throw std::invalid_argument("unknown activation " + std::to_string(function));
 }
 

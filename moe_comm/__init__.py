@@ -1,5 +1,8 @@
 """Mixture-of-Experts all-to-all dispatch for PyTorch."""
 
+import importlib
+from types import ModuleType
+
 from .dispatch.config import DispatchConfig
 from .dispatch.dispatcher import Dispatcher
 from .execution.memo import keep_exchanged_rows
@@ -16,8 +19,10 @@ from .training.discovery import expert_parameters
 from .training.gradients import GradScaler, clip_grad_norm_
 from .training.meta import materialize
 from .training.parallelize import parallelize
+from .training.placement import Placement
 from .training.replay import record_routes, replay_routes
 from .training.routers import attach_aux_loss, aux_loss, update_routers
+from .training.sharding import move_experts
 
 __version__ = "0.1.0"
 
@@ -30,6 +35,7 @@ __all__ = [
     "GatedMLP",
     "GradScaler",
     "MoE",
+    "Placement",
     "Routing",
     "SinkhornRouter",
     "TopKRouter",
@@ -41,9 +47,17 @@ __all__ = [
     "keep_exchanged_rows",
     "load_checkpoint",
     "materialize",
+    "move_experts",
     "parallelize",
     "record_routes",
     "replay_routes",
     "save_checkpoint",
     "update_routers",
 ]
+
+
+def __getattr__(name: str) -> ModuleType:
+    """`moe_comm.hf` imports transformers, which is optional and slow to import."""
+    if name != "hf":
+        raise AttributeError(f"module 'moe_comm' has no attribute {name!r}")
+    return importlib.import_module(".hf", __name__)

@@ -50,6 +50,8 @@ def _expert(moe: MoE, expert: int, token: Tensor) -> Tensor:
     if moe.experts.activation in ("swiglu", "geglu"):
         gate, value = hidden.chunk(2)
         hidden = (F.silu(gate) if moe.experts.activation == "swiglu" else F.gelu(gate)) * value
+    elif moe.experts.activation == "relu":
+        hidden = F.relu(hidden)
     else:
-        hidden = F.relu(hidden) if moe.experts.activation == "relu" else F.gelu(hidden)
+        hidden = F.gelu(hidden, approximate="tanh" if moe.experts.activation == "gelu_tanh" else "none")
     return F.linear(hidden, down, down_bias)

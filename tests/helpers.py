@@ -62,11 +62,11 @@ def exchange_log():
     events, start, wait = [], Exchange.start, Exchange.wait
 
     def logged_start(self, outgoing, send):
-        events.append(("start", self._stage, list(send), outgoing.shape[1] * outgoing.itemsize))
+        events.append(("start", str(self._stage), list(send), outgoing.shape[1] * outgoing.itemsize))
         return start(self, outgoing, send)
 
     def logged_wait(self):
-        events.append(("wait", self._stage))
+        events.append(("wait", str(self._stage)))
         return wait(self)
 
     with mock.patch.object(Exchange, "start", logged_start), mock.patch.object(Exchange, "wait", logged_wait):

@@ -225,7 +225,7 @@ def compile_everything():
     with recorded_launches() as wide, mock.patch.object(products, "_has_native_kernel", return_value=False):
         both_passes(big_layer(topology, torch.bfloat16, wire_dtype=FP8, **static), 500)
     with recorded_launches() as odd:
-        for dtype, activation in ((torch.float32, "geglu"), (torch.float16, "relu")):
+        for dtype, activation in ((torch.float32, "geglu"), (torch.float16, "relu"), (torch.float16, "gelu_tanh")):
             experts = {"activation": activation, "bias": dtype == torch.float32}
             both_passes(big_layer(topology, dtype, hidden=6, ffn=10, experts=experts, chunks=2, **static), 500)
     for capability in (80, 90, 100):

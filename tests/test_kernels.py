@@ -22,7 +22,7 @@ ACCELERATOR = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 seeds = st.integers(0, 2**31)
 widths = st.sampled_from([1, 6, 16, 127, 128, 130, 520])
 floats = st.sampled_from([torch.float32, torch.bfloat16, torch.float16, torch.float64])
-activations = st.builds(Activation, st.sampled_from(["silu", "gelu", "relu"]), st.booleans())
+activations = st.builds(Activation, st.sampled_from(["silu", "gelu", "relu", "gelu_tanh"]), st.booleans())
 
 
 @pytest.fixture(params=[pytest.param("cpp", marks=needs_cpp), pytest.param("triton", marks=needs_triton)])
@@ -155,7 +155,7 @@ def test_the_twins_backward_is_the_gradient(seed, activation):
     assert_close(twin.activate_backward(activation, grad, pre, weights), expected)
 
 
-@pytest.mark.parametrize("function", ["silu", "gelu", "relu"])
+@pytest.mark.parametrize("function", ["silu", "gelu", "relu", "gelu_tanh"])
 def test_activation_keeps_nan_and_infinity(kernels, function):
     out = kernels.activate(Activation(function, False), torch.tensor([[math.nan, math.inf, 1.0]]), torch.ones(1))
     assert out.isfinite().tolist() == [[False, False, True]]

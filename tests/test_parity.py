@@ -40,6 +40,7 @@ CASES = {
     "all on rank 0": Case(collapsed=True),
     "masked": Case(masked=True),
     "hidden 6, ffn 10": Case(hidden=6, ffn=10),
+    "placed, with copies": Case(spare_slots=2, bias=True),
     "top-1": Case(top_k=1),
     "input needs no gradient": Case(frozen=("x",)),
     "frozen experts": Case(frozen=("experts",)),
@@ -49,6 +50,7 @@ CASES = {
     "all frozen, one rank empty": Case(tokens=(5, 0), frozen=("router", "experts", "shared_expert")),
     "geglu with bias": Case(activation="geglu", bias=True),
     "gelu": Case(activation="gelu"),
+    "gelu_tanh": Case(activation="gelu_tanh"),
     "relu with bias": Case(activation="relu", bias=True),
     "modules": Case(activation="modules", tokens=(9, 0)),
     "modules under autocast": Case(activation="modules", dtype=torch.bfloat16, autocast=True),
@@ -108,6 +110,7 @@ any_case = st.builds(
     masked=st.booleans(),
     collapsed=st.booleans(),
     frozen=st.sampled_from([(), (), ("x",), ("experts",), ("x", "router")]),
+    spare_slots=st.sampled_from([None, None, 0, 1, 5]),
     seed=st.integers(0, 1000),
 )
 

@@ -16,8 +16,8 @@ from ..reference import reference_forward
 from ..routing.top_k import TopKRouter
 from ..topology import Topology
 from ..training.parallelize import parallelize
+from ..training.placement import Placement
 from ..training.routers import aux_loss
-from ..training.shards import shards_of
 
 
 @dataclass(frozen=True)
@@ -35,6 +35,7 @@ class Case:
     shared: bool = True
     masked: bool = False
     collapsed: bool = False  # Every token picks the first experts.
+    spare_slots: int | None = None  # If given, experts are shuffled, and each rank has this many copies more.
     frozen: tuple[str, ...] = ()  # of "x", "router", "experts" and "shared_expert"
     seed: int = 0
 
@@ -55,7 +56,12 @@ class Trial:
         torch.manual_seed(case.seed)
         self.layer = _build(case, case.experts_per_rank * topology.expert_parallel).to(stored)
         self.whole = copy.deepcopy(self.layer).double()
-        parallelize(self.layer.to(self.device), topology, data_parallel=None)
+        parallelize(
+            self.layer.to(self.device),
+            topology,
+            data_parallel=None,
+            placement=_placement(case, topology.expert_parallel),
+        )
 
         noise = torch.Generator().manual_seed(case.seed + 1 + topology.rank)
         tokens = case.tokens[topology.rank % len(case.tokens)]
@@ -88,10 +94,9 @@ class Trial:
         trained = {"x": x, **{name: p for name, p in self.whole.named_parameters() if p.requires_grad}}
         grads = torch.autograd.grad(total, list(trained.values()), materialize_grads=True)
         results = {"output": y.detach(), **dict(zip(trained, grads, strict=True))}
-        shards = shards_of(self.layer.experts)
         for name in [name for name in results if name.startswith("experts.")]:
             mean = self._sum_over_ranks(results[name]) / self.topology.world_size
-            results[name] = mean if shards is None else mean[shards.local_experts]
+            results[name] = mean if self.case.activation == "modules" else mean[list(self.layer.layout.local_experts)]
         return results
 
     def errors(self, call: Callable[..., Tensor] | None = None) -> dict[str, float]:
@@ -110,6 +115,14 @@ class Trial:
         if self.topology.world_size > 1:
             dist.all_reduce(total)
         return total.cpu()
+
+
+def _placement(case: Case, ranks: int) -> Placement | None:
+    if case.spare_slots is None:
+        return None
+    order = torch.randperm(ranks * case.experts_per_rank, generator=torch.Generator().manual_seed(case.seed))
+    slots = min(case.experts_per_rank + case.spare_slots * (case.activation != "modules"), len(order))
+    return Placement({"": [order.roll(-rank * case.experts_per_rank)[:slots].tolist() for rank in range(ranks)]})
 
 
 def _required(name: str, grad: Tensor | None) -> Tensor:

@@ -10,6 +10,7 @@ from torch import Tensor
 from ..kernels import Buckets, Kernels
 from .exchange import Exchange
 from .layout import Layout
+from .meter import Activity
 from .plan import Hop, Leg, Needs
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
@@ -88,7 +89,7 @@ def exchange_counts(
     message = torch.cat([*(part.expand(ranks, -1) for part in shared), table], dim=1)
     reply = message
     if ranks > 1:
-        ones, stage = [1] * ranks, f"{layout.name}: exchanging counts"
+        ones, stage = [1] * ranks, layout.stage(Activity.COUNTS)
         reply = Exchange(layout.teams.everyone, torch.empty_like(message), ones, stage).start(message, ones).wait()
     both = _to_host(torch.stack([message, reply]))
 

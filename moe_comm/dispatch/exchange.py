@@ -9,10 +9,11 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ..topology import Team
+from .meter import Stage
 
 
 class Exchange:
-    """Receives `receive[i]` rows of `incoming` from member i. `stage` names it in errors, alike on all ranks.
+    """Receives `receive[i]` rows of `incoming` from member i.
 
     On NCCL, neither starting nor waiting blocks the host. ProcessGroupNCCL runs an asynchronous collective on
     a stream of the group's own, which first waits for an event on the current stream, so the outgoing rows are
@@ -24,7 +25,7 @@ class Exchange:
     as soon as the exchange is made, and the rows follow pair by pair.
     """
 
-    def __init__(self, team: Team, incoming: Tensor, receive: Sequence[int], stage: str) -> None:
+    def __init__(self, team: Team, incoming: Tensor, receive: Sequence[int], stage: Stage) -> None:
         self._team, self._incoming, self._receive, self._stage = team, incoming, list(receive), stage
         self._works: list[Any] = []
         self._is_pairwise = incoming.is_cpu and team.uses_gloo
@@ -36,29 +37,34 @@ class Exchange:
         # The caching allocator knows only the current stream, and would hand out a freed buffer that the
         # group's stream still uses. The work object also holds both until its wait; this does not rely on it.
         self._outgoing: Tensor | None = outgoing
-        own = self._team.rank
+        own, meter = self._team.rank, self._stage.meter
+        if meter is not None:
+            meter.started(self._stage.activity, self._team, send, outgoing.shape[1] * outgoing.itemsize)
         if not self._is_pairwise:
             splits = self._receive, list(send)
             with self._naming_failures():
                 work = dist.all_to_all_single(self._incoming, outgoing, *splits, self._team.group, async_op=True)
             self._works.append(work)
             return self
-        self._post(dist.ProcessGroup.send, outgoing, list(send))
+        with self._stage.span():  # gloo writes to its sockets in this thread.
+            self._post(dist.ProcessGroup.send, outgoing, list(send))
         if send[own]:
             self._incoming.split_with_sizes(self._receive)[own].copy_(outgoing.split_with_sizes(list(send))[own])
         return self
 
     def wait(self) -> Tensor:
         """Returns `incoming`, now filled."""
-        with self._naming_failures():
+        with self._naming_failures(), self._stage.span():
             while self._works:  # Each exactly once: gloo blocks on a second wait for a receive.
                 self._works.pop(0).wait()
+        if self._stage.meter is not None:
+            self._stage.meter.finished()
         self._outgoing = None
         return self._incoming
 
     def _post(self, operation: Any, rows: Tensor, splits: list[int]) -> None:
         team, parts = self._team, rows.split_with_sizes(splits)
-        tag = zlib.crc32(self._stage.encode()) >> 1  # Stages may be made in another order than they start in.
+        tag = zlib.crc32(str(self._stage).encode()) >> 1  # Stages may be made in another order than they start in.
         with self._naming_failures():
             for peer in (*range(team.rank + 1, team.size), *range(team.rank)):
                 if splits[peer]:

@@ -2,7 +2,7 @@
 
 import json
 from dataclasses import dataclass, field
-from typing import Self
+from typing import Any, Self
 
 import torch
 
@@ -10,18 +10,22 @@ from ..kernels import Buckets
 from ..topology import Team, Teams
 from ..torch_state import group_named
 from .config import DispatchConfig
+from .holdings import Holdings, in_runs
+from .meter import Activity, Meter, Stage
 from .plan import Leg
 
 
 @dataclass(frozen=True)
 class Layout:
-    """The settings that all ranks of an expert-parallel group share. Each holds a run of the experts."""
+    """The settings that all ranks of an expert-parallel group share."""
 
     num_experts: int
     teams: Teams
     config: DispatchConfig
     name: str = "MoE"  # for errors
-    #: All but the name as text, which is how a compiled graph can hold it. Layers that are alike share a graph.
+    holdings: Holdings | None = None  # None for a run of consecutive experts on each rank
+    meter: Meter | None = None
+    #: All but name and meter as text, which is how a compiled graph can hold it. Layers that are alike share a graph.
     key: str = field(init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
@@ -38,15 +42,20 @@ class Layout:
             )
         teams = (self.teams.everyone, self.teams.across_nodes, self.teams.inside_node)
         members = [(team.group and team.group.group_name, team.ranks, team.rank) for team in teams]
-        key = json.dumps([self.num_experts, members, self.teams.node_sizes, vars(self.config)], default=str)
-        object.__setattr__(self, "key", key)
+        settings = [self.num_experts, members, self.teams.node_sizes, vars(self.config), self.holdings]
+        object.__setattr__(self, "key", json.dumps(settings, default=str))
 
     @classmethod
     def from_key(cls, key: str) -> Self:
-        num_experts, members, node_sizes, config = json.loads(key)
+        num_experts, members, node_sizes, config, holdings = json.loads(key)
         everyone, across, inside = (Team(name and group_named(name), tuple(r), at) for name, r, at in members)
         config["wire_dtype"] = config["wire_dtype"] and getattr(torch, config["wire_dtype"].split(".")[1])
-        return cls(num_experts, Teams(everyone, across, inside, tuple(node_sizes)), DispatchConfig(**config))
+        teams, holdings = Teams(everyone, across, inside, tuple(node_sizes)), holdings and tuple(map(tuple, holdings))
+        return cls(num_experts, teams, DispatchConfig(**config), holdings=holdings)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy of a model is not part of the original's recording."""
+        return {**vars(self), "meter": None}
 
     @property
     def ranks(self) -> int:
@@ -54,7 +63,27 @@ class Layout:
 
     @property
     def experts_per_rank(self) -> int:
-        return self.num_experts // self.ranks
+        return len(self.holdings[0]) if self.holdings else self.num_experts // self.ranks
+
+    @property
+    def slots(self) -> int:
+        return self.ranks * self.experts_per_rank
+
+    @property
+    def has_copies(self) -> bool:
+        return self.slots > self.num_experts
+
+    @property
+    def holders(self) -> Holdings:
+        """`holdings`, also where they are the default."""
+        return self.holdings or in_runs(self.num_experts, self.ranks)
+
+    @property
+    def local_experts(self) -> tuple[int, ...]:
+        return self.holders[self.teams.everyone.rank]
+
+    def stage(self, activity: Activity, leg: str = "") -> Stage:
+        return Stage(self.name, activity, leg, self.meter)
 
     @property
     def own_experts(self) -> Buckets:

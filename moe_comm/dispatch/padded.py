@@ -18,7 +18,7 @@ def padded_plan(layout: Layout, longest: int, top_k: int, chunks: int, needs: Ne
             splits = [0 if peer == leg.team.rank else split for peer in range(leg.team.size)]
             hops.append(Hop(leg, splits, splits, split))
             sources *= leg.team.size
-        rows = min(len(tokens) * layout.most_rows_per_position(top_k), per_expert * layout.num_experts)
+        rows = min(len(tokens) * layout.most_rows_per_position(top_k), per_expert * layout.slots)
         return Chunk(slice(tokens.start, tokens.stop), hops, rows, places)
 
     def by_tokens(step: int) -> list[Chunk]:
@@ -33,8 +33,8 @@ def padded_plan(layout: Layout, longest: int, top_k: int, chunks: int, needs: Ne
     cut_queues = any(tight) and all(tight)
     whole = chunk(range(longest), limit)
     if max_rows is not None and whole.expert_rows > max_rows:
-        if cut_queues and max_rows >= layout.num_experts:
-            return Plan(by_places(max_rows // layout.num_experts), needs, in_rounds=True)
+        if cut_queues and max_rows >= layout.slots:
+            return Plan(by_places(max_rows // layout.slots), needs, in_rounds=True)
         return Plan(by_tokens(max_rows // layout.most_rows_per_position(top_k)), needs, in_rounds=True)
     if chunks == 1 or (any(tight) and not cut_queues):  # Each way of cutting would pad one of the two hops.
         return Plan([whole], needs)

@@ -10,6 +10,7 @@ from torch import Tensor
 from ..kernels import Buckets, Kernels, select_kernels
 from ..routing.capacity import capacity, queue_places
 from .counts import DTYPES, Counts, Header, check_id_range, exchange_counts
+from .holdings import to_slots
 from .layout import Layout
 from .padded import padded_plan
 from .plan import Chunk, Needs, Plan
@@ -19,7 +20,7 @@ MOST_AUTOMATIC_CHUNKS = 4
 
 
 class Choices(NamedTuple):
-    """A rank's expert ids as int32, with the dropped ones as -1."""
+    """The slots of a rank's experts as int32, with the dropped ones as -1. Without a placement, they are the ids."""
 
     ids: Tensor
     places: Tensor | None = None  # in the experts' queues, under a capacity
@@ -34,15 +35,22 @@ def make_plan(
     layout: Layout, ids: Tensor, weights: Tensor, wire: Wire, needs: Needs, *, whole: bool = False
 ) -> tuple[Plan, Choices]:
     """Plans one call. `needs` is this rank's own. `whole` asks for one chunk, sized exactly unless padded."""
+    choices = choose(layout, ids, weights, len(ids))
+    plan = _plan(layout, ids, choices, wire, needs, whole)
+    if layout.meter is not None:
+        layout.meter.planned(plan, wire, ids, choices.ids)
+    return plan, choices
+
+
+def _plan(layout: Layout, ids: Tensor, choices: Choices, wire: Wire, needs: Needs, whole: bool) -> Plan:
     config, tokens = layout.config, len(ids)
-    choices = choose(layout, ids, weights, tokens)
     # A rank that is alone has at most tokens * k rows, so it need not count them.
     if config.max_tokens is not None or (layout.ranks == 1 and not whole):
         check_alone(layout, ids, tokens)
         if layout.ranks > 1 and torch.is_grad_enabled():
             needs = Needs(True, True, True)  # No word comes from the others, so assume that they want all.
         longest = tokens if layout.ranks == 1 else config.max_tokens or tokens
-        return static_plan(layout, wire, ids.device, longest, needs, whole=whole), choices
+        return static_plan(layout, wire, ids.device, longest, needs, whole=whole)
 
     kernels = select_kernels(config.kernels, ids.device)
     dtypes = DTYPES.index(wire.dtype), DTYPES.index(wire.weight_dtype)
@@ -51,7 +59,7 @@ def make_plan(
     step = max(-(-tokens // max(slices, 1)), 1)
     counts = exchange_counts(layout, kernels, header, choices.ids, id_range, step, slices)
     if config.padded:
-        return static_plan(layout, wire, ids.device, counts.longest, counts.needs, whole=whole), choices
+        return static_plan(layout, wire, ids.device, counts.longest, counts.needs, whole=whole)
 
     layout.most_rows_per_position(wire.top_k)
     if config.max_rows is not None and counts.busiest > config.max_rows:
@@ -59,9 +67,9 @@ def make_plan(
         step = _tokens_per_round(layout, kernels, choices.ids, counts.longest, config.max_rows)
         slices = -(-counts.longest // step)
         counts = exchange_counts(layout, kernels, header, choices.ids, id_range, step, slices)
-        return Plan(_exact_chunks(counts, wire.top_k, step, slices), counts.needs, in_rounds=True), choices
+        return Plan(_exact_chunks(counts, wire.top_k, step, slices), counts.needs, in_rounds=True)
     chunks = 1 if whole else chunk_count(layout, wire, ids.device, counts.longest)
-    return Plan(_exact_chunks(counts, wire.top_k, step, chunks), counts.needs), choices
+    return Plan(_exact_chunks(counts, wire.top_k, step, chunks), counts.needs)
 
 
 def report_failure(layout: Layout, failure: Exception, device: torch.device, *, whole: bool = False) -> NoReturn:
@@ -74,12 +82,15 @@ def report_failure(layout: Layout, failure: Exception, device: torch.device, *, 
 
 
 def choose(layout: Layout, ids: Tensor, weights: Tensor, tokens: int) -> Choices:
-    """Applies the capacity that goes with a batch of `tokens` tokens."""
-    if layout.config.capacity_factor is None:
-        return Choices(ids.int().contiguous())
-    places = queue_places(ids, weights)
-    limit = capacity(layout.config.capacity_factor, tokens, ids.shape[1], layout.num_experts)
-    return Choices(ids.masked_fill(places >= limit, -1).int().contiguous(), places)
+    """Applies the capacity that goes with a batch of `tokens` tokens, and then the placement."""
+    places = None
+    if layout.config.capacity_factor is not None:
+        places = queue_places(ids, weights)
+        limit = capacity(layout.config.capacity_factor, tokens, ids.shape[1], layout.num_experts)
+        ids = ids.masked_fill(places >= limit, -1)
+    if layout.holdings is not None:
+        ids = to_slots(layout.holdings, ids, layout.teams.everyone.rank)
+    return Choices(ids.int().contiguous(), places)
 
 
 def check_alone(layout: Layout, ids: Tensor, tokens: int) -> None:

@@ -17,6 +17,7 @@ from torch import Tensor
 from ..kernels import Grouping, Kernels
 from .exchange import Exchange
 from .layout import Layout
+from .meter import Activity
 from .plan import Chunk, Hop
 from .wire import Labels, RowFormat, Wire
 
@@ -69,7 +70,9 @@ class Trip:
             kernels.gather(rows, form.payload(received[:arrived]), index, form.payload(outgoing))
             if labels:
                 form.tail(outgoing, Labels.WORD).copy_(labels.words[index])
-            stage = f"{self.layout.name}: {'dispatch' if choices else 'the backward of combine'} {hop.leg.name}"
+            stage = self.layout.stage(Activity.DISPATCH if choices else Activity.COMBINE_BACKWARD, hop.leg.name)
+            if labels and hop.spacing and stage.meter:
+                stage.meter.padded(index)
             exchange = Exchange(hop.leg.team, incoming, hop.receive, stage).start(outgoing, hop.send)
             del outgoing
             yield
@@ -92,7 +95,7 @@ class Trip:
             self._last_return = self._returning(self.chunk.hops[0], form, backward)
 
     def _returning(self, hop: Hop, form: RowFormat, backward: bool) -> Exchange:
-        stage = f"{self.layout.name}: {'the backward of dispatch' if backward else 'combine'} {hop.leg.name}"
+        stage = self.layout.stage(Activity.DISPATCH_BACKWARD if backward else Activity.COMBINE, hop.leg.name)
         return Exchange(hop.leg.team, form.empty(sum(hop.send), self.device), hop.send, stage)
 
     def inbound(

@@ -10,8 +10,7 @@ from ..dispatch.overlap import Operation, launch
 from ..dispatch.plan import Needs
 from ..dispatch.planner import make_plan
 from ..dispatch.wire import Wire
-from ..experts.compute import ExpertWeights
-from ..kernels import Activation
+from ..experts.compute import AnyActivation, ExpertWeights
 from . import per_module
 from .fused import FusedExperts, Inputs, Keep
 from .memo import current_memo
@@ -31,7 +30,7 @@ def _needs(tokens: Tensor, weights: Tensor, experts: bool) -> Needs:
 def run_stacked(
     layout: Layout,
     experts: ExpertWeights,
-    activation: Activation,
+    activation: AnyActivation,
     tokens: Tensor,
     ids: Tensor,
     weights: Tensor,

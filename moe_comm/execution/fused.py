@@ -8,15 +8,17 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..dispatch.holdings import sum_over_copies
 from ..dispatch.layout import Layout
+from ..dispatch.meter import Activity
 from ..dispatch.overlap import Tensors
 from ..dispatch.plan import Chunk, Plan
 from ..dispatch.planner import Choices
 from ..dispatch.schedule import Pipeline, Steps
 from ..dispatch.trip import Trip, dense_rows
 from ..dispatch.wire import Wire
-from ..experts.compute import ExpertWeights, FeedForward, WeightGrads
-from ..kernels import Activation, Grouping, select_kernels
+from ..experts.compute import AnyActivation, ExpertWeights, FeedForward, WeightGrads
+from ..kernels import Grouping, select_kernels
 
 
 class Keep(enum.IntEnum):
@@ -53,12 +55,13 @@ class FusedExperts:
     plan: Plan
     wire: Wire
     device: torch.device
-    activation: Activation
+    activation: AnyActivation
     trainable: Sequence[bool]  # for each of the ExpertWeights
     keep: Keep
 
     def __post_init__(self) -> None:
         self.kernels = select_kernels(self.layout.config.kernels, self.device)
+        self._computing = self.layout.stage(Activity.EXPERTS).span
         if self.plan.in_rounds:
             self.keep = Keep.NOTHING
 
@@ -79,7 +82,8 @@ class FusedExperts:
         trip, tokens = self.trip(chunk), inputs.tokens[chunk.tokens]
         trip.expect_back(self.wire.inbound(), backward=False)
         received = yield from trip.outbound(tokens, inputs.choices(chunk))
-        rows, pre = self._experts(inputs, trip).forward(trip.held(tokens, received).gather)
+        with self._computing():
+            rows, pre = self._experts(inputs, trip).forward(trip.held(tokens, received).gather)
         if self.keep:
             kept += [received, pre if self.keep == Keep.PRE_ACTIVATIONS else None, *_flatten(trip.groupings)]
         inbound = trip.inbound(rows, out.part(chunk))
@@ -112,15 +116,16 @@ class FusedExperts:
                 received, pre = (yield from trip.outbound(tokens, inputs.choices(chunk))), None
             grad_received = yield from trip.outbound(grad[chunk.tokens])
             experts, gather_tokens = self._experts(inputs, trip), trip.held(tokens, received).gather
-            grad_rows, grad_gates = experts.backward(
-                trip.held(grad[chunk.tokens], grad_received).gather,
-                gather_tokens,
-                experts.pre_activations(gather_tokens) if pre is None else pre,
-                grads,
-                first_chunk=number == 0,
-                for_tokens=needs.tokens,
-                postponed=postponed if postpones else None,
-            )
+            with self._computing():
+                grad_rows, grad_gates = experts.backward(
+                    trip.held(grad[chunk.tokens], grad_received).gather,
+                    gather_tokens,
+                    experts.pre_activations(gather_tokens) if pre is None else pre,
+                    grads,
+                    first_chunk=number == 0,
+                    for_tokens=needs.tokens,
+                    postponed=postponed if postpones else None,
+                )
             if needs.tokens or needs.weights:
                 outs = grad_tokens.part(chunk), grad_weights.part(chunk)
                 inbound = trip.inbound(grad_rows, outs[0], grad_gates, outs[1], backward=True)
@@ -133,10 +138,17 @@ class FusedExperts:
         pipeline.start()
         yield  # Nothing of ours can run before the first gradients arrive, so this is the time for other work.
         pipeline.advance()
-        while postponed:
-            postponed.pop(0)()
+        with self._computing():
+            while postponed:
+                postponed.pop(0)()
         pipeline.finish()
-        return [grad_tokens.total(), grad_weights.total(), None, None, *grads.result()]
+        return [grad_tokens.total(), grad_weights.total(), None, None, *self._over_copies(grads.result())]
+
+    def _over_copies(self, grads: list[Tensor | None]) -> list[Tensor | None]:
+        layout, present = self.layout, [grad for grad in grads if grad is not None]
+        if layout.has_copies and present:
+            sum_over_copies(layout.holders, layout.teams.everyone, layout.stage(Activity.COPIES), present)
+        return grads
 
     def trip(self, chunk: Chunk) -> Trip:
         return Trip(self.layout, chunk, self.wire, self.kernels, self.device)

@@ -9,6 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 from ..dispatch.dispatcher import DispatchPlan, ExpertBatch
 from ..dispatch.layout import Layout
+from ..dispatch.meter import Activity
 from ..dispatch.overlap import Pending
 from ..dispatch.plan import Chunk, Plan
 from ..dispatch.planner import Choices
@@ -22,7 +23,7 @@ def start(
     def dispatch(chunk: Chunk) -> Callable[[], Pending[Tensor]]:
         routes = DispatchPlan(layout, chunk, choices.of(chunk), weights[chunk.tokens])
         pending = routes.dispatch(tokens[chunk.tokens])
-        return lambda: routes.combine(_apply(experts, pending.wait(), layout.ranks))
+        return lambda: routes.combine(_apply(experts, pending.wait(), layout))
 
     def one_round(chunk: Chunk) -> Tensor:
         return dispatch(chunk)().wait()
@@ -41,12 +42,14 @@ def start(
     return finish
 
 
-def _apply(experts: Sequence[nn.Module], batch: ExpertBatch, ranks: int) -> Tensor:
+def _apply(experts: Sequence[nn.Module], batch: ExpertBatch, layout: Layout) -> Tensor:
+    ranks = layout.ranks
     counts = batch.counts.tolist()  # Modules need their sizes on the host.
     # The model's loss is the mean of the ranks' losses, so only the experts' own gradients are divided by `ranks`.
     *groups, padding = scale_gradient(batch.tokens, ranks).split([*counts, len(batch.tokens) - sum(counts)])
     # Idle experts run too, on no rows, so that their gradients are zeros and not None.
-    results = torch.cat([*(expert(rows) for expert, rows in zip(experts, groups, strict=True)), padding])
+    with layout.stage(Activity.EXPERTS).span():
+        results = torch.cat([*(expert(rows) for expert, rows in zip(experts, groups, strict=True)), padding])
     return (scale_gradient(results, 1 / ranks) * batch.weights[:, None]).to(batch.tokens.dtype)
 
 

@@ -15,6 +15,8 @@ from ..kernels import Activation, Grouping, Kernels
 from .products import Block, split_into_blocks
 
 Gather = Callable[[Tensor], Tensor]
+#: One that the kernels know, or any function of each row on its own.
+AnyActivation = Activation | Callable[[Tensor], Tensor]
 
 
 class ExpertWeights(NamedTuple):
@@ -51,7 +53,7 @@ class WeightGrads:
 class FeedForward:
     """The local experts, applied to the rows of one grouping. A bias is one more product, with a column."""
 
-    def __init__(self, kernels: Kernels, activation: Activation, weights: ExpertWeights, grouping: Grouping):
+    def __init__(self, kernels: Kernels, activation: AnyActivation, weights: ExpertWeights, grouping: Grouping):
         assert grouping.weights is not None
         self._kernels, self._activation, self._weights = kernels, activation, weights
         self._rows, self._gates = grouping.rows, grouping.weights
@@ -65,7 +67,7 @@ class FeedForward:
         for block in self._blocks:
             gates = self._gates[block.rows]
             pre = self._project_up(block, tokens, pre)
-            out = block.matmul_into(out, self._kernels.activate(self._activation, pre[block.rows], gates), down)
+            out = block.matmul_into(out, self._activate(pre[block.rows], gates), down)
             if weights.down_bias is not None:
                 out[block.rows] += block.matmul(gates[:, None].to(out.dtype), weights.down_bias[:, None])
         return out, pre
@@ -101,8 +103,8 @@ class FeedForward:
         grad_rows, grad_gates = None, torch.empty_like(self._gates)
         for block in self._blocks:
             grad = grad_outputs(self._rows[block.rows])
-            grad_pre, grad_gate, hidden = self._kernels.activate_backward(
-                self._activation, block.matmul(grad, weights.down), pre[block.rows], self._gates[block.rows]
+            grad_pre, grad_gate, hidden = self._activate_backward(
+                block.matmul(grad, weights.down), pre[block.rows], self._gates[block.rows]
             )
             if weights.down_bias is not None:
                 grad_gate += block.matmul(grad, weights.down_bias[:, :, None]).squeeze(1)
@@ -116,6 +118,20 @@ class FeedForward:
             if for_tokens:
                 grad_rows = block.matmul_into(grad_rows, grad_pre, weights.up)
         return grad_rows, grad_gates
+
+    def _activate(self, pre: Tensor, gates: Tensor) -> Tensor:
+        if isinstance(self._activation, Activation):
+            return self._kernels.activate(self._activation, pre, gates)
+        return (self._activation(pre) * gates[:, None]).to(pre.dtype)
+
+    def _activate_backward(self, grad: Tensor, pre: Tensor, gates: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        if isinstance(self._activation, Activation):
+            return self._kernels.activate_backward(self._activation, grad, pre, gates)
+        with torch.enable_grad():
+            inputs = pre.detach().requires_grad_(), gates.detach().requires_grad_()
+            hidden = self._activate(*inputs)
+        grad_pre, grad_gates = torch.autograd.grad(hidden, inputs, grad)
+        return grad_pre, grad_gates, hidden.detach()
 
     def _weight_grads(
         self,

@@ -13,6 +13,7 @@ ACTIVATIONS = {
     "swiglu": Activation("silu", gated=True),
     "geglu": Activation("gelu", gated=True),
     "gelu": Activation("gelu", gated=False),
+    "gelu_tanh": Activation("gelu_tanh", gated=False),
     "relu": Activation("relu", gated=False),
 }
 

@@ -31,6 +31,9 @@ class Grouping(NamedTuple):
     weights: Tensor | None  # [size]: the weight of the id that led to each position
 
 
+FUNCTIONS = ("silu", "gelu", "relu", "gelu_tanh")
+
+
 class Activation(NamedTuple):
     """`function(gate) * up` over the two halves of a row if `gated`, or else `function(row)`."""
 
@@ -40,7 +43,7 @@ class Activation(NamedTuple):
     @property
     def code(self) -> int:
         """The number by which compiled kernels know the function."""
-        return ("silu", "gelu", "relu").index(self.function)
+        return FUNCTIONS.index(self.function)
 
     def output_width(self, pre: Tensor) -> int:
         return pre.shape[1] // 2 if self.gated else pre.shape[1]

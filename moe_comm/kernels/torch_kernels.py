@@ -3,6 +3,7 @@
 Only the two grouped products, which serve where `grouped_mm` has no kernel, read the device.
 """
 
+import functools
 import itertools
 from collections.abc import Callable
 
@@ -15,11 +16,17 @@ from .interface import Activation, Buckets, Grouping, accumulation_dtype
 
 NAME = "torch"
 
-_FUNCTIONS: dict[str, Callable[..., Tensor]] = {"silu": F.silu, "gelu": F.gelu, "relu": F.relu}
+_FUNCTIONS: dict[str, Callable[..., Tensor]] = {
+    "silu": F.silu,
+    "gelu": F.gelu,
+    "relu": F.relu,
+    "gelu_tanh": functools.partial(F.gelu, approximate="tanh"),
+}
 _BACKWARDS: dict[str, Callable[..., Tensor]] = {
     "silu": torch.ops.aten.silu_backward,
     "gelu": torch.ops.aten.gelu_backward,
     "relu": lambda grad, x: torch.ops.aten.threshold_backward(grad, x, 0),
+    "gelu_tanh": functools.partial(torch.ops.aten.gelu_backward, approximate="tanh"),
 }
 
 

@@ -37,22 +37,28 @@ _LOCAL_SETTINGS = ("params", "param_names", "foreach", "fused", "capturable", "d
 
 
 def save_checkpoint(
-    path: str | os.PathLike, model: Model, optimizer: Optimizers = None, *, extra: dict[str, Any] | None = None
+    path: str | os.PathLike,
+    model: Model,
+    optimizer: Optimizers = None,
+    *,
+    extra: dict[str, Any] | None = None,
+    frozen: bool = True,
 ) -> None:
     """Writes the model, the optimizers and `extra` to the folder `path`. Every rank calls it.
 
     A checkpoint that is already there stays whole until the new one is. In `extra`, a value with a
-    `state_dict()`, such as a scheduler, is saved as that.
+    `state_dict()`, such as a scheduler, is saved as that. `frozen=False` leaves out the parameters that need no
+    gradient, as when only adapters train.
     """
     world = world_team()
-    state = _model_state(model)
+    state = _model_state(model, frozen)
     _check_stages_differ(model, list(state))
     for name, parameter, shards, owner, group in _optimized(model, optimizer):
         state[f"optimizer.{name}/settings"] = _pickled({k: v for k, v in group.items() if k not in _LOCAL_SETTINGS})
-        for key, value in owner.state.get(parameter, {}).items():
-            by_expert = shards and isinstance(value, Tensor) and value.shape[:1] == parameter.shape[:1]
-            stored = value if isinstance(value, Tensor) else _pickled(value)
-            state[f"optimizer.{name}/state/{key}"] = shards.whole(value) if shards and by_expert else stored
+        for key, value in sorted(owner.state.get(parameter, {}).items(), key=lambda item: str(item[0])):
+            if shards is not None and shards.covers(value, parameter):
+                value = shards.whole(value)
+            state[f"optimizer.{name}/state/{key}"] = value if isinstance(value, Tensor) else _pickled(value)
     values = {key: _pickled(v.state_dict() if _is_stateful(v) else v) for key, v in (extra or {}).items()}
     everyones = world.gather_objects(values)
     state["extra"] = _pickled(everyones if any(theirs != values for theirs in everyones) else [values])
@@ -61,11 +67,17 @@ def save_checkpoint(
 
 
 def load_checkpoint(
-    path: str | os.PathLike, model: Model, optimizer: Optimizers = None, *, extra: dict[str, Any] | None = None
+    path: str | os.PathLike,
+    model: Model,
+    optimizer: Optimizers = None,
+    *,
+    extra: dict[str, Any] | None = None,
+    frozen: bool = True,
 ) -> dict[str, Any]:
     """Loads what `save_checkpoint` wrote, and returns its `extra`. Every rank calls it.
 
     If `extra` is given, it is filled in and returned, and its values that have a `load_state_dict` are loaded.
+    `frozen=False` leaves the parameters that need no gradient as they are.
     Nothing is changed if the checkpoint is incomplete or does not fit. It holds pickles: load only trusted ones.
     """
     path, world = Path(path), world_team()
@@ -79,22 +91,30 @@ def load_checkpoint(
             f"{path} has format {int(header['format'])}, but this moe_comm reads up to {FORMAT_VERSION}: upgrade it"
         )
 
-    state = _model_state(model)
-    held = {key for keys in world.gather_objects(list(state)) for key in keys}
+    state = _model_state(model, frozen)
+    held = {key for keys in world.gather_objects([*state, *_frozen_keys(model)]) for key in keys}
     folder.agree(world, lambda: _check_fit(path, state, held, entries))
     optimizer_state = folder.agree(world, lambda: _empty_optimizer_state(path, model, optimizer, entries))
     state.update(optimizer_state)
     folder.read(path, state)
 
     for stage in stages(model):
-        stage.load_state_dict({key: state[f"model.{plain_name(key)}"] for key in stage.state_dict()})
+        keys = {key: f"model.{plain_name(key)}" for key in stage.state_dict()}
+        stage.load_state_dict({key: state[stored] for key, stored in keys.items() if stored in state}, strict=frozen)
     for owner in _as_list(optimizer):
         _restore(owner, model, state)
     return _restore_extra(_unpickled(header["extra"]), {} if extra is None else extra, world)
 
 
-def _model_state(model: Model) -> dict[str, Any]:
-    return {f"model.{plain_name(key)}": v for stage in stages(model) for key, v in stage.state_dict().items()}
+def _model_state(model: Model, frozen: bool = True) -> dict[str, Any]:
+    state = {f"model.{plain_name(key)}": v for stage in stages(model) for key, v in stage.state_dict().items()}
+    left_out = set() if frozen else _frozen_keys(model)
+    return {key: value for key, value in state.items() if key not in left_out}
+
+
+def _frozen_keys(model: Model) -> set[str]:
+    parameters = (item for stage in stages(model) for item in stage.named_parameters(remove_duplicate=False))
+    return {f"model.{plain_name(name)}" for name, parameter in parameters if not parameter.requires_grad}
 
 
 def _check_stages_differ(model: Model, keys: list[str]) -> None:
@@ -135,7 +155,7 @@ def _optimized(
 ) -> list[tuple[str, nn.Parameter, ExpertShards | None, Optimizer, dict[str, Any]]]:
     """Each optimized parameter, with its name, how it is sharded if that is not in its type, and its group."""
     names = {p: plain_name(name) for stage in stages(model) for name, p in stage.named_parameters()}
-    shards = {p: shards_of(layer.experts) for layer in layers(model) for p in layer.experts.parameters()}
+    shards = {p: own for layer in layers(model) for p, own in shards_of(layer).items()}
     found = []
     for owner in _as_list(optimizer):
         for group in owner.param_groups:
@@ -145,8 +165,7 @@ def _optimized(
                         f"the optimizer has a parameter of shape {list(parameter.shape)} that the model lacks: "
                         "build the optimizer after parallelize"
                     )
-                own_shards = None if isinstance(parameter, DTensor) else shards.get(parameter)
-                found.append((names[parameter], parameter, own_shards, owner, group))
+                found.append((names[parameter], parameter, shards.get(parameter), owner, group))
     return found
 
 
@@ -181,9 +200,8 @@ def _empty(entry: TensorStorageMetadata, parameter: Tensor, shards: ExpertShards
         return torch.empty((), dtype=dtype)
     if isinstance(parameter, DTensor):
         return torch.empty_like(parameter, dtype=dtype) if size == parameter.shape else None
-    if shards is not None and size[0] == shards.num_experts:
-        return shards.whole(parameter.new_empty(len(parameter), *size[1:], dtype=dtype))
-    return parameter.new_empty(size, dtype=dtype)
+    whole = None if shards is None else shards.empty_whole(parameter, size, dtype)
+    return parameter.new_empty(size, dtype=dtype) if whole is None else whole
 
 
 def _restore(optimizer: Optimizer, model: Model, state: dict[str, Any]) -> None:
@@ -192,8 +210,9 @@ def _restore(optimizer: Optimizer, model: Model, state: dict[str, Any]) -> None:
     restored["state"] = {}
     for (name, _, shards, _, _), (group, index) in zip(_optimized(model, optimizer), places, strict=True):
         group.update(_unpickled(state[f"optimizer.{name}/settings"]))
-        for key, value in loaded.get(name, {}).items():
-            if shards is not None and isinstance(value, DTensor):
+        for key, value in sorted(loaded.get(name, {}).items()):
+            is_whole = isinstance(value, DTensor) or (shards and shards.interleaved and getattr(value, "ndim", 0) == 3)
+            if shards is not None and is_whole:
                 value = shards.local(value)
             restored["state"].setdefault(index, {})[key] = _unpickled(value) if isinstance(value, bytes) else value
     optimizer.load_state_dict(restored)

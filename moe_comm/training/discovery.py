@@ -1,22 +1,38 @@
 """Finding the MoE layers, the expert parameters and the topology in a model."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import TypeVar
 
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from ..layer import MoE
+from ..expert_layer import ExpertLayer
 from ..topology import Topology
-from .replicated import Unreplicated
+from .replicated import ReplicaAverager, Unreplicated
 
 M = TypeVar("M", bound=nn.Module)
 
 #: A module, or the pipeline stages that one rank holds.
 Model = nn.Module | Sequence[nn.Module]
 
-TOPOLOGY_ATTRIBUTE = "_moe_comm_topology"
 _WRAPPER_NAMES = {"_orig_mod", "_checkpoint_wrapped_module"}
+
+
+@dataclass
+class Parallelism:
+    """What `parallelize` has done to a model, or to one of its layers."""
+
+    topology: Topology
+    data_parallel: str | None = None
+    averager: ReplicaAverager | None = None
+
+    def mark(self, module: nn.Module) -> None:
+        vars(module)["_moe_comm_parallelism"] = self
+
+
+def parallelism_of(module: nn.Module) -> Parallelism | None:
+    return vars(module).get("_moe_comm_parallelism")
 
 
 def stages(model: Model) -> list[nn.Module]:
@@ -43,8 +59,16 @@ def named(model: Model, kind: type[M]) -> Iterator[tuple[str, M]]:
                 yield plain_name(name), module
 
 
-def layers(model: Model) -> list[MoE]:
-    return [layer for _, layer in named(model, MoE)]
+def layers(model: Model) -> list[ExpertLayer]:
+    return [layer for _, layer in named(model, ExpertLayer)]
+
+
+def named_layers(model: Model) -> dict[str, ExpertLayer]:
+    """By the names that errors, traces and placements use."""
+    found: dict[str, ExpertLayer] = {}
+    for path, layer in named(model, ExpertLayer):
+        found[path if layer.label is None or layer.label in found else layer.label] = layer
+    return found
 
 
 def expert_parameters(model: Model) -> list[nn.Parameter]:
@@ -54,5 +78,5 @@ def expert_parameters(model: Model) -> list[nn.Parameter]:
 
 def topology_of(model: Model) -> Topology | None:
     """The topology that the model, or a part of it, was parallelized with."""
-    modules = (module for stage in stages(model) for module in stage.modules())
-    return next((vars(module)[TOPOLOGY_ATTRIBUTE] for module in modules if TOPOLOGY_ATTRIBUTE in vars(module)), None)
+    marks = (parallelism_of(module) for stage in stages(model) for module in stage.modules())
+    return next((mark.topology for mark in marks if mark is not None), None)

@@ -11,11 +11,31 @@ from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Shard
 from torch.utils._pytree import tree_map_only
 
+from ..dispatch.layout import Layout
+from ..expert_layer import ExpertLayer
 from ..layer import MoE
 from ..topology import Topology
 from .discovery import layers
 
 Units = Collection[nn.Module | type[nn.Module]] | Callable[[nn.Module], bool]
+
+
+def check_layers(layouts: dict[ExpertLayer, Layout]) -> None:
+    for layer, layout in layouts.items():
+        if layout.holdings is not None:
+            raise ValueError(f"{layout.name}: FSDP keeps experts in runs: use data_parallel='ddp' with a placement")
+        if any(map(layer.interleaves_experts, layer.experts.parameters())):
+            raise ValueError(f"{layout.name}: FSDP cannot shard adapters on experts: use data_parallel='ddp'")
+        if any(isinstance(parameter, DTensor) for part in _dense_parts(layer) for parameter in part.parameters()):
+            raise ValueError(
+                f"{layout.name}: the router and the shared expert see each rank's own tokens, "
+                "so tensor parallelism must leave them out"
+            )
+
+
+def _dense_parts(layer: ExpertLayer) -> list[nn.Module]:
+    parts = (layer.router, layer.shared_expert) if isinstance(layer, MoE) else ()
+    return [part for part in parts if part is not None and any(True for _ in part.parameters())]
 
 
 def shard_fully(model: nn.Module, topology: Topology, *, units: Units | None = None, **options: Any) -> nn.Module:
@@ -37,29 +57,22 @@ def shard_fully(model: nn.Module, topology: Topology, *, units: Units | None = N
     for module, following in itertools.pairwise(ordered):
         module.set_modules_to_forward_prefetch([following])
     for layer in layers(model):
-        unit: Any = layer
-        inner = [module for module in layer.modules() if isinstance(module, FSDPModule)]
+        unit: Any = layer.unit
+        inner = [module for module in unit.modules() if isinstance(module, FSDPModule)]
         after = ordered[ordered.index(inner[-1]) + 1 :][:1]
         unit.set_modules_to_forward_prefetch([*inner[1:], *after])
     model.register_forward_pre_hook(_give_inputs_gradients, prepend=True, with_kwargs=True)
     return model
 
 
-def _shard_layer(layer: MoE, topology: Topology, device_type: str, options: dict[str, Any]) -> None:
+def _shard_layer(layer: ExpertLayer, topology: Topology, device_type: str, options: dict[str, Any]) -> None:
     """Makes the layer the unit that holds the experts, and its router and shared expert units of their own."""
     mesh = topology.expert_mesh(device_type)
     policy = options.get("mp_policy", MixedPrecisionPolicy())
     # Routing weights stay in fp32, whatever dtype the user wants out of their own units.
     inner = {**options, "mp_policy": dataclasses.replace(policy, output_dtype=None)}
-    for part in (layer.router, layer.shared_expert):
-        if part is not None and any(True for _ in part.parameters()):
-            has_tensor_shards = any(isinstance(parameter, DTensor) for parameter in part.parameters())
-            if has_tensor_shards:
-                raise ValueError(
-                    f"{layer.layout.name}: the router and the shared expert see each rank's own tokens, "
-                    "so tensor parallelism must leave them out"
-                )
-            fully_shard(part, mesh=topology.stage_mesh(device_type), **inner)
+    for part in _dense_parts(layer):
+        fully_shard(part, mesh=topology.stage_mesh(device_type), **inner)
 
     for module in () if isinstance(layer.experts, nn.ModuleList) else layer.experts.modules():
         for name, parameter in list(module.named_parameters(recurse=False)):
@@ -71,11 +84,11 @@ def _shard_layer(layer: MoE, topology: Topology, device_type: str, options: dict
         shape = (parameter.to_local() if isinstance(parameter, DTensor) else parameter).shape
         return Shard(next((dim for dim, size in enumerate(shape) if size % mesh.size(0) == 0), 0))
 
-    fully_shard(layer, **{**options, "mesh": mesh["replica"], "shard_placement_fn": placement})
+    fully_shard(layer.unit, **{**options, "mesh": mesh["replica"], "shard_placement_fn": placement})
 
 
 def _blocks(module: nn.Module) -> list[nn.Module]:
-    if isinstance(module, MoE):
+    if isinstance(module, ExpertLayer):
         return []
     if isinstance(module, nn.ModuleList | nn.ModuleDict | nn.Sequential) and layers(module):
         containers = nn.ModuleList | nn.ModuleDict
@@ -99,7 +112,7 @@ def _chosen(model: nn.Module, units: Units) -> list[nn.Module]:
             return units(module)
         return any(isinstance(module, unit) if isinstance(unit, type) else module is unit for unit in units)
 
-    inside_layers = {module for layer in layers(model) for module in layer.modules()}
+    inside_layers = {module for layer in layers(model) for module in layer.unit.modules()}
     return [module for module in model.modules() if module not in inside_layers and is_unit(module)]
 
 

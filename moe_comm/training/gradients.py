@@ -9,8 +9,11 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Replicate
 
+from ..dispatch.holdings import copies
+from ..expert_layer import ExpertLayer
 from ..kernels import accumulation_dtype
 from .discovery import Model, layers, stages, topology_of
+from .shards import shards_of
 
 
 @torch.no_grad()
@@ -41,13 +44,32 @@ def clip_grad_norm_(model: Model, max_norm: float) -> Tensor:
         norms = torch.stack(torch._foreach_norm(grads, 2, accumulation_dtype(dtype)))
         # Each of the `parts` parts of a gradient is held by `ranks / parts` ranks, and must count once.
         squares += norms.double().square().sum().to(device) * (parts / ranks)
+    for layer in layers(model):
+        if layer.layout.has_copies:
+            squares -= _counted_too_often(layer) * (layer.layout.ranks / ranks)
     if topology is not None and topology.world_size > 1:
         dist.all_reduce(squares)
     norm = squares.sqrt().float()
+    if max_norm == math.inf:
+        return norm
     factor = (max_norm / (norm + 1e-6)).clamp(max=1)
     for (_, _, where), grads in groups.items():
         torch._foreach_mul_(grads, factor.to(where))
     return norm
+
+
+def _counted_too_often(layer: ExpertLayer) -> Tensor:
+    """The squares of this rank's gradients that other copies of the same experts stand for."""
+    layout, counts = layer.layout, copies(layer.layout.holders)
+    excess = torch.zeros((), dtype=torch.float64, device="cpu")
+    for parameter, shards in shards_of(layer).items():
+        for slot, expert in enumerate(layout.local_experts):
+            if parameter.grad is not None and counts[expert] > 1:
+                grad = shards.by_expert(parameter.grad, layout.experts_per_rank)[slot]
+                norm = torch.linalg.vector_norm(grad, dtype=accumulation_dtype(grad.dtype))
+                # An infinite norm must stay infinite, not turn into NaN.
+                excess = excess + norm.double().square().nan_to_num(posinf=0) * (1 - 1 / counts[expert])
+    return excess
 
 
 def _local_part(parameter: Any) -> tuple[Tensor, int]:

@@ -3,51 +3,63 @@
 from typing import Any
 
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import nn
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
-from ..dispatch.layout import Layout
-from ..execution.per_module import scale_gradient
 from ..layer import MoE
 from ..routing.base import LinearRouter
+from ..stored import FilePath
 from ..topology import Topology
 from ..validation import require_one_of
-from .discovery import TOPOLOGY_ATTRIBUTE, expert_parameters, layers, named, topology_of
-from .fsdp import shard_fully
+from .discovery import Parallelism, expert_parameters, layers, named, named_layers, parallelism_of
+from .fsdp import check_layers, shard_fully
 from .meta import materialize
+from .placement import Placement, as_placement
 from .replicated import ReplicaAverager, Unreplicated, hide_from_ddp
-from .shards import SHARDS_ATTRIBUTE, ExpertShards
+from .sharding import plan_layouts, shard
 
 
 def parallelize(
-    model: nn.Module, topology: Topology, *, data_parallel: str | None = "ddp", placement: Any = None, **options: Any
+    model: nn.Module,
+    topology: Topology,
+    *,
+    data_parallel: str | None = "ddp",
+    placement: Placement | FilePath | None = None,
+    **options: Any,
 ) -> nn.Module:
     """Shards every MoE layer of `model` in place, and returns the module to call.
 
     Args:
         data_parallel: `"ddp"` returns a DDP wrapper, `"fsdp"` applies FSDP2, and `None` leaves the dense
             parameters to the caller. Expert gradients are scaled and reduced in every case.
+        placement: Which experts each rank holds, or a file that says so. By default, consecutive ones.
         options: Arguments for DDP or for `fully_shard`. FSDP also takes `units`.
 
-    Move the model to its device first, and build the optimizer afterwards.
+    Move the model to its device first, and build the optimizer afterwards. After `data_parallel=None`, it may be
+    called again, for instance once adapters have been added.
     """
     require_one_of("data_parallel", data_parallel, ("ddp", "fsdp", None))
-    if placement is not None:
-        raise ValueError("placement must be None: each rank holds a run of consecutive experts")
     if data_parallel is None and options:
         raise TypeError(f"data_parallel=None takes no options, but got {', '.join(options)}")
-    if topology_of(model) is not None:
+    marks = [mark for module in model.modules() if (mark := parallelism_of(module)) is not None]
+    if any(mark.data_parallel is not None for mark in marks):
         raise ValueError("this model, or a part of it, has been parallelized already")
+    placement = as_placement(placement)
     _check_dense_parameters(model, topology, data_parallel)
-    found = dict(named(model, MoE))
-    _compare_settings(found, topology, data_parallel)
-    # Everything that can fail comes first, so that an error leaves the model as it was.
-    layouts = {name: _layout(name, layer, topology) for name, layer in found.items()}
+    _compare_settings(model, topology, {"data_parallel": data_parallel, "placement": placement})
+    layouts = plan_layouts(model, topology, placement)
+    if data_parallel == "fsdp":
+        check_layers(layouts)
 
-    vars(model)[TOPOLOGY_ATTRIBUTE] = topology
-    for name, layer in found.items():
-        _shard(layer, layouts[name], topology)
+    for mark in marks:
+        if mark.averager is not None:
+            mark.averager.retire()
+    for layer, layout in layouts.items():
+        shard(layer, layout, topology)
+    parallelism = Parallelism(topology, data_parallel)
+    for module in (model, *layouts):
+        parallelism.mark(module)
     routers = [router for _, router in named(model, LinearRouter)]
     for router in routers:
         router.team = topology.stage.everyone
@@ -58,7 +70,7 @@ def parallelize(
 
     router_state = [buffer for router in routers for buffer in router.buffers(recurse=False)]
     hide_from_ddp(model, [*expert_parameters(model), *router_state])
-    averager = _replicate_experts(model, topology, options.get("bucket_cap_mb"))
+    averager = parallelism.averager = _replicate_experts(model, topology, options.get("bucket_cap_mb"))
     if data_parallel != "ddp":
         return model
     wrapper = _wrap_in_ddp(model, topology, options)
@@ -77,17 +89,15 @@ def _check_dense_parameters(model: nn.Module, topology: Topology, data_parallel:
         )
 
 
-def _compare_settings(found: dict[str, MoE], topology: Topology, data_parallel: str | None) -> None:
-    settings: dict[str, Any] = {"data_parallel": data_parallel, "the list of MoE layers": list(found)}
+def _compare_settings(model: nn.Module, topology: Topology, settings: dict[str, Any]) -> None:
+    found = named_layers(model)
+    settings["the list of MoE layers"] = list(found)
     for name, layer in found.items():
-        own = {
-            "num_experts": layer.num_experts,
-            "hidden_size": layer.hidden_size,
-            **vars(layer.dispatch),
-            **{f"router.{key}": value for key, value in _plain_attributes(layer.router).items()},
-            **{f"experts.{key}": value for key, value in _plain_attributes(layer.experts).items()},
-        }
-        for key, parameter in layer.experts.named_parameters("experts"):
+        own = {"num_experts": layer.num_experts, "hidden_size": layer.hidden_size, **vars(layer.dispatch)}
+        for part in ("router", "experts") if isinstance(layer, MoE) else ():
+            own.update({f"{part}.{key}": value for key, value in _plain_attributes(getattr(layer, part)).items()})
+        holds_its_own = isinstance(layer.experts, nn.ModuleList) and layer.layout.ranks > 1
+        for key, parameter in () if holds_its_own else layer.experts.named_parameters("experts"):
             own[f"{key}.dtype"], own[f"{key}.shape"] = parameter.dtype, tuple(parameter.shape)
             own[f"{key}.requires_grad"] = parameter.requires_grad
         settings.update({f"{name}.{key}".lstrip("."): value for key, value in own.items()})
@@ -101,58 +111,12 @@ def _plain_attributes(module: nn.Module) -> dict[str, Any]:
     return {key: v for key, v in vars(module).items() if isinstance(v, plain) and key != "training" and key[0] != "_"}
 
 
-def _layout(name: str, layer: MoE, topology: Topology) -> Layout:
-    layout = Layout(layer.num_experts, topology.experts, layer.dispatch, f"MoE layer {name!r}" if name else "MoE")
-    for key, parameter in () if isinstance(layer.experts, nn.ModuleList) else layer.experts.named_parameters():
-        if parameter.shape[:1] != (layer.num_experts,):
-            raise ValueError(
-                f"{layout.name}: experts.{key} has shape {list(parameter.shape)}, but a parameter of stacked "
-                f"experts needs a first dimension of {layer.num_experts}, to be sharded along"
-            )
-    return layout
-
-
-def _shard(layer: MoE, layout: Layout, topology: Topology) -> None:
-    layer.layout, experts = layout, layer.experts
-    vars(layer)[TOPOLOGY_ATTRIBUTE] = topology
-    shards = ExpertShards(topology, layer.num_experts)
-    if isinstance(experts, nn.ModuleList):
-        # The rest keep their numbers, and so their names in a state dict.
-        for expert in set(range(len(experts))) - set(shards.local_experts):
-            experts.register_module(str(expert), None)
-    else:
-        vars(experts)[SHARDS_ATTRIBUTE] = shards
-        experts.local_experts = shards.local_experts
-        for parameter in experts.parameters() if layout.ranks > 1 else ():
-            parameter.grad, parameter.data = None, shards.local(parameter.data).clone()
-    if topology.tensor_parallel > 1:
-        _add_up_over_tensor_ranks(layer, topology.tensor_parallel)
-
-
-def _add_up_over_tensor_ranks(layer: MoE, ranks: int) -> None:
-    """Tensor-parallel ranks share one loss, so their gradients add up where other ranks' are averaged.
-
-    Inside the layer, gradients are therefore `ranks` times too large, and the mean over all ranks is right.
-    """
-
-    def on_entry(module: nn.Module, args: tuple) -> tuple:
-        return (scale_gradient(args[0], 1 / ranks), *args[1:])
-
-    def on_exit(module: nn.Module, args: tuple, output: Tensor) -> Tensor:
-        return scale_gradient(output, ranks)
-
-    layer.register_forward_pre_hook(on_entry)
-    layer.register_forward_hook(on_exit)
-
-
 def _replicate_experts(model: nn.Module, topology: Topology, bucket_mb: float | None) -> ReplicaAverager:
     averager, replicas = ReplicaAverager(topology.replicas, bucket_mb), topology.replicas.everyone
     for layer in layers(model):
         for parameter in layer.experts.parameters():
             if replicas.size > 1 and not parameter.is_meta:
                 dist.broadcast(parameter.detach(), group=replicas.group, group_src=0)
-        if (shards := vars(layer.experts).get(SHARDS_ATTRIBUTE)) is not None:
-            shards.show_whole_in_state_dicts(layer.experts)
         averager.watch(layer.experts)
         layer.register_forward_pre_hook(averager)
     return averager

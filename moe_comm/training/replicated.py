@@ -59,7 +59,12 @@ class ReplicaAverager:
     def __init__(self, replicas: Teams, bucket_mb: float | None) -> None:
         self._replicas = replicas
         self._bucket_bytes = int((bucket_mb or DEFAULT_BUCKET_MB) * 2**20)
+        self._is_retired = False
         self._start_afresh()
+
+    def retire(self) -> None:
+        """Makes its hooks do nothing, for another averager, or FSDP, to take over."""
+        self._is_retired = True
 
     def _start_afresh(self) -> None:
         self._numbers = WeakIdKeyDictionary()  # of the parameters, in the order in which forward uses them
@@ -73,7 +78,7 @@ class ReplicaAverager:
         self._in_flight: list[tuple[Any, Tensor, list[Tensor]]] = []
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"_replicas": self._replicas, "_bucket_bytes": self._bucket_bytes}
+        return {name: vars(self)[name] for name in ("_replicas", "_bucket_bytes", "_is_retired")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -84,10 +89,10 @@ class ReplicaAverager:
         self._wrapper = vars(wrapper)
 
     def __call__(self, layer: Any, inputs: object) -> None:
-        if not torch.compiler.is_compiling():
+        if not (torch.compiler.is_compiling() or self._is_retired):
+            self._meet_ddp(layer)
             self._synced_in_forward = self._wrapper_syncs()
             self.watch(layer.experts)
-            self._check_ddp(layer)
 
     def _wrapper_syncs(self) -> bool:
         return self._wrapper is None or self._wrapper["require_backward_grad_sync"]
@@ -98,11 +103,13 @@ class ReplicaAverager:
                 self._last_number = self._numbers[parameter] = self._last_number + 1
                 parameter.register_post_accumulate_grad_hook(self._on_gradient)
 
-    def _check_ddp(self, layer: Any) -> None:
+    def _meet_ddp(self, layer: Any) -> None:
+        """Checks and follows a DDP wrapper of the caller's own."""
         ddp: Any = DistributedDataParallel._get_active_ddp_module()
-        if ddp is None or self._checked_ddp or layer.layout.ranks == 1:
+        if ddp is None or self._checked_ddp:
             return
-        if not set(ddp._module_parameters).isdisjoint(layer.experts.parameters()):
+        self.follow(ddp)
+        if layer.layout.ranks > 1 and not set(ddp._module_parameters).isdisjoint(layer.experts.parameters()):
             raise RuntimeError(
                 f"{layer.layout.name}: DistributedDataParallel has copied rank 0's experts over this rank's. "
                 "Call moe_comm.parallelize on the very module that DDP wraps, after any other wrapping"
@@ -111,7 +118,7 @@ class ReplicaAverager:
 
     def _on_gradient(self, parameter: Tensor) -> None:
         # DDP decides in forward, and pipeline schedules in backward. Averaging once too often does no harm.
-        if parameter.grad is None or not (self._synced_in_forward or self._wrapper_syncs()):
+        if self._is_retired or parameter.grad is None or not (self._synced_in_forward or self._wrapper_syncs()):
             return
         # Autograd delivers one layer's gradients in an order that can differ between ranks, so impose one.
         self._ready[self._last_number - self._numbers[parameter]] = parameter.grad

@@ -34,7 +34,7 @@ def attach_aux_loss(model: Model, scale: float | Tensor | None) -> None:
     micro-batches, or a loss scaler's scale. `aux_loss` is then a figure without a gradient.
     """
     for layer in layers(model):
-        layer.latest_loss.attach(scale, next(layer.parameters()).device)
+        layer.latest_loss.attach(scale, next(layer.experts.parameters()).device)
 
 
 @torch.no_grad()

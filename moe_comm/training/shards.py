@@ -3,63 +3,124 @@
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
+from ..dispatch.holdings import Holdings, in_runs, rehouse
+from ..dispatch.layout import Layout
+from ..dispatch.meter import Activity, Stage
+from ..expert_layer import ExpertLayer
 from ..topology import Topology
+from .discovery import parallelism_of
 
 
 @dataclass(frozen=True)
 class ExpertShards:
-    """Converts any tensor whose first dimension runs over experts: a weight, or its optimizer state."""
+    """Converts a tensor that runs over experts: a parameter, its gradient, or its optimizer state.
+
+    The whole always has its experts in order, so under a placement, converting is a collective, and copies.
+    An `interleaved` `[rows, n * experts]` cannot be a DTensor, and is shown as `[rows, n, experts]`.
+    """
 
     topology: Topology
-    num_experts: int
+    layout: Layout
+    interleaved: bool = False
 
     @property
-    def local_experts(self) -> list[int]:
-        team = self.topology.experts.everyone
-        count = self.num_experts // team.size
-        return list(range(team.rank * count, (team.rank + 1) * count))
+    def _runs(self) -> Holdings:
+        return in_runs(self.layout.num_experts, self.layout.ranks)
+
+    @property
+    def _placements(self) -> list[Any]:
+        return [Replicate(), Shard(2 if self.interleaved else 0)]
+
+    def covers(self, value: Any, parameter: Tensor) -> bool:
+        """Whether `value`, a part of `parameter`'s optimizer state, runs over experts too."""
+        if not isinstance(value, Tensor):
+            return False
+        return value.shape[-1:] == parameter.shape[-1:] if self.interleaved else value.shape[:1] == parameter.shape[:1]
+
+    def by_expert(self, tensor: Tensor, experts: int) -> Tensor:
+        """A view of `tensor` with one of its `experts` at each index of the first dimension."""
+        if self.interleaved:
+            return tensor.unflatten(1, (-1, experts)).movedim(2, 0)
+        return tensor.unflatten(0, (experts, -1))
+
+    def _merged(self, by_expert: Tensor) -> Tensor:
+        return (by_expert.movedim(0, 2).flatten(1) if self.interleaved else by_expert.flatten(0, 1)).contiguous()
+
+    def moved(self, local: Tensor, old: Holdings, new: Holdings) -> Tensor:
+        if old == new:
+            return local
+        stage = Stage(self.layout.name, Activity.EXPERTS, "changing ranks", None)
+        return self._merged(rehouse(self.by_expert(local, len(old[0])), old, new, self.layout.teams.everyone, stage))
 
     def whole(self, local: Tensor) -> Tensor:
-        """A DTensor of all experts, which shares `local`'s memory."""
-        if isinstance(local, DTensor) or self.topology.world.group is None:
+        """A DTensor of all experts. Without a placement, it shares `local`'s memory."""
+        if isinstance(local, DTensor):
             return local
-        mesh = self.topology.expert_mesh(self.topology.device.type if local.is_meta else local.device.type)
-        return DTensor.from_local(local, mesh, [Replicate(), Shard(0)])
+        return self._shown(self.moved(local, self.layout.holders, self._runs))
 
-    def local(self, tensor: Tensor) -> Tensor:
+    def _shown(self, run: Tensor) -> Tensor:
+        if self.interleaved:
+            run = run.unflatten(1, (-1, len(self._runs[0])))
+        if self.topology.world.group is None:
+            return run
+        mesh = self.topology.expert_mesh(self.topology.device.type if run.is_meta else run.device.type)
+        return DTensor.from_local(run, mesh, self._placements)
+
+    def empty_whole(self, parameter: Tensor, size: torch.Size, dtype: torch.dtype) -> Tensor | None:
+        """A place to load optimizer state of the whole `size` into, if that runs over `parameter`'s experts."""
+        ranks, layout = self.layout.ranks, self.layout
+        if self.interleaved and len(size) == 3:
+            return self._shown(parameter.new_empty(size[0], size[1] * size[2] // ranks, dtype=dtype))
+        if not self.interleaved and size[0] * layout.experts_per_rank == len(parameter) * layout.num_experts:
+            return self._shown(parameter.new_empty(size[0] // ranks, *size[1:], dtype=dtype))
+        return None
+
+    def local(self, whole: Tensor) -> Tensor:
         """This rank's experts, from a DTensor or a plain tensor of all of them."""
-        if isinstance(tensor, DTensor):
-            mesh = self.topology.expert_mesh(tensor.device_mesh.device_type)
-            if tensor.device_mesh == mesh:
-                return tensor.redistribute(mesh, [Replicate(), Shard(0)]).to_local()
-            tensor = tensor.full_tensor()
-        if tensor.dim() == 0 or len(tensor) != self.num_experts:
-            return tensor
-        local = self.local_experts
-        return tensor[local[0] : local[-1] + 1]
-
-    def show_whole_in_state_dicts(self, experts: nn.Module) -> None:
-        """Without this, a distributed save would take the ranks' slices for copies, and keep only one."""
-        experts.register_state_dict_post_hook(_show_whole)
-        experts.register_load_state_dict_pre_hook(_take_local)
+        if isinstance(whole, DTensor):
+            mesh = self.topology.expert_mesh(whole.device_mesh.device_type)
+            if whole.device_mesh == mesh:
+                run = whole.redistribute(mesh, self._placements).to_local()
+                return self.moved(run.flatten(1) if self.interleaved else run, self._runs, self.layout.holders)
+            whole = whole.full_tensor()
+        experts = self.by_expert(whole.flatten(1) if self.interleaved else whole, self.layout.num_experts)
+        return self._merged(experts[list(self.layout.local_experts)])
 
 
-SHARDS_ATTRIBUTE = "_moe_comm_shards"
+def shards_of(layer: ExpertLayer) -> dict[nn.Parameter, ExpertShards]:
+    """For each of a parallelized layer's stacked parameters, unless FSDP has made it a DTensor."""
+    parallelism = parallelism_of(layer)
+    if parallelism is None or isinstance(layer.experts, nn.ModuleList):
+        return {}
+    return {
+        parameter: ExpertShards(parallelism.topology, layer.layout, layer.interleaves_experts(parameter))
+        for parameter in layer.experts.parameters()
+        if not isinstance(parameter, DTensor)
+    }
 
 
-def shards_of(experts: nn.Module) -> ExpertShards | None:
-    return vars(experts).get(SHARDS_ATTRIBUTE)
+@dataclass(eq=False)
+class _StateDictHook:
+    layer: ExpertLayer
+    loads: bool
+
+    def __call__(self, keeper: nn.Module, state: dict[str, Any], prefix: str, *_: object) -> None:
+        shards = shards_of(self.layer)
+        for name, parameter in keeper.named_parameters(prefix.removesuffix(".")):
+            if parameter not in shards or name not in state:
+                continue
+            value, layout = state[name], self.layer.layout
+            if not self.loads:
+                state[name] = shards[parameter].whole(value)
+            elif value.numel() * layout.experts_per_rank == parameter.numel() * layout.num_experts:
+                state[name] = shards[parameter].local(value)
 
 
-def _show_whole(experts: nn.Module, state: dict[str, Any], prefix: str, metadata: object) -> None:
-    for name, _ in experts.named_parameters(prefix.removesuffix(".")):
-        state[name] = vars(experts)[SHARDS_ATTRIBUTE].whole(state[name])
-
-
-def _take_local(experts: nn.Module, state: dict[str, Any], prefix: str, *_: object) -> None:
-    for name, _parameter in experts.named_parameters(prefix.removesuffix(".")):
-        if name in state:
-            state[name] = vars(experts)[SHARDS_ATTRIBUTE].local(state[name])
+def show_whole_in_state_dicts(layer: ExpertLayer) -> None:
+    """Without this, a distributed save would take the ranks' slices for copies, and keep only one."""
+    layer.keeper.register_state_dict_post_hook(_StateDictHook(layer, loads=False))
+    layer.keeper.register_load_state_dict_pre_hook(_StateDictHook(layer, loads=True))

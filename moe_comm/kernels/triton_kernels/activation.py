@@ -20,6 +20,11 @@ def _value_and_slope(x: tl.tensor, FUNCTION: tl.constexpr) -> tuple[tl.tensor, t
     elif FUNCTION == "gelu":
         cdf = 0.5 + 0.5 * tl.erf(x * 0.7071067811865476)
         value, slope = x * cdf, cdf + x * tl.exp(-0.5 * x * x) * 0.3989422804014327
+    elif FUNCTION == "gelu_tanh":
+        near = tl.minimum(tl.maximum(x, -20.0), 20.0)  # The sigmoid is flat beyond, and the cube could overflow.
+        sigmoid = 1 / (1 + tl.exp(-near * (1.5957691216 + 0.0713548163 * near * near)))
+        rate = 1.5957691216 + 0.2140644488 * near * near
+        value, slope = x * sigmoid, sigmoid * (1 + x * (1 - sigmoid) * rate)
     else:
         value, slope = tl.where(x < 0, 0.0, x), tl.where(x <= 0, 0.0, 1.0)
     return value, slope

@@ -1,0 +1,66 @@
+"""What dispatch tells a listener about itself, and the names that its stages have in errors and in profiles."""
+
+import enum
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from ..topology import Team
+from .plan import Plan
+from .wire import Wire
+
+_NOTHING = nullcontext()
+
+
+class Activity(enum.StrEnum):
+    """All but the last are exchanges."""
+
+    COUNTS = "exchanging counts"
+    DISPATCH = "dispatch"
+    COMBINE = "combine"
+    COMBINE_BACKWARD = "the backward of combine"
+    DISPATCH_BACKWARD = "the backward of dispatch"
+    COPIES = "summing the gradients of copied experts"
+    EXPERTS = "experts"
+
+
+class Meter(Protocol):
+    """Listens to one layer. It may launch work on the device, but never waits for it."""
+
+    def planned(self, plan: Plan, wire: Wire, ids: Tensor, kept: Tensor) -> None:
+        """A call, with its expert ids before and after drops."""
+
+    def padded(self, index: Tensor) -> None:
+        """The gather index of a padded dispatch, in which -1 is padding."""
+
+    def started(self, activity: Activity, team: Team, send: Sequence[int], row_bytes: int) -> None: ...
+
+    def finished(self) -> None:
+        """An exchange that `started` has been waited for."""
+
+    def timing(self, activity: Activity) -> AbstractContextManager:
+        """Around time in which the device does nothing else."""
+
+
+class Stage(NamedTuple):
+    """One activity of one layer. Its text is alike on all ranks."""
+
+    layer: str
+    activity: Activity
+    leg: str
+    meter: Meter | None
+
+    def __str__(self) -> str:
+        return f"{self.layer}: {self.activity} {self.leg}".rstrip()
+
+    def span(self) -> AbstractContextManager:
+        timing = _NOTHING if self.meter is None else self.meter.timing(self.activity)
+        return self._in_profile(timing) if torch.autograd._profiler_enabled() else timing
+
+    @contextmanager
+    def _in_profile(self, timing: AbstractContextManager) -> Iterator[None]:
+        with torch.profiler.record_function(str(self)), timing:
+            yield

@@ -1,0 +1,117 @@
+"""What every expert-parallel layer does once it has routes, whoever owns its router and its weights."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from .dispatch.config import DispatchConfig
+from .dispatch.counts import check_dtype
+from .dispatch.layout import Layout
+from .dispatch.planner import report_failure
+from .dispatch.trip import dense_rows
+from .execution import compiled, eager
+from .experts.compute import AnyActivation, ExpertWeights
+from .kernels import Activation, accumulation_dtype
+from .routing.aux_loss import LatestLoss
+from .routing.base import check_tokens
+from .routing.routing import Routing, check_routing, distinct_choices
+from .topology import Teams
+from .torch_state import autocast_dtype
+
+
+class ExpertLayer(nn.Module):
+    """The base of `MoE`, and of the layers that `hf.convert` puts into a transformers model."""
+
+    #: Holds every parameter that is sharded by expert, and no other.
+    experts: nn.Module
+
+    def __init__(self, num_experts: int, hidden_size: int | None, dispatch: DispatchConfig) -> None:
+        super().__init__()
+        if not isinstance(dispatch, DispatchConfig):
+            raise TypeError(f"dispatch must be a moe_comm.DispatchConfig, not {type(dispatch).__name__}")
+        self.num_experts, self.hidden_size = num_experts, hidden_size
+        self.layout = Layout(num_experts, Teams(), dispatch)
+        self.latest_loss = LatestLoss()
+        self.label: str | None = None  # Stands for the layer's path in the model, where wrappers may change that.
+
+    @property
+    def dispatch(self) -> DispatchConfig:
+        return self.layout.config
+
+    @property
+    def unit(self) -> nn.Module:
+        """The smallest module whose forward spans every use of the experts' weights."""
+        return self
+
+    @property
+    def keeper(self) -> nn.Module:
+        """A module whose state dict will hold the experts, however they are wrapped later."""
+        return self.experts
+
+    def stacked(self) -> tuple[ExpertWeights, AnyActivation]:
+        """The experts as two products and what lies between them, unless they are a list of modules."""
+        raise NotImplementedError
+
+    def interleaves_experts(self, parameter: nn.Parameter) -> bool:
+        """Whether the experts take turns along `parameter`'s columns. If not, they follow each other in its rows."""
+        return False
+
+    def set_layout(self, layout: Layout) -> None:
+        self.layout = layout
+
+    def run(self, x: Tensor, mask: Tensor | None, route: Callable[[], Routing], shared: eager.Meanwhile) -> Tensor:
+        """The routed output, plus that of `shared`, which runs while the tokens travel."""
+        modules = self.experts if isinstance(self.experts, nn.ModuleList) else None
+        try:
+            check_tokens(x, mask, self.hidden_size)
+            tokens = _flatten(x)
+            stacked = self._usable_stacks(tokens) if modules is None else None
+            routing = route()
+            check_routing(routing, tokens)
+        except (TypeError, ValueError, IndexError, RuntimeError) as failure:
+            report_failure(self.layout, failure, x.device)
+        ids, weights = distinct_choices(routing, mask)
+        weights = self.latest_loss.record(routing.loss, weights.to(accumulation_dtype(tokens.dtype)))
+
+        if stacked is None:
+            local = [expert for expert in modules or () if expert is not None]
+            routed, extra = eager.run_modules(self.layout, local, tokens, ids, weights, shared)
+        elif self._compiles_whole() and isinstance(stacked[1], Activation):
+            routed, extra = compiled.run_static(self.layout, stacked[0], stacked[1], tokens, ids, weights), shared()
+        else:
+            routed, extra = eager.run_stacked(self.layout, *stacked, tokens, ids, weights, shared)
+        routed = routed.view(x.shape)
+        return routed if extra is None else routed + extra
+
+    def _compiles_whole(self) -> bool:
+        return torch.compiler.is_compiling() and self.layout.config.max_tokens is not None and self.layout.meter is None
+
+    def _usable_stacks(self, tokens: Tensor) -> tuple[ExpertWeights, AnyActivation]:
+        weights, activation = self.stacked()
+        if isinstance(weights.up, DTensor):
+            if weights.up.device_mesh.mesh_dim_names != ("expert",):
+                raise TypeError("the experts' weights are DTensors: shard experts with moe_comm.parallelize only")
+            weights = weights.map(DTensor.to_local)  # type: ignore[arg-type]
+        if weights.up.shape[0] != self.layout.experts_per_rank:
+            raise ValueError(
+                f"this rank should hold {self.layout.experts_per_rank} experts, but holds {weights.up.shape[0]}"
+            )
+        if autocast_dtype(tokens.device):
+            weights = weights.map(lambda weight: weight.to(tokens.dtype))
+        if (weights.up.dtype, weights.up.device) != (tokens.dtype, tokens.device):
+            raise ValueError(
+                f"x is {tokens.dtype} on {tokens.device}, but the experts are {weights.up.dtype} on "
+                f"{weights.up.device}: convert one of them, or use torch.autocast"
+            )
+        return weights, activation
+
+
+def _flatten(x: Tensor) -> Tensor:
+    """`[tokens, hidden]`, in the dtype that the experts compute in."""
+    if isinstance(x, DTensor):
+        raise TypeError("x is a DTensor, but each rank must bring its own tokens: pass x.to_local()")
+    check_dtype(x.dtype)
+    dtype = x.dtype if x.dtype == torch.float64 else autocast_dtype(x.device) or x.dtype
+    return dense_rows(x.reshape(x.shape[:-1].numel(), x.shape[-1]).to(dtype))

@@ -1,0 +1,14 @@
+"""Expert parallelism for transformers models."""
+
+import importlib.util
+
+if importlib.util.find_spec("transformers") is None:
+    raise ImportError("moe_comm.hf needs transformers: install moe_comm with its [transformers] extra")
+
+from .conversion import convert
+from .loading import from_pretrained
+from .saving import save_pretrained
+from .trainer import ExpertParallelMixin, Trainer
+from .upcycling import upcycle
+
+__all__ = ["ExpertParallelMixin", "Trainer", "convert", "from_pretrained", "save_pretrained", "upcycle"]

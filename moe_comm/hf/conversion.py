@@ -1,0 +1,81 @@
+"""Making a transformers model's experts run through moe_comm."""
+
+import copy
+import functools
+from typing import Any, TypeVar
+
+from torch import nn
+from torch.distributed.tensor import DTensor
+
+from ..dispatch.config import DispatchConfig
+from ..training.discovery import layers
+from .blocks import overlap_shared_expert
+from .hosted import IMPLEMENTATION, HostedLayer, weight_names
+
+M = TypeVar("M", bound=nn.Module)
+
+
+def convert(model: M, dispatch: DispatchConfig = DispatchConfig()) -> M:
+    """Readies `model` for `parallelize`, in place. It keeps its routers, its losses and its parameters' names."""
+    hosts = {name: module for name, module in model.named_modules() if _has_experts_interface(module)}
+    problem = next(filter(None, (_problem(name, host) for name, host in hosts.items())), None)
+    if getattr(model, "is_quantized", False):
+        problem = "it is quantised: load it dequantised, as moe_comm.hf.from_pretrained does"
+    elif not hosts:
+        problem = (
+            "it has no experts behind transformers' experts interface (use_experts_implementation). "
+            "For a dense model, see moe_comm.hf.upcycle"
+        )
+    if problem is not None:
+        raise ValueError(f"{type(model).__name__} cannot be converted: {problem}")
+
+    for name, host in hosts.items():
+        path, _, attribute = name.rpartition(".")
+        layer = HostedLayer(model.get_submodule(path), attribute, dispatch)
+        layer.label = name
+        _host(host, layer.train(host.training))
+        overlap_shared_expert(layer.keeper)
+    generate_in_step(model)
+    return model
+
+
+def _host(host: Any, layer: HostedLayer) -> None:
+    host.add_module(IMPLEMENTATION, layer)
+    # With a config of its own, the host is out of reach of generate, which switches implementations as it goes.
+    host.config = copy.deepcopy(host.config)
+    host.config._experts_implementation = IMPLEMENTATION
+
+
+def _has_experts_interface(module: nn.Module) -> bool:
+    return all(name in vars(module) for name in ("has_gate", "has_bias", "is_transposed", "config"))
+
+
+def _problem(name: str, host: Any) -> str | None:
+    parameters = dict(host.named_parameters())
+    if IMPLEMENTATION in host._modules:
+        return "it has been converted already"
+    if not name:
+        return "convert the block or the model around the experts"
+    if name.endswith("base_layer"):
+        return f"{name} has adapters: convert the model first, and add them afterwards"
+    if getattr(host, "has_post_expert_norm", False):
+        return f"{name} normalises each expert's output, which results that are summed before they return cannot be"
+    if set(parameters) != set(weight_names(host)):
+        return f"{name} holds {sorted(parameters)}, where {sorted(weight_names(host))} are expected"
+    if any(isinstance(parameter, DTensor) for parameter in parameters.values()):
+        return f"{name} is sharded already: load the model without a distributed_config"
+    if any(not parameter.is_floating_point() or parameter.itemsize < 2 for parameter in parameters.values()):
+        return f"{name} is quantised: load it dequantised, as moe_comm.hf.from_pretrained does"
+    return None
+
+
+def generate_in_step(model: Any) -> None:
+    """A rank that has finished its own sequences must go on serving its experts."""
+    if hasattr(type(model), "generate") and "generate" not in vars(model):
+        model.generate = functools.partial(_generate, model)
+
+
+def _generate(model: Any, *args: Any, **kwargs: Any) -> Any:
+    if any(layer.layout.ranks > 1 for layer in layers(model)):
+        kwargs["synced_gpus"] = True
+    return type(model).generate(model, *args, **kwargs)

@@ -1,0 +1,151 @@
+"""Loading a published checkpoint, of whose experts each rank reads only its own."""
+
+import re
+from collections import defaultdict
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
+
+import transformers
+from safetensors import SafetensorError, safe_open
+from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
+
+from ..dispatch.config import DispatchConfig
+from ..stored import FilePath
+from ..topology import Topology
+from ..training.parallelize import parallelize
+from ..training.placement import Placement
+from ..training.sharding import plan_layouts
+from .conversion import convert
+
+_HUB_OPTIONS = ("revision", "token", "cache_dir", "subfolder", "local_files_only")
+_DEQUANTISERS = {"mxfp4": "Mxfp4Config", "fp8": "FineGrainedFP8Config"}
+
+
+def from_pretrained(
+    path: FilePath,
+    topology: Topology,
+    *,
+    dispatch: DispatchConfig = DispatchConfig(),
+    model_class: Any = None,
+    **options: Any,
+) -> Any:
+    """Loads a model from the hub or a folder onto this rank's device, converted and with its experts sharded.
+
+    Every rank calls it. The result can run and generate; for training, pass it to `parallelize` or to `Trainer`.
+
+    Args:
+        model_class: A model or auto class. By default, the one that the checkpoint names.
+        options: For transformers' `from_pretrained`, such as `dtype` or `revision`.
+    """
+    config = options.get("config") or transformers.AutoConfig.from_pretrained(
+        path, **{name: options[name] for name in _HUB_OPTIONS if name in options}
+    )
+    plain = _concrete_class(model_class, config, path)
+    _dequantise(config, options, path)
+
+    def load_own(model: Any, state: Any, files: list[str], load_config: Any, *args: Any, **kwargs: Any) -> Any:
+        """transformers has built the model on the meta device, and is about to fill it."""
+        model.__class__ = plain
+        was_quantised, model.is_quantized = getattr(model, "is_quantized", False), False
+        convert(model, dispatch).is_quantized = was_quantised
+        with ExitStack() as open_files:
+            tensors = _unread_tensors(files, open_files)
+            own = _own_part(model, tensors, load_config.weight_mapping or [], topology)
+            return plain._load_pretrained_model(model, own, files, load_config, *args, **kwargs)
+
+    # transformers looks a model's rules up by its class's name and module.
+    members = {"_load_pretrained_model": staticmethod(load_own), "__module__": plain.__module__}
+    loader: Any = type(plain.__name__, (plain,), members)
+    model = loader.from_pretrained(path, **{"device_map": {"": topology.device}, "use_safetensors": True, **options})
+    return parallelize(model, topology, data_parallel=None)
+
+
+def _concrete_class(model_class: Any, config: Any, path: FilePath) -> Any:
+    named = getattr(transformers, (config.architectures or [""])[0], None)
+    model_class = model_class or named or transformers.AutoModelForCausalLM
+    if not hasattr(model_class, "_model_mapping"):
+        return model_class
+    if type(config) not in model_class._model_mapping:
+        raise ValueError(f"{path} holds a {config.model_type} model, which {model_class.__name__} does not know")
+    return model_class._model_mapping[type(config)]
+
+
+def _dequantise(config: Any, options: dict[str, Any], path: FilePath) -> None:
+    if options.get("quantization_config") is not None:
+        raise ValueError("moe_comm computes experts in 16 or 32 bits: leave quantization_config out")
+    stored = getattr(config, "quantization_config", None)
+    if stored is None:
+        return
+    method = (stored if isinstance(stored, dict) else stored.to_dict()).get("quant_method")
+    if method not in _DEQUANTISERS:
+        raise ValueError(
+            f"{path} is quantised with {method}, and only {' and '.join(_DEQUANTISERS)} can be dequantised as they "
+            "load: use the model's 16-bit checkpoint"
+        )
+    options["quantization_config"] = getattr(transformers, _DEQUANTISERS[method])(dequantize=True)
+
+
+def _unread_tensors(files: list[str], open_files: ExitStack) -> dict[str, Any]:
+    tensors = {}
+    for file in files:
+        try:
+            reader = open_files.enter_context(safe_open(file, framework="pt"))
+        except SafetensorError as error:
+            raise ValueError(f"{file} is truncated or damaged: {error}") from error
+        tensors.update({key: reader.get_slice(key) for key in reader.keys()})  # noqa: SIM118
+    return tensors
+
+
+def _own_part(model: Any, tensors: dict[str, Any], rules: list[Any], topology: Topology) -> dict[str, Any]:
+    """Shrinks the empty `model` to this rank's experts, and returns a checkpoint that seems to have no others."""
+    whole = model.state_dict()
+    renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
+    converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
+    sources = defaultdict(list)  # of each of the model's tensors, by the rule that takes them there
+    for key in sorted(tensors, key=_in_numeric_order):
+        sources[rename_source_key(key, renamings, converters, model.base_model_prefix, whole)].append(key)
+
+    layouts = {}
+    for layer, planned in plan_layouts(model, topology, Placement({})).items():
+        layer.set_layout(planned)
+        for parameter in layer.experts.parameters():
+            parameter.data, layouts[parameter] = parameter.data[: planned.experts_per_rank], planned
+    by_name = {name: layouts[parameter] for name, parameter in model.named_parameters() if parameter in layouts}
+    own = dict(tensors)
+    for (target, _), keys in sources.items():
+        if (layout := by_name.get(target)) is None:
+            continue
+        run = slice(layout.local_experts[0], layout.local_experts[-1] + 1)
+        if len(keys) == layout.num_experts:
+            for key in set(keys) - set(keys[run]):
+                del own[key]
+        elif len(keys) == 1 and tensors[keys[0]].get_shape()[:1] == [layout.num_experts]:
+            own[keys[0]] = _Rows(tensors[keys[0]], run)
+        else:
+            raise ValueError(
+                f"{target} has {layout.num_experts} experts, but the checkpoint has {len(keys)} tensors for it, such "
+                f"as {keys[0]} of shape {tensors[keys[0]].get_shape()}: expected one for each expert, or one stack"
+            )
+    return own
+
+
+def _in_numeric_order(key: str) -> str:
+    return re.sub(r"\d+", lambda number: number[0].zfill(9), key)
+
+
+@dataclass
+class _Rows:
+    """Stands for some rows of an unread tensor."""
+
+    tensor: Any
+    rows: slice
+
+    def get_shape(self) -> list[int]:
+        return [self.rows.stop - self.rows.start, *self.tensor.get_shape()[1:]]
+
+    def get_dtype(self) -> str:
+        return self.tensor.get_dtype()
+
+    def __getitem__(self, index: Any) -> Any:
+        return self.tensor[self.rows].clone()[index]  # A view would keep the whole stack mapped.

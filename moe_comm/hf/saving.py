@@ -1,0 +1,129 @@
+"""Writing a folder that plain transformers or PEFT loads. Rank 0 writes it, one layer at a time."""
+
+import copy
+import json
+import re
+import shutil
+import uuid
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor, Replicate, Shard
+from transformers import PreTrainedModel
+from transformers.core_model_loading import revert_weight_conversion
+
+from ..layer import MoE
+from ..stored import FilePath
+from ..topology import Team, world_team
+from ..training.checkpoint_folder import CheckpointError, agree
+from ..training.discovery import layers, plain_name, stages
+from ..training.shards import shards_of
+
+_INDEX = "model.safetensors.index.json"
+_WEIGHT_FILE = re.compile(r"model(-\d+-of-\d+)?\.safetensors")
+
+
+def save_pretrained(model: nn.Module, path: FilePath) -> None:
+    """Writes the model to the folder `path`, or only its adapters if it is a PEFT model. Every rank calls it."""
+    inner: Any = stages(model)[0]
+    world, folder = world_team(), Path(path)
+    if any(isinstance(layer, MoE) for layer in layers(inner)):
+        raise ValueError(
+            f"transformers' {type(inner).__name__} has no MoE layers to load these into: use moe_comm.save_checkpoint"
+        )
+    if not isinstance(inner, PreTrainedModel) and not hasattr(inner, "peft_config"):
+        raise TypeError(f"expected a transformers or PEFT model, not a {type(inner).__name__}")
+    draft = folder / f".draft-{uuid.uuid4().hex}"  # What is in the folder stays whole until all has been written.
+    _on_rank_0(world, draft.mkdir, parents=True)
+    try:
+        (_write_model if isinstance(inner, PreTrainedModel) else _write_adapters)(inner, draft, world)
+        _on_rank_0(world, _move_in, draft)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+
+
+def _on_rank_0(world: Team, action: Any, *args: Any, **kwargs: Any) -> Any:
+    def attempt() -> Any:
+        try:
+            return action(*args, **kwargs) if world.rank == 0 else None
+        except (SafetensorError, ValueError, RuntimeError) as error:
+            raise CheckpointError(f"could not save the model: {error}") from error
+
+    return agree(world, attempt)
+
+
+def _write_model(model: Any, draft: Path, world: Team) -> None:
+    left_out = {*model.all_tied_weights_keys, *(model._keys_to_ignore_on_save or ())}
+    by_layer: dict[str, dict[str, Tensor]] = defaultdict(dict)  # A published layout may merge tensors of one layer.
+    for key, tensor in model.state_dict().items():
+        if (name := plain_name(key)) not in left_out:
+            layer = re.match(r".*?\.\d+\.", name)
+            by_layer[layer[0] if layer else ""][name] = tensor
+    files: dict[str, str] = {}
+    sizes: list[int] = []
+
+    def write(tensors: dict[str, Any], file: str) -> None:
+        published = {key: value.contiguous() for key, value in revert_weight_conversion(model, tensors).items()}
+        save_file(published, draft / file, metadata={"format": "pt"})
+        files.update(dict.fromkeys(published, file))
+        sizes.extend(tensor.nbytes for tensor in published.values())
+
+    for number, tensors in enumerate(by_layer.values(), 1):
+        file = f"model-{number:05}-of-{len(by_layer):05}.safetensors"
+        _on_rank_0(world, write, {key: _gather(tensor, world) for key, tensor in tensors.items()}, file)
+    _on_rank_0(world, _write_settings, model, draft, {"metadata": {"total_size": sum(sizes)}, "weight_map": files})
+
+
+def _write_settings(model: Any, draft: Path, index: dict[str, Any]) -> None:
+    config = copy.deepcopy(model.config)
+    config.architectures, config.dtype = [type(model).__name__.removeprefix("FSDP")], model.dtype
+    config.save_pretrained(draft)
+    if model.can_generate():
+        model.generation_config.save_pretrained(draft)
+    (draft / _INDEX).write_text(json.dumps(index, indent=2))
+
+
+def _write_adapters(model: Any, draft: Path, world: Team) -> None:
+    state = {plain_name(key): tensor for key, tensor in model.state_dict().items()}
+    interleaved = {p for layer in layers(model) for p, shards in shards_of(layer).items() if shards.interleaved}
+    for key, parameter in model.named_parameters():
+        name = plain_name(key)
+        if parameter.requires_grad or not set(model.peft_config).isdisjoint(name.split(".")):
+            whole = _gather(state[name], world)
+            state[name] = whole.flatten(1) if whole is not None and parameter in interleaved else whole
+    _on_rank_0(world, model.save_pretrained, str(draft), state_dict=state)
+
+
+def _gather(tensor: Tensor, world: Team) -> Tensor | None:
+    """The whole tensor in rank 0's host memory. A stack of experts never lies whole on a device."""
+    if isinstance(tensor, DTensor) and tensor.device_mesh.mesh_dim_names == ("replica", "expert") and tensor.dim() > 1:
+        mesh, last = tensor.device_mesh, tensor.placements[1]
+        dim = last.dim if isinstance(last, Shard) else 0
+        own, team = tensor.redistribute(mesh, [Replicate(), Shard(dim)]).to_local(), Team.of(mesh.get_group("expert"))
+        parts = []
+        for source in range(team.size) if 0 in team.ranks else ():
+            part = own.contiguous() if source == team.rank else own.new_empty(own.shape)
+            dist.broadcast(part, group=team.group, group_src=source)
+            if world.rank == 0:
+                parts.append(part.cpu())
+        return torch.cat(parts, dim) if parts else None
+    whole = tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+    return whole.cpu() if world.rank == 0 else None
+
+
+def _move_in(draft: Path) -> None:
+    new = sorted(
+        (file.relative_to(draft) for file in draft.rglob("*") if file.is_file()), key=lambda f: f.name == _INDEX
+    )
+    for file in new:
+        (draft.parent / file).parent.mkdir(exist_ok=True)
+        (draft / file).replace(draft.parent / file)
+    for file in draft.parent.iterdir() if Path(_INDEX) in new else ():
+        if _WEIGHT_FILE.fullmatch(file.name) and Path(file.name) not in new:
+            file.unlink()  # transformers would prefer an older single file to the index.

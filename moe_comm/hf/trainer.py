@@ -1,0 +1,126 @@
+"""transformers' Trainer, where it assumes that every rank holds the same parameters."""
+
+import math
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+import transformers
+from torch import Tensor, nn
+
+from ..layer import MoE
+from ..topology import Topology
+from ..training.checkpoint import load_checkpoint, save_checkpoint
+from ..training.discovery import layers, named_layers, stages, topology_of
+from ..training.gradients import GradScaler, clip_grad_norm_
+from ..training.parallelize import parallelize
+from ..training.placement import Placement
+from ..training.routers import attach_aux_loss, update_routers
+from ..training.sharding import plan_layouts, shard
+from .saving import save_pretrained
+
+#: The subfolder of a Trainer's checkpoint that a run resumes from, under any layout.
+_RESUME = "moe_comm"
+
+_Base: Any = transformers.Trainer if TYPE_CHECKING else object
+
+
+class ExpertParallelMixin(_Base):
+    """Goes before `transformers.Trainer`, or any subclass of it, among a class's bases.
+
+    It takes a model from `convert`, `from_pretrained` or `upcycle`, with or without adapters, and shards its experts
+    over `topology`: by default the model's own, or else all ranks.
+    """
+
+    def __init__(
+        self, model: nn.Module, args: Any = None, *more: Any, topology: Topology | None = None, **options: Any
+    ) -> None:
+        args = args or transformers.TrainingArguments()
+        _check(model, args, options)
+        args.device  # noqa: B018  This joins the process group.
+        topology = topology or topology_of(model) or Topology()
+        placement = _placement_of(model)
+        for layer, layout in plan_layouts(model, topology, placement).items():
+            shard(layer, layout, topology)  # Before Trainer moves the model to a device that it may not fit whole.
+        super().__init__(model, args, *more, **options)
+        parallelize(model, topology, data_parallel=None, placement=placement)  # Trainer's own DDP wrap is now safe.
+        if self.accelerator.scaler is not None:
+            self.accelerator.scaler.__class__ = GradScaler
+        self._has_own_routers = any(isinstance(layer, MoE) for layer in layers(model))
+        if self._has_own_routers:
+            self.add_callback(_RouterUpdate)
+
+    def training_step(self, *args: Any, **kwargs: Any) -> Tensor:
+        if self._has_own_routers:
+            scale = 1 if self.accelerator.scaler is None else self.accelerator.scaler.get_scale()
+            attach_aux_loss(self.model, scale / self.current_gradient_accumulation_steps)
+        return super().training_step(*args, **kwargs)
+
+    def _clip_grad_norm(self, model: nn.Module) -> Tensor:
+        self.accelerator.unscale_gradients()
+        return clip_grad_norm_(self.model, self.args.max_grad_norm)
+
+    def _get_grad_norm(self, model: nn.Module, grad_norm: Any = None) -> Any:
+        if grad_norm is None:
+            self.accelerator.unscale_gradients()
+            grad_norm = clip_grad_norm_(self.model, math.inf)
+        return grad_norm
+
+    def _save(self, output_dir: str | None = None, state_dict: Any = None) -> None:
+        folder = Path(output_dir or self.args.output_dir)
+        if self._has_own_routers:
+            save_checkpoint(folder, self.model)
+        else:
+            save_pretrained(self.model, folder)
+        if self.args.should_save:
+            torch.save(self.args, folder / "training_args.bin")
+            if self.processing_class is not None:
+                self.processing_class.save_pretrained(folder)
+
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        super().save_model(output_dir, _internal_call)
+        if _internal_call and output_dir and self.args.save_only_model:
+            save_checkpoint(Path(output_dir, _RESUME), self.model, frozen=False)
+
+    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
+        extra = {"scheduler": self.lr_scheduler}
+        save_checkpoint(Path(output_dir, _RESUME), self.model, self._plain_optimizer(), extra=extra, frozen=False)
+
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: nn.Module | None = None) -> None:
+        load_checkpoint(Path(resume_from_checkpoint, _RESUME), self.model, frozen=False)
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        if checkpoint is not None and not self.args.save_only_model:
+            extra = {"scheduler": self.lr_scheduler}
+            load_checkpoint(Path(checkpoint, _RESUME), self.model, self._plain_optimizer(), extra=extra, frozen=False)
+
+    def _load_best_model(self) -> None:
+        self._load_from_checkpoint(self.state.best_model_checkpoint)
+
+    def _plain_optimizer(self) -> Any:
+        return getattr(self.optimizer, "optimizer", self.optimizer)
+
+
+class Trainer(ExpertParallelMixin, transformers.Trainer):
+    """`transformers.Trainer` for expert-parallel models."""
+
+
+class _RouterUpdate(transformers.TrainerCallback):
+    def on_optimizer_step(self, *args: Any, **kwargs: Any) -> None:
+        update_routers(kwargs["model"])
+
+
+def _placement_of(model: nn.Module) -> Placement:
+    return Placement({name: held for name, layer in named_layers(model).items() if (held := layer.layout.holdings)})
+
+
+def _check(model: nn.Module, args: Any, options: dict[str, Any]) -> None:
+    if options.get("model_init") is not None or not isinstance(model, nn.Module) or not layers(model):
+        raise ValueError("this Trainer needs a model from moe_comm.hf.convert, from_pretrained or upcycle")
+    if stages(model)[0] is not model:
+        raise ValueError("Trainer wraps the model itself: pass it without DDP, and compile it with torch_compile=True")
+    for name in ("fsdp", "deepspeed", "parallelism_config", "auto_find_batch_size"):
+        if getattr(args, name, None):
+            raise ValueError(f"TrainingArguments.{name} does not work with sharded experts: leave it out")
+    if args.n_gpu > 1:
+        raise ValueError(f"one process sees {args.n_gpu} GPUs: start one for each, with torchrun --nproc-per-node gpu")
