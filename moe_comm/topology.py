@@ -167,7 +167,7 @@ class Topology:
         """`grid` holds the ranks as [pipeline stage, replica, expert shard]."""
         self.world = world_team()
         self.node_of_rank = _nodes(self.world, ranks_per_node)
-        self.links = _agreed_links(self.world, links)
+        self.links = agreed_links(self.world, links)
         self._teams: dict[tuple, Team] = {}
         #: The ranks that hold one copy of the experts between them.
         self.experts = self._with_hops("experts", grid.flatten(0, 1))
@@ -293,7 +293,7 @@ def _nodes(world: Team, ranks_per_node: int | None) -> list[int]:
     return nodes[: world.size]
 
 
-def _agreed_links(world: Team, links: LinkProfile | FilePath | None) -> LinkProfile | None:
+def agreed_links(world: Team, links: LinkProfile | FilePath | None) -> LinkProfile | None:
     """Ranks with different profiles would choose different algorithms, and hang. A file may be on one node only."""
     profile, fault = None, None
     try:

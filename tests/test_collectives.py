@@ -28,7 +28,7 @@ from moe_comm.links import Link, LinkProfile
 
 BF16 = torch.bfloat16
 STEPPED = [(name, algorithm) for name, algorithms in ALGORITHMS.items() for algorithm in algorithms[1:]]
-SLOW_NETWORK = LinkProfile(Link(1e-5, 2e9), Link(1e-4, 5e7))
+SLOW_NETWORK = LinkProfile(Link(1e-5, 2e9), Link(1e-4, 5e7), backend="gloo")
 REDUCTIONS = {"sum": torch.sum, "avg": torch.mean, "min": torch.amin, "max": torch.amax}
 
 
@@ -101,7 +101,7 @@ def every_algorithm(ranks_per_node):
         inputs = [(own_tokens(shape, rank=r).mul(3).round() * ranks).to(dtype) for r in range(ranks)]
         expected = expected_result(name, inputs, rank, **options)
         for algorithm in ALGORITHMS[name]:
-            tensor = inputs[rank].mT.contiguous().mT if len(shape) == 2 else inputs[rank].clone()
+            tensor = inputs[rank].clone().t().contiguous().t()
             with empty_means_nan():
                 result = getattr(collectives, name)(tensor, layout, algorithm=algorithm, async_op=number % 2, **options)
                 result = result.wait() if number % 2 else result
@@ -112,6 +112,28 @@ def every_algorithm(ranks_per_node):
 @pytest.mark.parametrize(("ranks", "ranks_per_node"), [(1, None), (2, 1), (3, None), (3, 2), (4, 2), (5, 2)])
 def test_every_algorithm_equals_native_and_the_definition(pools, ranks, ranks_per_node):
     pools[ranks].run(every_algorithm, ranks_per_node)
+
+
+def in_segments():
+    layout, rank = topology(None, 2), dist.get_rank()
+    inputs = [own_tokens(1_600_003, rank=r).mul(3).round() * layout.world_size for r in range(layout.world_size)]
+    for name, options in (
+        ("all_reduce", {"op": "avg"}),
+        ("all_reduce", {"op": "max", "wire_dtype": BF16}),
+        ("reduce", {"op": "avg", "root": 3}),
+        ("broadcast", {"root": 1}),
+    ):
+        with mock.patch.object(executor, "_exchange", wraps=executor._exchange) as exchange:
+            result = getattr(collectives, name)(inputs[rank].clone(), layout, algorithm="hierarchical", **options)
+        size = result.nbytes // 2 if options.pop("wire_dtype", None) else result.nbytes
+        assert result.equal(expected_result(name, inputs, rank, **options)), (name, options)
+        price = collectives.price(name, "hierarchical", size, layout.stage.node_sizes, SLOW_NETWORK)
+        assert exchange.call_count == price.steps > len(steps_of(name, "hierarchical", layout.stage.node_sizes))
+
+
+@pytest.mark.parametrize("ranks", [4, 5])
+def test_large_hierarchical_collectives_run_in_the_staggered_segments_that_are_priced(pools, ranks):
+    pools[ranks].run(in_segments)
 
 
 def test_without_a_process_group_there_is_nothing_to_do():

@@ -4,7 +4,7 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from . import bench_layer, check
+from . import bench_collectives, bench_layer, check, cost
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -15,6 +15,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     check.add_to(commands)
     benches = commands.add_parser("bench", help="measure speed").add_subparsers(required=True, metavar="WHAT")
     bench_layer.add_to(benches)
+    bench_collectives.add_to(benches)
+    cost.add_to(commands)
     options = parser.parse_args(arguments)
     try:
         return options.run(options)

@@ -20,6 +20,18 @@ ALGORITHMS = {
 }
 
 
+# A round of steps costs some 100 us of Python, in which a GPU's links carry a hundred times what a CPU's do.
+_SEGMENT_BYTES, _MOST_SEGMENTS = {"gloo": 1 << 20, "nccl": 1 << 26}, 12
+
+
+def segments_of(collective: str, algorithm: str, nodes: Nodes, size: float, backend: str) -> int:
+    """With several segments in flight, the links inside the nodes work while those between them do."""
+    has_two_tiers = algorithm == "hierarchical" and 1 < len(nodes) < sum(nodes)
+    if not has_two_tiers or collective not in ("broadcast", "reduce", "all_reduce"):
+        return 1
+    return min(max(int(size // _SEGMENT_BYTES[backend]), 1), _MOST_SEGMENTS)
+
+
 def steps_of(collective: str, algorithm: str, nodes: Nodes, root: int = 0) -> list[Step]:
     if collective == "all_to_all":
         steps = list(_all_to_all(nodes if algorithm == "hierarchical" else (sum(nodes),)))

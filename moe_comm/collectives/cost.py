@@ -9,8 +9,8 @@ import numpy as np
 
 from ..links import LinkProfile
 from ..validation import require_non_negative, require_one_of, require_positive_int
-from .algorithms import ALGORITHMS, steps_of
-from .steps import Nodes, node_of_each_rank
+from .algorithms import ALGORITHMS, segments_of, steps_of
+from .steps import Nodes, node_of_each_rank, staggered
 
 #: Steps list every message, and so take time and memory that grow with the square of the rank count.
 MOST_RANKS = 4096
@@ -27,7 +27,7 @@ _GLOO = {
 
 
 class Loads(NamedTuple):
-    """What the busiest link of each kind carries in its busier direction, with one entry for each step."""
+    """What the busiest link of each kind carries in its busier direction, with one entry for each round of steps."""
 
     inside_messages: np.ndarray
     inside_bytes: np.ndarray
@@ -74,12 +74,13 @@ def price(
         raise ValueError(f"the cost model takes groups of up to {MOST_RANKS} ranks, not {sum(nodes)}")
     factor = dict(links.native_factors).get(collective, 1.0) if algorithm == "native" else 1.0
 
-    def priced(loads: Loads, totals: tuple[float, ...]) -> Price:
+    def priced(model: tuple[str, str]) -> Price:
+        loads, totals = traffic_of(*model, tuple(nodes), segments_of(*model, tuple(nodes), size, links.backend))
         seconds = loads.seconds(links, size * factor, sharing)
         return Price(algorithm, float(seconds.sum()), len(seconds), *(total * size / sum(nodes) for total in totals))
 
     models = _native_models(collective, links.backend) if algorithm == "native" else [(collective, algorithm)]
-    return min((priced(*traffic_of(*model, tuple(nodes))) for model in models), key=lambda found: found.seconds)
+    return min(map(priced, models), key=lambda found: found.seconds)
 
 
 def all_to_all_seconds(sent: np.ndarray, node_of_rank: Sequence[int], links: LinkProfile) -> float:
@@ -101,16 +102,22 @@ def bus_factor(collective: str, ranks: int) -> float:
 
 
 @functools.lru_cache(maxsize=1024)
-def traffic_of(collective: str, algorithm: str, nodes: Nodes) -> tuple[Loads, tuple[float, ...]]:
+def traffic_of(collective: str, algorithm: str, nodes: Nodes, segments: int) -> tuple[Loads, tuple[float, ...]]:
     """The loads for a buffer of one byte, and the three byte counts of a `Price` in blocks."""
-    node, peaks = node_of_each_rank(nodes), []
-    blocks = np.zeros((2, len(node), 2))
-    for step in steps_of(collective, algorithm, nodes):
-        tally = _tally(step.source, step.target, step.count, node)
+    node, steps, peaks = node_of_each_rank(nodes), steps_of(collective, algorithm, nodes), []
+    blocks, parts = np.zeros((2, 2, len(node))), len(node) * segments
+
+    @functools.lru_cache(maxsize=segments)
+    def tally_of(number: int) -> np.ndarray:
+        return _tally(steps[number].source, steps[number].target, steps[number].count, node)
+
+    for together in staggered(len(steps), segments):
+        tally = functools.reduce(np.add, (tally_of(number) for _, number in together))
         peaks.append(_peaks(tally, node))
         blocks += tally[1]
-    per_byte = np.array(peaks).reshape(-1, len(Loads._fields)) / (1, len(node), 1, len(node), len(node))
-    totals = blocks[0].sum(1).max(), blocks.sum((0, 2)).max(), np.bincount(node, blocks[0, :, 1]).max()
+    blocks /= segments
+    per_byte = np.array(peaks).reshape(-1, len(Loads._fields)) / (1, parts, 1, parts, parts)
+    totals = blocks[0].sum(0).max(), blocks.sum((0, 1)).max(), np.bincount(node, blocks[0, 1]).max()
     return Loads(*per_byte.T), tuple(map(float, totals))
 
 
@@ -122,16 +129,14 @@ def _native_models(collective: str, backend: str) -> list[tuple[str, str]]:
 
 
 def _tally(source: np.ndarray, target: np.ndarray, sizes: np.ndarray, node: np.ndarray) -> np.ndarray:
-    """[messages or bytes, sent or received, rank, inside or across]."""
-    crosses = node[source] != node[target]
-    links = 2 * source + crosses, 2 * target + crosses
+    """[messages or bytes, sent or received, inside or across, rank]."""
+    tier = (node[source] != node[target]) * len(node)
+    links = tier + source, tier + target
     counts = [[np.bincount(link, weights, 2 * len(node)) for link in links] for weights in (None, sizes)]
-    return np.array(counts, dtype=float).reshape(2, 2, len(node), 2)
+    return np.array(counts, dtype=float).reshape(2, 2, 2, len(node))
 
 
 def _peaks(tally: np.ndarray, node: np.ndarray) -> Loads:
-    (inside_messages, across_messages), (inside_bytes, across_bytes) = (
-        [tier.max(initial=0) for tier in np.moveaxis(kind, -1, 0)] for kind in tally
-    )
-    node_bytes = max(np.bincount(node, direction[:, 1]).max(initial=0) for direction in tally[1])
+    (inside_messages, across_messages), (inside_bytes, across_bytes) = tally.max((1, 3), initial=0)
+    node_bytes = max(np.bincount(node, direction[1]).max(initial=0) for direction in tally[1])
     return Loads(inside_messages, inside_bytes, across_messages, across_bytes, node_bytes)

@@ -9,10 +9,10 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ..topology import Team, Teams
-from .algorithms import steps_of
+from .algorithms import segments_of, steps_of
 from .call import Call
 from .rounding import Wire
-from .steps import Nodes
+from .steps import Nodes, staggered
 
 _TAG = 0x6D6F65  # Keeps these messages apart from others on the same gloo group.
 _COMBINE: dict[str, Any] = {"sum": torch.add, "avg": torch.add, "min": torch.minimum, "max": torch.maximum}
@@ -52,14 +52,18 @@ def run_steps(call: Call, flat: Tensor, teams: Teams, wire: Wire | None) -> Tens
         buffer = flat.to(dtype, copy=name in ("reduce_scatter", "all_to_all"))
 
     turns = _turns(name, call.algorithm, teams.node_sizes, call.root, team.rank)
+    size = len(buffer) * (buffer.dtype if wire is None else wire.dtype).itemsize
+    backend = "gloo" if buffer.is_cpu else "nccl"
+    segments = buffer.tensor_split(segments_of(name, call.algorithm, teams.node_sizes, size, backend))
     # An average is best taken once the sum is whole, but a sum in fp16 can overflow where its average would not.
-    summed = 0 if buffer.dtype == torch.float16 else sum(turn.reduces for turn in turns)
-    for turn in turns[:summed]:
-        _take(turn, buffer, team, call.op, wire)
-    if call.op == "avg":
+    last_sum = -1 if buffer.dtype == torch.float16 else sum(turn.reduces for turn in turns) - 1
+    if call.op == "avg" and last_sum < 0:
         buffer.div_(team.size)
-    for turn in turns[summed:]:
-        _take(turn, buffer, team, call.op, wire)
+    for together in staggered(len(turns), len(segments)):
+        _take([(turns[number], segments[segment]) for segment, number in together], team, call.op, wire)
+        for segment, number in together:
+            if call.op == "avg" and number == last_sum:
+                segments[segment].div_(team.size)
 
     result = buffer.view(team.size, -1)[team.rank] if name == "reduce_scatter" else buffer
     if wire is not None and wire.dtype == flat.dtype and name != "all_reduce":  # There, all of it has been rounded.
@@ -67,29 +71,33 @@ def run_steps(call: Call, flat: Tensor, teams: Teams, wire: Wire | None) -> Tens
     return result.to(flat.dtype, copy=name == "reduce_scatter")
 
 
-def _take(turn: _Turn, buffer: Tensor, team: Team, op: str, wire: Wire | None) -> None:
-    @functools.cache  # A part that goes to several ranks is packed once.
-    def packed(part: _Part) -> Tensor:
-        values = part.of(buffer, team.size)
-        if wire is None:
-            return values.contiguous()
-        narrow = wire.narrow(values).contiguous()
-        if not turn.reduces:
-            values.copy_(narrow)  # Or this rank would end with more digits than the others.
-        return narrow
+def _take(turns: list[tuple[_Turn, Tensor]], team: Team, op: str, wire: Wire | None) -> None:
+    """One round: each turn on its own segment of the buffer."""
+    outgoing, arrivals = [], []
+    for turn, segment in turns:
+        parts = dict.fromkeys(part for _, part in turn.sends)  # One that goes to several ranks is packed once.
+        packed = {part: _pack(part.of(segment, team.size), wire, turn.reduces) for part in parts}
+        outgoing += [(peer, packed[part]) for peer, part in turn.sends]
+        for peer, part in turn.receives:
+            place = landing = part.of(segment, team.size)
+            if wire is not None or turn.reduces or turn.swaps or not place.is_contiguous():
+                landing = place.new_empty(place.shape, dtype=place.dtype if wire is None else wire.dtype)
+            arrivals.append((peer, landing, place, turn.reduces))
+    _exchange([(peer, landing) for peer, landing, _, _ in arrivals], outgoing, team)
+    for _, landing, place, reduces in arrivals:
+        if reduces:
+            _COMBINE[op](place, landing, out=place)
+        elif landing is not place:
+            place.copy_(landing)
 
-    def landing(place: Tensor) -> Tensor:
-        is_direct = wire is None and not (turn.reduces or turn.swaps) and place.is_contiguous()
-        return place if is_direct else place.new_empty(place.shape, dtype=place.dtype if wire is None else wire.dtype)
 
-    places = [(peer, part.of(buffer, team.size)) for peer, part in turn.receives]
-    incoming = [(peer, landing(place)) for peer, place in places]
-    _exchange(incoming, [(peer, packed(part)) for peer, part in turn.sends], team)
-    for (_, place), (_, values) in zip(places, incoming, strict=True):
-        if turn.reduces:
-            _COMBINE[op](place, values, out=place)
-        elif values is not place:
-            place.copy_(values)
+def _pack(values: Tensor, wire: Wire | None, reduces: bool) -> Tensor:
+    if wire is None:
+        return values.contiguous()
+    narrow = wire.narrow(values).contiguous()
+    if not reduces:
+        values.copy_(narrow)  # Or this rank would end with more digits than the others.
+    return narrow
 
 
 def _exchange(incoming: list[tuple[int, Tensor]], outgoing: list[tuple[int, Tensor]], team: Team) -> None:

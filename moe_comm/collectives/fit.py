@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..links import Link, LinkProfile
+from .algorithms import segments_of
 from .cost import Loads, price, traffic_of
 from .steps import Nodes
 
@@ -18,6 +19,10 @@ class Timing(NamedTuple):
     size: int
     nodes: Nodes
     seconds: float
+
+    def loads(self, backend: str) -> Loads:
+        how = self.collective, self.algorithm, self.nodes
+        return traffic_of(*how, segments_of(*how, self.size, backend))[0]
 
     def predicted(self, links: LinkProfile) -> float:
         return price(self.collective, self.algorithm, self.size, self.nodes, links).seconds
@@ -31,7 +36,7 @@ def fit_links(timings: Sequence[Timing], backend: str) -> LinkProfile:
     stepped = [timing for timing in timings if timing.algorithm != "native" and sum(timing.nodes) > 1]
     if len({timing.size for timing in stepped}) < 2:
         raise ValueError("fitting a link profile needs 2 or more ranks and sizes, and an algorithm other than native")
-    per_timing = [traffic_of(timing.collective, timing.algorithm, timing.nodes)[0] for timing in stepped]
+    per_timing = [timing.loads(backend) for timing in stepped]
     loads = Loads(*np.concatenate(per_timing, axis=1))
     owner = np.repeat(np.arange(len(stepped)), [len(own.node_bytes) for own in per_timing])
     sizes, measured = np.array([(timing.size, timing.seconds) for timing in stepped]).T

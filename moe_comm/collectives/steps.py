@@ -45,5 +45,14 @@ def backwards(steps: Iterable[Step]) -> list[Step]:
     return [dataclasses.replace(s, source=s.target, target=s.source, reduces=False) for s in steps][::-1]
 
 
+def staggered(steps: int, segments: int) -> list[list[tuple[int, int]]]:
+    """A buffer may be cut into segments that take the same steps, each one behind the last.
+
+    Returns the pairs of a segment and a step that run at once, round by round.
+    """
+    rounds = range(steps + segments - 1 if steps else 0)
+    return [[(segment, now - segment) for segment in range(segments) if 0 <= now - segment < steps] for now in rounds]
+
+
 def node_of_each_rank(nodes: Sequence[int]) -> np.ndarray:
     return np.repeat(np.arange(len(nodes)), nodes)

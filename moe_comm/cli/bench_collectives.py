@@ -1,0 +1,98 @@
+"""`moe-comm bench collectives`."""
+
+import argparse
+import json
+from typing import Any
+
+from ..collectives import ALGORITHMS
+from ..collectives.cost import bus_factor
+from ..collectives.fit import fit_links
+from ..diagnostics.collective_bench import Result, save_on_every_node, sizes_between, sweep, sweep_inside_nodes
+from ..diagnostics.job import describe, joined_job
+from ..diagnostics.measure import reuse_freed_memory
+from ..links import LinkProfile
+from ..topology import agreed_links
+from ..units import format_rate, format_size, format_time, parse_size
+from .common import DTYPES, add_timeout, console, table
+from .cost import quantity
+
+
+def add_to(benches: Any) -> None:
+    parser = benches.add_parser("collectives", help="time and check the collectives, and fit a link profile")
+    names = [name.replace("_", "-") for name in ALGORITHMS]
+    parser.add_argument("--collectives", nargs="+", choices=names, default=names, type=lambda s: s.replace("_", "-"))
+    parser.add_argument("--algorithms", nargs="+", choices=ALGORITHMS["all_reduce"], help="default: all but root")
+    parser.add_argument("--min-size", type=quantity(parse_size), default="4KiB", help="default: 4KiB")
+    parser.add_argument("--max-size", type=quantity(parse_size), help="default: 1GiB on a GPU, 16MiB on a CPU")
+    parser.add_argument("--factor", type=int, default=8, help="between one size and the next; default: 8")
+    parser.add_argument("--dtype", choices=DTYPES, default="fp32")
+    parser.add_argument("--rounds", type=int, default=3, help="timed runs, of which the median is shown")
+    profile = parser.add_mutually_exclusive_group()
+    profile.add_argument("--save", metavar="FILE", help="write the fitted link profile, on every node")
+    profile.add_argument("--links", metavar="FILE", help="compare with this profile's predictions, and fit none")
+    parser.add_argument("--json", action="store_true", help="print one JSON object, in bytes and seconds")
+    add_timeout(parser)
+    parser.set_defaults(run=run)
+
+
+def run(options: argparse.Namespace) -> int:
+    wanted = options.algorithms or set(ALGORITHMS["all_reduce"]) - {"root"}
+    names = [name.replace("-", "_") for name in options.collectives]
+    cases = [(name, algorithm) for name in names for algorithm in ALGORITHMS[name] if algorithm in wanted]
+    if not cases:
+        raise ValueError(f"{', '.join(names)} has no algorithm {', '.join(wanted)}")
+    reuse_freed_memory()
+    with joined_job(options.timeout) as topology:
+        on_gpu, dtype = topology.device.type == "cuda", DTYPES[options.dtype]
+        links = agreed_links(topology.world, options.links)
+        largest = (2**30 if on_gpu else 2**24) if options.max_size is None else options.max_size
+        sizes = sizes_between(options.min_size, largest, options.factor)
+        fits = links is None and min(topology.world_size, len(sizes)) > 1 and any(a != "native" for _, a in cases)
+        if options.save and not fits:
+            raise ValueError("--save needs 2 or more ranks (use torchrun) and sizes, and an algorithm beside native")
+        job, out = describe(topology), console(topology.rank)
+        results = list(sweep(topology, cases, sizes, dtype, options.rounds))
+        if fits:
+            results += sweep_inside_nodes(topology, sizes, dtype, options.rounds)
+            links = fit_links([result.timing for result in results], "nccl" if on_gpu else "gloo")
+        is_correct = all(result.is_correct for result in results)
+        if options.save and links and is_correct:
+            save_on_every_node(links, options.save, topology)
+    rows = [_figures(result, links) for result in results]
+    if options.json:
+        out.print(json.dumps({"results": rows, "links": links and links.as_dict(), "job": job}), soft_wrap=True)
+        return 0 if is_correct else 1
+    out.print(f"{job['device']}; {job['backend']}; {job['topology']}\n")
+    header = ["collective", "algorithm", "ranks", "size", "time", "algbw", "busbw", "result", "model"]
+    out.print(table(header, map(_cells, rows), left=2))
+    if links and fits:
+        out.print()
+        tiers = [("inside a node", links.inside_node, max(topology.all_ranks.node_sizes))]
+        tiers += [(f"between nodes (ports per node: {links.ports_per_node})", links.across_nodes, topology.num_nodes)]
+        for tier, link, ends in tiers:
+            found = f"{format_rate(link.bandwidth)}, {format_time(link.latency)}"
+            out.print(f"{tier}: {found if ends > 1 else 'not measured, and taken to be like the other tier'}")
+    if options.save:
+        out.print(f"Saved to {options.save}." if is_correct else "Nothing is saved, as some results were wrong.")
+    return 0 if is_correct else 1
+
+
+def _figures(result: Result, links: LinkProfile | None) -> dict[str, Any]:
+    timing, ranks = result.timing, sum(result.timing.nodes)
+    return {
+        **timing._asdict(),
+        "ranks": ranks,
+        "algorithm_bandwidth": timing.size / timing.seconds,
+        "bus_bandwidth": timing.size / timing.seconds * bus_factor(timing.collective, ranks),
+        "correct": result.is_correct,
+        "predicted_seconds": links and timing.predicted(links),
+    }
+
+
+def _cells(row: dict[str, Any]) -> list[str]:
+    return [
+        *(row["collective"], row["algorithm"], str(row["ranks"]), format_size(row["size"])),
+        *(format_time(row["seconds"]), format_rate(row["algorithm_bandwidth"]), format_rate(row["bus_bandwidth"])),
+        "ok" if row["correct"] else "WRONG",
+        f"{row['predicted_seconds'] / row['seconds'] - 1:+.0%}" if row["predicted_seconds"] else "",
+    ]
