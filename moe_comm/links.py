@@ -3,7 +3,7 @@
 import dataclasses
 import difflib
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -11,7 +11,6 @@ from .stored import FilePath, read_versioned, write_versioned
 from .units import parse_rate, parse_time
 from .validation import require_non_negative, require_one_of, require_positive_int
 
-COLLECTIVES = ("broadcast", "reduce", "all_reduce", "all_gather", "reduce_scatter", "all_to_all")
 _KIND, _VERSION = "link profile", 1
 
 
@@ -49,14 +48,19 @@ class LinkProfile:
         ports_per_node: How many ports a node's ranks share. With 1, `across_nodes.bandwidth` is the whole node's.
             `None` gives each rank a port of its own.
         backend: Whose algorithms `native` stands for: "nccl" or "gloo".
-        native_factors: Pairs of a collective and what its `native` form takes per byte, measured over modelled.
+        overlap: The share of a step's latency, or of its transfer if that is shorter, that passes during the other.
+            The textbook model has 0. Buffers on the way, such as a socket's, bring it towards 1.
+        factors: Pairs such as `("all_reduce.ring", 1.05)`: the measured time per byte, over the modelled one.
+        factors_for: How many ranks each node held when they were measured. They apply to no other group.
     """
 
     inside_node: Link
     across_nodes: Link
     ports_per_node: int | None = 1
     backend: str = "nccl"
-    native_factors: tuple[tuple[str, float], ...] = ()
+    overlap: float = 0.0
+    factors: tuple[tuple[str, float], ...] = ()
+    factors_for: tuple[int, ...] = ()
 
     def __post_init__(self) -> None:
         for tier in ("inside_node", "across_nodes"):
@@ -65,10 +69,18 @@ class LinkProfile:
         if self.ports_per_node is not None:
             require_positive_int(ports_per_node=self.ports_per_node)
         require_one_of("backend", self.backend, ("nccl", "gloo"))
-        object.__setattr__(self, "native_factors", tuple(sorted(dict(self.native_factors).items())))
-        for collective, factor in self.native_factors:
-            require_one_of("a key of native_factors", collective, COLLECTIVES)
-            require_non_negative(**{f"native_factors.{collective}": factor})
+        factors = dict(self.factors)
+        require_non_negative(overlap=self.overlap, **{f"factors.{case}": factor for case, factor in factors.items()})
+        if self.overlap > 1:
+            raise ValueError(f"overlap must be from 0 to 1, not {self.overlap}")
+        for size in self.factors_for:
+            require_positive_int(**{"each of factors_for": size})
+        object.__setattr__(self, "factors", tuple(sorted(factors.items())))
+        object.__setattr__(self, "factors_for", tuple(self.factors_for))
+
+    def factor(self, collective: str, algorithm: str, nodes: Sequence[int]) -> float | None:
+        """None where that was not measured."""
+        return dict(self.factors).get(f"{collective}.{algorithm}") if tuple(nodes) == self.factors_for else None
 
     @classmethod
     def preset(cls, inside_node: str = "nvlink4", across_nodes: str = "infiniband-ndr") -> Self:
@@ -82,19 +94,26 @@ class LinkProfile:
     def load(cls, path: FilePath) -> Self:
         content = read_versioned(path, _KIND, _VERSION)
         try:
-            fields = _known(content, [field.name for field in dataclasses.fields(cls)])
-            factors = fields.get("native_factors") or {}
-            if not isinstance(factors, dict):
-                raise ValueError(f"native_factors must map collectives to numbers, but is {factors!r}")
-            return cls(
-                _read_link(fields, "inside_node"),
-                _read_link(fields, "across_nodes"),
-                _read_ports(fields.get("ports_per_node", 1)),
-                str(fields.get("backend") or "nccl").strip().lower(),
-                tuple((_plain(name), _number(factor)) for name, factor in factors.items()),
-            )
+            return cls.from_dict(content)
         except ValueError as error:
             raise ValueError(f"{path}: {error}") from None
+
+    @classmethod
+    def from_dict(cls, content: dict[str, Any]) -> Self:
+        """The inverse of `as_dict`."""
+        fields = _known(content, [field.name for field in dataclasses.fields(cls)])
+        factors, nodes = fields.get("factors") or {}, fields.get("factors_for") or []
+        if not isinstance(factors, dict) or not isinstance(nodes, list):
+            raise ValueError("factors must be an object of numbers, and factors_for a list of rank counts")
+        return cls(
+            _read_link(fields, "inside_node"),
+            _read_link(fields, "across_nodes"),
+            _read_ports(fields.get("ports_per_node", 1)),
+            str(fields.get("backend") or "nccl").strip().lower(),
+            _number(fields.get("overlap", 0.0)),
+            tuple((_plain(case), _number(factor)) for case, factor in factors.items()),
+            tuple(map(_number, nodes)),
+        )
 
     def save(self, path: FilePath) -> None:
         write_versioned(path, _KIND, _VERSION, self.as_dict())
@@ -102,7 +121,7 @@ class LinkProfile:
     def as_dict(self) -> dict[str, Any]:
         """The fields as the file holds them."""
         ports = self.ports_per_node or "one per rank"
-        return {**dataclasses.asdict(self), "ports_per_node": ports, "native_factors": dict(self.native_factors)}
+        return {**dataclasses.asdict(self), "ports_per_node": ports, "factors": dict(self.factors)}
 
 
 def _plain(key: str) -> str:
@@ -119,20 +138,21 @@ def _known(fields: dict[str, Any], names: Collection[str]) -> dict[str, Any]:
 
 
 def _number(value: Any) -> Any:
-    """The number in a quoted one. Anything else stays, for the checks to name."""
+    """A number, quoted or not, and an int if it is whole. Anything else stays, for the checks to name."""
     try:
-        return float(value) if isinstance(value, str) else value
+        number = float(value) if isinstance(value, str) else value
     except ValueError:
         return value
+    return int(number) if isinstance(number, float) and number.is_integer() else number
 
 
 def _read_ports(value: Any) -> int | None:
     if isinstance(value, str) and _plain(value) == "one_per_rank":
         return None
     count = _number(value)
-    if type(count) not in (int, float) or count < 1 or count % 1 != 0:
+    if type(count) is not int or count < 1:
         raise ValueError(f'ports_per_node must be a positive integer or "one per rank", not {value!r}')
-    return int(count)
+    return count
 
 
 def _read_link(profile: dict[str, Any], tier: str) -> Link:
@@ -150,7 +170,7 @@ def _read_link(profile: dict[str, Any], tier: str) -> Link:
             if value is None:
                 raise ValueError("it is missing")
             # A bare number is in seconds or bytes per second, but a latency of 5 or a bandwidth of 400 is not.
-            return value if type(value) in (int, float) and is_plausible(value) else parse(str(value))
+            return float(value) if type(value) in (int, float) and is_plausible(value) else parse(str(value))
         except ValueError as error:
             raise ValueError(f"{tier}.{name}: {error}") from None
 

@@ -6,8 +6,14 @@ from typing import Any
 
 from ..collectives import ALGORITHMS
 from ..collectives.cost import bus_factor
-from ..collectives.fit import fit_links
-from ..diagnostics.collective_bench import Result, save_on_every_node, sizes_between, sweep, sweep_inside_nodes
+from ..diagnostics.collective_bench import (
+    Result,
+    fitted_links,
+    save_on_every_node,
+    sizes_between,
+    sweep,
+    sweep_inside_nodes,
+)
 from ..diagnostics.job import describe, joined_job
 from ..diagnostics.measure import reuse_freed_memory
 from ..links import LinkProfile
@@ -54,7 +60,7 @@ def run(options: argparse.Namespace) -> int:
         results = list(sweep(topology, cases, sizes, dtype, options.rounds))
         if fits:
             results += sweep_inside_nodes(topology, sizes, dtype, options.rounds)
-            links = fit_links([result.timing for result in results], "nccl" if on_gpu else "gloo")
+            links = fitted_links(results, topology)
         is_correct = all(result.is_correct for result in results)
         if options.save and links and is_correct:
             save_on_every_node(links, options.save, topology)

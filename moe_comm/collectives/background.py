@@ -3,6 +3,7 @@
 import atexit
 import threading
 from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -54,7 +55,7 @@ def _side_stream(team: Team, device: torch.device) -> torch.cuda.Stream:
 
 
 def _on_thread(finish: Callable[[], Tensor], backlog: Backlog) -> Future[Tensor]:
-    outcome: Future[Tensor] = Future()
+    outcome: Future[Any] = Future()
     earlier, inference = backlog.thread, torch.is_inference_mode_enabled()
 
     def work() -> None:

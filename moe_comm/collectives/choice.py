@@ -21,7 +21,7 @@ def choose(collective: str, size: int, nodes: Nodes, links: LinkProfile | None, 
         return "hierarchical"
     if links is None or sum(nodes) > MOST_RANKS:
         return "native"
-    if links.backend == "nccl" and collective not in dict(links.native_factors):
+    if links.backend == "nccl" and links.factor(collective, "native", nodes) is None:
         return "native"  # Only a measurement can speak against NCCL.
     seconds = {name: price(collective, name, size, nodes, links).seconds for name in ALGORITHMS[collective]}
     if links.backend == "nccl":  # Measured latencies are mostly Python's, which NCCL's own steps do not pay.

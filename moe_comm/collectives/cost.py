@@ -1,13 +1,14 @@
 """The alpha-beta model: a step lasts as long as its busiest link, and steps follow one another."""
 
 import functools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
-from ..links import LinkProfile
+from ..links import Link, LinkProfile
 from ..validation import require_non_negative, require_one_of, require_positive_int
 from .algorithms import ALGORITHMS, segments_of, steps_of
 from .steps import Nodes, node_of_each_rank, staggered
@@ -40,9 +41,13 @@ class Loads(NamedTuple):
         inside, across, port_bytes = links.inside_node, links.across_nodes, self.across_bytes
         if links.ports_per_node is not None:
             port_bytes = np.maximum(port_bytes, self.node_bytes * sharing / links.ports_per_node)
+
+        def on(link: Link, messages: np.ndarray, size: np.ndarray) -> np.ndarray:
+            alpha, beta = messages * link.latency, size * scale / link.bandwidth
+            return alpha + beta - links.overlap * np.minimum(alpha, beta)
+
         return np.maximum(
-            self.inside_messages * inside.latency + self.inside_bytes * scale / inside.bandwidth,
-            self.across_messages * across.latency + port_bytes * scale / across.bandwidth,
+            on(inside, self.inside_messages, self.inside_bytes), on(across, self.across_messages, port_bytes)
         )
 
 
@@ -72,12 +77,12 @@ def price(
     require_positive_int(**{"the number of nodes": len(nodes), "each node's rank count": min(nodes, default=1)})
     if sum(nodes) > MOST_RANKS:
         raise ValueError(f"the cost model takes groups of up to {MOST_RANKS} ranks, not {sum(nodes)}")
-    factor = dict(links.native_factors).get(collective, 1.0) if algorithm == "native" else 1.0
+    factor = links.factor(collective, algorithm, nodes) or 1.0
 
     def priced(model: tuple[str, str]) -> Price:
         loads, totals = traffic_of(*model, tuple(nodes), segments_of(*model, tuple(nodes), size, links.backend))
         seconds = loads.seconds(links, size * factor, sharing)
-        return Price(algorithm, float(seconds.sum()), len(seconds), *(total * size / sum(nodes) for total in totals))
+        return Price(algorithm, math.fsum(seconds), len(seconds), *(total * size / sum(nodes) for total in totals))
 
     models = _native_models(collective, links.backend) if algorithm == "native" else [(collective, algorithm)]
     return min(map(priced, models), key=lambda found: found.seconds)

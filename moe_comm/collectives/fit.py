@@ -31,56 +31,73 @@ class Timing(NamedTuple):
 def fit_links(timings: Sequence[Timing], backend: str) -> LinkProfile:
     """Minimises relative errors. A tier that no timing uses gets the other one's figures.
 
-    The links are fitted to the algorithms whose steps are known, and then a factor to each native collective.
+    The links are fitted to the algorithms whose steps are known. Then each algorithm gets a factor for what the model
+    leaves out, such as its sums and copies.
     """
     stepped = [timing for timing in timings if timing.algorithm != "native" and sum(timing.nodes) > 1]
-    if len({timing.size for timing in stepped}) < 2:
-        raise ValueError("fitting a link profile needs 2 or more ranks and sizes, and an algorithm other than native")
+    if not stepped:
+        raise ValueError("fitting a link profile needs 2 or more ranks, and an algorithm other than native")
     per_timing = [timing.loads(backend) for timing in stepped]
     loads = Loads(*np.concatenate(per_timing, axis=1))
     owner = np.repeat(np.arange(len(stepped)), [len(own.node_bytes) for own in per_timing])
     sizes, measured = np.array([(timing.size, timing.seconds) for timing in stepped]).T
+    uses_inside, uses_across = loads.inside_messages.any(), loads.across_messages.any()
 
-    def profile(values: np.ndarray, ports: int) -> LinkProfile:
+    def profile(values: np.ndarray, ports: int, overlap: float) -> LinkProfile:
         inside, across = (Link(*pair) for pair in values.reshape(2, 2).tolist())
-        uses_inside, uses_across = loads.inside_messages.any(), loads.across_messages.any()
-        return LinkProfile(inside if uses_inside else across, across if uses_across else inside, ports, backend)
+        if uses_inside:  # Beside a slow network's bytes its latency hardly shows, but it is not the shorter one.
+            across = Link(max(inside.latency, across.latency), across.bandwidth)
+        inside, across = inside if uses_inside else across, across if uses_across else inside
+        return LinkProfile(inside, across, ports, backend, overlap)
 
     def misfit(links: LinkProfile) -> float:
         return _misfit(np.bincount(owner, loads.seconds(links, sizes[owner])), measured, sizes)
 
-    def best_with(ports: int) -> LinkProfile:
-        guess = [measured.min() / 2, (sizes / measured).max(), measured.min() / 2, np.median(sizes / measured)]
-        return profile(_descend(lambda values: misfit(profile(values, ports)), np.array(guess)), ports)
+    def best_with(ports: int, overlap: float) -> LinkProfile:
+        guess = np.array([measured.min() / 2, (sizes / measured).max(), measured.min() / 2, (sizes / measured).mean()])
+        return profile(_descend(lambda values: misfit(profile(values, ports, overlap)), guess), ports, overlap)
 
-    per_node = max(max(timing.nodes) for timing in stepped)
-    links = min((best_with(ports) for ports in range(1, per_node + 1) if per_node % ports == 0), key=misfit)
-    native = [timing for timing in timings if timing.algorithm == "native" and sum(timing.nodes) > 1]
-    factors = tuple(
-        (collective, _native_factor([timing for timing in native if timing.collective == collective], links))
-        for collective in {timing.collective for timing in native}
-    )
-    return dataclasses.replace(links, native_factors=factors)
+    nodes = max((timing.nodes for timing in stepped), key=sum)
+    port_counts = [ports for ports in range(1, max(nodes) + 1) if max(nodes) % ports == 0]
+    candidates = [
+        _with_factors(min((best_with(ports, overlap) for ports in port_counts), key=misfit), timings, nodes)
+        for overlap in (0.0, 0.5, 1.0)
+    ]
+    return min(candidates, key=lambda links: _misfit_of(links, stepped))
 
 
-def _native_factor(timings: list[Timing], links: LinkProfile) -> float:
-    sizes, measured = np.array([(timing.size, timing.seconds) for timing in timings]).T
+def _with_factors(links: LinkProfile, timings: Sequence[Timing], nodes: Nodes) -> LinkProfile:
+    cases: dict[str, list[Timing]] = {}
+    for timing in timings:
+        if timing.nodes == nodes:
+            cases.setdefault(f"{timing.collective}.{timing.algorithm}", []).append(timing)
+    links = dataclasses.replace(links, factors_for=nodes)
+    return dataclasses.replace(links, factors=tuple((case, _factor(case, own, links)) for case, own in cases.items()))
 
+
+def _factor(case: str, timings: list[Timing], links: LinkProfile) -> float:
     def misfit(factor: np.ndarray) -> float:
-        trial = dataclasses.replace(links, native_factors=((timings[0].collective, factor.item()),))
-        return _misfit(np.array([timing.predicted(trial) for timing in timings]), measured, sizes)
+        return _misfit_of(dataclasses.replace(links, factors=((case, factor.item()),)), timings)
 
     return _descend(misfit, np.ones(1)).item()
 
 
+def _misfit_of(links: LinkProfile, timings: list[Timing]) -> float:
+    return _misfit(*np.array([(timing.predicted(links), timing.seconds, timing.size) for timing in timings]).T)
+
+
 def _misfit(predicted: np.ndarray, measured: np.ndarray, sizes: np.ndarray) -> float:
-    """Large messages count for more: their times vary least, and they are where the time of a step goes."""
-    return float(np.average(np.log(predicted / measured) ** 2, weights=np.sqrt(sizes)))
+    """Buffers under 1 MiB count for less: their times vary most."""
+    return float(np.average(np.log(predicted / measured) ** 2, weights=np.minimum(sizes, 2**20)))
 
 
 def _descend(loss: Callable[[np.ndarray], float], values: np.ndarray) -> np.ndarray:
     """A search in ever smaller ratios, as the values are positive and the loss has corners. To 4 digits."""
     moves = np.array(list(itertools.product((0, -1, 1), repeat=len(values))))
-    for ratio in np.repeat(4 ** (0.5 ** np.arange(12)), 5):
-        values = min(values * ratio**moves, key=loss)
+    moves = moves[np.count_nonzero(moves, axis=1) <= 2]
+    for ratio in 4 ** (0.5 ** np.arange(12)):
+        for _ in range(10):
+            values, before = min(values * ratio**moves, key=loss), values
+            if (values == before).all():
+                break
     return np.array([float(f"{value:.4g}") for value in values])

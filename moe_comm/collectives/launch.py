@@ -75,7 +75,7 @@ def _algorithm(call: Call, tensor: Tensor, teams: Teams) -> str:
     if algorithm == "auto":
         backend = "gloo" if tensor.is_cpu else "nccl"
         if links is not None and links.backend != backend:
-            links = dataclasses.replace(links, backend=backend, native_factors=())
+            links = dataclasses.replace(links, backend=backend, factors=())
         size = tensor.nbytes * (team.size if call.collective == "all_gather" else 1)
         narrow_wire = call.wire_dtype is not None
         algorithm = choose(

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from .. import collectives
-from ..collectives.fit import Timing
+from ..collectives.fit import Timing, fit_links
 from ..links import LinkProfile
 from ..topology import Team, Teams, Topology
 from ..validation import require_positive_int
@@ -53,10 +53,15 @@ def sweep_inside_nodes(topology: Topology, sizes: Sequence[int], dtype: torch.dt
             yield _measure("all_reduce", "pairwise", size, node, dtype, topology.device, rounds)
 
 
+def fitted_links(results: Sequence[Result], topology: Topology) -> LinkProfile:
+    """Rank 0 fits for all, as the last digit can differ between one kind of CPU and another."""
+    timings, backend = [result.timing for result in results], "nccl" if topology.device.type == "cuda" else "gloo"
+    return topology.world.gather_objects(fit_links(timings, backend) if topology.rank == 0 else None)[0]
+
+
 def save_on_every_node(links: LinkProfile, path: str, topology: Topology) -> None:
     """Nodes need not share a file system. Where they do, each writes the same text."""
-    # Fits can differ in the last digit between one kind of CPU and another.
-    links, fault = topology.world.gather_objects(links)[0], None
+    fault = None
     if topology.node_of_rank.index(topology.node_of_rank[topology.rank]) == topology.rank:
         try:
             links.save(path)
