@@ -103,7 +103,7 @@ class LinkProfile:
         """The inverse of `as_dict`."""
         fields = _known(content, [field.name for field in dataclasses.fields(cls)])
         factors, nodes = fields.get("factors") or {}, fields.get("factors_for") or []
-        if not isinstance(factors, dict) or not isinstance(nodes, list):
+        if not isinstance(factors, dict) or not isinstance(nodes, list | tuple):
             raise ValueError("factors must be an object of numbers, and factors_for a list of rank counts")
         return cls(
             _read_link(fields, "inside_node"),

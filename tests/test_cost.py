@@ -66,7 +66,7 @@ def test_a_profile_survives_saving_and_editors(tmp_path):
     path, text = tmp_path / "new" / "links.json", SAMPLE.read_text()
     for profile in (IN_SAMPLE, LinkProfile.preset(), SLOW_NETWORK):
         profile.save(path)
-        assert {LinkProfile.load(path)} == {profile}
+        assert {LinkProfile.load(path), LinkProfile.from_dict(profile.as_dict())} == {profile}
     edited = text.replace('"ports_per_node": 4', '// "two" cards\n"Ports per node": "4", "note": "a // b"')
     for content in (text, text.replace("\n", "\r\n"), edited.replace("[8, 8]", "[8, 8.0,],")):
         for encoding in ("utf-8", "utf-8-sig", "utf-16", "utf-16-be"):
@@ -264,7 +264,7 @@ def bench(arguments, corrupt=False):
         mock.patch.object(collective_bench, "_MOST_REPEATS", 1),
         mock.patch("moe_comm.cli.bench_collectives.reuse_freed_memory"),
     ):
-        return command(f"bench collectives --min-size 1001 --max-size 9kB --rounds 1 {arguments}")
+        return command(f"bench collectives --min-size 1001 --max-size 5kB --rounds 1 {arguments}")
 
 
 def test_bench_collectives_checks_times_and_saves_a_profile(four_ranks, tmp_path):

@@ -30,7 +30,7 @@ def add_to(benches: Any) -> None:
     parser.add_argument("--algorithms", nargs="+", choices=ALGORITHMS["all_reduce"], help="default: all but root")
     parser.add_argument("--min-size", type=quantity(parse_size), default="4KiB", help="default: 4KiB")
     parser.add_argument("--max-size", type=quantity(parse_size), help="default: 1GiB on a GPU, 16MiB on a CPU")
-    parser.add_argument("--factor", type=int, default=8, help="between one size and the next; default: 8")
+    parser.add_argument("--factor", type=int, default=4, help="between one size and the next; default: 4")
     parser.add_argument("--dtype", choices=DTYPES, default="fp32")
     parser.add_argument("--rounds", type=int, default=3, help="timed runs, of which the median is shown")
     profile = parser.add_mutually_exclusive_group()
