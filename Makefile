@@ -18,7 +18,8 @@ $(VENV)/installed: pyproject.toml $(wildcard csrc/*)
 demo: install
 	OMP_NUM_THREADS=1 $(BIN)/torchrun --standalone \
 		--nproc-per-node $$($(BIN)/python -c "import torch; print(torch.cuda.device_count() or 2)") \
-		examples/train_lm.py $(ARGS)
+		examples/train_lm.py --trace build/trace $(ARGS)
+	$(BIN)/moe-comm report build/trace --html build/traffic.html
 
 test: lint
 	$(BIN)/pytest $(ARGS)

@@ -9,6 +9,7 @@ import math
 import os
 import sys
 import time
+from contextlib import nullcontext
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -93,14 +94,14 @@ def draw_batch(text: Tensor, step: int, args: argparse.Namespace, topology: mc.T
 
 
 def train(args: argparse.Namespace) -> None:
-    text, topology = read_text(args.data, args.context), mc.Topology(args.expert_parallel)
+    text, topology = read_text(args.data, args.context), mc.Topology(args.expert_parallel, links=args.links)
     device, console = topology.device, Console(quiet=topology.rank != 0, markup=False, highlight=False)
     torch.manual_seed(args.seed)
     model = build_model(args).to(device)
     console.print(f"{sum(p.numel() for p in model.parameters()):,} parameters on {device.type}, {topology}")
     for block in model[1:-2] if args.compile else ():
         block.compile()
-    model = mc.parallelize(model, topology, data_parallel=args.data_parallel)
+    model = mc.parallelize(model, topology, data_parallel=args.data_parallel, placement=args.placement)
     optimizer = torch.optim.AdamW(model.parameters(), lr=args.lr, betas=(0.9, 0.95), fused=True)
 
     first = 0
@@ -109,7 +110,8 @@ def train(args: argparse.Namespace) -> None:
         console.print(f"resumed from step {first}")
 
     columns = BarColumn(20), MofNCompleteColumn(), TimeRemainingColumn(), TextColumn("{task.description}")
-    with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as progress:
+    progress = Progress(*columns, console=console, transient=True, disable=not console.is_terminal)
+    with progress, mc.record_traffic(model, args.trace) if args.trace else nullcontext() as recorder:
         bar = progress.add_task("", total=args.steps, completed=first)
         losses, loads, started = [], [], time.perf_counter()
         for step in range(first, args.steps):
@@ -124,6 +126,8 @@ def train(args: argparse.Namespace) -> None:
             optimizer.zero_grad()
             loads.append(torch.stack(list(mc.update_routers(model).values())))
             losses.append(loss.detach())
+            if recorder is not None:
+                recorder.step()
 
             done = step + 1
             progress.advance(bar)
@@ -154,7 +158,7 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
     add = parser.add_argument
     add("--data", type=Path, metavar="FILE", help="text that fits in memory; by default, Python's own manual")
-    add("--steps", type=positive, default=400, help="optimizer steps")
+    add("--steps", type=positive, default=300, help="optimizer steps")
     add("--batch", type=positive, default=8, help="sequences per rank")
     add("--context", type=positive, default=128, help="bytes per sequence")
     add("--hidden", type=positive, default=128, help=f"a multiple of {HEAD_SIZE}")
@@ -169,6 +173,9 @@ def parse_arguments() -> argparse.Namespace:
     add("--expert-parallel", type=positive, help="ranks per copy of the experts; by default all")
     add("--data-parallel", choices=("ddp", "fsdp"), default="ddp", help="for everything but the experts")
     add("--checkpoint", type=Path, metavar="FOLDER", help="save here, and resume from here")
+    add("--trace", type=Path, metavar="FOLDER", help="record token traffic here, for `moe-comm report`")
+    add("--placement", type=Path, metavar="FILE", help="from `moe-comm place`")
+    add("--links", type=Path, metavar="FILE", help="from `moe-comm bench collectives --save`")
     add("--save-every", type=positive, default=100, help="steps")
     add("--log-every", type=positive, default=20, help="steps")
     add = parser.add_argument_group("dispatch options, as in DispatchConfig").add_argument

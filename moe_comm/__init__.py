@@ -3,16 +3,20 @@
 import importlib
 from types import ModuleType
 
+from . import collectives
 from .dispatch.config import DispatchConfig
 from .dispatch.dispatcher import Dispatcher
 from .execution.memo import keep_exchanged_rows
 from .experts.modules import Experts, GatedMLP
 from .layer import MoE
+from .links import LinkProfile
 from .routing.expert_choice import ExpertChoiceRouter
 from .routing.routing import Routing
 from .routing.sinkhorn import SinkhornRouter
 from .routing.top_k import TopKRouter
 from .topology import Topology
+from .traffic.placing import place_experts
+from .traffic.recorder import record_traffic
 from .training.checkpoint import load_checkpoint, save_checkpoint
 from .training.checkpoint_folder import CheckpointError
 from .training.discovery import expert_parameters
@@ -34,6 +38,7 @@ __all__ = [
     "Experts",
     "GatedMLP",
     "GradScaler",
+    "LinkProfile",
     "MoE",
     "Placement",
     "Routing",
@@ -43,13 +48,16 @@ __all__ = [
     "attach_aux_loss",
     "aux_loss",
     "clip_grad_norm_",
+    "collectives",
     "expert_parameters",
     "keep_exchanged_rows",
     "load_checkpoint",
     "materialize",
     "move_experts",
     "parallelize",
+    "place_experts",
     "record_routes",
+    "record_traffic",
     "replay_routes",
     "save_checkpoint",
     "update_routers",

@@ -39,3 +39,17 @@ def two_ranks(pools):
 @pytest.fixture
 def four_ranks(pools):
     return pools[4]
+
+
+@pytest.fixture
+def command(capsys):
+    """Runs `moe-comm` in this process. Returns what it printed: its errors, if it is expected to fail."""
+    from moe_comm.cli import main
+
+    def run(*arguments, fails=False):
+        capsys.readouterr()
+        status, (out, errors) = main(list(map(str, arguments))), capsys.readouterr()
+        assert status == (2 if fails else 0), out + errors
+        return errors if fails else out
+
+    return run

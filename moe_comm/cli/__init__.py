@@ -4,7 +4,7 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from . import bench_collectives, bench_layer, check, cost
+from . import bench_collectives, bench_layer, check, cost, plan, report
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -16,10 +16,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
     benches = commands.add_parser("bench", help="measure speed").add_subparsers(required=True, metavar="WHAT")
     bench_layer.add_to(benches)
     bench_collectives.add_to(benches)
-    cost.add_to(commands)
+    for command in (cost, report, plan):
+        command.add_to(commands)
     options = parser.parse_args(arguments)
     try:
         return options.run(options)
-    except (ValueError, ImportError) as error:
+    except (ValueError, ImportError, OSError) as error:
         print(f"moe-comm: {error}", file=sys.stderr)
         return 2

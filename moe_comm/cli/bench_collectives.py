@@ -20,7 +20,7 @@ from ..links import LinkProfile
 from ..topology import agreed_links
 from ..units import format_rate, format_size, format_time, parse_size
 from .common import DTYPES, add_timeout, console, table
-from .cost import quantity
+from .link_options import quantity
 
 
 def add_to(benches: Any) -> None:

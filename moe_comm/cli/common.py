@@ -51,3 +51,8 @@ def table(header: Sequence[str], rows: Iterable[Sequence[str]], left: int = 1) -
     for row in rows:
         result.add_row(*row)
     return result
+
+
+def printable(text: str) -> str:
+    """Control characters in a user's name would steer the terminal."""
+    return "".join(character if character.isprintable() else repr(character)[1:-1] for character in text)

@@ -3,30 +3,18 @@
 import argparse
 import dataclasses
 import json
-from collections.abc import Callable
 from typing import Any
 
 from ..collectives import ALGORITHMS, choose, price
 from ..collectives.step_cost import StepPrice, rank_layouts
 from ..collectives.workload import MODELS, Batch, Cluster, Layout, Model
-from ..links import LINK_PRESETS, LinkProfile
-from ..units import format_rate, format_size, format_time, parse_rate, parse_size, parse_time
+from ..links import LinkProfile
+from ..units import format_rate, format_size, format_time, parse_size
 from ..validation import require_positive_int
 from .common import console, table
+from .link_options import add_link_options, given, links_of, quantity
 
 _DEGREES = ("data", "tensor", "pipeline", "expert")
-
-
-def quantity(parse: Callable[[str], float]) -> Callable[[str], float]:
-    """An argument type that keeps `parse`'s message, which argparse would replace with its own."""
-
-    def read(text: str) -> float:
-        try:
-            return parse(text)
-        except ValueError as error:
-            raise argparse.ArgumentTypeError(str(error)) from None
-
-    return read
 
 
 def add_to(commands: Any) -> None:
@@ -65,38 +53,13 @@ def _add_shared_options(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("the cluster: two of the first three, or --ranks alone")
     for name in ("--ranks", "--nodes", "--ranks-per-node"):
         group.add_argument(name, type=int, metavar="N")
-    group.add_argument("--links", metavar="FILE", help="a profile from `moe-comm bench collectives --save`")
-    group.add_argument("--inside", choices=LINK_PRESETS, help="the links in a node; default: nvlink4")
-    group.add_argument("--across", choices=LINK_PRESETS, help="the network; default: infiniband-ndr")
-    for name, parse, example in (("bandwidth", parse_rate, "50GB/s, 400gbit"), ("latency", parse_time, "5us")):
-        group.add_argument(f"--{name}", type=quantity(parse), help=f"of every link: {example}")
-        group.add_argument(f"--across-{name}", type=quantity(parse), help="of the network alone")
-    group.add_argument("--ports-per-node", type=int, metavar="N", help="network ports that a node's ranks share")
-    group.add_argument("--backend", choices=("nccl", "gloo"), help="whose algorithms `native` means")
-
-
-def _given(options: argparse.Namespace, *names: str, prefix: str = "") -> dict[str, Any]:
-    return {name: value for name in names if (value := getattr(options, prefix + name)) is not None}
-
-
-def _links(options: argparse.Namespace) -> LinkProfile:
-    links = LinkProfile.load(options.links) if options.links else LinkProfile.preset()
-    if options.across:
-        network = LinkProfile.preset(across_nodes=options.across)
-        links = dataclasses.replace(links, across_nodes=network.across_nodes, ports_per_node=network.ports_per_node)
-    both, across = (_given(options, "bandwidth", "latency", prefix=prefix) for prefix in ("", "across_"))
-    return dataclasses.replace(
-        links,
-        inside_node=dataclasses.replace(LINK_PRESETS.get(options.inside, links.inside_node), **both),
-        across_nodes=dataclasses.replace(links.across_nodes, **{**both, **across}),
-        **_given(options, "ports_per_node", "backend"),
-    )
+    add_link_options(group)
 
 
 def _nodes(options: argparse.Namespace, usual_node: int | None) -> tuple[int, int]:
     """The number of nodes, and of ranks on each."""
-    given = _given(options, "ranks", "nodes", "ranks_per_node")
-    require_positive_int(**given)
+    counts = given(options, "ranks", "nodes", "ranks_per_node")
+    require_positive_int(**counts)
     ranks, nodes, size = options.ranks, options.nodes, options.ranks_per_node
     if ranks is None and (nodes is None or (size or usual_node) is None):
         raise ValueError("give --ranks, or --nodes and --ranks-per-node")
@@ -120,7 +83,7 @@ def _describe(nodes: int, size: int, links: LinkProfile) -> str:
 
 
 def run_collective(options: argparse.Namespace) -> int:
-    links, (count, size), out = _links(options), _nodes(options, None), console()
+    links, (count, size), out = links_of(options), _nodes(options, None), console()
     collective, nodes = options.collective, (size,) * count
     chosen = choose(collective, options.size, nodes, links)
     names = ALGORITHMS[collective] if options.algorithm is None else [options.algorithm.replace("auto", chosen)]
@@ -146,14 +109,14 @@ def run_collective(options: argparse.Namespace) -> int:
 
 def run_step(options: argparse.Namespace) -> int:
     require_positive_int(top=options.top)
-    shape = _given(options, *(field.name for field in dataclasses.fields(Model)))
+    shape = given(options, *(field.name for field in dataclasses.fields(Model)))
     if options.model is None and not {"layers", "hidden"} <= shape.keys():
         raise ValueError(f"give --model ({', '.join(MODELS)}), or a shape with at least --layers and --hidden")
     model = dataclasses.replace(MODELS[options.model], **shape) if options.model else Model(**shape)
-    cluster = Cluster(*_nodes(options, 8), _links(options), options.memory, options.tflops * 1e12)
+    cluster = Cluster(*_nodes(options, 8), links_of(options), options.memory, options.tflops * 1e12)
     sequences = 4 * cluster.ranks if options.batch is None else options.batch
     batch = Batch(sequences, options.sequence_length, options.micro_batch)
-    prices = rank_layouts(model, batch, cluster, **_given(options, *_DEGREES, "fsdp"))
+    prices = rank_layouts(model, batch, cluster, **given(options, *_DEGREES, "fsdp"))
     if options.json:
         asked = {"model": vars(model), "batch": vars(batch), "links": cluster.links.as_dict(), "fitting": len(prices)}
         console().print(json.dumps({**asked, "layouts": list(map(_as_dict, prices[: options.top]))}), soft_wrap=True)

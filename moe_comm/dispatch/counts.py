@@ -16,7 +16,7 @@ from .plan import Hop, Leg, Needs
 DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
 # The columns of a slice's counts, as a source tells them to a destination.
-_NODE_ROWS, _EXPERT_ROWS, _RANK_ROWS = 0, 1, 2  # and then one column for each further rank of that node
+_NODE_ROWS, EXPERT_ROWS, _RANK_ROWS = 0, 1, 2  # and then one column for each further rank of that node
 
 
 class Header(NamedTuple):
@@ -44,7 +44,7 @@ class Counts:
     received: np.ndarray  # [source, slice, column]
 
     def expert_rows(self, slices: slice) -> int:
-        return int(self.received[:, slices, _EXPERT_ROWS].sum())
+        return int(self.received[:, slices, EXPERT_ROWS].sum())
 
     def hops(self, legs: list[Leg], slices: slice) -> list[Hop]:
         inside = self.layout.teams.inside_node
@@ -84,7 +84,7 @@ def exchange_counts(
     This is the layer's one host synchronisation. It raises on every rank if any rank's call is at fault.
     """
     ranks, columns = layout.ranks, _RANK_ROWS + layout.teams.inside_node.size
-    table, loads = _count(layout, kernels, ids, step, slices)
+    table, loads = count_table(layout, kernels, ids, step, slices)
     shared = [_to_device(header, ids.device), id_range, *([loads] if layout.config.max_rows else [])]
     message = torch.cat([*(part.expand(ranks, -1) for part in shared), table], dim=1)
     reply = message
@@ -101,7 +101,7 @@ def exchange_counts(
     return Counts(layout, int(np.max(headers.tokens)), needs, busiest, sent, received)
 
 
-def _count(layout: Layout, kernels: Kernels, ids: Tensor, step: int, slices: int) -> tuple[Tensor, Tensor]:
+def count_table(layout: Layout, kernels: Kernels, ids: Tensor, step: int, slices: int) -> tuple[Tensor, Tensor]:
     """The counts for each destination, `[ranks, slices * columns]`, and each rank's expert rows in all."""
     ranks, per_node = layout.ranks, layout.teams.inside_node.size
     if slices == 0:

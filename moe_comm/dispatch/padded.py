@@ -14,9 +14,7 @@ def padded_plan(layout: Layout, longest: int, top_k: int, chunks: int, needs: Ne
     def chunk(tokens: range, per_expert: int, places: range | None = None) -> Chunk:
         hops, sources = [], 1  # A rank that relays holds the rows of several sources.
         for leg in legs:
-            split = sources * min(len(tokens), per_expert * leg.buckets.width)
-            splits = [0 if peer == leg.team.rank else split for peer in range(leg.team.size)]
-            hops.append(Hop(leg, splits, splits, split))
+            hops.append(Hop.padded(leg, sources * min(len(tokens), per_expert * leg.buckets.width)))
             sources *= leg.team.size
         rows = min(len(tokens) * layout.most_rows_per_position(top_k), per_expert * layout.slots)
         return Chunk(slice(tokens.start, tokens.stop), hops, rows, places)

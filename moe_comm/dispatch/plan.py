@@ -1,7 +1,7 @@
 """A plan: everything that the host knows about one call, before any row moves."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from ..kernels import Buckets
 from ..topology import Team
@@ -31,6 +31,11 @@ class Hop:
     send: list[int]
     receive: list[int]
     spacing: int = 0  # the size of every split, if they are padded
+
+    @classmethod
+    def padded(cls, leg: Leg, split: int) -> Self:
+        splits = [0 if peer == leg.team.rank else split for peer in range(leg.team.size)]
+        return cls(leg, splits, splits, split)
 
 
 @dataclass(frozen=True)

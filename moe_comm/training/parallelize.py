@@ -7,6 +7,7 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
+from ..collectives import BucketAverager, ReductionConfig, ddp_hook
 from ..layer import MoE
 from ..routing.base import LinearRouter
 from ..stored import FilePath
@@ -26,6 +27,7 @@ def parallelize(
     *,
     data_parallel: str | None = "ddp",
     placement: Placement | FilePath | None = None,
+    reduction: ReductionConfig | None = None,
     **options: Any,
 ) -> nn.Module:
     """Shards every MoE layer of `model` in place, and returns the module to call.
@@ -34,6 +36,8 @@ def parallelize(
         data_parallel: `"ddp"` returns a DDP wrapper, `"fsdp"` applies FSDP2, and `None` leaves the dense
             parameters to the caller. Expert gradients are scaled and reduced in every case.
         placement: Which experts each rank holds, or a file that says so. By default, consecutive ones.
+        reduction: The algorithm and the precision with which buckets of gradients are averaged, except under
+            FSDP. Without it or a link profile, the back end's own all-reduce serves.
         options: Arguments for DDP or for `fully_shard`. FSDP also takes `units`.
 
     Move the model to its device first, and build the optimizer afterwards. After `data_parallel=None`, it may be
@@ -42,12 +46,16 @@ def parallelize(
     require_one_of("data_parallel", data_parallel, ("ddp", "fsdp", None))
     if data_parallel is None and options:
         raise TypeError(f"data_parallel=None takes no options, but got {', '.join(options)}")
+    if reduction is not None and data_parallel == "fsdp":
+        raise ValueError("FSDP reduces gradients itself: leave reduction out, and use mp_policy's reduce_dtype")
+    if not isinstance(reduction, ReductionConfig | None):
+        raise TypeError(f"reduction must be a moe_comm.collectives.ReductionConfig, not {reduction!r}")
     marks = [mark for module in model.modules() if (mark := parallelism_of(module)) is not None]
     if any(mark.data_parallel is not None for mark in marks):
         raise ValueError("this model, or a part of it, has been parallelized already")
     placement = as_placement(placement)
     _check_dense_parameters(model, topology, data_parallel)
-    _compare_settings(model, topology, {"data_parallel": data_parallel, "placement": placement})
+    _compare_settings(model, topology, {"data_parallel": data_parallel, "placement": placement, "reduction": reduction})
     layouts = plan_layouts(model, topology, placement)
     if data_parallel == "fsdp":
         check_layers(layouts)
@@ -70,10 +78,10 @@ def parallelize(
 
     router_state = [buffer for router in routers for buffer in router.buffers(recurse=False)]
     hide_from_ddp(model, [*expert_parameters(model), *router_state])
-    averager = parallelism.averager = _replicate_experts(model, topology, options.get("bucket_cap_mb"))
+    averager = parallelism.averager = _replicate_experts(model, topology, reduction, options.get("bucket_cap_mb"))
     if data_parallel != "ddp":
         return model
-    wrapper = _wrap_in_ddp(model, topology, options)
+    wrapper = _wrap_in_ddp(model, topology, reduction, options)
     averager.follow(wrapper)
     return wrapper
 
@@ -111,8 +119,11 @@ def _plain_attributes(module: nn.Module) -> dict[str, Any]:
     return {key: v for key, v in vars(module).items() if isinstance(v, plain) and key != "training" and key[0] != "_"}
 
 
-def _replicate_experts(model: nn.Module, topology: Topology, bucket_mb: float | None) -> ReplicaAverager:
-    averager, replicas = ReplicaAverager(topology.replicas, bucket_mb), topology.replicas.everyone
+def _replicate_experts(
+    model: nn.Module, topology: Topology, reduction: ReductionConfig | None, bucket_mb: float | None
+) -> ReplicaAverager:
+    averager = ReplicaAverager(BucketAverager(topology.replicas, reduction), bucket_mb)
+    replicas = topology.replicas.everyone
     for layer in layers(model):
         for parameter in layer.experts.parameters():
             if replicas.size > 1 and not parameter.is_meta:
@@ -122,8 +133,14 @@ def _replicate_experts(model: nn.Module, topology: Topology, bucket_mb: float | 
     return averager
 
 
-def _wrap_in_ddp(model: nn.Module, topology: Topology, options: dict[str, Any]) -> nn.Module:
+def _wrap_in_ddp(
+    model: nn.Module, topology: Topology, reduction: ReductionConfig | None, options: dict[str, Any]
+) -> nn.Module:
     dense = set(model.parameters()) - set(expert_parameters(model))
-    if dist.is_initialized() and any(parameter.requires_grad for parameter in dense):
-        return DistributedDataParallel(model, **{"process_group": topology.stage.everyone.group, **options})
-    return Unreplicated(model)
+    if not (dist.is_initialized() and any(parameter.requires_grad for parameter in dense)):
+        return Unreplicated(model)
+    ddp = DistributedDataParallel(model, **{"process_group": topology.stage.everyone.group, **options})
+    # DDP takes one hook only, so its place stays free for the caller's unless ours has something to add.
+    if "process_group" not in options and (reduction is not None or topology.links is not None):
+        ddp.register_comm_hook(BucketAverager(topology.stage, reduction), ddp_hook)
+    return ddp

@@ -5,12 +5,11 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ..topology import Teams
+from ..collectives import BucketAverager
 from ..torch_state import after_backward
 
 DEFAULT_BUCKET_MB = 25
@@ -56,7 +55,7 @@ class ReplicaAverager:
     which have lost their hooks.
     """
 
-    def __init__(self, replicas: Teams, bucket_mb: float | None) -> None:
+    def __init__(self, replicas: BucketAverager, bucket_mb: float | None) -> None:
         self._replicas = replicas
         self._bucket_bytes = int((bucket_mb or DEFAULT_BUCKET_MB) * 2**20)
         self._is_retired = False
@@ -98,7 +97,7 @@ class ReplicaAverager:
         return self._wrapper is None or self._wrapper["require_backward_grad_sync"]
 
     def watch(self, experts: nn.Module) -> None:
-        for parameter in experts.parameters() if self._replicas.everyone.size > 1 else ():
+        for parameter in experts.parameters() if self._replicas.teams.everyone.size > 1 else ():
             if parameter.requires_grad and parameter not in self._numbers:
                 self._last_number = self._numbers[parameter] = self._last_number + 1
                 parameter.register_post_accumulate_grad_hook(self._on_gradient)
@@ -143,8 +142,7 @@ class ReplicaAverager:
             flat, grads = grads[0], []
         else:
             flat = torch.cat([grad.flatten() for grad in grads])
-        team = self._replicas.everyone
-        self._in_flight.append((dist.all_reduce(flat.div_(team.size), group=team.group, async_op=True), flat, grads))
+        self._in_flight.append((self._replicas.start(flat), flat, grads))
 
     def _finish(self) -> None:
         for turn in sorted(self._ready):  # Those behind a parameter that this pass did not use.

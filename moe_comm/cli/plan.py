@@ -1,0 +1,120 @@
+"""`moe-comm plan` and `moe-comm place`."""
+
+import argparse
+import json
+from typing import Any
+
+from ..dispatch.config import DispatchConfig
+from ..links import LinkProfile
+from ..traffic.placing import place_layers
+from ..traffic.prediction import Prediction, Predictor
+from ..traffic.summary import Summary
+from ..traffic.trace import Trace
+from ..training.placement import Placement, as_placement
+from ..units import format_rate, format_size, format_time
+from .common import DTYPES, console, table
+from .link_options import add_link_options, links_of
+from .trace_options import add_cluster, add_trace, cluster_of, positive, print_gaps, trace_of
+
+
+def add_to(commands: Any) -> None:
+    parser = commands.add_parser("plan", help="predict a trace's bytes and time on a cluster, under each setting")
+    add_trace(parser)
+    add_cluster(parser)
+    parser.add_argument("--placement", metavar="FILE", help="from `moe-comm place`; default: experts in runs")
+    parser.add_argument("--capacity-factor", type=float, default=1.25, help="to try; default: 1.25")
+    parser.add_argument("--tokens", type=positive, help="for each rank and call; default: as recorded")
+    parser.add_argument("--hidden", type=positive, help="default: as recorded")
+    parser.add_argument("--dtype", choices=DTYPES, help="default: as recorded, or else bf16")
+    parser.add_argument("--json", action="store_true", help="print one JSON object, in bytes and seconds a step")
+    add_link_options(parser.add_argument_group("the links; default: the recorded job's profile, or else presets"))
+    parser.set_defaults(run=run_plan)
+
+    parser = commands.add_parser("place", help="compute from a trace where experts should live")
+    add_trace(parser)
+    add_cluster(parser)
+    parser.add_argument("--output", "-o", required=True, metavar="FILE", help="for parallelize(placement=FILE)")
+    parser.add_argument("--spare-slots", type=int, metavar="N", help="copies for each rank; default: as few as will do")
+    parser.set_defaults(run=run_place)
+
+
+def _recorded_links(trace: Trace) -> LinkProfile | None:
+    links = trace.headers[0].links
+    return None if links is None else LinkProfile.from_dict(links)
+
+
+def run_plan(options: argparse.Namespace) -> int:
+    with trace_of(options) as trace:
+        cluster, links = cluster_of(options, trace), links_of(options, _recorded_links(trace))
+        sizes = options.tokens, options.hidden, DTYPES.get(options.dtype)
+        predictor = Predictor(
+            Summary(trace), cluster, links, as_placement(options.placement), options.capacity_factor, *sizes
+        )
+        predictions = predictor.predict()
+    recommended, out = predictor.recommend(predictions), console()
+    if options.json:
+        result = {
+            "partial": bool(trace.gaps or trace.remarks),
+            **vars(cluster),
+            "steps": int(predictor.summary.steps.max()),
+            "links": links.as_dict(),
+            "settings": [_as_dict(prediction) for prediction in predictions],
+            "recommended": _arguments(recommended),
+        }
+        print(json.dumps(result, default=str))
+        return 0
+    print_gaps(trace)
+    out.print(
+        f"Predicted for a step on {cluster.nodes} x {cluster.ranks_per_node} ranks, expert_parallel="
+        f"{cluster.expert_parallel}, at {format_rate(links.inside_node.bandwidth)} inside a node and "
+        f"{format_rate(links.across_nodes.bandwidth)} a port:\n",
+        soft_wrap=True,
+    )
+    out.print(_table({prediction.name + " *" * (not prediction.is_exact): prediction for prediction in predictions}))
+    arguments = ", ".join(f"{key}={value}" for key, value in _arguments(recommended).items())
+    out.print("\n* changes the model's results. Times are on the wire, before any is hidden.")
+    out.print(f"Recommended: DispatchConfig({arguments})")
+    return 0
+
+
+def run_place(options: argparse.Namespace) -> int:
+    with trace_of(options) as trace:
+        cluster, summary = cluster_of(options, trace), Summary(trace)
+        placement = place_layers(summary, cluster, options.spare_slots)
+        placement.save(options.output)
+        print_gaps(trace)
+        copies = sum(sum(map(len, held)) - trace.layers[name] for name, held in placement.layers.items())
+        console().print(f"Wrote {options.output}, for expert_parallel={cluster.expert_parallel}. Copies: {copies}.")
+        if summary.totals["hidden"].any():
+            links, outcomes = _recorded_links(trace) or LinkProfile.preset(), {}
+            for name, tried in (("in runs", Placement({})), ("placed", placement)):
+                outcomes[name] = Predictor(summary, cluster, links, tried).predict({name: DispatchConfig()})[0]
+            console().print("\nPredicted for a step, on the routes that it was computed from:", _table(outcomes))
+    return 0
+
+
+def _table(predictions: dict[str, Prediction]) -> Any:
+    rows = [
+        [
+            name,
+            *map(format_size, (p.inter_node_bytes, p.intra_node_bytes)),
+            format_time(p.seconds),
+            f"{p.dropped / max(p.choices, 1):.1%}",
+            f"{p.busiest_rank:.2f}x",
+        ]
+        for name, p in predictions.items()
+    ]
+    return table(["", "between nodes", "inside nodes", "time", "dropped", "top rank"], rows)
+
+
+def _arguments(config: DispatchConfig) -> dict[str, Any]:
+    return {key: value for key, value in vars(config).items() if value != getattr(DispatchConfig(), key)}
+
+
+def _as_dict(prediction: Prediction) -> dict[str, Any]:
+    figures = {key: value for key, value in vars(prediction).items() if key not in ("choices", "dropped")}
+    return {
+        **figures,
+        "config": _arguments(prediction.config),
+        "dropped_share": prediction.dropped / max(prediction.choices, 1),
+    }

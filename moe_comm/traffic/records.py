@@ -1,0 +1,130 @@
+"""The files of a trace, and their writer. Each rank has three, and `docs/formats.md` describes them."""
+
+import dataclasses
+import itertools
+import random
+import time
+import zlib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ..dispatch.meter import Activity
+from ..stored import write_versioned
+
+KIND, VERSION = "trace", 1
+EXCHANGES = [activity for activity in Activity if activity != Activity.EXPERTS]
+IN_FLIGHT = len(Activity)  # The place in `seconds` after the activities'.
+SAMPLES_PER_LAYER, IDS_PER_SAMPLE = 32, 8192
+MOST_EXPERTS = np.iinfo(np.int16).max
+
+
+@dataclass(frozen=True)
+class Header:
+    """What one rank says about its recording."""
+
+    rank: int
+    node_of_rank: list[int]
+    group: list[int]  # the ranks that share experts with this one
+    layers: dict[str, int]  # each one's number of experts
+    device: str = "unknown"
+    links: dict[str, Any] | None = None
+    steps_per_record: int = 1
+    started: float = 0.0
+    ended: float | None = None  # None while it runs, or if it was killed
+    records: int | None = None
+
+    @property
+    def step_type(self) -> np.dtype:
+        experts, peers = max(self.layers.values()), len(self.group)
+        counters = ("calls", "recomputed", "trained", "returned", "top_k", "hidden", "itemsize", "longest")
+        layer = [
+            *((name, "<u4") for name in counters),
+            ("tokens", "<u8"),
+            ("load", "<u4", (experts,)),
+            ("kept", "<u4", (experts,)),
+            ("work", "<u4", (peers,)),
+            ("padding", "<u4"),
+            ("rows", "<u4", (len(EXCHANGES), peers)),
+            ("bytes", "<u8", (len(EXCHANGES), peers)),
+            ("seconds", "<f4", (IN_FLIGHT + 1,)),
+        ]
+        whole = [("step", "<u4"), ("steps", "<u4"), ("seconds", "<f4"), ("layers", layer, (len(self.layers),))]
+        return np.dtype([("checksum", "<u4"), *whole])
+
+    @property
+    def sample_type(self) -> np.dtype:
+        counters = [(name, "<u4") for name in ("checksum", "step", "tokens", "top_k", "sampled")]
+        return np.dtype([*counters, ("load", "<u4", (max(self.layers.values()),)), ("ids", "<i2", (IDS_PER_SAMPLE,))])
+
+
+def file_of(folder: Path, rank: int, suffix: str) -> Path:
+    return folder / f"rank-{rank:05}.{suffix}"
+
+
+def checksum(record: np.ndarray) -> int:
+    """Of an array of one record, past its first field."""
+    return zlib.crc32(record.view(np.uint8)[4:].data)
+
+
+def sampled_tokens(tokens: int, top_k: int, call: int) -> tuple[int, int, int]:
+    """How many of a call's tokens go into a sample, and the start and stride that spread them, modulo `tokens`."""
+    return min(tokens, IDS_PER_SAMPLE // top_k), call, 1_000_003  # A prime, so in step with no sequence length.
+
+
+class TraceWriter:
+    """Writes unbuffered, so that a killed process loses only the step that it was in."""
+
+    def __init__(self, folder: Path, header: Header) -> None:
+        if max(header.layers.values()) > MOST_EXPERTS:
+            raise ValueError(f"a trace holds up to {MOST_EXPERTS} experts a layer, not {max(header.layers.values())}")
+        folder.mkdir(parents=True, exist_ok=True)
+        _set_aside(folder, header.rank)
+        self._folder, self._records = folder, 0
+        self._header = dataclasses.replace(header, started=time.time())
+        self._steps, self._routes = (file_of(folder, header.rank, s).open("wb", 0) for s in ("steps", "routes"))
+        self._write_header()
+        self._calls = [0] * len(header.layers)
+        self._luck = random.Random(0)
+
+    def _write_header(self) -> None:
+        write_versioned(file_of(self._folder, self._header.rank, "json"), KIND, VERSION, vars(self._header))
+
+    def write_step(self, record: np.ndarray) -> None:
+        record["checksum"] = checksum(record)
+        self._steps.write(record.tobytes())
+        self._records += 1
+
+    def draw_slot(self, layer: int) -> int | None:
+        """Where a layer's next call is to be kept, if at all. Every call of the run has the same chance."""
+        self._calls[layer] += 1
+        seen = self._calls[layer]
+        slot = seen - 1 if seen <= SAMPLES_PER_LAYER else self._luck.randrange(seen)
+        return slot if slot < SAMPLES_PER_LAYER else None
+
+    def write_sample(self, layer: int, slot: int, step: int, tokens: int, ids: np.ndarray, load: np.ndarray) -> None:
+        sample = np.zeros(1, self._header.sample_type)
+        sample["step"], sample["tokens"], (sample["sampled"], sample["top_k"]) = step, tokens, ids.shape
+        sample["load"][0, : len(load)], sample["ids"][0, : ids.size] = load, ids.ravel()
+        sample["checksum"] = checksum(sample)
+        self._routes.seek((slot * len(self._calls) + layer) * sample.itemsize)
+        self._routes.write(sample.tobytes())
+
+    def close(self) -> None:
+        self._steps.close()
+        self._routes.close()
+        self._header = dataclasses.replace(self._header, ended=time.time(), records=self._records)
+        self._write_header()
+
+
+def _set_aside(folder: Path, rank: int) -> None:
+    """Moves this rank's earlier recording into a subfolder, since a job that restarts comes back to its path."""
+    files = [file for suffix in ("json", "steps", "routes") if (file := file_of(folder, rank, suffix)).exists()]
+    if files:
+        places = (folder / f"earlier-{number}" for number in itertools.count(1))
+        place = next(place for place in places if not (place / files[0].name).exists())
+        place.mkdir(exist_ok=True)
+        for file in files:
+            file.replace(place / file.name)

@@ -1,0 +1,162 @@
+"""A whole trace added up, in memory that does not grow with its length."""
+
+from collections import defaultdict
+from typing import Any
+
+import numpy as np
+
+from .figures import layer_totals, ratio
+from .records import EXCHANGES, Header
+from .trace import Trace
+
+_BLOCK_BYTES = 16 << 20
+_MOST_PERIODS = 200
+_SUMMED, _LARGEST = ("calls", "recomputed", "trained", "returned", "tokens"), ("top_k", "hidden", "itemsize", "longest")
+
+
+class Summary:
+    """Totals as arrays. Ranks are numbered as in the job, and layers as in `trace.layers`."""
+
+    def __init__(self, trace: Trace) -> None:
+        self.trace, self.nodes = trace, np.array(trace.node_of_rank)
+        self.names, self.experts = list(trace.layers), np.array(list(trace.layers.values()))
+        layers, ranks, peers = len(self.names), len(self.nodes), max(len(header.group) for header in trace.headers)
+        self.recorded = np.isin(np.arange(ranks), [header.rank for header in trace.headers])
+        self.load, self.kept = np.zeros((2, layers, self.experts.max()), np.int64)
+        #: Each [layer, rank]: those of `layer_totals`, the counters of a record, "work" and "transfer_seconds".
+        self.totals: dict[str, np.ndarray] = defaultdict(lambda: np.zeros((layers, ranks)))
+        self.sent_by_layer = np.zeros((layers, ranks, peers), np.int64)  # to each member of the sender's group
+        self.bytes, self.rows = np.zeros((2, len(EXCHANGES), ranks, ranks), np.int64)
+        self.steps, self.seconds = np.zeros((2, ranks))
+
+        periods = min(len(trace.records), _MOST_PERIODS)
+        self._period_of = np.arange(len(trace.records)) * periods // len(trace.records)
+        first_records = trace.records.start + np.searchsorted(self._period_of, np.arange(periods))
+        self.period_starts = first_records * trace.headers[0].steps_per_record
+        #: Each [period, layer], summed over the period's steps.
+        self.over_time: dict[str, np.ndarray] = defaultdict(lambda: np.zeros((periods, layers)))
+
+        size = max(trace.headers[0].step_type.itemsize, 8 * layers * (self.experts.max() + ranks))
+        length = max(_BLOCK_BYTES // size, 1)
+        for start in range(0, len(trace.records), length):
+            self._add_block(slice(start, start + length))
+        if not self.steps.any():
+            raise ValueError(f"no step of the trace in {trace.folder} can be read: {'; '.join(trace.gaps)}")
+
+    def _add_block(self, part: slice) -> None:
+        block, shape = self.trace.records[part], (len(self.trace.records[part]), len(self.names))
+        load, work = np.zeros((*shape, self.experts.max())), np.zeros((*shape, len(self.nodes)))
+        kept, busy = np.zeros(shape), np.zeros((len(self.names), len(self.nodes)), bool)
+        groups = defaultdict(list)
+        for header in self.trace.headers:
+            groups[tuple(header.group), tuple(header.layers)].append(header)
+        for (group, names), headers in groups.items():
+            own = [self.names.index(name) for name in names]
+            least = np.full((len(block), len(own), len(EXCHANGES)), np.inf)
+            group_work = np.zeros((len(block), len(own), len(group)))
+            for header in headers:
+                records = self.trace.read(header, block)
+                figures = records["layers"]
+                self._add_rank(header, own, records)
+                load[:, own, : figures["load"].shape[2]] += figures["load"]
+                kept[:, own] += figures["kept"].sum(2)
+                group_work += figures["work"]
+                np.fmin(
+                    least,
+                    np.where(records["steps"][:, None, None], figures["seconds"][..., : len(EXCHANGES)], np.inf),
+                    out=least,
+                )
+            # The last rank to arrive waits for the link alone. Whatever the others wait beyond that, they wait for it.
+            transfer = np.nan_to_num(least, posinf=0).sum((0, 2))
+            self.totals["transfer_seconds"][np.ix_(own, [header.rank for header in headers])] += transfer[:, None]
+            work[np.ix_(range(len(block)), own, group)] += group_work
+            busy[np.ix_(own, group)] = True
+
+        self.totals["work"] += work.sum(0)
+        series = {
+            "busiest_expert": load.max(2) * self.experts,
+            "busiest_rank": work.max(2) * busy.sum(1),
+            "choices": load.sum(2),
+            "kept": kept,
+        }
+        for name, values in series.items():
+            np.add.at(self.over_time[name], self._period_of[part], values)
+
+    def _add_rank(self, header: Header, own: list[int], records: np.ndarray) -> None:
+        figures, rank = records["layers"], header.rank
+        self.steps[rank] += records["steps"].sum()
+        self.seconds[rank] += records["seconds"].sum(dtype=np.float64)
+        for name, values in {**layer_totals(header, records), **{n: figures[n].sum(0) for n in _SUMMED}}.items():
+            self.totals[name][own, rank] += values
+        for name in _LARGEST:
+            self.totals[name][own, rank] = np.maximum(self.totals[name][own, rank], figures[name].max(0))
+        for total, name in ((self.load, "load"), (self.kept, "kept")):
+            total[own, : figures[name].shape[2]] += figures[name].sum(0, dtype=np.int64)
+        sent = figures["bytes"].sum(0, dtype=np.int64)
+        self.sent_by_layer[own, rank, : len(header.group)] += sent.sum(1)
+        self.bytes[:, rank, header.group] += sent.sum(0)
+        self.rows[:, rank, header.group] += figures["rows"].sum((0, 1), dtype=np.int64)
+
+    @property
+    def late_seconds(self) -> np.ndarray:
+        """[layer, rank]: spent waiting for ranks that came later."""
+        return np.maximum(self.totals["exposed_seconds"] - self.totals["transfer_seconds"], 0)
+
+    @property
+    def times(self) -> dict[str, np.ndarray]:
+        """Each [layer, rank], in seconds."""
+        own = {name: self.totals[f"{name}_seconds"] for name in ("compute", "hidden", "transfer")}
+        return {**own, "waiting": self.late_seconds}
+
+    def imbalance(self, of: str) -> np.ndarray:
+        """By layer: the "busiest_expert"'s or the "busiest_rank"'s load over the mean, taken step by step."""
+        return ratio(self.over_time[of].sum(0), self.over_time["choices" if of == "busiest_expert" else "kept"].sum(0))
+
+    def as_dict(self) -> dict[str, Any]:
+        """Bytes and seconds are totals over the recording. A layer's seconds are the mean over its ranks."""
+        sizes = [name for name in self.totals if name.endswith("_bytes")]
+        across, holders = self.nodes[:, None] != self.nodes, (self.totals["calls"] > 0).sum(1)
+        exact = {
+            "inter_node_bytes": int(self.bytes[:, across].sum()),
+            "intra_node_bytes": int(self.bytes[:, ~across].sum()),
+        }
+        total, times = {name: round(self.totals[name].sum()) for name in sizes} | exact, self.times
+        layers = [
+            {
+                "name": name,
+                "load": self.load[number, : self.experts[number]].tolist(),
+                "kept": self.kept[number, : self.experts[number]].tolist(),
+                "dropped": int(self.totals["dropped"][number].sum()),
+                **{of: float(self.imbalance(of)[number]) for of in ("busiest_expert", "busiest_rank")},
+                **{key: round(self.totals[key][number].sum()) for key in sizes},
+                **{f"{key}_seconds": float(ratio(v[number].sum(), holders[number])) for key, v in times.items()},
+            }
+            for number, name in enumerate(self.names)
+        ]
+        by_rank = {f"{key}_seconds": value.sum(0) for key, value in times.items()}
+        by_rank |= {"node": self.nodes, "expert_rows": self.totals["work"].sum(0).astype(np.int64)}
+        return {
+            "partial": bool(self.trace.gaps or self.trace.remarks),
+            "gaps": [*self.trace.gaps, *self.trace.remarks],
+            "steps": int(self.steps.max()),
+            "seconds": float(self.seconds.max()),
+            "ranks": len(self.nodes),
+            "nodes": int(self.nodes.max()) + 1,
+            **total,
+            "saved_inter_node_bytes": total["plain_inter_node_bytes"] - total["inter_node_bytes"],
+            "dropped_share": float(ratio(self.totals["dropped"].sum(), self.totals["choices"].sum())),
+            "by_pass": {
+                exchange.name.lower(): {
+                    f"{hop}_{unit}": int(matrix[number][mask].sum())
+                    for hop, mask in (("inter_node", across), ("intra_node", ~across))
+                    for unit, matrix in (("rows", self.rows), ("bytes", self.bytes))
+                }
+                for number, exchange in enumerate(EXCHANGES)
+            },
+            "by_layer": layers,
+            "by_rank": [
+                {"rank": int(rank), **{key: values[rank].item() for key, values in by_rank.items()}}
+                for rank in np.flatnonzero(self.recorded)
+            ],
+            "byte_matrix": self.bytes.sum(0).tolist(),
+        }

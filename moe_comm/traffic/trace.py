@@ -1,0 +1,142 @@
+"""Reading a trace a part at a time, and noting whatever is missing from it."""
+
+import dataclasses
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..stored import read_versioned
+from .records import KIND, SAMPLES_PER_LAYER, VERSION, Header, checksum, file_of
+
+_CLOCK_SKEW_SECONDS = 60
+_MOST_SAMPLED_RANKS = 64
+
+
+class Sample(NamedTuple):
+    """Some of the tokens of one call."""
+
+    ids: np.ndarray  # [sampled, k]
+    tokens: int  # in the call
+    load: np.ndarray  # of the whole call
+
+
+class Trace:
+    """The folder that `record_traffic` wrote, or the part of it that lies in `steps`."""
+
+    def __init__(self, folder: Path, steps: range | None = None) -> None:
+        self.folder, self.steps = folder, range(2**32) if steps is None else steps
+        #: Each way in which the trace is less than whole, with the ranks that it concerns.
+        self._gaps: dict[str, set[int]] = {}
+        self.remarks: list[str] = []
+        self.headers = self._read_headers()
+        self.node_of_rank = self.headers[0].node_of_rank
+        self.layers: dict[str, int] = {}
+        for header in self.headers:
+            self.layers |= {name: max(count, self.layers.get(name, 0)) for name, count in header.layers.items()}
+        self._lengths = {header.rank: self._length(header) for header in self.headers}
+        every = self.headers[0].steps_per_record
+        self.records = range(self.steps.start // every, min(-(-self.steps.stop // every), max(self._lengths.values())))
+        if not self.records:
+            held = max(self._lengths.values()) * every
+            reason = f"steps 0 to {held - 1}, and none of those asked for" if held else "no finished step"
+            raise ValueError(f"the trace in {folder} has {reason}")
+
+    @property
+    def gaps(self) -> list[str]:
+        return [f"{_ranks_in_words(sorted(ranks))}: {gap}" for gap, ranks in self._gaps.items()]
+
+    def _note(self, gap: str, rank: int) -> None:
+        self._gaps.setdefault(gap, set()).add(rank)
+
+    def _read_headers(self) -> list[Header]:
+        if not self.folder.is_dir():
+            raise ValueError(
+                f"{self.folder} is not a trace: {'it is no' if self.folder.exists() else 'no such'} folder"
+            )
+        headers, problems = [], []
+        for file in sorted(self.folder.glob("rank-?????.json")):
+            try:
+                headers.append(_header(read_versioned(file, KIND, VERSION), file))
+            except ValueError as error:
+                problems.append(str(error))
+        if not headers:
+            raise ValueError(problems[0] if problems else f"{self.folder} is not a trace: it has no rank-00000.json")
+        self.remarks += problems[:3]
+        newest = max(headers, key=lambda header: header.started)
+
+        def is_current(header: Header) -> bool:
+            ended_before = header.ended is not None and header.ended < newest.started - _CLOCK_SKEW_SECONDS
+            same_job = (header.node_of_rank, header.steps_per_record) == (newest.node_of_rank, newest.steps_per_record)
+            return same_job and not ended_before
+
+        headers = list(filter(is_current, headers))
+        for rank in set(range(len(newest.node_of_rank))) - {header.rank for header in headers}:
+            self._note("missing; copy every node's files into one folder", rank)
+        return headers
+
+    def _length(self, header: Header) -> int:
+        file = file_of(self.folder, header.rank, "steps")
+        length = (file.stat().st_size if file.exists() else 0) // header.step_type.itemsize
+        if header.records is None:
+            self._note("the recording is still running, or was killed", header.rank)
+        elif length < header.records:
+            self._note("the file of steps is truncated", header.rank)
+        return length
+
+    def read(self, header: Header, records: range) -> np.ndarray:
+        """One rank's `records`. Those that are missing or damaged are zeros."""
+        result = np.zeros(len(records), header.step_type)
+        present = max(min(records.stop, self._lengths[header.rank]) - records.start, 0)
+        if present:
+            with file_of(self.folder, header.rank, "steps").open("rb") as file:
+                file.seek(records.start * result.itemsize)
+                file.readinto(result[:present].view(np.uint8).data)
+        for number in range(present):
+            if checksum(record := result[number : number + 1]) != record["checksum"][0]:
+                record.view(np.uint8)[:] = 0
+                self._note("damaged steps were left out", header.rank)
+        return result
+
+    def samples(self, layer: str) -> list[list[Sample]]:
+        """For each rank that has some, or for 64 of them."""
+        headers = [header for header in self.headers if layer in header.layers]
+        chosen = headers[:: -(-len(headers) // _MOST_SAMPLED_RANKS)]
+        return [samples for header in chosen if (samples := list(self._samples(header, layer)))]
+
+    def _samples(self, header: Header, layer: str) -> Iterator[Sample]:
+        path, number, kind = (
+            file_of(self.folder, header.rank, "routes"),
+            list(header.layers).index(layer),
+            header.sample_type,
+        )
+        for slot in range(SAMPLES_PER_LAYER) if path.exists() else ():
+            offset = (slot * len(header.layers) + number) * kind.itemsize
+            if offset + kind.itemsize > path.stat().st_size:
+                return
+            (sample,) = found = np.fromfile(path, kind, 1, offset=offset)
+            if sample["sampled"] and checksum(found) == sample["checksum"] and int(sample["step"]) in self.steps:
+                ids = sample["ids"][: sample["sampled"] * sample["top_k"]].reshape(sample["sampled"], -1)
+                yield Sample(ids, int(sample["tokens"]), sample["load"][: header.layers[layer]])
+
+
+def _header(content: dict[str, Any], file: Path) -> Header:
+    try:
+        header = Header(**{f.name: content[f.name] for f in dataclasses.fields(Header)})
+        ranks = range(len(header.node_of_rank))
+        counts = [*header.layers.values(), header.steps_per_record]
+        fits = header.rank in header.group and all(type(rank) is int and rank in ranks for rank in header.group)
+        fits &= bool(header.layers) and all(type(count) is int and count > 0 for count in counts)
+        fits &= all(type(node) is int and node in ranks for node in header.node_of_rank)
+        fits &= header.started + (header.ended or 0) + (header.records or 0) >= 0
+    except (KeyError, TypeError, AttributeError) as error:
+        raise ValueError(f"{file} is damaged: {error!r}") from None
+    if not fits or file != file_of(file.parent, header.rank, "json"):
+        raise ValueError(f"{file} is damaged: its ranks or its layers make no sense")
+    return header
+
+
+def _ranks_in_words(ranks: list[int]) -> str:
+    more = f" and {len(ranks) - 8} more" if len(ranks) > 8 else ""
+    return f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks[:8]))}{more}"
