@@ -1,6 +1,6 @@
 """moe_comm beside DeepSpeed's expert-parallel layer and the bare matrix products, taking turns in one run.
 
-Needs the `deepspeed` extra. Both layers get the weights of one transformers Qwen3-MoE block.
+Needs the `benchmarks` extra. Both layers get the weights of one transformers Qwen3-MoE block.
 """
 
 import argparse
@@ -67,7 +67,7 @@ def kept_for_backward(layer, x):
     return sum(size for address, size in sizes.items() if address not in weights)
 
 
-def measure(name, topology, dtype, skew):
+def measure(name, topology, dtype, skew, rounds):
     shape, trains = SHAPES.get(name) or Shape(*map(int, name.split(","))), name != "decode"
     block, runners = layers(shape, topology, dtype)
     torch.manual_seed(1 + topology.rank)
@@ -82,7 +82,7 @@ def measure(name, topology, dtype, skew):
 
     steps = {runner: step(layer) for runner, layer in runners.items()}
     steps["products"] = bare_products(runners["moe_comm"], shape, trains)
-    seconds = median_seconds(steps, topology.device, rounds=9 if trains else 100, warm_up=1)
+    seconds = median_seconds(steps, topology.device, rounds=rounds if trains else 100, warm_up=1)
     figures = {f"{runner}_ms": 1e3 * took for runner, took in seconds.items()}
     figures["speedup"] = seconds["deepspeed"] / seconds["moe_comm"]
     figures["over_products"] = seconds["moe_comm"] / seconds["products"]
@@ -95,7 +95,8 @@ parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("shapes", nargs="+", help=f"{', '.join(SHAPES)}, or TOKENS,HIDDEN,FFN,EXPERTS,TOP_K")
 parser.add_argument("--bf16", action="store_true")
 parser.add_argument("--skew", type=float, default=0.0, help="raises the first experts' logits by this many deviations")
+parser.add_argument("--rounds", type=int, default=9)
 options = parser.parse_args()
 with benchmark() as topology:
     for shape_name in options.shapes:
-        measure(shape_name, topology, torch.bfloat16 if options.bf16 else torch.float32, options.skew)
+        measure(shape_name, topology, torch.bfloat16 if options.bf16 else torch.float32, options.skew, options.rounds)

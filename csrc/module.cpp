@@ -1,9 +1,11 @@
 // Python bindings. Tensors arrive as addresses; kernels/cpp_kernels.py checks their shapes and types.
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
 
 #include "activation.h"
 #include "planning.h"
+#include "products.h"
 #include "rows.h"
 
 namespace nb = nanobind;
@@ -63,6 +65,14 @@ NB_MODULE(_native, module) {
          int64_t width) {
         gather_sum(unpack(cpu), unpack(source), at<int32_t>(slots), slots_per_row, unpack(addend), unpack(out),
                    width);
+      },
+      without_gil);
+  module.attr("FEW_ROWS") = kFewRows;
+  module.def(
+      "multiply_few_rows",
+      [](CpuArg cpu, MatrixArg left, MatrixArg weights, const std::vector<int64_t>& counts, MatrixArg out,
+         int64_t depth, int64_t width) {
+        multiply_few_rows(unpack(cpu), unpack(left), unpack(weights), counts, unpack(out), depth, width);
       },
       without_gil);
   module.def(

@@ -6,6 +6,12 @@
 
 namespace moe_comm {
 
+// The processor's own prefetcher cannot know where the next row starts, but follows on from its first lines.
+inline void prefetch_row(const Matrix& matrix, int64_t index) {
+  for (int64_t byte = 0; byte < std::min<int64_t>(matrix.stride, 512); byte += 64)
+    __builtin_prefetch(matrix.row<char>(index) + byte);
+}
+
 inline void gather(Cpu cpu, Matrix local, Matrix remote, const int32_t* index, Matrix out, int64_t width) {
   check_indices(index, out.rows, local.rows + remote.rows);
   for_each_row(cpu, out.rows, width, [=](int64_t row, float* scratch) {
@@ -29,6 +35,8 @@ inline void gather_sum(Cpu cpu, Matrix source, const int32_t* slots, int64_t slo
   for_each_row(cpu, out.rows, 2 * width, [=](int64_t row, float* scratch) {
     float* __restrict sum = scratch;
     float* spare = scratch + width;
+    for (int64_t column = 0; column < slots_per_row && row + 1 < out.rows; ++column)
+      if (const int32_t next = slots[(row + 1) * slots_per_row + column]; next >= 0) prefetch_row(source, next);
     if (addend.rows > 0) std::memcpy(sum, addend.read(row, width, spare), width * 4);
     else std::memset(sum, 0, width * 4);
     for (int64_t column = 0; column < slots_per_row; ++column) {

@@ -6,7 +6,7 @@ import math
 import os
 import threading
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import timedelta
 from typing import Any, Self
 
@@ -35,6 +35,7 @@ class Team:
     group: dist.ProcessGroup | None = None
     ranks: tuple[int, ...] = (0,)  # in the default group's numbering
     rank: int = 0  # index into `ranks`
+    downward: dist.ProcessGroup | None = None  # On gloo, a twin group for tokens that go to a lower rank.
 
     @classmethod
     def of(cls, group: dist.ProcessGroup) -> Self:
@@ -243,11 +244,10 @@ class Topology:
         # NCCL runs a group's collectives one after another, so tokens must not share a group with gradients.
         key = purpose.startswith("experts"), tuple(map(tuple, members))
         if key not in self._teams:
-            # The description is what NCCL's watchdog and flight recorder call the group.
-            group, _ = dist.new_subgroups_by_enumeration(
-                members, timeout=_default_timeout(), group_desc=f"moe_comm.{purpose}"
-            )
-            self._teams[key] = Team.of(group)
+            team = Team.of(_new_groups(members, purpose))
+            if purpose.startswith("experts") and team.size > 1 and team.uses_gloo:
+                team = replace(team, downward=_new_groups(members, f"{purpose}.downward"))
+            self._teams[key] = team
         return self._teams[key]
 
     def _with_hops(self, purpose: str, members: torch.Tensor) -> Teams:
@@ -277,6 +277,11 @@ class Topology:
 
 def world_team() -> Team:
     return Team.of(dist.group.WORLD) if dist.group.WORLD is not None else Team()
+
+
+def _new_groups(members: list[list[int]], purpose: str) -> dist.ProcessGroup:
+    # The description is what NCCL's watchdog and flight recorder call the group.
+    return dist.new_subgroups_by_enumeration(members, timeout=_default_timeout(), group_desc=f"moe_comm.{purpose}")[0]
 
 
 def _nodes(world: Team, ranks_per_node: int | None) -> list[int]:

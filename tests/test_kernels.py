@@ -297,3 +297,20 @@ def test_cpp_releases_the_gil(cpp):
     finally:
         sys.setswitchinterval(interval)
         other.join()
+
+
+@given(
+    st.lists(st.integers(0, 11), min_size=1, max_size=5),
+    st.sampled_from([1, 7, 8, 37]),
+    st.sampled_from([1, 2, 9]),
+    st.sampled_from([torch.float32, torch.bfloat16]),
+    st.booleans(),
+)
+def test_cpp_products_of_a_few_rows(cpp, counts, depth, width, dtype, transposed):
+    left, weights = torch.randn(sum(counts), depth).to(dtype), torch.randn(len(counts) + 1, depth, width).to(dtype)
+    weights, out = weights.mT.contiguous().mT if transposed else weights, left.new_full((len(left), width), torch.nan)
+    cpp.matmul_on_host(left, weights, 1, counts, out)
+    expected = torch.cat([rows.double() @ w.double() for rows, w in zip(left.split(counts), weights[1:], strict=True)])
+    torch.testing.assert_close(out.double(), expected, rtol=1e-5 if dtype == torch.float32 else 1e-2, atol=1e-5)
+    with pytest.raises(IndexError, match="the counts do not fit"):
+        cpp.matmul_on_host(left, weights.mT.contiguous().mT, 0, [*counts, 1], out)

@@ -21,8 +21,10 @@ from moe_comm.dispatch.layout import Layout
 from moe_comm.dispatch.planner import chunk_count
 from moe_comm.dispatch.wire import Wire
 from moe_comm.experts.compute import FeedForward, WeightGrads
+from moe_comm.links import Link
 from moe_comm.reference import reference_forward
 from moe_comm.topology import Team, Teams
+from moe_comm.traffic.cluster import Cluster
 
 
 def results(layer, x, **arguments):
@@ -157,6 +159,17 @@ def test_the_default_chunk_count_follows_size_and_topology():
     assert chunks(16, (2, 2), "cpu") == chunks(128, (2, 2), "cuda", 7168) == chunks(2048, (4,), "cpu") == 1
     assert chunks(2048, (2, 2), "cpu") > 1
     assert chunks(8192, (2, 2), "cuda", 7168) > chunks(8192, (4,), "cuda", 7168) > 1
+
+
+def test_a_link_profile_steers_the_defaults():
+    def defaults(across_bandwidth, top_k=8):
+        links = mc.LinkProfile(Link(0, 1e9), Link(0, across_bandwidth), ports_per_node=None)
+        layout = Cluster(2, 2, 4).layout(0, 64, mc.DispatchConfig(), links)
+        wire = Wire(torch.float32, 512, top_k, torch.float32)
+        return len(layout.legs(top_k)), chunk_count(layout, wire, torch.device("cpu"), 4096)
+
+    assert [defaults(bandwidth) for bandwidth in (1e7, 3e8, 1e10)] == [(2, 8), (2, 4), (1, 2)]
+    assert defaults(1e7, top_k=1)[0] == 1
 
 
 def collapse(max_rows, options):

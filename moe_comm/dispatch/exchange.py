@@ -22,15 +22,16 @@ class Exchange:
 
     gloo sends only once the receiver has said that it is ready, and that notice queues behind the receiver's own
     data, so its all-to-all runs the two directions of a slow link one after the other. Here the notices go out
-    as soon as the exchange is made, and the rows follow pair by pair.
+    as soon as the exchange is made, and the rows follow pair by pair. Each direction has a connection of its own:
+    where both ends write to one at once, gloo's threads spin on each other's locks for a time slice.
     """
 
     def __init__(self, team: Team, incoming: Tensor, receive: Sequence[int], stage: Stage) -> None:
         self._team, self._incoming, self._receive, self._stage = team, incoming, list(receive), stage
         self._works: list[Any] = []
-        self._is_pairwise = incoming.is_cpu and team.uses_gloo
+        self._is_pairwise = incoming.is_cpu and team.downward is not None
         if self._is_pairwise:
-            self._post(dist.ProcessGroup.recv, incoming, self._receive)
+            self._post(incoming, self._receive, sends=False)
 
     def start(self, outgoing: Tensor, send: Sequence[int]) -> Self:
         """Starts sending `send[i]` rows to member i."""
@@ -47,7 +48,7 @@ class Exchange:
             self._works.append(work)
             return self
         with self._stage.span():  # gloo writes to its sockets in this thread.
-            self._post(dist.ProcessGroup.send, outgoing, list(send))
+            self._post(outgoing, list(send), sends=True)
         if send[own]:
             self._incoming.split_with_sizes(self._receive)[own].copy_(outgoing.split_with_sizes(list(send))[own])
         return self
@@ -62,13 +63,14 @@ class Exchange:
         self._outgoing = None
         return self._incoming
 
-    def _post(self, operation: Any, rows: Tensor, splits: list[int]) -> None:
+    def _post(self, rows: Tensor, splits: list[int], sends: bool) -> None:
         team, parts = self._team, rows.split_with_sizes(splits)
         tag = zlib.crc32(str(self._stage).encode()) >> 1  # Stages may be made in another order than they start in.
         with self._naming_failures():
             for peer in (*range(team.rank + 1, team.size), *range(team.rank)):
                 if splits[peer]:
-                    self._works.append(operation(team.group, [parts[peer]], peer, tag))
+                    group: Any = team.downward if (peer < team.rank) == sends else team.group
+                    self._works.append((group.send if sends else group.recv)([parts[peer]], peer, tag))
 
     @contextmanager
     def _naming_failures(self) -> Iterator[None]:

@@ -7,9 +7,11 @@ from typing import Any, Self
 import torch
 
 from ..kernels import Buckets
+from ..links import LinkProfile
 from ..topology import Team, Teams
 from ..torch_state import group_named
 from .config import DispatchConfig
+from .defaults import wants_two_hops
 from .holdings import Holdings, in_runs
 from .meter import Activity, Meter, Stage
 from .plan import Leg
@@ -41,17 +43,23 @@ class Layout:
                 f"but they hold {list(self.teams.node_sizes)}: change expert_parallel, or use hierarchical=None"
             )
         teams = (self.teams.everyone, self.teams.across_nodes, self.teams.inside_node)
-        members = [(team.group and team.group.group_name, team.ranks, team.rank) for team in teams]
-        settings = [self.num_experts, members, self.teams.node_sizes, vars(self.config), self.holdings]
+        members = [([g and g.group_name for g in (team.group, team.downward)], team.ranks, team.rank) for team in teams]
+        links = self.teams.links and self.teams.links.as_dict()
+        settings = [self.num_experts, members, self.teams.node_sizes, links, vars(self.config), self.holdings]
         object.__setattr__(self, "key", json.dumps(settings, default=str))
 
     @classmethod
     def from_key(cls, key: str) -> Self:
-        num_experts, members, node_sizes, config, holdings = json.loads(key)
-        everyone, across, inside = (Team(name and group_named(name), tuple(r), at) for name, r, at in members)
+        num_experts, members, node_sizes, links, config, holdings = json.loads(key)
+
+        def team(names: list[str | None], ranks: list[int], rank: int) -> Team:
+            group, downward = (None if name is None else group_named(name) for name in names)
+            return Team(group, tuple(ranks), rank, downward)
+
+        everyone, across, inside = (team(*member) for member in members)
         config["wire_dtype"] = config["wire_dtype"] and getattr(torch, config["wire_dtype"].split(".")[1])
-        teams, holdings = Teams(everyone, across, inside, tuple(node_sizes)), holdings and tuple(map(tuple, holdings))
-        return cls(num_experts, teams, DispatchConfig(**config), holdings=holdings)
+        teams = Teams(everyone, across, inside, tuple(node_sizes), links and LinkProfile.from_dict(links))
+        return cls(num_experts, teams, DispatchConfig(**config), holdings=holdings and tuple(map(tuple, holdings)))
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy of a model is not part of the original's recording."""
@@ -93,8 +101,7 @@ class Layout:
         if self.ranks == 1:
             return []
         teams, per_rank = self.teams, self.experts_per_rank
-        # With one expert per token, a second hop would save no bytes.
-        wanted = top_k > 1 if self.config.hierarchical is None else self.config.hierarchical
+        wanted = wants_two_hops(teams, top_k) if self.config.hierarchical is None else self.config.hierarchical
         if not (wanted and teams.has_two_hops):
             return [Leg("between ranks", teams.everyone, Buckets(0, per_rank, self.ranks, teams.everyone.rank))]
         across, inside = teams.across_nodes, teams.inside_node

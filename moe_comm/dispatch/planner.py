@@ -9,14 +9,13 @@ from torch import Tensor
 
 from ..kernels import Buckets, Kernels, select_kernels
 from ..routing.capacity import capacity, queue_places
+from . import defaults
 from .counts import DTYPES, Counts, Header, check_id_range, exchange_counts
 from .holdings import to_slots
 from .layout import Layout
 from .padded import padded_plan
 from .plan import Chunk, Needs, Plan
 from .wire import Wire
-
-MOST_AUTOMATIC_CHUNKS = 4
 
 
 class Choices(NamedTuple):
@@ -117,28 +116,14 @@ def static_plan(
 
 
 def chunk_count(layout: Layout, wire: Wire, device: torch.device, longest: int) -> int:
-    """The configured count, or else the largest at which chunks still use links and processors well."""
-    if layout.config.chunks is not None:
-        return layout.config.chunks
-    on_cpu = device.type == "cpu"
-    if len(layout.teams.node_sizes) > 1:
-        chunks = MOST_AUTOMATIC_CHUNKS
-    else:  # Inside a node there is little to hide, and a CPU moves rows with the cores that would compute.
-        chunks = 1 if on_cpu or layout.ranks == 1 else 2
-    # A product with few rows is limited by reading the weights, which each chunk does again.
-    least_rows, least_bytes = (64, 512 << 10) if on_cpu else (512, 4 << 20)
-    rows_per_expert = longest * wire.top_k // layout.experts_per_rank
-    batch_bytes = longest * wire.hidden * wire.dtype.itemsize
-    while chunks > 1 and (rows_per_expert < chunks * least_rows or batch_bytes < chunks * least_bytes):
-        chunks //= 2
-    return chunks
+    return layout.config.chunks or defaults.chunk_count(layout.teams, layout.experts_per_rank, wire, device, longest)
 
 
 def _finest_slicing(layout: Layout, whole: bool) -> int:
     """Counts are exchanged before the chunk count is known, in slices that any chunk count can be made of."""
     if layout.config.padded:
         return 0
-    return 1 if whole else layout.config.chunks or MOST_AUTOMATIC_CHUNKS
+    return 1 if whole else layout.config.chunks or defaults.most_chunks(layout.teams)
 
 
 def _id_range(ids: Tensor) -> Tensor:

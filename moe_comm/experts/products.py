@@ -1,22 +1,22 @@
 """Matrix products of rows that are grouped by expert, in blocks that suit the device.
 
-A GPU takes all experts as one block, with their offsets left on the device. A CPU takes about one expert at
-a time, so that its rows are gathered, multiplied and activated while they are in cache.
+A GPU takes all experts as one block, with their offsets left on the device. A CPU takes a few experts at
+a time, so that their rows are gathered, multiplied and activated while they are in cache.
 """
 
 import functools
 import itertools
-from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from ..kernels import Grouping, Kernels
+from ..kernels.interface import HostKernels
 
-_ROWS_WORTH_A_BLOCK = 192  # Smaller experts share one, which saves calls.
+_ROWS_WORTH_A_BLOCK = 2048  # Smaller blocks fit a nearer cache, but their calls cost more than that saves.
 
 
 class Block(Protocol):
@@ -45,44 +45,39 @@ def split_into_blocks(kernels: Kernels, grouping: Grouping) -> list[Block]:
     for end in range(1, experts + 1):
         if end == experts or offsets[end] - offsets[first] >= _ROWS_WORTH_A_BLOCK:
             counts = [b - a for a, b in itertools.pairwise(offsets[first : end + 1])]
-            blocks.append(_HostBlock(first, counts, slice(offsets[first], offsets[end]), size, experts))
+            rows = slice(offsets[first], offsets[end])
+            blocks.append(_HostBlock(cast(HostKernels, kernels), first, counts, rows, size, experts))
             first = end
     return blocks
 
 
 @dataclass(slots=True)
 class _HostBlock:
+    kernels: HostKernels
     first: int
     counts: list[int]
     rows: slice
     all_rows: int
     all_experts: int
 
-    def _by_expert(self, left: Tensor, right: Tensor) -> Iterator[tuple[int, int, Tensor, Tensor]]:
-        parts = [m.split_with_sizes(self.counts) if len(self.counts) > 1 else (m,) for m in (left, right)]
-        return zip(itertools.count(self.first), self.counts, *parts, strict=False)
-
-    def _multiply(self, left: Tensor, weights: Tensor, out: Tensor) -> Tensor:
-        for expert, count, rows, result in self._by_expert(left, out):
-            if count:
-                torch.mm(rows, weights[expert], out=result)
-        return out
-
     def matmul(self, left: Tensor, weights: Tensor) -> Tensor:
-        return self._multiply(left, weights, left.new_empty(left.shape[0], weights.shape[2]))
+        out = left.new_empty(left.shape[0], weights.shape[2])
+        self.kernels.matmul_on_host(left, weights, self.first, self.counts, out)
+        return out
 
     def matmul_into(self, whole: Tensor | None, left: Tensor, weights: Tensor) -> Tensor:
         if whole is None:
             whole = left.new_empty(self.all_rows, weights.shape[2])
-        self._multiply(left, weights, whole[self.rows])
+        self.kernels.matmul_on_host(left, weights, self.first, self.counts, whole[self.rows])
         return whole
 
     def outer_into(self, whole: Tensor | None, left: Tensor, right: Tensor, scale: float, add: bool) -> Tensor:
         if whole is None:
             whole = left.new_empty(self.all_experts, left.shape[1], right.shape[1])
-        for expert, count, a, b in self._by_expert(left, right):
+        parts = left.T.split_with_sizes(self.counts, 1), right.split_with_sizes(self.counts)
+        for expert, count, a, b in zip(itertools.count(self.first), self.counts, *parts, strict=False):
             if count:
-                whole[expert].addmm_(a.T, b, beta=int(add), alpha=scale)
+                whole[expert].addmm_(a, b, beta=int(add), alpha=scale)
             elif not add:
                 whole[expert].zero_()
         return whole

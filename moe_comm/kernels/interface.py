@@ -83,3 +83,10 @@ class Kernels(Protocol):
         self, activation: Activation, grad: Tensor, pre: Tensor, weights: Tensor
     ) -> tuple[Tensor, Tensor, Tensor]:
         """The gradients of `activate` for `pre` and for `weights`, and its output once more."""
+
+
+class HostKernels(Kernels, Protocol):
+    """Those that serve a CPU, where counts are at hand as numbers."""
+
+    def matmul_on_host(self, left: Tensor, weights: Tensor, first: int, counts: list[int], out: Tensor) -> None:
+        """Each run of `counts[i]` rows of `left` times `weights[first + i]`, from `[experts, k, n]`, into `out`."""

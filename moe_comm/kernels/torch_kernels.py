@@ -126,6 +126,15 @@ def activate_backward(
     return grad_pre.to(pre.dtype), (value * grad).sum(1), (value * weights[:, None]).to(pre.dtype)
 
 
+def matmul_on_host(left: Tensor, weights: Tensor, first: int, counts: list[int], out: Tensor, done: int = 0) -> None:
+    """Experts with up to `done` rows are left as they are."""
+    start = 0
+    for expert, count in enumerate(counts, first):
+        if count > done:
+            torch.mm(left[start : start + count], weights[expert], out=out[start : start + count])
+        start += count
+
+
 def _groups(ends: Tensor) -> list[slice]:
     return [slice(start, end) for start, end in itertools.pairwise([0, *ends.tolist()])]
 
@@ -133,8 +142,7 @@ def _groups(ends: Tensor) -> list[slice]:
 def grouped_matmul(left: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
     """Each group of rows times its own `[k, n]` matrix. Rows past the last group are left as they are."""
     out = left.new_empty(len(left), weights.shape[2])
-    for rows, matrix in zip(_groups(ends), weights, strict=True):
-        torch.mm(left[rows], matrix, out=out[rows])
+    matmul_on_host(left, weights, 0, [rows.stop - rows.start for rows in _groups(ends)], out)
     return out
 
 
