@@ -1,17 +1,23 @@
 PYTHON ?= python3
 VENV ?= .venv
-# The release that the tests run on. `make TORCH=torch` takes the newest.
+# The release that the tests run on, with its Triton. `make TORCH=torch TRITON=triton` takes the newest.
 TORCH ?= torch==2.13.0
+TRITON ?= triton==3.7.1
 BIN := $(VENV)/bin
 
-.PHONY: install demo test lint
+.PHONY: install demo test lint sanitize
 
 install: $(VENV)/installed
 
 $(VENV)/installed: pyproject.toml $(wildcard csrc/*)
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -c "import torch" 2>/dev/null || $(BIN)/pip install --quiet "$(TORCH)"
-	$(BIN)/pip install --quiet --editable ".[test,triton]"
+	$(BIN)/pip install --quiet --editable .
+	touch $@
+
+$(VENV)/tools: $(VENV)/installed
+	$(BIN)/python -c "import triton" 2>/dev/null || $(BIN)/pip install --quiet "$(TRITON); sys_platform == 'linux'"
+	$(BIN)/pip install --quiet --editable ".[test]"
 	touch $@
 
 # On all GPUs, or on two CPU ranks.
@@ -22,9 +28,16 @@ demo: install
 	$(BIN)/moe-comm report build/trace --html build/traffic.html
 
 test: lint
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist worksteal $(ARGS)
 
-lint: install
+lint: $(VENV)/tools
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# Builds a second copy of the package, whose kernels the tests then import in place of the installed ones.
+sanitize: $(VENV)/tools
+	$(BIN)/pip install --quiet --no-deps --upgrade --target build/sanitized . \
+		--config-settings cmake.define.CMAKE_CXX_FLAGS="-fsanitize=address,undefined -fno-sanitize-recover=all"
+	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+		ASAN_OPTIONS=detect_leaks=0 $(BIN)/python tests/sanitized.py build/sanitized

@@ -51,6 +51,15 @@ def sharded_layer(ranks_per_node=None, **settings):
     return mc.parallelize(small_layer(**settings), topology(None, ranks_per_node), data_parallel=None)
 
 
+def as_under_torchrun():
+    """The environment by which transformers and accelerate recognise a rank."""
+    environment = {"OMP_NUM_THREADS": "1"}
+    if dist.is_initialized():
+        environment |= dict.fromkeys(("RANK", "LOCAL_RANK"), str(dist.get_rank()))
+        environment |= dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(dist.get_world_size()))
+    return mock.patch.dict("os.environ", environment)
+
+
 def own_tokens(*shape, seed=0, rank=None):
     rank = (dist.get_rank() if dist.is_initialized() else 0) if rank is None else rank
     return torch.randn(*shape, generator=torch.Generator().manual_seed(1000 * seed + rank + 1))

@@ -1,10 +1,12 @@
 """The command line and the example, as users start them."""
 
 import importlib.util
+import io
 import json
 import re
 import subprocess
 import sys
+from contextlib import redirect_stdout
 from pathlib import Path
 from unittest import mock
 
@@ -79,9 +81,9 @@ def figures(output, name):
     return [float(figure) for figure in re.findall(rf"{name} ([\d.]+)", output)]
 
 
-def test_the_example_learns_under_torchrun_with_dispatch_options():
+def test_the_example_learns_with_dispatch_options(two_ranks):
     options = ["--wire-dtype", "fp8", "--chunks", 2, "--padded", "--max-tokens", 256, "--capacity-factor", 2]
-    output = torchrun(2, ROOT / "examples/train_lm.py", *TINY, "--steps", 60, *options)
+    output = two_ranks.run(run_example, "--steps", 60, *options)[0]
     losses = figures(output, "loss")
     assert losses[-1] < 0.7 * losses[0]
     assert "tokens/s" in output
@@ -106,6 +108,53 @@ def test_the_example_resumes_under_another_layout(two_ranks, tmp_path):
     resumed = two_ranks.run(run_example, *common, *layout, "--checkpoint", tmp_path)[0]
     assert "resumed from step 10" in resumed
     assert figures(resumed, "loss") == pytest.approx(figures(unbroken, "loss")[2:], abs=2e-3)
+
+
+KILLED_ONCE = """
+import os, runpy, sys, moe_comm
+clip, calls = moe_comm.clip_grad_norm_, []
+def clip_or_die(*arguments):
+    calls.append(None)
+    if len(calls) == 8 and (os.environ["RANK"], os.environ["TORCHELASTIC_RESTART_COUNT"]) == ("1", "0"):
+        os.kill(os.getpid(), 9)
+    return clip(*arguments)
+moe_comm.clip_grad_norm_ = clip_or_die
+sys.argv = sys.argv[1:]
+runpy.run_path(sys.argv[0], run_name="__main__")
+"""
+
+
+def test_torchrun_restarts_a_killed_job_from_its_last_checkpoint(two_ranks, tmp_path, command):
+    (tmp_path / "killed_once.py").write_text(KILLED_ONCE)
+    steps, files = (
+        ["--steps", 10, "--log-every", 5],
+        ["--checkpoint", tmp_path / "saved", "--trace", tmp_path / "trace"],
+    )
+    script = [tmp_path / "killed_once.py", ROOT / "examples/train_lm.py"]
+    output = torchrun(2, "--max-restarts", 1, *script, *TINY, *steps, *files, "--save-every", 5)
+    assert "resumed from step 5" in output
+    assert figures(output, "loss") == pytest.approx(figures(two_ranks.run(run_example, *steps)[0], "loss"), abs=2e-4)
+    assert "PARTIAL TRACE" in command("report", tmp_path / "trace/earlier-1")
+    assert "Steps: 5." in command("report", tmp_path / "trace")
+
+
+def upcycle_example(folder):
+    example, arguments = load_example("upcycle"), ["--model", str(folder), "--context", "16", "--lr", "1e-2"]
+    with mock.patch.object(sys, "argv", ["upcycle.py", *arguments]), redirect_stdout(io.StringIO()) as output:
+        example.fine_tune(example.parse_arguments())
+    return output.getvalue()
+
+
+def test_the_upcycling_example_starts_at_the_dense_loss_and_learns(two_ranks, tmp_path):
+    transformers = pytest.importorskip("transformers")
+    from hf_models import small_model
+
+    small_model("gpt2", vocab_size=384, n_inner=24).save_pretrained(tmp_path)
+    letters = {letter: number for number, letter in enumerate(["<|endoftext|>", *"abcdefghijklmnopqrstuvwxyz"])}
+    transformers.GPT2Tokenizer(vocab=letters, merges=[]).save_pretrained(tmp_path)
+    dense, upcycled, tuned = figures(two_ranks.run(upcycle_example, tmp_path)[0], "held-out loss")
+    assert upcycled == pytest.approx(dense, abs=2e-4)
+    assert tuned < 0.7 * dense
 
 
 def test_the_examples_experts_become_balanced_under_the_loss_and_under_the_bias():

@@ -151,12 +151,17 @@ def lose_a_rank(how):
     if dist.get_rank() == 1:
         return os._exit(1) if how == "dies" else time.sleep(6)
     with pytest.raises(dist.DistError) as error:
-        y.sum().backward() if how == "dies" else model(y)
+        model(y) if how == "never arrives" else y.sum().backward()
     return str(error.value)
 
 
 @pytest.mark.parametrize(
-    ("how", "stage"), [("dies", "the backward of combine between ranks"), ("never arrives", "exchanging counts")]
+    ("how", "stage"),
+    [
+        ("dies", "the backward of combine between ranks"),
+        ("falls silent in mid-step, as behind a cut link", "the backward of combine between ranks"),
+        ("never arrives", "exchanging counts"),
+    ],
 )
 def test_a_lost_rank_is_reported_within_the_timeout_with_layer_and_stage(how, stage):
     ranks = Ranks(2, timeout=4)

@@ -8,7 +8,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from helpers import exchange_log, in_flight
+from helpers import as_under_torchrun, exchange_log, in_flight
 from models import whole
 from ranks import topology
 from torch.testing import assert_close
@@ -292,11 +292,7 @@ def trainer_run(folder, lora, upcycled=False, resume=None):
     noise = torch.Generator().manual_seed(0)
     rows = (torch.randint(VOCABULARY, (64, 1), generator=noise) + 5 * torch.arange(8)) % VOCABULARY
     data = [{"input_ids": row, "labels": row} for row in rows]
-    environment = {"OMP_NUM_THREADS": "1"}
-    if ranks > 1:
-        environment |= dict.fromkeys(("RANK", "LOCAL_RANK"), str(dist.get_rank()))
-        environment |= dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(ranks))
-    with mock.patch.dict("os.environ", environment):
+    with as_under_torchrun():
         args = transformers.TrainingArguments(
             folder,
             use_cpu=True,

@@ -27,6 +27,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
 
 import moe_comm as mc
+from moe_comm.collectives import launch
 from moe_comm.training.replicated import ReplicaAverager
 
 STEPS = range(20)
@@ -72,6 +73,21 @@ def test_loss_and_norm_follow_one_process(four_ranks, data_parallel, expert_para
 @pytest.mark.parametrize("wrap", ["checkpoint", "keep rows", "compile"])
 def test_with_checkpointing_or_compilation(four_ranks, data_parallel, wrap):
     four_ranks.run(stack, one_process().tolist(), data_parallel, 2, wrap=wrap)
+
+
+@pytest.mark.parametrize("expert_parallel", [1, 2])
+@pytest.mark.parametrize("wire_dtype", [None, torch.bfloat16])
+def test_with_buckets_through_our_collectives(four_ranks, expert_parallel, wire_dtype):
+    reduction = mc.collectives.ReductionConfig(algorithm="hierarchical", wire_dtype=wire_dtype)
+    four_ranks.run(reduced_by, one_process().tolist(), expert_parallel, reduction)
+
+
+def reduced_by(expected, expert_parallel, reduction):
+    model = mc.parallelize(Model(), topology(expert_parallel, 2), reduction=reduction, bucket_cap_mb=0.01)
+    with mock.patch.object(launch, "run_steps", wraps=launch.run_steps) as steps:
+        curve = train(model, optimizer_for(model), range(3))
+    assert sum(call.args[1].numel() for call in steps.mock_calls) == 3 * sum(p.numel() for p in model.parameters())
+    follows(curve, expected[:3], 1e-4 if reduction.wire_dtype is None else 1e-2)
 
 
 @pytest.mark.parametrize("data_parallel", ["ddp", "fsdp"])
@@ -229,9 +245,9 @@ def test_replicas_stay_equal(four_ranks, data_parallel):
 
 def reductions():
     model = mc.parallelize(Model(), topology(2), bucket_cap_mb=0.004)
-    events, launch = [], ReplicaAverager._launch
+    events, start = [], ReplicaAverager._launch
     model.module.embedding.weight.register_hook(lambda _: events.append("end of backward"))
-    with mock.patch.object(ReplicaAverager, "_launch", lambda self: events.append("reduce") or launch(self)):
+    with mock.patch.object(ReplicaAverager, "_launch", lambda self: events.append("reduce") or start(self)):
         with model.no_sync():
             model(batch(0, 0)[0]).sum().backward()
         model(batch(0, 0)[0]).sum().backward()

@@ -1,0 +1,54 @@
+"""Imports point one way."""
+
+import ast
+import graphlib
+import subprocess
+import sys
+from pathlib import Path
+
+PACKAGE = Path(__file__).parent.parent / "moe_comm"
+#: From the top. A part imports only from itself and from later lines.
+LEVELS = """
+__init__ __main__
+cli
+diagnostics
+traffic hf
+training
+reference
+layer
+expert_layer
+execution
+dispatch experts
+routing collectives
+kernels topology
+links
+stored units validation torch_state
+"""
+LEVEL = {part: level for level, line in enumerate(LEVELS.splitlines()) for part in line.split()}
+
+
+def imports_of(file):
+    """The package's files that `file` imports."""
+    for node in ast.walk(ast.parse(file.read_text())):
+        if isinstance(node, ast.ImportFrom) and node.level:
+            source = file.parents[node.level - 1].joinpath(*(node.module or "").split("."))
+            for name in node.names:
+                paths = (source / name.name, source)
+                yield next(f for path in paths for f in (path.with_suffix(".py"), path / "__init__.py") if f.exists())
+
+
+def part_of(file):
+    return file.relative_to(PACKAGE).parts[0].removesuffix(".py")
+
+
+def test_imports_point_down_and_make_no_cycle():
+    graph = {file: set(imports_of(file)) for file in PACKAGE.rglob("*.py")}
+    pairs = {(part_of(file), part_of(other)) for file, others in graph.items() for other in others}
+    assert ("layer", "dispatch") in pairs
+    assert [(part, other) for part, other in pairs if part != other and LEVEL[other] <= LEVEL[part]] == []
+    graphlib.TopologicalSorter(graph).prepare()
+
+
+def test_importing_the_package_leaves_slow_and_optional_libraries_alone():
+    code = "import sys, moe_comm; print([name for name in ('transformers', 'peft', 'plotly') if name in sys.modules])"
+    assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout == "[]\n"
