@@ -31,7 +31,7 @@ def busiest_rank(layer, step, name):
 with benchmark() as topology:
     (in_runs, x), (placed, _) = layer_and_tokens(topology), layer_and_tokens(topology)
     busiest_rank(placed, zipf_step(placed, x, seed=0), "seen")
-    mc.move_experts(placed, mc.place_experts(folder / "seen"))
+    mc.move_experts(placed, mc.place_experts(folder / "seen"), optimizer=None)
     layers = {"in runs": in_runs, "placed": placed}
     steps = {name: zipf_step(layer, x, seed=1) for name, layer in layers.items()}
     seconds = median_seconds(steps, topology.device, rounds=5, warm_up=1)

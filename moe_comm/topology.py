@@ -5,6 +5,7 @@ import itertools
 import math
 import os
 import threading
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from datetime import timedelta
@@ -115,6 +116,8 @@ class Topology:
         links: LinkProfile | FilePath | None = None,
     ) -> None:
         world = world_team()
+        if world.group is None and os.environ.get("WORLD_SIZE", "1") != "1":
+            warnings.warn("this Topology is one rank: call torch.distributed.init_process_group first", stacklevel=2)
         world.require_same("Topology", {"expert_parallel": expert_parallel, "ranks_per_node": ranks_per_node})
         size = world.size if expert_parallel is None else expert_parallel
         if not isinstance(size, int) or size < 1 or world.size % size:

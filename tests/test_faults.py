@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 import time
+from unittest import mock
 
 import pytest
 import torch
@@ -142,6 +143,28 @@ def things_that_do_not_divide():
 
 def test_things_that_do_not_divide(four_ranks):
     four_ranks.run(things_that_do_not_divide)
+
+
+def in_different_layers():
+    model = mc.parallelize(nn.Sequential(small_layer(), small_layer()), topology(), data_parallel=None)
+    untagged = mock.patch("moe_comm.dispatch.exchange.zlib", crc32=lambda _: 0)  # As on NCCL.
+    with untagged, pytest.raises(ValueError, match=r"layer '0'. on ranks \[0\]; .MoE layer '1'. on ranks \[1\]"):
+        model[dist.get_rank()](own_tokens(3, 16))
+
+
+def test_ranks_in_different_layers_are_told_so(two_ranks):
+    two_ranks.run(in_different_layers)
+
+
+def with_an_early_topology(early):
+    with pytest.raises(ValueError, match="has 1 of the job's 2 ranks: build it after"):
+        mc.parallelize(small_layer(), early)
+
+
+def test_a_topology_from_before_the_process_group_is_refused(two_ranks):
+    with mock.patch.dict(os.environ, WORLD_SIZE="2"), pytest.warns(UserWarning, match="init_process_group first"):
+        early = mc.Topology()
+    two_ranks.run(with_an_early_topology, early)
 
 
 def lose_a_rank(how):

@@ -242,20 +242,30 @@ def adapters_round_trip(folder):
 
 def test_adapters_are_saved_alone_loaded_on_any_layout_and_merged(four_ranks, tmp_path):
     small_model("mixtral").save_pretrained(tmp_path / "base")
+    (tmp_path / "adapters").mkdir()
+    (tmp_path / "adapters/README.md").write_text("My own card.")
     four_ranks.run(adapters_round_trip, tmp_path)
+    assert "My own card." in (tmp_path / "adapters/README.md").read_text()
+    with pytest.raises(ValueError, match="get_peft_model"):
+        mc.hf.save_pretrained(with_lora(mc.hf.convert(small_model("mixtral"))).get_base_model(), tmp_path)
     assert all("lora_" in key for key in load_file(tmp_path / "adapters/adapter_model.safetensors"))
 
 
-def generates_alike(beams):
+def generates_alike(data_parallel=None, **options):
     rank, original = dist.get_rank(), small_model("qwen3_moe").eval()
-    model = mc.parallelize(mc.hf.convert(small_model("qwen3_moe")).eval(), topology(), data_parallel=None)
-    options = {"max_new_tokens": 2 + 6 * rank, "do_sample": False, "num_beams": beams}
+    model = mc.parallelize(mc.hf.convert(small_model("qwen3_moe")).eval(), topology(), data_parallel=data_parallel)
+    options |= {"max_new_tokens": 2 + 6 * rank, "do_sample": False}
     assert_close(model.generate(token_ids(rank), **options), original.generate(token_ids(rank), **options))
+    with pytest.raises(RuntimeError, match=r"hf\.save_pretrained\(model, path\) on every rank"):
+        model.save_pretrained("nowhere")
 
 
-@pytest.mark.parametrize("beams", [1, 2])
-def test_generate_when_ranks_finish_at_different_times(two_ranks, beams):
-    two_ranks.run(generates_alike, beams)
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"num_beams": 2}, {"cache_implementation": "static"}, {"use_cache": False}, {"data_parallel": "fsdp"}],
+)
+def test_generate_when_ranks_finish_at_different_times(two_ranks, options):
+    two_ranks.run(generates_alike, **options)
 
 
 @pytest.mark.parametrize(

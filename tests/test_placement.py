@@ -101,15 +101,18 @@ def test_training_is_the_same_under_placements_moves_and_checkpoints(four_ranks,
 
 
 def places_from_its_own_trace(folder):
-    layer = mc.parallelize(small_layer(), topology(None, 2), data_parallel=None)
+    layer = mc.parallelize(
+        mc.MoE(mc.TopKRouter(16, 8, 2), mc.Experts(16, 256, 8)), topology(None, 2), data_parallel=None
+    )
     scores = np.tile(-1.5 * np.log(np.arange(1, 9)), (2000, 1))
     routing = mc.Routing(torch.from_numpy(draw_routes(scores, 2, dist.get_rank())), torch.ones(2000, 2))
     x, outputs = own_tokens(2000, 16), []
     for name in ("before", "after"):
-        with mc.record_traffic(layer, folder / name), torch.no_grad():
+        with mc.record_traffic(layer, folder / name):
             outputs.append(layer(x, routing=routing))
+            outputs[-1].sum().backward()
         dist.barrier()
-        mc.move_experts(layer, mc.place_experts(folder / "before"))
+        mc.move_experts(layer, mc.place_experts(folder / "before"), optimizer=None)
     assert_close(*outputs)
 
 
@@ -120,13 +123,32 @@ def test_a_job_evens_itself_out_from_its_own_trace(four_ranks, tmp_path, command
     assert after["by_layer"][0]["busiest_rank"] < 1.05
     assert after["by_layer"][0]["load"] == before["by_layer"][0]["load"]
 
+    assert after["by_pass"]["copies"]["inter_node_bytes"] > 0.1 * after["inter_node_bytes"]
     assert "placed" in command("place", tmp_path / "before", "-o", tmp_path / "placement.json")
     plan = json.loads(command("plan", tmp_path / "before", "--placement", tmp_path / "placement.json", "--json"))
     predicted = next(setting for setting in plan["settings"] if setting["name"] == "hierarchical")
     assert predicted["inter_node_bytes"] == pytest.approx(after["inter_node_bytes"], rel=0.05)
 
 
+def copies_from_different_seeds():
+    torch.manual_seed(dist.get_rank())
+    experts = mc.parallelize(
+        small_layer(4), topology(), placement=mc.Placement({"": [[0, 1, 3], [0, 2, 3]]})
+    ).module.experts
+    return experts.down_proj[::2].tolist()
+
+
+def test_copies_start_equal_whatever_the_ranks_seeds(two_ranks):
+    first, second = two_ranks.run(copies_from_different_seeds)
+    assert first == second
+
+
 def refuses_what_cannot_be_placed():
+    model = mc.parallelize(Model(), topology())
+    optimizer = optimizer_for(model)
+    optimizer.state[mc.expert_parameters(model)[0]]["blocks"] = torch.ones(7)
+    with pytest.raises(ValueError, match=r"AdamW's blocks of shape \[7\] cannot be split by expert"):
+        mc.move_experts(model, SHUFFLED, optimizer)
     with pytest.raises(ValueError, match="placement must be the same on every rank"):
         mc.parallelize(Model(), topology(), placement=SHUFFLED if dist.get_rank() else None)
     with pytest.raises(ValueError, match=r"has the layer 'blocks\.1\.moe', but the model's are \[''\]"):

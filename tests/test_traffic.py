@@ -21,6 +21,7 @@ import torch.distributed as dist
 from helpers import FP8, own_tokens, sharded_layer, small_layer
 from ranks import Ranks, topology
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
 from torch.utils.checkpoint import checkpoint
 
 import moe_comm as mc
@@ -116,8 +117,8 @@ def test_a_one_node_trace_predicts_two_nodes_under_each_setting(four_ranks, tmp_
     assert "up to 1,024 ranks" in command("plan", tmp_path / "one node", "--nodes", 1000, fails=True)
 
 
-def with_a_straggler(folder):
-    layer = sharded_layer(2)
+def with_a_straggler(folder, expert_parallel=None):
+    layer = mc.parallelize(small_layer(), topology(expert_parallel, 2), data_parallel=None)
     routing = mc.Routing(torch.tensor([[0, 1 + token % 6] for token in range(120)]), torch.ones(120, 2))
     with mc.record_traffic(layer, folder) as recorder:
         for _ in range(4):
@@ -134,6 +135,29 @@ def test_findings_name_the_expert_and_the_rank_and_do_not_blame_the_link(four_ra
     assert "The slowest rank is 2, on node 1" in text
     assert "The busiest link is rank 2 to rank 0" in text
     assert ranks[0]["waiting_seconds"] > ranks[0]["transfer_seconds"]
+
+
+def test_the_slowest_rank_is_found_among_several_groups(four_ranks, tmp_path, command):
+    four_ranks.run(with_a_straggler, tmp_path, 2)
+    assert "The slowest rank is 2, on node 1" in command("report", tmp_path)
+
+
+def staged_and_evaluated(folder):
+    """Each node holds one rank of both pipeline stages, and small evaluation batches follow each step."""
+    mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("ep", "pp"))
+    stage = nn.ModuleDict({f"layer{mesh.get_local_rank('pp')}": (layer := small_layer(hidden=128))})
+    mc.parallelize(stage, mc.Topology.from_mesh(mesh, expert="ep", pipeline="pp", ranks_per_node=2), data_parallel=None)
+    with mc.record_traffic(stage, folder):
+        layer(own_tokens(1000, 128).requires_grad_()).sum().backward()
+        for _ in range(3):
+            torch.no_grad()(layer)(own_tokens(50, 128))
+
+
+def test_plan_follows_the_recorded_groups_and_passes(four_ranks, tmp_path, command):
+    four_ranks.run(staged_and_evaluated, tmp_path)
+    predicted = json.loads(command("plan", tmp_path, "--json"))["settings"][0]
+    assert predicted["inter_node_bytes"] == pytest.approx(report(command, tmp_path)["inter_node_bytes"], rel=0.03)
+    assert predicted["inter_node_bytes"] > predicted["intra_node_bytes"] == 0
 
 
 def killed_in_mid_run(folder):
@@ -339,13 +363,16 @@ def test_megatron_traces(tmp_path, command):
     assert "line 1, is not a Megatron-Core router record: it lacks 'topk'" in command("report", tmp_path, fails=True)
 
 
-def test_a_transformers_model_on_one_device_plans_a_cluster(tmp_path, command):
+@pytest.mark.parametrize("converted", [False, True])
+def test_a_transformers_model_on_one_device_plans_a_cluster(tmp_path, command, converted):
     pytest.importorskip("transformers")
     from hf_models import small_model, token_ids
 
-    with mc.record_traffic(model := mc.hf.convert(small_model("qwen3_moe").eval()), tmp_path):
+    model = small_model("qwen3_moe").eval()
+    with mc.record_traffic(mc.hf.convert(model) if converted else model, tmp_path):
         model.generate(token_ids(0), max_new_tokens=3, min_new_tokens=3)
-    assert "model.layers.1.mlp.experts" in command("report", tmp_path)
+    loads = {layer["name"]: sum(layer["load"]) for layer in report(command, tmp_path)["by_layer"]}
+    assert loads == {f"model.layers.{number}.mlp.experts": 2 * (5 + 2) * 2 for number in range(2)}
     plan = json.loads(command("plan", tmp_path, "--nodes", 2, "--ranks-per-node", 4, "--tokens", 4096, "--json"))
     sent = {setting["name"]: setting["inter_node_bytes"] for setting in plan["settings"]}
     assert 0 < sent["hierarchical, FP8 wire"] < sent["hierarchical"] < sent["flat"]

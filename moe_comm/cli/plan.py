@@ -85,6 +85,8 @@ def run_place(options: argparse.Namespace) -> int:
         print_gaps(trace)
         copies = sum(sum(map(len, held)) - trace.layers[name] for name, held in placement.layers.items())
         console().print(f"Wrote {options.output}, for expert_parallel={cluster.expert_parallel}. Copies: {copies}.")
+        if copies:
+            console().print("Copies exchange their gradients in every backward pass. --spare-slots 0 forbids them.")
         if summary.totals["hidden"].any():
             links, outcomes = _recorded_links(trace) or LinkProfile.preset(), {}
             for name, tried in (("in runs", Placement({})), ("placed", placement)):

@@ -1,5 +1,6 @@
 """The one exchange of counts that sizes every hop of every chunk, and carries faults to all ranks."""
 
+import zlib
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -23,6 +24,7 @@ class Header(NamedTuple):
     """What a rank says about its call."""
 
     failed: int = 0
+    layer: int = 0  # a checksum of its name
     tokens: int = 0
     top_k: int = 0
     hidden_size: int = 0
@@ -84,6 +86,7 @@ def exchange_counts(
     This is the layer's one host synchronisation. It raises on every rank if any rank's call is at fault.
     """
     ranks, columns = layout.ranks, _RANK_ROWS + layout.teams.inside_node.size
+    header = header._replace(layer=zlib.crc32(layout.name.encode()) >> 1)
     table, loads = count_table(layout, kernels, ids, step, slices)
     shared = [_to_device(header, ids.device), id_range, *([loads] if layout.config.max_rows else [])]
     message = torch.cat([*(part.expand(ranks, -1) for part in shared), table], dim=1)
@@ -138,6 +141,8 @@ def _to_host(table: Tensor) -> np.ndarray:
 def _agree(layout: Layout, headers: tuple, id_ranges: np.ndarray, failure: Exception | None) -> Needs:
     """Every rank reads the same headers, so all of them raise or none does."""
     team, said = layout.teams.everyone, dict(zip(Header._fields, headers, strict=True))
+    if len(set(said["layer"])) > 1:  # NCCL pairs calls by their order alone.
+        team.require_equal("every rank must call every MoE layer", "the layer", team.gather_objects(layout.name))
     if any(said["failed"]):
         reasons = team.gather_objects(failure and f"{type(failure).__name__}: {failure}")
         if failure is not None:

@@ -53,7 +53,7 @@ def _plan(layout: Layout, ids: Tensor, choices: Choices, wire: Wire, needs: Need
 
     kernels = select_kernels(config.kernels, ids.device)
     dtypes = DTYPES.index(wire.dtype), DTYPES.index(wire.weight_dtype)
-    header = Header(0, tokens, wire.top_k, wire.hidden, *dtypes, torch.is_grad_enabled(), *needs)
+    header = Header(0, 0, tokens, wire.top_k, wire.hidden, *dtypes, torch.is_grad_enabled(), *needs)
     id_range, slices = _id_range(ids), _finest_slicing(layout, whole)
     step = max(-(-tokens // max(slices, 1)), 1)
     counts = exchange_counts(layout, kernels, header, choices.ids, id_range, step, slices)

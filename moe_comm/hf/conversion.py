@@ -1,16 +1,15 @@
 """Making a transformers model's experts run through moe_comm."""
 
 import copy
-import functools
 from typing import Any, TypeVar
 
 from torch import nn
 from torch.distributed.tensor import DTensor
 
 from ..dispatch.config import DispatchConfig
-from ..training.discovery import layers
 from .blocks import overlap_shared_expert
 from .hosted import IMPLEMENTATION, HostedLayer, weight_names
+from .methods import adapt_methods
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -29,13 +28,14 @@ def convert(model: M, dispatch: DispatchConfig = DispatchConfig()) -> M:
     if problem is not None:
         raise ValueError(f"{type(model).__name__} cannot be converted: {problem}")
 
+    without_hub_kernels(model)
     for name, host in hosts.items():
         path, _, attribute = name.rpartition(".")
         layer = HostedLayer(model.get_submodule(path), attribute, dispatch)
         layer.label = name
         _host(host, layer.train(host.training))
         overlap_shared_expert(layer.keeper)
-    generate_in_step(model)
+    adapt_methods(model)
     return model
 
 
@@ -58,6 +58,8 @@ def _problem(name: str, host: Any) -> str | None:
         return "convert the block or the model around the experts"
     if name.endswith("base_layer"):
         return f"{name} has adapters: convert the model first, and add them afterwards"
+    if "vision_moe" in name.split("."):
+        return f"{name} runs only for batches with an image, so ranks could wait for each other in different layers"
     if getattr(host, "has_post_expert_norm", False):
         return f"{name} normalises each expert's output, which results that are summed before they return cannot be"
     if set(parameters) != set(weight_names(host)):
@@ -69,13 +71,7 @@ def _problem(name: str, host: Any) -> str | None:
     return None
 
 
-def generate_in_step(model: Any) -> None:
-    """A rank that has finished its own sequences must go on serving its experts."""
-    if hasattr(type(model), "generate") and "generate" not in vars(model):
-        model.generate = functools.partial(_generate, model)
-
-
-def _generate(model: Any, *args: Any, **kwargs: Any) -> Any:
-    if any(layer.layout.ranks > 1 for layer in layers(model)):
-        kwargs["synced_gpus"] = True
-    return type(model).generate(model, *args, **kwargs)
+def without_hub_kernels(model: Any) -> None:
+    """They may replace a whole MoE block, which would then read sharded experts as if they were all there."""
+    if getattr(model, "use_kernels", False):
+        model.use_kernels = False

@@ -57,7 +57,9 @@ def from_pretrained(
     # transformers looks a model's rules up by its class's name and module.
     members = {"_load_pretrained_model": staticmethod(load_own), "__module__": plain.__module__}
     loader: Any = type(plain.__name__, (plain,), members)
-    model = loader.from_pretrained(path, **{"device_map": {"": topology.device}, "use_safetensors": True, **options})
+    model = loader.from_pretrained(
+        path, **{"device_map": {"": topology.device}, "use_safetensors": True, **options, "use_kernels": False}
+    )
     return parallelize(model, topology, data_parallel=None)
 
 

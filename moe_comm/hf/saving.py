@@ -37,6 +37,7 @@ def save_pretrained(model: nn.Module, path: FilePath) -> None:
         raise ValueError(
             f"transformers' {type(inner).__name__} has no MoE layers to load these into: use moe_comm.save_checkpoint"
         )
+    check_adapters(inner)
     if not isinstance(inner, PreTrainedModel) and not hasattr(inner, "peft_config"):
         raise TypeError(f"expected a transformers or PEFT model, not a {type(inner).__name__}")
     draft = folder / f".draft-{uuid.uuid4().hex}"  # What is in the folder stays whole until all has been written.
@@ -46,6 +47,11 @@ def save_pretrained(model: nn.Module, path: FilePath) -> None:
         _on_rank_0(world, _move_in, draft)
     finally:
         shutil.rmtree(draft, ignore_errors=True)
+
+
+def check_adapters(model: nn.Module) -> None:
+    if isinstance(model, PreTrainedModel) and any("base_layer" in module._modules for module in model.modules()):
+        raise ValueError("adapters from add_adapter cannot be saved: add them with peft.get_peft_model, and pass that")
 
 
 def _on_rank_0(world: Team, action: Any, *args: Any, **kwargs: Any) -> Any:
@@ -97,6 +103,8 @@ def _write_adapters(model: Any, draft: Path, world: Team) -> None:
         if parameter.requires_grad or not set(model.peft_config).isdisjoint(name.split(".")):
             whole = _gather(state[name], world)
             state[name] = whole.flatten(1) if whole is not None and parameter in interleaved else whole
+    if world.rank == 0 and (card := draft.parent / "README.md").is_file():
+        shutil.copy(card, draft)  # PEFT adds to a model card that it finds, and otherwise writes a blank one.
     _on_rank_0(world, model.save_pretrained, str(draft), state_dict=state)
 
 

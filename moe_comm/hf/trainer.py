@@ -17,7 +17,7 @@ from ..training.parallelize import parallelize
 from ..training.placement import Placement
 from ..training.routers import attach_aux_loss, update_routers
 from ..training.sharding import plan_layouts, shard
-from .saving import save_pretrained
+from .saving import check_adapters, save_pretrained
 
 #: The subfolder of a Trainer's checkpoint that a run resumes from, under any layout.
 _RESUME = "moe_comm"
@@ -43,7 +43,8 @@ class ExpertParallelMixin(_Base):
         for layer, layout in plan_layouts(model, topology, placement).items():
             shard(layer, layout, topology)  # Before Trainer moves the model to a device that it may not fit whole.
         super().__init__(model, args, *more, **options)
-        parallelize(model, topology, data_parallel=None, placement=placement)  # Trainer's own DDP wrap is now safe.
+        # A subclass may have added adapters. After this, Trainer's own DDP wrap is safe.
+        parallelize(self.model, topology, data_parallel=None, placement=placement)
         if self.accelerator.scaler is not None:
             self.accelerator.scaler.__class__ = GradScaler
         self._has_own_routers = any(isinstance(layer, MoE) for layer in layers(model))
@@ -74,8 +75,9 @@ class ExpertParallelMixin(_Base):
             save_pretrained(self.model, folder)
         if self.args.should_save:
             torch.save(self.args, folder / "training_args.bin")
-            if self.processing_class is not None:
-                self.processing_class.save_pretrained(folder)
+            processor = self.processing_class or getattr(self.data_collator, "tokenizer", None)
+            if processor is not None:
+                processor.save_pretrained(folder)
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         super().save_model(output_dir, _internal_call)
@@ -117,6 +119,7 @@ def _placement_of(model: nn.Module) -> Placement:
 def _check(model: nn.Module, args: Any, options: dict[str, Any]) -> None:
     if options.get("model_init") is not None or not isinstance(model, nn.Module) or not layers(model):
         raise ValueError("this Trainer needs a model from moe_comm.hf.convert, from_pretrained or upcycle")
+    check_adapters(model)
     if stages(model)[0] is not model:
         raise ValueError("Trainer wraps the model itself: pass it without DDP, and compile it with torch_compile=True")
     for name in ("fsdp", "deepspeed", "parallelism_config", "auto_find_batch_size"):

@@ -14,7 +14,8 @@ from ..experts.modules import ACTIVATIONS, Experts
 from ..layer import MoE
 from ..routing.top_k import TopKRouter
 from .activations import known_activation
-from .conversion import generate_in_step
+from .conversion import without_hub_kernels
+from .methods import adapt_methods
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -51,6 +52,7 @@ def upcycle(
         raise ValueError(f"{sparse[0]} has experts already: use moe_comm.hf.convert, or name dense MLPs with mlps=")
     hidden, options = model.config.get_text_config().hidden_size, {"normalize": True, **router_options}  # type: ignore[union-attr, operator]
     routers = [TopKRouter(hidden, num_experts, top_k, **options) for _ in names]
+    without_hub_kernels(model)
     for name, router in zip(names, routers, strict=True):
         mlp = modules.pop(name)
         weight, training = next(mlp.parameters()), mlp.training
@@ -59,7 +61,7 @@ def upcycle(
         if dropout is not None:
             layer = nn.Sequential(OrderedDict(moe=layer, dropout=dropout))
         model.set_submodule(name, layer.train(training))
-    generate_in_step(model)
+    adapt_methods(model)
     return model
 
 

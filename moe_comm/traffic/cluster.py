@@ -1,5 +1,6 @@
 """A cluster that exists only on paper, with the layouts that its ranks would have."""
 
+import itertools
 import math
 from dataclasses import dataclass
 from typing import Self
@@ -22,6 +23,8 @@ class Cluster:
     nodes: int
     ranks_per_node: int
     expert_parallel: int
+    stride: int = 1  # between the ranks of a group, which a mesh may make more than 1
+    stages: int = 1
 
     @classmethod
     def for_trace(
@@ -30,35 +33,44 @@ class Cluster:
         """What is not given is as recorded. On another cluster, experts spread over as many ranks as they can."""
         recorded, group = trace.node_of_rank, trace.headers[0].group
         if (nodes, ranks_per_node, expert_parallel) == (None, None, None) and len(group) > 1:
-            expert_parallel = len(group)
+            sizes = [len(list(run)) for _, run in itertools.groupby(group, recorded.__getitem__)]
+            if len(set(sizes)) > 1:
+                raise ValueError(f"the recorded group has {sizes} ranks on its nodes: give the nodes and their size")
+            stages = len({tuple(header.layers) for header in trace.headers})
+            return cls(recorded[-1] + 1, recorded.count(0), len(group), recorded.count(0) // sizes[0], stages)
         nodes = recorded[-1] + 1 if nodes is None else nodes
         per_node = recorded.count(0) if ranks_per_node is None else ranks_per_node
         require_positive_int(nodes=nodes, ranks_per_node=per_node)
         if nodes * per_node > MOST_RANKS:
             raise ValueError(f"a cluster may have up to {MOST_RANKS:,} ranks, not {nodes} x {per_node}")
         common = math.gcd(nodes * per_node, *trace.layers.values())
-        sizes = [n for n in range(1, common + 1) if common % n == 0 and (n % per_node == 0 or per_node % n == 0)]
-        if expert_parallel is not None and expert_parallel not in sizes:
+        divisors = [n for n in range(1, common + 1) if common % n == 0 and (n % per_node == 0 or per_node % n == 0)]
+        if expert_parallel is not None and expert_parallel not in divisors:
             raise ValueError(
                 f"expert_parallel={expert_parallel} must divide the {nodes * per_node} ranks and the "
-                f"{max(trace.layers.values())} experts, and divide or fill nodes: use one of {sizes}"
+                f"{max(trace.layers.values())} experts, and divide or fill nodes: use one of {divisors}"
             )
-        return cls(nodes, per_node, expert_parallel or sizes[-1])
+        return cls(nodes, per_node, expert_parallel or divisors[-1])
 
     @property
     def groups(self) -> int:
-        return self.nodes * self.ranks_per_node // self.expert_parallel
+        """That hold any one layer."""
+        return self.nodes * self.ranks_per_node // (self.expert_parallel * self.stages)
+
+    @property
+    def members_per_node(self) -> int:
+        return min(self.ranks_per_node // self.stride, self.expert_parallel)
 
     @property
     def node_of_member(self) -> np.ndarray:
-        """In one expert-parallel group. All groups look alike, and none shares a node's network with another."""
-        return np.arange(self.expert_parallel) // self.ranks_per_node
+        """In one expert-parallel group. All groups look alike, and each is priced as if it had the network alone."""
+        return np.arange(self.expert_parallel) // self.members_per_node
 
     def layout(
         self, member: int, experts: int, config: DispatchConfig, links: LinkProfile, holdings: Holdings | None = None
     ) -> Layout:
         size = self.expert_parallel
-        per_node = min(self.ranks_per_node, size)
+        per_node = self.members_per_node
         everyone, (node, local) = Team(None, tuple(range(size)), member), divmod(member, per_node)
         across, inside = everyone, Team(ranks=(member,))
         if 1 < per_node < size:

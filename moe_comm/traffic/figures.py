@@ -1,5 +1,7 @@
 """What follows from one rank's records alone. The live metrics and the report both use it."""
 
+from typing import Any
+
 import numpy as np
 
 from ..dispatch.meter import Activity
@@ -14,6 +16,11 @@ def ratio(part: np.ndarray | float, whole: np.ndarray | float) -> np.ndarray:
     return np.divide(part, whole, out=np.zeros(part.shape), where=whole != 0)
 
 
+def training_size(counters: Any) -> np.ndarray:
+    """A trained call's tokens over the mean call's. Evaluation's batches may well have another size."""
+    return ratio(ratio(counters["trained_tokens"], counters["trained"]), ratio(counters["tokens"], counters["calls"]))
+
+
 def layer_totals(header: Header, records: np.ndarray) -> dict[str, np.ndarray]:
     """Each figure by layer, summed over `records`."""
     layers, nodes = records["layers"], np.array(header.node_of_rank)
@@ -24,7 +31,8 @@ def layer_totals(header: Header, records: np.ndarray) -> dict[str, np.ndarray]:
 
     # A plain all-to-all sends a row for each choice, in each pass that this layer made.
     calls = layers["calls"].astype(np.int64)
-    passes = ratio(2 * (calls + layers["recomputed"]) + layers["trained"] + layers["returned"], calls)
+    training = ratio(2 * layers["recomputed"] + layers["trained"] + layers["returned"], calls)
+    passes = 2 + training * training_size(layers)
     plain = np.einsum("rl,rlp->lp", passes * layers["hidden"] * layers["itemsize"], layers["work"])
     dispatched = layers["rows"][:, :, _DISPATCH].sum((0, 2), dtype=np.int64)
     token_bytes = sent[:, _DISPATCH : _DISPATCH + 4].sum((1, 2))

@@ -10,6 +10,7 @@ from .summary import Summary
 
 _HOT, _UNEVEN, _WORTH_A_WORD = 2.0, 1.1, 0.05
 _CHOICES_TO_CALL_DEAD = 20  # With fewer expected, an idle expert may be chance.
+_UNEXPLAINED = " Its load does not explain that: look at its device, its batches and its data loader."
 
 
 def findings(summary: Summary) -> list[str]:
@@ -64,21 +65,19 @@ def _ranks(summary: Summary) -> Iterator[str]:
             f"Uneven ranks: in {_layer(summary, layer)}, a step's busiest rank has {uneven[layer]:.2f}x the mean rows, "
             f"and rank {summary.totals['work'][layer].argmax()} has the most in all. `moe-comm place` evens them out."
         )
-    ranks = np.flatnonzero(summary.steps)
-    late, work = (
-        values.sum(0)[ranks] / summary.steps[ranks] for values in (summary.late_seconds, summary.totals["work"])
-    )
-    if len(ranks) > 1:
-        slowest = late.argmin()
-        lost, load = np.delete(late, slowest).mean() - late[slowest], ratio(work[slowest], work.mean())
-        line = (
-            f"The slowest rank is {ranks[slowest]}, on node {summary.nodes[ranks[slowest]]}: the others wait "
+    late, work = (ratio(values.sum(0), summary.steps) for values in (summary.late_seconds, summary.totals["work"]))
+    # A rank holds up its own group only, and the ranks of a healthy group wait as little as it does.
+    groups = [
+        [rank for rank in group if summary.steps[rank]] for group in {tuple(h.group) for h in summary.trace.headers}
+    ]
+    suspects = [(np.sort(late[g])[1:].mean() - late[g].min(), g[late[g].argmin()], g) for g in groups if len(g) > 1]
+    if suspects:
+        lost, slowest, group = max(suspects)
+        load = ratio(work[slowest], work[group].mean())
+        yield (
+            f"The slowest rank is {slowest}, on node {summary.nodes[slowest]}: the others wait "
             f"{format_time(lost)} a step longer than it does, and it has {load:.2f}x the mean rows."
-        )
-        unexplained = load < _UNEVEN and lost > _WORTH_A_WORD * _step_seconds(summary)
-        yield line + " Its load does not explain that: look at its device, its batches and its data loader." * bool(
-            unexplained
-        )
+        ) + (_UNEXPLAINED if load < _UNEVEN and lost > _WORTH_A_WORD * _step_seconds(summary) else "")
 
 
 def _links(summary: Summary) -> Iterator[str]:

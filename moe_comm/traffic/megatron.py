@@ -59,7 +59,14 @@ def _write_rank(folder: Path, header: Header, calls: Iterator[_Call], layers: li
             records["layers"][steps[call.step], layer],
             np.bincount(call.ids[call.ids >= 0], minlength=experts),
         )
-        for field, more in {"calls": 1, "trained": 1, "returned": 1, "tokens": tokens, "work": load.sum()}.items():
+        for field, more in {
+            "calls": 1,
+            "trained": 1,
+            "returned": 1,
+            "tokens": tokens,
+            "trained_tokens": tokens,
+            "work": load.sum(),
+        }.items():
             figures[field] = figures[field] + more
         figures["load"] = figures["kept"] = figures["load"] + load
         figures["top_k"], figures["longest"] = top_k, max(figures["longest"], tokens)

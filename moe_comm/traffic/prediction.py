@@ -22,6 +22,7 @@ from ..links import LinkProfile
 from ..routing.capacity import capacity
 from ..training.placement import Placement
 from .cluster import Cluster
+from .figures import training_size
 from .summary import Summary
 from .trace import Sample
 
@@ -53,8 +54,11 @@ class _Calls(NamedTuple):
     wire: Wire
     tokens: int  # in a call
     longest: int
-    #: In a step: forward passes, backward passes, and those that return the tokens' gradients.
+    expert_bytes: int
+    training_size: float  # a trained call's tokens over `tokens`
+    #: In a step: forward passes, recomputations, backward passes, and those that return the tokens' gradients.
     forward: float
+    recomputed: float
     backward: float
     returning: float
 
@@ -84,13 +88,15 @@ class Predictor:
         if not hidden:
             raise ValueError("this trace does not say how wide a token is: give --hidden")
         dtype = self.dtype or {4: torch.float32, 8: torch.float64}.get(int(totals["itemsize"].max()), torch.bfloat16)
+        name = self.summary.names[layer]
+        header = next(header for header in self.summary.trace.headers if name in header.layers)
         return _Calls(
             Wire(dtype, hidden, int(totals["top_k"].max()), torch.promote_types(dtype, torch.float32)),
             self.tokens or round(totals["tokens"].sum() / totals["calls"].sum()),
             self.tokens or int(totals["longest"].max()),
-            (totals["calls"] + totals["recomputed"]).sum() / steps,
-            totals["trained"].sum() / steps,
-            totals["returned"].sum() / steps,
+            (header.expert_bytes or [0] * len(header.layers))[list(header.layers).index(name)],
+            1.0 if self.tokens else float(training_size({key: values.sum() for key, values in totals.items()})),
+            *(totals[key].sum() / steps for key in ("calls", "recomputed", "trained", "returned")),
         )
 
     def predict(self, settings: dict[str, DispatchConfig] | None = None) -> list[Prediction]:
@@ -118,7 +124,7 @@ class Predictor:
         }
         if all(calls.wire.dtype.itemsize == 2 for calls in self._calls.values()):
             del variations["bf16 wire"]
-        has_two_hops = 1 < self.cluster.ranks_per_node < self.cluster.expert_parallel
+        has_two_hops = 1 < self.cluster.members_per_node < self.cluster.expert_parallel
         return {
             f"{route}, {name}".rstrip(", "): DispatchConfig(hierarchical=route != "flat", **settings)
             for route in ("flat", "hierarchical")[: 1 + has_two_hops]
@@ -198,12 +204,13 @@ class _Layer:
         prediction.dropped += dropped * calls.forward
 
         wire = dataclasses.replace(calls.wire, narrow=config.wire_dtype)
+        scale = 1 if config.padded else calls.training_size
         passes = [
-            (calls.forward, wire.outbound(labelled=True)),
-            (calls.forward, wire.inbound()),
-            (calls.backward, wire.outbound(labelled=False)),
-            (calls.returning, wire.inbound(weights=True)),
-            (calls.backward - calls.returning, wire.inbound(rows=False, weights=True)),
+            (calls.forward + scale * calls.recomputed, wire.outbound(labelled=True)),
+            (calls.forward + scale * calls.recomputed, wire.inbound()),
+            (scale * calls.backward, wire.outbound(labelled=False)),
+            (scale * calls.returning, wire.inbound(weights=True)),
+            (scale * (calls.backward - calls.returning), wire.inbound(rows=False, weights=True)),
         ]
         exchanges = sum(times for times, _ in passes)
         row_bytes = sum(times * form.row_bytes for times, form in passes) / exchanges
@@ -214,7 +221,10 @@ class _Layer:
             self._add_exchanges(prediction, exchanges, rows * row_bytes)
         if config.max_tokens is None:
             message = 4 * (len(Header._fields) + tables.shape[3])
-            self._add_exchanges(prediction, calls.forward, message * (1 - np.eye(size)))
+            self._add_exchanges(prediction, calls.forward + calls.recomputed, message * (1 - np.eye(size)))
+        if self._layout.has_copies:
+            holds = np.array([np.bincount(held, minlength=self._experts) for held in self._layout.holders], float)
+            self._add_exchanges(prediction, calls.backward, holds @ holds.T * (1 - np.eye(size)) * calls.expert_bytes)
 
     def _add_exchanges(self, prediction: Prediction, times: float, sent: np.ndarray) -> None:
         nodes = self._cluster.node_of_member

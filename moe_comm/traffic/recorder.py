@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 
 from ..dispatch.meter import Activity
 from ..dispatch.plan import Plan
@@ -17,12 +18,13 @@ from ..dispatch.wire import Wire
 from ..expert_layer import ExpertLayer
 from ..kernels import Buckets, select_kernels
 from ..stored import FilePath
-from ..topology import Team, world_team
+from ..topology import Team, Topology, world_team
 from ..torch_state import is_recomputing, is_reentrant_first_pass
 from ..training.discovery import Model, named_layers, topology_of
 from ..validation import require_positive_int
 from .clock import Clock, CudaClock
 from .figures import step_metrics
+from .onlookers import Onlooker, onlookers
 from .records import IN_FLIGHT, Header, TraceWriter, sampled_tokens
 
 _PLACE = {activity: place for place, activity in enumerate(Activity)}
@@ -35,32 +37,38 @@ def record_traffic(model: Model, path: FilePath, *, steps_per_record: int = 1) -
     It makes no collective call. `steps_per_record` adds several steps up into one record, for a smaller trace.
     """
     require_positive_int(steps_per_record=steps_per_record)
-    layers = named_layers(model)
+    layers: dict[str, ExpertLayer] = named_layers(model) or {**onlookers(model)}
     if not layers:
-        raise ValueError("the model has no MoE layer to record: pass a transformers model through hf.convert first")
+        raise ValueError("the model has no MoE layer, and no experts module that is called with each token's ids")
     if any(layer.layout.meter is not None for layer in layers.values()):
         raise ValueError("this model's traffic is being recorded already")
-    recorder = Recorder(model, Path(path), steps_per_record)
+    recorder = Recorder(layers, topology_of(model), Path(path), steps_per_record)
     for layer, meter in zip(layers.values(), recorder._meters, strict=True):
         layer.layout = dataclasses.replace(layer.layout, meter=meter)
+    watchers = [layer for layer in layers.values() if isinstance(layer, Onlooker)]
+    hooks = [layer.experts.register_forward_pre_hook(layer.watch, with_kwargs=True) for layer in watchers]
     try:
         yield recorder
     finally:
+        for hook in hooks:
+            hook.remove()
         for layer in layers.values():
             layer.layout = dataclasses.replace(layer.layout, meter=None)
         recorder._close()
 
 
 class Recorder:
-    def __init__(self, model: Model, folder: Path, steps_per_record: int) -> None:
-        layers, topology, world = named_layers(model), topology_of(model), world_team()
-        first = next(iter(layers.values()))
+    def __init__(
+        self, layers: dict[str, ExpertLayer], topology: Topology | None, folder: Path, steps_per_record: int
+    ) -> None:
+        first, world = next(iter(layers.values())), world_team()
         self._device = next((parameter.device for parameter in first.experts.parameters()), torch.device("cpu"))
         self._header = Header(
             rank=world.rank,
             node_of_rank=[0] * world.size if topology is None else topology.node_of_rank,
             group=[world.rank] if topology is None else list(topology.experts.everyone.ranks),
             layers={name: layer.num_experts for name, layer in layers.items()},
+            expert_bytes=list(map(_trainable_bytes_per_expert, layers.values())),
             device=self._device.type,
             links=None if topology is None or topology.links is None else topology.links.as_dict(),
             steps_per_record=steps_per_record,
@@ -121,6 +129,15 @@ class Recorder:
         writer.close()
 
 
+def _trainable_bytes_per_expert(layer: ExpertLayer) -> int:
+    """Gradients reach the stacks whole, also where only adapters on them train."""
+    parameters = list(layer.experts.parameters())
+    size = sum(p.numel() * p.itemsize for p in parameters) if any(p.requires_grad for p in parameters) else 0
+    return size // (
+        layer.num_experts if isinstance(next(iter(parameters), None), DTensor) else layer.layout.experts_per_rank
+    )
+
+
 _COUNTED = ("load", "kept", "work", "padding")  # on the device
 
 
@@ -141,7 +158,9 @@ class _LayerMeter:
             figures["recomputed"] += 1
             return
         figures["calls"] += 1
-        figures["trained"] += any(plan.needs) or is_reentrant_first_pass()
+        if any(plan.needs) or is_reentrant_first_pass():
+            figures["trained"] += 1
+            figures["trained_tokens"] += tokens
         figures["returned"] += plan.needs.tokens or is_reentrant_first_pass()
         figures["tokens"] += tokens
         figures["longest"] = max(figures["longest"], tokens)

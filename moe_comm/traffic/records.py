@@ -29,6 +29,7 @@ class Header:
     node_of_rank: list[int]
     group: list[int]  # the ranks that share experts with this one
     layers: dict[str, int]  # each one's number of experts
+    expert_bytes: list[int] | None = None  # of one expert's trainable weights, in each layer
     device: str = "unknown"
     links: dict[str, Any] | None = None
     steps_per_record: int = 1
@@ -43,6 +44,7 @@ class Header:
         layer = [
             *((name, "<u4") for name in counters),
             ("tokens", "<u8"),
+            ("trained_tokens", "<u8"),
             ("load", "<u4", (experts,)),
             ("kept", "<u4", (experts,)),
             ("work", "<u4", (peers,)),

@@ -11,7 +11,10 @@ from .trace import Trace
 
 _BLOCK_BYTES = 16 << 20
 _MOST_PERIODS = 200
-_SUMMED, _LARGEST = ("calls", "recomputed", "trained", "returned", "tokens"), ("top_k", "hidden", "itemsize", "longest")
+_SUMMED, _LARGEST = (
+    ("calls", "recomputed", "trained", "returned", "tokens", "trained_tokens"),
+    ("top_k", "hidden", "itemsize", "longest"),
+)
 
 
 class Summary:

@@ -129,6 +129,7 @@ def _header(content: dict[str, Any], file: Path) -> Header:
         fits = header.rank in header.group and all(type(rank) is int and rank in ranks for rank in header.group)
         fits &= bool(header.layers) and all(type(count) is int and count > 0 for count in counts)
         fits &= all(type(node) is int and node in ranks for node in header.node_of_rank)
+        fits &= len(header.expert_bytes or header.layers) == len(header.layers)
         fits &= header.started + (header.ended or 0) + (header.records or 0) >= 0
     except (KeyError, TypeError, AttributeError) as error:
         raise ValueError(f"{file} is damaged: {error!r}") from None

@@ -55,6 +55,8 @@ def save_checkpoint(
     _check_stages_differ(model, list(state))
     for name, parameter, shards, owner, group in _optimized(model, optimizer):
         state[f"optimizer.{name}/settings"] = _pickled({k: v for k, v in group.items() if k not in _LOCAL_SETTINGS})
+        if shards is not None:
+            shards.check_state(owner, parameter)
         for key, value in sorted(owner.state.get(parameter, {}).items(), key=lambda item: str(item[0])):
             if shards is not None and shards.covers(value, parameter):
                 value = shards.whole(value)

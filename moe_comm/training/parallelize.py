@@ -19,6 +19,7 @@ from .meta import materialize
 from .placement import Placement, as_placement
 from .replicated import ReplicaAverager, Unreplicated, hide_from_ddp
 from .sharding import plan_layouts, shard
+from .shards import shards_of
 
 
 def parallelize(
@@ -125,6 +126,8 @@ def _replicate_experts(
     averager = ReplicaAverager(BucketAverager(topology.replicas, reduction), bucket_mb)
     replicas = topology.replicas.everyone
     for layer in layers(model):
+        for parameter, shards in shards_of(layer).items() if layer.layout.has_copies else ():
+            shards.equalise_copies(parameter)
         for parameter in layer.experts.parameters():
             if replicas.size > 1 and not parameter.is_meta:
                 dist.broadcast(parameter.detach(), group=replicas.group, group_src=0)

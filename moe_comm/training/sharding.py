@@ -11,7 +11,7 @@ from ..dispatch.layout import Layout
 from ..execution.per_module import scale_gradient
 from ..expert_layer import ExpertLayer
 from ..stored import FilePath
-from ..topology import Topology
+from ..topology import Topology, world_team
 from .discovery import Model, Parallelism, named_layers, parallelism_of, topology_of
 from .placement import Placement, as_placement
 from .shards import shards_of, show_whole_in_state_dicts
@@ -19,6 +19,11 @@ from .shards import shards_of, show_whole_in_state_dicts
 
 def plan_layouts(model: Model, topology: Topology, placement: Placement) -> dict[ExpertLayer, Layout]:
     """Each layer's layout. All that can fail does so here, before the model is changed."""
+    if topology.world_size != world_team().size:
+        raise ValueError(
+            f"the Topology has {topology.world_size} of the job's {world_team().size} ranks: "
+            "build it after torch.distributed.init_process_group"
+        )
     layers, team = named_layers(model), topology.experts.everyone
     everywhere = {name for names in topology.pipeline.gather_objects(list(layers)) for name in names}
     if unknown := [name for name in placement.layers if name not in everywhere]:
@@ -73,11 +78,11 @@ def shard(layer: ExpertLayer, layout: Layout, topology: Topology) -> None:
 
 
 def move_experts(
-    model: Model, placement: Placement | FilePath | None, optimizer: Optimizer | Sequence[Optimizer] | None = None
+    model: Model, placement: Placement | FilePath | None, optimizer: Optimizer | Sequence[Optimizer] | None
 ) -> None:
     """Moves a running job's experts, with their gradients and optimizer state. All ranks call it between steps.
 
-    `None` puts them back in runs.
+    With `placement=None` they go back into runs. Pass `optimizer=None` only if none has state for them.
     """
     topology, placement = topology_of(model), as_placement(placement)
     if topology is None:
@@ -87,6 +92,10 @@ def move_experts(
     if any(isinstance(p, DTensor) for layer in layouts for p in layer.experts.parameters()):
         raise ValueError("experts that FSDP has sharded cannot be placed: use data_parallel='ddp' or None")
     optimizers = [] if optimizer is None else optimizer if isinstance(optimizer, Sequence) else [optimizer]
+    for layer in layouts:
+        for parameter, shards in shards_of(layer).items():
+            for owner in optimizers:
+                shards.check_state(owner, parameter)
     for layer, layout in layouts.items():
         _move(layer, layout, optimizers)
 

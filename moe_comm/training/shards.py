@@ -39,7 +39,22 @@ class ExpertShards:
         """Whether `value`, a part of `parameter`'s optimizer state, runs over experts too."""
         if not isinstance(value, Tensor):
             return False
-        return value.shape[-1:] == parameter.shape[-1:] if self.interleaved else value.shape[:1] == parameter.shape[:1]
+        return value.shape == parameter.shape if self.interleaved else value.shape[:1] == parameter.shape[:1]
+
+    def check_state(self, optimizer: torch.optim.Optimizer, parameter: Tensor) -> None:
+        """State that mixes a rank's experts cannot follow them to another layout."""
+        for key, value in optimizer.state.get(parameter, {}).items():
+            is_mixed = isinstance(value, Tensor) and value.numel() > 1 and not self.covers(value, parameter)
+            if is_mixed and self.layout.ranks > 1:
+                raise ValueError(
+                    f"{self.layout.name}: {type(optimizer).__name__}'s {key} of shape {list(value.shape)} cannot be "
+                    "split by expert: use an optimizer whose state has the parameters' shape, such as AdamW"
+                )
+
+    def equalise_copies(self, parameter: Tensor) -> None:
+        """Ranks may have drawn different values for one expert. Equal gradients would keep those apart for ever."""
+        holders = self.layout.holders
+        parameter.detach().copy_(self.moved(self.moved(parameter.detach(), holders, self._runs), self._runs, holders))
 
     def by_expert(self, tensor: Tensor, experts: int) -> Tensor:
         """A view of `tensor` with one of its `experts` at each index of the first dimension."""
