@@ -1,6 +1,7 @@
 """What every expert-parallel layer does once it has routes, whoever owns its router and its weights."""
 
 from collections.abc import Callable
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -35,6 +36,8 @@ class ExpertLayer(nn.Module):
         self.layout = Layout(num_experts, Teams(), dispatch)
         self.latest_loss = LatestLoss()
         self.label: str | None = None  # Stands for the layer's path in the model, where wrappers may change that.
+        self.on_new_parameters: Callable[[ExpertLayer], None] | None = None
+        self.register_load_state_dict_post_hook(_announce_new_parameters)
 
     @property
     def dispatch(self) -> DispatchConfig:
@@ -61,19 +64,37 @@ class ExpertLayer(nn.Module):
     def set_layout(self, layout: Layout) -> None:
         self.layout = layout
 
-    def run(self, x: Tensor, mask: Tensor | None, route: Callable[[], Routing], shared: eager.Meanwhile) -> Tensor:
-        """The routed output, plus that of `shared`, which runs while the tokens travel."""
+    def _apply(self, *args: Any, **kwargs: Any) -> Self:
+        super()._apply(*args, **kwargs)
+        _announce_new_parameters(self)
+        return self
+
+    def run(
+        self,
+        x: Tensor,
+        mask: Tensor | None,
+        route: Callable[[], Routing],
+        shared: eager.Meanwhile,
+        instead_of_route: Callable[[], None] | None = None,
+    ) -> Tensor:
+        """The routed output, plus that of `shared`, which runs while the tokens travel.
+
+        If the call is too faulty to route, `instead_of_route` makes the collectives that other ranks wait in.
+        """
         modules = self.experts if isinstance(self.experts, nn.ModuleList) else None
         try:
             check_tokens(x, mask, self.hidden_size)
             tokens = _flatten(x)
             stacked = self._usable_stacks(tokens) if modules is None else None
+            instead_of_route = None
             routing = route()
             check_routing(routing, tokens)
-        except (TypeError, ValueError, IndexError, RuntimeError) as failure:
-            report_failure(self.layout, failure, x.device)
+        except (AssertionError, AttributeError, LookupError, RuntimeError, TypeError, ValueError) as failure:
+            if instead_of_route is not None:
+                instead_of_route()
+            report_failure(self.layout, failure, next(self.experts.parameters(), x).device)
         ids, weights = distinct_choices(routing, mask)
-        weights = self.latest_loss.record(routing.loss, weights.to(accumulation_dtype(tokens.dtype)))
+        weights = self.latest_loss.record(routing.loss, weights.to(accumulation_dtype(tokens.dtype)), self.training)
 
         if stacked is None:
             local = [expert for expert in modules or () if expert is not None]
@@ -106,6 +127,11 @@ class ExpertLayer(nn.Module):
                 f"{weights.up.device}: convert one of them, or use torch.autocast"
             )
         return weights, activation
+
+
+def _announce_new_parameters(layer: ExpertLayer, *_: object) -> None:
+    if layer.on_new_parameters is not None:
+        layer.on_new_parameters(layer)
 
 
 def _flatten(x: Tensor) -> Tensor:

@@ -10,6 +10,7 @@ from .expert_layer import ExpertLayer
 from .experts.compute import ExpertWeights
 from .experts.modules import ACTIVATIONS, Experts
 from .kernels import Activation
+from .routing.base import LinearRouter
 from .routing.routing import Routing
 
 
@@ -55,7 +56,13 @@ class MoE(ExpertLayer):
             mask,
             route=lambda: self.router(x, mask=mask) if routing is None else routing,
             shared=lambda: None if self.shared_expert is None else self.shared_expert(x),
+            instead_of_route=self._route_nothing if routing is None else None,
         )
+
+    def _route_nothing(self) -> None:
+        router = self.router
+        if isinstance(router, LinearRouter) and router.load_is_global:
+            router(router.load.new_empty(0, router.hidden_size, dtype=router.weight.dtype))
 
     def stacked(self) -> tuple[ExpertWeights, Activation]:
         assert isinstance(self.experts, Experts)

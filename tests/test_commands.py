@@ -21,7 +21,7 @@ TINY = ["--hidden", "32", "--layers", "2", "--context", "32", "--batch", "8", "-
 
 def torchrun(ranks, *arguments):
     command = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node", str(ranks)]
-    run = subprocess.run([*command, *map(str, arguments)], capture_output=True, text=True, timeout=300)
+    run = subprocess.run([*command, *map(str, arguments)], capture_output=True, text=True, timeout=200)
     assert run.returncode == 0, run.stdout[-2000:] + run.stderr[-4000:]
     return run.stdout
 

@@ -3,11 +3,12 @@
 import pytest
 import torch
 import torch.distributed as dist
-from helpers import FP8, own_tokens, sharded_layer, small_layer
+from helpers import FP8, exchange_log, own_tokens, sharded_layer, small_layer
 from ranks import topology
 from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 import moe_comm as mc
 from moe_comm import DispatchConfig
@@ -42,6 +43,31 @@ def test_static_shapes_compile_whole_in_both_passes(pools, ranks, case):
 
 def test_static_shapes_compile_with_inductor(two_ranks):
     two_ranks.run(whole_graph, Case(static(chunks=2), tokens=(24, 9)), "inductor", limit=380)
+
+
+def idle_rank(trains):
+    torch.compiler.reset()
+    layer = sharded_layer(padded=True, max_tokens=8).requires_grad_(False)
+    x = own_tokens(5 * dist.get_rank(), 16).requires_grad_(trains)
+    results = []
+    for call in (torch.compile(layer, fullgraph=True), layer):
+        with torch.set_grad_enabled(trains), exchange_log() as events:
+            y = call(x)
+            results.append([y, *(torch.autograd.grad(y.sum(), x) if trains else ()), len(events)])
+    assert_close(*results)
+
+
+@pytest.mark.parametrize("trains", [False, True])
+def test_inductor_keeps_the_exchanges_of_a_rank_with_no_tokens(two_ranks, trains):
+    two_ranks.run(idle_rank, trains)
+
+
+def test_reentrant_checkpointing_cannot_lose_a_compiled_layers_loss():
+    torch.compiler.reset()
+    layer = small_layer(router={"balance_loss": 0.1})
+    checkpoint(torch.compile(layer, backend="eager"), own_tokens(4, 16).requires_grad_(), use_reentrant=True)
+    with pytest.raises(RuntimeError, match="has no gradient"):
+        mc.aux_loss(layer)
 
 
 def declared_shapes(options, trains):

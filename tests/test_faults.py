@@ -126,6 +126,34 @@ def test_one_ranks_bad_call_raises_on_all_and_the_job_can_go_on(two_ranks, messa
     two_ranks.run(bad_call, message, padded)
 
 
+def bad_call_beside_a_routers_collective():
+    layer = sharded_layer(router={"balance_loss": 0.1, "balance_over": "global_batch"})
+    with pytest.raises(ValueError, match=r"not \[3, 15\]"):
+        layer(own_tokens(3, 16 - dist.get_rank()))
+
+
+def test_a_bad_call_does_not_leave_the_others_in_the_routers_collective(two_ranks):
+    two_ranks.run(bad_call_beside_a_routers_collective, limit=30)
+
+
+def bad_dispatches():
+    dispatcher, routing = mc.Dispatcher(8, topology()), routed_to(0, 7)
+    with pytest.raises((TypeError, ValueError), match=r"expected a moe_comm\.Routing, got tuple"):
+        dispatcher.plan(routing if dist.get_rank() else (routing.expert_ids, routing.weights))
+    with pytest.raises(ValueError, match=r"hidden_size must be the same .* 4 on ranks \[0\]; 5 on"):
+        dispatcher.plan(routing).dispatch(torch.ones(1, 4 + dist.get_rank()))
+
+
+def test_a_dispatchers_bad_calls_raise_on_all(two_ranks):
+    two_ranks.run(bad_dispatches, limit=30)
+
+
+def test_layers_that_share_experts_are_refused():
+    first = small_layer()
+    with pytest.raises(ValueError, match="layers '0' and '1' share their experts"):
+        mc.parallelize(nn.Sequential(first, mc.MoE(mc.TopKRouter(16, 8, 2), first.experts)), mc.Topology())
+
+
 def things_that_do_not_divide():
     layer = small_layer(num_experts=6)
     with pytest.raises(ValueError, match=r"6 experts do not divide among 4 ranks.*expert_parallel=2"):

@@ -45,7 +45,9 @@ def test_zipf_routing_is_evened_out_within_five_percent(experts, ranks, per_node
     holdings = place(load, routes, np.arange(ranks) // per_node, None)
     assert rank_loads(in_runs(experts, ranks), load).max() > 1.5 * load.sum() / ranks
     assert rank_loads(holdings, load).max() < 1.05 * load.sum() / ranks
-    assert rank_loads(holdings, np.bincount(unseen.ravel(), minlength=experts)).max() < 1.12 * load.sum() / ranks
+    mean = load.sum() / ranks
+    noise = np.sqrt(2 * mean)  # of the difference between two counts
+    assert rank_loads(holdings, np.bincount(unseen.ravel(), minlength=experts)).max() < 1.05 * mean + 3 * noise
 
 
 def test_experts_that_are_chosen_together_end_up_on_one_node():
@@ -105,7 +107,9 @@ def places_from_its_own_trace(folder):
         mc.MoE(mc.TopKRouter(16, 8, 2), mc.Experts(16, 256, 8)), topology(None, 2), data_parallel=None
     )
     scores = np.tile(-1.5 * np.log(np.arange(1, 9)), (2000, 1))
-    routing = mc.Routing(torch.from_numpy(draw_routes(scores, 2, dist.get_rank())), torch.ones(2000, 2))
+    routing = mc.Routing(
+        torch.from_numpy(draw_routes(scores, 2, dist.get_rank())), torch.ones(2000, 2, requires_grad=True)
+    )
     x, outputs = own_tokens(2000, 16), []
     for name in ("before", "after"):
         with mc.record_traffic(layer, folder / name):

@@ -1,5 +1,6 @@
 """Every stack and layout trains as one process does."""
 
+import copy
 import functools
 import math
 from unittest import mock
@@ -241,6 +242,65 @@ def replicas(data_parallel):
 def test_replicas_stay_equal(four_ranks, data_parallel):
     states = four_ranks.run(replicas, data_parallel)
     assert states == [states[0]] * 4
+
+
+def late_parameters(how):
+    torch.compiler.reset()
+    with torch.device("cpu" if how == "unfreeze" else "meta"):
+        layer = small_layer().requires_grad_(how != "unfreeze")
+    mc.parallelize(layer, topology(1), data_parallel=None)
+    if how == "materialize":
+        torch.manual_seed(dist.get_rank())
+        mc.materialize(layer, "cpu")
+    elif how != "unfreeze":
+        if how == "to_empty":
+            layer.to_empty(device="cpu").router.load.fill_(7)
+        layer.load_state_dict(small_layer().state_dict(), assign=how == "assign")
+    assert not layer.router.load.any()
+    torch.compile(layer.requires_grad_(), backend="eager")(own_tokens(6, 16)).sum().backward()
+    return layer.experts.down_proj.tolist(), layer.experts.down_proj.grad.tolist()
+
+
+@pytest.mark.parametrize("how", ["materialize", "to_empty", "assign", "unfreeze"])
+def test_parameters_that_come_after_parallelize_are_averaged_in_a_compiled_model(two_ranks, how):
+    first, second = two_ranks.run(late_parameters, how)
+    assert first == second
+
+
+class SkipsALayer(nn.Sequential):
+    def forward(self, x, rank):
+        return self[rank](x)
+
+
+def skipped_layers():
+    alone = SkipsALayer(small_layer(), small_layer())
+    model = mc.parallelize(copy.deepcopy(alone), topology(1), find_unused_parameters=True)
+    model(own_tokens(6, 16), dist.get_rank()).sum().backward()
+    (sum(alone(own_tokens(6, 16, rank=rank), rank).sum() for rank in range(2)) / 2).backward()
+    assert_close(*([p.grad for p in m.parameters()] for m in (model, alone)))
+
+
+def test_replicas_may_skip_different_layers(two_ranks):
+    two_ranks.run(skipped_layers)
+
+
+def module_experts_on_meta(expert_parallel):
+    with torch.device("meta"):
+        experts = [nn.Sequential(nn.Linear(16, 16), nn.BatchNorm1d(16)) for _ in range(2)]
+        layer = mc.MoE(mc.TopKRouter(16, 2, 2), experts)
+    torch.manual_seed(0)
+    model = mc.parallelize(nn.Sequential(layer, nn.Linear(16, 16, device="meta")), topology(expert_parallel))
+    for _ in range(2):  # DDP broadcasts buffers before a pass.
+        model(own_tokens(6, 16, rank=0)).sum().backward()
+    return {key: value.flatten().tolist() for key, value in model.module.state_dict().items()}
+
+
+def test_modules_as_experts_have_their_own_weights_and_buffers_under_any_layout(two_ranks):
+    expected = two_ranks.run(module_experts_on_meta, 1)[0]
+    assert expected["0.experts.0.0.weight"] != expected["0.experts.1.0.weight"]
+    for state in two_ranks.run(module_experts_on_meta, 2):
+        for key in (key for key in state if "running_var" not in key):
+            assert state[key] == pytest.approx(expected[key], abs=1e-6), key
 
 
 def reductions():

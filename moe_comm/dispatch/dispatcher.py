@@ -1,6 +1,6 @@
 """Dispatch and combine as two differentiable verbs, for people with their own experts."""
 
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from dataclasses import dataclass
 from typing import Any
 
@@ -48,6 +48,7 @@ class Dispatcher:
             )
         self.num_experts, self.topology, self.config = num_experts, topology, config
         self._layout = Layout(num_experts, topology.experts, config, "Dispatcher")
+        self._has_compared_rows = False
 
     @property
     def local_experts(self) -> range:
@@ -59,19 +60,27 @@ class Dispatcher:
         try:
             check_routing(routing)
         except (TypeError, ValueError) as failure:
-            report_failure(self._layout, failure, routing.expert_ids.device, whole=True)
+            report_failure(self._layout, failure, self.topology.device, whole=True)
         ids, weights = distinct_choices(routing)
         unknown_tokens = Wire(torch.float32, 0, ids.shape[1], weights.dtype)
         needs = Needs(tokens=torch.is_grad_enabled())
         plan, choices = make_plan(self._layout, ids, weights, unknown_tokens, needs, whole=True)
-        return DispatchPlan(self._layout, plan.chunks[0], choices.ids, weights.contiguous())
+        return DispatchPlan(self._layout, plan.chunks[0], choices.ids, weights.contiguous(), self._compare_rows)
+
+    def _compare_rows(self, x: Tensor) -> None:
+        """Only once, as it stops the host. The counts have left before a plan sees any rows."""
+        if not self._has_compared_rows:
+            self._layout.teams.everyone.require_same("Dispatcher", {"hidden_size": x.shape[-1], "dtype": x.dtype})
+            self._has_compared_rows = True
 
 
 class DispatchPlan:
     """The routes of one batch. `combine` is the transpose of `dispatch`."""
 
-    def __init__(self, layout: Layout, chunk: Chunk, ids: Tensor, weights: Tensor) -> None:
-        self._layout, self._chunk, self._ids, self._weights = layout, chunk, ids, weights
+    def __init__(
+        self, layout: Layout, chunk: Chunk, ids: Tensor, weights: Tensor, check: Callable[[Tensor], None] | None = None
+    ) -> None:
+        self._layout, self._chunk, self._ids, self._weights, self._check = layout, chunk, ids, weights, check
         self._kernels: Kernels = select_kernels(layout.config.kernels, ids.device)
         self._arrived: Trip | None = None
         self._leading_shape = ids.shape[:1]
@@ -83,6 +92,8 @@ class DispatchPlan:
                 f"the plan is for {len(self._ids)} tokens on {self._ids.device}, "
                 f"but x has shape {list(x.shape)} on {x.device}"
             )
+        if self._check is not None:
+            self._check(x)
         trip, self._leading_shape = self._trip(x), x.shape[:-1]
         inputs = (dense_rows(x.flatten(0, -2)), self._weights, self._ids)
         finish = launch(_Dispatch(trip), inputs, torch.is_grad_enabled())

@@ -33,10 +33,14 @@ def run_static(
     count, trains = tokens.shape[0], torch.is_grad_enabled()
     padding = (0, 0, 0, layout.config.max_tokens - count)
     floats = [F.pad(tokens, padding), F.pad(weights, padding), *(w for w in experts if w is not None)]
-    if trains and layout.ranks > 1 and not any(tensor.requires_grad for tensor in floats):
-        floats[0] = floats[0] + _ANCHOR  # This rank must still serve the others in backward.
+    # The compiler drops an operation whose results are empty or unwanted, but this rank must serve the others.
+    is_idle = layout.ranks > 1 and count == 0
+    if trains and layout.ranks > 1 and (is_idle or not any(tensor.requires_grad for tensor in floats)):
+        floats[0] = floats[0] + _ANCHOR
     ids = F.pad(ids, padding, value=-1)
     out = _forward(floats, ids, count, layout.key, activation.function, activation.gated, trains)[0]
+    if is_idle:
+        torch._assert_async(out[0, 0] == 0, "moe_comm: padding has a result")
     # Not a slice, which would fail in tracing on too many tokens, before the operation could say why.
     return F.pad(out, (0, 0, 0, -padding[3]))
 

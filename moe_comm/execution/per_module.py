@@ -25,14 +25,15 @@ def start(
         pending = routes.dispatch(tokens[chunk.tokens])
         return lambda: routes.combine(_apply(experts, pending.wait(), layout))
 
-    def one_round(chunk: Chunk) -> Tensor:
+    def one_round(chunk: Chunk, _: Tensor) -> Tensor:
         return dispatch(chunk)().wait()
 
     in_flight = [] if plan.in_rounds else [dispatch(chunk) for chunk in plan.chunks]
 
     def finish() -> Tensor:
         if plan.in_rounds:
-            parts = [checkpoint(one_round, chunk, use_reentrant=False) for chunk in plan.chunks]
+            # Checkpointing restores the random numbers of the devices that its arguments are on.
+            parts = [checkpoint(one_round, chunk, tokens, use_reentrant=False) for chunk in plan.chunks]
         else:
             parts = [pending.wait() for pending in [compute() for compute in in_flight]]
         if len(parts) == 1:

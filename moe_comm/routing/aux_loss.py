@@ -16,11 +16,14 @@ class LatestLoss:
         self.scale: float | Tensor | None = None  # If set, the layer adds the gradient itself.
         self.lost_its_graph = False
 
-    def record(self, loss: Tensor | None, weights: Tensor) -> Tensor:
+    def record(self, loss: Tensor | None, weights: Tensor, training: bool) -> Tensor:
         """Notes `loss`, and returns the routing `weights`, through which an attached loss gets its gradient."""
         if self.scale is None:
             if not is_recomputing():
-                self.value, self.lost_its_graph = loss, loss is not None and is_reentrant_first_pass()
+                # A compiled pass cannot tell why gradients are off.
+                may_be_first_pass = torch.compiler.is_compiling() and training and not torch.is_grad_enabled()
+                self.value = loss
+                self.lost_its_graph = loss is not None and (may_be_first_pass or is_reentrant_first_pass())
         elif loss is not None:
             assert self.value is not None
             # In place, since a compiled checkpoint may not assign to an attribute.

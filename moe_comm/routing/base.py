@@ -1,5 +1,7 @@
 """What the built-in routers have in common: a projection, input jitter and a load counter."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
@@ -34,6 +36,13 @@ class LinearRouter(nn.Module):
         nn.init.uniform_(self.weight, -(self.hidden_size**-0.5), self.hidden_size**-0.5)
         for buffer in self.buffers(recurse=False):
             buffer.zero_()
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        """The load is not saved, and after `to_empty` or `assign=True` it has no values."""
+        super()._load_from_state_dict(*args, **kwargs)
+        if self.load.is_meta:
+            self.load = torch.empty_like(self.load, device=self.weight.device)
+        self.load.zero_()
 
     def logits(self, x: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor | None]:
         """Logits `[tokens, experts]` in at least fp32, and the mask as `[tokens]`."""

@@ -1,10 +1,11 @@
 """Giving values to a model that was built on the meta device."""
 
-from collections.abc import Iterator
-
 import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, distribute_tensor
+
+from .discovery import layers, parallelism_of
+from .sharding import equalise
 
 
 def materialize(model: nn.Module, device: torch.device | str) -> nn.Module:
@@ -12,7 +13,7 @@ def materialize(model: nn.Module, device: torch.device | str) -> nn.Module:
 
     One module at a time is drawn whole, so one seed gives the same model under every layout.
     """
-    pending = [(name, module) for name, module in _children_first(model) if _meta_tensors(module)]
+    pending = [(name, module) for name, module in model.named_modules() if _meta_tensors(module)]
     for name, module in pending:
         if _initializer(module) is None:
             raise ValueError(
@@ -21,16 +22,31 @@ def materialize(model: nn.Module, device: torch.device | str) -> nn.Module:
                 "a real device"
             )
     tensors = {module: _meta_tensors(module) for _, module in pending}  # Before tied ones get values.
+    device = torch.device(device)
+    lists = {layer.experts for layer in layers(model) if isinstance(layer.experts, nn.ModuleList)}
+
+    def fill(module: nn.Module) -> None:
+        if module in lists and not tensors.keys().isdisjoint(module.modules()):
+            # A rank has its own experts only, so one stream of numbers would give all ranks the same ones.
+            seed = int(torch.randint(2**30, (), device="cpu"))
+            for number, expert in module.named_children():
+                with torch.random.fork_rng([device] if device.type == "cuda" else []):
+                    torch.manual_seed(seed + int(number))
+                    fill(expert)
+        for child in module.children():
+            fill(child)
+        if module in tensors:
+            _fill(module, tensors.pop(module), device)
+
+    drawn = [layer for layer in layers(model) if not tensors.keys().isdisjoint(layer.experts.modules())]
     with torch.no_grad():
-        for module, own in tensors.items():
-            _fill(module, own, torch.device(device))
+        fill(model)
+    for layer in drawn:
+        parallelism = parallelism_of(layer)
+        if parallelism is not None and parallelism.averager is not None:
+            equalise(layer, parallelism.topology)
+            parallelism.averager.watch(layer)
     return model
-
-
-def _children_first(module: nn.Module, name: str = "") -> Iterator[tuple[str, nn.Module]]:
-    for child_name, child in module.named_children():
-        yield from _children_first(child, f"{name}.{child_name}".lstrip("."))
-    yield name, module
 
 
 def _meta_tensors(module: nn.Module) -> dict[str, Tensor]:

@@ -13,13 +13,12 @@ from ..routing.base import LinearRouter
 from ..stored import FilePath
 from ..topology import Topology
 from ..validation import require_one_of
-from .discovery import Parallelism, expert_parameters, layers, named, named_layers, parallelism_of
+from .discovery import Parallelism, expert_parameters, named, named_layers, parallelism_of
 from .fsdp import check_layers, shard_fully
 from .meta import materialize
 from .placement import Placement, as_placement
 from .replicated import ReplicaAverager, Unreplicated, hide_from_ddp
-from .sharding import plan_layouts, shard
-from .shards import shards_of
+from .sharding import equalise, plan_layouts, shard
 
 
 def parallelize(
@@ -77,9 +76,13 @@ def parallelize(
     if data_parallel == "ddp" and any(parameter.is_meta for parameter in model.parameters()):
         materialize(model, topology.device)  # DDP cannot wrap a model that has no values.
 
-    router_state = [buffer for router in routers for buffer in router.buffers(recurse=False)]
-    hide_from_ddp(model, [*expert_parameters(model), *router_state])
-    averager = parallelism.averager = _replicate_experts(model, topology, reduction, options.get("bucket_cap_mb"))
+    own_state = [buffer for router in routers for buffer in router.buffers(recurse=False)]
+    own_state += [buffer for layer in layouts for buffer in layer.experts.buffers()]
+    hide_from_ddp(model, [*expert_parameters(model), *own_state])
+    for layer in layouts:
+        equalise(layer, topology)
+    buckets = BucketAverager(topology.replicas, reduction)
+    averager = parallelism.averager = ReplicaAverager(list(layouts), buckets, options.get("bucket_cap_mb"))
     if data_parallel != "ddp":
         return model
     wrapper = _wrap_in_ddp(model, topology, reduction, options)
@@ -118,22 +121,6 @@ def _plain_attributes(module: nn.Module) -> dict[str, Any]:
         return {"type": type(module).__name__}  # Another's module may well hold its rank, or a seed.
     plain = int | float | str | None
     return {key: v for key, v in vars(module).items() if isinstance(v, plain) and key != "training" and key[0] != "_"}
-
-
-def _replicate_experts(
-    model: nn.Module, topology: Topology, reduction: ReductionConfig | None, bucket_mb: float | None
-) -> ReplicaAverager:
-    averager = ReplicaAverager(BucketAverager(topology.replicas, reduction), bucket_mb)
-    replicas = topology.replicas.everyone
-    for layer in layers(model):
-        for parameter, shards in shards_of(layer).items() if layer.layout.has_copies else ():
-            shards.equalise_copies(parameter)
-        for parameter in layer.experts.parameters():
-            if replicas.size > 1 and not parameter.is_meta:
-                dist.broadcast(parameter.detach(), group=replicas.group, group_src=0)
-        averager.watch(layer.experts)
-        layer.register_forward_pre_hook(averager)
-    return averager
 
 
 def _wrap_in_ddp(

@@ -1,6 +1,6 @@
 """Data parallelism by replication: DDP for the dense parameters, and averaging for the experts' replicas."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -10,6 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ..collectives import BucketAverager
+from ..expert_layer import ExpertLayer
 from ..torch_state import after_backward
 
 DEFAULT_BUCKET_MB = 25
@@ -51,33 +52,36 @@ def hide_from_ddp(model: nn.Module, tensors: Iterable[Tensor]) -> None:
 class ReplicaAverager:
     """Averages expert gradients over their replicas, in buckets, while backward goes on.
 
-    It is the forward pre-hook of each layer, because `to_empty`, `deepcopy` and the like make new parameters,
-    which have lost their hooks.
+    `to_empty`, `deepcopy` and the like make new parameters, which have lost their hooks. So it looks for those
+    before each layer's forward and, since a compiled layer skips that, whenever a layer says that it may have some.
     """
 
-    def __init__(self, replicas: BucketAverager, bucket_mb: float | None) -> None:
-        self._replicas = replicas
+    def __init__(self, layers: Sequence[ExpertLayer], replicas: BucketAverager, bucket_mb: float | None) -> None:
+        self._layers, self._replicas = layers, replicas
         self._bucket_bytes = int((bucket_mb or DEFAULT_BUCKET_MB) * 2**20)
         self._is_retired = False
         self._start_afresh()
+        for layer in layers:
+            layer.register_forward_pre_hook(self)
+            layer.on_new_parameters = self.watch
+            self.watch(layer)
 
     def retire(self) -> None:
         """Makes its hooks do nothing, for another averager, or FSDP, to take over."""
         self._is_retired = True
 
     def _start_afresh(self) -> None:
-        self._numbers = WeakIdKeyDictionary()  # of the parameters, in the order in which forward uses them
-        self._last_number = -1
+        self._watched = WeakIdKeyDictionary()
         self._checked_ddp = False
         self._wrapper: Any = None
         self._synced_in_forward = True
-        self._ready: dict[int, Tensor] = {}  # gradients that wait their turn, by place in the order of reduction
-        self._turn = 0
+        self._queue: list[Tensor] = []  # the parameters that this pass has yet to reduce, with the next one last
+        self._ready: set[Tensor] = set()
         self._bucket: list[Tensor] = []
         self._in_flight: list[tuple[Any, Tensor, list[Tensor]]] = []
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: vars(self)[name] for name in ("_replicas", "_bucket_bytes", "_is_retired")}
+        return {name: vars(self)[name] for name in ("_layers", "_replicas", "_bucket_bytes", "_is_retired")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -87,22 +91,23 @@ class ReplicaAverager:
         """Holds back under `wrapper.no_sync()`, as the dense gradients do."""
         self._wrapper = vars(wrapper)
 
-    def __call__(self, layer: Any, inputs: object) -> None:
+    def __call__(self, layer: ExpertLayer, inputs: object) -> None:
         if not (torch.compiler.is_compiling() or self._is_retired):
             self._meet_ddp(layer)
             self._synced_in_forward = self._wrapper_syncs()
-            self.watch(layer.experts)
+            self.watch(layer)
 
     def _wrapper_syncs(self) -> bool:
         return self._wrapper is None or self._wrapper["require_backward_grad_sync"]
 
-    def watch(self, experts: nn.Module) -> None:
-        for parameter in experts.parameters() if self._replicas.teams.everyone.size > 1 else ():
-            if parameter.requires_grad and parameter not in self._numbers:
-                self._last_number = self._numbers[parameter] = self._last_number + 1
-                parameter.register_post_accumulate_grad_hook(self._on_gradient)
+    def watch(self, layer: ExpertLayer) -> None:
+        for parameter in layer.experts.parameters() if self._replicas.teams.everyone.size > 1 else ():
+            if parameter.is_floating_point() and not parameter.is_meta and parameter not in self._watched:
+                self._watched[parameter], trains = True, parameter.requires_grad  # It may be unfrozen later.
+                parameter.requires_grad_().register_post_accumulate_grad_hook(self._on_gradient)
+                parameter.requires_grad_(trains)
 
-    def _meet_ddp(self, layer: Any) -> None:
+    def _meet_ddp(self, layer: ExpertLayer) -> None:
         """Checks and follows a DDP wrapper of the caller's own."""
         ddp: Any = DistributedDataParallel._get_active_ddp_module()
         if ddp is None or self._checked_ddp:
@@ -120,13 +125,15 @@ class ReplicaAverager:
         if self._is_retired or parameter.grad is None or not (self._synced_in_forward or self._wrapper_syncs()):
             return
         # Autograd delivers one layer's gradients in an order that can differ between ranks, so impose one.
-        self._ready[self._last_number - self._numbers[parameter]] = parameter.grad
-        while self._turn in self._ready:
-            self._add_to_bucket(self._ready.pop(self._turn))
-            self._turn += 1
+        if not self._queue:
+            self._queue = [p for layer in self._layers for p in layer.experts.parameters() if p.requires_grad]
+        self._ready.add(parameter)
+        while self._queue and self._queue[-1] in self._ready:
+            self._add_to_bucket(self._queue.pop())
         after_backward(self._finish)
 
-    def _add_to_bucket(self, grad: Tensor) -> None:
+    def _add_to_bucket(self, parameter: Tensor) -> None:
+        grad = parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
         if self._bucket and (self._bucket[0].dtype != grad.dtype or self._is_large([grad])):
             self._launch()
         self._bucket.append(grad)
@@ -145,9 +152,13 @@ class ReplicaAverager:
         self._in_flight.append((self._replicas.start(flat), flat, grads))
 
     def _finish(self) -> None:
-        for turn in sorted(self._ready):  # Those behind a parameter that this pass did not use.
-            self._add_to_bucket(self._ready.pop(turn))
-        self._turn = 0
+        # A layer that this replica has skipped may have run on another, if DDP was told to expect that.
+        others_may_differ = self._wrapper is not None and self._wrapper.get("find_unused_parameters")
+        while self._queue:
+            parameter = self._queue.pop()
+            if parameter in self._ready or others_may_differ:
+                self._add_to_bucket(parameter)
+        self._ready.clear()
         if self._bucket:
             self._launch()
         while self._in_flight:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
@@ -29,7 +30,14 @@ def plan_layouts(model: Model, topology: Topology, placement: Placement) -> dict
     if unknown := [name for name in placement.layers if name not in everywhere]:
         raise ValueError(f"the placement has the layer {unknown[0]!r}, but the model's are {sorted(everywhere)}")
     layouts = {}
+    owners: dict[Tensor, str] = {}
     for name, layer in layers.items():
+        for parameter in layer.experts.parameters():
+            if owners.setdefault(parameter, name) != name:
+                raise ValueError(
+                    f"the layers {owners[parameter]!r} and {name!r} share their experts, which cannot be sharded "
+                    "twice: call one layer in both places, with routing= if each is to have its own router"
+                )
         holdings, title = (
             placement.holdings(name, layer.num_experts, team.size),
             f"MoE layer {name!r}" if name else "MoE",
@@ -75,6 +83,16 @@ def shard(layer: ExpertLayer, layout: Layout, topology: Topology) -> None:
         _replace_data(parameter, shards.local(parameter.detach()))
     if topology.tensor_parallel > 1:
         _add_up_over_tensor_ranks(layer, topology.tensor_parallel)
+
+
+def equalise(layer: ExpertLayer, topology: Topology) -> None:
+    """Gives all replicas and copies of an expert the same values, whatever each rank has drawn."""
+    for parameter, shards in shards_of(layer).items() if layer.layout.has_copies else ():
+        shards.equalise_copies(parameter)
+    replicas = topology.replicas.everyone
+    for tensor in (*layer.experts.parameters(), *layer.experts.buffers()) if replicas.size > 1 else ():
+        if not tensor.is_meta:
+            dist.broadcast(tensor.detach(), group=replicas.group, group_src=0)
 
 
 def move_experts(
