@@ -45,5 +45,5 @@ with benchmark() as job:
     if job.num_nodes > 1:
         accuracy(job, options.folder, options.interface)
     else:
-        overhead(job, options.folder, FINE.tokens, rounds=25)
-        overhead(job, options.folder, 256, rounds=100)
+        overhead(job, options.folder, FINE.tokens, rounds=100)
+        overhead(job, options.folder, 256, rounds=300)

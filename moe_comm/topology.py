@@ -1,10 +1,12 @@
 """Which ranks share experts, which replicate them, and which sit on one node."""
 
+import atexit
 import functools
 import itertools
 import math
 import os
 import threading
+import time
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -170,6 +172,8 @@ class Topology:
     def _build(self, grid: torch.Tensor, ranks_per_node: int | None, links: LinkProfile | FilePath | None) -> None:
         """`grid` holds the ranks as [pipeline stage, replica, expert shard]."""
         self.world = world_team()
+        if self.world.uses_gloo:
+            _pause_at_exit()
         self.node_of_rank = _nodes(self.world, ranks_per_node)
         self.links = agreed_links(self.world, links)
         self._teams: dict[tuple, Team] = {}
@@ -280,6 +284,15 @@ class Topology:
 
 def world_team() -> Team:
     return Team.of(dist.group.WORLD) if dist.group.WORLD is not None else Team()
+
+
+@functools.cache
+def _pause_at_exit() -> None:
+    """A topology keeps its groups' threads alive past `destroy_process_group`.
+
+    gloo's need the GIL to let go of their last tensors, and abort the process if Python is shutting down by then.
+    """
+    atexit.register(time.sleep, 0.1)
 
 
 def _new_groups(members: list[list[int]], purpose: str) -> dist.ProcessGroup:
