@@ -4,21 +4,25 @@ VENV ?= .venv
 TORCH ?= torch==2.13.0
 TRITON ?= triton==3.7.1
 BIN := $(VENV)/bin
+BUILD_INPUTS := pyproject.toml $(wildcard csrc/*)
 
 .PHONY: install demo test lint sanitize
 
 install: $(VENV)/installed
 
-$(VENV)/installed: pyproject.toml $(wildcard csrc/*)
+$(VENV)/torch:
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -c "import torch" 2>/dev/null || $(BIN)/pip install --quiet "$(TORCH)"
+	touch $@
+
+$(VENV)/installed: $(VENV)/torch $(BUILD_INPUTS)
 	$(BIN)/pip install --quiet --editable .
 	touch $@
 
-$(VENV)/tools: $(VENV)/installed
+$(VENV)/tools: $(VENV)/torch $(BUILD_INPUTS)
 	$(BIN)/python -c "import triton" 2>/dev/null || $(BIN)/pip install --quiet "$(TRITON); sys_platform == 'linux'"
 	$(BIN)/pip install --quiet --editable ".[test]"
-	touch $@
+	touch $@ $(VENV)/installed
 
 # On all GPUs, or on two CPU ranks.
 demo: install

@@ -7,6 +7,8 @@ from hypothesis import HealthCheck, settings
 # Triton reads this when it is imported, which importing moe_comm may do. The ranks inherit it.
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
+# Inductor would spend half a minute on trial builds for each instruction set that the CPU reports.
+os.environ["TORCHINDUCTOR_VEC_ISA_OK"] = "1"
 torch.set_num_threads(1)
 
 settings.register_profile(
