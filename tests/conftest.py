@@ -22,15 +22,22 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
-@pytest.fixture(scope="session")
-def pools():
-    """Groups of real processes by size, each started at its first use and shared by all tests."""
+@pytest.fixture(scope="module")
+def module_pools():
     from ranks import Ranks
 
     pools = {size: Ranks(size) for size in (1, 2, 3, 4, 5)}
     yield pools
     for pool in pools.values():
         pool.stop()
+
+
+@pytest.fixture
+def pools(module_pools):
+    """Groups of real processes by size, each started at its first use and shared by a file's tests."""
+    yield module_pools
+    for pool in module_pools.values():
+        pool.stop_if_crowded()
 
 
 @pytest.fixture

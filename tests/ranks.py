@@ -19,6 +19,7 @@ import moe_comm as mc
 # Forked from a server that has imported torch once, ranks start in a fraction of a second.
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(["moe_comm", "pytest", "hypothesis", "torch._dynamo", "moe_comm.hf", "peft"])
+MAX_GROUPS = 50
 
 
 @functools.cache
@@ -64,6 +65,11 @@ class Ranks:
         if self._processes:
             self._folder.cleanup()
         self._processes = []
+
+    def stop_if_crowded(self):
+        """Each gloo group polls even when idle. A few hundred of them, left by earlier tests, take a whole core."""
+        if self._processes and self.run(dist.get_pg_count)[0] > MAX_GROUPS:
+            self.stop()
 
     def run(self, function, *args, limit=180, may_die=(), **kwargs):
         """Each rank's result of `function(*args, **kwargs)`. A failure, a death or a hang fails the test."""
