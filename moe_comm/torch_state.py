@@ -12,10 +12,15 @@ def is_recomputing() -> bool:
     return not torch.compiler.is_compiling() and torch._C._current_graph_task_id() != -1
 
 
-def is_reentrant_first_pass() -> bool:
-    """Whether gradients are off only because reentrant checkpointing will run this pass again."""
-    if torch.is_grad_enabled() or torch.compiler.is_compiling():
+def is_reentrant_first_pass(*, if_compiled: bool = False) -> bool:
+    """Whether gradients are off only because reentrant checkpointing will run this pass again.
+
+    A compiled pass cannot tell why they are off, and answers `if_compiled`.
+    """
+    if torch.is_grad_enabled():
         return False
+    if torch.compiler.is_compiling():
+        return if_compiled
     # An autograd function turns forward-mode differentiation off as well. `no_grad` does not.
     return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
 

@@ -20,10 +20,8 @@ class LatestLoss:
         """Notes `loss`, and returns the routing `weights`, through which an attached loss gets its gradient."""
         if self.scale is None:
             if not is_recomputing():
-                # A compiled pass cannot tell why gradients are off.
-                may_be_first_pass = torch.compiler.is_compiling() and training and not torch.is_grad_enabled()
                 self.value = loss
-                self.lost_its_graph = loss is not None and (may_be_first_pass or is_reentrant_first_pass())
+                self.lost_its_graph = loss is not None and is_reentrant_first_pass(if_compiled=training)
         elif loss is not None:
             assert self.value is not None
             # In place, since a compiled checkpoint may not assign to an attribute.

@@ -54,8 +54,7 @@ class LinearRouter(nn.Module):
         return router_logits(tokens, self.weight, mask), mask
 
     def is_training_pass(self) -> bool:
-        learns = torch.is_grad_enabled() or torch.compiler.is_compiling() or is_reentrant_first_pass()
-        return self.training and learns
+        return self.training and (torch.is_grad_enabled() or is_reentrant_first_pass(if_compiled=True))
 
     def add_load(self, counts: Tensor) -> None:
         if self.is_training_pass():
