@@ -13,32 +13,38 @@ def materialize(model: nn.Module, device: torch.device | str) -> nn.Module:
 
     One module at a time is drawn whole, so one seed gives the same model under every layout.
     """
-    pending = [(name, module) for name, module in model.named_modules() if _meta_tensors(module)]
-    for name, module in pending:
-        if _initializer(module) is None:
-            raise ValueError(
-                f"{'.'.join(filter(None, (name, next(iter(_meta_tensors(module))))))} is on the meta device, but "
-                f"{type(module).__name__} has no reset_parameters() to give it values: add one, or build it on "
-                "a real device"
-            )
-    tensors = {module: _meta_tensors(module) for _, module in pending}  # Before tied ones get values.
+    pending: dict[nn.Module, dict[str, Tensor]] = {}  # Found before tied tensors get values.
+    for name, module in model.named_modules():
+        if tensors := _meta_tensors(module):
+            if _initializer(module) is None:
+                raise ValueError(
+                    f"{'.'.join(filter(None, (name, next(iter(tensors)))))} is on the meta device, but "
+                    f"{type(module).__name__} has no reset_parameters() to give it values: add one, or build it on "
+                    "a real device"
+                )
+            pending[module] = tensors
     device = torch.device(device)
-    lists = {layer.experts for layer in layers(model) if isinstance(layer.experts, nn.ModuleList)}
+
+    def lacks_values(module: nn.Module) -> bool:
+        return any(part in pending for part in module.modules())
+
+    drawn = [layer for layer in layers(model) if lacks_values(layer.experts)]
+    expert_lists = {layer.experts for layer in drawn if isinstance(layer.experts, nn.ModuleList)}
 
     def fill(module: nn.Module) -> None:
-        if module in lists and not tensors.keys().isdisjoint(module.modules()):
+        if module in expert_lists and lacks_values(module):
             # A rank has its own experts only, so one stream of numbers would give all ranks the same ones.
             seed = int(torch.randint(2**30, (), device="cpu"))
             for number, expert in module.named_children():
                 with torch.random.fork_rng([device] if device.type == "cuda" else []):
                     torch.manual_seed(seed + int(number))
                     fill(expert)
-        for child in module.children():
-            fill(child)
-        if module in tensors:
-            _fill(module, tensors.pop(module), device)
+        else:
+            for child in module.children():
+                fill(child)
+        if module in pending:
+            _fill(module, pending.pop(module), device)
 
-    drawn = [layer for layer in layers(model) if not tensors.keys().isdisjoint(layer.experts.modules())]
     with torch.no_grad():
         fill(model)
     for layer in drawn:
