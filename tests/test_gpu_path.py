@@ -224,12 +224,11 @@ def compile_everything():
     topology, static = fake_cluster(), {"padded": True, "max_tokens": 512, "kernels": "triton"}
     with recorded_launches() as wide, mock.patch.object(products, "_has_native_kernel", return_value=False):
         both_passes(big_layer(topology, torch.bfloat16, wire_dtype=FP8, **static), 500)
-    # Compiling takes long, so the unusual dtypes and sizes get one GPU each.
-    unusual = {80: (torch.float32, "geglu"), 90: (torch.float16, "relu"), 100: (torch.float16, "gelu_tanh")}
-    for capability, (dtype, activation) in unusual.items():
-        experts = {"activation": activation, "bias": dtype == torch.float32}
-        with recorded_launches() as odd:
+    with recorded_launches() as odd:
+        for dtype, activation in ((torch.float32, "geglu"), (torch.float16, "relu"), (torch.float16, "gelu_tanh")):
+            experts = {"activation": activation, "bias": dtype == torch.float32}
             both_passes(big_layer(topology, dtype, hidden=6, ffn=10, experts=experts, chunks=2, **static), 500)
+    for capability in (80, 90, 100):
         aligned = specialisations(wide, capability)
         assert len({name for name, _ in aligned}) == 8
         for key, (source, target, options) in {**specialisations(odd, capability), **aligned}.items():
