@@ -7,7 +7,7 @@ import torch
 from common import benchmark, link_bytes, report
 
 from moe_comm.collectives import all_reduce
-from moe_comm.diagnostics.measure import median_seconds
+from moe_comm.testing.measure import median_seconds
 from moe_comm.units import parse_size
 
 parser = argparse.ArgumentParser(description=__doc__)

@@ -9,9 +9,9 @@ import torch
 import torch.distributed as dist
 
 import moe_comm as mc
-from moe_comm.diagnostics.job import joined_job
-from moe_comm.diagnostics.layer_bench import PRESETS, build_layer, training_step
-from moe_comm.diagnostics.measure import reuse_freed_memory
+from moe_comm.testing.job import joined_job
+from moe_comm.testing.layer_bench import PRESETS, build_layer, training_step
+from moe_comm.testing.measure import reuse_freed_memory
 
 FINE = PRESETS["small"]
 

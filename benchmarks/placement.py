@@ -8,9 +8,9 @@ import torch.distributed as dist
 from common import FINE, benchmark, layer_and_tokens, report, step_of
 
 import moe_comm as mc
-from moe_comm.diagnostics.measure import median_seconds
-from moe_comm.traffic.summary import Summary
-from moe_comm.traffic.trace import Trace
+from moe_comm.profiling.summary import Summary
+from moe_comm.profiling.trace import Trace
+from moe_comm.testing.measure import median_seconds
 
 folder = Path(sys.argv[1] if len(sys.argv) > 1 else "build/placement")
 
@@ -29,12 +29,12 @@ def busiest_rank(layer, step, name):
 
 
 with benchmark() as topology:
-    (in_runs, x), (placed, _) = layer_and_tokens(topology), layer_and_tokens(topology)
+    (contiguous_map, x), (placed, _) = layer_and_tokens(topology), layer_and_tokens(topology)
     busiest_rank(placed, zipf_step(placed, x, seed=0), "seen")
     mc.move_experts(placed, mc.place_experts(folder / "seen"), optimizer=None)
-    layers = {"in runs": in_runs, "placed": placed}
+    layers = {"in runs": contiguous_map, "placed": placed}
     steps = {name: zipf_step(layer, x, seed=1) for name, layer in layers.items()}
     seconds = median_seconds(steps, topology.device, rounds=5, warm_up=1)
     for name, layer in layers.items():
         busiest = busiest_rank(layer, steps[name], name)
-        report(experts=name, ms=1e3 * seconds[name], busiest_rank=busiest, slots=layer.layout.slots)
+        report(experts=name, ms=1e3 * seconds[name], busiest_rank=busiest, slots=layer.layout.physical_experts)

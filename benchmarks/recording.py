@@ -7,11 +7,11 @@ import torch.distributed as dist
 from common import FINE, benchmark, layer_and_tokens, link_bytes, report, step_of
 
 import moe_comm as mc
-from moe_comm.diagnostics.measure import median_seconds
-from moe_comm.traffic.cluster import Cluster
-from moe_comm.traffic.prediction import Predictor
-from moe_comm.traffic.summary import Summary
-from moe_comm.traffic.trace import Trace
+from moe_comm.profiling.cluster import TargetCluster
+from moe_comm.profiling.prediction import Predictor
+from moe_comm.profiling.summary import Summary
+from moe_comm.profiling.trace import Trace
+from moe_comm.testing.measure import median_seconds
 
 
 def overhead(topology, folder, tokens, rounds):
@@ -30,7 +30,7 @@ def accuracy(topology, folder, interface):
         with mc.record_traffic(layer, folder / name):
             counted[name] = link_bytes(step_of(layer, x), topology, interface)
     dist.barrier()
-    cluster = Cluster(topology.num_nodes, topology.ranks_per_node, topology.world_size)
+    cluster = TargetCluster(topology.num_nodes, topology.ranks_per_node, topology.world_size)
     predictor = Predictor(Summary(Trace(folder / "one node")), cluster, mc.LinkProfile.preset(), mc.Placement({}))
     predicted = predictor.predict({"default": mc.DispatchConfig()})[0].inter_node_bytes
     reported = Summary(Trace(folder / "real")).as_dict()["inter_node_bytes"]

@@ -11,8 +11,8 @@ from common import benchmark, link_bytes, report
 from transformers.distributed import DistributedConfig
 
 import moe_comm as mc
-from moe_comm.diagnostics.job import joined_job
-from moe_comm.diagnostics.measure import largest, median_seconds
+from moe_comm.testing.job import joined_job
+from moe_comm.testing.measure import largest, median_seconds
 
 
 def publish(folder, layers, ffn):

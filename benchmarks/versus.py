@@ -15,8 +15,8 @@ from deepspeed.module_inject.auto_ep_config import parse_autoep_config
 from transformers import Qwen3MoeConfig, Qwen3MoeForCausalLM
 
 import moe_comm as mc
-from moe_comm.diagnostics.layer_bench import Shape, training_step
-from moe_comm.diagnostics.measure import median_seconds
+from moe_comm.testing.layer_bench import Shape, training_step
+from moe_comm.testing.measure import median_seconds
 
 SHAPES = {"fine": FINE, "coarse": Shape(2048, 512, 1024, 8, 2), "decode": FINE._replace(tokens=16)}
 

@@ -67,21 +67,21 @@ inline float sum_in_lanes(const float* values, int64_t count) {
 
 template <Function function, bool gated>
 struct Activation {
-  static void forward(Cpu cpu, Matrix pre, const float* weights, Matrix hidden, int64_t ffn) {
+  static void forward(Cpu cpu, Matrix pre, const float* gates, Matrix hidden, int64_t ffn) {
     const int64_t wide = gated ? 2 * ffn : ffn;
     for_each_row(cpu, pre.rows, wide + ffn, [=](int64_t row, float* scratch) {
       const float* in = pre.read(row, wide, scratch);
       float* out = hidden.draft(row, scratch + wide);
-      const float weight = weights[row];
+      const float gate = gates[row];
 #pragma omp simd
       for (int64_t i = 0; i < ffn; ++i)
-        out[i] = evaluate<function>(in[i]).value * (gated ? in[ffn + i] : 1.0f) * weight;
+        out[i] = evaluate<function>(in[i]).value * (gated ? in[ffn + i] : 1.0f) * gate;
       hidden.write(row, ffn, out);
     });
   }
 
-  static void backward(Cpu cpu, Matrix grad, Matrix pre, const float* weights, Matrix grad_pre, Matrix hidden,
-                       float* grad_weights, int64_t ffn) {
+  static void backward(Cpu cpu, Matrix grad, Matrix pre, const float* gates, Matrix grad_pre, Matrix hidden,
+                       float* grad_gates, int64_t ffn) {
     const int64_t wide = gated ? 2 * ffn : ffn;
     for_each_row(cpu, pre.rows, 2 * wide + 3 * ffn, [=](int64_t row, float* scratch) {
       const float* in = pre.read(row, wide, scratch);
@@ -89,17 +89,17 @@ struct Activation {
       const float* upstream = grad.read(row, ffn, scratch + 2 * wide);
       float* out = hidden.draft(row, scratch + 2 * wide + ffn);
       float* products = scratch + 2 * wide + 2 * ffn;
-      const float weight = weights[row];
+      const float gate = gates[row];
 #pragma omp simd
       for (int64_t i = 0; i < ffn; ++i) {
         const auto [value, slope] = evaluate<function>(in[i]);
-        const float up = gated ? in[ffn + i] : 1.0f, weighted = upstream[i] * weight;
+        const float up = gated ? in[ffn + i] : 1.0f, weighted = upstream[i] * gate;
         grad_in[i] = weighted * up * slope;
         if (gated) grad_in[ffn + i] = weighted * value;
-        out[i] = value * up * weight;
+        out[i] = value * up * gate;
         products[i] = value * up * upstream[i];
       }
-      grad_weights[row] = sum_in_lanes(products, ffn);
+      grad_gates[row] = sum_in_lanes(products, ffn);
       grad_pre.write(row, wide, grad_in);
       hidden.write(row, ffn, out);
     });

@@ -5,7 +5,7 @@
 
 #include "activation.h"
 #include "planning.h"
-#include "products.h"
+#include "gemm.h"
 #include "rows.h"
 
 namespace nb = nanobind;
@@ -46,11 +46,11 @@ NB_MODULE(_native, module) {
       },
       without_gil);
   module.def(
-      "group",
-      [](MatrixArg ids, int64_t top_k, BucketsArg buckets, int64_t size, int64_t spacing, MatrixArg weights,
-         Address index, Address slots, Address ends, Address grouped_weights) {
-        group(unpack(ids), top_k, unpack(buckets), size, spacing, unpack(weights), at<int32_t>(index),
-              at<int32_t>(slots), at<int32_t>(ends), at<float>(grouped_weights));
+      "permute",
+      [](MatrixArg ids, int64_t top_k, BucketsArg buckets, int64_t size, int64_t spacing, MatrixArg gates,
+         Address index, Address scatter_index, Address offsets, Address permuted_gates) {
+        permute(unpack(ids), top_k, unpack(buckets), size, spacing, unpack(gates), at<int32_t>(index),
+              at<int32_t>(scatter_index), at<int32_t>(offsets), at<float>(permuted_gates));
       },
       without_gil);
   module.def(
@@ -61,9 +61,9 @@ NB_MODULE(_native, module) {
       without_gil);
   module.def(
       "gather_sum",
-      [](CpuArg cpu, MatrixArg source, Address slots, int64_t slots_per_row, MatrixArg addend, MatrixArg out,
+      [](CpuArg cpu, MatrixArg source, Address scatter_index, int64_t top_k, MatrixArg addend, MatrixArg out,
          int64_t width) {
-        gather_sum(unpack(cpu), unpack(source), at<int32_t>(slots), slots_per_row, unpack(addend), unpack(out),
+        gather_sum(unpack(cpu), unpack(source), at<int32_t>(scatter_index), top_k, unpack(addend), unpack(out),
                    width);
       },
       without_gil);
@@ -77,19 +77,19 @@ NB_MODULE(_native, module) {
       without_gil);
   module.def(
       "activate",
-      [](CpuArg cpu, int function, bool gated, MatrixArg pre, Address weights, MatrixArg hidden, int64_t ffn) {
+      [](CpuArg cpu, int function, bool gated, MatrixArg pre, Address gates, MatrixArg hidden, int64_t ffn) {
         with_activation(function, gated, [&](auto activation) {
-          activation.forward(unpack(cpu), unpack(pre), at<float>(weights), unpack(hidden), ffn);
+          activation.forward(unpack(cpu), unpack(pre), at<float>(gates), unpack(hidden), ffn);
         });
       },
       without_gil);
   module.def(
       "activate_backward",
-      [](CpuArg cpu, int function, bool gated, MatrixArg grad, MatrixArg pre, Address weights,
-         MatrixArg grad_pre, MatrixArg hidden, Address grad_weights, int64_t ffn) {
+      [](CpuArg cpu, int function, bool gated, MatrixArg grad, MatrixArg pre, Address gates,
+         MatrixArg grad_pre, MatrixArg hidden, Address grad_gates, int64_t ffn) {
         with_activation(function, gated, [&](auto activation) {
-          activation.backward(unpack(cpu), unpack(grad), unpack(pre), at<float>(weights), unpack(grad_pre),
-                              unpack(hidden), at<float>(grad_weights), ffn);
+          activation.backward(unpack(cpu), unpack(grad), unpack(pre), at<float>(gates), unpack(grad_pre),
+                              unpack(hidden), at<float>(grad_gates), ffn);
         });
       },
       without_gil);

@@ -41,8 +41,8 @@ inline void count(Matrix ids, int64_t top_k, Buckets buckets, int64_t step, int6
   });
 }
 
-inline void group(Matrix ids, int64_t top_k, Buckets buckets, int64_t size, int64_t spacing, Matrix weights,
-                  int32_t* index, int32_t* slots, int32_t* ends, float* grouped_weights) {
+inline void permute(Matrix ids, int64_t top_k, Buckets buckets, int64_t size, int64_t spacing, Matrix gates,
+                  int32_t* index, int32_t* scatter_index, int32_t* offsets, float* permuted_gates) {
   std::vector<int32_t> counts(2 * buckets.count);
   count(ids, top_k, buckets, std::max<int64_t>(ids.rows, 1), 1, counts.data());
   int64_t total = 0;
@@ -51,17 +51,17 @@ inline void group(Matrix ids, int64_t top_k, Buckets buckets, int64_t size, int6
     if (start + counts[bucket] > size || (spacing && counts[bucket] > spacing))
       throw std::out_of_range("bucket " + std::to_string(bucket) + " has no room for its " +
                               std::to_string(counts[bucket]) + " rows");
-    ends[bucket] = start;  // Grows to the bucket's end as rows are placed.
+    offsets[bucket] = start;  // Grows to the bucket's end as rows are placed.
     total += counts[bucket];
   }
   std::fill_n(index, size, -1);
-  std::fill_n(slots, ids.rows * top_k, -1);
-  if (grouped_weights) std::fill_n(grouped_weights, size, 0.0f);
+  std::fill_n(scatter_index, ids.rows * top_k, -1);
+  if (permuted_gates) std::fill_n(permuted_gates, size, 0.0f);
   for_each_choice(ids, top_k, buckets, [&](int64_t row, int64_t column, int32_t bucket, bool is_new) {
     if (!is_new) return;
-    const int32_t slot = slots[row * top_k + column] = ends[bucket]++;
-    index[slot] = row;
-    if (grouped_weights) grouped_weights[slot] = weights.row<float>(row)[column];
+    const int32_t position = scatter_index[row * top_k + column] = offsets[bucket]++;
+    index[position] = row;
+    if (permuted_gates) permuted_gates[position] = gates.row<float>(row)[column];
   });
 }
 

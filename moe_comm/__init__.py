@@ -4,29 +4,29 @@ import importlib
 from types import ModuleType
 
 from . import collectives
+from .checkpoint.folder import CheckpointError
+from .checkpoint.state import load_checkpoint, save_checkpoint
 from .dispatch.config import DispatchConfig
-from .dispatch.dispatcher import Dispatcher
-from .execution.memo import keep_exchanged_rows
+from .distributed.discovery import expert_parameters
+from .distributed.gradients import GradScaler, clip_grad_norm_
+from .distributed.initialisation import materialize
+from .distributed.parallelize import parallelize
+from .distributed.sharding import move_experts
+from .distributed.topology import Topology
 from .experts.modules import Experts, GatedMLP
-from .layer import MoE
+from .layer.dispatcher import Dispatcher
+from .layer.moe import MoE
+from .layer.recompute import keep_exchanged_rows
 from .links import LinkProfile
+from .placement.placement import Placement
+from .placement.solver import place_experts
+from .profiling.recorder import record_traffic
 from .routing.expert_choice import ExpertChoiceRouter
+from .routing.replay import record_routes, replay_routes
 from .routing.routing import Routing
 from .routing.sinkhorn import SinkhornRouter
 from .routing.top_k import TopKRouter
-from .topology import Topology
-from .traffic.placing import place_experts
-from .traffic.recorder import record_traffic
-from .training.checkpoint import load_checkpoint, save_checkpoint
-from .training.checkpoint_folder import CheckpointError
-from .training.discovery import expert_parameters
-from .training.gradients import GradScaler, clip_grad_norm_
-from .training.meta import materialize
-from .training.parallelize import parallelize
-from .training.placement import Placement
-from .training.replay import record_routes, replay_routes
-from .training.routers import attach_aux_loss, aux_loss, update_routers
-from .training.sharding import move_experts
+from .routing.training import attach_aux_loss, aux_loss, update_routers
 
 __version__ = "0.1.0"
 

@@ -8,8 +8,8 @@ import torch.distributed as dist
 from ranks import topology
 
 import moe_comm as mc
-from moe_comm.diagnostics.parity import Trial
 from moe_comm.dispatch.exchange import Exchange
+from moe_comm.testing.parity import Trial
 
 FP8 = torch.float8_e4m3fn
 HAS_CPP = importlib.util.find_spec("moe_comm._native") is not None
@@ -71,11 +71,11 @@ def exchange_log():
     events, start, wait = [], Exchange.start, Exchange.wait
 
     def logged_start(self, outgoing, send):
-        events.append(("start", str(self._stage), list(send), outgoing.shape[1] * outgoing.itemsize))
+        events.append(("start", str(self._span), list(send), outgoing.shape[1] * outgoing.itemsize))
         return start(self, outgoing, send)
 
     def logged_wait(self):
-        events.append(("wait", str(self._stage)))
+        events.append(("wait", str(self._span)))
         return wait(self)
 
     with mock.patch.object(Exchange, "start", logged_start), mock.patch.object(Exchange, "wait", logged_wait):

@@ -13,4 +13,6 @@ assert b"__asan_init" in library.read_bytes(), f"{library} was built without Add
 spec = importlib.util.spec_from_file_location("moe_comm._native", library)
 moe_comm._native = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
 spec.loader.exec_module(moe_comm._native)
-sys.exit(pytest.main([str(Path(__file__).with_name("test_kernels.py")), "-k", "cpp and not beyond", "--capture=sys"]))
+sys.exit(
+    pytest.main([str(Path(__file__).parent / "kernels/test_kernels.py"), "-k", "cpp and not beyond", "--capture=sys"])
+)

@@ -7,22 +7,21 @@ import sys
 from pathlib import Path
 
 PACKAGE = Path(__file__).parent.parent / "moe_comm"
-#: From the top. A part imports only from itself and from later lines.
+#: From the top. A file counts under its own name if that is listed, and otherwise under its folder's. It imports
+#: only from its own entry and from later lines.
 LEVELS = """
 __init__ __main__
 cli
-diagnostics
-traffic hf
-training
-reference
+testing
+placement/solver hf
+profiling checkpoint
+distributed routing/replay routing/training placement/migration
 layer
-expert_layer
-execution
-dispatch experts
-routing collectives
-kernels topology
+dispatch experts placement/expert_map
+routing collectives costmodel
+kernels distributed/topology placement
 links
-stored units validation torch_state
+stored units validation torch_compat
 """
 LEVEL = {part: level for level, line in enumerate(LEVELS.splitlines()) for part in line.split()}
 
@@ -38,7 +37,8 @@ def imports_of(file):
 
 
 def part_of(file):
-    return file.relative_to(PACKAGE).parts[0].removesuffix(".py")
+    name = file.relative_to(PACKAGE).with_suffix("")
+    return str(name) if str(name) in LEVEL else name.parts[0]
 
 
 def test_imports_point_down_and_make_no_cycle():

@@ -5,8 +5,10 @@ import json
 from typing import Any
 
 from ..collectives import ALGORITHMS
-from ..collectives.cost import bus_factor
-from ..diagnostics.collective_bench import (
+from ..costmodel.alpha_beta import bus_factor
+from ..distributed.topology import agreed_links
+from ..links import LinkProfile
+from ..testing.collective_bench import (
     Result,
     fitted_links,
     save_on_every_node,
@@ -14,10 +16,8 @@ from ..diagnostics.collective_bench import (
     sweep,
     sweep_inside_nodes,
 )
-from ..diagnostics.job import describe, joined_job
-from ..diagnostics.measure import reuse_freed_memory
-from ..links import LinkProfile
-from ..topology import agreed_links
+from ..testing.job import describe, joined_job
+from ..testing.measure import reuse_freed_memory
 from ..units import format_rate, format_size, format_time, parse_size
 from .common import DTYPES, add_timeout, console, table
 from .link_options import quantity

@@ -4,9 +4,9 @@ import argparse
 import json
 from typing import Any
 
-from ..diagnostics.job import describe, joined_job
-from ..diagnostics.layer_bench import PRESETS, Shape, bench_layer
-from ..diagnostics.measure import reuse_freed_memory
+from ..testing.job import describe, joined_job
+from ..testing.layer_bench import PRESETS, Shape, bench_layer
+from ..testing.measure import reuse_freed_memory
 from .common import DTYPES, add_dispatch_options, add_timeout, console, dispatch_config, table
 
 _FIGURES = {

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from ..diagnostics.check import run_checks
-from ..diagnostics.job import describe, joined_job
+from ..testing.check import run_checks
+from ..testing.job import describe, joined_job
 from .common import add_timeout, console
 
 _VERDICTS = {True: ("ok", "green"), False: ("FAILED", "bold red"), None: ("skipped", "yellow")}

@@ -6,8 +6,8 @@ import json
 from typing import Any
 
 from ..collectives import ALGORITHMS, choose, price
-from ..collectives.step_cost import StepPrice, rank_layouts
-from ..collectives.workload import MODELS, Batch, Cluster, Layout, Model
+from ..costmodel.step_cost import StepPrice, rank_layouts
+from ..costmodel.workload import MODELS, Batch, Cluster, Model, Strategy
 from ..links import LinkProfile
 from ..units import format_rate, format_size, format_time, parse_size
 from ..validation import require_positive_int
@@ -155,5 +155,5 @@ def _print_step(model: Model, batch: Batch, cluster: Cluster, prices: list[StepP
     out.print(table(["traffic", "collective", "ranks", "calls", "time", "sent by a rank", "by a node"], rows, left=2))
 
 
-def _name(layout: Layout) -> str:
+def _name(layout: Strategy) -> str:
     return " ".join(f"{degree[0]}p{getattr(layout, degree)}" for degree in _DEGREES) + " fsdp" * layout.fsdp

@@ -6,11 +6,11 @@ from typing import Any
 
 from ..dispatch.config import DispatchConfig
 from ..links import LinkProfile
-from ..traffic.placing import place_layers
-from ..traffic.prediction import Prediction, Predictor
-from ..traffic.summary import Summary
-from ..traffic.trace import Trace
-from ..training.placement import Placement, as_placement
+from ..placement.placement import Placement, as_placement
+from ..placement.solver import place_layers
+from ..profiling.prediction import Prediction, Predictor
+from ..profiling.summary import Summary
+from ..profiling.trace import Trace
 from ..units import format_rate, format_size, format_time
 from .common import DTYPES, console, table
 from .link_options import add_link_options, links_of

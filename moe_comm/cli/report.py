@@ -5,10 +5,10 @@ import json
 from pathlib import Path
 from typing import Any
 
-from ..traffic.exports import write_alltoallv, write_csv
-from ..traffic.findings import findings
-from ..traffic.page import write_page
-from ..traffic.summary import Summary
+from ..profiling.exports import write_alltoallv, write_csv
+from ..profiling.findings import findings
+from ..profiling.page import write_page
+from ..profiling.summary import Summary
 from ..units import format_size, format_time
 from .common import console, printable, table
 from .trace_options import add_trace, print_gaps, trace_of

@@ -4,9 +4,9 @@ import argparse
 import re
 from contextlib import AbstractContextManager
 
-from ..traffic.cluster import Cluster
-from ..traffic.opening import open_trace
-from ..traffic.trace import Trace
+from ..profiling.cluster import TargetCluster
+from ..profiling.opening import open_trace
+from ..profiling.trace import Trace
 from .common import console
 
 
@@ -39,8 +39,8 @@ def trace_of(options: argparse.Namespace) -> AbstractContextManager[Trace]:
     return open_trace(options.trace, options.steps, options.experts)
 
 
-def cluster_of(options: argparse.Namespace, trace: Trace) -> Cluster:
-    return Cluster.for_trace(trace, options.nodes, options.ranks_per_node, options.expert_parallel)
+def cluster_of(options: argparse.Namespace, trace: Trace) -> TargetCluster:
+    return TargetCluster.for_trace(trace, options.nodes, options.ranks_per_node, options.expert_parallel)
 
 
 def print_gaps(trace: Trace) -> None:

@@ -1,8 +1,8 @@
 """The six collectives, their algorithms, and the model that prices them."""
 
+from ..costmodel.alpha_beta import Price, all_to_all_seconds, price
 from .algorithms import ALGORITHMS
 from .choice import choose
-from .cost import Price, all_to_all_seconds, price
 from .gradients import BucketAverager, ReductionConfig, ddp_hook
 from .operations import all_gather, all_reduce, all_to_all, broadcast, reduce, reduce_scatter
 

@@ -10,25 +10,25 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.futures import Future
 
-from ..topology import Backlog, Team
+from ..distributed.topology import Backlog, Group
 
 #: Does what must keep its place among the caller's other collectives, and returns the rest of the work.
 Start = Callable[[], Callable[[], Tensor]]
 
 
-def run_now(start: Start, tensor: Tensor, team: Team) -> Tensor:
+def run_now(start: Start, tensor: Tensor, group: Group) -> Tensor:
     if tensor.is_cuda:
-        _side_stream(team, tensor.device)
-    elif team.backlog.thread is not None:
-        team.backlog.thread.join()  # gloo matches a team's messages by their order.
+        _side_stream(group, tensor.device)
+    elif group.backlog.thread is not None:
+        group.backlog.thread.join()  # gloo matches a group's messages by their order.
     return start()()
 
 
-def run_behind(start: Start, tensor: Tensor, team: Team) -> Future[Tensor]:
+def run_behind(start: Start, tensor: Tensor, group: Group) -> Future[Tensor]:
     if tensor.is_cuda:
-        return _on_stream(start, tensor, _side_stream(team, tensor.device))
-    if tensor.is_cpu and team.size > 1:
-        return _on_thread(start(), team.backlog)
+        return _on_stream(start, tensor, _side_stream(group, tensor.device))
+    if tensor.is_cpu and group.size > 1:
+        return _on_thread(start(), group.backlog)
     future: Future[Tensor] = Future()
     future.set_result(start()())
     return future
@@ -46,12 +46,12 @@ def _on_stream(start: Start, tensor: Tensor, stream: torch.cuda.Stream) -> Futur
     return future
 
 
-def _side_stream(team: Team, device: torch.device) -> torch.cuda.Stream:
-    if team.backlog.stream is None:
-        team.backlog.stream = torch.cuda.Stream(device, priority=-1)  # Its short sums must not wait for backward.
-        if team.size > 1:  # All ranks must join a group's first NCCL call, and a step may leave some out.
-            dist.all_reduce(torch.zeros(1, device=device), group=team.group)
-    return team.backlog.stream
+def _side_stream(group: Group, device: torch.device) -> torch.cuda.Stream:
+    if group.backlog.stream is None:
+        group.backlog.stream = torch.cuda.Stream(device, priority=-1)  # Its short sums must not wait for backward.
+        if group.size > 1:  # All ranks must join a group's first NCCL call, and a step may leave some out.
+            dist.all_reduce(torch.zeros(1, device=device), group=group.process_group)
+    return group.backlog.stream
 
 
 def _on_thread(finish: Callable[[], Tensor], backlog: Backlog) -> Future[Tensor]:

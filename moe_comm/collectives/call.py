@@ -6,7 +6,7 @@ from numbers import Integral
 import torch
 from torch import Tensor
 
-from ..topology import Team
+from ..distributed.topology import Group
 from ..validation import require_one_of
 from .algorithms import ALGORITHMS
 
@@ -38,13 +38,13 @@ class Call:
     def reduces(self) -> bool:
         return "reduce" in self.collective
 
-    def check(self, tensor: Tensor, team: Team) -> None:
+    def check(self, tensor: Tensor, group: Group) -> None:
         name = self.collective
         if not isinstance(tensor, Tensor) or tensor.layout != torch.strided or hasattr(tensor, "to_local"):
             kind = tensor.layout if type(tensor) is Tensor else type(tensor).__name__
             raise ValueError(f"{name} takes a plain, dense tensor, not {kind}")
-        if not isinstance(self.root, Integral) or not 0 <= int(self.root) < team.size:
-            raise ValueError(f"{name}: root must be from 0 to {team.size - 1}, not {self.root!r}")
+        if not isinstance(self.root, Integral) or not 0 <= int(self.root) < group.size:
+            raise ValueError(f"{name}: root must be from 0 to {group.size - 1}, not {self.root!r}")
         if self.reduces:
             require_one_of(f"the dtype in {name}", tensor.dtype, _SUMMABLE)
         if not tensor.is_floating_point() and (self.op == "avg" or self.wire_dtype is not None):

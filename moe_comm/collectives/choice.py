@@ -3,9 +3,9 @@
 import dataclasses
 import functools
 
+from ..costmodel.alpha_beta import MOST_RANKS, price
 from ..links import Link, LinkProfile
 from .algorithms import ALGORITHMS
-from .cost import MOST_RANKS, price
 from .steps import Nodes
 
 #: The model is not exact, and the back end's own code needs no Python between its steps.

@@ -8,10 +8,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ..topology import Team, Teams
+from ..distributed.topology import Group, HierarchicalGroup
 from .algorithms import segments_of, steps_of
 from .call import Call
-from .rounding import Wire
+from .rounding import Rounding
 from .steps import Nodes, staggered
 
 _TAG = 0x6D6F65  # Keeps these messages apart from others on the same gloo group.
@@ -41,49 +41,49 @@ class _Turn(NamedTuple):
     swaps: bool  # What arrives may land on what is still leaving.
 
 
-def run_steps(call: Call, flat: Tensor, teams: Teams, wire: Wire | None) -> Tensor:
+def run_steps(call: Call, flat: Tensor, hierarchy: HierarchicalGroup, wire: Rounding | None) -> Tensor:
     """The collective's result. Broadcast, reduce and all-reduce may overwrite `flat`, and the others do not."""
-    team, name = teams.everyone, call.collective
+    group, name = hierarchy.flat, call.collective
     if name == "all_gather":
-        buffer = flat.new_empty(len(flat) * team.size)
-        buffer.view(team.size, -1)[team.rank].copy_(flat)
+        buffer = flat.new_empty(len(flat) * group.size)
+        buffer.view(group.size, -1)[group.rank].copy_(flat)
     else:
         dtype = flat.dtype if wire is None else torch.promote_types(flat.dtype, torch.float32)
         buffer = flat.to(dtype, copy=name in ("reduce_scatter", "all_to_all"))
 
-    turns = _turns(name, call.algorithm, teams.node_sizes, call.root, team.rank)
+    turns = _turns(name, call.algorithm, hierarchy.node_sizes, call.root, group.rank)
     size = len(buffer) * (buffer.dtype if wire is None else wire.dtype).itemsize
     backend = "gloo" if buffer.is_cpu else "nccl"
-    segments = buffer.tensor_split(segments_of(name, call.algorithm, teams.node_sizes, size, backend))
+    segments = buffer.tensor_split(segments_of(name, call.algorithm, hierarchy.node_sizes, size, backend))
     # An average is best taken once the sum is whole, but a sum in fp16 can overflow where its average would not.
     last_sum = -1 if buffer.dtype == torch.float16 else sum(turn.reduces for turn in turns) - 1
     if call.op == "avg" and last_sum < 0:
-        buffer.div_(team.size)
+        buffer.div_(group.size)
     for together in staggered(len(turns), len(segments)):
-        _take([(turns[number], segments[segment]) for segment, number in together], team, call.op, wire)
+        _take([(turns[number], segments[segment]) for segment, number in together], group, call.op, wire)
         for segment, number in together:
             if call.op == "avg" and number == last_sum:
-                segments[segment].div_(team.size)
+                segments[segment].div_(group.size)
 
-    result = buffer.view(team.size, -1)[team.rank] if name == "reduce_scatter" else buffer
+    result = buffer.view(group.size, -1)[group.rank] if name == "reduce_scatter" else buffer
     if wire is not None and wire.dtype == flat.dtype and name != "all_reduce":  # There, all of it has been rounded.
         return wire.narrow(result)
     return result.to(flat.dtype, copy=name == "reduce_scatter")
 
 
-def _take(turns: list[tuple[_Turn, Tensor]], team: Team, op: str, wire: Wire | None) -> None:
+def _take(turns: list[tuple[_Turn, Tensor]], group: Group, op: str, wire: Rounding | None) -> None:
     """One round: each turn on its own segment of the buffer."""
     outgoing, arrivals = [], []
     for turn, segment in turns:
         parts = dict.fromkeys(part for _, part in turn.sends)  # One that goes to several ranks is packed once.
-        packed = {part: _pack(part.of(segment, team.size), wire, turn.reduces) for part in parts}
+        packed = {part: _pack(part.of(segment, group.size), wire, turn.reduces) for part in parts}
         outgoing += [(peer, packed[part]) for peer, part in turn.sends]
         for peer, part in turn.receives:
-            place = landing = part.of(segment, team.size)
+            place = landing = part.of(segment, group.size)
             if wire is not None or turn.reduces or turn.swaps or not place.is_contiguous():
                 landing = place.new_empty(place.shape, dtype=place.dtype if wire is None else wire.dtype)
             arrivals.append((peer, landing, place, turn.reduces))
-    _exchange([(peer, landing) for peer, landing, _, _ in arrivals], outgoing, team)
+    _exchange([(peer, landing) for peer, landing, _, _ in arrivals], outgoing, group)
     for _, landing, place, reduces in arrivals:
         if reduces:
             _COMBINE[op](place, landing, out=place)
@@ -91,7 +91,7 @@ def _take(turns: list[tuple[_Turn, Tensor]], team: Team, op: str, wire: Wire | N
             place.copy_(landing)
 
 
-def _pack(values: Tensor, wire: Wire | None, reduces: bool) -> Tensor:
+def _pack(values: Tensor, wire: Rounding | None, reduces: bool) -> Tensor:
     if wire is None:
         return values.contiguous()
     narrow = wire.narrow(values).contiguous()
@@ -100,14 +100,14 @@ def _pack(values: Tensor, wire: Wire | None, reduces: bool) -> Tensor:
     return narrow
 
 
-def _exchange(incoming: list[tuple[int, Tensor]], outgoing: list[tuple[int, Tensor]], team: Team) -> None:
+def _exchange(incoming: list[tuple[int, Tensor]], outgoing: list[tuple[int, Tensor]], group: Group) -> None:
     """On NCCL this is one grouped call, and its wait holds up the current stream and not the host.
 
     Receives come first: gloo sends only to a peer that has said it is ready, and that notice would otherwise queue
     behind this rank's own data.
     """
     operations = [
-        dist.P2POp(operation, values, group=team.group, group_peer=peer, tag=_TAG)
+        dist.P2POp(operation, values, group=group.process_group, group_peer=peer, tag=_TAG)
         for operation, messages in ((dist.irecv, incoming), (dist.isend, outgoing))
         for peer, values in messages
         if values.numel()

@@ -9,9 +9,9 @@ from torch import Tensor
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.futures import Future
 
-from ..topology import Teams, Topology
+from ..distributed.topology import HierarchicalGroup, Topology
 from .call import Call
-from .launch import teams_of
+from .launch import hierarchy_of
 from .operations import all_reduce
 
 
@@ -30,10 +30,10 @@ class ReductionConfig:
 class BucketAverager:
     """The state of `ddp_hook`. Every rank must build it, as it compares `config` between them."""
 
-    def __init__(self, topology: Topology | Teams, config: ReductionConfig | None = None) -> None:
-        self.teams, self.config = teams_of(topology), config or ReductionConfig()
+    def __init__(self, topology: Topology | HierarchicalGroup, config: ReductionConfig | None = None) -> None:
+        self.hierarchy, self.config = hierarchy_of(topology), config or ReductionConfig()
         is_valid = isinstance(self.config, ReductionConfig)
-        self.teams.everyone.require_same("ReductionConfig", vars(self.config) if is_valid else {"type": repr(config)})
+        self.hierarchy.flat.require_same("ReductionConfig", vars(self.config) if is_valid else {"type": repr(config)})
         if not is_valid:
             raise ValueError(f"config must be a ReductionConfig, not {config!r}")
         # Its own, so that rounding takes no numbers away from dropout.
@@ -41,12 +41,14 @@ class BucketAverager:
 
     def start(self, bucket: Tensor) -> Future[Tensor]:
         """Starts averaging `bucket` in place."""
-        return all_reduce(bucket, self.teams, op="avg", generator=self._generator, async_op=True, **vars(self.config))
+        return all_reduce(
+            bucket, self.hierarchy, op="avg", generator=self._generator, async_op=True, **vars(self.config)
+        )
 
 
 def ddp_hook(state: BucketAverager, bucket: dist.GradBucket) -> Future[Tensor]:
     """For `ddp.register_comm_hook(BucketAverager(topology), ddp_hook)`."""
     if bucket.buffer().is_sparse:
-        group: Any = state.teams.everyone.group
+        group: Any = state.hierarchy.flat.process_group
         return allreduce_hook(group, bucket)
     return state.start(bucket.buffer())

@@ -5,35 +5,35 @@ from collections.abc import Callable
 import torch.distributed as dist
 from torch import Tensor
 
-from ..topology import Team
+from ..distributed.topology import Group
 from .call import Call
 
 _OPS = {"sum": dist.ReduceOp.SUM, "avg": dist.ReduceOp.SUM, "min": dist.ReduceOp.MIN, "max": dist.ReduceOp.MAX}
 
 
-def start_native(call: Call, flat: Tensor, team: Team) -> Callable[[], Tensor]:
+def start_native(call: Call, flat: Tensor, group: Group) -> Callable[[], Tensor]:
     """Launches the collective, and returns the function that waits for it and gives its result."""
-    name, op, group = call.collective, _OPS[call.op], team.group
-    if call.op == "avg" and team.uses_gloo:  # Dividing first keeps fp16 from overflowing. NCCL's AVG does so too.
-        flat = flat / team.size if name == "reduce_scatter" else flat.div_(team.size)
+    name, op, process_group = call.collective, _OPS[call.op], group.process_group
+    if call.op == "avg" and group.uses_gloo:  # Dividing first keeps fp16 from overflowing. NCCL's AVG does so too.
+        flat = flat / group.size if name == "reduce_scatter" else flat.div_(group.size)
     elif call.op == "avg":
         op = dist.ReduceOp.AVG
     result = flat
     if name == "broadcast":
-        work = dist.broadcast(flat, group=group, group_src=call.root, async_op=True)
+        work = dist.broadcast(flat, group=process_group, group_src=call.root, async_op=True)
     elif name == "reduce":
-        work = dist.reduce(flat, op=op, group=group, group_dst=call.root, async_op=True)
+        work = dist.reduce(flat, op=op, group=process_group, group_dst=call.root, async_op=True)
     elif name == "all_reduce":
-        work = dist.all_reduce(flat, op, group, async_op=True)
+        work = dist.all_reduce(flat, op, process_group, async_op=True)
     elif name == "all_gather":
-        result = flat.new_empty(len(flat) * team.size)
-        work = _newest("all_gather_single", "all_gather_into_tensor")(result, flat, group, async_op=True)
+        result = flat.new_empty(len(flat) * group.size)
+        work = _newest("all_gather_single", "all_gather_into_tensor")(result, flat, process_group, async_op=True)
     elif name == "reduce_scatter":
-        result = flat.new_empty(len(flat) // team.size)
-        work = _newest("reduce_scatter_single", "reduce_scatter_tensor")(result, flat, op, group, async_op=True)
+        result = flat.new_empty(len(flat) // group.size)
+        work = _newest("reduce_scatter_single", "reduce_scatter_tensor")(result, flat, op, process_group, async_op=True)
     else:
         result = flat.new_empty(len(flat))
-        work = dist.all_to_all_single(result, flat, group=group, async_op=True)
+        work = dist.all_to_all_single(result, flat, group=process_group, async_op=True)
 
     def finish(keep_alive: Tensor = flat) -> Tensor:
         work.wait()

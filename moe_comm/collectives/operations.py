@@ -19,7 +19,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..topology import Teams, Topology
+from ..distributed.topology import HierarchicalGroup, Topology
 from .call import Call
 from .launch import launch
 
@@ -29,7 +29,7 @@ Result = Any
 
 def broadcast(
     tensor: Tensor,
-    topology: Topology | Teams,
+    topology: Topology | HierarchicalGroup,
     *,
     algorithm: str = "auto",
     root: int = 0,
@@ -42,7 +42,7 @@ def broadcast(
 
 def reduce(
     tensor: Tensor,
-    topology: Topology | Teams,
+    topology: Topology | HierarchicalGroup,
     *,
     algorithm: str = "auto",
     op: str = "sum",
@@ -60,7 +60,7 @@ def reduce(
 
 def all_reduce(
     tensor: Tensor,
-    topology: Topology | Teams,
+    topology: Topology | HierarchicalGroup,
     *,
     algorithm: str = "auto",
     op: str = "sum",
@@ -76,7 +76,12 @@ def all_reduce(
 
 
 def all_gather(
-    tensor: Tensor, topology: Topology | Teams, *, algorithm: str = "auto", async_op: bool = False, check: bool = False
+    tensor: Tensor,
+    topology: Topology | HierarchicalGroup,
+    *,
+    algorithm: str = "auto",
+    async_op: bool = False,
+    check: bool = False,
 ) -> Result:
     """Returns all ranks' tensors, joined along the first dimension."""
     return launch(Call("all_gather", algorithm), tensor, topology, async_op, check)
@@ -84,7 +89,7 @@ def all_gather(
 
 def reduce_scatter(
     tensor: Tensor,
-    topology: Topology | Teams,
+    topology: Topology | HierarchicalGroup,
     *,
     algorithm: str = "auto",
     op: str = "sum",
@@ -100,7 +105,12 @@ def reduce_scatter(
 
 
 def all_to_all(
-    tensor: Tensor, topology: Topology | Teams, *, algorithm: str = "auto", async_op: bool = False, check: bool = False
+    tensor: Tensor,
+    topology: Topology | HierarchicalGroup,
+    *,
+    algorithm: str = "auto",
+    async_op: bool = False,
+    check: bool = False,
 ) -> Result:
     """Returns this rank's rows of every rank's tensor, in rank order. Rows are dealt as in `reduce_scatter`."""
     return launch(Call("all_to_all", algorithm), tensor, topology, async_op, check)

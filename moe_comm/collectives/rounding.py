@@ -7,7 +7,7 @@ from torch import Tensor
 
 
 @dataclass(frozen=True)
-class Wire:
+class Rounding:
     """A narrow dtype to travel in. With `noise`, rounding is stochastic, and otherwise to the nearest value."""
 
     dtype: torch.dtype

@@ -12,7 +12,7 @@ from ..kernels import Buckets, Kernels
 from .exchange import Exchange
 from .layout import Layout
 from .meter import Activity
-from .plan import Hop, Leg, Needs
+from .plan import Hop, Level, Needs
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
@@ -20,7 +20,7 @@ DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 _NODE_ROWS, EXPERT_ROWS, _RANK_ROWS = 0, 1, 2  # and then one column for each further rank of that node
 
 
-class Header(NamedTuple):
+class CallInfo(NamedTuple):
     """What a rank says about its call."""
 
     failed: int = 0
@@ -29,10 +29,10 @@ class Header(NamedTuple):
     top_k: int = 0
     hidden_size: int = 0
     dtype: int = 0  # index into DTYPES
-    weight_dtype: int = 0
+    gate_dtype: int = 0
     grad_enabled: int = 0
     tokens_need_grad: int = 0
-    weights_need_grad: int = 0
+    gates_need_grad: int = 0
     experts_need_grad: int = 0
 
 
@@ -48,25 +48,25 @@ class Counts:
     def expert_rows(self, slices: slice) -> int:
         return int(self.received[:, slices, EXPERT_ROWS].sum())
 
-    def hops(self, legs: list[Leg], slices: slice) -> list[Hop]:
-        inside = self.layout.teams.inside_node
+    def hops(self, levels: list[Level], slices: slice) -> list[Hop]:
+        inside = self.layout.hierarchy.inside_node
         # Both [node, local rank, column].
         sent, received = (
             table[:, slices].sum(1).reshape(-1, inside.size, table.shape[2]) for table in (self.sent, self.received)
         )
         rows_for_me = received[:, :, _RANK_ROWS + inside.rank]
-        if len(legs) == 2:
+        if len(levels) == 2:
             relayed = received[:, inside.rank]  # This rank relays for those with its own local index.
             splits = [
                 (sent[:, 0, _NODE_ROWS], relayed[:, _NODE_ROWS]),
                 (relayed[:, _RANK_ROWS:].sum(0), rows_for_me.sum(0)),
             ]
         else:
-            splits = [(sent[:, 0, _RANK_ROWS:].ravel(), rows_for_me.ravel())][: len(legs)]
+            splits = [(sent[:, 0, _RANK_ROWS:].ravel(), rows_for_me.ravel())][: len(levels)]
         hops = []
-        for leg, (send, receive) in zip(legs, splits, strict=True):
-            hop = Hop(leg, send.tolist(), receive.tolist())
-            hop.send[leg.team.rank] = hop.receive[leg.team.rank] = 0
+        for level, (send, receive) in zip(levels, splits, strict=True):
+            hop = Hop(level, send.tolist(), receive.tolist())
+            hop.send[level.group.rank] = hop.receive[level.group.rank] = 0
             hops.append(hop)
         return hops
 
@@ -74,7 +74,7 @@ class Counts:
 def exchange_counts(
     layout: Layout,
     kernels: Kernels,
-    header: Header,
+    header: CallInfo,
     ids: Tensor,
     id_range: Tensor,
     step: int,
@@ -85,19 +85,19 @@ def exchange_counts(
 
     This is the layer's one host synchronisation. It raises on every rank if any rank's call is at fault.
     """
-    ranks, columns = layout.ranks, _RANK_ROWS + layout.teams.inside_node.size
+    ranks, columns = layout.ranks, _RANK_ROWS + layout.hierarchy.inside_node.size
     header = header._replace(layer=zlib.crc32(layout.name.encode()) >> 1)
     table, loads = count_table(layout, kernels, ids, step, slices)
     shared = [_to_device(header, ids.device), id_range, *([loads] if layout.config.max_rows else [])]
     message = torch.cat([*(part.expand(ranks, -1) for part in shared), table], dim=1)
     reply = message
     if ranks > 1:
-        ones, stage = [1] * ranks, layout.stage(Activity.COUNTS)
-        reply = Exchange(layout.teams.everyone, torch.empty_like(message), ones, stage).start(message, ones).wait()
+        ones, span = [1] * ranks, layout.span(Activity.COUNTS)
+        reply = Exchange(layout.hierarchy.flat, torch.empty_like(message), ones, span).start(message, ones).wait()
     both = _to_host(torch.stack([message, reply]))
 
     fields, table_start = len(header), both.shape[2] - slices * columns
-    headers = Header(*both[1, :, :fields].T.tolist())  # Each field is now a list, by rank.
+    headers = CallInfo(*both[1, :, :fields].T.tolist())  # Each field is now a list, by rank.
     needs = _agree(layout, headers, both[1, :, fields : fields + 2], failure)
     sent, received = both[:, :, table_start:].reshape(2, ranks, slices, columns)
     busiest = int(both[1, :, fields + 2 : table_start].sum(0).max(initial=0))
@@ -106,7 +106,7 @@ def exchange_counts(
 
 def count_table(layout: Layout, kernels: Kernels, ids: Tensor, step: int, slices: int) -> tuple[Tensor, Tensor]:
     """The counts for each destination, `[ranks, slices * columns]`, and each rank's expert rows in all."""
-    ranks, per_node = layout.ranks, layout.teams.inside_node.size
+    ranks, per_node = layout.ranks, layout.hierarchy.inside_node.size
     if slices == 0:
         return ids.new_empty(ranks, 0), ids.new_zeros(ranks)
     nodes = ranks // per_node
@@ -125,7 +125,7 @@ def count_table(layout: Layout, kernels: Kernels, ids: Tensor, step: int, slices
     return table.permute(1, 2, 0, 3).reshape(ranks, -1), by_rank[:, 1].sum(0, dtype=torch.int32)
 
 
-def _to_device(header: Header, device: torch.device) -> Tensor:
+def _to_device(header: CallInfo, device: torch.device) -> Tensor:
     # A copy from pageable memory would wait for the stream. Torch's pinned allocator records an event on this
     # one, and does not reuse the block before the copy has run.
     host = torch.tensor(header, dtype=torch.int32, device="cpu", pin_memory=device.type == "cuda")
@@ -140,24 +140,24 @@ def _to_host(table: Tensor) -> np.ndarray:
 
 def _agree(layout: Layout, headers: tuple, id_ranges: np.ndarray, failure: Exception | None) -> Needs:
     """Every rank reads the same headers, so all of them raise or none does."""
-    team, said = layout.teams.everyone, dict(zip(Header._fields, headers, strict=True))
+    group, said = layout.hierarchy.flat, dict(zip(CallInfo._fields, headers, strict=True))
     if len(set(said["layer"])) > 1:  # NCCL pairs calls by their order alone.
-        team.require_equal("every rank must call every MoE layer", "the layer", team.gather_objects(layout.name))
+        group.require_equal("every rank must call every MoE layer", "the layer", group.gather_objects(layout.name))
     if any(said["failed"]):
-        reasons = team.gather_objects(failure and f"{type(failure).__name__}: {failure}")
+        reasons = group.gather_objects(failure and f"{type(failure).__name__}: {failure}")
         if failure is not None:
             raise failure
         culprit = said["failed"].index(1)
-        raise ValueError(f"{layout.name}: the call on rank {team.ranks[culprit]} failed: {reasons[culprit]}")
+        raise ValueError(f"{layout.name}: the call on rank {group.ranks[culprit]} failed: {reasons[culprit]}")
     for field in ("top_k", "hidden_size"):
-        team.require_equal(layout.name, field, said[field])
-    for field in ("dtype", "weight_dtype"):
-        team.require_equal(layout.name, field, [DTYPES[code] for code in said[field]])
-    for rank, (lowest, highest) in zip(team.ranks, id_ranges.tolist(), strict=True):
+        group.require_equal(layout.name, field, said[field])
+    for field in ("dtype", "gate_dtype"):
+        group.require_equal(layout.name, field, [DTYPES[code] for code in said[field]])
+    for rank, (lowest, highest) in zip(group.ranks, id_ranges.tolist(), strict=True):
         check_id_range(layout, lowest, highest, rank)
     needs = Needs(*(any(said[f"{field}_need_grad"]) for field in Needs._fields))
     if any(needs):
-        team.require_equal(layout.name, "torch.is_grad_enabled()", list(map(bool, said["grad_enabled"])))
+        group.require_equal(layout.name, "torch.is_grad_enabled()", list(map(bool, said["grad_enabled"])))
     return needs
 
 

@@ -8,8 +8,8 @@ from typing import Any, Self
 import torch.distributed as dist
 from torch import Tensor
 
-from ..topology import Team
-from .meter import Stage
+from ..distributed.topology import Group
+from .meter import Span
 
 
 class Exchange:
@@ -26,10 +26,10 @@ class Exchange:
     where both ends write to one at once, gloo's threads spin on each other's locks for a time slice.
     """
 
-    def __init__(self, team: Team, incoming: Tensor, receive: Sequence[int], stage: Stage) -> None:
-        self._team, self._incoming, self._receive, self._stage = team, incoming, list(receive), stage
+    def __init__(self, group: Group, incoming: Tensor, receive: Sequence[int], span: Span) -> None:
+        self._group, self._incoming, self._receive, self._span = group, incoming, list(receive), span
         self._works: list[Any] = []
-        self._is_pairwise = incoming.is_cpu and team.downward is not None
+        self._is_pairwise = incoming.is_cpu and group.downward is not None
         if self._is_pairwise:
             self._post(incoming, self._receive, sends=False)
 
@@ -38,16 +38,18 @@ class Exchange:
         # The caching allocator knows only the current stream, and would hand out a freed buffer that the
         # group's stream still uses. The work object also holds both until its wait; this does not rely on it.
         self._outgoing: Tensor | None = outgoing
-        own, meter = self._team.rank, self._stage.meter
+        own, meter = self._group.rank, self._span.meter
         if meter is not None:
-            meter.started(self._stage.activity, self._team, send, outgoing.shape[1] * outgoing.itemsize)
+            meter.started(self._span.activity, self._group, send, outgoing.shape[1] * outgoing.itemsize)
         if not self._is_pairwise:
             splits = self._receive, list(send)
             with self._naming_failures():
-                work = dist.all_to_all_single(self._incoming, outgoing, *splits, self._team.group, async_op=True)
+                work = dist.all_to_all_single(
+                    self._incoming, outgoing, *splits, self._group.process_group, async_op=True
+                )
             self._works.append(work)
             return self
-        with self._stage.span():  # gloo writes to its sockets in this thread.
+        with self._span.timed():  # gloo writes to its sockets in this thread.
             self._post(outgoing, list(send), sends=True)
         if send[own]:
             self._incoming.split_with_sizes(self._receive)[own].copy_(outgoing.split_with_sizes(list(send))[own])
@@ -55,22 +57,22 @@ class Exchange:
 
     def wait(self) -> Tensor:
         """Returns `incoming`, now filled."""
-        with self._naming_failures(), self._stage.span():
+        with self._naming_failures(), self._span.timed():
             while self._works:  # Each exactly once: gloo blocks on a second wait for a receive.
                 self._works.pop(0).wait()
-        if self._stage.meter is not None:
-            self._stage.meter.finished()
+        if self._span.meter is not None:
+            self._span.meter.finished()
         self._outgoing = None
         return self._incoming
 
     def _post(self, rows: Tensor, splits: list[int], sends: bool) -> None:
-        team, parts = self._team, rows.split_with_sizes(splits)
-        tag = zlib.crc32(str(self._stage).encode()) >> 1  # Stages may be made in another order than they start in.
+        group, parts = self._group, rows.split_with_sizes(splits)
+        tag = zlib.crc32(str(self._span).encode()) >> 1  # Stages may be made in another order than they start in.
         with self._naming_failures():
-            for peer in (*range(team.rank + 1, team.size), *range(team.rank)):
+            for peer in (*range(group.rank + 1, group.size), *range(group.rank)):
                 if splits[peer]:
-                    group: Any = team.downward if (peer < team.rank) == sends else team.group
-                    self._works.append((group.send if sends else group.recv)([parts[peer]], peer, tag))
+                    link: Any = group.downward if (peer < group.rank) == sends else group.process_group
+                    self._works.append((link.send if sends else link.recv)([parts[peer]], peer, tag))
 
     @contextmanager
     def _naming_failures(self) -> Iterator[None]:
@@ -78,6 +80,6 @@ class Exchange:
             yield
         except RuntimeError as error:
             raise dist.DistError(
-                f"{self._stage} failed among ranks {list(self._team.ranks)}; "
+                f"{self._span} failed among ranks {list(self._group.ranks)}; "
                 f"one of them may have died or never arrived: {error}"
             ) from error

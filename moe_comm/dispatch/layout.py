@@ -1,4 +1,4 @@
-"""Where the experts are, and the legs that lead to them."""
+"""Where the experts are, and the levels that lead to them."""
 
 import json
 from dataclasses import dataclass, field
@@ -6,15 +6,15 @@ from typing import Any, Self
 
 import torch
 
+from ..distributed.topology import Group, HierarchicalGroup
 from ..kernels import Buckets
 from ..links import LinkProfile
-from ..topology import Team, Teams
-from ..torch_state import group_named
+from ..placement.expert_map import ExpertMap, contiguous_map
+from ..torch_compat import group_named
 from .config import DispatchConfig
 from .defaults import wants_two_hops
-from .holdings import Holdings, in_runs
-from .meter import Activity, Meter, Stage
-from .plan import Leg
+from .meter import Activity, Meter, Span
+from .plan import Level
 
 
 @dataclass(frozen=True)
@@ -22,10 +22,10 @@ class Layout:
     """The settings that all ranks of an expert-parallel group share."""
 
     num_experts: int
-    teams: Teams
+    hierarchy: HierarchicalGroup
     config: DispatchConfig
     name: str = "MoE"  # for errors
-    holdings: Holdings | None = None  # None for a run of consecutive experts on each rank
+    expert_map: ExpertMap | None = None  # None for a run of consecutive experts on each rank
     meter: Meter | None = None
     #: All but name and meter as text, which is how a compiled graph can hold it. Layers that are alike share a graph.
     key: str = field(init=False, repr=False, compare=False)
@@ -37,29 +37,36 @@ class Layout:
                 f"{self.name}: {self.num_experts} experts do not divide among {self.ranks} ranks: "
                 f"use a multiple of {self.ranks} experts, or Topology(expert_parallel={divisors[-1]})"
             )
-        if self.config.hierarchical and len(set(self.teams.node_sizes)) > 1:
+        if self.config.hierarchical and len(set(self.hierarchy.node_sizes)) > 1:
             raise ValueError(
                 f"{self.name}: hierarchical=True needs as many ranks of the expert-parallel group on each node, "
-                f"but they hold {list(self.teams.node_sizes)}: change expert_parallel, or use hierarchical=None"
+                f"but they hold {list(self.hierarchy.node_sizes)}: change expert_parallel, or use hierarchical=None"
             )
-        teams = (self.teams.everyone, self.teams.across_nodes, self.teams.inside_node)
-        members = [([g and g.group_name for g in (team.group, team.downward)], team.ranks, team.rank) for team in teams]
-        links = self.teams.links and self.teams.links.as_dict()
-        settings = [self.num_experts, members, self.teams.node_sizes, links, vars(self.config), self.holdings]
+        hierarchy = (self.hierarchy.flat, self.hierarchy.across_nodes, self.hierarchy.inside_node)
+        members = [
+            ([g and g.group_name for g in (group.process_group, group.downward)], group.ranks, group.rank)
+            for group in hierarchy
+        ]
+        links = self.hierarchy.links and self.hierarchy.links.as_dict()
+        settings = [self.num_experts, members, self.hierarchy.node_sizes, links, vars(self.config), self.expert_map]
         object.__setattr__(self, "key", json.dumps(settings, default=str))
 
     @classmethod
     def from_key(cls, key: str) -> Self:
-        num_experts, members, node_sizes, links, config, holdings = json.loads(key)
+        num_experts, members, node_sizes, links, config, expert_map = json.loads(key)
 
-        def team(names: list[str | None], ranks: list[int], rank: int) -> Team:
+        def group(names: list[str | None], ranks: list[int], rank: int) -> Group:
             group, downward = (None if name is None else group_named(name) for name in names)
-            return Team(group, tuple(ranks), rank, downward)
+            return Group(group, tuple(ranks), rank, downward)
 
-        everyone, across, inside = (team(*member) for member in members)
+        everyone, across, inside = (group(*member) for member in members)
         config["wire_dtype"] = config["wire_dtype"] and getattr(torch, config["wire_dtype"].split(".")[1])
-        teams = Teams(everyone, across, inside, tuple(node_sizes), links and LinkProfile.from_dict(links))
-        return cls(num_experts, teams, DispatchConfig(**config), holdings=holdings and tuple(map(tuple, holdings)))
+        hierarchy = HierarchicalGroup(
+            everyone, across, inside, tuple(node_sizes), links and LinkProfile.from_dict(links)
+        )
+        return cls(
+            num_experts, hierarchy, DispatchConfig(**config), expert_map=expert_map and tuple(map(tuple, expert_map))
+        )
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy of a model is not part of the original's recording."""
@@ -67,48 +74,48 @@ class Layout:
 
     @property
     def ranks(self) -> int:
-        return self.teams.everyone.size
+        return self.hierarchy.flat.size
 
     @property
     def experts_per_rank(self) -> int:
-        return len(self.holdings[0]) if self.holdings else self.num_experts // self.ranks
+        return len(self.expert_map[0]) if self.expert_map else self.num_experts // self.ranks
 
     @property
-    def slots(self) -> int:
+    def physical_experts(self) -> int:
         return self.ranks * self.experts_per_rank
 
     @property
-    def has_copies(self) -> bool:
-        return self.slots > self.num_experts
+    def has_redundant_experts(self) -> bool:
+        return self.physical_experts > self.num_experts
 
     @property
-    def holders(self) -> Holdings:
-        """`holdings`, also where they are the default."""
-        return self.holdings or in_runs(self.num_experts, self.ranks)
+    def experts_by_rank(self) -> ExpertMap:
+        """`expert_map`, also where they are the default."""
+        return self.expert_map or contiguous_map(self.num_experts, self.ranks)
 
     @property
     def local_experts(self) -> tuple[int, ...]:
-        return self.holders[self.teams.everyone.rank]
+        return self.experts_by_rank[self.hierarchy.flat.rank]
 
-    def stage(self, activity: Activity, leg: str = "") -> Stage:
-        return Stage(self.name, activity, leg, self.meter)
+    def span(self, activity: Activity, level: str = "") -> Span:
+        return Span(self.name, activity, level, self.meter)
 
     @property
     def own_experts(self) -> Buckets:
-        return Buckets(self.teams.everyone.rank * self.experts_per_rank, 1, self.experts_per_rank)
+        return Buckets(self.hierarchy.flat.rank * self.experts_per_rank, 1, self.experts_per_rank)
 
-    def legs(self, top_k: int) -> list[Leg]:
+    def levels(self, top_k: int) -> list[Level]:
         if self.ranks == 1:
             return []
-        teams, per_rank = self.teams, self.experts_per_rank
-        wanted = wants_two_hops(teams, top_k) if self.config.hierarchical is None else self.config.hierarchical
-        if not (wanted and teams.has_two_hops):
-            return [Leg("between ranks", teams.everyone, Buckets(0, per_rank, self.ranks, teams.everyone.rank))]
-        across, inside = teams.across_nodes, teams.inside_node
+        hierarchy, per_rank = self.hierarchy, self.experts_per_rank
+        wanted = wants_two_hops(hierarchy, top_k) if self.config.hierarchical is None else self.config.hierarchical
+        if not (wanted and hierarchy.has_two_hops):
+            return [Level("between ranks", hierarchy.flat, Buckets(0, per_rank, self.ranks, hierarchy.flat.rank))]
+        across, inside = hierarchy.across_nodes, hierarchy.inside_node
         per_node = per_rank * inside.size
         return [
-            Leg("across nodes", across, Buckets(0, per_node, across.size, across.rank)),
-            Leg("inside the node", inside, Buckets(across.rank * per_node, per_rank, inside.size, inside.rank)),
+            Level("across nodes", across, Buckets(0, per_node, across.size, across.rank)),
+            Level("inside the node", inside, Buckets(across.rank * per_node, per_rank, inside.size, inside.rank)),
         ]
 
     def most_rows_per_position(self, top_k: int) -> int:

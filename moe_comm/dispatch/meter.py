@@ -8,7 +8,7 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from ..topology import Team
+from ..distributed.topology import Group
 from .plan import Plan
 from .wire import Wire
 
@@ -36,7 +36,7 @@ class Meter(Protocol):
     def padded(self, index: Tensor) -> None:
         """The gather index of a padded dispatch, in which -1 is padding."""
 
-    def started(self, activity: Activity, team: Team, send: Sequence[int], row_bytes: int) -> None: ...
+    def started(self, activity: Activity, group: Group, send: Sequence[int], row_bytes: int) -> None: ...
 
     def finished(self) -> None:
         """An exchange that `started` has been waited for."""
@@ -45,18 +45,18 @@ class Meter(Protocol):
         """Around time in which the device does nothing else."""
 
 
-class Stage(NamedTuple):
+class Span(NamedTuple):
     """One activity of one layer. Its text is alike on all ranks."""
 
     layer: str
     activity: Activity
-    leg: str
+    level: str
     meter: Meter | None
 
     def __str__(self) -> str:
-        return f"{self.layer}: {self.activity} {self.leg}".rstrip()
+        return f"{self.layer}: {self.activity} {self.level}".rstrip()
 
-    def span(self) -> AbstractContextManager:
+    def timed(self) -> AbstractContextManager:
         timing = _NOTHING if self.meter is None else self.meter.timing(self.activity)
         return self._in_profile(timing) if torch.autograd._profiler_enabled() else timing
 

@@ -9,14 +9,14 @@ def padded_plan(layout: Layout, longest: int, top_k: int, chunks: int, needs: Ne
     """The plan for ranks of at most `longest` tokens, in up to `chunks` chunks, or in rounds if need be."""
     factor, max_rows = layout.config.capacity_factor, layout.config.max_rows
     limit = longest if factor is None else capacity(factor, longest, top_k, layout.num_experts)
-    legs = layout.legs(top_k)
+    levels = layout.levels(top_k)
 
     def chunk(tokens: range, per_expert: int, places: range | None = None) -> Chunk:
         hops, sources = [], 1  # A rank that relays holds the rows of several sources.
-        for leg in legs:
-            hops.append(Hop.padded(leg, sources * min(len(tokens), per_expert * leg.buckets.width)))
-            sources *= leg.team.size
-        rows = min(len(tokens) * layout.most_rows_per_position(top_k), per_expert * layout.slots)
+        for level in levels:
+            hops.append(Hop.padded(level, sources * min(len(tokens), per_expert * level.buckets.width)))
+            sources *= level.group.size
+        rows = min(len(tokens) * layout.most_rows_per_position(top_k), per_expert * layout.physical_experts)
         return Chunk(slice(tokens.start, tokens.stop), hops, rows, places)
 
     def by_tokens(step: int) -> list[Chunk]:
@@ -27,12 +27,12 @@ def padded_plan(layout: Layout, longest: int, top_k: int, chunks: int, needs: Ne
 
     # Any run of tokens might fill an expert's whole capacity, so where capacity is the tighter bound, cutting
     # by tokens would multiply the padding. Cutting each expert's queue adds none there.
-    tight = [limit * leg.buckets.width < longest for leg in legs]
+    tight = [limit * level.buckets.width < longest for level in levels]
     cut_queues = any(tight) and all(tight)
     whole = chunk(range(longest), limit)
     if max_rows is not None and whole.expert_rows > max_rows:
-        if cut_queues and max_rows >= layout.slots:
-            return Plan(by_places(max_rows // layout.slots), needs, in_rounds=True)
+        if cut_queues and max_rows >= layout.physical_experts:
+            return Plan(by_places(max_rows // layout.physical_experts), needs, in_rounds=True)
         return Plan(by_tokens(max_rows // layout.most_rows_per_position(top_k)), needs, in_rounds=True)
     if chunks == 1 or (any(tight) and not cut_queues):  # Each way of cutting would pad one of the two hops.
         return Plan([whole], needs)

@@ -3,39 +3,39 @@
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
+from ..distributed.topology import Group
 from ..kernels import Buckets
-from ..topology import Team
 
 
 class Needs(NamedTuple):
     """Which gradients some rank wants. All ranks must act on the same answer, or their exchanges would differ."""
 
     tokens: bool = False
-    weights: bool = False
+    gates: bool = False
     experts: bool = False
 
 
-class Leg(NamedTuple):
-    """One stage of the way: a team, and the experts that each of its members leads to."""
+class Level(NamedTuple):
+    """One stage of the way: a group, and the experts that each of its members leads to."""
 
     name: str
-    team: Team
+    group: Group
     buckets: Buckets
 
 
 @dataclass(frozen=True)
 class Hop:
-    """A leg with its split sizes. A rank's own rows stay where they are, so its own splits are 0."""
+    """A level with its split sizes. A rank's own rows stay where they are, so its own splits are 0."""
 
-    leg: Leg
+    level: Level
     send: list[int]
     receive: list[int]
     spacing: int = 0  # the size of every split, if they are padded
 
     @classmethod
-    def padded(cls, leg: Leg, split: int) -> Self:
-        splits = [0 if peer == leg.team.rank else split for peer in range(leg.team.size)]
-        return cls(leg, splits, splits, split)
+    def padded(cls, level: Level, split: int) -> Self:
+        splits = [0 if peer == level.group.rank else split for peer in range(level.group.size)]
+        return cls(level, splits, splits, split)
 
 
 @dataclass(frozen=True)

@@ -8,10 +8,10 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ..kernels import Buckets, Kernels, select_kernels
-from ..routing.capacity import capacity, queue_places
+from ..placement.expert_map import to_physical
+from ..routing.capacity import capacity, positions_in_expert
 from . import defaults
-from .counts import DTYPES, Counts, Header, check_id_range, exchange_counts
-from .holdings import to_slots
+from .counts import DTYPES, CallInfo, Counts, check_id_range, exchange_counts
 from .layout import Layout
 from .padded import padded_plan
 from .plan import Chunk, Needs, Plan
@@ -52,8 +52,8 @@ def _plan(layout: Layout, ids: Tensor, choices: Choices, wire: Wire, needs: Need
         return static_plan(layout, wire, ids.device, longest, needs, whole=whole)
 
     kernels = select_kernels(config.kernels, ids.device)
-    dtypes = DTYPES.index(wire.dtype), DTYPES.index(wire.weight_dtype)
-    header = Header(0, 0, tokens, wire.top_k, wire.hidden, *dtypes, torch.is_grad_enabled(), *needs)
+    dtypes = DTYPES.index(wire.dtype), DTYPES.index(wire.gate_dtype)
+    header = CallInfo(0, 0, tokens, wire.top_k, wire.hidden, *dtypes, torch.is_grad_enabled(), *needs)
     id_range, slices = _id_range(ids), _finest_slicing(layout, whole)
     step = max(-(-tokens // max(slices, 1)), 1)
     counts = exchange_counts(layout, kernels, header, choices.ids, id_range, step, slices)
@@ -76,7 +76,7 @@ def report_failure(layout: Layout, failure: Exception, device: torch.device, *, 
     if layout.ranks > 1 and layout.config.max_tokens is None:
         ids = torch.empty(0, 1, dtype=torch.int32, device=device)
         kernels, slices = select_kernels("torch", device), _finest_slicing(layout, whole)
-        exchange_counts(layout, kernels, Header(failed=1), ids, _id_range(ids), 1, slices, failure)
+        exchange_counts(layout, kernels, CallInfo(failed=1), ids, _id_range(ids), 1, slices, failure)
     raise failure
 
 
@@ -84,25 +84,25 @@ def choose(layout: Layout, ids: Tensor, weights: Tensor, tokens: int) -> Choices
     """Applies the capacity that goes with a batch of `tokens` tokens, and then the placement."""
     places = None
     if layout.config.capacity_factor is not None:
-        places = queue_places(ids, weights)
+        places = positions_in_expert(ids, weights)
         limit = capacity(layout.config.capacity_factor, tokens, ids.shape[1], layout.num_experts)
         ids = ids.masked_fill(places >= limit, -1)
-    if layout.holdings is not None:
-        ids = to_slots(layout.holdings, ids, layout.teams.everyone.rank)
+    if layout.expert_map is not None:
+        ids = to_physical(layout.expert_map, ids, layout.hierarchy.flat.rank)
     return Choices(ids.int().contiguous(), places)
 
 
 def check_alone(layout: Layout, ids: Tensor, tokens: int) -> None:
     """Checks a call that exchanges no counts, without reading the device."""
-    team, max_tokens = layout.teams.everyone, layout.config.max_tokens
+    group, max_tokens = layout.hierarchy.flat, layout.config.max_tokens
     if max_tokens is not None and tokens > max_tokens:
         raise ValueError(
-            f"{layout.name}: rank {team.ranks[team.rank]} has {tokens} tokens, more than "
+            f"{layout.name}: rank {group.ranks[group.rank]} has {tokens} tokens, more than "
             f"max_tokens={max_tokens}: raise max_tokens, or leave it out to size buffers at each call"
         )
     if ids.is_cpu:
         lowest, highest = _id_range(ids).tolist()
-        check_id_range(layout, lowest, highest, team.ranks[team.rank])
+        check_id_range(layout, lowest, highest, group.ranks[group.rank])
     else:
         in_range = ((ids >= -1) & (ids < layout.num_experts)).all()
         torch._assert_async(in_range, f"moe_comm: an expert id is outside -1 to {layout.num_experts - 1}")
@@ -116,14 +116,16 @@ def static_plan(
 
 
 def chunk_count(layout: Layout, wire: Wire, device: torch.device, longest: int) -> int:
-    return layout.config.chunks or defaults.chunk_count(layout.teams, layout.experts_per_rank, wire, device, longest)
+    return layout.config.chunks or defaults.chunk_count(
+        layout.hierarchy, layout.experts_per_rank, wire, device, longest
+    )
 
 
 def _finest_slicing(layout: Layout, whole: bool) -> int:
     """Counts are exchanged before the chunk count is known, in slices that any chunk count can be made of."""
     if layout.config.padded:
         return 0
-    return 1 if whole else layout.config.chunks or defaults.most_chunks(layout.teams)
+    return 1 if whole else layout.config.chunks or defaults.most_chunks(layout.hierarchy)
 
 
 def _id_range(ids: Tensor) -> Tensor:
@@ -133,10 +135,10 @@ def _id_range(ids: Tensor) -> Tensor:
 
 
 def _exact_chunks(counts: Counts, top_k: int, step: int, chunks: int) -> list[Chunk]:
-    legs, merged = counts.layout.legs(top_k), counts.sent.shape[1] // chunks
+    levels, merged = counts.layout.levels(top_k), counts.sent.shape[1] // chunks
     parts = [slice(start, start + merged) for start in range(0, chunks * merged, merged)]
     return [
-        Chunk(slice(part.start * step, part.stop * step), counts.hops(legs, part), counts.expert_rows(part))
+        Chunk(slice(part.start * step, part.stop * step), counts.hops(levels, part), counts.expert_rows(part))
         for part in parts
     ]
 
@@ -145,7 +147,7 @@ def _tokens_per_round(layout: Layout, kernels: Kernels, ids: Tensor, longest: in
     """A large number of tokens that every rank can send at a time, with no rank getting over `max_rows`."""
     loads = kernels.count(ids, Buckets(0, layout.experts_per_rank, layout.ranks), 1, longest)[:, 1].contiguous()
     if layout.ranks > 1:
-        dist.all_reduce(loads, group=layout.teams.everyone.group)
+        dist.all_reduce(loads, group=layout.hierarchy.flat.process_group)
     by_position = loads.cpu().numpy()
     step = longest
     while (most := np.add.reduceat(by_position, np.arange(0, longest, step)).max()) > max_rows:

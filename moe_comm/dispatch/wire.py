@@ -44,7 +44,7 @@ class RowFormat:
         return buffer[:, start : start + self.tail_bytes].view(dtype)
 
 
-class Labels:
+class RoutingMetadata:
     """The expert ids and weights of the rows that a rank holds. They travel in those rows' tails."""
 
     WORD = torch.int64  # Copied in wide words, whatever they hold.
@@ -59,8 +59,8 @@ class Labels:
         self.weights[:own], self.ids[:own] = weights, ids
 
     @staticmethod
-    def layout(top_k: int, weight_dtype: torch.dtype) -> RowFormat:
-        return RowFormat(weight_dtype, top_k, 4 * top_k)
+    def layout(top_k: int, gate_dtype: torch.dtype) -> RowFormat:
+        return RowFormat(gate_dtype, top_k, 4 * top_k)
 
 
 @dataclass(frozen=True)
@@ -70,15 +70,15 @@ class Wire:
     dtype: torch.dtype  # of the tokens
     hidden: int
     top_k: int
-    weight_dtype: torch.dtype
+    gate_dtype: torch.dtype
     narrow: torch.dtype | None = None  # DispatchConfig.wire_dtype
 
-    def outbound(self, *, labelled: bool) -> RowFormat:
+    def to_experts(self, *, with_metadata: bool) -> RowFormat:
         """Towards the experts: tokens with their labels, or output gradients without."""
-        tail = Labels.layout(self.top_k, self.weight_dtype).row_bytes if labelled else 0
+        tail = RoutingMetadata.layout(self.top_k, self.gate_dtype).row_bytes if with_metadata else 0
         return RowFormat(self.narrow or self.dtype, self.hidden, tail)
 
-    def inbound(self, *, rows: bool = True, weights: bool = False) -> RowFormat:
+    def from_experts(self, *, rows: bool = True, weights: bool = False) -> RowFormat:
         """Back from the experts: results, or the gradients of tokens and of weights."""
         dtype = torch.bfloat16 if self.narrow else self.dtype
-        return RowFormat(dtype, self.hidden * rows, self.top_k * self.weight_dtype.itemsize * weights)
+        return RowFormat(dtype, self.hidden * rows, self.top_k * self.gate_dtype.itemsize * weights)

@@ -7,7 +7,7 @@ from torch.distributed.tensor import DTensor
 
 from ..kernels import Activation
 from ..validation import require_one_of, require_positive_int
-from .compute import ExpertWeights
+from .grouped import ExpertWeights
 
 ACTIVATIONS = {
     "swiglu": Activation("silu", gated=True),

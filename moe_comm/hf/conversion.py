@@ -7,8 +7,8 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from ..dispatch.config import DispatchConfig
+from .adapter import IMPLEMENTATION, ExpertsAdapter, weight_names
 from .blocks import overlap_shared_expert
-from .hosted import IMPLEMENTATION, HostedLayer, weight_names
 from .methods import adapt_methods
 
 M = TypeVar("M", bound=nn.Module)
@@ -31,7 +31,7 @@ def convert(model: M, dispatch: DispatchConfig = DispatchConfig()) -> M:
     without_hub_kernels(model)
     for name, host in hosts.items():
         path, _, attribute = name.rpartition(".")
-        layer = HostedLayer(model.get_submodule(path), attribute, dispatch)
+        layer = ExpertsAdapter(model.get_submodule(path), attribute, dispatch)
         layer.label = name
         _host(host, layer.train(host.training))
         overlap_shared_expert(layer.keeper)
@@ -39,7 +39,7 @@ def convert(model: M, dispatch: DispatchConfig = DispatchConfig()) -> M:
     return model
 
 
-def _host(host: Any, layer: HostedLayer) -> None:
+def _host(host: Any, layer: ExpertsAdapter) -> None:
     host.add_module(IMPLEMENTATION, layer)
     # With a config of its own, the host is out of reach of generate, which switches implementations as it goes.
     host.config = copy.deepcopy(host.config)

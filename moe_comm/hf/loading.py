@@ -11,11 +11,11 @@ from safetensors import SafetensorError, safe_open
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 
 from ..dispatch.config import DispatchConfig
+from ..distributed.parallelize import parallelize
+from ..distributed.sharding import plan_layouts
+from ..distributed.topology import Topology
+from ..placement.placement import Placement
 from ..stored import FilePath
-from ..topology import Topology
-from ..training.parallelize import parallelize
-from ..training.placement import Placement
-from ..training.sharding import plan_layouts
 from .conversion import convert
 
 _HUB_OPTIONS = ("revision", "token", "cache_dir", "subfolder", "local_files_only")

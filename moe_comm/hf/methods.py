@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.fsdp import FSDPModule
 
-from ..training.discovery import topology_of
+from ..distributed.discovery import topology_of
 
 
 def adapt_methods(model: Any) -> None:
@@ -24,7 +24,7 @@ def _generate(model: Any, *args: Any, **kwargs: Any) -> Any:
     if model.config.is_encoder_decoder:
         return generate(model, *args, **{**kwargs, "synced_gpus": True})
     has_fsdp = any(isinstance(module, FSDPModule) for module in model.modules())
-    group = (topology.stage if has_fsdp else topology.experts).everyone.group
+    group = (topology.stage if has_fsdp else topology.experts).flat.process_group
 
     @torch.compiler.disable
     def count_busy(is_busy: bool) -> torch.Tensor:
@@ -46,7 +46,7 @@ def _generate(model: Any, *args: Any, **kwargs: Any) -> Any:
 def _save_pretrained(model: Any, *args: Any, **kwargs: Any) -> Any:
     """Scripts call this on rank 0 alone, so gathering the experts here would hang."""
     topology = topology_of(model)
-    if topology is not None and topology.world.group is not None:
+    if topology is not None and topology.world.process_group is not None:
         raise RuntimeError(
             "this model's experts are sharded: call moe_comm.hf.save_pretrained(model, path) on every rank"
         )

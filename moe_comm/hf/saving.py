@@ -18,12 +18,12 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 from transformers import PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
 
-from ..layer import MoE
+from ..checkpoint.folder import CheckpointError, agree
+from ..distributed.discovery import layers, plain_name, stages
+from ..distributed.shards import shards_of
+from ..distributed.topology import Group, world_group
+from ..layer.moe import MoE
 from ..stored import FilePath
-from ..topology import Team, world_team
-from ..training.checkpoint_folder import CheckpointError, agree
-from ..training.discovery import layers, plain_name, stages
-from ..training.shards import shards_of
 
 _INDEX = "model.safetensors.index.json"
 _WEIGHT_FILE = re.compile(r"model(-\d+-of-\d+)?\.safetensors")
@@ -32,7 +32,7 @@ _WEIGHT_FILE = re.compile(r"model(-\d+-of-\d+)?\.safetensors")
 def save_pretrained(model: nn.Module, path: FilePath) -> None:
     """Writes the model to the folder `path`, or only its adapters if it is a PEFT model. Every rank calls it."""
     inner: Any = stages(model)[0]
-    world, folder = world_team(), Path(path)
+    world, folder = world_group(), Path(path)
     if any(isinstance(layer, MoE) for layer in layers(inner)):
         raise ValueError(
             f"transformers' {type(inner).__name__} has no MoE layers to load these into: use moe_comm.save_checkpoint"
@@ -54,7 +54,7 @@ def check_adapters(model: nn.Module) -> None:
         raise ValueError("adapters from add_adapter cannot be saved: add them with peft.get_peft_model, and pass that")
 
 
-def _on_rank_0(world: Team, action: Any, *args: Any, **kwargs: Any) -> Any:
+def _on_rank_0(world: Group, action: Any, *args: Any, **kwargs: Any) -> Any:
     def attempt() -> Any:
         try:
             return action(*args, **kwargs) if world.rank == 0 else None
@@ -64,7 +64,7 @@ def _on_rank_0(world: Team, action: Any, *args: Any, **kwargs: Any) -> Any:
     return agree(world, attempt)
 
 
-def _write_model(model: Any, draft: Path, world: Team) -> None:
+def _write_model(model: Any, draft: Path, world: Group) -> None:
     left_out = {*model.all_tied_weights_keys, *(model._keys_to_ignore_on_save or ())}
     by_layer: dict[str, dict[str, Tensor]] = defaultdict(dict)  # A published layout may merge tensors of one layer.
     for key, tensor in model.state_dict().items():
@@ -95,7 +95,7 @@ def _write_settings(model: Any, draft: Path, index: dict[str, Any]) -> None:
     (draft / _INDEX).write_text(json.dumps(index, indent=2))
 
 
-def _write_adapters(model: Any, draft: Path, world: Team) -> None:
+def _write_adapters(model: Any, draft: Path, world: Group) -> None:
     state = {plain_name(key): tensor for key, tensor in model.state_dict().items()}
     interleaved = {p for layer in layers(model) for p, shards in shards_of(layer).items() if shards.interleaved}
     for key, parameter in model.named_parameters():
@@ -108,16 +108,16 @@ def _write_adapters(model: Any, draft: Path, world: Team) -> None:
     _on_rank_0(world, model.save_pretrained, str(draft), state_dict=state)
 
 
-def _gather(tensor: Tensor, world: Team) -> Tensor | None:
+def _gather(tensor: Tensor, world: Group) -> Tensor | None:
     """The whole tensor in rank 0's host memory. A stack of experts never lies whole on a device."""
     if isinstance(tensor, DTensor) and tensor.device_mesh.mesh_dim_names == ("replica", "expert") and tensor.dim() > 1:
         mesh, last = tensor.device_mesh, tensor.placements[1]
         dim = last.dim if isinstance(last, Shard) else 0
-        own, team = tensor.redistribute(mesh, [Replicate(), Shard(dim)]).to_local(), Team.of(mesh.get_group("expert"))
+        own, group = tensor.redistribute(mesh, [Replicate(), Shard(dim)]).to_local(), Group.of(mesh.get_group("expert"))
         parts = []
-        for source in range(team.size) if 0 in team.ranks else ():
-            part = own.contiguous() if source == team.rank else own.new_empty(own.shape)
-            dist.broadcast(part, group=team.group, group_src=source)
+        for source in range(group.size) if 0 in group.ranks else ():
+            part = own.contiguous() if source == group.rank else own.new_empty(own.shape)
+            dist.broadcast(part, group=group.process_group, group_src=source)
             if world.rank == 0:
                 parts.append(part.cpu())
         return torch.cat(parts, dim) if parts else None

@@ -8,15 +8,15 @@ import torch
 import transformers
 from torch import Tensor, nn
 
-from ..layer import MoE
-from ..topology import Topology
-from ..training.checkpoint import load_checkpoint, save_checkpoint
-from ..training.discovery import layers, named_layers, stages, topology_of
-from ..training.gradients import GradScaler, clip_grad_norm_
-from ..training.parallelize import parallelize
-from ..training.placement import Placement
-from ..training.routers import attach_aux_loss, update_routers
-from ..training.sharding import plan_layouts, shard
+from ..checkpoint.state import load_checkpoint, save_checkpoint
+from ..distributed.discovery import layers, named_layers, stages, topology_of
+from ..distributed.gradients import GradScaler, clip_grad_norm_
+from ..distributed.parallelize import parallelize
+from ..distributed.sharding import plan_layouts, shard
+from ..distributed.topology import Topology
+from ..layer.moe import MoE
+from ..placement.placement import Placement
+from ..routing.training import attach_aux_loss, update_routers
 from .saving import check_adapters, save_pretrained
 
 #: The subfolder of a Trainer's checkpoint that a run resumes from, under any layout.
@@ -113,7 +113,7 @@ class _RouterUpdate(transformers.TrainerCallback):
 
 
 def _placement_of(model: nn.Module) -> Placement:
-    return Placement({name: held for name, layer in named_layers(model).items() if (held := layer.layout.holdings)})
+    return Placement({name: held for name, layer in named_layers(model).items() if (held := layer.layout.expert_map)})
 
 
 def _check(model: nn.Module, args: Any, options: dict[str, Any]) -> None:

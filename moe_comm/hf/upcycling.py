@@ -11,7 +11,7 @@ from transformers.pytorch_utils import Conv1D
 
 from ..dispatch.config import DispatchConfig
 from ..experts.modules import ACTIVATIONS, Experts
-from ..layer import MoE
+from ..layer.moe import MoE
 from ..routing.top_k import TopKRouter
 from .activations import known_activation
 from .conversion import without_hub_kernels

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 
 from . import torch_kernels
-from .interface import Activation, Buckets, Grouping, Kernels, accumulation_dtype
+from .interface import Activation, Buckets, Kernels, Permutation, accumulation_dtype
 
-__all__ = ["Activation", "Buckets", "Grouping", "Kernels", "accumulation_dtype", "select_kernels"]
+__all__ = ["Activation", "Buckets", "Kernels", "Permutation", "accumulation_dtype", "select_kernels"]
 
 _REMEDIES = {
     "cpp": "reinstall moe_comm on a machine with a C++17 compiler",

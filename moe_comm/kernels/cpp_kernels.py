@@ -9,7 +9,7 @@ from torch import Tensor
 import moe_comm._native as native
 
 from . import fp8, torch_kernels
-from .interface import Activation, Buckets, Grouping
+from .interface import Activation, Buckets, Permutation
 
 NAME = "cpp"
 
@@ -64,18 +64,18 @@ def count(ids: Tensor, buckets: Buckets, step: int, slices: int) -> Tensor:
     return counts
 
 
-def group(ids: Tensor, buckets: Buckets, size: int, spacing: int = 0, weights: Tensor | None = None) -> Grouping:
-    if weights is not None and weights.dtype != torch.float32:
-        return torch_kernels.group(ids, buckets, size, spacing, weights)
+def permute(ids: Tensor, buckets: Buckets, size: int, spacing: int = 0, gates: Tensor | None = None) -> Permutation:
+    if gates is not None and gates.dtype != torch.float32:
+        return torch_kernels.permute(ids, buckets, size, spacing, gates)
     height, top_k = ids.shape
-    result = Grouping(
-        rows=ids.new_empty(size),
-        slots=ids.new_empty(height, top_k),
-        ends=ids.new_empty(buckets.count),
-        weights=None if weights is None else weights.new_empty(size),
+    result = Permutation(
+        gather_index=ids.new_empty(size),
+        scatter_index=ids.new_empty(height, top_k),
+        offsets=ids.new_empty(buckets.count),
+        gates=None if gates is None else gates.new_empty(size),
     )
     outputs = (0 if tensor is None else tensor.data_ptr() for tensor in result)
-    native.group(_ids(ids), top_k, buckets, size, spacing, _matrix(weights, top_k, height), *outputs)
+    native.permute(_ids(ids), top_k, buckets, size, spacing, _matrix(gates, top_k, height), *outputs)
     return result
 
 
@@ -87,24 +87,24 @@ def gather(local: Tensor, remote: Tensor | None, rows: Tensor, out: Tensor) -> N
     native.gather(_cpu(), _matrix(local, width), _matrix(remote, width), index, _matrix(out, width), width)
 
 
-def gather_sum(source: Tensor, slots: Tensor, addend: Tensor | None, out: Tensor) -> None:
+def gather_sum(source: Tensor, scatter_index: Tensor, addend: Tensor | None, out: Tensor) -> None:
     if not _supported(source, addend, out):
-        return torch_kernels.gather_sum(source, slots, addend, out)
+        return torch_kernels.gather_sum(source, scatter_index, addend, out)
     height, width = out.shape
     native.gather_sum(
         _cpu(),
         _matrix(source, width),
-        _address(slots, torch.int32, height),
-        slots.shape[1],
+        _address(scatter_index, torch.int32, height),
+        scatter_index.shape[1],
         _matrix(addend, width, height),
         _matrix(out, width),
         width,
     )
 
 
-def activate(activation: Activation, pre: Tensor, weights: Tensor) -> Tensor:
+def activate(activation: Activation, pre: Tensor, gates: Tensor) -> Tensor:
     if not _supported(pre):
-        return torch_kernels.activate(activation, pre, weights)
+        return torch_kernels.activate(activation, pre, gates)
     height, ffn = pre.shape[0], activation.output_width(pre)
     hidden = pre.new_empty(height, ffn)
     native.activate(
@@ -112,7 +112,7 @@ def activate(activation: Activation, pre: Tensor, weights: Tensor) -> Tensor:
         activation.code,
         activation.gated,
         _matrix(pre, pre.shape[1]),
-        _address(weights, torch.float32, height),
+        _address(gates, torch.float32, height),
         _matrix(hidden, ffn),
         ffn,
     )
@@ -120,26 +120,26 @@ def activate(activation: Activation, pre: Tensor, weights: Tensor) -> Tensor:
 
 
 def activate_backward(
-    activation: Activation, grad: Tensor, pre: Tensor, weights: Tensor
+    activation: Activation, grad: Tensor, pre: Tensor, gates: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
     if not _supported(grad, pre):
-        return torch_kernels.activate_backward(activation, grad, pre, weights)
+        return torch_kernels.activate_backward(activation, grad, pre, gates)
     (height, wide), ffn = pre.shape, activation.output_width(pre)
     grad_pre, hidden = pre.new_empty(height, wide), pre.new_empty(height, ffn)
-    grad_weights = weights.new_empty(height)
+    grad_gates = gates.new_empty(height)
     native.activate_backward(
         _cpu(),
         activation.code,
         activation.gated,
         _matrix(grad, ffn, height),
         _matrix(pre, wide),
-        _address(weights, torch.float32, height),
+        _address(gates, torch.float32, height),
         _matrix(grad_pre, wide),
         _matrix(hidden, ffn),
-        grad_weights.data_ptr(),
+        grad_gates.data_ptr(),
         ffn,
     )
-    return grad_pre, grad_weights, hidden
+    return grad_pre, grad_gates, hidden
 
 
 def matmul_on_host(left: Tensor, weights: Tensor, first: int, counts: list[int], out: Tensor) -> None:

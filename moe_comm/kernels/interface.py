@@ -1,7 +1,9 @@
 """The operations that every set of kernels provides, and the small types that they share.
 
 Matrices have unit stride along a row and any stride between rows. Indices are int32, and -1 means
-"no row". A uint8 matrix holds FP8 rows, laid out as `fp8.py` describes.
+"no row". A gate is the router's weight for one choice of an expert.
+
+A uint8 matrix holds FP8 rows, laid out as `fp8.py` describes.
 """
 
 from typing import NamedTuple, Protocol
@@ -22,20 +24,20 @@ class Buckets(NamedTuple):
     skip: int = -1
 
 
-class Grouping(NamedTuple):
+class Permutation(NamedTuple):
     """Rows ordered by bucket, then by their own order. A row appears once in each bucket that it names."""
 
-    rows: Tensor  # [size]: the row at each position, or -1 for padding
-    slots: Tensor  # [n, k]: the inverse; the position that each id led to, or -1
-    ends: Tensor  # [buckets]: the position after each bucket's last row
-    weights: Tensor | None  # [size]: the weight of the id that led to each position
+    gather_index: Tensor  # [size]: the row at each position, or -1 for padding
+    scatter_index: Tensor  # [n, k]: the inverse; the position that each id led to, or -1
+    offsets: Tensor  # [buckets]: the position after each bucket's last row
+    gates: Tensor | None  # [size]: the gate of the id that led to each position
 
 
 FUNCTIONS = ("silu", "gelu", "relu", "gelu_tanh")
 
 
 class Activation(NamedTuple):
-    """`function(gate) * up` over the two halves of a row if `gated`, or else `function(row)`."""
+    """`function(first) * second` over the two halves of a row if `gated`, or else `function(row)`."""
 
     function: str
     gated: bool
@@ -62,9 +64,9 @@ class Kernels(Protocol):
         Returns int32 `[slices, 2, buckets]`.
         """
 
-    def group(
-        self, ids: Tensor, buckets: Buckets, size: int, spacing: int = 0, weights: Tensor | None = None
-    ) -> Grouping:
+    def permute(
+        self, ids: Tensor, buckets: Buckets, size: int, spacing: int = 0, gates: Tensor | None = None
+    ) -> Permutation:
         """Orders rows by bucket into `size` positions.
 
         Buckets follow each other without gaps, or start `spacing` apart. The skipped one takes no room.
@@ -73,16 +75,16 @@ class Kernels(Protocol):
     def gather(self, local: Tensor, remote: Tensor | None, rows: Tensor, out: Tensor) -> None:
         """`out[i] = cat([local, remote])[rows[i]]`, or zeros for -1, converted to the format of `out`."""
 
-    def gather_sum(self, source: Tensor, slots: Tensor, addend: Tensor | None, out: Tensor) -> None:
-        """`out[i] = addend[i] + sum(source[slots[i]])`, in order, in at least fp32. `out` may be `addend`."""
+    def gather_sum(self, source: Tensor, scatter_index: Tensor, addend: Tensor | None, out: Tensor) -> None:
+        """`out[i] = addend[i] + sum(source[scatter_index[i]])`, in order, in at least fp32. `out` may be `addend`."""
 
-    def activate(self, activation: Activation, pre: Tensor, weights: Tensor) -> Tensor:
-        """`activation(pre) * weights[:, None]`."""
+    def activate(self, activation: Activation, pre: Tensor, gates: Tensor) -> Tensor:
+        """`activation(pre) * gates[:, None]`."""
 
     def activate_backward(
-        self, activation: Activation, grad: Tensor, pre: Tensor, weights: Tensor
+        self, activation: Activation, grad: Tensor, pre: Tensor, gates: Tensor
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """The gradients of `activate` for `pre` and for `weights`, and its output once more."""
+        """The gradients of `activate` for `pre` and for `gates`, and its output once more."""
 
 
 class HostKernels(Kernels, Protocol):

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from . import fp8
-from .interface import Activation, Buckets, Grouping, accumulation_dtype
+from .interface import Activation, Buckets, Permutation, accumulation_dtype
 
 NAME = "torch"
 
@@ -48,7 +48,7 @@ def count(ids: Tensor, buckets: Buckets, step: int, slices: int) -> Tensor:
     return counts.view(slices, 2, bins)[:, :, :-1]
 
 
-def group(ids: Tensor, buckets: Buckets, size: int, spacing: int = 0, weights: Tensor | None = None) -> Grouping:
+def permute(ids: Tensor, buckets: Buckets, size: int, spacing: int = 0, gates: Tensor | None = None) -> Permutation:
     bucket, order = _choices(ids, buckets)[1].flatten().sort(stable=True)
     numbers = torch.arange(buckets.count + 1, device=ids.device)
     packed_starts = starts = torch.searchsorted(bucket, numbers)
@@ -56,18 +56,18 @@ def group(ids: Tensor, buckets: Buckets, size: int, spacing: int = 0, weights: T
         starts = spacing * (numbers - (numbers > buckets.skip).long() if buckets.skip >= 0 else numbers)
     position = torch.arange(len(bucket), device=ids.device) + (starts - packed_starts)[bucket]
     position.masked_fill_(bucket == buckets.count, -1)
-    slots = torch.empty_like(position).scatter_(0, order, position)
+    scatter_index = torch.empty_like(position).scatter_(0, order, position)
 
     def by_position(values: Tensor, padding: int) -> Tensor:
         # Ids that go nowhere land in one spare position at the end.
-        return values.new_full((size + 1,), padding).index_put_((slots,), values)[:size]
+        return values.new_full((size + 1,), padding).index_put_((scatter_index,), values)[:size]
 
     row = torch.arange(len(ids), dtype=torch.int32, device=ids.device).repeat_interleave(ids.shape[1])
-    return Grouping(
-        rows=by_position(row, -1),
-        slots=slots.int().view(ids.shape),
-        ends=(starts[:-1] + packed_starts.diff()).int(),
-        weights=None if weights is None else by_position(weights.flatten(), 0),
+    return Permutation(
+        gather_index=by_position(row, -1),
+        scatter_index=scatter_index.int().view(ids.shape),
+        offsets=(starts[:-1] + packed_starts.diff()).int(),
+        gates=None if gates is None else by_position(gates.flatten(), 0),
     )
 
 
@@ -91,10 +91,10 @@ def gather(local: Tensor, remote: Tensor | None, rows: Tensor, out: Tensor) -> N
         out.copy_(values)
 
 
-def gather_sum(source: Tensor, slots: Tensor, addend: Tensor | None, out: Tensor) -> None:
+def gather_sum(source: Tensor, scatter_index: Tensor, addend: Tensor | None, out: Tensor) -> None:
     dtype = accumulation_dtype(out.dtype)
     total = out.new_zeros(out.shape, dtype=dtype) if addend is None else addend.to(dtype, copy=True)
-    for column in slots.unbind(1):
+    for column in scatter_index.unbind(1):
         total += _select(source, column)
     out.copy_(total)
 
@@ -105,25 +105,25 @@ def _halves(activation: Activation, pre: Tensor) -> tuple[Tensor, Tensor | None]
     return pre[:, :width], pre[:, width:] if activation.gated else None
 
 
-def activate(activation: Activation, pre: Tensor, weights: Tensor) -> Tensor:
-    gate, up = _halves(activation, pre)
-    value = _FUNCTIONS[activation.function](gate)
-    return ((value if up is None else value * up) * weights[:, None]).to(pre.dtype)
+def activate(activation: Activation, pre: Tensor, gates: Tensor) -> Tensor:
+    first_half, up = _halves(activation, pre)
+    value = _FUNCTIONS[activation.function](first_half)
+    return ((value if up is None else value * up) * gates[:, None]).to(pre.dtype)
 
 
 def activate_backward(
-    activation: Activation, grad: Tensor, pre: Tensor, weights: Tensor
+    activation: Activation, grad: Tensor, pre: Tensor, gates: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
-    gate, up = _halves(activation, pre)
-    value = _FUNCTIONS[activation.function](gate)
+    first_half, up = _halves(activation, pre)
+    value = _FUNCTIONS[activation.function](first_half)
     backward = _BACKWARDS[activation.function]
-    weighted = grad * weights[:, None]
+    weighted = grad * gates[:, None]
     if up is None:
-        grad_pre = backward(weighted, gate)
+        grad_pre = backward(weighted, first_half)
     else:
-        grad_pre = torch.cat([backward(weighted * up, gate), weighted * value], dim=1)
+        grad_pre = torch.cat([backward(weighted * up, first_half), weighted * value], dim=1)
         value = value * up
-    return grad_pre.to(pre.dtype), (value * grad).sum(1), (value * weights[:, None]).to(pre.dtype)
+    return grad_pre.to(pre.dtype), (value * grad).sum(1), (value * gates[:, None]).to(pre.dtype)
 
 
 def matmul_on_host(left: Tensor, weights: Tensor, first: int, counts: list[int], out: Tensor, done: int = 0) -> None:
@@ -135,21 +135,21 @@ def matmul_on_host(left: Tensor, weights: Tensor, first: int, counts: list[int],
         start += count
 
 
-def _groups(ends: Tensor) -> list[slice]:
-    return [slice(start, end) for start, end in itertools.pairwise([0, *ends.tolist()])]
+def _groups(offsets: Tensor) -> list[slice]:
+    return [slice(start, end) for start, end in itertools.pairwise([0, *offsets.tolist()])]
 
 
-def grouped_matmul(left: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
+def grouped_gemm(left: Tensor, weights: Tensor, offsets: Tensor) -> Tensor:
     """Each group of rows times its own `[k, n]` matrix. Rows past the last group are left as they are."""
     out = left.new_empty(len(left), weights.shape[2])
-    matmul_on_host(left, weights, 0, [rows.stop - rows.start for rows in _groups(ends)], out)
+    matmul_on_host(left, weights, 0, [rows.stop - rows.start for rows in _groups(offsets)], out)
     return out
 
 
-def grouped_outer(left: Tensor, right: Tensor, ends: Tensor, scale: float, total: Tensor | None) -> Tensor:
+def weight_gradient(left: Tensor, right: Tensor, offsets: Tensor, scale: float, total: Tensor | None) -> Tensor:
     """`scale * left.T @ right` over each group of rows, added to `total` if that is given."""
     if total is None:
-        total = left.new_zeros(len(ends), left.shape[1], right.shape[1])
-    for rows, matrix in zip(_groups(ends), total, strict=True):
+        total = left.new_zeros(len(offsets), left.shape[1], right.shape[1])
+    for rows, matrix in zip(_groups(offsets), total, strict=True):
         matrix.addmm_(left[rows].T, right[rows], alpha=scale)
     return total

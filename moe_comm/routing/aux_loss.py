@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..torch_state import is_recomputing, is_reentrant_first_pass, write_once
+from ..torch_compat import is_recomputing, is_reentrant_first_pass, write_once
 
 
 class LatestLoss:

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..topology import Team
-from ..torch_state import is_reentrant_first_pass, write_once
+from ..distributed.topology import Group
+from ..torch_compat import is_reentrant_first_pass, write_once
 from ..validation import require_non_negative, require_positive_int
 from .logits import router_logits
 from .losses import expert_counts
@@ -30,7 +30,7 @@ class LinearRouter(nn.Module):
         self.hidden_size, self.num_experts, self.top_k, self.jitter = hidden_size, num_experts, top_k, jitter
         self.weight = nn.Parameter(torch.empty(num_experts, hidden_size))
         self.register_buffer("load", torch.zeros(num_experts, dtype=torch.int64), persistent=False)
-        self.team = Team()  # The ranks whose tokens make up the global batch. `parallelize` sets it.
+        self.group = Group()  # The ranks whose tokens make up the global batch. `parallelize` sets it.
 
     def reset_parameters(self) -> None:
         nn.init.uniform_(self.weight, -(self.hidden_size**-0.5), self.hidden_size**-0.5)

@@ -10,7 +10,7 @@ def capacity(factor: float, tokens: int, top_k: int, num_experts: int) -> int:
     return min(math.ceil(factor * tokens * top_k / num_experts), tokens)
 
 
-def queue_places(ids: Tensor, weights: Tensor) -> Tensor:
+def positions_in_expert(ids: Tensor, weights: Tensor) -> Tensor:
     """Each choice's place in its expert's queue: largest weight first, ties by position, non-finite last."""
     priority = weights.detach().nan_to_num(-torch.inf, -torch.inf, -torch.inf).flatten()
     by_weight = priority.argsort(descending=True, stable=True)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ..kernels import accumulation_dtype
-from ..torch_state import without_autocast
+from ..torch_compat import without_autocast
 
 
 def router_logits(tokens: Tensor, weight: Tensor, mask: Tensor | None) -> Tensor:

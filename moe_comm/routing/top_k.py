@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ..torch_state import is_recomputing
+from ..torch_compat import is_recomputing
 from ..validation import require_non_negative, require_one_of, require_positive_int
 from . import losses
 from .base import LinearRouter
@@ -116,8 +116,8 @@ class TopKRouter(LinearRouter):
         if not (self.load_is_global and self.is_training_pass()):
             self.add_load(counts)
             return counts
-        if self.team.size > 1 and not is_recomputing():
-            dist.all_reduce(counts, group=self.team.group)
+        if self.group.size > 1 and not is_recomputing():
+            dist.all_reduce(counts, group=self.group.process_group)
         self.add_load(counts)
         return self.load
 

@@ -6,9 +6,9 @@ offset is computed in 64 bits.
 """
 
 from .activation import activate, activate_backward
+from .gemm import grouped_gemm, weight_gradient
 from .launching import INTERPRETED
-from .planning import count, group
-from .products import grouped_matmul, grouped_outer
+from .planning import count, permute
 from .rows import gather, gather_sum
 
 NAME = "triton"
@@ -21,7 +21,7 @@ __all__ = [
     "count",
     "gather",
     "gather_sum",
-    "group",
-    "grouped_matmul",
-    "grouped_outer",
+    "grouped_gemm",
+    "permute",
+    "weight_gradient",
 ]

@@ -33,7 +33,7 @@ def _value_and_slope(x: tl.tensor, FUNCTION: tl.constexpr) -> tuple[tl.tensor, t
 @triton.jit(do_not_specialize=["rows"])
 def activate_kernel(
     pre: tl.tensor,
-    weights: tl.tensor,
+    gates: tl.tensor,
     hidden: tl.tensor,
     rows: int,
     FUNCTION: tl.constexpr,
@@ -47,20 +47,20 @@ def activate_kernel(
     row = ((tl.program_id(0) // tiles).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
     column = (tl.program_id(0) % tiles * COLUMNS + tl.arange(0, COLUMNS))[None, :]
     inside = (row < rows) & (column < FFN)
-    gate = pre + row * PRE_STRIDE + column
-    value, _ = _value_and_slope(tl.load(gate, inside, other=0.0).to(tl.float32), FUNCTION)
+    first_half = pre + row * PRE_STRIDE + column
+    value, _ = _value_and_slope(tl.load(first_half, inside, other=0.0).to(tl.float32), FUNCTION)
     if GATED:
-        value *= tl.load(gate + FFN, inside, other=0.0).to(tl.float32)
-    tl.store(hidden + row * FFN + column, value * tl.load(weights + row, row < rows, other=0.0), inside)
+        value *= tl.load(first_half + FFN, inside, other=0.0).to(tl.float32)
+    tl.store(hidden + row * FFN + column, value * tl.load(gates + row, row < rows, other=0.0), inside)
 
 
 @triton.jit(do_not_specialize=["rows"])
 def activate_backward_kernel(
     grad: tl.tensor,
     pre: tl.tensor,
-    weights: tl.tensor,
+    gates: tl.tensor,
     grad_pre: tl.tensor,
-    grad_weights: tl.tensor,
+    grad_gates: tl.tensor,
     hidden: tl.tensor,
     rows: int,
     GRAD_STRIDE: tl.constexpr,
@@ -71,26 +71,26 @@ def activate_backward_kernel(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """A program takes whole rows, so that it can sum each weight's gradient without atomics."""
+    """A program takes whole rows, so that it can sum each gate's gradient without atomics."""
     number = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     row = number[:, None]
-    weight = tl.load(weights + row, row < rows, other=0.0)
+    gate = tl.load(gates + row, row < rows, other=0.0)
     products = tl.zeros((ROWS, COLUMNS), tl.float32)
     for start in range(0, FFN, COLUMNS):
         column = (start + tl.arange(0, COLUMNS))[None, :]
         inside = (row < rows) & (column < FFN)
-        gate = pre + row * PRE_STRIDE + column
-        grad_gate = grad_pre + row * (2 * FFN if GATED else FFN) + column
+        first_half = pre + row * PRE_STRIDE + column
+        grad_first_half = grad_pre + row * (2 * FFN if GATED else FFN) + column
         upstream = tl.load(grad + row * GRAD_STRIDE + column, inside, other=0.0).to(tl.float32)
-        value, slope = _value_and_slope(tl.load(gate, inside, other=0.0).to(tl.float32), FUNCTION)
+        value, slope = _value_and_slope(tl.load(first_half, inside, other=0.0).to(tl.float32), FUNCTION)
         if GATED:
-            up = tl.load(gate + FFN, inside, other=0.0).to(tl.float32)
-            tl.store(grad_gate + FFN, upstream * weight * value, inside)
+            up = tl.load(first_half + FFN, inside, other=0.0).to(tl.float32)
+            tl.store(grad_first_half + FFN, upstream * gate * value, inside)
             value, slope = value * up, slope * up
-        tl.store(grad_gate, upstream * weight * slope, inside)
-        tl.store(hidden + row * FFN + column, value * weight, inside)
+        tl.store(grad_first_half, upstream * gate * slope, inside)
+        tl.store(hidden + row * FFN + column, value * gate, inside)
         products += value * upstream
-    tl.store(grad_weights + number, tl.sum(products, 1), number < rows)
+    tl.store(grad_gates + number, tl.sum(products, 1), number < rows)
 
 
 def _constants(activation: Activation, pre: Tensor) -> dict:
@@ -100,30 +100,30 @@ def _constants(activation: Activation, pre: Tensor) -> dict:
     return {"FUNCTION": activation.function, "GATED": activation.gated, **shape}
 
 
-def activate(activation: Activation, pre: Tensor, weights: Tensor) -> Tensor:
+def activate(activation: Activation, pre: Tensor, gates: Tensor) -> Tensor:
     if pre.dtype == torch.float64:
-        return torch_kernels.activate(activation, pre, weights)
+        return torch_kernels.activate(activation, pre, gates)
     constants, rows = _constants(activation, pre), len(pre)
     hidden = pre.new_empty(rows, constants["FFN"])
     programs = cdiv(rows, constants["ROWS"]) * cdiv(constants["FFN"], constants["COLUMNS"])
-    launch(activate_kernel, programs, pre, weights, hidden, rows, **constants)
+    launch(activate_kernel, programs, pre, gates, hidden, rows, **constants)
     return hidden
 
 
 def activate_backward(
-    activation: Activation, grad: Tensor, pre: Tensor, weights: Tensor
+    activation: Activation, grad: Tensor, pre: Tensor, gates: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
     if pre.dtype == torch.float64:
-        return torch_kernels.activate_backward(activation, grad, pre, weights)
+        return torch_kernels.activate_backward(activation, grad, pre, gates)
     constants, rows = _constants(activation, pre), len(pre)
-    results = pre.new_empty(pre.shape), weights.new_empty(rows), pre.new_empty(rows, constants["FFN"])
+    results = pre.new_empty(pre.shape), gates.new_empty(rows), pre.new_empty(rows, constants["FFN"])
     programs = cdiv(rows, constants["ROWS"])
     launch(
         activate_backward_kernel,
         programs,
         grad,
         pre,
-        weights,
+        gates,
         *results,
         rows,
         GRAD_STRIDE=row_stride(grad),

@@ -1,6 +1,6 @@
-"""Counting and grouping rows by destination, with no host reads.
+"""Counting and permutation rows by destination, with no host reads.
 
-Grouping is a counting sort: count each block of rows by bucket, take a running sum, and let each block place
+Permutation is a counting sort: count each block of rows by bucket, take a running sum, and let each block place
 its rows from its own offsets. The only atomics add integers, so the order is fixed.
 """
 
@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..interface import Buckets, Grouping
+from ..interface import Buckets, Permutation
 from .launching import cdiv, launch, power_of_two, row_stride
 
 
@@ -56,16 +56,16 @@ def count_kernel(
 
 @triton.jit(
     do_not_specialize=["rows", "blocks", "size", "spacing", "first", "skip"],
-    do_not_specialize_on_alignment=["ids", "weights"],
+    do_not_specialize_on_alignment=["ids", "gates"],
 )
 def place_kernel(
     ids: tl.tensor,
-    weights: tl.tensor,
+    gates: tl.tensor,
     totals: tl.tensor,  # [buckets, blocks]: the rows up to and including that block of that bucket
     index: tl.tensor,
-    slots: tl.tensor,
-    ends: tl.tensor,
-    grouped_weights: tl.tensor,
+    scatter_index: tl.tensor,
+    offsets: tl.tensor,
+    permuted_gates: tl.tensor,
     rows: int,
     blocks: int,
     size: int,
@@ -76,7 +76,7 @@ def place_kernel(
     COUNT: tl.constexpr,
     TOP_K: tl.constexpr,
     IDS_STRIDE: tl.constexpr,
-    WEIGHTS_STRIDE: tl.constexpr,
+    GATES_STRIDE: tl.constexpr,
     ROWS: tl.constexpr,
     BUCKETS: tl.constexpr,
 ) -> None:
@@ -91,7 +91,7 @@ def place_kernel(
     packed_start = tl.load(before, exists & (bucket > 0), other=0)
     spaced_start = spacing * (bucket - ((skip >= 0) & (bucket > skip)).to(tl.int32))
     shift = tl.where(spacing > 0, spaced_start - packed_start, 0)
-    tl.store(ends + bucket, tl.load(before + blocks, exists) + shift, exists & (block == 0))
+    tl.store(offsets + bucket, tl.load(before + blocks, exists) + shift, exists & (block == 0))
     start = tl.load(before + block, exists & (bucket + block > 0), other=0) + shift
 
     unplaced = tl.zeros((ROWS, BUCKETS), tl.int32)
@@ -103,14 +103,14 @@ def place_kernel(
     for column in range(TOP_K):
         chosen = _bucket_of(ids + row * IDS_STRIDE + column, real, first, skip, WIDTH, COUNT)
         takes = unplaced * (chosen[:, None] == bucket[None, :]).to(tl.int32)
-        unplaced -= takes  # A row's later ids in the same bucket get no slot.
-        slot = tl.sum(takes * position_after, 1) - 1
-        slot = tl.where(slot < size, slot, -1)
-        tl.store(slots + row * TOP_K + column, slot, real & (tl.maximum(chosen, 0) // BUCKETS == tile))
-        tl.store(index + slot, row.to(tl.int32), slot >= 0)
-        if weights is not None:
-            weight = tl.load(weights + row * WEIGHTS_STRIDE + column, slot >= 0)
-            tl.store(grouped_weights + slot, weight, slot >= 0)
+        unplaced -= takes  # A row's later ids in the same bucket get no position.
+        position = tl.sum(takes * position_after, 1) - 1
+        position = tl.where(position < size, position, -1)
+        tl.store(scatter_index + row * TOP_K + column, position, real & (tl.maximum(chosen, 0) // BUCKETS == tile))
+        tl.store(index + position, row.to(tl.int32), position >= 0)
+        if gates is not None:
+            gate = tl.load(gates + row * GATES_STRIDE + column, position >= 0)
+            tl.store(permuted_gates + position, gate, position >= 0)
 
 
 def _constants(ids: Tensor, buckets: Buckets) -> dict[str, int]:
@@ -127,22 +127,22 @@ def count(ids: Tensor, buckets: Buckets, step: int, slices: int) -> Tensor:
     return counts.permute(2, 0, 1)
 
 
-def group(ids: Tensor, buckets: Buckets, size: int, spacing: int = 0, weights: Tensor | None = None) -> Grouping:
+def permute(ids: Tensor, buckets: Buckets, size: int, spacing: int = 0, gates: Tensor | None = None) -> Permutation:
     constants = _constants(ids, buckets)
     blocks = max(cdiv(len(ids), constants["ROWS"]), 1)
     totals = count(ids, buckets, constants["ROWS"], blocks)[:, 0].T.flatten().cumsum(0, dtype=torch.int32)
-    result = Grouping(
-        rows=ids.new_full((size,), -1),
-        slots=ids.new_empty(ids.shape),
-        ends=ids.new_empty(buckets.count),
-        weights=None if weights is None else weights.new_zeros(size),
+    result = Permutation(
+        gather_index=ids.new_full((size,), -1),
+        scatter_index=ids.new_empty(ids.shape),
+        offsets=ids.new_empty(buckets.count),
+        gates=None if gates is None else gates.new_zeros(size),
     )
     launch(
         place_kernel,
         blocks * cdiv(buckets.count, constants["BUCKETS"]),
-        *(ids, weights, totals, *result),
+        *(ids, gates, totals, *result),
         *(len(ids), blocks, size, spacing, buckets.first, buckets.skip),
-        WEIGHTS_STRIDE=row_stride(weights),
+        GATES_STRIDE=row_stride(gates),
         **constants,
     )
     return result

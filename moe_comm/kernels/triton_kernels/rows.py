@@ -78,10 +78,10 @@ def gather_kernel(
     tl.store(out + row[:, None] * OUT_STRIDE + column, values, (row < rows)[:, None] & (column < WIDTH))
 
 
-@triton.jit(do_not_specialize=["rows", "source_rows"], do_not_specialize_on_alignment=["slots"])
+@triton.jit(do_not_specialize=["rows", "source_rows"], do_not_specialize_on_alignment=["scatter_index"])
 def gather_sum_kernel(
     source: tl.tensor,
-    slots: tl.tensor,
+    scatter_index: tl.tensor,
     addend: tl.tensor,
     out: tl.tensor,
     rows: int,
@@ -102,9 +102,9 @@ def gather_sum_kernel(
     if addend is not None:
         total = tl.load(addend + row[:, None] * ADDEND_STRIDE + column, inside, other=0.0).to(tl.float32)
     for choice in tl.static_range(TOP_K):
-        slot = tl.load(slots + row * TOP_K + choice, row < rows, other=-1).to(tl.int64)[:, None]
-        exists = (slot >= 0) & (slot < source_rows) & (column < WIDTH)
-        total += tl.load(source + slot * SOURCE_STRIDE + column, exists, other=0.0).to(tl.float32)
+        position = tl.load(scatter_index + row * TOP_K + choice, row < rows, other=-1).to(tl.int64)[:, None]
+        exists = (position >= 0) & (position < source_rows) & (column < WIDTH)
+        total += tl.load(source + position * SOURCE_STRIDE + column, exists, other=0.0).to(tl.float32)
     tl.store(out + row[:, None] * OUT_STRIDE + column, total, inside)
 
 
@@ -132,18 +132,18 @@ def gather(local: Tensor, remote: Tensor | None, rows: Tensor, out: Tensor) -> N
     )
 
 
-def gather_sum(source: Tensor, slots: Tensor, addend: Tensor | None, out: Tensor) -> None:
+def gather_sum(source: Tensor, scatter_index: Tensor, addend: Tensor | None, out: Tensor) -> None:
     if torch.float64 in (source.dtype, out.dtype):
-        return torch_kernels.gather_sum(source, slots, addend, out)
+        return torch_kernels.gather_sum(source, scatter_index, addend, out)
     rows, width = out.shape
     columns = power_of_two(width, 4, 512)
     block = _TILE // 2 // columns  # Half a tile, since each thread keeps a load in flight for every choice.
     launch(
         gather_sum_kernel,
         cdiv(rows, block) * cdiv(width, columns),
-        *(source, slots, addend, out, rows, len(source)),
+        *(source, scatter_index, addend, out, rows, len(source)),
         WIDTH=width,
-        TOP_K=slots.shape[1],
+        TOP_K=scatter_index.shape[1],
         SOURCE_STRIDE=row_stride(source),
         ADDEND_STRIDE=row_stride(addend),
         OUT_STRIDE=row_stride(out),

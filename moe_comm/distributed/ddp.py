@@ -1,0 +1,168 @@
+"""Data parallelism by replication: DDP for the dense parameters, and averaging for the experts' replicas."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.weak import WeakIdKeyDictionary
+
+from ..collectives import BucketAverager
+from ..layer.base import ExpertLayer
+from ..torch_compat import after_backward
+
+DEFAULT_BUCKET_MB = 25
+
+
+class Unreplicated(nn.Module):
+    """Stands in for DDP where it has nothing to do, so that one script serves any number of ranks."""
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__()
+        self.module = module
+        self.require_backward_grad_sync = True
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self.module(*args, **kwargs)
+
+    @contextmanager
+    def no_sync(self) -> Iterator[None]:
+        before, self.require_backward_grad_sync = self.require_backward_grad_sync, False
+        try:
+            yield
+        finally:
+            self.require_backward_grad_sync = before
+
+
+def hide_from_ddp(model: nn.Module, tensors: Iterable[Tensor]) -> None:
+    """DDP would otherwise copy rank 0's `tensors` over everyone's, and average their gradients."""
+    hidden = set(tensors)
+    names = set(getattr(model, "_ddp_params_and_buffers_to_ignore", ()))
+    for prefix, module in model.named_modules(remove_duplicate=False):
+        own = [*module.named_parameters(prefix, recurse=False), *module.named_buffers(prefix, recurse=False)]
+        names.update(name for name, tensor in own if tensor in hidden)
+    # A checkpoint wrapper at the root leaves its own name out, and torch.compile's adds one.
+    names.update(name for name, tensor in model.named_parameters() if tensor in hidden)
+    names.update([f"_orig_mod.{name}" for name in names])
+    model._ddp_params_and_buffers_to_ignore = sorted(names)  # type: ignore[assignment]
+
+
+class ReplicaAverager:
+    """Averages expert gradients over their replicas, in buckets, while backward goes on.
+
+    `to_empty`, `deepcopy` and the like make new parameters, which have lost their hooks. So it looks for those
+    before each layer's forward and, since a compiled layer skips that, whenever a layer says that it may have some.
+    """
+
+    def __init__(self, layers: Sequence[ExpertLayer], replicas: BucketAverager, bucket_mb: float | None) -> None:
+        self._layers, self._replicas = layers, replicas
+        self._bucket_bytes = int((bucket_mb or DEFAULT_BUCKET_MB) * 2**20)
+        self._is_retired = False
+        self._start_afresh()
+        for layer in layers:
+            layer.register_forward_pre_hook(self)
+            layer.on_new_parameters = self.watch
+            self.watch(layer)
+
+    def retire(self) -> None:
+        """Makes its hooks do nothing, for another averager, or FSDP, to take over."""
+        self._is_retired = True
+
+    def _start_afresh(self) -> None:
+        self._watched = WeakIdKeyDictionary()
+        self._checked_ddp = False
+        self._wrapper: Any = None
+        self._synced_in_forward = True
+        self._queue: list[Tensor] = []  # the parameters that this pass has yet to reduce, with the next one last
+        self._ready: set[Tensor] = set()
+        self._bucket: list[Tensor] = []
+        self._in_flight: list[tuple[Any, Tensor, list[Tensor]]] = []
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: vars(self)[name] for name in ("_layers", "_replicas", "_bucket_bytes", "_is_retired")}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._start_afresh()
+
+    def follow(self, wrapper: nn.Module) -> None:
+        """Holds back under `wrapper.no_sync()`, as the dense gradients do."""
+        self._wrapper = vars(wrapper)
+
+    def __call__(self, layer: ExpertLayer, inputs: object) -> None:
+        if not (torch.compiler.is_compiling() or self._is_retired):
+            self._meet_ddp(layer)
+            self._synced_in_forward = self._wrapper_syncs()
+            self.watch(layer)
+
+    def _wrapper_syncs(self) -> bool:
+        return self._wrapper is None or self._wrapper["require_backward_grad_sync"]
+
+    def watch(self, layer: ExpertLayer) -> None:
+        for parameter in layer.experts.parameters() if self._replicas.hierarchy.flat.size > 1 else ():
+            if parameter.is_floating_point() and not parameter.is_meta and parameter not in self._watched:
+                self._watched[parameter], trains = True, parameter.requires_grad  # It may be unfrozen later.
+                parameter.requires_grad_().register_post_accumulate_grad_hook(self._on_gradient)
+                parameter.requires_grad_(trains)
+
+    def _meet_ddp(self, layer: ExpertLayer) -> None:
+        """Checks and follows a DDP wrapper of the caller's own."""
+        ddp: Any = DistributedDataParallel._get_active_ddp_module()
+        if ddp is None or self._checked_ddp:
+            return
+        self.follow(ddp)
+        if layer.layout.ranks > 1 and not set(ddp._module_parameters).isdisjoint(layer.experts.parameters()):
+            raise RuntimeError(
+                f"{layer.layout.name}: DistributedDataParallel has copied rank 0's experts over this rank's. "
+                "Call moe_comm.parallelize on the very module that DDP wraps, after any other wrapping"
+            )
+        self._checked_ddp = True
+
+    def _on_gradient(self, parameter: Tensor) -> None:
+        # DDP decides in forward, and pipeline schedules in backward. Averaging once too often does no harm.
+        if self._is_retired or parameter.grad is None or not (self._synced_in_forward or self._wrapper_syncs()):
+            return
+        # Autograd delivers one layer's gradients in an order that can differ between ranks, so impose one.
+        if not self._queue:
+            self._queue = [p for layer in self._layers for p in layer.experts.parameters() if p.requires_grad]
+        self._ready.add(parameter)
+        while self._queue and self._queue[-1] in self._ready:
+            self._add_to_bucket(self._queue.pop())
+        after_backward(self._finish)
+
+    def _add_to_bucket(self, parameter: Tensor) -> None:
+        grad = parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+        if self._bucket and (self._bucket[0].dtype != grad.dtype or self._is_large([grad])):
+            self._launch()
+        self._bucket.append(grad)
+        if self._is_large(self._bucket):
+            self._launch()
+
+    def _is_large(self, grads: list[Tensor]) -> bool:
+        return sum(grad.nbytes for grad in grads) >= self._bucket_bytes
+
+    def _launch(self) -> None:
+        grads, self._bucket = self._bucket, []
+        if len(grads) == 1 and grads[0].is_contiguous():
+            flat, grads = grads[0], []
+        else:
+            flat = torch.cat([grad.flatten() for grad in grads])
+        self._in_flight.append((self._replicas.start(flat), flat, grads))
+
+    def _finish(self) -> None:
+        # A layer that this replica has skipped may have run on another, if DDP was told to expect that.
+        others_may_differ = self._wrapper is not None and self._wrapper.get("find_unused_parameters")
+        while self._queue:
+            parameter = self._queue.pop()
+            if parameter in self._ready or others_may_differ:
+                self._add_to_bucket(parameter)
+        self._ready.clear()
+        if self._bucket:
+            self._launch()
+        while self._in_flight:
+            work, flat, grads = self._in_flight.pop(0)
+            work.wait()
+            for grad, mean in zip(grads, flat.split([grad.numel() for grad in grads]) if grads else (), strict=True):
+                grad.copy_(mean.view(grad.shape))

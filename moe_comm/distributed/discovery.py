@@ -1,0 +1,82 @@
+"""Finding the MoE layers, the expert parameters and the topology in a model."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from ..layer.base import ExpertLayer
+from .ddp import ReplicaAverager, Unreplicated
+from .topology import Topology
+
+M = TypeVar("M", bound=nn.Module)
+
+#: A module, or the pipeline stages that one rank holds.
+Model = nn.Module | Sequence[nn.Module]
+
+_WRAPPER_NAMES = {"_orig_mod", "_checkpoint_wrapped_module"}
+
+
+@dataclass
+class Parallelism:
+    """What `parallelize` has done to a model, or to one of its layers."""
+
+    topology: Topology
+    data_parallel: str | None = None
+    averager: ReplicaAverager | None = None
+
+    def mark(self, module: nn.Module) -> None:
+        vars(module)["_moe_comm_parallelism"] = self
+
+
+def parallelism_of(module: nn.Module) -> Parallelism | None:
+    return vars(module).get("_moe_comm_parallelism")
+
+
+def stages(model: Model) -> list[nn.Module]:
+    """The model's modules, out of their data-parallel and compiled wrappers."""
+    return [_unwrap(stage) for stage in ([model] if isinstance(model, nn.Module) else model)]
+
+
+def _unwrap(module: nn.Module) -> nn.Module:
+    inner = module._modules.get("_orig_mod")
+    if isinstance(module, DistributedDataParallel | Unreplicated):
+        inner = module.module
+    return module if inner is None else _unwrap(inner)
+
+
+def plain_name(name: str) -> str:
+    """A module's or parameter's name, as it was before any compiling or checkpoint wrapping."""
+    return ".".join(part for part in name.split(".") if part not in _WRAPPER_NAMES)
+
+
+def named(model: Model, kind: type[M]) -> Iterator[tuple[str, M]]:
+    for stage in stages(model):
+        for name, module in stage.named_modules():
+            if isinstance(module, kind):
+                yield plain_name(name), module
+
+
+def layers(model: Model) -> list[ExpertLayer]:
+    return [layer for _, layer in named(model, ExpertLayer)]
+
+
+def named_layers(model: Model) -> dict[str, ExpertLayer]:
+    """By the names that errors, traces and placements use."""
+    found: dict[str, ExpertLayer] = {}
+    for path, layer in named(model, ExpertLayer):
+        found[path if layer.label is None or layer.label in found else layer.label] = layer
+    return found
+
+
+def expert_parameters(model: Model) -> list[nn.Parameter]:
+    """The parameters that are sharded by expert."""
+    return list(dict.fromkeys(parameter for layer in layers(model) for parameter in layer.experts.parameters()))
+
+
+def topology_of(model: Model) -> Topology | None:
+    """The topology that the model, or a part of it, was parallelized with."""
+    marks = (parallelism_of(module) for stage in stages(model) for module in stage.modules())
+    return next((mark.topology for mark in marks if mark is not None), None)

@@ -1,0 +1,129 @@
+"""FSDP2 around expert parallelism: experts are sharded over their replicas, and the rest over all ranks."""
+
+import dataclasses
+import itertools
+from collections.abc import Callable, Collection
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor, Shard
+from torch.utils._pytree import tree_map_only
+
+from ..dispatch.layout import Layout
+from ..layer.base import ExpertLayer
+from ..layer.moe import MoE
+from .discovery import layers
+from .topology import Topology
+
+Units = Collection[nn.Module | type[nn.Module]] | Callable[[nn.Module], bool]
+
+
+def check_layers(layouts: dict[ExpertLayer, Layout]) -> None:
+    for layer, layout in layouts.items():
+        if layout.expert_map is not None:
+            raise ValueError(f"{layout.name}: FSDP keeps experts in runs: use data_parallel='ddp' with a placement")
+        if any(map(layer.interleaves_experts, layer.experts.parameters())):
+            raise ValueError(f"{layout.name}: FSDP cannot shard adapters on experts: use data_parallel='ddp'")
+        if any(isinstance(parameter, DTensor) for part in _dense_parts(layer) for parameter in part.parameters()):
+            raise ValueError(
+                f"{layout.name}: the router and the shared expert see each rank's own tokens, "
+                "so tensor parallelism must leave them out"
+            )
+
+
+def _dense_parts(layer: ExpertLayer) -> list[nn.Module]:
+    parts = (layer.router, layer.shared_expert) if isinstance(layer, MoE) else ()
+    return [part for part in parts if part is not None and any(True for _ in part.parameters())]
+
+
+def shard_fully(model: nn.Module, topology: Topology, *, units: Units | None = None, **options: Any) -> nn.Module:
+    """`units` are the modules, or their classes, or a test for them, whose parameters are gathered together.
+
+    By default they are the model's blocks: the members of any container that holds an MoE layer.
+    """
+    device_type = next((p.device.type for p in model.parameters() if not p.is_meta), topology.device.type)
+    dense_mesh = options.pop("mesh", None) or topology.data_mesh(device_type)
+    blocks = _blocks(model) if units is None else _chosen(model, units)
+    for layer in layers(model):
+        _shard_layer(layer, topology, device_type, options)
+    for module in [*reversed(blocks), model]:  # Inner ones first.
+        if not isinstance(module, FSDPModule):
+            fully_shard(module, mesh=dense_mesh, **options)
+
+    # FSDP counts on the host running ahead to start the next gather, but a layer's counts stop the host.
+    ordered: list[Any] = [module for module in model.modules() if isinstance(module, FSDPModule)]
+    for module, following in itertools.pairwise(ordered):
+        module.set_modules_to_forward_prefetch([following])
+    for layer in layers(model):
+        unit: Any = layer.unit
+        inner = [module for module in unit.modules() if isinstance(module, FSDPModule)]
+        after = ordered[ordered.index(inner[-1]) + 1 :][:1]
+        unit.set_modules_to_forward_prefetch([*inner[1:], *after])
+    model.register_forward_pre_hook(_give_inputs_gradients, prepend=True, with_kwargs=True)
+    return model
+
+
+def _shard_layer(layer: ExpertLayer, topology: Topology, device_type: str, options: dict[str, Any]) -> None:
+    """Makes the layer the unit that holds the experts, and its router and shared expert units of their own."""
+    mesh = topology.expert_mesh(device_type)
+    policy = options.get("mp_policy", MixedPrecisionPolicy())
+    # Routing weights stay in fp32, whatever dtype the user wants out of their own units.
+    inner = {**options, "mp_policy": dataclasses.replace(policy, output_dtype=None)}
+    for part in _dense_parts(layer):
+        fully_shard(part, mesh=topology.stage_mesh(device_type), **inner)
+
+    for module in () if isinstance(layer.experts, nn.ModuleList) else layer.experts.modules():
+        for name, parameter in list(module.named_parameters(recurse=False)):
+            whole = DTensor.from_local(parameter.detach(), mesh["expert"], [Shard(0)])
+            module.register_parameter(name, nn.Parameter(whole, parameter.requires_grad))
+
+    def placement(parameter: nn.Parameter) -> Shard:
+        """Along the first dimension that divides evenly: a rank may well hold fewer experts than replicas."""
+        shape = (parameter.to_local() if isinstance(parameter, DTensor) else parameter).shape
+        return Shard(next((dim for dim, size in enumerate(shape) if size % mesh.size(0) == 0), 0))
+
+    fully_shard(layer.unit, **{**options, "mesh": mesh["replica"], "shard_placement_fn": placement})
+
+
+def _blocks(module: nn.Module) -> list[nn.Module]:
+    if isinstance(module, ExpertLayer):
+        return []
+    if isinstance(module, nn.ModuleList | nn.ModuleDict | nn.Sequential) and layers(module):
+        containers = nn.ModuleList | nn.ModuleDict
+        return [block for child in module.children() for block in _as_blocks(child, isinstance(child, containers))]
+    return [block for child in module.children() for block in _blocks(child)]
+
+
+def _as_blocks(module: nn.Module, is_container: bool) -> list[nn.Module]:
+    if is_container:
+        return _blocks(module)
+    # Only composite modules: an embedding or a head may share its weight with another unit.
+    return [module] if any(True for _ in module.children()) else []
+
+
+def _chosen(model: nn.Module, units: Units) -> list[nn.Module]:
+    if isinstance(units, type | nn.Module):
+        units = [units]
+
+    def is_unit(module: nn.Module) -> bool:
+        if callable(units):
+            return units(module)
+        return any(isinstance(module, unit) if isinstance(unit, type) else module is unit for unit in units)
+
+    inside_layers = {module for layer in layers(model) for module in layer.unit.modules()}
+    return [module for module in model.modules() if module not in inside_layers and is_unit(module)]
+
+
+def _give_inputs_gradients(model: nn.Module, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:
+    """FSDP reduces a unit when its inputs' gradients are ready, or else at the very end.
+
+    A rank that has run out of data, and whose empty input needs no gradient, would reduce in another order.
+    """
+
+    def with_gradient(tensor: Tensor) -> Tensor:
+        lacks_one = torch.is_grad_enabled() and tensor.is_floating_point() and not tensor.requires_grad
+        return tensor.detach().requires_grad_() if lacks_one else tensor
+
+    return (tree_map_only(Tensor, with_gradient, args[:1]) + args[1:], kwargs)

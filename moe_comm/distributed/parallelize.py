@@ -1,0 +1,136 @@
+"""Spreads a model's experts over the ranks, and makes the rest of it data-parallel."""
+
+from typing import Any
+
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.tensor import DTensor
+from torch.nn.parallel import DistributedDataParallel
+
+from ..collectives import BucketAverager, ReductionConfig, ddp_hook
+from ..layer.moe import MoE
+from ..placement.placement import Placement, as_placement
+from ..routing.base import LinearRouter
+from ..stored import FilePath
+from ..validation import require_one_of
+from .ddp import ReplicaAverager, Unreplicated, hide_from_ddp
+from .discovery import Parallelism, expert_parameters, named, named_layers, parallelism_of
+from .fsdp import check_layers, shard_fully
+from .initialisation import materialize
+from .sharding import equalise, plan_layouts, shard
+from .topology import Topology
+
+
+def parallelize(
+    model: nn.Module,
+    topology: Topology,
+    *,
+    data_parallel: str | None = "ddp",
+    placement: Placement | FilePath | None = None,
+    reduction: ReductionConfig | None = None,
+    **options: Any,
+) -> nn.Module:
+    """Shards every MoE layer of `model` in place, and returns the module to call.
+
+    Args:
+        data_parallel: `"ddp"` returns a DDP wrapper, `"fsdp"` applies FSDP2, and `None` leaves the dense
+            parameters to the caller. Expert gradients are scaled and reduced in every case.
+        placement: Which experts each rank holds, or a file that says so. By default, consecutive ones.
+        reduction: The algorithm and the precision with which buckets of gradients are averaged, except under
+            FSDP. Without it or a link profile, the back end's own all-reduce serves.
+        options: Arguments for DDP or for `fully_shard`. FSDP also takes `units`.
+
+    Move the model to its device first, and build the optimizer afterwards. After `data_parallel=None`, it may be
+    called again, for instance once adapters have been added.
+    """
+    require_one_of("data_parallel", data_parallel, ("ddp", "fsdp", None))
+    if data_parallel is None and options:
+        raise TypeError(f"data_parallel=None takes no options, but got {', '.join(options)}")
+    if reduction is not None and data_parallel == "fsdp":
+        raise ValueError("FSDP reduces gradients itself: leave reduction out, and use mp_policy's reduce_dtype")
+    if not isinstance(reduction, ReductionConfig | None):
+        raise TypeError(f"reduction must be a moe_comm.collectives.ReductionConfig, not {reduction!r}")
+    marks = [mark for module in model.modules() if (mark := parallelism_of(module)) is not None]
+    if any(mark.data_parallel is not None for mark in marks):
+        raise ValueError("this model, or a part of it, has been parallelized already")
+    placement = as_placement(placement)
+    _check_dense_parameters(model, topology, data_parallel)
+    _compare_settings(model, topology, {"data_parallel": data_parallel, "placement": placement, "reduction": reduction})
+    layouts = plan_layouts(model, topology, placement)
+    if data_parallel == "fsdp":
+        check_layers(layouts)
+
+    for mark in marks:
+        if mark.averager is not None:
+            mark.averager.retire()
+    for layer, layout in layouts.items():
+        shard(layer, layout, topology)
+    parallelism = Parallelism(topology, data_parallel)
+    for module in (model, *layouts):
+        parallelism.mark(module)
+    routers = [router for _, router in named(model, LinearRouter)]
+    for router in routers:
+        router.group = topology.stage.flat
+    if data_parallel == "fsdp" and dist.is_initialized():
+        return shard_fully(model, topology, **options)
+    if data_parallel == "ddp" and any(parameter.is_meta for parameter in model.parameters()):
+        materialize(model, topology.device)  # DDP cannot wrap a model that has no values.
+
+    own_state = [buffer for router in routers for buffer in router.buffers(recurse=False)]
+    own_state += [buffer for layer in layouts for buffer in layer.experts.buffers()]
+    hide_from_ddp(model, [*expert_parameters(model), *own_state])
+    for layer in layouts:
+        equalise(layer, topology)
+    buckets = BucketAverager(topology.replicas, reduction)
+    averager = parallelism.averager = ReplicaAverager(list(layouts), buckets, options.get("bucket_cap_mb"))
+    if data_parallel != "ddp":
+        return model
+    wrapper = _wrap_in_ddp(model, topology, reduction, options)
+    averager.follow(wrapper)
+    return wrapper
+
+
+def _check_dense_parameters(model: nn.Module, topology: Topology, data_parallel: str | None) -> None:
+    sharded = [name for name, parameter in model.named_parameters() if isinstance(parameter, DTensor)]
+    if data_parallel == "ddp" and sharded:
+        raise ValueError(f"DDP cannot hold the DTensor {sharded[0]}: use data_parallel='fsdp' or None")
+    if data_parallel == "fsdp" and sharded and topology.tensor_parallel == 1:
+        raise ValueError(
+            f"{sharded[0]} is a DTensor: name the tensor-parallel dimension, as in "
+            "Topology.from_mesh(mesh, expert=..., tensor='tp')"
+        )
+
+
+def _compare_settings(model: nn.Module, topology: Topology, settings: dict[str, Any]) -> None:
+    found = named_layers(model)
+    settings["the list of MoE layers"] = list(found)
+    for name, layer in found.items():
+        own = {"num_experts": layer.num_experts, "hidden_size": layer.hidden_size, **vars(layer.dispatch)}
+        for part in ("router", "experts") if isinstance(layer, MoE) else ():
+            own.update({f"{part}.{key}": value for key, value in _plain_attributes(getattr(layer, part)).items()})
+        holds_its_own = isinstance(layer.experts, nn.ModuleList) and layer.layout.ranks > 1
+        for key, parameter in () if holds_its_own else layer.experts.named_parameters("experts"):
+            own[f"{key}.dtype"], own[f"{key}.shape"] = parameter.dtype, tuple(parameter.shape)
+            own[f"{key}.requires_grad"] = parameter.requires_grad
+        settings.update({f"{name}.{key}".lstrip("."): value for key, value in own.items()})
+    topology.stage.flat.require_same("parallelize", settings)
+
+
+def _plain_attributes(module: nn.Module) -> dict[str, Any]:
+    if not type(module).__module__.startswith("moe_comm."):
+        return {"type": type(module).__name__}  # Another's module may well hold its rank, or a seed.
+    plain = int | float | str | None
+    return {key: v for key, v in vars(module).items() if isinstance(v, plain) and key != "training" and key[0] != "_"}
+
+
+def _wrap_in_ddp(
+    model: nn.Module, topology: Topology, reduction: ReductionConfig | None, options: dict[str, Any]
+) -> nn.Module:
+    dense = set(model.parameters()) - set(expert_parameters(model))
+    if not (dist.is_initialized() and any(parameter.requires_grad for parameter in dense)):
+        return Unreplicated(model)
+    ddp = DistributedDataParallel(model, **{"process_group": topology.stage.flat.process_group, **options})
+    # DDP takes one hook only, so its place stays free for the caller's unless ours has something to add.
+    if "process_group" not in options and (reduction is not None or topology.links is not None):
+        ddp.register_comm_hook(BucketAverager(topology.stage, reduction), ddp_hook)
+    return ddp

@@ -1,0 +1,141 @@
+"""A rank's part of a layer's stacked expert tensors, and the whole that state dicts show."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor, Replicate, Shard
+
+from ..dispatch.layout import Layout
+from ..dispatch.meter import Activity, Span
+from ..layer.base import ExpertLayer
+from ..placement.expert_map import ExpertMap, contiguous_map, migrate
+from .discovery import parallelism_of
+from .topology import Topology
+
+
+@dataclass(frozen=True)
+class ExpertShards:
+    """Converts a tensor that runs over experts: a parameter, its gradient, or its optimizer state.
+
+    The whole always has its experts in order, so under a placement, converting is a collective, and copies.
+    An `interleaved` `[rows, n * experts]` cannot be a DTensor, and is shown as `[rows, n, experts]`.
+    """
+
+    topology: Topology
+    layout: Layout
+    interleaved: bool = False
+
+    @property
+    def _runs(self) -> ExpertMap:
+        return contiguous_map(self.layout.num_experts, self.layout.ranks)
+
+    @property
+    def _placements(self) -> list[Any]:
+        return [Replicate(), Shard(2 if self.interleaved else 0)]
+
+    def covers(self, value: Any, parameter: Tensor) -> bool:
+        """Whether `value`, a part of `parameter`'s optimizer state, runs over experts too."""
+        if not isinstance(value, Tensor):
+            return False
+        return value.shape == parameter.shape if self.interleaved else value.shape[:1] == parameter.shape[:1]
+
+    def check_state(self, optimizer: torch.optim.Optimizer, parameter: Tensor) -> None:
+        """State that mixes a rank's experts cannot follow them to another layout."""
+        for key, value in optimizer.state.get(parameter, {}).items():
+            is_mixed = isinstance(value, Tensor) and value.numel() > 1 and not self.covers(value, parameter)
+            if is_mixed and self.layout.ranks > 1:
+                raise ValueError(
+                    f"{self.layout.name}: {type(optimizer).__name__}'s {key} of shape {list(value.shape)} cannot be "
+                    "split by expert: use an optimizer whose state has the parameters' shape, such as AdamW"
+                )
+
+    def equalise_redundant(self, parameter: Tensor) -> None:
+        """Ranks may have drawn different values for one expert. Equal gradients would keep those apart for ever."""
+        holders = self.layout.experts_by_rank
+        parameter.detach().copy_(self.moved(self.moved(parameter.detach(), holders, self._runs), self._runs, holders))
+
+    def by_expert(self, tensor: Tensor, experts: int) -> Tensor:
+        """A view of `tensor` with one of its `experts` at each index of the first dimension."""
+        if self.interleaved:
+            return tensor.unflatten(1, (-1, experts)).movedim(2, 0)
+        return tensor.unflatten(0, (experts, -1))
+
+    def _merged(self, by_expert: Tensor) -> Tensor:
+        return (by_expert.movedim(0, 2).flatten(1) if self.interleaved else by_expert.flatten(0, 1)).contiguous()
+
+    def moved(self, local: Tensor, old: ExpertMap, new: ExpertMap) -> Tensor:
+        if old == new:
+            return local
+        span = Span(self.layout.name, Activity.EXPERTS, "changing ranks", None)
+        return self._merged(migrate(self.by_expert(local, len(old[0])), old, new, self.layout.hierarchy.flat, span))
+
+    def whole(self, local: Tensor) -> Tensor:
+        """A DTensor of all experts. Without a placement, it shares `local`'s memory."""
+        if isinstance(local, DTensor):
+            return local
+        return self._shown(self.moved(local, self.layout.experts_by_rank, self._runs))
+
+    def _shown(self, run: Tensor) -> Tensor:
+        if self.interleaved:
+            run = run.unflatten(1, (-1, len(self._runs[0])))
+        if self.topology.world.process_group is None:
+            return run
+        mesh = self.topology.expert_mesh(self.topology.device.type if run.is_meta else run.device.type)
+        return DTensor.from_local(run, mesh, self._placements)
+
+    def empty_whole(self, parameter: Tensor, size: torch.Size, dtype: torch.dtype) -> Tensor | None:
+        """A place to load optimizer state of the whole `size` into, if that runs over `parameter`'s experts."""
+        ranks, layout = self.layout.ranks, self.layout
+        if self.interleaved and len(size) == 3:
+            return self._shown(parameter.new_empty(size[0], size[1] * size[2] // ranks, dtype=dtype))
+        if not self.interleaved and size[0] * layout.experts_per_rank == len(parameter) * layout.num_experts:
+            return self._shown(parameter.new_empty(size[0] // ranks, *size[1:], dtype=dtype))
+        return None
+
+    def local(self, whole: Tensor) -> Tensor:
+        """This rank's experts, from a DTensor or a plain tensor of all of them."""
+        if isinstance(whole, DTensor):
+            mesh = self.topology.expert_mesh(whole.device_mesh.device_type)
+            if whole.device_mesh == mesh:
+                run = whole.redistribute(mesh, self._placements).to_local()
+                return self.moved(run.flatten(1) if self.interleaved else run, self._runs, self.layout.experts_by_rank)
+            whole = whole.full_tensor()
+        experts = self.by_expert(whole.flatten(1) if self.interleaved else whole, self.layout.num_experts)
+        return self._merged(experts[list(self.layout.local_experts)])
+
+
+def shards_of(layer: ExpertLayer) -> dict[nn.Parameter, ExpertShards]:
+    """For each of a parallelized layer's stacked parameters, unless FSDP has made it a DTensor."""
+    parallelism = parallelism_of(layer)
+    if parallelism is None or isinstance(layer.experts, nn.ModuleList):
+        return {}
+    return {
+        parameter: ExpertShards(parallelism.topology, layer.layout, layer.interleaves_experts(parameter))
+        for parameter in layer.experts.parameters()
+        if not isinstance(parameter, DTensor)
+    }
+
+
+@dataclass(eq=False)
+class _StateDictHook:
+    layer: ExpertLayer
+    loads: bool
+
+    def __call__(self, keeper: nn.Module, state: dict[str, Any], prefix: str, *_: object) -> None:
+        shards = shards_of(self.layer)
+        for name, parameter in keeper.named_parameters(prefix.removesuffix(".")):
+            if parameter not in shards or name not in state:
+                continue
+            value, layout = state[name], self.layer.layout
+            if not self.loads:
+                state[name] = shards[parameter].whole(value)
+            elif value.numel() * layout.experts_per_rank == parameter.numel() * layout.num_experts:
+                state[name] = shards[parameter].local(value)
+
+
+def show_whole_in_state_dicts(layer: ExpertLayer) -> None:
+    """Without this, a distributed save would take the ranks' slices for copies, and keep only one."""
+    layer.keeper.register_state_dict_post_hook(_StateDictHook(layer, loads=False))
+    layer.keeper.register_load_state_dict_pre_hook(_StateDictHook(layer, loads=True))

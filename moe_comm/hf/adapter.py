@@ -1,0 +1,88 @@
+"""A layer that lives inside a transformers experts module, and runs that module's own weights."""
+
+from typing import Any
+
+from torch import Tensor, nn
+from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
+
+from ..dispatch.config import DispatchConfig
+from ..dispatch.layout import Layout
+from ..experts.grouped import AnyActivation, ExpertWeights
+from ..layer.base import ExpertLayer
+from ..layer.eager import Meanwhile
+from ..routing.routing import Routing
+from .activations import known_activation
+
+#: The name of the experts implementation, and of the layer in its host.
+IMPLEMENTATION = "moe_comm"
+
+
+def weight_names(host: Any) -> tuple[str, ...]:
+    """In the order of `ExpertWeights`."""
+    matrices = ("gate_up_proj" if host.has_gate else "up_proj", "down_proj")
+    return (*matrices, *(f"{name}_bias" for name in matrices if host.has_bias))
+
+
+class ExpertsAdapter(ExpertLayer):
+    """Has no parameters, so the model's names stay. It finds its host through the block, since PEFT wraps hosts."""
+
+    def __init__(self, block: nn.Module, attribute: str, dispatch: DispatchConfig) -> None:
+        host = getattr(block, attribute)
+        up = getattr(host, weight_names(host)[0])
+        experts, width, hidden = (up.mT if host.is_transposed else up).shape
+        super().__init__(experts, hidden, dispatch)
+        self._place = block, attribute  # In a tuple, the block does not become a child.
+        self._known = known_activation(_activation(host), width, host.has_gate)
+
+    @property
+    def experts(self) -> nn.Module:  # type: ignore[override]
+        return getattr(*self._place)
+
+    @property
+    def keeper(self) -> nn.Module:
+        return self._place[0]
+
+    @property
+    def unit(self) -> Any:
+        adapters = self._adapters()
+        return adapters[-1].base_layer if adapters else self.experts
+
+    def _adapters(self) -> list[Any]:
+        """PEFT's wrappers around the host, from the outside in."""
+        adapters, module = [], self.experts
+        while (inner := module._modules.get("base_layer")) is not None:
+            adapters.append(module)
+            module = inner
+        return adapters
+
+    def forward(self, x: Tensor, ids: Tensor, weights: Tensor, shared: Meanwhile) -> Tensor:
+        return self.run(x, None, lambda: Routing(ids.flatten(0, -2), weights.flatten(0, -2)), shared)
+
+    def stacked(self) -> tuple[ExpertWeights, AnyActivation]:
+        host = self.unit
+        up, down, *biases = (getattr(host, name) for name in weight_names(host))
+        if host.is_transposed:
+            up, down = up.mT, down.mT
+        return ExpertWeights(up, down, *biases), self._known or _activation(host)
+
+    def interleaves_experts(self, parameter: nn.Parameter) -> bool:
+        return any(parameter is linear.weight for adapter in self._adapters() for linear in adapter.lora_B.values())
+
+    def set_layout(self, layout: Layout) -> None:
+        super().set_layout(layout)
+        for adapter in self._adapters():
+            adapter.num_experts = layout.experts_per_rank
+            # PEFT takes a single expert for a plain Linear, whose matrix may lie the other way round.
+            adapter.fan_in_fan_out = layout.experts_per_rank == 1 and self.unit.is_transposed
+
+
+def _activation(host: Any) -> Any:
+    return host._apply_gate if host.has_gate else host.act_fn
+
+
+def _forward(host: nn.Module, *args: Tensor, shared: Meanwhile = lambda: None, **kwargs: Tensor) -> Tensor:
+    """Models name the tokens, ids and weights as they like, but keep them in that order."""
+    return getattr(host, IMPLEMENTATION)(*args, *kwargs.values(), shared)
+
+
+ALL_EXPERTS_FUNCTIONS.register(IMPLEMENTATION, _forward)

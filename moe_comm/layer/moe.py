@@ -1,0 +1,74 @@
+"""The Mixture-of-Experts layer."""
+
+from collections.abc import Sequence
+
+from torch import Tensor, nn
+
+from ..dispatch.config import DispatchConfig
+from ..dispatch.layout import Layout
+from ..experts.grouped import ExpertWeights
+from ..experts.modules import ACTIVATIONS, Experts
+from ..kernels import Activation
+from ..routing.base import LinearRouter
+from ..routing.routing import Routing
+from .base import ExpertLayer
+
+
+class MoE(ExpertLayer):
+    """Routes each token to some experts, and sums their weighted results and the shared expert's.
+
+    Args:
+        router: Any module that is called as `router(x, mask=None)` and returns a `Routing`.
+        experts: `Experts`, or a list with any module for each expert.
+        shared_expert: Any module. It sees every token, while the routed ones are on the wire.
+        dispatch: How tokens travel.
+
+    It works as it is in one process. `parallelize` spreads its experts over the ranks.
+    """
+
+    experts: Experts | nn.ModuleList
+
+    def __init__(
+        self,
+        router: nn.Module,
+        experts: Experts | nn.ModuleList | Sequence[nn.Module],
+        shared_expert: nn.Module | None = None,
+        dispatch: DispatchConfig = DispatchConfig(),
+    ) -> None:
+        if isinstance(experts, list | tuple):
+            experts = nn.ModuleList(experts)
+        if not isinstance(experts, Experts | nn.ModuleList) or (isinstance(experts, nn.ModuleList) and not experts):
+            raise TypeError(f"experts must be a moe_comm.Experts or a list of modules, not {experts!r}")
+        if isinstance(experts, Experts):
+            super().__init__(experts.num_experts, experts.hidden_size, dispatch)
+        else:
+            super().__init__(len(experts), None, dispatch)
+        self.router, self.experts, self.shared_expert = router, experts, shared_expert
+        for field in ("num_experts", "hidden_size"):
+            ours, routers = getattr(self, field), getattr(router, field, None)
+            if None not in (ours, routers) and ours != routers:
+                raise ValueError(f"{field} is {routers} in the router but {ours} in the experts")
+
+    def forward(self, x: Tensor, *, mask: Tensor | None = None, routing: Routing | None = None) -> Tensor:
+        """`x` is `[..., hidden]`. `mask` is true for real tokens. `routing` stands in for the router."""
+        return self.run(
+            x,
+            mask,
+            route=lambda: self.router(x, mask=mask) if routing is None else routing,
+            shared=lambda: None if self.shared_expert is None else self.shared_expert(x),
+            instead_of_route=self._route_nothing if routing is None else None,
+        )
+
+    def _route_nothing(self) -> None:
+        router = self.router
+        if isinstance(router, LinearRouter) and router.load_is_global:
+            router(router.load.new_empty(0, router.hidden_size, dtype=router.weight.dtype))
+
+    def stacked(self) -> tuple[ExpertWeights, Activation]:
+        assert isinstance(self.experts, Experts)
+        return self.experts.weights(), ACTIVATIONS[self.experts.activation]
+
+    def set_layout(self, layout: Layout) -> None:
+        super().set_layout(layout)
+        if isinstance(self.experts, Experts):
+            self.experts.local_experts = list(layout.local_experts)

@@ -1,0 +1,124 @@
+"""Times dispatch, combine and the whole layer, beside the plain baseline."""
+
+import dataclasses
+import os
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..dispatch.config import DispatchConfig
+from ..distributed.initialisation import materialize
+from ..distributed.parallelize import parallelize
+from ..distributed.topology import Topology
+from ..experts.modules import Experts
+from ..layer.dispatcher import Dispatcher
+from ..layer.moe import MoE
+from ..routing.top_k import TopKRouter
+from ..validation import require_positive_int
+from .baseline import PlainPlan, plain_forward
+from .measure import Step, largest, median_seconds, peak_bytes
+
+
+class Shape(NamedTuple):
+    tokens: int  # per rank
+    hidden: int
+    ffn: int
+    experts: int
+    top_k: int
+
+
+PRESETS = {
+    "small": Shape(2048, 512, 128, 64, 8),
+    "mixtral": Shape(4096, 4096, 14336, 8, 2),
+    "qwen3-moe": Shape(4096, 2048, 768, 128, 8),
+    "deepseek-v3": Shape(4096, 7168, 2048, 256, 8),
+    "fine-grained": Shape(24576, 1536, 256, 128, 8),
+}
+
+
+def build_layer(shape: Shape, dtype: torch.dtype, config: DispatchConfig, topology: Topology) -> MoE:
+    """A sharded SwiGLU layer, with the same weights under any layout."""
+    torch.manual_seed(0)
+    with torch.device("meta"):
+        router = TopKRouter(shape.hidden, shape.experts, shape.top_k)
+        layer = MoE(router, Experts(shape.hidden, shape.ffn, shape.experts), dispatch=config).to(dtype)
+    parallelize(layer, topology, data_parallel=None)
+    _check_room(2 * sum(parameter.nbytes for parameter in layer.parameters()), topology)
+    materialize(layer, topology.device)
+    torch.manual_seed(1 + topology.rank)
+    return layer
+
+
+def training_step(layer: torch.nn.Module, forward: Callable[[Tensor], Tensor], x: Tensor) -> Step:
+    grad = torch.randn_like(x)
+
+    def step() -> None:
+        forward(x.detach().requires_grad_()).backward(grad)
+        layer.zero_grad()
+
+    return step
+
+
+def bench_layer(
+    shape: Shape, dtype: torch.dtype, config: DispatchConfig, topology: Topology, rounds: int
+) -> dict[str, Any]:
+    """Figures for "moe_comm" and, where `grouped_mm` takes the shape, for "baseline"."""
+    require_positive_int(**shape._asdict(), rounds=rounds)
+    layer, device = build_layer(shape, dtype, config, topology), topology.device
+    x = torch.randn(shape.tokens, shape.hidden, dtype=dtype, device=device)
+    with torch.no_grad():
+        routing = layer.router(x)
+        dispatcher = Dispatcher(shape.experts, topology, dataclasses.replace(config, max_rows=None))
+        plan = dispatcher.plan(routing)
+        rows = plan.dispatch(x).wait().tokens
+        plain = PlainPlan(routing, shape.experts, topology.experts.flat)
+        plain_rows = plain.dispatch(x)
+
+    def stages(dispatch: Step, combine: Step, forward: Callable[[Tensor], Tensor]) -> dict[str, Step]:
+        inference = {"dispatch": dispatch, "combine": combine, "forward": lambda: forward(x)}
+        return {**{k: torch.no_grad()(v) for k, v in inference.items()}, "step": training_step(layer, forward, x)}
+
+    runners = {
+        "moe_comm": stages(
+            lambda: dispatcher.plan(routing).dispatch(x).wait(), lambda: plan.combine(rows).wait(), layer
+        )
+    }
+    result: dict[str, Any] = {"shape": shape._asdict(), "dtype": str(dtype).removeprefix("torch.")}
+    if all(size * dtype.itemsize % 16 == 0 for size in (shape.hidden, shape.ffn)):
+        runners["baseline"] = stages(
+            lambda: PlainPlan(routing, shape.experts, topology.experts.flat).dispatch(x),
+            lambda: plain.combine(plain_rows),
+            lambda x: plain_forward(layer, x),
+        )
+        with torch.no_grad():
+            ours, theirs = layer(x).float(), plain_forward(layer, x).float()
+        result["output_difference"] = largest(((ours - theirs).norm() / theirs.norm()).item(), device)
+
+    steps = {f"{name} {stage}": step for name, own in runners.items() for stage, step in own.items()}
+    seconds = median_seconds(steps, device, rounds)
+    delivered = shape.tokens * shape.top_k * shape.hidden * dtype.itemsize
+    flops = 6 * shape.tokens * shape.top_k * shape.hidden * shape.ffn
+    for name, own in runners.items():
+        took = {stage: seconds[f"{name} {stage}"] for stage in own}
+        result[name] = {
+            **{f"{stage}_ms": 1e3 * value for stage, value in took.items()},
+            **{f"{stage}_gb_per_s": delivered / took[stage] / 1e9 for stage in ("dispatch", "combine")},
+            "forward_tflops": flops / took["forward"] / 1e12,
+            "step_tflops": 3 * flops / took["step"] / 1e12,
+            "peak_mib": peak_bytes(own["step"], device) / 2**20,
+        }
+    return result
+
+
+def _check_room(needed: int, topology: Topology) -> None:
+    if topology.device.type == "cuda":
+        room = torch.cuda.mem_get_info(topology.device)[1]
+    else:
+        room = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // topology.ranks_per_node
+    if needed > room:
+        raise ValueError(
+            f"this shape's weights and gradients take {needed / 2**30:.1f} GiB on a rank that has "
+            f"{room / 2**30:.1f} GiB: use more ranks, or fewer experts"
+        )

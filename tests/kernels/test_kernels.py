@@ -1,0 +1,319 @@
+"""Each kernel against its torch twin, and the twins against plain Python."""
+
+import math
+import sys
+import threading
+import time
+
+import pytest
+import torch
+from helpers import HAS_CPP, needs_cpp, needs_triton
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch.testing import assert_close
+
+from moe_comm.dispatch.wire import RowFormat
+from moe_comm.kernels import Activation, Buckets, fp8, select_kernels
+from moe_comm.kernels import torch_kernels as twin
+
+FP8 = torch.float8_e4m3fn
+ACCELERATOR = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+seeds = st.integers(0, 2**31)
+widths = st.sampled_from([1, 6, 16, 127, 128, 130, 520])
+floats = st.sampled_from([torch.float32, torch.bfloat16, torch.float16, torch.float64])
+activations = st.builds(Activation, st.sampled_from(["silu", "gelu", "relu", "gelu_tanh"]), st.booleans())
+
+
+@pytest.fixture(params=[pytest.param("cpp", marks=needs_cpp), pytest.param("triton", marks=needs_triton)])
+def kernels(request):
+    device = ACCELERATOR if request.param == "triton" else torch.device("cpu")
+    with device:
+        yield select_kernels(request.param, device)
+
+
+@pytest.fixture
+def cpp():
+    if not HAS_CPP:
+        pytest.skip("the C++ kernels are not built")
+    return select_kernels("cpp", torch.device("cpu"))
+
+
+def close(actual, expected):
+    # Triton's interpreter rounds to bf16 one unit off.
+    tolerance = {torch.bfloat16: 2**-7, torch.float16: 2**-10}.get(actual.dtype, 1e-5)
+    assert_close(actual, expected, rtol=tolerance, atol=1e-5, equal_nan=True)
+
+
+def wire_rows(values, dtype):
+    """`values` as they would lie in a buffer with tails, so that rows are not contiguous."""
+    form = RowFormat(dtype, values.shape[1], 24)
+    payload = form.payload(form.empty(len(values), values.device).zero_())
+    twin.gather(values, None, torch.arange(len(values), dtype=torch.int32, device=values.device), payload)
+    return payload
+
+
+def plain(rows, width):
+    return fp8.decode(rows, width) if rows.dtype == torch.uint8 else rows
+
+
+@st.composite
+def routed(draw):
+    count = draw(st.sampled_from([1, 2, 5, 40]))
+    buckets = Buckets(draw(st.integers(0, 5)), draw(st.integers(1, 3)), count, draw(st.integers(-1, count - 1)))
+    rows, top_k = draw(st.sampled_from([0, 1, 7, 300])), draw(st.integers(1, 5))
+    torch.manual_seed(draw(seeds))
+    ids = torch.randint(-3, buckets.first + buckets.width * count + 3, (rows, top_k + 1), dtype=torch.int32)
+    return ids[:, :top_k], buckets
+
+
+def sizes(ids, buckets, padded):
+    if padded and len(ids):
+        return len(ids) * (buckets.count - (buckets.skip >= 0)), len(ids)
+    return int(twin.count(ids, buckets, max(len(ids), 1), 1)[0, 0].sum()) + 3, 0
+
+
+@given(routed(), st.booleans())
+def test_the_twin_sends_each_row_once_to_each_of_its_buckets(case, padded):
+    ids, buckets = case
+    size, spacing = sizes(ids, buckets, padded)
+    permutation, counts = twin.permute(ids, buckets, size, spacing), twin.count(ids, buckets, max(len(ids), 1), 1)[0]
+    targets = [[(expert - buckets.first) // buckets.width for expert in row] for row in ids.tolist()]
+    expected = []
+    for bucket in set(range(buckets.count)) - {buckets.skip}:
+        members = [row for row, theirs in enumerate(targets) if bucket in theirs]
+        assert counts[:, bucket].tolist() == [len(members), sum(row.count(bucket) for row in targets)]
+        for position, row in enumerate(members, len(expected)):
+            assert permutation.scatter_index[row, targets[row].index(bucket)] == position
+        assert permutation.offsets[bucket] == len(expected) + len(members)
+        expected += members + [-1] * (spacing - len(members))
+    assert permutation.gather_index.tolist() == expected + [-1] * (size - len(expected))
+    assert (permutation.scatter_index >= 0).sum() == (permutation.gather_index >= 0).sum()
+
+
+@given(routed(), st.integers(1, 3), st.booleans(), st.booleans())
+def test_planning(kernels, case, slices, padded, weighted):
+    ids, buckets = case
+    step = max(math.ceil(len(ids) / slices), 1)
+    assert torch.equal(kernels.count(ids, buckets, step, slices), twin.count(ids, buckets, step, slices))
+    weights = torch.rand(len(ids), ids.shape[1] + 2)[:, 2:] if weighted else None
+    arguments = (ids, buckets, *sizes(ids, buckets, padded), weights)
+    assert_close(kernels.permute(*arguments), twin.permute(*arguments), rtol=0, atol=0)
+
+
+@given(seeds, widths, floats, st.sampled_from([None, torch.bfloat16, FP8]), st.booleans(), st.integers(0, 3))
+def test_gather(kernels, seed, width, dtype, narrow, onto_wire, own):
+    torch.manual_seed(seed)
+    local, remote = torch.randn(own, width).to(dtype), wire_rows(torch.randn(seed % 5, width), narrow or dtype)
+    index = torch.randint(-1, own + len(remote), (seed % 41,), dtype=torch.int32)
+    out_dtype = (narrow or dtype) if onto_wire else dtype
+    actual, expected = (wire_rows(torch.ones(len(index), width), out_dtype) for _ in range(2))
+    kernels.gather(local, remote, index, actual)
+    twin.gather(local, remote, index, expected)
+    close(plain(actual, width), plain(expected, width))
+
+
+@given(seeds, widths, floats, floats, st.integers(1, 9), st.booleans())
+def test_gather_sum(kernels, seed, width, source_dtype, dtype, top_k, in_place):
+    torch.manual_seed(seed)
+    source = wire_rows(torch.randn(seed % 7, width), source_dtype)
+    scatter_index = torch.randint(-1, len(source), (seed % 23, top_k), dtype=torch.int32)
+    start = torch.randn(len(scatter_index), width)
+    actual, expected = wire_rows(start, dtype), wire_rows(start, dtype)
+    kernels.gather_sum(source, scatter_index, actual if in_place else None, actual)
+    twin.gather_sum(source, scatter_index, expected if in_place else None, expected)
+    close(actual, expected)
+
+
+def test_sums_run_in_fp32(kernels):
+    source = torch.tensor([[256.0], [1.0], [1.0]], dtype=torch.bfloat16)  # In bf16, 256 + 1 is 256.
+    for implementation in (kernels, twin):
+        out = source.new_empty(1, 1)
+        implementation.gather_sum(source, torch.tensor([[0, 1, 2]], dtype=torch.int32), None, out)
+        assert out.item() == 258
+
+
+@given(seeds, widths, floats, activations, st.sampled_from([0, 1, 9]), st.sampled_from([1.0, 40.0]))
+def test_activation(kernels, seed, ffn, dtype, activation, rows, spread):
+    torch.manual_seed(seed)
+    pre = (spread * torch.randn(rows, ffn * (1 + activation.gated))).to(dtype)
+    grad = (torch.randn(rows, ffn) / spread**2).to(dtype)
+    weights = torch.rand(rows, dtype=torch.promote_types(dtype, torch.float32)) / spread**2
+    close(kernels.activate(activation, pre, weights), twin.activate(activation, pre, weights))
+    arguments = (activation, grad, pre, weights)
+    for pair in zip(kernels.activate_backward(*arguments), twin.activate_backward(*arguments), strict=True):
+        close(*pair)
+
+
+@given(seeds, activations)
+def test_the_twins_backward_is_the_gradient(seed, activation):
+    torch.manual_seed(seed)
+    pre, weights = torch.randn(5, 8, requires_grad=True), torch.rand(5, requires_grad=True)
+    out = twin.activate(activation, pre, weights)
+    grad = torch.randn_like(out)
+    expected = (*torch.autograd.grad(out, (pre, weights), grad), out)
+    assert_close(twin.activate_backward(activation, grad, pre, weights), expected)
+
+
+@pytest.mark.parametrize("function", ["silu", "gelu", "relu", "gelu_tanh"])
+def test_activation_keeps_nan_and_infinity(kernels, function):
+    out = kernels.activate(Activation(function, False), torch.tensor([[math.nan, math.inf, 1.0]]), torch.ones(1))
+    assert out.isfinite().tolist() == [[False, False, True]]
+
+
+@needs_triton
+@settings(max_examples=25)
+@given(seeds, st.lists(st.sampled_from([0, 1, 70, 150]), min_size=1, max_size=4), widths, widths, floats)
+def test_grouped_products(seed, counts, k, n, dtype):
+    torch.manual_seed(seed)
+    k, n, rows = min(k, 130), min(n, 130), sum(counts)
+    with ACCELERATOR:
+        kernels, offsets = select_kernels("triton", ACCELERATOR), torch.tensor(counts).cumsum(0).int()
+        left, right = (torch.randn(rows + 5, width).div(8).to(dtype) for width in (k, n))
+        weights = torch.randn(len(counts), k, n).to(dtype)
+    left[rows:], right[rows:] = math.nan, math.nan  # Rows past the last group must not be read.
+    for layout in (weights, weights.mT.contiguous().mT):
+        close(kernels.grouped_gemm(left, layout, offsets)[:rows], twin.grouped_gemm(left, layout, offsets)[:rows])
+    expected = twin.weight_gradient(left.double(), right.double(), offsets, 0.5, None)
+    close(kernels.weight_gradient(left, right, offsets, 0.5, None), expected.to(dtype))
+    close(kernels.weight_gradient(left, right, offsets, 0.5, weights.clone()), (expected + weights).to(dtype))
+
+
+def through_fp8(kernels, values):
+    index, out = torch.arange(len(values), dtype=torch.int32), torch.empty_like(values)
+    encoded = wire_rows(torch.zeros_like(values), FP8)
+    kernels.gather(values, None, index, encoded)
+    kernels.gather(values[:0], encoded, index, out)
+    return out
+
+
+def test_fp8_rounds_every_value_as_torch_does(kernels):
+    grid = torch.arange(127, dtype=torch.uint8).view(FP8).float()
+    ties = (grid[1:] + grid[:-1]) / 2
+    values = torch.cat([grid, ties, ties.nextafter(grid[1:]), ties.nextafter(grid[:-1])])
+    rows = torch.stack([values, -values, torch.full_like(values, 448.0)], dim=1)
+    assert torch.equal(through_fp8(kernels, rows), rows.to(FP8).float())
+
+
+@pytest.mark.parametrize("magnitude", [1e-36, 1e-12, 1.0, 1e30])
+def test_fp8_keeps_zeros_outliers_and_tiny_values(kernels, magnitude):
+    torch.manual_seed(0)
+    values = torch.randn(3, 300) * magnitude
+    values[0], values[1, 5] = 0, 1e6 * magnitude
+    for out in (through_fp8(kernels, values), through_fp8(twin, values)):
+        error = (out - values).double()
+        assert not out[0].any()
+        assert abs(error[1, 5]) <= values[1, 5] / 16
+        for part in ((1, slice(128, None)), (2,)):  # An outlier costs only its own block of 128.
+            assert error[part].norm() < 0.04 * values[part].double().norm()
+
+
+@pytest.mark.parametrize("bad", [math.inf, -math.inf, math.nan])
+def test_fp8_does_not_make_an_overflow_finite(kernels, bad):
+    values = torch.ones(2, 200)
+    values[0, 150] = bad
+    for out in (through_fp8(kernels, values), through_fp8(twin, values)):
+        assert not out[0, 150].isfinite()
+        assert (out[0, :128] == 1).all()
+        assert (out[1] == 1).all()
+
+
+def test_offsets_beyond_two_to_the_31_elements(kernels):
+    """Rows lie far apart in memory that is never touched, so this costs address space only."""
+
+    def far_apart(values):
+        rows = torch.empty(2**31 + 64, dtype=torch.bfloat16).as_strided(values.shape, (2**30, 1))
+        return rows.copy_(values)
+
+    values, order = torch.arange(48.0).view(3, 16).bfloat16(), torch.tensor([2, 0, 1], dtype=torch.int32)
+    source, out, weights = far_apart(values), far_apart(values), torch.ones(3)
+    kernels.gather(source, source, order + 3, out)
+    assert torch.equal(out, values[order])
+    kernels.gather(source, None, order, out)
+    kernels.gather_sum(source, order[:, None], out, out)
+    assert torch.equal(out, 2 * values[order])
+    relu = Activation("relu", False)
+    assert torch.equal(kernels.activate(relu, source, weights), values)
+    assert torch.equal(kernels.activate_backward(relu, source, source, weights)[0], values)
+    if kernels.NAME == "triton":
+        offsets, matrices = torch.tensor([1, 2, 3], dtype=torch.int32), source.unsqueeze(2)
+        close(kernels.grouped_gemm(source, matrices, offsets), twin.grouped_gemm(values, values[:, :, None], offsets))
+        close(
+            kernels.weight_gradient(source, source, offsets, 1, None),
+            twin.weight_gradient(values, values, offsets, 1, None),
+        )
+
+
+def test_cpp_checks_indices_and_shapes(cpp):
+    rows, out = torch.ones(3, 4), torch.zeros(1, 4)
+    for bad in (3, -2):
+        index = torch.tensor([bad], dtype=torch.int32)
+        with pytest.raises(IndexError, match=f"index {bad} is out of range for 3 rows"):
+            cpp.gather(rows, None, index, out)
+        with pytest.raises(IndexError, match=f"index {bad} "):
+            cpp.gather_sum(rows, index[None], None, out)
+    ids = torch.zeros(3, 1, dtype=torch.int32)
+    with pytest.raises(IndexError, match="no room"):
+        cpp.permute(ids, Buckets(0, 1, 2), 2)
+    with pytest.raises(IndexError, match="do not cover"):
+        cpp.count(ids, Buckets(0, 1, 2), 1, 2)
+    with pytest.raises(ValueError, match="dense rows of 4"):
+        cpp.gather(rows, None, ids[0], torch.zeros(1, 3))
+    with pytest.raises(ValueError, match="int32"):
+        cpp.gather(rows, None, ids[0].long(), out)
+    assert not out.any()
+
+
+def test_cpp_gives_the_same_bits_on_every_instruction_set_and_thread_count(cpp, monkeypatch):
+    torch.manual_seed(0)
+    pre, grad, weights = torch.randn(700, 300), torch.randn(700, 150), torch.rand(700)
+    scatter_index = torch.randint(-1, 700, (700, 4), dtype=torch.int32)
+
+    def results(instruction_set, threads):
+        monkeypatch.setattr(cpp, "INSTRUCTION_SET", instruction_set)
+        torch.set_num_threads(threads)
+        sums = torch.empty_like(pre, dtype=torch.bfloat16)
+        cpp.gather_sum(pre, scatter_index, None, sums)
+        backwards = [cpp.activate_backward(Activation(f, True), grad, pre, weights) for f in ("silu", "gelu")]
+        return sums, through_fp8(cpp, pre), backwards
+
+    for arguments in ((2, 3), (1, 2), (2, 1)):
+        assert_close(results(*arguments), results(0, 1), rtol=0, atol=0)
+
+
+def test_cpp_releases_the_gil(cpp):
+    """With thread switches turned off, another thread can only run while the kernel does."""
+    pre, weights, ran = torch.ones(4000, 1024), torch.ones(4000), []
+    hidden = torch.empty_like(pre)
+    arguments = ((1, 0), 0, False, cpp._matrix(pre, 1024), weights.data_ptr(), cpp._matrix(hidden, 1024), 1024)
+    go = threading.Event()
+    other = threading.Thread(target=lambda: ran.append(go.wait()))
+    other.start()
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1000)
+    try:
+        go.set()
+        deadline = time.monotonic() + 20
+        while not ran and time.monotonic() < deadline:
+            cpp.native.activate(*arguments)
+        assert ran
+    finally:
+        sys.setswitchinterval(interval)
+        other.join()
+
+
+@given(
+    st.lists(st.integers(0, 11), min_size=1, max_size=5),
+    st.sampled_from([1, 7, 8, 37]),
+    st.sampled_from([1, 2, 9]),
+    st.sampled_from([torch.float32, torch.bfloat16]),
+    st.booleans(),
+)
+def test_cpp_products_of_a_few_rows(cpp, counts, depth, width, dtype, transposed):
+    left, weights = torch.randn(sum(counts), depth).to(dtype), torch.randn(len(counts) + 1, depth, width).to(dtype)
+    weights, out = weights.mT.contiguous().mT if transposed else weights, left.new_full((len(left), width), torch.nan)
+    cpp.matmul_on_host(left, weights, 1, counts, out)
+    expected = torch.cat([rows.double() @ w.double() for rows, w in zip(left.split(counts), weights[1:], strict=True)])
+    torch.testing.assert_close(out.double(), expected, rtol=1e-5 if dtype == torch.float32 else 1e-2, atol=1e-5)
+    with pytest.raises(IndexError, match="the counts do not fit"):
+        cpp.matmul_on_host(left, weights.mT.contiguous().mT, 0, [*counts, 1], out)
