@@ -1,4 +1,4 @@
-// Products of a few rows with their expert's matrix, as in decoding. A BLAS would first repack the matrix, which
+// GEMMs of a few rows with their expert's matrix, as in decoding. A BLAS would first repack the matrix, which
 // costs more than using it. kernels/interface.py has the contract.
 #pragma once
 
@@ -35,7 +35,7 @@ inline void dot_tile(const float* const* left, const float* const* right, int64_
 }
 
 // `weights` holds `width` rows for each expert. Experts with more than kFewRows rows are left to the caller.
-inline void multiply_few_rows(Cpu cpu, Matrix left, Matrix weights, const std::vector<int64_t>& counts, Matrix out,
+inline void gemm_few_rows(Cpu cpu, Matrix left, Matrix weights, const std::vector<int64_t>& counts, Matrix out,
                               int64_t depth, int64_t width) {
   const int64_t experts = counts.size();
   std::vector<int64_t> starts(experts + 1);

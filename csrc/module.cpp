@@ -69,10 +69,10 @@ NB_MODULE(_native, module) {
       without_gil);
   module.attr("FEW_ROWS") = kFewRows;
   module.def(
-      "multiply_few_rows",
+      "gemm_few_rows",
       [](CpuArg cpu, MatrixArg left, MatrixArg weights, const std::vector<int64_t>& counts, MatrixArg out,
          int64_t depth, int64_t width) {
-        multiply_few_rows(unpack(cpu), unpack(left), unpack(weights), counts, unpack(out), depth, width);
+        gemm_few_rows(unpack(cpu), unpack(left), unpack(weights), counts, unpack(out), depth, width);
       },
       without_gil);
   module.def(

@@ -1,4 +1,4 @@
-// Counting and grouping rows by destination. kernels/interface.py has their contracts.
+// Counting and permuting rows by destination. kernels/interface.py has their contracts.
 // These touch k integers a row where the other kernels touch thousands of floats, so one thread is enough.
 #pragma once
 

@@ -15,12 +15,19 @@ cli
 testing
 placement/solver hf
 profiling checkpoint
-distributed routing/replay routing/training placement/migration
+distributed/parallelize routing/replay
+routing/training
+distributed
 layer
-dispatch experts placement/expert_map
-routing collectives costmodel
-kernels distributed/topology placement
-links
+placement/migration placement/redundancy
+dispatch experts
+routing collectives
+costmodel
+collectives/algorithms
+collectives/steps
+kernels placement distributed/topology distributed/lockstep
+distributed/groups
+links derivatives
 stored units validation torch_compat
 """
 LEVEL = {part: level for level, line in enumerate(LEVELS.splitlines()) for part in line.split()}

@@ -17,7 +17,7 @@ from typing import Any, TypeVar
 
 import torch.distributed.checkpoint as dcp
 
-from ..distributed.topology import Group
+from ..distributed.groups import Group
 
 T = TypeVar("T")
 

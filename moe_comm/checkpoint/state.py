@@ -9,7 +9,6 @@ A checkpoint is a `torch.distributed.checkpoint` folder with these entries:
     extra                           the caller's values
 """
 
-import io
 import os
 import warnings
 from collections import Counter
@@ -24,10 +23,11 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from ..distributed.discovery import Model, layers, plain_name, stages, topology_of
+from ..distributed.groups import Group, world_group
 from ..distributed.shards import ExpertShards, shards_of
-from ..distributed.topology import Group, world_group
 from . import folder
 from .folder import CheckpointError
+from .pickling import pickled, unpickled
 
 FORMAT_VERSION = 1
 Optimizers = Optimizer | Sequence[Optimizer] | None
@@ -54,16 +54,16 @@ def save_checkpoint(
     state = _model_state(model, frozen)
     _check_stages_differ(model, list(state))
     for name, parameter, shards, owner, group in _optimized(model, optimizer):
-        state[f"optimizer.{name}/settings"] = _pickled({k: v for k, v in group.items() if k not in _LOCAL_SETTINGS})
+        state[f"optimizer.{name}/settings"] = pickled({k: v for k, v in group.items() if k not in _LOCAL_SETTINGS})
         if shards is not None:
             shards.check_state(owner, parameter)
         for key, value in sorted(owner.state.get(parameter, {}).items(), key=lambda item: str(item[0])):
             if shards is not None and shards.covers(value, parameter):
                 value = shards.whole(value)
-            state[f"optimizer.{name}/state/{key}"] = value if isinstance(value, Tensor) else _pickled(value)
-    values = {key: _pickled(v.state_dict() if _is_stateful(v) else v) for key, v in (extra or {}).items()}
-    everyones = world.gather_objects(values)
-    state["extra"] = _pickled(everyones if any(theirs != values for theirs in everyones) else [values])
+            state[f"optimizer.{name}/state/{key}"] = value if isinstance(value, Tensor) else pickled(value)
+    values = {key: pickled(v.state_dict() if _is_stateful(v) else v) for key, v in (extra or {}).items()}
+    gathered = world.gather_objects(values)
+    state["extra"] = pickled(gathered if any(theirs != values for theirs in gathered) else [values])
     state["format"] = torch.tensor(FORMAT_VERSION)
     folder.write(Path(path), state, world)
 
@@ -105,7 +105,7 @@ def load_checkpoint(
         stage.load_state_dict({key: state[stored] for key, stored in keys.items() if stored in state}, strict=frozen)
     for owner in _as_list(optimizer):
         _restore(owner, model, state)
-    return _restore_extra(_unpickled(header["extra"]), {} if extra is None else extra, world)
+    return _restore_extra(unpickled(header["extra"]), {} if extra is None else extra, world)
 
 
 def _model_state(model: Model, frozen: bool = True) -> dict[str, Any]:
@@ -123,8 +123,8 @@ def _check_stages_differ(model: Model, keys: list[str]) -> None:
     topology = topology_of(model)
     if len(stages(model)) > 1:
         keys = [key for stage in stages(model) for key in _model_state(stage)]
-    everyones = [keys] if topology is None else topology.pipeline.gather_objects(keys)
-    repeated = [key for key, count in Counter(key for theirs in everyones for key in theirs).items() if count > 1]
+    gathered = [keys] if topology is None else topology.gather_by_stage(keys)
+    repeated = [key for key, count in Counter(key for theirs in gathered for key in theirs).items() if count > 1]
     if repeated:
         raise CheckpointError(
             f"two pipeline stages both hold {repeated[0].removeprefix('model.')}, and one would be lost: "
@@ -211,43 +211,30 @@ def _restore(optimizer: Optimizer, model: Model, state: dict[str, Any]) -> None:
     places = [(group, index) for group in restored["param_groups"] for index in group["params"]]
     restored["state"] = {}
     for (name, _, shards, _, _), (group, index) in zip(_optimized(model, optimizer), places, strict=True):
-        group.update(_unpickled(state[f"optimizer.{name}/settings"]))
+        group.update(unpickled(state[f"optimizer.{name}/settings"]))
         for key, value in sorted(loaded.get(name, {}).items()):
             is_whole = isinstance(value, DTensor) or (shards and shards.interleaved and getattr(value, "ndim", 0) == 3)
             if shards is not None and is_whole:
                 value = shards.local(value)
-            restored["state"].setdefault(index, {})[key] = _unpickled(value) if isinstance(value, bytes) else value
+            restored["state"].setdefault(index, {})[key] = unpickled(value) if isinstance(value, bytes) else value
     optimizer.load_state_dict(restored)
 
 
-def _restore_extra(everyones: list[dict[str, bytes]], extra: dict[str, Any], world: Group) -> dict[str, Any]:
-    if len(everyones) not in (1, world.size):
-        differing = [key for key, value in everyones[0].items() if any(e.get(key) != value for e in everyones)]
+def _restore_extra(gathered: list[dict[str, bytes]], extra: dict[str, Any], world: Group) -> dict[str, Any]:
+    if len(gathered) not in (1, world.size):
+        differing = [key for key, value in gathered[0].items() if any(e.get(key) != value for e in gathered)]
         warnings.warn(
-            f"extra {differing} differed among the {len(everyones)} ranks that saved, and there are now "
+            f"extra {differing} differed among the {len(gathered)} ranks that saved, and there are now "
             f"{world.size}: every rank gets rank 0's",
             stacklevel=3,
         )
-    for key, value in everyones[world.rank if len(everyones) == world.size else 0].items():
+    for key, value in gathered[world.rank if len(gathered) == world.size else 0].items():
         if _is_stateful(extra.get(key)):
-            extra[key].load_state_dict(_unpickled(value))
+            extra[key].load_state_dict(unpickled(value))
         else:
-            extra[key] = _unpickled(value)
+            extra[key] = unpickled(value)
     return extra
 
 
 def _is_stateful(value: Any) -> bool:
     return hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
-
-
-def _pickled(value: Any) -> bytes:
-    buffer = io.BytesIO()
-    torch.save(value, buffer)
-    return buffer.getvalue()
-
-
-def _unpickled(data: bytes) -> Any:
-    def on_this_ranks_device(storage: Any, location: str) -> Any:
-        return storage.cuda() if location.startswith("cuda") and torch.cuda.is_available() else storage
-
-    return torch.load(io.BytesIO(data), map_location=on_this_ranks_device, weights_only=False)

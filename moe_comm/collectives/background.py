@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.futures import Future
 
-from ..distributed.topology import Backlog, Group
+from ..distributed.groups import Backlog, Group
 
 #: Does what must keep its place among the caller's other collectives, and returns the rest of the work.
 Start = Callable[[], Callable[[], Tensor]]
@@ -19,8 +19,8 @@ Start = Callable[[], Callable[[], Tensor]]
 def run_now(start: Start, tensor: Tensor, group: Group) -> Tensor:
     if tensor.is_cuda:
         _side_stream(group, tensor.device)
-    elif group.backlog.thread is not None:
-        group.backlog.thread.join()  # gloo matches a group's messages by their order.
+    elif group.state.backlog.thread is not None:
+        group.state.backlog.thread.join()  # gloo matches a group's messages by their order.
     return start()()
 
 
@@ -28,7 +28,7 @@ def run_behind(start: Start, tensor: Tensor, group: Group) -> Future[Tensor]:
     if tensor.is_cuda:
         return _on_stream(start, tensor, _side_stream(group, tensor.device))
     if tensor.is_cpu and group.size > 1:
-        return _on_thread(start(), group.backlog)
+        return _on_thread(start(), group.state.backlog)
     future: Future[Tensor] = Future()
     future.set_result(start()())
     return future
@@ -47,11 +47,13 @@ def _on_stream(start: Start, tensor: Tensor, stream: torch.cuda.Stream) -> Futur
 
 
 def _side_stream(group: Group, device: torch.device) -> torch.cuda.Stream:
-    if group.backlog.stream is None:
-        group.backlog.stream = torch.cuda.Stream(device, priority=-1)  # Its short sums must not wait for backward.
+    if group.state.backlog.stream is None:
+        group.state.backlog.stream = torch.cuda.Stream(
+            device, priority=-1
+        )  # Its short sums must not wait for backward.
         if group.size > 1:  # All ranks must join a group's first NCCL call, and a step may leave some out.
             dist.all_reduce(torch.zeros(1, device=device), group=group.process_group)
-    return group.backlog.stream
+    return group.state.backlog.stream
 
 
 def _on_thread(finish: Callable[[], Tensor], backlog: Backlog) -> Future[Tensor]:

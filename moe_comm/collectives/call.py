@@ -6,7 +6,7 @@ from numbers import Integral
 import torch
 from torch import Tensor
 
-from ..distributed.topology import Group
+from ..distributed.groups import Group
 from ..validation import require_one_of
 from .algorithms import ALGORITHMS
 

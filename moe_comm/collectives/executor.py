@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ..distributed.topology import Group, HierarchicalGroup
+from ..distributed.groups import Group, HierarchicalGroup
 from .algorithms import segments_of, steps_of
 from .call import Call
 from .rounding import Rounding

@@ -5,11 +5,11 @@ import functools
 from collections.abc import Callable
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 from torch.futures import Future
 
-from ..distributed.topology import HierarchicalGroup, Topology
+from ..distributed.groups import HierarchicalGroup
+from ..distributed.topology import Topology
 from .background import run_behind, run_now
 from .call import Call
 from .choice import choose
@@ -38,6 +38,8 @@ def launch(
         shape, dtype = getattr(tensor, "shape", None), getattr(tensor, "dtype", None)
         group.require_same("collectives", {**vars(call), "shape": shape, "dtype": dtype})
     call.check(tensor, group)
+    if group.size > 1:
+        group.connect()  # Here, and not on the thread that may run the steps.
     call = dataclasses.replace(call, algorithm=_algorithm(call, tensor, hierarchy))
     noise = rank_noise(generator, group.ranks[group.rank], tensor.device) if call.stochastic_rounding else None
     wire = None if call.wire_dtype is None else Rounding(call.wire_dtype, noise)
@@ -57,10 +59,7 @@ def launch(
             except RuntimeError as error:
                 if isinstance(error, torch.OutOfMemoryError):
                     raise
-                raise dist.DistError(
-                    f"{call.collective} ({call.algorithm}) failed among ranks {list(group.ranks)}; "
-                    f"one of them may have died or never arrived: {error}"
-                ) from error
+                raise group.lost_rank(f"{call.collective} ({call.algorithm})", error) from error
             return _shaped(call, result, tensor, hierarchy)
 
         return finish
@@ -70,7 +69,7 @@ def launch(
 
 def _algorithm(call: Call, tensor: Tensor, hierarchy: HierarchicalGroup) -> str:
     group, links, algorithm = hierarchy.flat, hierarchy.links, call.algorithm
-    on_nccl = group.process_group is not None and "cuda:nccl" in dist.get_backend_config(group.process_group)
+    on_nccl = "cuda:nccl" in group.backends
     can_send = not (tensor.is_cuda and group.uses_gloo and not on_nccl)
     if algorithm == "auto":
         backend = "gloo" if tensor.is_cpu else "nccl"

@@ -19,7 +19,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..distributed.topology import HierarchicalGroup, Topology
+from ..distributed.groups import HierarchicalGroup
+from ..distributed.topology import Topology
 from .call import Call
 from .launch import launch
 

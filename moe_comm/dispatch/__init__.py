@@ -1,5 +1,4 @@
-"""Moving tokens to their experts and results back.
+"""Moving tokens to their experts and results back. Nothing here knows of experts' arithmetic, or of autograd.
 
-`planner` sizes a call on the host, `trip` carries one chunk through the hops and back, `schedule` interleaves
-the chunks, and `dispatcher` offers all that to people with their own experts.
+`backend` is the interface, and `all_to_all` the back end that there is. `planner` sizes its calls on the host.
 """

@@ -1,146 +1,198 @@
-"""One chunk's way out to the experts and back.
+"""The all-to-all back end, with deduplication: a token crosses each hop once for each destination.
 
-A rank holds its own rows first, and each hop appends those that it brings. The next hop, and at last the
-experts, gather from all of them. The way back is the transpose: each gather becomes a sum over its inverse
-index, and each exchange runs in reverse. So gradients travel by the same two methods, swapped.
-
-Both methods are generators that pause once per hop, while its exchange is in flight.
+A rank holds its own rows first, and each hop appends those that it brings. The next hop, and at last the experts,
+gather from all of them. Combine is the transpose: each gather becomes a sum over its scatter index, and each
+exchange runs in reverse.
 """
 
-from collections.abc import Generator
-from dataclasses import dataclass, field, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Self
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..kernels import Kernels, Permutation
+from ..kernels import ExpertInput, Kernels, Permutation, select_kernels
+from .backend import Transfer
 from .exchange import Exchange
 from .layout import Layout
 from .meter import Activity
-from .plan import Chunk, Hop
+from .plan import Choices, Chunk, Hop, Needs, Plan
+from .planner import make_plan
 from .wire import RoutingMetadata, RowFormat, Wire
 
 
-@dataclass(frozen=True)
-class Held:
-    """The rows that a rank holds: its own as they are, and the received ones as they came off the wire."""
-
-    kernels: Kernels
-    own: Tensor
-    received: Tensor | None
-
-    def gather(self, rows: Tensor) -> Tensor:
-        out = self.own.new_empty(rows.shape[0], self.own.shape[1])
-        self.kernels.gather(self.own, self.received, rows, out)
-        return out
-
-
 @dataclass
-class Trip:
-    layout: Layout
+class AllToAllHandle:
+    """See `backend.Handle`."""
+
     chunk: Chunk
-    wire: Wire
     kernels: Kernels
-    device: torch.device
-    #: One for each hop and one for the experts. The first way out finds them, from the labels that arrive.
-    permutations: list[Permutation] = field(default_factory=list)
+    row_format: RowFormat
+    received: Tensor  # [received rows, bytes]: what all hops have brought, as it came off the wire
+    by_hop: list[Permutation]  # the order in which the rows that were held at each hop left on it
+    by_expert: Permutation  # the order in which the experts take the rows, with their gates
+    last_exchange: Exchange | None = None  # of the way back, if its receives have been posted early
 
-    def __post_init__(self) -> None:
-        self._last_return: Exchange | None = None
-        if not self.chunk.hops:  # With no wire, narrowing would only lose precision.
-            self.wire = replace(self.wire, narrow=None)
+    def expert_input(self, tokens: Tensor) -> ExpertInput:
+        received = self.row_format.payload(self.received) if self.by_hop else None
+        gather_index, _, offsets, gates = self.by_expert
+        assert gates is not None
+        return ExpertInput(self.kernels, tokens, received, gather_index, offsets, gates)
 
-    def outbound(self, rows: Tensor, choices: tuple[Tensor, Tensor] | None = None) -> Generator[None, None, Tensor]:
-        """Sends each row once to each destination, and returns the buffer of received ones.
+    def without_rows(self) -> Self:
+        return replace(self, received=self.row_format.empty(0, self.received.device))
 
-        `choices` are the rows' expert ids and weights. Without them, the rows follow those that went before.
-        """
-        chunk, kernels, own = self.chunk, self.kernels, len(rows)
-        form = self.wire.to_experts(with_metadata=choices is not None)
-        received = form.empty(chunk.received_rows, self.device)
-        labels = RoutingMetadata(*choices, own + len(received)) if choices and chunk.hops else None
-        arrived = 0
-        for number, hop in enumerate(chunk.hops):
-            if labels:
-                known = labels.ids[: own + arrived]
-                self.permutations.append(kernels.permute(known, hop.level.buckets, sum(hop.send), hop.spacing))
-            index = self.permutations[number].gather_index
-            outgoing, incoming = form.empty(len(index), self.device), received[arrived:][: sum(hop.receive)]
-            kernels.gather(rows, form.payload(received[:arrived]), index, form.payload(outgoing))
-            if labels:
-                form.tail(outgoing, RoutingMetadata.WORD).copy_(labels.words[index])
-            stage = self.layout.span(Activity.DISPATCH if choices else Activity.COMBINE_BACKWARD, hop.level.name)
-            if labels and hop.spacing and stage.meter:
-                stage.meter.padded(index)
-            exchange = Exchange(hop.level.group, incoming, hop.receive, stage).start(outgoing, hop.send)
-            del outgoing
-            yield
-            exchange.wait()
-            if labels:
-                labels.words[own + arrived :][: len(incoming)] = form.tail(incoming, RoutingMetadata.WORD)
+    def tensors(self) -> list[Tensor]:
+        indices = (tensor for order in (self.by_expert, *self.by_hop) for tensor in order if tensor is not None)
+        return [self.received, *indices]
+
+
+class AllToAll:
+    """See `backend.Backend` for what each method does."""
+
+    def __init__(self, layout: Layout, wire: Wire, device: torch.device, step: int) -> None:
+        self.layout, self.device, self.step = layout, device, step
+        self.wire = wire if layout.ranks > 1 else replace(wire, narrow=None)  # Narrowing would save nothing.
+        self.kernels = select_kernels(layout.config.kernels, device)
+
+    def for_step(self, step: int) -> Self:
+        return type(self)(self.layout, self.wire, self.device, step)
+
+    def plan(self, ids: Tensor, gates: Tensor, needs: Needs, *, whole: bool = False) -> tuple[Plan, Choices]:
+        return make_plan(self.layout, self.step, ids, gates, self.wire, needs, whole=whole)
+
+    def dispatch(
+        self, chunk: Chunk, tokens: Tensor, ids: Tensor, gates: Tensor, *, combine_follows: bool = False
+    ) -> Transfer[AllToAllHandle]:
+        kernels, own, form = self.kernels, tokens.shape[0], self.wire.to_experts(with_metadata=True)
+        last_exchange = self._expect(chunk, Activity.COMBINE, self.wire.from_experts()) if combine_follows else None
+        received, by_hop, arrived = form.empty(chunk.received_rows, self.device), [], 0
+        if chunk.hops:
+            metadata = RoutingMetadata(ids, gates, own + chunk.received_rows)
+            ids, gates = metadata.ids, metadata.gates
+        for hop in chunk.hops:
+            by_hop.append(kernels.permute(ids[: own + arrived], hop.level.buckets, sum(hop.send), hop.spacing))
+            index = by_hop[-1].gather_index
+            if hop.spacing and self.layout.meter:
+                self.layout.meter.padded(index)
+            exchange = self._send_on(Activity.DISPATCH, hop, form, tokens, received, arrived, index, metadata)
+            incoming = yield from exchange.in_flight()
+            metadata.words[own + arrived :][: len(incoming)] = form.tail(incoming, RoutingMetadata.WORD)
             arrived += len(incoming)
-        if choices:
-            ids, weights = (labels.ids, labels.weights) if labels else choices
-            self.permutations.append(kernels.permute(ids, self.layout.own_experts, chunk.expert_rows, 0, weights))
-        return received
+        by_expert = kernels.permute(ids, self.layout.own_experts, chunk.expert_rows, 0, gates)
+        return AllToAllHandle(chunk, kernels, form, received, by_hop, by_expert, last_exchange)
 
-    def held(self, own: Tensor, received: Tensor) -> Held:
-        form = self.wire.to_experts(with_metadata=False)  # Tails come last, so the payload is found alike with them.
-        return Held(self.kernels, own, form.payload(received) if self.chunk.hops else None)
+    def combine(self, handle: AllToAllHandle, results: Tensor, out: Tensor) -> Transfer[None]:
+        return self._send_back(Activity.COMBINE, handle, results, None, out, None)
 
-    def expect_back(self, form: RowFormat, *, backward: bool) -> None:
-        """Gets ready for what `inbound` will receive over the slowest hop, before that hop is busy. Optional."""
-        if self.chunk.hops:
-            self._last_return = self._returning(self.chunk.hops[0], form, backward)
+    def combine_backward(self, handle: AllToAllHandle, grad: Tensor, needs: Needs = Needs()) -> Transfer[ExpertInput]:
+        chunk, form = handle.chunk, self.wire.to_experts(with_metadata=False)
+        if needs.inputs:
+            returning = self.wire.from_experts(rows=needs.tokens, gates=needs.gates)
+            handle.last_exchange = self._expect(chunk, Activity.DISPATCH_BACKWARD, returning)
+        received, arrived = form.empty(chunk.received_rows, self.device), 0
+        for hop, order in zip(chunk.hops, handle.by_hop, strict=True):
+            exchange = self._send_on(Activity.COMBINE_BACKWARD, hop, form, grad, received, arrived, order.gather_index)
+            arrived += len((yield from exchange.in_flight()))
+        return replace(handle, row_format=form, received=received).expert_input(grad)
 
-    def _returning(self, hop: Hop, form: RowFormat, backward: bool) -> Exchange:
-        stage = self.layout.span(Activity.DISPATCH_BACKWARD if backward else Activity.COMBINE, hop.level.name)
-        return Exchange(hop.level.group, form.empty(sum(hop.send), self.device), hop.send, stage)
-
-    def inbound(
+    def dispatch_backward(
         self,
-        rows: Tensor | None,
-        out: Tensor | None,
-        grad_weights: Tensor | None = None,
-        out_weights: Tensor | None = None,
-        *,
-        backward: bool = False,
-    ) -> Generator[None, None, None]:
-        """Sums the experts' `rows` by token into `out`, at each rank before they travel on.
+        handle: AllToAllHandle,
+        grad_rows: Tensor | None,
+        grad_gates: Tensor,
+        out_tokens: Tensor | None,
+        out_gates: Tensor | None,
+    ) -> Transfer[None]:
+        return self._send_back(Activity.DISPATCH_BACKWARD, handle, grad_rows, grad_gates, out_tokens, out_gates)
 
-        `grad_weights`, one per expert row, go into `out_weights`, `[tokens, k]`. Either pair may be None.
-        """
-        hops, kernels, slots = self.chunk.hops, self.kernels, self.permutations[-1].scatter_index
-        form = self.wire.from_experts(rows=out is not None, weights=out_weights is not None)
+    def _send_on(
+        self,
+        activity: Activity,
+        hop: Hop,
+        form: RowFormat,
+        own: Tensor,
+        received: Tensor,
+        arrived: int,
+        index: Tensor,
+        metadata: RoutingMetadata | None = None,
+    ) -> Exchange:
+        """Starts one hop towards the experts. `received` has `arrived` rows so far, and gets this hop's after them."""
+        outgoing = form.empty(len(index), self.device)
+        self.kernels.gather(own, form.payload(received[:arrived]), index, form.payload(outgoing))
+        if metadata is not None:
+            form.tail(outgoing, RoutingMetadata.WORD).copy_(metadata.words[index])
+        incoming = received[arrived : arrived + sum(hop.receive)]
+        return self._exchange(activity, hop, incoming, hop.receive).start(outgoing, hop.send)
+
+    def _send_back(
+        self,
+        activity: Activity,
+        handle: AllToAllHandle,
+        rows: Tensor | None,
+        gates: Tensor | None,
+        out_rows: Tensor | None,
+        out_gates: Tensor | None,
+    ) -> Transfer[None]:
+        """Sums by token at each rank on the way, so that one row for each token crosses each hop."""
+        hops, kernels, scatter_index = handle.chunk.hops, self.kernels, handle.by_expert.scatter_index
+        form = self.wire.from_experts(rows=out_rows is not None, gates=out_gates is not None)
+        last_exchange, handle.last_exchange = handle.last_exchange, None
 
         def parts(buffer: Tensor) -> tuple[Tensor | None, Tensor | None]:
             return (
-                None if out is None else form.payload(buffer),
-                None if out_weights is None else form.tail(buffer, self.wire.gate_dtype),
+                None if out_rows is None else form.payload(buffer),
+                None if out_gates is None else form.tail(buffer, self.wire.gate_dtype),
             )
 
-        sums = form.empty(len(slots) if hops else 0, self.device)
-        row_sums, weight_sums = parts(sums) if hops else (out, out_weights)
+        sums = form.empty(len(scatter_index) if hops else 0, self.device)
+        row_sums, gate_sums = parts(sums) if hops else (out_rows, out_gates)
         if rows is not None and row_sums is not None:
-            kernels.gather_sum(rows, slots, None, row_sums)
-        if grad_weights is not None and weight_sums is not None:
-            weight_sums.copy_(F.pad(grad_weights, (0, 1))[slots])  # Slot -1 reads the added zero.
-        del rows, grad_weights
+            kernels.gather_sum(rows, scatter_index, None, row_sums)
+        if gates is not None and gate_sums is not None:
+            gate_sums.copy_(F.pad(gates, (0, 1))[scatter_index])  # Index -1 reads the added zero.
+        by_hop = handle.by_hop
+        del rows, gates, handle  # Their memory can serve the next chunk while this one travels.
 
-        for hop, permutation in reversed(list(zip(hops, self.permutations, strict=False))):
-            kept = len(permutation.scatter_index)
-            exchange = self._last_return if hop is hops[0] else None
-            exchange = (exchange or self._returning(hop, form, backward)).start(sums[kept:], hop.receive)
-            yield
-            returned = exchange.wait()
-            sums = sums[:kept]
-            targets = (out, out_weights) if hop is hops[0] else parts(sums)
+        for hop, order in zip(reversed(hops), reversed(by_hop), strict=True):
+            held, is_last = len(order.scatter_index), hop is hops[0]
+            exchange = last_exchange if is_last and last_exchange else self._returning(activity, hop, form)
+            returned = yield from exchange.start(sums[held:], hop.receive).in_flight()
+            sums = sums[:held]
+            targets = (out_rows, out_gates) if is_last else parts(sums)
             for source, addend, target in zip(parts(returned), parts(sums), targets, strict=True):
                 if source is not None and target is not None:
-                    kernels.gather_sum(source, permutation.scatter_index, addend, target)
+                    kernels.gather_sum(source, order.scatter_index, addend, target)
 
+    def _expect(self, chunk: Chunk, activity: Activity, form: RowFormat) -> Exchange | None:
+        """Gets ready for what will come back over the slowest hop, before that hop is busy. See `Exchange`."""
+        return self._returning(activity, chunk.hops[0], form) if chunk.hops else None
 
-def dense_rows(tensor: Tensor) -> Tensor:
-    """`tensor` with the unit stride along a row that kernels need. A gradient from `sum` has none."""
-    return tensor if tensor.stride(1) == 1 else tensor.clone(memory_format=torch.contiguous_format)
+    def _returning(self, activity: Activity, hop: Hop, form: RowFormat) -> Exchange:
+        return self._exchange(activity, hop, form.empty(sum(hop.send), self.device), hop.send)
+
+    def _exchange(self, activity: Activity, hop: Hop, incoming: Tensor, splits: list[int]) -> Exchange:
+        return Exchange(hop.level.group, incoming, splits, self.layout.span(activity, hop.level.name), self.step)
+
+    def restore(self, chunk: Chunk, tensors: Sequence[Tensor]) -> AllToAllHandle:
+        received, by_expert, rest = tensors[0], Permutation(*tensors[1:5]), iter(tensors[5:])
+        by_hop = [Permutation(next(rest), next(rest), next(rest), None) for _ in chunk.hops]
+        return AllToAllHandle(
+            chunk, self.kernels, self.wire.to_experts(with_metadata=True), received, by_hop, by_expert
+        )
+
+    def empty_handle(self, chunk: Chunk) -> AllToAllHandle:
+        def indices(size: int, held: int, buckets: int) -> list[Tensor]:
+            shapes = (size,), (held, self.wire.top_k), (buckets,)
+            return [torch.empty(shape, dtype=torch.int32, device=self.device) for shape in shapes]
+
+        held, by_hop = chunk.tokens.stop - chunk.tokens.start, []
+        for hop in chunk.hops:
+            by_hop += indices(sum(hop.send), held, hop.level.group.size)
+            held += sum(hop.receive)
+        received = self.wire.to_experts(with_metadata=True).empty(chunk.received_rows, self.device)
+        by_expert = indices(chunk.expert_rows, held, self.layout.experts_per_rank)
+        gates = torch.empty(chunk.expert_rows, dtype=self.wire.gate_dtype, device=self.device)
+        return self.restore(chunk, [received, *by_expert, gates, *by_hop])

@@ -1,6 +1,5 @@
 """The one exchange of counts that sizes every hop of every chunk, and carries faults to all ranks."""
 
-import zlib
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -24,7 +23,6 @@ class CallInfo(NamedTuple):
     """What a rank says about its call."""
 
     failed: int = 0
-    layer: int = 0  # a checksum of its name
     tokens: int = 0
     top_k: int = 0
     hidden_size: int = 0
@@ -73,46 +71,46 @@ class Counts:
 
 def exchange_counts(
     layout: Layout,
+    step: int,
     kernels: Kernels,
-    header: CallInfo,
+    info: CallInfo,
     ids: Tensor,
     id_range: Tensor,
-    step: int,
+    length: int,
     slices: int,
     failure: Exception | None = None,
 ) -> Counts:
-    """Counts `ids` in `slices` slices of `step` tokens, and tells each rank the part that concerns it.
+    """Counts `ids` in `slices` slices of `length` tokens, and tells each rank the part that concerns it.
 
     This is the layer's one host synchronisation. It raises on every rank if any rank's call is at fault.
     """
     ranks, columns = layout.ranks, _RANK_ROWS + layout.hierarchy.inside_node.size
-    header = header._replace(layer=zlib.crc32(layout.name.encode()) >> 1)
-    table, loads = count_table(layout, kernels, ids, step, slices)
-    shared = [_to_device(header, ids.device), id_range, *([loads] if layout.config.max_rows else [])]
+    table, loads = count_table(layout, kernels, ids, length, slices)
+    shared = [_to_device(info, ids.device), id_range, *([loads] if layout.config.max_rows else [])]
     message = torch.cat([*(part.expand(ranks, -1) for part in shared), table], dim=1)
     reply = message
     if ranks > 1:
         ones, span = [1] * ranks, layout.span(Activity.COUNTS)
-        reply = Exchange(layout.hierarchy.flat, torch.empty_like(message), ones, span).start(message, ones).wait()
+        reply = Exchange(layout.hierarchy.flat, torch.empty_like(message), ones, span, step).start(message, ones).wait()
     both = _to_host(torch.stack([message, reply]))
 
-    fields, table_start = len(header), both.shape[2] - slices * columns
-    headers = CallInfo(*both[1, :, :fields].T.tolist())  # Each field is now a list, by rank.
-    needs = _agree(layout, headers, both[1, :, fields : fields + 2], failure)
+    fields, table_start = len(info), both.shape[2] - slices * columns
+    infos = CallInfo(*both[1, :, :fields].T.tolist())  # Each field is now a list, by rank.
+    needs = _agree(layout, infos, both[1, :, fields : fields + 2], failure)
     sent, received = both[:, :, table_start:].reshape(2, ranks, slices, columns)
     busiest = int(both[1, :, fields + 2 : table_start].sum(0).max(initial=0))
-    return Counts(layout, int(np.max(headers.tokens)), needs, busiest, sent, received)
+    return Counts(layout, int(np.max(infos.tokens)), needs, busiest, sent, received)
 
 
-def count_table(layout: Layout, kernels: Kernels, ids: Tensor, step: int, slices: int) -> tuple[Tensor, Tensor]:
+def count_table(layout: Layout, kernels: Kernels, ids: Tensor, length: int, slices: int) -> tuple[Tensor, Tensor]:
     """The counts for each destination, `[ranks, slices * columns]`, and each rank's expert rows in all."""
     ranks, per_node = layout.ranks, layout.hierarchy.inside_node.size
     if slices == 0:
         return ids.new_empty(ranks, 0), ids.new_zeros(ranks)
     nodes = ranks // per_node
-    by_rank = by_node = kernels.count(ids, Buckets(0, layout.experts_per_rank, ranks), step, slices)
+    by_rank = by_node = kernels.count(ids, Buckets(0, layout.experts_per_rank, ranks), length, slices)
     if per_node > 1:
-        by_node = kernels.count(ids, Buckets(0, layout.experts_per_rank * per_node, nodes), step, slices)
+        by_node = kernels.count(ids, Buckets(0, layout.experts_per_rank * per_node, nodes), length, slices)
     shape = (slices, nodes, per_node, -1)
     table = torch.cat(
         [
@@ -125,10 +123,10 @@ def count_table(layout: Layout, kernels: Kernels, ids: Tensor, step: int, slices
     return table.permute(1, 2, 0, 3).reshape(ranks, -1), by_rank[:, 1].sum(0, dtype=torch.int32)
 
 
-def _to_device(header: CallInfo, device: torch.device) -> Tensor:
+def _to_device(info: CallInfo, device: torch.device) -> Tensor:
     # A copy from pageable memory would wait for the stream. Torch's pinned allocator records an event on this
     # one, and does not reuse the block before the copy has run.
-    host = torch.tensor(header, dtype=torch.int32, device="cpu", pin_memory=device.type == "cuda")
+    host = torch.tensor(info, dtype=torch.int32, device="cpu", pin_memory=device.type == "cuda")
     return host.to(device, non_blocking=True)
 
 
@@ -138,11 +136,9 @@ def _to_host(table: Tensor) -> np.ndarray:
     return table.numpy()
 
 
-def _agree(layout: Layout, headers: tuple, id_ranges: np.ndarray, failure: Exception | None) -> Needs:
-    """Every rank reads the same headers, so all of them raise or none does."""
-    group, said = layout.hierarchy.flat, dict(zip(CallInfo._fields, headers, strict=True))
-    if len(set(said["layer"])) > 1:  # NCCL pairs calls by their order alone.
-        group.require_equal("every rank must call every MoE layer", "the layer", group.gather_objects(layout.name))
+def _agree(layout: Layout, infos: tuple, id_ranges: np.ndarray, failure: Exception | None) -> Needs:
+    """Every rank reads the same infos, so all of them raise or none does."""
+    group, said = layout.hierarchy.flat, dict(zip(CallInfo._fields, infos, strict=True))
     if any(said["failed"]):
         reasons = group.gather_objects(failure and f"{type(failure).__name__}: {failure}")
         if failure is not None:

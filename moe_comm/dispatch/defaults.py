@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import torch
 
-from ..distributed.topology import HierarchicalGroup
+from ..distributed.groups import HierarchicalGroup
 from .wire import Wire
 
 

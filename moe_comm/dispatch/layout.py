@@ -1,20 +1,21 @@
-"""Where the experts are, and the levels that lead to them."""
+"""Where the experts are, and the levels of the network that lead to them."""
 
 import json
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any, Self
 
 import torch
+from torch import Tensor
 
-from ..distributed.topology import Group, HierarchicalGroup
+from ..distributed.groups import Group, HierarchicalGroup
 from ..kernels import Buckets
 from ..links import LinkProfile
 from ..placement.expert_map import ExpertMap, contiguous_map
-from ..torch_compat import group_named
 from .config import DispatchConfig
 from .defaults import wants_two_hops
 from .meter import Activity, Meter, Span
 from .plan import Level
+from .wire import Wire
 
 
 @dataclass(frozen=True)
@@ -25,7 +26,7 @@ class Layout:
     hierarchy: HierarchicalGroup
     config: DispatchConfig
     name: str = "MoE"  # for errors
-    expert_map: ExpertMap | None = None  # None for a run of consecutive experts on each rank
+    expert_map: ExpertMap | None = None  # None if each rank's experts are contiguous
     meter: Meter | None = None
     #: All but name and meter as text, which is how a compiled graph can hold it. Layers that are alike share a graph.
     key: str = field(init=False, repr=False, compare=False)
@@ -42,31 +43,19 @@ class Layout:
                 f"{self.name}: hierarchical=True needs as many ranks of the expert-parallel group on each node, "
                 f"but they hold {list(self.hierarchy.node_sizes)}: change expert_parallel, or use hierarchical=None"
             )
-        hierarchy = (self.hierarchy.flat, self.hierarchy.across_nodes, self.hierarchy.inside_node)
-        members = [
-            ([g and g.group_name for g in (group.process_group, group.downward)], group.ranks, group.rank)
-            for group in hierarchy
-        ]
-        links = self.hierarchy.links and self.hierarchy.links.as_dict()
-        settings = [self.num_experts, members, self.hierarchy.node_sizes, links, vars(self.config), self.expert_map]
+        hierarchy = self.hierarchy
+        groups = [_fields(group) for group in (hierarchy.flat, hierarchy.across_nodes, hierarchy.inside_node)]
+        links = hierarchy.links and hierarchy.links.as_dict()
+        settings = [self.num_experts, groups, hierarchy.node_sizes, links, vars(self.config), self.expert_map]
         object.__setattr__(self, "key", json.dumps(settings, default=str))
 
     @classmethod
     def from_key(cls, key: str) -> Self:
-        num_experts, members, node_sizes, links, config, expert_map = json.loads(key)
-
-        def group(names: list[str | None], ranks: list[int], rank: int) -> Group:
-            group, downward = (None if name is None else group_named(name) for name in names)
-            return Group(group, tuple(ranks), rank, downward)
-
-        everyone, across, inside = (group(*member) for member in members)
+        num_experts, groups, node_sizes, links, config, expert_map = json.loads(key)
+        flat, across, inside = (Group(*_as_tuples(group)) for group in groups)
+        hierarchy = HierarchicalGroup(flat, across, inside, tuple(node_sizes), links and LinkProfile.from_dict(links))
         config["wire_dtype"] = config["wire_dtype"] and getattr(torch, config["wire_dtype"].split(".")[1])
-        hierarchy = HierarchicalGroup(
-            everyone, across, inside, tuple(node_sizes), links and LinkProfile.from_dict(links)
-        )
-        return cls(
-            num_experts, hierarchy, DispatchConfig(**config), expert_map=expert_map and tuple(map(tuple, expert_map))
-        )
+        return cls(num_experts, hierarchy, DispatchConfig(**config), expert_map=_as_tuples(expert_map))
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy of a model is not part of the original's recording."""
@@ -90,7 +79,7 @@ class Layout:
 
     @property
     def experts_by_rank(self) -> ExpertMap:
-        """`expert_map`, also where they are the default."""
+        """`expert_map`, also where it is the default."""
         return self.expert_map or contiguous_map(self.num_experts, self.ranks)
 
     @property
@@ -99,6 +88,9 @@ class Layout:
 
     def span(self, activity: Activity, level: str = "") -> Span:
         return Span(self.name, activity, level, self.meter)
+
+    def wire(self, tokens: Tensor, gates: Tensor) -> Wire:
+        return Wire(tokens.dtype, tokens.shape[1], gates.shape[1], gates.dtype, self.config.wire_dtype)
 
     @property
     def own_experts(self) -> Buckets:
@@ -118,7 +110,7 @@ class Layout:
             Level("inside the node", inside, Buckets(across.rank * per_node, per_rank, inside.size, inside.rank)),
         ]
 
-    def most_rows_per_position(self, top_k: int) -> int:
+    def least_round_rows(self, top_k: int) -> int:
         """The expert rows that one token from every rank can give one rank. No round can be smaller."""
         rows = self.ranks * min(top_k, self.experts_per_rank)
         if self.config.max_rows is not None and self.config.max_rows < rows:
@@ -127,3 +119,11 @@ class Layout:
                 f"from each of {self.ranks} ranks can bring: set it to at least {rows}"
             )
         return rows
+
+
+def _fields(group: Group) -> list[Any]:
+    return [getattr(group, field.name) for field in fields(group)]
+
+
+def _as_tuples(value: Any) -> Any:
+    return tuple(map(_as_tuples, value)) if isinstance(value, list) else value

@@ -1,4 +1,4 @@
-"""What dispatch tells a listener about itself, and the names that its stages have in errors and in profiles."""
+"""What dispatch tells a listener about itself, and the names that its activities have in errors and in profiles."""
 
 import enum
 from collections.abc import Iterator, Sequence
@@ -8,7 +8,8 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from ..distributed.topology import Group
+from ..distributed.groups import Group
+from ..torch_compat import is_profiling
 from .plan import Plan
 from .wire import Wire
 
@@ -23,7 +24,7 @@ class Activity(enum.StrEnum):
     COMBINE = "combine"
     COMBINE_BACKWARD = "the backward of combine"
     DISPATCH_BACKWARD = "the backward of dispatch"
-    COPIES = "summing the gradients of copied experts"
+    REDUNDANT_GRADIENTS = "summing the gradients of redundant experts"
     EXPERTS = "experts"
 
 
@@ -58,7 +59,7 @@ class Span(NamedTuple):
 
     def timed(self) -> AbstractContextManager:
         timing = _NOTHING if self.meter is None else self.meter.timing(self.activity)
-        return self._in_profile(timing) if torch.autograd._profiler_enabled() else timing
+        return self._in_profile(timing) if is_profiling() else timing
 
     @contextmanager
     def _in_profile(self, timing: AbstractContextManager) -> Iterator[None]:

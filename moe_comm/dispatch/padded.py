@@ -11,32 +11,32 @@ def padded_plan(layout: Layout, longest: int, top_k: int, chunks: int, needs: Ne
     limit = longest if factor is None else capacity(factor, longest, top_k, layout.num_experts)
     levels = layout.levels(top_k)
 
-    def chunk(tokens: range, per_expert: int, places: range | None = None) -> Chunk:
+    def chunk(tokens: range, per_expert: int, positions: range | None = None) -> Chunk:
         hops, sources = [], 1  # A rank that relays holds the rows of several sources.
         for level in levels:
             hops.append(Hop.padded(level, sources * min(len(tokens), per_expert * level.buckets.width)))
             sources *= level.group.size
-        rows = min(len(tokens) * layout.most_rows_per_position(top_k), per_expert * layout.physical_experts)
-        return Chunk(slice(tokens.start, tokens.stop), hops, rows, places)
+        rows = min(len(tokens) * layout.least_round_rows(top_k), per_expert * layout.physical_experts)
+        return Chunk(slice(tokens.start, tokens.stop), hops, rows, positions)
 
     def by_tokens(step: int) -> list[Chunk]:
         return [chunk(part, limit) for part in _cut(longest, step)]
 
-    def by_places(step: int) -> list[Chunk]:
+    def by_positions(step: int) -> list[Chunk]:
         return [chunk(range(longest), len(part), part) for part in _cut(limit, step)]
 
-    # Any run of tokens might fill an expert's whole capacity, so where capacity is the tighter bound, cutting
-    # by tokens would multiply the padding. Cutting each expert's queue adds none there.
+    # Any slice of the tokens might fill an expert's whole capacity, so where capacity is the tighter bound, cutting
+    # by tokens would multiply the padding. Cutting by position in expert adds none there.
     tight = [limit * level.buckets.width < longest for level in levels]
-    cut_queues = any(tight) and all(tight)
+    cut_positions = any(tight) and all(tight)
     whole = chunk(range(longest), limit)
     if max_rows is not None and whole.expert_rows > max_rows:
-        if cut_queues and max_rows >= layout.physical_experts:
-            return Plan(by_places(max_rows // layout.physical_experts), needs, in_rounds=True)
-        return Plan(by_tokens(max_rows // layout.most_rows_per_position(top_k)), needs, in_rounds=True)
-    if chunks == 1 or (any(tight) and not cut_queues):  # Each way of cutting would pad one of the two hops.
+        if cut_positions and max_rows >= layout.physical_experts:
+            return Plan(by_positions(max_rows // layout.physical_experts), needs, in_rounds=True)
+        return Plan(by_tokens(max_rows // layout.least_round_rows(top_k)), needs, in_rounds=True)
+    if chunks == 1 or (any(tight) and not cut_positions):  # Each way of cutting would pad one of the two hops.
         return Plan([whole], needs)
-    parts = by_places(-(-limit // chunks)) if cut_queues else by_tokens(-(-longest // chunks))
+    parts = by_positions(-(-limit // chunks)) if cut_positions else by_tokens(-(-longest // chunks))
     fits = max_rows is None or sum(part.expert_rows for part in parts) <= max_rows
     return Plan(parts if fits else [whole], needs)
 

@@ -3,7 +3,9 @@
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
-from ..distributed.topology import Group
+from torch import Tensor
+
+from ..distributed.groups import Group
 from ..kernels import Buckets
 
 
@@ -14,9 +16,14 @@ class Needs(NamedTuple):
     gates: bool = False
     experts: bool = False
 
+    @property
+    def inputs(self) -> bool:
+        """Whether backward sends anything back to where the tokens came from."""
+        return self.tokens or self.gates
+
 
 class Level(NamedTuple):
-    """One stage of the way: a group, and the experts that each of its members leads to."""
+    """One level of the network: a group, and the experts that each of its members leads to."""
 
     name: str
     group: Group
@@ -25,7 +32,7 @@ class Level(NamedTuple):
 
 @dataclass(frozen=True)
 class Hop:
-    """A level with its split sizes. A rank's own rows stay where they are, so its own splits are 0."""
+    """The exchange on one level, with its split sizes. A rank's own rows stay put, so its own splits are 0."""
 
     level: Level
     send: list[int]
@@ -45,7 +52,7 @@ class Chunk:
     tokens: slice
     hops: list[Hop]
     expert_rows: int
-    places: range | None = None  # If given, only the choices with these places in their experts' queues.
+    positions: range | None = None  # If given, only the choices with these positions in their experts.
 
     @property
     def received_rows(self) -> int:
@@ -59,5 +66,18 @@ class Plan:
     in_rounds: bool = False  # One chunk at a time, with nothing kept for backward.
 
     @property
-    def depth(self) -> int:
+    def hops(self) -> int:
         return len(self.chunks[0].hops)
+
+
+class Choices(NamedTuple):
+    """A rank's routing after capacity and placement."""
+
+    ids: Tensor  # [tokens, k], int32: physical experts, or -1
+    positions: Tensor | None = None  # [tokens, k], under a capacity: each choice's position in its expert
+
+    def of(self, chunk: Chunk) -> Tensor:
+        if chunk.positions is None or self.positions is None:
+            return self.ids[chunk.tokens]
+        is_outside = (self.positions < chunk.positions.start) | (self.positions >= chunk.positions.stop)
+        return self.ids.masked_fill(is_outside, -1)

@@ -1,6 +1,6 @@
 """From a rank's routing to the plan that all ranks follow."""
 
-from typing import NamedTuple, NoReturn
+from typing import NoReturn
 
 import numpy as np
 import torch
@@ -10,38 +10,27 @@ from torch import Tensor
 from ..kernels import Buckets, Kernels, select_kernels
 from ..placement.expert_map import to_physical
 from ..routing.capacity import capacity, positions_in_expert
+from ..torch_compat import assert_async
 from . import defaults
 from .counts import DTYPES, CallInfo, Counts, check_id_range, exchange_counts
 from .layout import Layout
 from .padded import padded_plan
-from .plan import Chunk, Needs, Plan
+from .plan import Choices, Chunk, Needs, Plan
 from .wire import Wire
 
 
-class Choices(NamedTuple):
-    """The slots of a rank's experts as int32, with the dropped ones as -1. Without a placement, they are the ids."""
-
-    ids: Tensor
-    places: Tensor | None = None  # in the experts' queues, under a capacity
-
-    def of(self, chunk: Chunk) -> Tensor:
-        if chunk.places is None or self.places is None:
-            return self.ids[chunk.tokens]
-        return self.ids.masked_fill((self.places < chunk.places.start) | (self.places >= chunk.places.stop), -1)
-
-
 def make_plan(
-    layout: Layout, ids: Tensor, weights: Tensor, wire: Wire, needs: Needs, *, whole: bool = False
+    layout: Layout, step: int, ids: Tensor, gates: Tensor, wire: Wire, needs: Needs, *, whole: bool = False
 ) -> tuple[Plan, Choices]:
-    """Plans one call. `needs` is this rank's own. `whole` asks for one chunk, sized exactly unless padded."""
-    choices = choose(layout, ids, weights, len(ids))
-    plan = _plan(layout, ids, choices, wire, needs, whole)
+    """See `Backend.plan`."""
+    choices = choose(layout, ids, gates, len(ids))
+    plan = _plan(layout, step, ids, choices, wire, needs, whole)
     if layout.meter is not None:
         layout.meter.planned(plan, wire, ids, choices.ids)
     return plan, choices
 
 
-def _plan(layout: Layout, ids: Tensor, choices: Choices, wire: Wire, needs: Needs, whole: bool) -> Plan:
+def _plan(layout: Layout, step: int, ids: Tensor, choices: Choices, wire: Wire, needs: Needs, whole: bool) -> Plan:
     config, tokens = layout.config, len(ids)
     # A rank that is alone has at most tokens * k rows, so it need not count them.
     if config.max_tokens is not None or (layout.ranks == 1 and not whole):
@@ -53,43 +42,45 @@ def _plan(layout: Layout, ids: Tensor, choices: Choices, wire: Wire, needs: Need
 
     kernels = select_kernels(config.kernels, ids.device)
     dtypes = DTYPES.index(wire.dtype), DTYPES.index(wire.gate_dtype)
-    header = CallInfo(0, 0, tokens, wire.top_k, wire.hidden, *dtypes, torch.is_grad_enabled(), *needs)
+    info = CallInfo(0, tokens, wire.top_k, wire.hidden, *dtypes, torch.is_grad_enabled(), *needs)
     id_range, slices = _id_range(ids), _finest_slicing(layout, whole)
-    step = max(-(-tokens // max(slices, 1)), 1)
-    counts = exchange_counts(layout, kernels, header, choices.ids, id_range, step, slices)
+    length = max(-(-tokens // max(slices, 1)), 1)
+    counts = exchange_counts(layout, step, kernels, info, choices.ids, id_range, length, slices)
     if config.padded:
         return static_plan(layout, wire, ids.device, counts.longest, counts.needs, whole=whole)
 
-    layout.most_rows_per_position(wire.top_k)
+    layout.least_round_rows(wire.top_k)
     if config.max_rows is not None and counts.busiest > config.max_rows:
         # Rare, and slow anyway, so this path may synchronise again.
-        step = _tokens_per_round(layout, kernels, choices.ids, counts.longest, config.max_rows)
-        slices = -(-counts.longest // step)
-        counts = exchange_counts(layout, kernels, header, choices.ids, id_range, step, slices)
-        return Plan(_exact_chunks(counts, wire.top_k, step, slices), counts.needs, in_rounds=True)
+        length = _tokens_per_round(layout, kernels, choices.ids, counts.longest, config.max_rows)
+        slices = -(-counts.longest // length)
+        counts = exchange_counts(layout, step, kernels, info, choices.ids, id_range, length, slices)
+        return Plan(_exact_chunks(counts, wire.top_k, length, slices), counts.needs, in_rounds=True)
     chunks = 1 if whole else chunk_count(layout, wire, ids.device, counts.longest)
-    return Plan(_exact_chunks(counts, wire.top_k, step, chunks), counts.needs)
+    return Plan(_exact_chunks(counts, wire.top_k, length, chunks), counts.needs)
 
 
-def report_failure(layout: Layout, failure: Exception, device: torch.device, *, whole: bool = False) -> NoReturn:
+def report_failure(
+    layout: Layout, step: int, failure: Exception, device: torch.device, *, whole: bool = False
+) -> NoReturn:
     """Raises `failure`, and takes this rank's place in the exchange of counts, so that the others raise too."""
     if layout.ranks > 1 and layout.config.max_tokens is None:
         ids = torch.empty(0, 1, dtype=torch.int32, device=device)
         kernels, slices = select_kernels("torch", device), _finest_slicing(layout, whole)
-        exchange_counts(layout, kernels, CallInfo(failed=1), ids, _id_range(ids), 1, slices, failure)
+        exchange_counts(layout, step, kernels, CallInfo(failed=1), ids, _id_range(ids), 1, slices, failure)
     raise failure
 
 
-def choose(layout: Layout, ids: Tensor, weights: Tensor, tokens: int) -> Choices:
+def choose(layout: Layout, ids: Tensor, gates: Tensor, tokens: int) -> Choices:
     """Applies the capacity that goes with a batch of `tokens` tokens, and then the placement."""
-    places = None
+    positions = None
     if layout.config.capacity_factor is not None:
-        places = positions_in_expert(ids, weights)
+        positions = positions_in_expert(ids, gates)
         limit = capacity(layout.config.capacity_factor, tokens, ids.shape[1], layout.num_experts)
-        ids = ids.masked_fill(places >= limit, -1)
+        ids = ids.masked_fill(positions >= limit, -1)
     if layout.expert_map is not None:
         ids = to_physical(layout.expert_map, ids, layout.hierarchy.flat.rank)
-    return Choices(ids.int().contiguous(), places)
+    return Choices(ids.int().contiguous(), positions)
 
 
 def check_alone(layout: Layout, ids: Tensor, tokens: int) -> None:
@@ -105,7 +96,7 @@ def check_alone(layout: Layout, ids: Tensor, tokens: int) -> None:
         check_id_range(layout, lowest, highest, group.ranks[group.rank])
     else:
         in_range = ((ids >= -1) & (ids < layout.num_experts)).all()
-        torch._assert_async(in_range, f"moe_comm: an expert id is outside -1 to {layout.num_experts - 1}")
+        assert_async(in_range, f"moe_comm: an expert id is outside -1 to {layout.num_experts - 1}")
 
 
 def static_plan(
@@ -134,11 +125,11 @@ def _id_range(ids: Tensor) -> Tensor:
     return torch.stack(ids.aminmax()).clamp(-(2**31), 2**31 - 1).int()
 
 
-def _exact_chunks(counts: Counts, top_k: int, step: int, chunks: int) -> list[Chunk]:
+def _exact_chunks(counts: Counts, top_k: int, length: int, chunks: int) -> list[Chunk]:
     levels, merged = counts.layout.levels(top_k), counts.sent.shape[1] // chunks
     parts = [slice(start, start + merged) for start in range(0, chunks * merged, merged)]
     return [
-        Chunk(slice(part.start * step, part.stop * step), counts.hops(levels, part), counts.expert_rows(part))
+        Chunk(slice(part.start * length, part.stop * length), counts.hops(levels, part), counts.expert_rows(part))
         for part in parts
     ]
 
@@ -148,8 +139,8 @@ def _tokens_per_round(layout: Layout, kernels: Kernels, ids: Tensor, longest: in
     loads = kernels.count(ids, Buckets(0, layout.experts_per_rank, layout.ranks), 1, longest)[:, 1].contiguous()
     if layout.ranks > 1:
         dist.all_reduce(loads, group=layout.hierarchy.flat.process_group)
-    by_position = loads.cpu().numpy()
-    step = longest
-    while (most := np.add.reduceat(by_position, np.arange(0, longest, step)).max()) > max_rows:
-        step = max(int(step * max_rows // most), 1)
-    return step
+    by_token = loads.cpu().numpy()
+    length = longest
+    while (most := np.add.reduceat(by_token, np.arange(0, longest, length)).max()) > max_rows:
+        length = max(int(length * max_rows // most), 1)
+    return length

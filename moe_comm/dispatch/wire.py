@@ -45,21 +45,21 @@ class RowFormat:
 
 
 class RoutingMetadata:
-    """The expert ids and weights of the rows that a rank holds. They travel in those rows' tails."""
+    """The expert ids and gates of the rows that a rank holds. They travel in those rows' tails."""
 
     WORD = torch.int64  # Copied in wide words, whatever they hold.
 
-    def __init__(self, ids: Tensor, weights: Tensor, rows: int) -> None:
+    def __init__(self, ids: Tensor, gates: Tensor, rows: int) -> None:
         own, top_k = ids.shape
-        layout = self.layout(top_k, weights.dtype)
-        # Filled with -1, and one row longer: index -1 then gives a padding row the labels of no expert.
-        table = layout.empty(rows + 1, ids.device).fill_(0xFF)
+        form = self.row_format(top_k, gates.dtype)
+        # Filled with -1, and one row longer: index -1 then gives a padding row the metadata of no expert.
+        table = form.empty(rows + 1, ids.device).fill_(0xFF)
         self.words = table.view(self.WORD)
-        self.weights, self.ids = layout.payload(table)[:rows], layout.tail(table, torch.int32)[:rows]
-        self.weights[:own], self.ids[:own] = weights, ids
+        self.gates, self.ids = form.payload(table)[:rows], form.tail(table, torch.int32)[:rows]
+        self.gates[:own], self.ids[:own] = gates, ids
 
     @staticmethod
-    def layout(top_k: int, gate_dtype: torch.dtype) -> RowFormat:
+    def row_format(top_k: int, gate_dtype: torch.dtype) -> RowFormat:
         return RowFormat(gate_dtype, top_k, 4 * top_k)
 
 
@@ -74,11 +74,11 @@ class Wire:
     narrow: torch.dtype | None = None  # DispatchConfig.wire_dtype
 
     def to_experts(self, *, with_metadata: bool) -> RowFormat:
-        """Towards the experts: tokens with their labels, or output gradients without."""
-        tail = RoutingMetadata.layout(self.top_k, self.gate_dtype).row_bytes if with_metadata else 0
+        """Towards the experts: tokens with their routing metadata, or output gradients without."""
+        tail = RoutingMetadata.row_format(self.top_k, self.gate_dtype).row_bytes if with_metadata else 0
         return RowFormat(self.narrow or self.dtype, self.hidden, tail)
 
-    def from_experts(self, *, rows: bool = True, weights: bool = False) -> RowFormat:
-        """Back from the experts: results, or the gradients of tokens and of weights."""
+    def from_experts(self, *, rows: bool = True, gates: bool = False) -> RowFormat:
+        """Back from the experts: results, or the gradients of tokens and of gates."""
         dtype = torch.bfloat16 if self.narrow else self.dtype
-        return RowFormat(dtype, self.hidden * rows, self.top_k * self.gate_dtype.itemsize * weights)
+        return RowFormat(dtype, self.hidden * rows, self.top_k * self.gate_dtype.itemsize * gates)

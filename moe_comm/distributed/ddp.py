@@ -1,17 +1,17 @@
 """Data parallelism by replication: DDP for the dense parameters, and averaging for the experts' replicas."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ..collectives import BucketAverager
 from ..layer.base import ExpertLayer
-from ..torch_compat import after_backward
+from ..torch_compat import active_ddp, after_backward, ignore_in_ddp, parameters_in_ddp
+from .lockstep import check_in_step
 
 DEFAULT_BUCKET_MB = 25
 
@@ -39,14 +39,13 @@ class Unreplicated(nn.Module):
 def hide_from_ddp(model: nn.Module, tensors: Iterable[Tensor]) -> None:
     """DDP would otherwise copy rank 0's `tensors` over everyone's, and average their gradients."""
     hidden = set(tensors)
-    names = set(getattr(model, "_ddp_params_and_buffers_to_ignore", ()))
+    names: set[str] = set()
     for prefix, module in model.named_modules(remove_duplicate=False):
         own = [*module.named_parameters(prefix, recurse=False), *module.named_buffers(prefix, recurse=False)]
         names.update(name for name, tensor in own if tensor in hidden)
-    # A checkpoint wrapper at the root leaves its own name out, and torch.compile's adds one.
+    # A checkpoint wrapper at the root leaves its own name out.
     names.update(name for name, tensor in model.named_parameters() if tensor in hidden)
-    names.update([f"_orig_mod.{name}" for name in names])
-    model._ddp_params_and_buffers_to_ignore = sorted(names)  # type: ignore[assignment]
+    ignore_in_ddp(model, names)
 
 
 class ReplicaAverager:
@@ -75,9 +74,13 @@ class ReplicaAverager:
         self._checked_ddp = False
         self._wrapper: Any = None
         self._synced_in_forward = True
+        self._forget_pass()
+
+    def _forget_pass(self) -> None:
         self._queue: list[Tensor] = []  # the parameters that this pass has yet to reduce, with the next one last
         self._ready: set[Tensor] = set()
-        self._bucket: list[Tensor] = []
+        self._owners: dict[Tensor, str] = {}  # the name of each parameter's layer
+        self._bucket: list[Tensor] = []  # parameters
         self._in_flight: list[tuple[Any, Tensor, list[Tensor]]] = []
 
     def __getstate__(self) -> dict[str, Any]:
@@ -109,11 +112,11 @@ class ReplicaAverager:
 
     def _meet_ddp(self, layer: ExpertLayer) -> None:
         """Checks and follows a DDP wrapper of the caller's own."""
-        ddp: Any = DistributedDataParallel._get_active_ddp_module()
+        ddp: Any = active_ddp()
         if ddp is None or self._checked_ddp:
             return
         self.follow(ddp)
-        if layer.layout.ranks > 1 and not set(ddp._module_parameters).isdisjoint(layer.experts.parameters()):
+        if layer.layout.ranks > 1 and not set(parameters_in_ddp(ddp)).isdisjoint(layer.experts.parameters()):
             raise RuntimeError(
                 f"{layer.layout.name}: DistributedDataParallel has copied rank 0's experts over this rank's. "
                 "Call moe_comm.parallelize on the very module that DDP wraps, after any other wrapping"
@@ -126,25 +129,42 @@ class ReplicaAverager:
             return
         # Autograd delivers one layer's gradients in an order that can differ between ranks, so impose one.
         if not self._queue:
-            self._queue = [p for layer in self._layers for p in layer.experts.parameters() if p.requires_grad]
+            self._owners = {p: layer.order.name for layer in self._layers for p in layer.experts.parameters()}
+            self._queue = [parameter for parameter in self._owners if parameter.requires_grad]
         self._ready.add(parameter)
         while self._queue and self._queue[-1] in self._ready:
             self._add_to_bucket(self._queue.pop())
-        after_backward(self._finish)
+        after_backward(finished=self._finish, failed=self._abandon)
 
     def _add_to_bucket(self, parameter: Tensor) -> None:
-        grad = parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
-        if self._bucket and (self._bucket[0].dtype != grad.dtype or self._is_large([grad])):
+        if parameter.grad is None:
+            parameter.grad = torch.zeros_like(parameter)
+        if self._bucket and (_grad(self._bucket[0]).dtype != parameter.grad.dtype or self._is_large([parameter])):
             self._launch()
-        self._bucket.append(grad)
+        self._bucket.append(parameter)
         if self._is_large(self._bucket):
             self._launch()
 
-    def _is_large(self, grads: list[Tensor]) -> bool:
-        return sum(grad.nbytes for grad in grads) >= self._bucket_bytes
+    def _is_large(self, parameters: list[Tensor]) -> bool:
+        return sum(_grad(parameter).nbytes for parameter in parameters) >= self._bucket_bytes
+
+    @property
+    def _replicas_may_skip_layers(self) -> bool:
+        """If DDP was told to expect that. Every replica then averages every layer, though each in its own time."""
+        return self._wrapper is not None and bool(self._wrapper.get("find_unused_parameters"))
+
+    def _check(self, doing: str, device: torch.device) -> None:
+        check_in_step(self._replicas.hierarchy.flat, doing, device)
 
     def _launch(self) -> None:
-        grads, self._bucket = self._bucket, []
+        parameters, self._bucket = self._bucket, []
+        grads = list(map(_grad, parameters))
+        if not self._replicas_may_skip_layers:
+            layers, size = (
+                ", ".join(dict.fromkeys(map(self._owners.__getitem__, parameters))),
+                sum(map(Tensor.numel, grads)),
+            )
+            self._check(f"the averaging of {size} gradients of the experts of {layers}", grads[0].device)
         if len(grads) == 1 and grads[0].is_contiguous():
             flat, grads = grads[0], []
         else:
@@ -152,17 +172,35 @@ class ReplicaAverager:
         self._in_flight.append((self._replicas.start(flat), flat, grads))
 
     def _finish(self) -> None:
-        # A layer that this replica has skipped may have run on another, if DDP was told to expect that.
-        others_may_differ = self._wrapper is not None and self._wrapper.get("find_unused_parameters")
+        if not self._ready:
+            return
         while self._queue:
             parameter = self._queue.pop()
-            if parameter in self._ready or others_may_differ:
+            if parameter in self._ready or self._replicas_may_skip_layers:
                 self._add_to_bucket(parameter)
-        self._ready.clear()
         if self._bucket:
             self._launch()
+        # A replica that has run one layer more than this one is waiting with another bucket.
+        self._check(f"the end of a backward pass through {self._name}", next(iter(self._ready)).device)
         while self._in_flight:
             work, flat, grads = self._in_flight.pop(0)
             work.wait()
             for grad, mean in zip(grads, flat.split([grad.numel() for grad in grads]) if grads else (), strict=True):
                 grad.copy_(mean.view(grad.shape))
+        self._forget_pass()
+
+    @property
+    def _name(self) -> str:
+        return f"the model that begins with {self._layers[0].order.name}"
+
+    def _abandon(self) -> None:
+        """An exception has ended the backward pass. Buckets on their way must not land on the next step's gradients."""
+        for work, _, _ in self._in_flight:
+            with suppress(RuntimeError):
+                work.wait()
+        self._forget_pass()
+
+
+def _grad(parameter: Tensor) -> Tensor:
+    assert parameter.grad is not None
+    return parameter.grad

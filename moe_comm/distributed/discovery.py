@@ -1,13 +1,15 @@
 """Finding the MoE layers, the expert parameters and the topology in a model."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TypeVar
 
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.hooks import RemovableHandle
 
 from ..layer.base import ExpertLayer
+from ..torch_compat import WRAPPER_NAMES, uncompiled
 from .ddp import ReplicaAverager, Unreplicated
 from .topology import Topology
 
@@ -15,8 +17,6 @@ M = TypeVar("M", bound=nn.Module)
 
 #: A module, or the pipeline stages that one rank holds.
 Model = nn.Module | Sequence[nn.Module]
-
-_WRAPPER_NAMES = {"_orig_mod", "_checkpoint_wrapped_module"}
 
 
 @dataclass
@@ -26,6 +26,14 @@ class Parallelism:
     topology: Topology
     data_parallel: str | None = None
     averager: ReplicaAverager | None = None
+    hooks: list[RemovableHandle] = field(default_factory=list)  # on the model
+
+    def retire(self) -> None:
+        """Makes way for another call of `parallelize`."""
+        if self.averager is not None:
+            self.averager.retire()
+        while self.hooks:
+            self.hooks.pop().remove()
 
     def mark(self, module: nn.Module) -> None:
         vars(module)["_moe_comm_parallelism"] = self
@@ -41,15 +49,13 @@ def stages(model: Model) -> list[nn.Module]:
 
 
 def _unwrap(module: nn.Module) -> nn.Module:
-    inner = module._modules.get("_orig_mod")
-    if isinstance(module, DistributedDataParallel | Unreplicated):
-        inner = module.module
-    return module if inner is None else _unwrap(inner)
+    inner = module.module if isinstance(module, DistributedDataParallel | Unreplicated) else uncompiled(module)
+    return module if inner is module else _unwrap(inner)
 
 
 def plain_name(name: str) -> str:
     """A module's or parameter's name, as it was before any compiling or checkpoint wrapping."""
-    return ".".join(part for part in name.split(".") if part not in _WRAPPER_NAMES)
+    return ".".join(part for part in name.split(".") if part not in WRAPPER_NAMES)
 
 
 def named(model: Model, kind: type[M]) -> Iterator[tuple[str, M]]:

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Shard
-from torch.utils._pytree import tree_map_only
 
 from ..dispatch.layout import Layout
 from ..layer.base import ExpertLayer
 from ..layer.moe import MoE
+from ..torch_compat import tree_map_only
 from .discovery import layers
 from .topology import Topology
 
@@ -23,7 +23,10 @@ Units = Collection[nn.Module | type[nn.Module]] | Callable[[nn.Module], bool]
 def check_layers(layouts: dict[ExpertLayer, Layout]) -> None:
     for layer, layout in layouts.items():
         if layout.expert_map is not None:
-            raise ValueError(f"{layout.name}: FSDP keeps experts in runs: use data_parallel='ddp' with a placement")
+            raise ValueError(
+                f"{layout.name}: FSDP needs each rank's experts to be contiguous, so it takes no placement: "
+                "use data_parallel='ddp'"
+            )
         if any(map(layer.interleaves_experts, layer.experts.parameters())):
             raise ValueError(f"{layout.name}: FSDP cannot shard adapters on experts: use data_parallel='ddp'")
         if any(isinstance(parameter, DTensor) for part in _dense_parts(layer) for parameter in part.parameters()):
@@ -57,7 +60,7 @@ def shard_fully(model: nn.Module, topology: Topology, *, units: Units | None = N
     for module, following in itertools.pairwise(ordered):
         module.set_modules_to_forward_prefetch([following])
     for layer in layers(model):
-        unit: Any = layer.unit
+        unit: Any = layer.fsdp_unit
         inner = [module for module in unit.modules() if isinstance(module, FSDPModule)]
         after = ordered[ordered.index(inner[-1]) + 1 :][:1]
         unit.set_modules_to_forward_prefetch([*inner[1:], *after])
@@ -84,7 +87,7 @@ def _shard_layer(layer: ExpertLayer, topology: Topology, device_type: str, optio
         shape = (parameter.to_local() if isinstance(parameter, DTensor) else parameter).shape
         return Shard(next((dim for dim, size in enumerate(shape) if size % mesh.size(0) == 0), 0))
 
-    fully_shard(layer.unit, **{**options, "mesh": mesh["replica"], "shard_placement_fn": placement})
+    fully_shard(layer.fsdp_unit, **{**options, "mesh": mesh["replica"], "shard_placement_fn": placement})
 
 
 def _blocks(module: nn.Module) -> list[nn.Module]:
@@ -112,7 +115,7 @@ def _chosen(model: nn.Module, units: Units) -> list[nn.Module]:
             return units(module)
         return any(isinstance(module, unit) if isinstance(unit, type) else module is unit for unit in units)
 
-    inside_layers = {module for layer in layers(model) for module in layer.unit.modules()}
+    inside_layers = {module for layer in layers(model) for module in layer.fsdp_unit.modules()}
     return [module for module in model.modules() if module not in inside_layers and is_unit(module)]
 
 

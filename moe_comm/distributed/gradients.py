@@ -12,6 +12,7 @@ from torch.distributed.tensor import DTensor, Replicate
 from ..kernels import accumulation_dtype
 from ..layer.base import ExpertLayer
 from ..placement.expert_map import instances
+from ..torch_compat import OverflowAwareScaler, foreach_mul_, foreach_norm
 from .discovery import Model, layers, stages, topology_of
 from .shards import shards_of
 
@@ -41,7 +42,7 @@ def clip_grad_norm_(model: Model, max_norm: float) -> Tensor:
     device = topology.device if topology is not None else parameters[0].device if parameters else None
     squares = torch.zeros((), dtype=torch.float64, device=device)
     for (parts, dtype, _), grads in groups.items():
-        norms = torch.stack(torch._foreach_norm(grads, 2, accumulation_dtype(dtype)))
+        norms = torch.stack(foreach_norm(grads, 2, accumulation_dtype(dtype)))
         # Each of the `parts` parts of a gradient is held by `ranks / parts` ranks, and must count once.
         squares += norms.double().square().sum().to(device) * (parts / ranks)
     for layer in layers(model):
@@ -54,18 +55,18 @@ def clip_grad_norm_(model: Model, max_norm: float) -> Tensor:
         return norm
     factor = (max_norm / (norm + 1e-6)).clamp(max=1)
     for (_, _, where), grads in groups.items():
-        torch._foreach_mul_(grads, factor.to(where))
+        foreach_mul_(grads, factor.to(where))
     return norm
 
 
 def _counted_too_often(layer: ExpertLayer) -> Tensor:
-    """The squares of this rank's gradients that other copies of the same experts stand for."""
+    """The squares of this rank's gradients that other instances of the same experts stand for."""
     layout, counts = layer.layout, instances(layer.layout.experts_by_rank)
     excess = torch.zeros((), dtype=torch.float64, device="cpu")
     for parameter, shards in shards_of(layer).items():
-        for slot, expert in enumerate(layout.local_experts):
+        for index, expert in enumerate(layout.local_experts):
             if parameter.grad is not None and counts[expert] > 1:
-                grad = shards.by_expert(parameter.grad, layout.experts_per_rank)[slot]
+                grad = shards.by_expert(parameter.grad, layout.experts_per_rank)[index]
                 norm = torch.linalg.vector_norm(grad, dtype=accumulation_dtype(grad.dtype))
                 # An infinite norm must stay infinite, not turn into NaN.
                 excess = excess + norm.double().square().nan_to_num(posinf=0) * (1 - 1 / counts[expert])
@@ -82,20 +83,19 @@ def _local_part(parameter: Any) -> tuple[Tensor, int]:
     return grad.to_local(), math.prod(size for size, placement in sizes if not placement.is_replicate())
 
 
-class GradScaler(torch.amp.GradScaler):
+class GradScaler(OverflowAwareScaler):
     """Torch's loss scaler, except that an overflow on any rank makes every rank skip the step.
 
     Torch's own looks only at this rank's gradients, and no other rank has these experts'.
     """
 
-    def _unscale_grads_(
-        self, optimizer: torch.optim.Optimizer, inv_scale: Tensor, found_inf: Tensor, allow_fp16: bool
-    ) -> dict[torch.device, Tensor]:
-        found = super()._unscale_grads_(_LocalGradients(optimizer), inv_scale, found_inf, allow_fp16)  # type: ignore[arg-type]
-        anywhere = sum((flag.to(found_inf.device) for flag in found.values()), found_inf).clamp(max=1)
+    def gradients_to_unscale(self, optimizer: torch.optim.Optimizer) -> Any:
+        return _LocalGradients(optimizer)
+
+    def agree_on_overflow(self, found: Tensor) -> Tensor:
         if dist.is_initialized():
-            dist.all_reduce(anywhere, dist.ReduceOp.MAX)
-        return {anywhere.device: anywhere}
+            dist.all_reduce(found, dist.ReduceOp.MAX)
+        return found
 
 
 class _LocalGradients:

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, distribute_tensor
 
+from ..torch_compat import initialiser_of
 from .discovery import layers, parallelism_of
 from .sharding import equalise
 
@@ -16,7 +17,7 @@ def materialize(model: nn.Module, device: torch.device | str) -> nn.Module:
     pending: dict[nn.Module, dict[str, Tensor]] = {}  # Found before tied tensors get values.
     for name, module in model.named_modules():
         if tensors := _meta_tensors(module):
-            if _initializer(module) is None:
+            if initialiser_of(module) is None:
                 raise ValueError(
                     f"{'.'.join(filter(None, (name, next(iter(tensors)))))} is on the meta device, but "
                     f"{type(module).__name__} has no reset_parameters() to give it values: add one, or build it on "
@@ -60,10 +61,6 @@ def _meta_tensors(module: nn.Module) -> dict[str, Tensor]:
     return {name: tensor for name, tensor in own if tensor.is_meta}
 
 
-def _initializer(module: nn.Module) -> object:
-    return getattr(module, "reset_parameters", None) or getattr(module, "_reset_parameters", None)
-
-
 def _fill(module: nn.Module, tensors: dict[str, Tensor], device: torch.device) -> None:
     for tensor in tensors.values():
         if tensor.is_meta:  # In place, so that ties between modules hold, and FSDP still knows its parameters.
@@ -75,7 +72,7 @@ def _fill(module: nn.Module, tensors: dict[str, Tensor], device: torch.device) -
     sharded = {name: t for name, t in tensors.items() if draws_whole and isinstance(t, DTensor)}
     for name, tensor in sharded.items():
         setattr(module, name, nn.Parameter(torch.empty(tensor.shape, dtype=tensor.dtype, device=device)))
-    _initializer(module)()  # type: ignore[operator]
+    initialiser_of(module)()  # type: ignore[misc]
     for name, tensor in sharded.items():
         whole = getattr(module, name).detach()
         tensor.copy_(distribute_tensor(whole, tensor.device_mesh, tensor.placements, src_data_rank=None))

@@ -9,14 +9,18 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ..collectives import BucketAverager, ReductionConfig, ddp_hook
 from ..layer.moe import MoE
+from ..layer.order import CallOrder
 from ..placement.placement import Placement, as_placement
 from ..routing.base import LinearRouter
+from ..routing.training import ModelCalls
 from ..stored import FilePath
 from ..validation import require_one_of
 from .ddp import ReplicaAverager, Unreplicated, hide_from_ddp
 from .discovery import Parallelism, expert_parameters, named, named_layers, parallelism_of
 from .fsdp import check_layers, shard_fully
 from .initialisation import materialize
+from .lockstep import connect_hosts, number_model
+from .recovery import Recovery
 from .sharding import equalise, plan_layouts, shard
 from .topology import Topology
 
@@ -61,18 +65,20 @@ def parallelize(
         check_layers(layouts)
 
     for mark in marks:
-        if mark.averager is not None:
-            mark.averager.retire()
+        mark.retire()
     for layer, layout in layouts.items():
         shard(layer, layout, topology)
     parallelism = Parallelism(topology, data_parallel)
     for module in (model, *layouts):
         parallelism.mark(module)
+    _connect(model, topology, data_parallel)
     routers = [router for _, router in named(model, LinearRouter)]
-    for router in routers:
-        router.group = topology.stage.flat
-    if data_parallel == "fsdp" and dist.is_initialized():
-        return shard_fully(model, topology, **options)
+    if uses_fsdp := data_parallel == "fsdp" and dist.is_initialized():
+        shard_fully(model, topology, **options)
+    parallelism.hooks += Recovery(list(layouts), routers, topology.stage.flat).watch(model)
+    parallelism.hooks += ModelCalls(model).watch(model)
+    if uses_fsdp:
+        return model
     if data_parallel == "ddp" and any(parameter.is_meta for parameter in model.parameters()):
         materialize(model, topology.device)  # DDP cannot wrap a model that has no values.
 
@@ -88,6 +94,29 @@ def parallelize(
     wrapper = _wrap_in_ddp(model, topology, reduction, options)
     averager.follow(wrapper)
     return wrapper
+
+
+def _connect(model: nn.Module, topology: Topology, data_parallel: str | None) -> None:
+    """Makes the groups that the model will use, while every rank is here, and names its parts to the other ranks."""
+    experts, stage = topology.experts, topology.stage.flat
+    for group in (experts.flat, topology.replicas.flat, stage):
+        if group.size == 1:  # Meshes need these, and `state_dict` may be called on one rank alone.
+            group.connect()
+    found = named_layers(model).values()
+    for layer in found:
+        for level in layer.layout.levels(getattr(getattr(layer, "router", None), "top_k", 2)):
+            level.group.connect()
+    # FSDP gathers every layer's weights from all ranks, so under it they must all call the same layers.
+    in_step = stage if data_parallel == "fsdp" else experts.flat
+    if found:
+        connect_hosts(in_step)
+        if data_parallel != "fsdp":
+            connect_hosts(topology.replicas.flat)
+    number = number_model(stage)
+    for layer in found:
+        layer.order = CallOrder(f"{layer.layout.name} of model {number}", in_step)
+    for name, router in named(model, LinearRouter):
+        router.group, router.title = stage, f"router {name!r} of model {number}"
 
 
 def _check_dense_parameters(model: nn.Module, topology: Topology, data_parallel: str | None) -> None:

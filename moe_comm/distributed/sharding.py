@@ -8,14 +8,15 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
+from ..derivatives import scale_gradient
 from ..dispatch.layout import Layout
 from ..layer.base import ExpertLayer
-from ..layer.per_module import scale_gradient
 from ..placement.placement import Placement, as_placement
 from ..stored import FilePath
 from .discovery import Model, Parallelism, named_layers, parallelism_of, topology_of
+from .groups import world_group
 from .shards import shards_of, show_whole_in_state_dicts
-from .topology import Topology, world_group
+from .topology import Topology
 
 
 def plan_layouts(model: Model, topology: Topology, placement: Placement) -> dict[ExpertLayer, Layout]:
@@ -26,7 +27,7 @@ def plan_layouts(model: Model, topology: Topology, placement: Placement) -> dict
             "build it after torch.distributed.init_process_group"
         )
     layers, group = named_layers(model), topology.experts.flat
-    everywhere = {name for names in topology.pipeline.gather_objects(list(layers)) for name in names}
+    everywhere = {name for names in topology.gather_by_stage(list(layers)) for name in names}
     if unknown := [name for name in placement.layers if name not in everywhere]:
         raise ValueError(f"the placement has the layer {unknown[0]!r}, but the model's are {sorted(everywhere)}")
     layouts = {}
@@ -56,7 +57,10 @@ def _check_experts(layer: ExpertLayer, layout: Layout) -> None:
         raise ValueError(f"{layout.name} is already sharded over the ranks {list(layer.layout.hierarchy.flat.ranks)}")
     if isinstance(layer.experts, nn.ModuleList):
         if layout.has_redundant_experts or (is_sharded and layout.expert_map != layer.layout.expert_map):
-            raise ValueError(f"{layout.name}: experts that are a list of modules cannot be copied, or moved later")
+            raise ValueError(
+                f"{layout.name}: experts that are a list of modules can be placed only at the start, "
+                "and cannot be redundant"
+            )
         return
     held = layer.layout.experts_per_rank
     for key, parameter in layer.experts.named_parameters():
@@ -88,7 +92,7 @@ def shard(layer: ExpertLayer, layout: Layout, topology: Topology) -> None:
 
 
 def equalise(layer: ExpertLayer, topology: Topology) -> None:
-    """Gives all replicas and copies of an expert the same values, whatever each rank has drawn."""
+    """Gives all replicas and redundant instances of an expert the same values, whatever each rank has drawn."""
     for parameter, shards in shards_of(layer).items() if layer.layout.has_redundant_experts else ():
         shards.equalise_redundant(parameter)
     replicas = topology.replicas.flat

@@ -10,7 +10,8 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 from ..dispatch.layout import Layout
 from ..dispatch.meter import Activity, Span
 from ..layer.base import ExpertLayer
-from ..placement.expert_map import ExpertMap, contiguous_map, migrate
+from ..placement.expert_map import ExpertMap, contiguous_map
+from ..placement.migration import migrate
 from .discovery import parallelism_of
 from .topology import Topology
 
@@ -19,7 +20,7 @@ from .topology import Topology
 class ExpertShards:
     """Converts a tensor that runs over experts: a parameter, its gradient, or its optimizer state.
 
-    The whole always has its experts in order, so under a placement, converting is a collective, and copies.
+    The whole always has its experts in order, so under a placement, converting is a collective, and makes a copy.
     An `interleaved` `[rows, n * experts]` cannot be a DTensor, and is shown as `[rows, n, experts]`.
     """
 
@@ -28,7 +29,7 @@ class ExpertShards:
     interleaved: bool = False
 
     @property
-    def _runs(self) -> ExpertMap:
+    def _contiguous(self) -> ExpertMap:
         return contiguous_map(self.layout.num_experts, self.layout.ranks)
 
     @property
@@ -53,8 +54,10 @@ class ExpertShards:
 
     def equalise_redundant(self, parameter: Tensor) -> None:
         """Ranks may have drawn different values for one expert. Equal gradients would keep those apart for ever."""
-        holders = self.layout.experts_by_rank
-        parameter.detach().copy_(self.moved(self.moved(parameter.detach(), holders, self._runs), self._runs, holders))
+        current = self.layout.experts_by_rank
+        parameter.detach().copy_(
+            self.moved(self.moved(parameter.detach(), current, self._contiguous), self._contiguous, current)
+        )
 
     def by_expert(self, tensor: Tensor, experts: int) -> Tensor:
         """A view of `tensor` with one of its `experts` at each index of the first dimension."""
@@ -75,15 +78,15 @@ class ExpertShards:
         """A DTensor of all experts. Without a placement, it shares `local`'s memory."""
         if isinstance(local, DTensor):
             return local
-        return self._shown(self.moved(local, self.layout.experts_by_rank, self._runs))
+        return self._shown(self.moved(local, self.layout.experts_by_rank, self._contiguous))
 
-    def _shown(self, run: Tensor) -> Tensor:
+    def _shown(self, part: Tensor) -> Tensor:
         if self.interleaved:
-            run = run.unflatten(1, (-1, len(self._runs[0])))
-        if self.topology.world.process_group is None:
-            return run
-        mesh = self.topology.expert_mesh(self.topology.device.type if run.is_meta else run.device.type)
-        return DTensor.from_local(run, mesh, self._placements)
+            part = part.unflatten(1, (-1, len(self._contiguous[0])))
+        if not self.topology.is_distributed:
+            return part
+        mesh = self.topology.expert_mesh(self.topology.device.type if part.is_meta else part.device.type)
+        return DTensor.from_local(part, mesh, self._placements)
 
     def empty_whole(self, parameter: Tensor, size: torch.Size, dtype: torch.dtype) -> Tensor | None:
         """A place to load optimizer state of the whole `size` into, if that runs over `parameter`'s experts."""
@@ -99,8 +102,10 @@ class ExpertShards:
         if isinstance(whole, DTensor):
             mesh = self.topology.expert_mesh(whole.device_mesh.device_type)
             if whole.device_mesh == mesh:
-                run = whole.redistribute(mesh, self._placements).to_local()
-                return self.moved(run.flatten(1) if self.interleaved else run, self._runs, self.layout.experts_by_rank)
+                part = whole.redistribute(mesh, self._placements).to_local()
+                return self.moved(
+                    part.flatten(1) if self.interleaved else part, self._contiguous, self.layout.experts_by_rank
+                )
             whole = whole.full_tensor()
         experts = self.by_expert(whole.flatten(1) if self.interleaved else whole, self.layout.num_experts)
         return self._merged(experts[list(self.layout.local_experts)])
@@ -123,9 +128,9 @@ class _StateDictHook:
     layer: ExpertLayer
     loads: bool
 
-    def __call__(self, keeper: nn.Module, state: dict[str, Any], prefix: str, *_: object) -> None:
+    def __call__(self, owner: nn.Module, state: dict[str, Any], prefix: str, *_: object) -> None:
         shards = shards_of(self.layer)
-        for name, parameter in keeper.named_parameters(prefix.removesuffix(".")):
+        for name, parameter in owner.named_parameters(prefix.removesuffix(".")):
             if parameter not in shards or name not in state:
                 continue
             value, layout = state[name], self.layer.layout
@@ -137,5 +142,5 @@ class _StateDictHook:
 
 def show_whole_in_state_dicts(layer: ExpertLayer) -> None:
     """Without this, a distributed save would take the ranks' slices for copies, and keep only one."""
-    layer.keeper.register_state_dict_post_hook(_StateDictHook(layer, loads=False))
-    layer.keeper.register_load_state_dict_pre_hook(_StateDictHook(layer, loads=True))
+    layer.state_owner.register_state_dict_post_hook(_StateDictHook(layer, loads=False))
+    layer.state_owner.register_load_state_dict_pre_hook(_StateDictHook(layer, loads=True))

@@ -1,113 +1,50 @@
 """Which ranks share experts, which replicate them, and which sit on one node."""
 
-import atexit
-import functools
 import itertools
 import math
 import os
-import threading
-import time
 import warnings
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from datetime import timedelta
+import weakref
+from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 import torch
 import torch.distributed as dist
+from einops import rearrange
 from torch.distributed.device_mesh import DeviceMesh
 
 from ..links import LinkProfile
 from ..stored import FilePath
+from ..torch_compat import flatten_mesh
+from .groups import Group, HierarchicalGroup, forget_destroyed_groups, number_options, world_group
 
 Dimensions = str | Sequence[str]
 
-
-@dataclass
-class Backlog:
-    """Where a group's collectives run beside the caller, so that the next one can queue behind them."""
-
-    thread: threading.Thread | None = None  # of the latest one on a CPU
-    stream: torch.cuda.Stream | None = None
-
-
-@dataclass(frozen=True)
-class Group:
-    """A process group and this rank's place in it. A rank that is alone needs no group."""
-
-    process_group: dist.ProcessGroup | None = None
-    ranks: tuple[int, ...] = (0,)  # in the default group's numbering
-    rank: int = 0  # index into `ranks`
-    downward: dist.ProcessGroup | None = None  # On gloo, a twin group for tokens that go to a lower rank.
-
-    @classmethod
-    def of(cls, group: dist.ProcessGroup) -> Self:
-        return cls(group, tuple(dist.get_process_group_ranks(group)), group.rank())
-
-    @property
-    def size(self) -> int:
-        return len(self.ranks)
-
-    @functools.cached_property
-    def uses_gloo(self) -> bool:
-        """For CPU tensors."""
-        return self.process_group is not None and "cpu:gloo" in dist.get_backend_config(self.process_group)
-
-    @functools.cached_property
-    def backlog(self) -> Backlog:
-        return Backlog()
-
-    def __deepcopy__(self, memo: dict) -> Self:
-        return self
-
-    def gather_objects(self, value: Any) -> list[Any]:
-        """Every member's `value`. Slow: for set-up and for errors."""
-        values = [value] * self.size
-        if self.size > 1:
-            dist.all_gather_object(values, value, group=self.process_group)
-        return values
-
-    def require_same(self, subject: str, settings: dict[str, Any]) -> None:
-        """Raises on every member unless all of them pass the same settings."""
-        everyone = self.gather_objects(settings)
-        for field in dict.fromkeys(itertools.chain(*everyone)):
-            self.require_equal(subject, field, [theirs.get(field) for theirs in everyone])
-
-    def require_equal(self, subject: str, field: str, values: Sequence[Any]) -> None:
-        """Raises unless the members' `values` are all equal."""
-        if any(value != values[0] for value in values):
-            holders: dict[str, list[int]] = {}
-            for rank, value in zip(self.ranks, values, strict=True):
-                holders.setdefault(repr(value), []).append(rank)
-            found = "; ".join(f"{value} on ranks {ranks}" for value, ranks in holders.items())
-            raise ValueError(f"{subject}: {field} must be the same on every rank, but is {found}")
-
-
-@dataclass(frozen=True)
-class HierarchicalGroup:
-    """A group, and the two smaller ones that reach all of it in two hops.
-
-    `across_nodes` joins the members with the same local index, and `inside_node` those of one node. Where two
-    hops make no sense, `across_nodes` is everyone and each rank is alone in `inside_node`.
-    """
-
-    flat: Group = Group()
-    across_nodes: Group = Group()
-    inside_node: Group = Group()
-    node_sizes: tuple[int, ...] = (1,)  # how many members each node holds
-    links: LinkProfile | None = None
-
-    @property
-    def has_two_hops(self) -> bool:
-        return self.inside_node.size > 1
+_PURPOSES = ("experts", "replicas", "stage", "all_ranks")
 
 
 class Topology:
     """Splits the default process group: each `expert_parallel` consecutive ranks hold one copy of the experts.
 
-    Every rank must build it, in the same order as its other process groups. `ranks_per_node` defaults to
-    torchrun's LOCAL_WORLD_SIZE. With no process group, it is one rank. `links` is a link profile or the path of
-    one, from which algorithms are chosen.
+    Every rank must build it, in the same order as its other process groups. With no default group, it is one rank.
+    Equal topologies share their process groups, which last until `torch.distributed.destroy_process_group`.
+
+    Args:
+        expert_parallel: The ranks that one copy of the experts is spread over. By default, all.
+        ranks_per_node: By default, torchrun's `LOCAL_WORLD_SIZE`.
+        links: A `LinkProfile` or the path of one, from which algorithms, hops and chunks are chosen.
+        pg_options: The back end's options for the process groups, such as `ProcessGroupNCCL.Options`. A dict gives
+            them to some groups only, by the keys `"experts"`, `"replicas"`, `"stage"` and `"all_ranks"`.
+
+    Attributes:
+        experts: The ranks that hold one copy of the experts between them. Their groups carry the tokens.
+        replicas: The ranks that hold the same experts as this one.
+        stage: The ranks that run the same layers as this one, each on its own tokens.
+        all_ranks: The ranks of all pipeline stages. The collectives take any of these four in place of a topology.
+
+    Raises:
+        ValueError: On every rank, if the ranks pass different values, `expert_parallel` does not divide their
+            number, or the link profile cannot be read.
     """
 
     def __init__(
@@ -116,6 +53,7 @@ class Topology:
         ranks_per_node: int | None = None,
         *,
         links: LinkProfile | FilePath | None = None,
+        pg_options: Any = None,
     ) -> None:
         world = world_group()
         if world.process_group is None and os.environ.get("WORLD_SIZE", "1") != "1":
@@ -128,7 +66,7 @@ class Topology:
             raise ValueError(
                 f"expert_parallel={size!r} does not divide the {world.size} ranks{hint}: use one of {divisors}"
             )
-        self._build(torch.arange(world.size, device="cpu").view(1, -1, size), ranks_per_node, links)
+        self._build(torch.arange(world.size, device="cpu").view(1, -1, size), ranks_per_node, links, pg_options)
 
     @classmethod
     def from_mesh(
@@ -141,11 +79,24 @@ class Topology:
         tensor: str | None = None,
         ranks_per_node: int | None = None,
         links: LinkProfile | FilePath | None = None,
+        pg_options: Any = None,
     ) -> Self:
         """Takes the layout from the dimensions of a mesh of all ranks, each a name or a tuple of names.
 
-        Experts are spread along `expert`, and replicated along `replica` and any dimension that is not named.
-        `tensor` may repeat one of those: its ranks share one loss, and each brings a slice of the sequence.
+        Args:
+            mesh: A `DeviceMesh` with named dimensions, which holds all ranks in order.
+            expert: The dimensions that experts are spread along.
+            replica: Those that they are replicated along, as they also are along any that is not named.
+            pipeline: Those along which ranks run different layers.
+            tensor: The tensor-parallel dimension, which may repeat one of `expert` or `replica`. Its ranks share
+                one loss, and each brings a slice of the sequence.
+            ranks_per_node, links, pg_options: As for `Topology`.
+
+        Returns:
+            The topology. Every rank must build it.
+
+        Raises:
+            ValueError: If a name is not the mesh's, a dimension has two roles, or the mesh lacks some ranks.
         """
         names = mesh.mesh_dim_names or ()
         along_expert, along_replica, along_pipeline, along_tensor = (
@@ -163,49 +114,62 @@ class Topology:
         axes = [sorted(map(names.index, along)) for along in (along_pipeline, along_replica, along_expert)]
         sizes = [math.prod(mesh.shape[axis] for axis in group) for group in axes]
         topology = cls.__new__(cls)
-        topology._build(mesh.mesh.permute(*itertools.chain(*axes)).reshape(sizes), ranks_per_node, links)
+        topology._build(mesh.mesh.permute(*itertools.chain(*axes)).reshape(sizes), ranks_per_node, links, pg_options)
         if tensor is not None and mesh.size(names.index(tensor)) > 1:
             topology.tensor_parallel = mesh.size(names.index(tensor))
             topology._data_dimensions = mesh, tuple(n for n in names if n != tensor and n not in along_pipeline)
         return topology
 
-    def _build(self, grid: torch.Tensor, ranks_per_node: int | None, links: LinkProfile | FilePath | None) -> None:
+    def _build(
+        self, grid: torch.Tensor, ranks_per_node: int | None, links: LinkProfile | FilePath | None, pg_options: Any
+    ) -> None:
         """`grid` holds the ranks as [pipeline stage, replica, expert shard]."""
+        forget_destroyed_groups()
         self.world = world_group()
-        if self.world.uses_gloo:
-            _pause_at_exit()
         self.node_of_rank = _nodes(self.world, ranks_per_node)
         self.links = agreed_links(self.world, links)
-        self._teams: dict[tuple, Group] = {}
-        #: The ranks that hold one copy of the experts between them.
-        self.experts = self._with_hops("experts", grid.flatten(0, 1))
-        #: The ranks that hold the same experts as this one.
-        self.replicas = self._with_hops("replicas", grid.mT.flatten(0, 1))
-        #: The ranks that run the same layers as this one, each on its own tokens.
-        self.stage = self._with_hops("stage", grid.flatten(1))
-        #: The ranks of all stages.
-        self.all_ranks = self._with_hops("all_ranks", grid.reshape(1, -1))
-        #: One rank of each pipeline stage.
-        self.pipeline = self._group("pipeline", grid.flatten(1).T.tolist())
+        self._options = _numbered_options(self.world, pg_options)
+        self.experts = self._hierarchy("experts", rearrange(grid, "stage replica shard -> (stage replica) shard"))
+        self.replicas = self._hierarchy("replicas", rearrange(grid, "stage replica shard -> (stage shard) replica"))
+        self.stage = self._hierarchy("stage", rearrange(grid, "stage replica shard -> stage (replica shard)"))
+        self.all_ranks = self._hierarchy("all_ranks", grid.reshape(1, -1))
         self._grid = next(stage for stage in grid if self.rank in stage)
-        self._meshes: dict[tuple[str, str], DeviceMesh] = {}
+        self._meshes: dict[tuple[str, str], Any] = {}
         self.tensor_parallel = 1
         self._data_dimensions: tuple[DeviceMesh, tuple[str, ...]] | None = None
 
+        # Whatever all ranks use together is made on first use. A part of the job may be alone in using its group,
+        # and could not make it then.
+        for hierarchy in (self.experts, self.replicas, self.stage):
+            if 1 < hierarchy.flat.size < self.world_size:
+                hierarchy.flat.connect()
+        if self.expert_parallel < self.world_size and self.experts.has_two_hops:
+            self.experts.across_nodes.connect()
+            self.experts.inside_node.connect()
+
+    @property
+    def is_distributed(self) -> bool:
+        """Whether there was a default process group when this was built, if only of one rank."""
+        return bool(self.world.partition)
+
     @property
     def rank(self) -> int:
+        """This process's rank in the default group."""
         return self.world.rank
 
     @property
     def world_size(self) -> int:
+        """The number of ranks in the job."""
         return self.world.size
 
     @property
     def expert_parallel(self) -> int:
+        """The number of ranks that one copy of the experts is spread over."""
         return self.experts.flat.size
 
     @property
     def num_nodes(self) -> int:
+        """The number of nodes in the job."""
         return self.node_of_rank[-1] + 1
 
     @property
@@ -216,24 +180,26 @@ class Topology:
     @property
     def device(self) -> torch.device:
         """Where this rank computes: on its current GPU, unless the process group can only reach CPUs."""
-        reaches_gpus = self.world.process_group is None or "cuda:nccl" in dist.get_backend_config()
+        reaches_gpus = not self.is_distributed or "cuda:nccl" in self.world.backends
         if torch.cuda.is_available() and reaches_gpus:
             return torch.device("cuda", torch.cuda.current_device())
         return torch.device("cpu")
 
     def expert_mesh(self, device_type: str) -> DeviceMesh:
         """This pipeline stage's ranks as a ("replica", "expert") mesh."""
-        if ("expert", device_type) not in self._meshes:
-            groups: list[Any] = [self.replicas.flat.process_group, self.experts.flat.process_group]
-            self._meshes["expert", device_type] = DeviceMesh.from_group(
-                groups, device_type, self._grid, mesh_dim_names=("replica", "expert")
-            )
-        return self._meshes["expert", device_type]
+        groups: list[Any] = [self.replicas.flat.process_group, self.experts.flat.process_group]
+        return self._mesh("expert", groups, device_type, self._grid, mesh_dim_names=("replica", "expert"))
 
     def stage_mesh(self, device_type: str) -> DeviceMesh:
         """This pipeline stage's ranks in one dimension."""
-        group: Any = self.stage.flat.process_group
-        return self._meshes.setdefault(("stage", device_type), DeviceMesh.from_group(group, device_type))
+        return self._mesh("stage", self.stage.flat.process_group, device_type)
+
+    def _mesh(self, name: str, groups: Any, device_type: str, *args: Any, **kwargs: Any) -> DeviceMesh:
+        """Cached weakly, since a mesh keeps its process groups alive."""
+        if (reference := self._meshes.get((name, device_type))) is None or (mesh := reference()) is None:
+            mesh = DeviceMesh.from_group(groups, device_type, *args, **kwargs)
+            self._meshes[name, device_type] = weakref.ref(mesh)
+        return mesh
 
     def data_mesh(self, device_type: str) -> DeviceMesh:
         """The ranks of this stage that have losses of their own, over which dense gradients are averaged."""
@@ -242,32 +208,33 @@ class Topology:
         mesh, names = self._data_dimensions
         if not names:
             raise ValueError("FSDP needs a mesh dimension beside the tensor-parallel one, if only of size 1")
-        return mesh[names] if len(names) == 1 else mesh[names]._flatten()
+        return mesh[names] if len(names) == 1 else flatten_mesh(mesh[names])
 
-    def _group(self, purpose: str, members: list[list[int]]) -> Group:
-        """Makes a group of each list, or finds it made, and returns the one that this rank is in."""
-        if not dist.is_initialized():
+    def gather_by_stage(self, value: Any) -> list[Any]:
+        """The `value` of each pipeline stage, whose ranks must all pass the same. Every rank calls it."""
+        if self.stage.flat.size == self.world_size:
+            return [value]
+        values = self.world.gather_objects(value if self.stage.flat.rank == 0 else None)
+        return [values[ranks[0]] for ranks in self.stage.flat.partition]
+
+    def _group(self, purpose: str, members: torch.Tensor) -> Group:
+        """The row of `members` that this rank is in."""
+        if not self.is_distributed:
             return Group()
-        # NCCL runs a group's collectives one after another, so tokens must not share a group with gradients.
-        key = purpose.startswith("experts"), tuple(map(tuple, members))
-        if key not in self._teams:
-            group = Group.of(_new_groups(members, purpose))
-            if purpose.startswith("experts") and group.size > 1 and group.uses_gloo:
-                group = replace(group, downward=_new_groups(members, f"{purpose}.downward"))
-            self._teams[key] = group
-        return self._teams[key]
+        partition = tuple(sorted(map(tuple, members.tolist())))
+        own = next(ranks for ranks in partition if self.rank in ranks)
+        return Group(own, own.index(self.rank), partition, purpose, self._options[purpose.partition(".")[0]])
 
-    def _with_hops(self, purpose: str, members: torch.Tensor) -> HierarchicalGroup:
+    def _hierarchy(self, purpose: str, members: torch.Tensor) -> HierarchicalGroup:
         members = members.sort().values
-        everyone = self._group(purpose, members.tolist())
-        sizes = {self._node_sizes(ranks) for ranks in members.tolist()}
-        mine = self._node_sizes(everyone.ranks)
-        if len(sizes) > 1 or len(set(mine)) > 1 or len(mine) == 1 or mine[0] == 1:
-            return HierarchicalGroup(everyone, everyone, Group(ranks=(self.rank,)), mine, self.links)
-        by_node = members.unflatten(1, (len(mine), mine[0]))
-        across = self._group(f"{purpose}.across_nodes", by_node.mT.flatten(0, 1).tolist())
-        inside = self._group(f"{purpose}.inside_node", by_node.flatten(0, 1).tolist())
-        return HierarchicalGroup(everyone, across, inside, mine, self.links)
+        flat = self._group(purpose, members)
+        sizes, own = {self._node_sizes(ranks) for ranks in members.tolist()}, self._node_sizes(flat.ranks)
+        if len(sizes) > 1 or len(set(own)) > 1 or len(own) == 1 or own[0] == 1:
+            return HierarchicalGroup(flat, flat, Group((self.rank,)), own, self.links)
+        across = rearrange(members, "group (node local) -> (group local) node", node=len(own))
+        inside = rearrange(members, "group (node local) -> (group node) local", node=len(own))
+        hops = self._group(f"{purpose}.across_nodes", across), self._group(f"{purpose}.inside_node", inside)
+        return HierarchicalGroup(flat, *hops, own, self.links)
 
     def _node_sizes(self, ranks: Sequence[int]) -> tuple[int, ...]:
         return tuple(len(list(run)) for _, run in itertools.groupby(ranks, self.node_of_rank.__getitem__))
@@ -282,22 +249,14 @@ class Topology:
         )
 
 
-def world_group() -> Group:
-    return Group.of(dist.group.WORLD) if dist.group.WORLD is not None else Group()
-
-
-@functools.cache
-def _pause_at_exit() -> None:
-    """A topology keeps its groups' threads alive past `destroy_process_group`.
-
-    gloo's need the GIL to let go of their last tensors, and abort the process if Python is shutting down by then.
-    """
-    atexit.register(time.sleep, 0.1)
-
-
-def _new_groups(members: list[list[int]], purpose: str) -> dist.ProcessGroup:
-    # The description is what NCCL's watchdog and flight recorder call the group.
-    return dist.new_subgroups_by_enumeration(members, timeout=_default_timeout(), group_desc=f"moe_comm.{purpose}")[0]
+def _numbered_options(world: Group, pg_options: Any) -> dict[str, int]:
+    given = dict(pg_options) if isinstance(pg_options, Mapping) else dict.fromkeys(_PURPOSES, pg_options)
+    numbers = {purpose: number_options(options) for purpose, options in given.items()}
+    # Groups are shared by these numbers, so ranks that differed in them would make different groups.
+    world.require_same("Topology", {f"pg_options for {purpose!r}": number for purpose, number in numbers.items()})
+    if unknown := [purpose for purpose in given if purpose not in _PURPOSES]:
+        raise ValueError(f"pg_options has the key {unknown[0]!r}, but the groups are {', '.join(_PURPOSES)}")
+    return dict.fromkeys(_PURPOSES, 0) | numbers
 
 
 def _nodes(world: Group, ranks_per_node: int | None) -> list[int]:
@@ -328,13 +287,3 @@ def agreed_links(world: Group, links: LinkProfile | FilePath | None) -> LinkProf
         raise ValueError(f"Topology: links, on ranks {at_fault}: {faults[at_fault[0]]}")
     world.require_equal("Topology", "links", profiles)
     return profile
-
-
-def _default_timeout() -> timedelta | None:
-    """The timeout given to `init_process_group`, which new groups do not inherit and torch does not expose."""
-    world: Any = dist.group.WORLD
-    for device in world._device_types:
-        options = getattr(world._get_backend(device), "options", None)
-        if options is not None:
-            return options._timeout
-    return None

@@ -1,4 +1,4 @@
-"""Matrix products of rows that are grouped by expert, in blocks that suit the device.
+"""Grouped GEMMs over rows that are ordered by expert, in blocks that suit the device.
 
 A GPU takes all experts as one block, with their offsets left on the device. A CPU takes a few experts at
 a time, so that their rows are gathered, multiplied and activated while they are in cache.
@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..kernels import Kernels, Permutation
+from ..kernels import ExpertInput
 from ..kernels.interface import HostKernels
 
 _ROWS_WORTH_A_BLOCK = 2048  # Smaller blocks fit a nearer cache, but their calls cost more than that saves.
@@ -25,21 +25,23 @@ class Block(Protocol):
     @property
     def rows(self) -> slice: ...
 
-    def matmul(self, left: Tensor, weights: Tensor) -> Tensor:
+    def gemm(self, left: Tensor, weights: Tensor) -> Tensor:
         """Each of the block's rows times its own expert's matrix, from `[experts, k, n]`."""
 
-    def matmul_into(self, whole: Tensor | None, left: Tensor, weights: Tensor) -> Tensor:
+    def gemm_into(self, whole: Tensor | None, left: Tensor, weights: Tensor) -> Tensor:
         """The same, as the block's rows of `whole`."""
 
-    def outer_into(self, whole: Tensor | None, left: Tensor, right: Tensor, scale: float, add: bool) -> Tensor:
+    def weight_gradient_into(
+        self, whole: Tensor | None, left: Tensor, right: Tensor, scale: float, add: bool
+    ) -> Tensor:
         """Sets `whole[e]` to `scale * left.T @ right` over the rows of each expert e, or adds that to it."""
 
 
-def split_into_blocks(kernels: Kernels, permutation: Permutation) -> list[Block]:
-    size = len(permutation.gather_index)
-    if kernels.NAME == "triton" or not permutation.offsets.is_cpu:
-        return [_DeviceBlock(kernels, permutation.offsets, slice(0, size))]
-    offsets = [0, *permutation.offsets.tolist()]
+def split_into_blocks(expert_input: ExpertInput) -> list[Block]:
+    kernels, size = expert_input.kernels, expert_input.gather_index.shape[0]
+    if kernels.NAME == "triton" or not expert_input.offsets.is_cpu:
+        return [_DeviceBlock(kernels, expert_input.offsets, slice(0, size))]
+    offsets = [0, *expert_input.offsets.tolist()]
     blocks: list[Block] = []
     first, experts = 0, len(offsets) - 1
     for end in range(1, experts + 1):
@@ -60,18 +62,20 @@ class _HostBlock:
     all_rows: int
     all_experts: int
 
-    def matmul(self, left: Tensor, weights: Tensor) -> Tensor:
+    def gemm(self, left: Tensor, weights: Tensor) -> Tensor:
         out = left.new_empty(left.shape[0], weights.shape[2])
-        self.kernels.matmul_on_host(left, weights, self.first, self.counts, out)
+        self._gemm(left, weights, out)
         return out
 
-    def matmul_into(self, whole: Tensor | None, left: Tensor, weights: Tensor) -> Tensor:
+    def gemm_into(self, whole: Tensor | None, left: Tensor, weights: Tensor) -> Tensor:
         if whole is None:
             whole = left.new_empty(self.all_rows, weights.shape[2])
-        self.kernels.matmul_on_host(left, weights, self.first, self.counts, whole[self.rows])
+        self._gemm(left, weights, whole[self.rows])
         return whole
 
-    def outer_into(self, whole: Tensor | None, left: Tensor, right: Tensor, scale: float, add: bool) -> Tensor:
+    def weight_gradient_into(
+        self, whole: Tensor | None, left: Tensor, right: Tensor, scale: float, add: bool
+    ) -> Tensor:
         if whole is None:
             whole = left.new_empty(self.all_experts, left.shape[1], right.shape[1])
         parts = left.T.split_with_sizes(self.counts, 1), right.split_with_sizes(self.counts)
@@ -82,32 +86,41 @@ class _HostBlock:
                 whole[expert].zero_()
         return whole
 
+    def _gemm(self, left: Tensor, weights: Tensor, out: Tensor) -> None:
+        done, start = self.kernels.gemm_few_rows(left, weights, self.first, self.counts, out), 0
+        for expert, count in enumerate(self.counts, self.first):
+            if count > done:
+                torch.mm(left[start : start + count], weights[expert], out=out[start : start + count])
+            start += count
+
 
 @dataclass(slots=True)
 class _DeviceBlock:
     kernels: Any
-    ends: Tensor
+    offsets: Tensor
     rows: slice
 
     def _is_native(self, *operands: Tensor) -> bool:
         """Whether `grouped_mm` has a kernel for this. If not, it copies the offsets to the host and loops."""
-        if self.rows.stop == 0 or len(self.ends) >= 1024 or not _has_native_kernel(self.ends.device):
+        if self.rows.stop == 0 or len(self.offsets) >= 1024 or not _has_native_kernel(self.offsets.device):
             return False
         return all(operand.dtype == torch.bfloat16 and _is_aligned(operand) for operand in operands)
 
-    def matmul(self, left: Tensor, weights: Tensor) -> Tensor:
+    def gemm(self, left: Tensor, weights: Tensor) -> Tensor:
         if self._is_native(left, weights):
-            return F.grouped_mm(left, weights, offs=self.ends)
-        return self.kernels.grouped_gemm(left, weights, self.ends)
+            return F.grouped_mm(left, weights, offs=self.offsets)
+        return self.kernels.grouped_gemm(left, weights, self.offsets)
 
-    def matmul_into(self, whole: Tensor | None, left: Tensor, weights: Tensor) -> Tensor:
-        return self.matmul(left, weights)
+    def gemm_into(self, whole: Tensor | None, left: Tensor, weights: Tensor) -> Tensor:
+        return self.gemm(left, weights)
 
-    def outer_into(self, whole: Tensor | None, left: Tensor, right: Tensor, scale: float, add: bool) -> Tensor:
+    def weight_gradient_into(
+        self, whole: Tensor | None, left: Tensor, right: Tensor, scale: float, add: bool
+    ) -> Tensor:
         if not self._is_native(left, right):
-            return self.kernels.weight_gradient(left, right, self.ends, scale, whole if add else None)
+            return self.kernels.weight_gradient(left, right, self.offsets, scale, whole if add else None)
         # Only with a column-major left and a row-major right side may groups be empty or of any size.
-        product = F.grouped_mm(left.T, right, offs=self.ends)
+        product = F.grouped_mm(left.T, right, offs=self.offsets)
         if add and whole is not None:
             return whole.add_(product, alpha=scale)
         return product if scale == 1 else product.mul_(scale)

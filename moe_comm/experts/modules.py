@@ -8,6 +8,7 @@ from torch.distributed.tensor import DTensor
 from ..kernels import Activation
 from ..validation import require_one_of, require_positive_int
 from .grouped import ExpertWeights
+from .standalone import apply_experts
 
 ACTIVATIONS = {
     "swiglu": Activation("silu", gated=True),
@@ -43,6 +44,25 @@ class Experts(nn.Module):
         for name, shape in zip(self._names, shapes, strict=True):
             self.register_parameter(f"{name}_bias", nn.Parameter(torch.empty(num_experts, shape[0])) if bias else None)
         self.reset_parameters()
+
+    @torch.compiler.disable
+    def forward(self, x: Tensor, counts: Tensor, weights: Tensor | None = None) -> Tensor:
+        """Applies each of this rank's experts to its own rows, as those of a `Dispatcher`'s batch.
+
+        `MoE` takes the same steps on rows that are still where they arrived, so it does not call this method.
+
+        Args:
+            x: `[rows, hidden]`, ordered by expert. Any rows after the last expert's are padding.
+            counts: `[local experts]`, how many rows each has. On a GPU they are never read by the host.
+            weights: `[rows]`, which multiply the results. By default, ones.
+
+        Returns:
+            `[rows, hidden]`, with zeros for padding. It has first derivatives only.
+
+        Raises:
+            ValueError: If a shape, dtype or device does not fit the experts, or `counts` add up to over `rows`.
+        """
+        return apply_experts(self.weights(), ACTIVATIONS[self.activation], x, counts, weights)
 
     def weights(self) -> ExpertWeights:
         """Read by attribute at each call, so that parametrizations and adapters take effect."""

@@ -1,4 +1,4 @@
-"""A layer that lives inside a transformers experts module, and runs that module's own weights."""
+"""The adapter: a layer that lives inside a transformers experts module, and runs that module's own weights."""
 
 from typing import Any
 
@@ -8,10 +8,12 @@ from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 from ..dispatch.config import DispatchConfig
 from ..dispatch.layout import Layout
 from ..experts.grouped import AnyActivation, ExpertWeights
+from ..layer import compiled
 from ..layer.base import ExpertLayer
-from ..layer.eager import Meanwhile
+from ..layer.forward import SharedExpert, forward
 from ..routing.routing import Routing
 from .activations import known_activation
+from .compat import gated_activation
 
 #: The name of the experts implementation, and of the layer in its host.
 IMPLEMENTATION = "moe_comm"
@@ -39,49 +41,55 @@ class ExpertsAdapter(ExpertLayer):
         return getattr(*self._place)
 
     @property
-    def keeper(self) -> nn.Module:
+    def state_owner(self) -> nn.Module:
         return self._place[0]
 
     @property
-    def unit(self) -> Any:
-        adapters = self._adapters()
-        return adapters[-1].base_layer if adapters else self.experts
+    def fsdp_unit(self) -> Any:
+        wrappers = self._peft_wrappers()
+        return wrappers[-1].base_layer if wrappers else self.experts
 
-    def _adapters(self) -> list[Any]:
+    def _peft_wrappers(self) -> list[Any]:
         """PEFT's wrappers around the host, from the outside in."""
-        adapters, module = [], self.experts
-        while (inner := module._modules.get("base_layer")) is not None:
-            adapters.append(module)
+        wrappers, module = [], self.experts
+        while (inner := getattr(module, "base_layer", None)) is not None:
+            wrappers.append(module)
             module = inner
-        return adapters
+        return wrappers
 
-    def forward(self, x: Tensor, ids: Tensor, weights: Tensor, shared: Meanwhile) -> Tensor:
-        return self.run(x, None, lambda: Routing(ids.flatten(0, -2), weights.flatten(0, -2)), shared)
+    def forward(self, x: Tensor, ids: Tensor, gates: Tensor, shared: SharedExpert) -> Tensor:
+        run = compiled.forward if self.compiles_whole() else forward
+        return run(self, x, None, lambda: Routing(ids.flatten(0, -2), gates.flatten(0, -2)), shared)
 
-    def stacked(self) -> tuple[ExpertWeights, AnyActivation]:
-        host = self.unit
+    def stacked(self) -> ExpertWeights:
+        host = self.fsdp_unit
         up, down, *biases = (getattr(host, name) for name in weight_names(host))
         if host.is_transposed:
             up, down = up.mT, down.mT
-        return ExpertWeights(up, down, *biases), self._known or _activation(host)
+        return ExpertWeights(up, down, *biases)
+
+    def activation(self) -> AnyActivation:
+        return self._known or _activation(self.fsdp_unit)
 
     def interleaves_experts(self, parameter: nn.Parameter) -> bool:
-        return any(parameter is linear.weight for adapter in self._adapters() for linear in adapter.lora_B.values())
+        return any(
+            parameter is linear.weight for wrapper in self._peft_wrappers() for linear in wrapper.lora_B.values()
+        )
 
     def set_layout(self, layout: Layout) -> None:
         super().set_layout(layout)
-        for adapter in self._adapters():
-            adapter.num_experts = layout.experts_per_rank
+        for wrapper in self._peft_wrappers():
+            wrapper.num_experts = layout.experts_per_rank
             # PEFT takes a single expert for a plain Linear, whose matrix may lie the other way round.
-            adapter.fan_in_fan_out = layout.experts_per_rank == 1 and self.unit.is_transposed
+            wrapper.fan_in_fan_out = layout.experts_per_rank == 1 and self.fsdp_unit.is_transposed
 
 
 def _activation(host: Any) -> Any:
-    return host._apply_gate if host.has_gate else host.act_fn
+    return gated_activation(host) if host.has_gate else host.act_fn
 
 
-def _forward(host: nn.Module, *args: Tensor, shared: Meanwhile = lambda: None, **kwargs: Tensor) -> Tensor:
-    """Models name the tokens, ids and weights as they like, but keep them in that order."""
+def _forward(host: nn.Module, *args: Tensor, shared: SharedExpert = lambda: None, **kwargs: Tensor) -> Tensor:
+    """Models name the tokens, ids and gates as they like, but keep them in that order."""
     return getattr(host, IMPLEMENTATION)(*args, *kwargs.values(), shared)
 
 

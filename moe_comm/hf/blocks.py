@@ -1,44 +1,91 @@
 """The two common forms of a block with a shared expert, reordered so that it runs while the tokens travel."""
 
 import functools
+import inspect
+import itertools
+import warnings
+from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
+import torch
 from torch import Tensor, nn
-from transformers.models.deepseek_v3.modeling_deepseek_v3 import DeepseekV3MoE
-from transformers.models.qwen2_moe.modeling_qwen2_moe import Qwen2MoeSparseMoeBlock
 
 
 def _with_plain_shared_expert(block: Any, hidden_states: Tensor) -> Tensor:
-    _, weights, ids = block.gate(hidden_states)
+    _, gates, ids = block.gate(hidden_states)
     tokens = hidden_states.flatten(0, -2)
-    return block.experts(tokens, ids, weights, shared=lambda: block.shared_experts(tokens)).view(hidden_states.shape)
+    return block.experts(tokens, ids, gates, shared=lambda: block.shared_experts(tokens)).view(hidden_states.shape)
 
 
 def _with_gated_shared_expert(block: Any, hidden_states: Tensor) -> Tensor:
     tokens = hidden_states.flatten(0, -2)
-    _, weights, ids = block.gate(tokens)
+    _, gates, ids = block.gate(tokens)
 
     def shared() -> Tensor:
         return block.shared_expert_gate(tokens).sigmoid() * block.shared_expert(tokens)
 
-    return block.experts(tokens, ids, weights, shared=shared).view(hidden_states.shape)
+    return block.experts(tokens, ids, gates, shared=shared).view(hidden_states.shape)
 
 
-# A model of each form, and the names that its forward uses. If transformers changes those, the form is left alone.
-_FORMS = (
-    (DeepseekV3MoE, "shape gate view experts shared_experts", _with_plain_shared_expert),
-    (
-        Qwen2MoeSparseMoeBlock,
-        "shape view shared_expert gate experts F sigmoid shared_expert_gate reshape",
-        _with_gated_shared_expert,
-    ),
-)
+#: By the names of a block's children.
+_FORMS = {
+    frozenset(("gate", "experts", "shared_experts")): _with_plain_shared_expert,
+    frozenset(("gate", "experts", "shared_expert", "shared_expert_gate")): _with_gated_shared_expert,
+}
 
 
-def overlap_shared_expert(block: nn.Module) -> None:
-    """Reorders `block` if its forward is, instruction for instruction, that of a known form."""
-    for model, names, forward in _FORMS:
-        ours, theirs = model.forward.__code__, getattr(block.forward, "__code__", None)
-        same_names = theirs is not None and theirs.co_names == tuple(names.split())
-        if same_names and all(getattr(ours, part) == getattr(theirs, part) for part in ("co_code", "co_consts")):
-            block.forward = functools.partial(forward, block)
+def overlap_shared_expert(block: nn.Module, hidden_size: int) -> bool:
+    """Reorders `block` if it computes what a known form does. False if a shared expert is left to run on its own."""
+    children = frozenset(name for name, _ in block.named_children())
+    if (form := _FORMS.get(children)) is not None and _computes_the_same(block, form, hidden_size):
+        block.forward = functools.partial(form, block)
+        return True
+    return not any("shared" in name for name in children)
+
+
+@functools.cache
+def warn_of_no_overlap(block_class: str) -> None:
+    warnings.warn(
+        f"moe_comm does not know the form of {block_class}, so its shared expert will not run while tokens "
+        "travel. Results are the same, and steps may be slower.",
+        stacklevel=3,
+    )
+
+
+def _computes_the_same(block: nn.Module, form: Callable[[Any, Tensor], Tensor], hidden_size: int) -> bool:
+    """Runs both on stand-ins for the block's children, in training and evaluation, and compares every bit."""
+    forward = type(block).forward
+    if "forward" in vars(block) or len(inspect.signature(forward).parameters) != 2:
+        return False
+    noise = torch.randn(2, 8, hidden_size, device="cpu", generator=torch.Generator())
+    x = noise * torch.logspace(-2, 4, 8, device="cpu")[:, None]  # Large values show a clamp.
+    for training, dtype in itertools.product((True, False), (torch.float32, torch.bfloat16)):
+        stand_in = SimpleNamespace(**{**vars(block), **_STAND_INS, "training": training})
+        try:
+            with torch.random.fork_rng([]), torch.device("cpu"):
+                theirs = forward(stand_in, x.to(dtype, copy=True))
+        except (AttributeError, IndexError, RuntimeError, TypeError, ValueError):  # It needs more than the form has.
+            return False
+        ours = form(stand_in, x.to(dtype))
+        if not (isinstance(theirs, Tensor) and theirs.dtype == ours.dtype and torch.equal(theirs, ours)):
+            return False
+    return True
+
+
+def _gate(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    tokens = x.flatten(0, -2)
+    return tokens, tokens[:, :2] / 3 + x.dim(), tokens[:, :2].argsort()  # A router may tell sequences apart.
+
+
+def _experts(tokens: Tensor, ids: Tensor, gates: Tensor, shared: Callable[[], Any] = lambda: 0) -> Tensor:
+    return tokens * (gates * (ids + 1)).sum(1, keepdim=True) + shared()
+
+
+_STAND_INS = {
+    "gate": _gate,
+    "experts": _experts,
+    "shared_experts": lambda x: 3 * x.flip(-1),
+    "shared_expert": lambda x: 3 * x.flip(-1),
+    "shared_expert_gate": lambda x: x[..., :1] / 7,
+}

@@ -8,7 +8,8 @@ from torch.distributed.tensor import DTensor
 
 from ..dispatch.config import DispatchConfig
 from .adapter import IMPLEMENTATION, ExpertsAdapter, weight_names
-from .blocks import overlap_shared_expert
+from .blocks import overlap_shared_expert, warn_of_no_overlap
+from .compat import use_experts_implementation
 from .methods import adapt_methods
 
 M = TypeVar("M", bound=nn.Module)
@@ -34,7 +35,8 @@ def convert(model: M, dispatch: DispatchConfig = DispatchConfig()) -> M:
         layer = ExpertsAdapter(model.get_submodule(path), attribute, dispatch)
         layer.label = name
         _host(host, layer.train(host.training))
-        overlap_shared_expert(layer.keeper)
+        if not overlap_shared_expert(layer.state_owner, layer.hidden_size or 0):
+            warn_of_no_overlap(type(layer.state_owner).__name__)
     adapt_methods(model)
     return model
 
@@ -43,7 +45,7 @@ def _host(host: Any, layer: ExpertsAdapter) -> None:
     host.add_module(IMPLEMENTATION, layer)
     # With a config of its own, the host is out of reach of generate, which switches implementations as it goes.
     host.config = copy.deepcopy(host.config)
-    host.config._experts_implementation = IMPLEMENTATION
+    use_experts_implementation(host.config, IMPLEMENTATION)
 
 
 def _has_experts_interface(module: nn.Module) -> bool:
@@ -52,7 +54,7 @@ def _has_experts_interface(module: nn.Module) -> bool:
 
 def _problem(name: str, host: Any) -> str | None:
     parameters = dict(host.named_parameters())
-    if IMPLEMENTATION in host._modules:
+    if hasattr(host, IMPLEMENTATION):
         return "it has been converted already"
     if not name:
         return "convert the block or the model around the experts"
@@ -61,7 +63,7 @@ def _problem(name: str, host: Any) -> str | None:
     if "vision_moe" in name.split("."):
         return f"{name} runs only for batches with an image, so ranks could wait for each other in different layers"
     if getattr(host, "has_post_expert_norm", False):
-        return f"{name} normalises each expert's output, which results that are summed before they return cannot be"
+        return f"{name} normalises each expert's output, but moe_comm sums the experts' outputs before they travel back"
     if set(parameters) != set(weight_names(host)):
         return f"{name} holds {sorted(parameters)}, where {sorted(weight_names(host))} are expected"
     if any(isinstance(parameter, DTensor) for parameter in parameters.values()):

@@ -2,7 +2,8 @@
 
 import re
 from collections import defaultdict
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +17,7 @@ from ..distributed.sharding import plan_layouts
 from ..distributed.topology import Topology
 from ..placement.placement import Placement
 from ..stored import FilePath
+from .compat import classes_by_config, with_own_state
 from .conversion import convert
 
 _HUB_OPTIONS = ("revision", "token", "cache_dir", "subfolder", "local_files_only")
@@ -44,19 +46,14 @@ def from_pretrained(
     plain = _concrete_class(model_class, config, path)
     _dequantise(config, options, path)
 
-    def load_own(model: Any, state: Any, files: list[str], load_config: Any, *args: Any, **kwargs: Any) -> Any:
-        """transformers has built the model on the meta device, and is about to fill it."""
-        model.__class__ = plain
+    @contextmanager
+    def own_state(model: Any, files: list[str], load_config: Any) -> Iterator[dict[str, Any]]:
         was_quantised, model.is_quantized = getattr(model, "is_quantized", False), False
         convert(model, dispatch).is_quantized = was_quantised
         with ExitStack() as open_files:
-            tensors = _unread_tensors(files, open_files)
-            own = _own_part(model, tensors, load_config.weight_mapping or [], topology)
-            return plain._load_pretrained_model(model, own, files, load_config, *args, **kwargs)
+            yield _own_part(model, _unread_tensors(files, open_files), load_config.weight_mapping or [], topology)
 
-    # transformers looks a model's rules up by its class's name and module.
-    members = {"_load_pretrained_model": staticmethod(load_own), "__module__": plain.__module__}
-    loader: Any = type(plain.__name__, (plain,), members)
+    loader = with_own_state(plain, own_state)
     model = loader.from_pretrained(
         path, **{"device_map": {"": topology.device}, "use_safetensors": True, **options, "use_kernels": False}
     )
@@ -66,11 +63,11 @@ def from_pretrained(
 def _concrete_class(model_class: Any, config: Any, path: FilePath) -> Any:
     named = getattr(transformers, (config.architectures or [""])[0], None)
     model_class = model_class or named or transformers.AutoModelForCausalLM
-    if not hasattr(model_class, "_model_mapping"):
+    if (classes := classes_by_config(model_class)) is None:
         return model_class
-    if type(config) not in model_class._model_mapping:
+    if type(config) not in classes:
         raise ValueError(f"{path} holds a {config.model_type} model, which {model_class.__name__} does not know")
-    return model_class._model_mapping[type(config)]
+    return classes[type(config)]
 
 
 def _dequantise(config: Any, options: dict[str, Any], path: FilePath) -> None:
@@ -118,12 +115,12 @@ def _own_part(model: Any, tensors: dict[str, Any], rules: list[Any], topology: T
     for (target, _), keys in sources.items():
         if (layout := by_name.get(target)) is None:
             continue
-        run = slice(layout.local_experts[0], layout.local_experts[-1] + 1)
+        own_experts = slice(layout.local_experts[0], layout.local_experts[-1] + 1)
         if len(keys) == layout.num_experts:
-            for key in set(keys) - set(keys[run]):
+            for key in set(keys) - set(keys[own_experts]):
                 del own[key]
         elif len(keys) == 1 and tensors[keys[0]].get_shape()[:1] == [layout.num_experts]:
-            own[keys[0]] = _Rows(tensors[keys[0]], run)
+            own[keys[0]] = _Rows(tensors[keys[0]], own_experts)
         else:
             raise ValueError(
                 f"{target} has {layout.num_experts} experts, but the checkpoint has {len(keys)} tensors for it, such "

@@ -46,7 +46,7 @@ def _generate(model: Any, *args: Any, **kwargs: Any) -> Any:
 def _save_pretrained(model: Any, *args: Any, **kwargs: Any) -> Any:
     """Scripts call this on rank 0 alone, so gathering the experts here would hang."""
     topology = topology_of(model)
-    if topology is not None and topology.world.process_group is not None:
+    if topology is not None and topology.is_distributed:
         raise RuntimeError(
             "this model's experts are sharded: call moe_comm.hf.save_pretrained(model, path) on every rank"
         )

@@ -20,10 +20,11 @@ from transformers.core_model_loading import revert_weight_conversion
 
 from ..checkpoint.folder import CheckpointError, agree
 from ..distributed.discovery import layers, plain_name, stages
+from ..distributed.groups import Group, world_group
 from ..distributed.shards import shards_of
-from ..distributed.topology import Group, world_group
 from ..layer.moe import MoE
 from ..stored import FilePath
+from .compat import keys_not_saved
 
 _INDEX = "model.safetensors.index.json"
 _WEIGHT_FILE = re.compile(r"model(-\d+-of-\d+)?\.safetensors")
@@ -50,7 +51,7 @@ def save_pretrained(model: nn.Module, path: FilePath) -> None:
 
 
 def check_adapters(model: nn.Module) -> None:
-    if isinstance(model, PreTrainedModel) and any("base_layer" in module._modules for module in model.modules()):
+    if isinstance(model, PreTrainedModel) and any(hasattr(module, "base_layer") for module in model.modules()):
         raise ValueError("adapters from add_adapter cannot be saved: add them with peft.get_peft_model, and pass that")
 
 
@@ -65,7 +66,7 @@ def _on_rank_0(world: Group, action: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def _write_model(model: Any, draft: Path, world: Group) -> None:
-    left_out = {*model.all_tied_weights_keys, *(model._keys_to_ignore_on_save or ())}
+    left_out = {*model.all_tied_weights_keys, *keys_not_saved(model)}
     by_layer: dict[str, dict[str, Tensor]] = defaultdict(dict)  # A published layout may merge tensors of one layer.
     for key, tensor in model.state_dict().items():
         if (name := plain_name(key)) not in left_out:
@@ -113,11 +114,11 @@ def _gather(tensor: Tensor, world: Group) -> Tensor | None:
     if isinstance(tensor, DTensor) and tensor.device_mesh.mesh_dim_names == ("replica", "expert") and tensor.dim() > 1:
         mesh, last = tensor.device_mesh, tensor.placements[1]
         dim = last.dim if isinstance(last, Shard) else 0
-        own, group = tensor.redistribute(mesh, [Replicate(), Shard(dim)]).to_local(), Group.of(mesh.get_group("expert"))
+        own, group = tensor.redistribute(mesh, [Replicate(), Shard(dim)]).to_local(), mesh.get_group("expert")
         parts = []
-        for source in range(group.size) if 0 in group.ranks else ():
-            part = own.contiguous() if source == group.rank else own.new_empty(own.shape)
-            dist.broadcast(part, group=group.process_group, group_src=source)
+        for source in range(group.size()) if 0 in dist.get_process_group_ranks(group) else ():
+            part = own.contiguous() if source == group.rank() else own.new_empty(own.shape)
+            dist.broadcast(part, group=group, group_src=source)
             if world.rank == 0:
                 parts.append(part.cpu())
         return torch.cat(parts, dim) if parts else None

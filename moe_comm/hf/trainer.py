@@ -1,15 +1,15 @@
 """transformers' Trainer, where it assumes that every rank holds the same parameters."""
 
-import math
+from collections.abc import Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 import transformers
 from torch import Tensor, nn
 
 from ..checkpoint.state import load_checkpoint, save_checkpoint
-from ..distributed.discovery import layers, named_layers, stages, topology_of
+from ..distributed.discovery import expert_parameters, layers, named_layers, stages, topology_of
 from ..distributed.gradients import GradScaler, clip_grad_norm_
 from ..distributed.parallelize import parallelize
 from ..distributed.sharding import plan_layouts, shard
@@ -17,15 +17,14 @@ from ..distributed.topology import Topology
 from ..layer.moe import MoE
 from ..placement.placement import Placement
 from ..routing.training import attach_aux_loss, update_routers
+from .compat import TrainerOverrides
 from .saving import check_adapters, save_pretrained
 
 #: The subfolder of a Trainer's checkpoint that a run resumes from, under any layout.
 _RESUME = "moe_comm"
 
-_Base: Any = transformers.Trainer if TYPE_CHECKING else object
 
-
-class ExpertParallelMixin(_Base):
+class ExpertParallelMixin(TrainerOverrides):
     """Goes before `transformers.Trainer`, or any subclass of it, among a class's bases.
 
     It takes a model from `convert`, `from_pretrained` or `upcycle`, with or without adapters, and shards its experts
@@ -45,6 +44,8 @@ class ExpertParallelMixin(_Base):
         super().__init__(model, args, *more, **options)
         # A subclass may have added adapters. After this, Trainer's own DDP wrap is safe.
         parallelize(self.model, topology, data_parallel=None, placement=placement)
+        # Wherever else a Trainer clips, it would go by this rank's norm alone.
+        self.accelerator.clip_grad_norm_ = self._clip_for_accelerate
         if self.accelerator.scaler is not None:
             self.accelerator.scaler.__class__ = GradScaler
         self._has_own_routers = any(isinstance(layer, MoE) for layer in layers(model))
@@ -57,18 +58,20 @@ class ExpertParallelMixin(_Base):
             attach_aux_loss(self.model, scale / self.current_gradient_accumulation_steps)
         return super().training_step(*args, **kwargs)
 
-    def _clip_grad_norm(self, model: nn.Module) -> Tensor:
+    def _clip_all_ranks(self, max_norm: float) -> Tensor:
         self.accelerator.unscale_gradients()
-        return clip_grad_norm_(self.model, self.args.max_grad_norm)
+        return clip_grad_norm_(self.model, max_norm)
 
-    def _get_grad_norm(self, model: nn.Module, grad_norm: Any = None) -> Any:
-        if grad_norm is None:
-            self.accelerator.unscale_gradients()
-            grad_norm = clip_grad_norm_(self.model, math.inf)
-        return grad_norm
+    def _clip_for_accelerate(self, parameters: Iterable[Tensor], max_norm: float, norm_type: float = 2) -> Any:
+        parameters = [parameters] if isinstance(parameters, Tensor) else list(parameters)
+        if set(expert_parameters(self.model)).isdisjoint(parameters):
+            return type(self.accelerator).clip_grad_norm_(self.accelerator, parameters, max_norm, norm_type)
+        if norm_type != 2 or any(p.grad is not None for p in set(self.model.parameters()) - set(parameters)):
+            raise ValueError("sharded experts are clipped with the whole model, by its 2-norm: pass model.parameters()")
+        return self._clip_all_ranks(max_norm)
 
-    def _save(self, output_dir: str | None = None, state_dict: Any = None) -> None:
-        folder = Path(output_dir or self.args.output_dir)
+    def _export(self, output_dir: str) -> None:
+        folder = Path(output_dir)
         if self._has_own_routers:
             save_checkpoint(folder, self.model)
         else:
@@ -84,20 +87,17 @@ class ExpertParallelMixin(_Base):
         if _internal_call and output_dir and self.args.save_only_model:
             save_checkpoint(Path(output_dir, _RESUME), self.model, frozen=False)
 
-    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
+    def _save_run(self, checkpoint: str) -> None:
         extra = {"scheduler": self.lr_scheduler}
-        save_checkpoint(Path(output_dir, _RESUME), self.model, self._plain_optimizer(), extra=extra, frozen=False)
+        save_checkpoint(Path(checkpoint, _RESUME), self.model, self._plain_optimizer(), extra=extra, frozen=False)
 
-    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: nn.Module | None = None) -> None:
-        load_checkpoint(Path(resume_from_checkpoint, _RESUME), self.model, frozen=False)
+    def _resume_model(self, checkpoint: str) -> None:
+        load_checkpoint(Path(checkpoint, _RESUME), self.model, frozen=False)
 
-    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
-        if checkpoint is not None and not self.args.save_only_model:
+    def _resume_run(self, checkpoint: str) -> None:
+        if not self.args.save_only_model:
             extra = {"scheduler": self.lr_scheduler}
             load_checkpoint(Path(checkpoint, _RESUME), self.model, self._plain_optimizer(), extra=extra, frozen=False)
-
-    def _load_best_model(self) -> None:
-        self._load_from_checkpoint(self.state.best_model_checkpoint)
 
     def _plain_optimizer(self) -> Any:
         return getattr(self.optimizer, "optimizer", self.optimizer)

@@ -8,9 +8,19 @@ from typing import Any
 import torch
 
 from . import torch_kernels
+from .expert_input import ExpertInput, dense_rows
 from .interface import Activation, Buckets, Kernels, Permutation, accumulation_dtype
 
-__all__ = ["Activation", "Buckets", "Kernels", "Permutation", "accumulation_dtype", "select_kernels"]
+__all__ = [
+    "Activation",
+    "Buckets",
+    "ExpertInput",
+    "Kernels",
+    "Permutation",
+    "accumulation_dtype",
+    "dense_rows",
+    "select_kernels",
+]
 
 _REMEDIES = {
     "cpp": "reinstall moe_comm on a machine with a C++17 compiler",

@@ -142,11 +142,12 @@ def activate_backward(
     return grad_pre, grad_gates, hidden
 
 
-def matmul_on_host(left: Tensor, weights: Tensor, first: int, counts: list[int], out: Tensor) -> None:
-    done = 0
-    is_dense = left.stride(1) == out.stride(1) == 1
-    if min(counts) <= native.FEW_ROWS and is_dense and _supported(left, weights, out) and weights.mT.is_contiguous():
-        (_, depth, width), done = weights.shape, native.FEW_ROWS
-        matrices = _matrix(weights[first:].mT.flatten(0, 1), depth)
-        native.multiply_few_rows(_cpu(), _matrix(left, depth), matrices, counts, _matrix(out, width), depth, width)
-    torch_kernels.matmul_on_host(left, weights, first, counts, out, done)
+def gemm_few_rows(left: Tensor, weights: Tensor, first: int, counts: list[int], out: Tensor) -> int:
+    is_dense = left.stride(1) == out.stride(1) == 1 and weights.mT.is_contiguous()
+    if min(counts) > native.FEW_ROWS or not is_dense or not _supported(left, weights, out):
+        return 0
+    (_, depth, width), matrices = weights.shape, weights[first:].mT.flatten(0, 1)
+    native.gemm_few_rows(
+        _cpu(), _matrix(left, depth), _matrix(matrices, depth), counts, _matrix(out, width), depth, width
+    )
+    return native.FEW_ROWS

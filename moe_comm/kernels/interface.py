@@ -90,5 +90,8 @@ class Kernels(Protocol):
 class HostKernels(Kernels, Protocol):
     """Those that serve a CPU, where counts are at hand as numbers."""
 
-    def matmul_on_host(self, left: Tensor, weights: Tensor, first: int, counts: list[int], out: Tensor) -> None:
-        """Each run of `counts[i]` rows of `left` times `weights[first + i]`, from `[experts, k, n]`, into `out`."""
+    def gemm_few_rows(self, left: Tensor, weights: Tensor, first: int, counts: list[int], out: Tensor) -> int:
+        """Multiplies the next `counts[i]` rows of `left` by `weights[first + i]`, from `[experts, k, n]`, into `out`.
+
+        It does so only for counts at which it beats a BLAS, and returns the largest of those.
+        """

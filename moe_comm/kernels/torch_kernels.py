@@ -1,6 +1,6 @@
 """Every kernel in plain torch: the definition that the others are tested against.
 
-Only the two grouped products, which serve where `grouped_mm` has no kernel, read the device.
+Only the two grouped GEMMs, which serve where `grouped_mm` has no kernel, read the device.
 """
 
 import functools
@@ -126,13 +126,8 @@ def activate_backward(
     return grad_pre.to(pre.dtype), (value * grad).sum(1), (value * gates[:, None]).to(pre.dtype)
 
 
-def matmul_on_host(left: Tensor, weights: Tensor, first: int, counts: list[int], out: Tensor, done: int = 0) -> None:
-    """Experts with up to `done` rows are left as they are."""
-    start = 0
-    for expert, count in enumerate(counts, first):
-        if count > done:
-            torch.mm(left[start : start + count], weights[expert], out=out[start : start + count])
-        start += count
+def gemm_few_rows(left: Tensor, weights: Tensor, first: int, counts: list[int], out: Tensor) -> int:
+    return 0
 
 
 def _groups(offsets: Tensor) -> list[slice]:
@@ -142,7 +137,8 @@ def _groups(offsets: Tensor) -> list[slice]:
 def grouped_gemm(left: Tensor, weights: Tensor, offsets: Tensor) -> Tensor:
     """Each group of rows times its own `[k, n]` matrix. Rows past the last group are left as they are."""
     out = left.new_empty(len(left), weights.shape[2])
-    matmul_on_host(left, weights, 0, [rows.stop - rows.start for rows in _groups(offsets)], out)
+    for rows, matrix in zip(_groups(offsets), weights, strict=True):
+        torch.mm(left[rows], matrix, out=out[rows])
     return out
 
 

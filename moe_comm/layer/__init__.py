@@ -1,1 +1,5 @@
-"""Dispatch, experts and combine as one pipelined operation: the routed half of the layer."""
+"""The layer: route, dispatch, experts, combine.
+
+`forward.py` is the whole forward pass, and `backward.py` its mirror. `schedule.py` orders their stages. `moe.py`,
+`compiled.py` and `dispatcher.py` are the ways in, and `autograd.py` ties a pass into a model's graph.
+"""

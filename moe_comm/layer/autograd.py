@@ -1,114 +1,178 @@
-"""Runs an operation as two autograd nodes, with a gap between them for other work.
+"""Ties a hand-written pass into a model's graph, as a chain of nodes with gaps for other work.
 
-Autograd runs nodes in the reverse order of their creation. So whatever is computed between `launch` and `wait`
-has its backward pass between theirs, and overlaps the gradients' exchanges just as it did the tokens'.
+The forward pass runs outside autograd, and the nodes only mark its start and its end. In backward, the last node
+starts the backward pass and the first one finishes it. Autograd runs nodes in the reverse order of their creation, so
+whatever was computed in between, such as a shared expert, has its own backward pass while the gradients travel.
+
+Each node hands the next an empty tensor, the ticket. That keeps their order the same on every rank, also on one whose
+own inputs need no gradient, but which must still serve the others.
 """
 
-from collections.abc import Callable, Generator, Sequence
-from typing import Any, Generic, Protocol, TypeVar
+import functools
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
+from torch.utils.checkpoint import checkpoint
 
-from ..torch_compat import without_autocast
-from .schedule import run_to_end
+from ..derivatives import first_order_only, refuse_batched
+from ..kernels import ExpertInput, dense_rows
+from ..torch_compat import after_backward, tree_flatten, tree_unflatten, without_autocast
+from .call import Tensors
+from .order import Turn
+from .schedule import Pass, Stage, run_to_end, run_until
 
-T = TypeVar("T")
-Tensors = Sequence[Tensor | None]
-
-
-class Operation(Protocol):
-    """Two generators that each pause exactly once, with exchanges in flight."""
-
-    def forward(self, *inputs: Any) -> Generator[None, None, tuple[tuple[Tensor, ...], Tensors]]:
-        """Returns the outputs, and the tensors that backward needs."""
-
-    def backward(self, saved: Any, *grads: Tensor) -> Generator[None, None, Tensors]:
-        """Returns a gradient or None for each input."""
+#: Makes the pass from its step, what forward has saved, and the outputs' gradients. It returns the inputs' gradients.
+Backward = Callable[[int, Any, Sequence[Tensor]], Pass[Tensors]]
 
 
-class Pending(Generic[T]):
-    """An exchange in flight. Every rank must call `wait`."""
+class Graph:
+    """The nodes of one call. Unless `start` is called there are none, and the outputs need no gradient."""
 
-    def __init__(self, finish: Callable[[], T]) -> None:
-        self._finish: Callable[[], T] | None = finish
+    def __init__(self, device: torch.device, turn: Turn) -> None:
+        self._backward = _BackwardPass(device, turn)
+        self._ticket: Tensor | None = None
 
-    def wait(self) -> T:
-        if self._finish is not None:
-            self._result, self._finish = self._finish(), None
-        return self._result
+    def start(self, inputs: Tensors, backward: Backward) -> None:
+        """The first node takes every input, so a backward pass that wants any gradient also finishes the pass."""
+        self._backward.make = backward
+        anchor = torch.empty(0, device=self._backward.device, requires_grad=True)
+        (self._ticket,) = _Node.apply(self._backward.finish, [], [], anchor, *inputs)
+
+    def finish(self, outputs: Sequence[Tensor], saved: Any = None) -> Sequence[Tensor]:
+        """`outputs`, as results of the last node. `saved` is a tree of the tensors that backward needs.
+
+        This node saves last, and always saves something. Activation checkpointing recomputes at the first use of a
+        saved tensor, and stops after the last one is saved. So all ranks start and stop with nothing in flight.
+        """
+        # Not views: FSDP's hook on a view is lost when the view is changed in place.
+        outputs = [output.detach() for output in outputs]
+        if self._ticket is None:
+            return outputs
+        leaves, structure = tree_flatten(saved)
+        start = functools.partial(self._backward.start, structure)
+        ticket, *outputs = _Node.apply(start, outputs, [self._ticket, *leaves], self._ticket)
+        if ticket.grad_fn is not None:
+            self._backward.turn.awaits_backward(ticket.grad_fn)
+        return outputs
+
+    def close(self) -> None:
+        """The ticket leads to the nodes, which must not lead back to it."""
+        self._ticket = None
+
+    def for_modules(self, *, recomputes: bool) -> "_ModuleNodes":
+        return _ModuleNodes(self, recomputes)
 
 
-def launch(operation: Operation, inputs: Tensors, differentiable: bool) -> Callable[[], tuple[Tensor, ...]]:
-    """Starts `operation`, and returns the function that finishes it."""
-    assert inputs[0] is not None
-    call = _Call(operation, inputs[0].device)
-    if not differentiable:
-        call.start(operation.forward(*(None if tensor is None else tensor.detach() for tensor in inputs)))
-        return lambda: call.finish()[0]
-    # A rank whose own inputs need no gradient must still serve the others in backward.
-    anchor = torch.empty(0, device=call.device, requires_grad=True)
-    ticket = _Start.apply(call, anchor, *inputs)
-    return lambda: _Wait.apply(call, ticket)
+class _BackwardPass:
+    """Holds the paused pass between one node's backward and the next one's."""
 
+    make: Backward
 
-class _Call:
-    """Holds the paused generator of whichever pass is under way."""
+    def __init__(self, device: torch.device, turn: Turn) -> None:
+        self.device, self.turn = device, turn.without_cache()
+        self._steps: Pass[Tensors] | None = None
 
-    def __init__(self, operation: Operation, device: torch.device) -> None:
-        self.operation, self.device = operation, device
-        self._steps: Generator[None, None, Any] | None = None
+    def start(self, structure: Any, node: Any, grads: Sequence[Tensor]) -> Tensors:
+        step = self.turn.take_backward_turn(self.device)  # Before the saved tensors, which may be recomputed.
+        refuse_batched(grads)
+        steps = self._steps = self.make(step, tree_unflatten(node.saved_tensors[1:], structure), grads)
 
-    def start(self, steps: Generator[None, None, Any]) -> None:
-        self._steps = steps
+        def end() -> None:
+            """An exception in another node, or a wish for only some gradients, may have left the pass unfinished."""
+            steps.close()
+            if self._steps is steps:
+                self._steps = None
+
+        after_backward(finished=end, failed=end)
+        self.run_until(Stage.SENDING)
+        return ()
+
+    def run_until(self, stage: Stage) -> Any:
         with without_autocast(self.device):
-            next(steps)
+            return run_until(self._under_way(), stage).arrived
 
-    def finish(self) -> Any:
-        steps, self._steps = self._steps, None
-        if steps is None:
+    def finish(self, node: Any, grads: Sequence[Tensor]) -> Tensors:
+        with without_autocast(self.device):
+            return run_to_end(self._under_way())
+
+    def _under_way(self) -> Pass[Tensors]:
+        if self._steps is None:
             raise RuntimeError(
                 "an MoE layer computes the gradients of its inputs and weights in one pass, so backward cannot "
                 "be split in two: use a pipeline schedule that is not a zero-bubble one"
             )
-        with without_autocast(self.device):
-            return run_to_end(steps)
+        return self._steps
 
 
-class _Start(torch.autograd.Function):
-    """Takes every input, so that a backward pass that wants any gradient also waits for its exchanges."""
+class _ModuleNodes:
+    """Puts two more nodes round each chunk's experts, if those are modules. See `experts.per_module.Autograd`."""
+
+    def __init__(self, graph: Graph, recomputes: bool) -> None:
+        # Weakly, since the backward pass holds the experts, and they hold this.
+        self._graph, self._recomputes, self._has_recorded = weakref.proxy(graph), recomputes, False
+        self._gradients: Any = None
+
+    def record(self, function: Callable[[Tensor, Tensor], Tensor], rows: ExpertInput) -> Tensor:
+        graph = self._graph
+        if graph._ticket is None:
+            results = function(rows.gather(), rows.gates)
+            if results.requires_grad:
+                raise RuntimeError(
+                    "an expert uses a tensor that needs a gradient, but neither the layer's input nor any of its "
+                    "parameters does, so no backward pass was planned: pass x.requires_grad_()"
+                )
+            return results
+        backward, is_last_in_backward, self._has_recorded = graph._backward, not self._has_recorded, True
+        at_hand = [rows]  # Only while they are needed: in forward, and again in backward to recompute.
+
+        def before_experts(node: Any, grads: Sequence[Tensor]) -> Tensors:
+            rows, grad = backward.run_until(Stage.EXPERTS)
+            at_hand[:] = [rows]
+            return [grad.gather()]
+
+        def after_experts(node: Any, grads: Sequence[Tensor]) -> Tensors:
+            at_hand.clear()
+            self._gradients = dense_rows(grads[0].detach()), grads[1].detach()
+            if is_last_in_backward:
+                backward.run_until(Stage.RETURNING)
+            return ()
+
+        def run(ticket: Tensor) -> tuple[Tensor, Tensor]:
+            ticket, *inputs = _Node.apply(after_experts, [at_hand[0].gather(), at_hand[0].gates.detach()], [], ticket)
+            return ticket, function(*inputs)
+
+        if self._recomputes:
+            # Out of sight of a checkpoint round the layer, whose recomputation may leave the experts out.
+            with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved):
+                ticket, results = checkpoint(run, graph._ticket, use_reentrant=False)
+        else:
+            ticket, results = run(graph._ticket)
+        at_hand.clear()
+        (graph._ticket,) = _Node.apply(before_experts, [], [], ticket, results)
+        return dense_rows(results.detach())
+
+    def gradients(self) -> tuple[Tensor, Tensor]:
+        gradients, self._gradients = self._gradients, None
+        return gradients
+
+
+class _Node(torch.autograd.Function):
+    """Computes nothing. It returns a new ticket and `outputs`, and calls `on_backward` for its inputs' gradients."""
 
     @staticmethod
-    def forward(ctx: Any, call: _Call, anchor: Tensor, *inputs: Tensor | None) -> Tensor:
-        ctx.call = call
-        call.start(call.operation.forward(*inputs))
-        return torch.empty_like(anchor)
+    def forward(
+        ctx: Any, on_backward: Any, outputs: list[Tensor], saved: Tensors, ticket: Tensor, *inputs: Tensor | None
+    ) -> tuple[Tensor, ...]:
+        ctx.on_backward, ctx.ticket = on_backward, ticket
+        ctx.save_for_backward(*saved)
+        return torch.empty_like(ticket), *outputs
 
     @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, _: Tensor) -> tuple[Tensor | None, ...]:
-        grads = zip(ctx.call.finish(), ctx.needs_input_grad[2:], strict=True)
-        return None, None, *(grad if needed else None for grad, needed in grads)
-
-
-class _Wait(torch.autograd.Function):
-    """Saves last, and always saves something.
-
-    Activation checkpointing recomputes at the first use of a saved tensor, and stops after the last one is
-    saved. This way every rank starts and stops at the same place, with nothing in flight.
-    """
-
-    @staticmethod
-    def forward(ctx: Any, call: _Call, ticket: Tensor) -> tuple[Tensor, ...]:
-        ctx.call = call
-        outputs, saved = call.finish()
-        ctx.save_for_backward(ticket, *saved)
-        return outputs
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, *grads: Tensor) -> tuple[None, Tensor]:
-        ticket, *saved = ctx.saved_tensors
-        ctx.call.start(ctx.call.operation.backward(saved, *grads))
-        return None, torch.empty_like(ticket)
+    def backward(ctx: Any, grad_ticket: Tensor, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        with torch.no_grad():
+            pairs = zip(ctx.on_backward(ctx, grads), ctx.needs_input_grad[4:], strict=True)
+            found = [grad if needed else None for grad, needed in pairs]
+        return None, None, None, *first_order_only([grad_ticket, *found], [ctx.ticket, grad_ticket, *grads])

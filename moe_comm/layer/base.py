@@ -1,60 +1,71 @@
-"""What every expert-parallel layer does once it has routes, whoever owns its router and its weights."""
+"""The state and the checks that every expert-parallel layer has, whoever owns its router and its weights."""
 
-from collections.abc import Callable
-from typing import Any, Self
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from ..dispatch.all_to_all import dense_rows
 from ..dispatch.config import DispatchConfig
 from ..dispatch.counts import check_dtype
 from ..dispatch.layout import Layout
-from ..dispatch.planner import report_failure
-from ..distributed.topology import HierarchicalGroup
+from ..distributed.groups import HierarchicalGroup
 from ..experts.grouped import AnyActivation, ExpertWeights
-from ..kernels import Activation, accumulation_dtype
-from ..routing.aux_loss import LatestLoss
+from ..kernels import Activation, dense_rows
 from ..routing.base import check_tokens
-from ..routing.routing import Routing, check_routing, distinct_choices
-from ..torch_compat import autocast_dtype
-from . import compiled, eager
+from ..routing.router_loss import RouterLoss
+from ..torch_compat import ConvertibleModule, compute_dtype
+from .order import CallOrder, Turn
+
+_CPU = torch.device("cpu")
+_static_layers: weakref.WeakSet["ExpertLayer"] = weakref.WeakSet()
+_by_address: weakref.WeakValueDictionary[int, "ExpertLayer"] = weakref.WeakValueDictionary()
 
 
-class ExpertLayer(nn.Module):
-    """The base of `MoE`, and of the layers that `hf.convert` puts into a transformers model."""
+class ExpertLayer(ConvertibleModule):
+    """The base of `MoE`, and of the adapters that `hf.convert` puts into a transformers model."""
 
     #: Holds every parameter that is sharded by expert, and no other.
     experts: nn.Module
+    has_builtin_router = False
 
     def __init__(self, num_experts: int, hidden_size: int | None, dispatch: DispatchConfig) -> None:
         super().__init__()
         if not isinstance(dispatch, DispatchConfig):
             raise TypeError(f"dispatch must be a moe_comm.DispatchConfig, not {type(dispatch).__name__}")
         self.num_experts, self.hidden_size = num_experts, hidden_size
-        self.layout = Layout(num_experts, HierarchicalGroup(), dispatch)
-        self.latest_loss = LatestLoss()
+        self.layout, self.order = Layout(num_experts, HierarchicalGroup(), dispatch), CallOrder()
+        self.router_loss = RouterLoss()
         self.label: str | None = None  # Stands for the layer's path in the model, where wrappers may change that.
         self.on_new_parameters: Callable[[ExpertLayer], None] | None = None
         self.register_load_state_dict_post_hook(_announce_new_parameters)
+        if dispatch.max_tokens is not None:
+            _static_layers.add(self)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        _static_layers.add(self)  # Inside a cycle of references, its layout may not have been copied yet.
 
     @property
     def dispatch(self) -> DispatchConfig:
+        """How tokens travel."""
         return self.layout.config
 
     @property
-    def unit(self) -> nn.Module:
+    def fsdp_unit(self) -> nn.Module:
         """The smallest module whose forward spans every use of the experts' weights."""
         return self
 
     @property
-    def keeper(self) -> nn.Module:
+    def state_owner(self) -> nn.Module:
         """A module whose state dict will hold the experts, however they are wrapped later."""
         return self.experts
 
-    def stacked(self) -> tuple[ExpertWeights, AnyActivation]:
-        """The experts as two products and what lies between them, unless they are a list of modules."""
+    def stacked(self) -> ExpertWeights:
+        """The experts' weights, unless they are a list of modules."""
         raise NotImplementedError
 
     def interleaves_experts(self, parameter: nn.Parameter) -> bool:
@@ -64,53 +75,47 @@ class ExpertLayer(nn.Module):
     def set_layout(self, layout: Layout) -> None:
         self.layout = layout
 
-    def _apply(self, *args: Any, **kwargs: Any) -> Self:
-        super()._apply(*args, **kwargs)
+    @contextmanager
+    def while_converting(self) -> Iterator[None]:
+        yield
         _announce_new_parameters(self)
-        return self
 
-    def run(
-        self,
-        x: Tensor,
-        mask: Tensor | None,
-        route: Callable[[], Routing],
-        shared: eager.Meanwhile,
-        instead_of_route: Callable[[], None] | None = None,
-    ) -> Tensor:
-        """The routed output, plus that of `shared`, which runs while the tokens travel.
+    @torch.compiler.disable
+    def take_turn(self, x: object) -> Turn:
+        return self.order.take_turn(getattr(x, "device", _CPU))
 
-        If the call is too faulty to route, `instead_of_route` makes the collectives that other ranks wait in.
-        """
-        modules = self.experts if isinstance(self.experts, nn.ModuleList) else None
-        try:
-            check_tokens(x, mask, self.hidden_size)
-            tokens = _flatten(x)
-            stacked = self._usable_stacks(tokens) if modules is None else None
-            instead_of_route = None
-            routing = route()
-            check_routing(routing, tokens)
-        except (AssertionError, AttributeError, LookupError, RuntimeError, TypeError, ValueError) as failure:
-            if instead_of_route is not None:
-                instead_of_route()
-            report_failure(self.layout, failure, next(self.experts.parameters(), x).device)
-        ids, weights = distinct_choices(routing, mask)
-        weights = self.latest_loss.record(routing.loss, weights.to(accumulation_dtype(tokens.dtype)), self.training)
+    def compiles_whole(self) -> bool:
+        if not torch.compiler.is_compiling() or self.layout.config.max_tokens is None or self.layout.meter is not None:
+            return False
+        return not isinstance(self.experts, nn.ModuleList) and isinstance(self.activation(), Activation)
 
-        if stacked is None:
-            local = [expert for expert in modules or () if expert is not None]
-            routed, extra = eager.run_modules(self.layout, local, tokens, ids, weights, shared)
-        elif self._compiles_whole() and isinstance(stacked[1], Activation):
-            routed, extra = compiled.run_static(self.layout, stacked[0], stacked[1], tokens, ids, weights), shared()
-        else:
-            routed, extra = eager.run_stacked(self.layout, *stacked, tokens, ids, weights, shared)
-        routed = routed.view(x.shape)
-        return routed if extra is None else routed + extra
+    def activation(self) -> AnyActivation:
+        """That of stacked experts."""
+        raise NotImplementedError
 
-    def _compiles_whole(self) -> bool:
-        return torch.compiler.is_compiling() and self.layout.config.max_tokens is not None and self.layout.meter is None
+    def mark(self) -> Tensor:
+        """A tensor by which a compiled operation finds this layer. Layers that are alike share their graph."""
+        parameter = next(self.experts.parameters())
+        return (parameter.to_local() if isinstance(parameter, DTensor) else parameter).detach()
 
-    def _usable_stacks(self, tokens: Tensor) -> tuple[ExpertWeights, AnyActivation]:
-        weights, activation = self.stacked()
+    def device_or(self, x: object) -> torch.device:
+        """Where the experts are, or else `x`, since they need have no parameters."""
+        return getattr(next(self.experts.parameters(), x), "device", _CPU)
+
+    def checked_tokens(self, x: Tensor, mask: Tensor | None) -> Tensor:
+        """`x` as `[tokens, hidden]`, in the dtype that the experts compute in."""
+        check_tokens(x, mask, self.hidden_size)
+        if isinstance(x, DTensor):
+            raise TypeError("x is a DTensor, but each rank must bring its own tokens: pass x.to_local()")
+        check_dtype(x.dtype)
+        dtype = compute_dtype(x)
+        return dense_rows(x.reshape(x.shape[:-1].numel(), x.shape[-1]).to(dtype))
+
+    def checked_experts(self, tokens: Tensor) -> tuple[ExpertWeights, AnyActivation] | None:
+        """This rank's stacked weights in the dtype of `tokens`, and the activation. None for a list of modules."""
+        if isinstance(self.experts, nn.ModuleList):
+            return None
+        weights = self.stacked()
         if isinstance(weights.up, DTensor):
             if weights.up.device_mesh.mesh_dim_names != ("expert",):
                 raise TypeError("the experts' weights are DTensors: shard experts with moe_comm.parallelize only")
@@ -119,25 +124,25 @@ class ExpertLayer(nn.Module):
             raise ValueError(
                 f"this rank should hold {self.layout.experts_per_rank} experts, but holds {weights.up.shape[0]}"
             )
-        if autocast_dtype(tokens.device):
-            weights = weights.map(lambda weight: weight.to(tokens.dtype))
-        if (weights.up.dtype, weights.up.device) != (tokens.dtype, tokens.device):
-            raise ValueError(
-                f"x is {tokens.dtype} on {tokens.device}, but the experts are {weights.up.dtype} on "
-                f"{weights.up.device}: convert one of them, or use torch.autocast"
-            )
-        return weights, activation
+        return weights.for_tokens(tokens), self.activation()
+
+
+def layer_marked_by(mark: Tensor) -> ExpertLayer | None:
+    """The inverse of `ExpertLayer.mark`."""
+
+    def matches(layer: ExpertLayer | None) -> bool:
+        if layer is None or layer.dispatch.max_tokens is None or isinstance(layer.experts, nn.ModuleList):
+            return False
+        return type(own := layer.mark()) is Tensor and own.data_ptr() == address
+
+    address = mark.data_ptr()
+    if not matches(layer := _by_address.get(address)):  # FSDP gives one address to one layer after another.
+        layer = next(filter(matches, _static_layers), None)
+        if layer is not None:
+            _by_address[address] = layer
+    return layer
 
 
 def _announce_new_parameters(layer: ExpertLayer, *_: object) -> None:
     if layer.on_new_parameters is not None:
         layer.on_new_parameters(layer)
-
-
-def _flatten(x: Tensor) -> Tensor:
-    """`[tokens, hidden]`, in the dtype that the experts compute in."""
-    if isinstance(x, DTensor):
-        raise TypeError("x is a DTensor, but each rank must bring its own tokens: pass x.to_local()")
-    check_dtype(x.dtype)
-    dtype = x.dtype if x.dtype == torch.float64 else autocast_dtype(x.device) or x.dtype
-    return dense_rows(x.reshape(x.shape[:-1].numel(), x.shape[-1]).to(dtype))

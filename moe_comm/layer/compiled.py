@@ -1,96 +1,127 @@
-"""The fast path as two `torch.library` operations, for static shapes under `torch.compile`.
+"""The layer as two `torch.library` operations, for static shapes under `torch.compile`.
 
-They run the same code as eager mode. The compiler sees neither kernels nor collectives, so it cannot reorder
-the pipeline, or give two ranks different orders.
+They run the same passes as eager mode. The compiler sees neither kernels nor collectives, so it cannot reorder the
+schedule, or give two ranks different orders.
 """
 
-from collections.abc import Sequence
+import functools
+import weakref
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..derivatives import first_order_only
+from ..dispatch.all_to_all import AllToAll
 from ..dispatch.layout import Layout
-from ..dispatch.plan import Needs
-from ..dispatch.planner import Choices, check_alone, choose, static_plan
-from ..experts.grouped import ExpertWeights
+from ..dispatch.plan import Choices, Needs
+from ..dispatch.planner import check_alone, choose, static_plan
+from ..experts.grouped import GroupedExperts
 from ..kernels import Activation
-from ..torch_compat import without_autocast
-from .eager import wire_for
-from .fused import FusedExperts, Inputs, Keep
+from ..routing.routing import Routing
+from ..torch_compat import assert_async, without_autocast
+from .backward import backward_pass
+from .base import ExpertLayer, layer_marked_by
+from .call import Inputs, LayerCall, SavePolicy, Tensors
+from .forward import SharedExpert, forward_pass, route
+from .order import CallOrder, Turn
 from .schedule import run_to_end
 
 # A compiled graph cannot make a tensor that needs a gradient.
 _ANCHOR = torch.zeros((), device="cpu", requires_grad=True)
+# Only tensors pass from a compiled forward pass to its backward pass, so a call's turn is found by one's memory.
+_turns: weakref.WeakKeyDictionary[torch.UntypedStorage, Turn] = weakref.WeakKeyDictionary()
 
 
-def run_static(
-    layout: Layout, experts: ExpertWeights, activation: Activation, tokens: Tensor, ids: Tensor, weights: Tensor
+def forward(
+    layer: ExpertLayer,
+    x: Tensor,
+    mask: Tensor | None,
+    router: Callable[[], Routing],
+    shared: SharedExpert,
+    instead_of_router: Callable[[], None] | None = None,
 ) -> Tensor:
-    """The routed output. Padding up to `max_tokens` gives the operations one shape, whatever the batch."""
+    """As `forward.forward`. Padding up to `max_tokens` gives the operations one shape, whatever the batch."""
+    tokens, ids, gates, loss, stacked = route(layer, x, mask, router, instead_of_router, None)
+    layout, count, trains, mark = layer.layout, tokens.shape[0], torch.is_grad_enabled(), layer.mark()
+    assert stacked is not None
     assert layout.config.max_tokens is not None
-    count, trains = tokens.shape[0], torch.is_grad_enabled()
+    weights, activation = stacked
+    assert isinstance(activation, Activation)
+    gates = layer.router_loss.record_compiled(loss, gates, layer.training, _note_attached_loss, mark)
+
     padding = (0, 0, 0, layout.config.max_tokens - count)
-    floats = [F.pad(tokens, padding), F.pad(weights, padding), *(w for w in experts if w is not None)]
+    floats = [F.pad(tokens, padding), F.pad(gates, padding), *(w for w in weights if w is not None)]
     # The compiler drops an operation whose results are empty or unwanted, but this rank must serve the others.
     is_idle = layout.ranks > 1 and count == 0
     if trains and layout.ranks > 1 and (is_idle or not any(tensor.requires_grad for tensor in floats)):
         floats[0] = floats[0] + _ANCHOR
     ids = F.pad(ids, padding, value=-1)
-    out = _forward(floats, ids, count, layout.key, activation.function, activation.gated, trains)[0]
+    out = _forward(floats, ids, mark, count, layout.key, activation.function, activation.gated, trains)[0]
     if is_idle:
-        torch._assert_async(out[0, 0] == 0, "moe_comm: padding has a result")
+        assert_async(out[0, 0] == 0, "moe_comm: padding has a result")
     # Not a slice, which would fail in tracing on too many tokens, before the operation could say why.
-    return F.pad(out, (0, 0, 0, -padding[3]))
+    out, shared_out = F.pad(out, (0, 0, 0, -padding[3])).view(x.shape), shared()
+    return out.clone() if shared_out is None else out + shared_out  # Not a view. `Graph.finish` says why.
 
 
-def _operation(
-    floats: Sequence[Tensor], key: str, activation: Activation, trains: bool, trainable: Sequence[bool] = ()
-) -> FusedExperts:
-    layout, (tokens, weights, *_) = Layout.from_key(key), floats
-    wire = wire_for(layout, tokens, weights)
-    plan = static_plan(layout, wire, tokens.device, layout.config.max_tokens or 0, Needs(trains, trains, trains))
-    keep = Keep.PRE_ACTIVATIONS if trains else Keep.NOTHING
-    return FusedExperts(layout, plan, wire, tokens.device, activation, [*trainable, False, False][:4], keep)
+def _call(
+    layout: Layout, floats: Sequence[Tensor], activation: Activation, trains: bool, trainable: Sequence[bool], step: int
+) -> LayerCall:
+    tokens, gates, *_ = floats
+    backend, needs = AllToAll(layout, layout.wire(tokens, gates), tokens.device, step), Needs(trains, trains, trains)
+    plan = static_plan(layout, backend.wire, tokens.device, layout.config.max_tokens or 0, needs)
+    experts = functools.partial(GroupedExperts, activation, trainable, 1 / layout.ranks)
+    return LayerCall(layout, plan, backend, SavePolicy.of(plan), experts)
 
 
 def _inputs(floats: Sequence[Tensor], choices: Choices) -> Inputs:
-    tokens, weights, up, down, *biases = floats
-    return Inputs(tokens.contiguous(), weights.contiguous(), *choices, up, down, *(biases or (None, None)))
+    tokens, gates, *weights = floats
+    return Inputs(tokens.contiguous(), gates.contiguous(), choices, weights)
+
+
+def _layout_and_order(key: str, layer: ExpertLayer | None) -> tuple[Layout, CallOrder]:
+    """An exported graph may outlive its layer."""
+    if layer is not None and layer.layout.key == key:
+        return layer.layout, layer.order
+    layout = Layout.from_key(key)
+    return layout, CallOrder("a compiled MoE layer", layout.hierarchy.flat)
 
 
 @torch.library.custom_op("moe_comm::routed_experts", mutates_args=())
 def _forward(
-    floats: list[Tensor], ids: Tensor, count: int, key: str, function: str, gated: bool, trains: bool
+    floats: list[Tensor], ids: Tensor, mark: Tensor, count: int, key: str, function: str, gated: bool, trains: bool
 ) -> list[Tensor]:
-    """Returns the output, and then what the chunks keep for backward."""
-    operation = _operation(floats, key, Activation(function, gated), trains)
-    check_alone(operation.layout, ids, count)
-    inputs = _inputs(floats, choose(operation.layout, ids, floats[1], count))
-    with without_autocast(ids.device):
-        outputs, saved = run_to_end(operation.forward(*inputs))
-    return [*outputs, *(tensor for tensor in saved[len(inputs) :] if tensor is not None)]
+    """Returns the output, a ticket that stands for this call, and what the chunks have saved."""
+    layer = layer_marked_by(mark)
+    layout, order = _layout_and_order(key, layer)
+    turn = order.take_turn(ids.device)
+    if turn.cached is not None and turn.cached.is_filled:
+        turn, outputs = turn.cached.plan, [tensor.clone() for tensor in turn.cached.output]
+    else:
+        if layer is not None:
+            layer.router_loss.count_compiled_call()
+        check_alone(layout, ids, count)
+        call = _call(layout, floats, Activation(function, gated), trains, (), turn.step)
+        with without_autocast(ids.device):
+            out, saved = run_to_end(forward_pass(call, _inputs(floats, choose(layout, ids, floats[1], count))))
+        outputs = [out, ids.new_empty(1), *(tensor for tensors in saved for tensor in tensors if tensor is not None)]
+        if turn.cached is not None:  # Copies, since the compiler reuses an operation's results as it likes.
+            turn.cached.fill(plan=turn.without_cache(), output=[tensor.clone() for tensor in outputs])
+    _turns[outputs[1].untyped_storage()] = turn.without_cache()
+    return outputs
 
 
 @_forward.register_fake
 def _forward_shapes(
-    floats: list[Tensor], ids: Tensor, count: int, key: str, function: str, gated: bool, trains: bool
+    floats: list[Tensor], ids: Tensor, mark: Tensor, count: int, key: str, function: str, gated: bool, trains: bool
 ) -> list[Tensor]:
-    operation, (tokens, weights, up, *_) = _operation(floats, key, Activation(function, gated), trains), floats
-    outputs = [tokens.new_empty(tokens.shape)]
-
-    def permutation(size: int, rows: int, buckets: int) -> list[Tensor]:
-        return [ids.new_empty(shape, dtype=torch.int32) for shape in ((size,), (rows, ids.shape[1]), (buckets,))]
-
-    for chunk in operation.plan.chunks if operation.keep else ():
-        received = operation.trip(chunk).wire.to_experts(with_metadata=True).empty(chunk.received_rows, ids.device)
-        outputs += [received, tokens.new_empty(chunk.expert_rows, up.shape[1])]
-        held = chunk.tokens.stop - chunk.tokens.start
-        for hop in chunk.hops:
-            outputs += permutation(sum(hop.send), held, hop.level.group.size)
-            held += sum(hop.receive)
-        outputs += [*permutation(chunk.expert_rows, held, up.shape[0]), weights.new_empty(chunk.expert_rows)]
+    call, (tokens, _, up, *_) = _call(Layout.from_key(key), floats, Activation(function, gated), trains, (), 0), floats
+    outputs = [tokens.new_empty(tokens.shape), ids.new_empty(1)]
+    for chunk in call.plan.chunks if call.policy else ():
+        outputs += [tokens.new_empty(chunk.expert_rows, up.shape[1]), *call.backend.empty_handle(chunk).tensors()]
     return outputs
 
 
@@ -98,19 +129,25 @@ def _forward_shapes(
 def _backward(
     grad: Tensor,
     floats: list[Tensor],
-    kept: list[Tensor],
+    saved: list[Tensor],
     ids: Tensor,
+    mark: Tensor,
     count: int,
     key: str,
     function: str,
     gated: bool,
     trainable: list[bool],
 ) -> list[Tensor]:
-    """Returns the gradients of tokens and weights, and then those of the trainable expert weights."""
-    operation = _operation(floats, key, Activation(function, gated), True, trainable)
-    choices = Choices(ids) if operation.keep else choose(operation.layout, ids, floats[1], count)
+    """Returns the gradients of the tokens and the gates, and then those of the trainable weights."""
+    (ticket, *saved), (layout, order) = saved, _layout_and_order(key, layer_marked_by(mark))
+    turn = _turns.get(ticket.untyped_storage()) or Turn(order, "forward pass", 0, 0)  # Offloading moves the ticket.
+    step = turn.take_backward_turn(ids.device)
+    call = _call(layout, floats, Activation(function, gated), True, trainable, step)
+    share = len(saved) // len(call.plan.chunks)
+    by_chunk: list[Tensors] = [saved[number * share :][:share] for number in range(len(call.plan.chunks))]
+    choices = Choices(ids) if call.policy else choose(layout, ids, floats[1], count)
     with without_autocast(ids.device):
-        grads = run_to_end(operation.backward([*_inputs(floats, choices), *kept], grad))
+        grads = run_to_end(backward_pass(call, step, (_inputs(floats, choices), by_chunk), [grad]))
     return [tensor for tensor in grads if tensor is not None]
 
 
@@ -121,18 +158,27 @@ def _backward_shapes(grad: Tensor, floats: list[Tensor], *arguments: Any) -> lis
 
 
 def _save(ctx: Any, inputs: tuple, output: list[Tensor]) -> None:
-    floats, ids, *ctx.settings, _ = inputs
+    floats, ids, mark, *ctx.settings, _ = inputs
     ctx.trainable = [tensor.requires_grad for tensor in floats[2:]]
     ctx.mark_non_differentiable(*output[1:])
     ctx.set_materialize_grads(False)
-    ctx.save_for_backward(ids, *floats, *output[1:])
+    ctx.save_for_backward(ids, mark, *floats, *output[1:])
 
 
 def _differentiate(ctx: Any, grad_outputs: list[Tensor]) -> tuple:
-    (ids, *saved), wanted = ctx.saved_tensors, [True, True, *ctx.trainable]
-    floats, kept = saved[: len(wanted)], saved[len(wanted) :]
-    grads = iter(_backward(grad_outputs[0], floats, kept, ids, *ctx.settings, ctx.trainable))
-    return [next(grads) if wants else None for wants in wanted], *[None] * 6
+    (ids, mark, *tensors), wanted = ctx.saved_tensors, [True, True, *ctx.trainable]
+    floats, saved = tensors[: len(wanted)], tensors[len(wanted) :]
+    with torch.no_grad():
+        found = _backward(grad_outputs[0], floats, saved, ids, mark, *ctx.settings, ctx.trainable)
+    grads = iter(first_order_only(found, [grad_outputs[0], *floats]))
+    return [next(grads) if wants else None for wants in wanted], *[None] * 7
 
 
 _forward.register_autograd(_differentiate, setup_context=_save)
+
+
+@torch.library.custom_op("moe_comm::note_attached_loss", mutates_args=("figure",))
+def _note_attached_loss(figure: Tensor, loss: Tensor, mark: Tensor) -> None:
+    """As an operation, it decides each time that a compiled graph runs, and not once when it is traced."""
+    if (layer := layer_marked_by(mark)) is not None:
+        layer.router_loss.note_attached(figure, loss)

@@ -11,7 +11,9 @@ from ..experts.modules import ACTIVATIONS, Experts
 from ..kernels import Activation
 from ..routing.base import LinearRouter
 from ..routing.routing import Routing
+from . import compiled
 from .base import ExpertLayer
+from .forward import forward
 
 
 class MoE(ExpertLayer):
@@ -51,22 +53,32 @@ class MoE(ExpertLayer):
 
     def forward(self, x: Tensor, *, mask: Tensor | None = None, routing: Routing | None = None) -> Tensor:
         """`x` is `[..., hidden]`. `mask` is true for real tokens. `routing` stands in for the router."""
-        return self.run(
+        run = compiled.forward if self.compiles_whole() else forward
+        return run(
+            self,
             x,
             mask,
-            route=lambda: self.router(x, mask=mask) if routing is None else routing,
+            router=lambda: self.router(x, mask=mask) if routing is None else routing,
             shared=lambda: None if self.shared_expert is None else self.shared_expert(x),
-            instead_of_route=self._route_nothing if routing is None else None,
+            instead_of_router=self._route_nothing if routing is None else None,
         )
+
+    @property
+    def has_builtin_router(self) -> bool:  # type: ignore[override]
+        return isinstance(self.router, LinearRouter)
 
     def _route_nothing(self) -> None:
         router = self.router
         if isinstance(router, LinearRouter) and router.load_is_global:
             router(router.load.new_empty(0, router.hidden_size, dtype=router.weight.dtype))
 
-    def stacked(self) -> tuple[ExpertWeights, Activation]:
+    def stacked(self) -> ExpertWeights:
         assert isinstance(self.experts, Experts)
-        return self.experts.weights(), ACTIVATIONS[self.experts.activation]
+        return self.experts.weights()
+
+    def activation(self) -> Activation:
+        assert isinstance(self.experts, Experts)
+        return ACTIVATIONS[self.experts.activation]
 
     def set_layout(self, layout: Layout) -> None:
         super().set_layout(layout)

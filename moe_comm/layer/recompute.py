@@ -1,79 +1,111 @@
-"""Lets activation checkpointing keep what crossed the network, so that recomputation sends nothing."""
+"""The recompute cache: activation checkpointing keeps what crossed the network, and its second pass sends nothing."""
 
-from collections.abc import Generator
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
+from torch.utils.checkpoint import create_selective_checkpoint_contexts, get_device_states, set_device_states
 
-from ..dispatch.plan import Needs
-from ..dispatch.planner import Choices
-from .autograd import Operation, Tensors
+from ..torch_compat import innermost_pack_hook, is_being_traced
+from .schedule import Pass, Pause, Stage
 
-_CURRENT: ContextVar["Memo | None"] = ContextVar("moe_comm_memo", default=None)
+_ACTIVE: ContextVar[tuple["RecomputeCache", ...]] = ContextVar("moe_comm_recompute_caches", default=())
 
 
-def keep_exchanged_rows() -> tuple["Memo", "Memo"]:
+def keep_exchanged_rows() -> tuple[AbstractContextManager, AbstractContextManager]:
     """A `context_fn` for `torch.utils.checkpoint.checkpoint(..., use_reentrant=False)`.
 
-    MoE layers with built-in experts then keep the rows that they received and their routed output. Everything
-    else is recomputed.
+    The MoE layers and dispatchers in the region then keep the rows that they received, and their routed output, so
+    that recomputation sends no tokens. Everything else is recomputed. A layer that is compiled whole also keeps its
+    experts' pre-activations. Where regions are nested, give it to each: one without it sends its tokens again.
+
+    Returns:
+        The contexts for the first pass and for the recomputation.
+
+    Raises:
+        RuntimeError: In the recomputation, if that calls more layers than the first pass did.
     """
-    calls: list[tuple[Operation, Choices, Needs]] = []
-    return Memo(calls, is_replaying=False), Memo(calls, is_replaying=True)
-
-
-def current_memo() -> "Memo | None":
-    return _CURRENT.get()
-
-
-class Memo:
-    """One pass over the layer calls of one checkpointed region, in their order."""
-
-    def __init__(self, calls: list[tuple[Operation, Choices, Needs]], is_replaying: bool) -> None:
-        self._calls, self.is_replaying = calls, is_replaying
-
-    def __enter__(self) -> None:
-        self._remaining = iter(self._calls)
-        self._token = _CURRENT.set(self)
-
-    def __exit__(self, *exception: object) -> None:
-        _CURRENT.reset(self._token)
-
-    def record(self, operation: Operation, choices: Choices, needs: Needs) -> Operation:
-        replay = _Replay()
-        self._calls.append((replay, choices, needs))
-        return _Record(operation, replay)
-
-    def replay(self) -> tuple[Operation, Choices, Needs]:
-        return next(self._remaining)
-
-
-class _Replay:
-    outputs: tuple[Tensor, ...]
-    kept: Tensors
-
-    def forward(self, *inputs: Any) -> Generator[None, None, tuple[tuple[Tensor, ...], Tensors]]:
-        yield
-        return tuple(output.clone() for output in self.outputs), [*inputs, *self.kept]
-
-    def backward(self, saved: Any, *grads: Tensor) -> Generator[None, None, Tensors]:
-        raise RuntimeError("backward follows the first pass's graph, never that of a recomputation")
+    if is_being_traced():  # The compiler decides what to recompute, and takes only its own kind of context.
+        return create_selective_checkpoint_contexts([torch.ops.moe_comm.routed_experts.default])
+    entries: list[Entry] = []
+    return RecomputeCache(entries, is_replaying=False), RecomputeCache(entries, is_replaying=True)
 
 
 @dataclass
-class _Record:
-    operation: Operation
-    replay: _Replay | None
+class Entry:
+    """What one call leaves for its recomputation."""
 
-    def forward(self, *inputs: Any) -> Generator[None, None, tuple[tuple[Tensor, ...], Tensors]]:
-        outputs, saved = yield from self.operation.forward(*inputs)
-        # The graph holds this object for as long as the loss lives, and must not hold the rows too.
-        replay, self.replay = self.replay, None
-        assert replay is not None
-        replay.outputs, replay.kept = tuple(output.clone() for output in outputs), saved[len(inputs) :]
-        return outputs, saved
+    #: False if a checkpoint without the cache, or an offloading hook, lies between. What the call saves goes there.
+    keeps_rows: bool
+    is_filled: bool = False
+    plan: Any = None
+    output: Any = None
+    saved: Any = None
+    random_state: Any = None
 
-    def backward(self, saved: Any, *grads: Tensor) -> Generator[None, None, Tensors]:
-        return self.operation.backward(saved, *grads)
+    def fill(self, *, plan: Any = None, output: Any = None, saved: Any = None) -> None:
+        self.plan, self.output, self.saved, self.is_filled = plan, output, saved, True
+
+
+class RecomputeCache(AbstractContextManager):
+    """One pass over the calls of one checkpointed region, in their order."""
+
+    def __init__(self, entries: list[Entry], is_replaying: bool) -> None:
+        self.entries, self.is_replaying = entries, is_replaying
+
+    def __enter__(self) -> None:
+        self.remaining, self.pack_hook = iter(self.entries), innermost_pack_hook()
+        self._token = _ACTIVE.set((self,) if self.is_replaying else (*_ACTIVE.get(), self))
+
+    def __exit__(self, *exception: object) -> None:
+        _ACTIVE.reset(self._token)
+        self.pack_hook = None  # It leads to the checkpoint, which leads to this.
+
+
+def next_entry() -> Entry | None:
+    """The entry of the call that is about to be made: a filled one to replay, or an empty one to fill."""
+    if not (active := _ACTIVE.get()):
+        return None
+    if not active[0].is_replaying:
+        entry = Entry(keeps_rows=innermost_pack_hook() is active[-1].pack_hook)
+    elif (entry := next(active[0].remaining, None)) is None:  # type: ignore[assignment]
+        raise RuntimeError("a recomputation calls more MoE layers than its first pass: make the region deterministic")
+    for cache in active:  # Each region round the call will recompute it.
+        if not cache.is_replaying:
+            cache.entries.append(entry)
+    return entry
+
+
+def through(entry: Entry, steps: Pass[tuple[Tensor, Any]], plan: Any, device: torch.device) -> Pass[tuple[Tensor, Any]]:
+    """Runs the forward pass `steps` and fills `entry`, or stands in for that pass if `entry` is filled."""
+    if entry.is_filled:
+        yield Pause(Stage.SENDING)
+        if entry.random_state is not None:
+            _set_random_state(entry.random_state, device)
+        return entry.output.clone(), entry.saved
+    try:
+        yield next(steps)
+        before = _random_state(device)
+        output, saved = yield from steps
+    finally:
+        steps.close()
+    # Dropout after the layer must find the generator where the experts' own dropout left it.
+    after = _random_state(device)
+    entry.random_state = None if all(map(torch.equal, before[1], after[1])) else after
+    entry.fill(plan=plan, output=output.clone(), saved=saved if entry.keeps_rows else [])
+    return output, saved
+
+
+def _random_state(device: torch.device) -> tuple[list[int], list[Tensor]]:
+    devices, states = get_device_states(torch.empty(0, device=device))
+    return devices, [torch.get_rng_state(), *states]
+
+
+def _set_random_state(state: tuple[list[int], list[Tensor]], device: torch.device) -> None:
+    devices, (on_cpu, *on_devices) = state
+    torch.set_rng_state(on_cpu)
+    if devices:
+        set_device_states(devices, on_devices, device_type=device.type)

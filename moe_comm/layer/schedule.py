@@ -1,17 +1,44 @@
-"""The order in which chunks take their steps.
+"""The order in which the chunks of a call take their steps, in either pass.
 
 It depends only on the plan, so every rank starts its collectives in the same order, across all of its
 communicators. NCCL needs that: its kernels wait for their peers, and two orders can deadlock.
 """
 
-from collections.abc import Generator, Sequence
-from typing import TypeVar
+import enum
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import closing
+from typing import Any, NamedTuple, Self, TypeVar
 
 T = TypeVar("T")
-Steps = Generator[None, None, None]
 
 
-def run_to_end(steps: Generator[None, None, T]) -> T:
+class Stage(enum.Enum):
+    """Where a pass pauses, so that whoever runs it can do other work."""
+
+    #: The first exchanges are in flight, and nothing can be computed until they arrive.
+    SENDING = enum.auto()
+    #: One chunk's rows have arrived, and its experts are next.
+    EXPERTS = enum.auto()
+    #: The last exchanges are in flight. In backward, the deferred weight gradients are next.
+    RETURNING = enum.auto()
+
+
+class Pause(NamedTuple):
+    stage: Stage
+    arrived: Any = None  # at `Stage.EXPERTS` in backward: the rows, and the gradients of their results
+
+
+#: A forward or backward pass, which returns a T. Closing it leaves nothing in flight.
+Pass = Generator[Pause, None, T]
+#: One chunk's part in a pass. It yields None whenever it has started an exchange.
+ChunkSteps = Generator[Pause | None, None, None]
+
+
+def run_until(steps: Pass[Any], stage: Stage) -> Pause:
+    return next(pause for pause in steps if pause.stage is stage)
+
+
+def run_to_end(steps: Generator[Any, None, T]) -> T:
     try:
         while True:
             next(steps)
@@ -19,45 +46,61 @@ def run_to_end(steps: Generator[None, None, T]) -> T:
         return stop.value
 
 
-def pause_once(steps: Generator[None, None, T], at: int) -> Generator[None, None, T]:
-    """Runs through all of `steps`' pauses but number `at`, counted from 1. With 0, pauses before it starts."""
-    for _ in range(at):
-        next(steps)
-    yield
-    return run_to_end(steps)
+def as_pass(transfer: Generator[None, None, T], hops: int) -> Pass[T]:
+    """One transfer on its own, which pauses only once, when it has started `hops` of its hops."""
+    with closing(transfer):
+        for _ in range(hops):
+            next(transfer)
+        yield Pause(Stage.SENDING)
+        return run_to_end(transfer)
 
 
-class Pipeline:
-    """Interleaves chunks that pause at each of `depth` hops on the way out and, if it `returns`, on the way back.
+class Schedule:
+    """Interleaves chunks that cross `hops` hops on the way out and, if the pass `returns` rows, on the way back.
 
-    The caller does other work after `start` or before `finish`, while the slowest hop is busy.
+    Run `send`, `compute` and `finish` in turn, inside a `with` block.
     """
 
-    def __init__(self, chunks: Sequence[Steps], depth: int, *, returns: bool, one_at_a_time: bool) -> None:
+    def __init__(self, chunks: Sequence[ChunkSteps], hops: int, *, returns: bool, one_at_a_time: bool) -> None:
         self._chunks = chunks
-        self._overlaps = depth > 0 and not one_at_a_time
-        self._middle_steps = 2 * depth - 1 if returns else depth
+        self._overlaps = hops > 0 and not one_at_a_time
+        self._middle_steps = 2 * hops - 1 if returns else hops
 
-    def start(self) -> None:
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        for chunk in self._chunks:
+            chunk.close()
+
+    def send(self) -> Iterator[Pause]:
         """Puts every chunk's first exchange in flight, so that the link has a queue to work through."""
-        if self._overlaps:
-            for chunk in self._chunks:
-                next(chunk)
+        for chunk in self._chunks if self._overlaps else ():
+            yield from _step(chunk)
+        yield Pause(Stage.SENDING)
 
-    def advance(self) -> None:
+    def compute(self) -> Iterator[Pause]:
         """Runs each chunk one step behind the one before, until only their last exchanges are left.
 
         So while a chunk's experts compute, the next chunk's rows arrive, and the last one's results leave.
         """
-        if not self._overlaps:
-            return self.finish()
-        # The first goes ahead alone. Waiting for the second's rows would leave processor and link idle.
-        for chunks in (self._chunks[:1], self._chunks[1:]):
-            for time in range(len(chunks) + self._middle_steps - 1):
-                for step in range(self._middle_steps):
-                    if 0 <= time - step < len(chunks):
-                        next(chunks[time - step], None)
+        if self._overlaps:
+            # The first goes ahead alone. Waiting for the second's rows would leave processor and link idle.
+            for chunks in (self._chunks[:1], self._chunks[1:]):
+                for time in range(len(chunks) + self._middle_steps - 1):
+                    for step in range(self._middle_steps):
+                        if 0 <= time - step < len(chunks):
+                            yield from _step(chunks[time - step])
+        else:
+            yield from self.finish()
+        yield Pause(Stage.RETURNING)
 
-    def finish(self) -> None:
+    def finish(self) -> Iterator[Pause]:
         for chunk in self._chunks:
-            run_to_end(chunk)
+            yield from filter(None, chunk)
+
+
+def _step(chunk: ChunkSteps) -> Iterator[Pause]:
+    """Runs `chunk` until it has started its next exchange."""
+    while (pause := next(chunk, None)) is not None:
+        yield pause

@@ -9,7 +9,7 @@ import numpy as np
 
 from ..dispatch.config import DispatchConfig
 from ..dispatch.layout import Layout
-from ..distributed.topology import Group, HierarchicalGroup
+from ..distributed.groups import Group, HierarchicalGroup
 from ..links import LinkProfile
 from ..placement.expert_map import ExpertMap
 from ..validation import require_positive_int
@@ -71,10 +71,10 @@ class TargetCluster:
     ) -> Layout:
         size = self.expert_parallel
         per_node = self.members_per_node
-        everyone, (node, local) = Group(None, tuple(range(size)), member), divmod(member, per_node)
-        across, inside = everyone, Group(ranks=(member,))
+        flat, (node, local) = Group(tuple(range(size)), member), divmod(member, per_node)
+        across, inside = flat, Group(ranks=(member,))
         if 1 < per_node < size:
-            across = Group(None, tuple(range(local, size, per_node)), node)
-            inside = Group(None, tuple(range(member - local, member - local + per_node)), local)
-        hierarchy = HierarchicalGroup(everyone, across, inside, (per_node,) * (size // per_node), links)
+            across = Group(tuple(range(local, size, per_node)), node)
+            inside = Group(tuple(range(member - local, member - local + per_node)), local)
+        hierarchy = HierarchicalGroup(flat, across, inside, (per_node,) * (size // per_node), links)
         return Layout(experts, hierarchy, config, expert_map=expert_map)

@@ -170,10 +170,10 @@ class _Layer:
                     if factor is None
                     else np.where(luck.random(sample.ids.shape) < survival[sample.ids], sample.ids, -1)
                 )
-                slots = torch.from_numpy(ids.astype(np.int32))
-                slots = slots if layout.expert_map is None else to_physical(layout.expert_map, slots, source)
-                table = table + count_table(layout, kernels, slots, len(slots), 1)[0].numpy() * (
-                    sample.tokens / len(slots)
+                physical = torch.from_numpy(ids.astype(np.int32))
+                physical = physical if layout.expert_map is None else to_physical(layout.expert_map, physical, source)
+                table = table + count_table(layout, kernels, physical, len(physical), 1)[0].numpy() * (
+                    sample.tokens / len(physical)
                 )
                 dropped += [sample.load.sum(), (sample.load * (1 - survival)).sum()]
             scale = self._calls.tokens / sum(sample.tokens for sample in samples)
@@ -209,8 +209,8 @@ class _Layer:
             (calls.forward + scale * calls.recomputed, wire.to_experts(with_metadata=True)),
             (calls.forward + scale * calls.recomputed, wire.from_experts()),
             (scale * calls.backward, wire.to_experts(with_metadata=False)),
-            (scale * calls.returning, wire.from_experts(weights=True)),
-            (scale * (calls.backward - calls.returning), wire.from_experts(rows=False, weights=True)),
+            (scale * calls.returning, wire.from_experts(gates=True)),
+            (scale * (calls.backward - calls.returning), wire.from_experts(rows=False, gates=True)),
         ]
         exchanges = sum(times for times, _ in passes)
         row_bytes = sum(times * form.row_bytes for times, form in passes) / exchanges
@@ -237,6 +237,6 @@ class _Layer:
 
 
 @functools.lru_cache(4)
-def _layouts(cluster: TargetCluster, slots: int, hierarchical: bool | None, links: LinkProfile) -> list[Layout]:
+def _layouts(cluster: TargetCluster, physical: int, hierarchical: bool | None, links: LinkProfile) -> list[Layout]:
     config = DispatchConfig(hierarchical=hierarchical)
-    return [cluster.layout(member, slots, config, links) for member in range(cluster.expert_parallel)]
+    return [cluster.layout(member, physical, config, links) for member in range(cluster.expert_parallel)]

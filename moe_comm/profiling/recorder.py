@@ -16,7 +16,8 @@ from ..dispatch.meter import Activity
 from ..dispatch.plan import Plan
 from ..dispatch.wire import Wire
 from ..distributed.discovery import Model, named_layers, topology_of
-from ..distributed.topology import Group, Topology, world_group
+from ..distributed.groups import Group, world_group
+from ..distributed.topology import Topology
 from ..kernels import Buckets, select_kernels
 from ..layer.base import ExpertLayer
 from ..stored import FilePath

@@ -5,10 +5,12 @@ from typing import Any
 
 import numpy as np
 
+from ..dispatch.meter import Activity
 from .figures import layer_totals, ratio
 from .records import EXCHANGES, Header
 from .trace import Trace
 
+_PASS_KEYS = {Activity.REDUNDANT_GRADIENTS: "copies"}  # Programs read reports by this key.
 _BLOCK_BYTES = 16 << 20
 _MOST_PERIODS = 200
 _SUMMED, _LARGEST = (
@@ -149,7 +151,7 @@ class Summary:
             "saved_inter_node_bytes": total["plain_inter_node_bytes"] - total["inter_node_bytes"],
             "dropped_share": float(ratio(self.totals["dropped"].sum(), self.totals["choices"].sum())),
             "by_pass": {
-                exchange.name.lower(): {
+                _PASS_KEYS.get(exchange, exchange.name.lower()): {
                     f"{hop}_{unit}": int(matrix[number][mask].sum())
                     for hop, mask in (("inter_node", across), ("intra_node", ~across))
                     for unit, matrix in (("rows", self.rows), ("bytes", self.bytes))

@@ -1,19 +1,17 @@
 """What the built-in routers have in common: a projection, input jitter and a load counter."""
 
-from typing import Any
-
 import torch
 from torch import Tensor, nn
 
-from ..distributed.topology import Group
-from ..torch_compat import is_reentrant_first_pass, write_once
+from ..distributed.groups import Group
+from ..torch_compat import ConvertibleModule, is_in_backward, is_reentrant_first_pass
 from ..validation import require_non_negative, require_positive_int
 from .logits import router_logits
 from .losses import expert_counts
 from .routing import Routing
 
 
-class LinearRouter(nn.Module):
+class LinearRouter(ConvertibleModule):
     """Scores tokens by `weight`, `[experts, hidden]`.
 
     `load` counts each expert's training tokens since the last `update_routers`.
@@ -31,18 +29,13 @@ class LinearRouter(nn.Module):
         self.weight = nn.Parameter(torch.empty(num_experts, hidden_size))
         self.register_buffer("load", torch.zeros(num_experts, dtype=torch.int64), persistent=False)
         self.group = Group()  # The ranks whose tokens make up the global batch. `parallelize` sets it.
+        self.title = "a router"  # for errors
+        self.register_load_state_dict_post_hook(_restart_load)
 
     def reset_parameters(self) -> None:
         nn.init.uniform_(self.weight, -(self.hidden_size**-0.5), self.hidden_size**-0.5)
         for buffer in self.buffers(recurse=False):
             buffer.zero_()
-
-    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
-        """The load is not saved, and after `to_empty` or `assign=True` it has no values."""
-        super()._load_from_state_dict(*args, **kwargs)
-        if self.load.is_meta:
-            self.load = torch.empty_like(self.load, device=self.weight.device)
-        self.load.zero_()
 
     def logits(self, x: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor | None]:
         """Logits `[tokens, experts]` in at least fp32, and the mask as `[tokens]`."""
@@ -58,7 +51,7 @@ class LinearRouter(nn.Module):
 
     def add_load(self, counts: Tensor) -> None:
         if self.is_training_pass():
-            write_once(self.load, counts, add=True)
+            (_add_once_op if torch.compiler.is_compiling() else _add_once)(self.load, counts)
 
     def routing(self, ids: Tensor, weights: Tensor, mask: Tensor | None) -> Routing:
         """The result of a router that has no loss. Counts it as load."""
@@ -80,6 +73,22 @@ class LinearRouter(nn.Module):
 
     def extra_repr(self) -> str:
         return f"hidden_size={self.hidden_size}, num_experts={self.num_experts}, top_k={self.top_k}"
+
+
+def _restart_load(router: LinearRouter, *_: object) -> None:
+    """The load is not saved, and after `to_empty` or `assign=True` it has no values."""
+    if router.load.is_meta:
+        router.load = torch.empty_like(router.load, device=router.weight.device)
+    router.load.zero_()
+
+
+def _add_once(load: Tensor, counts: Tensor) -> None:
+    if not is_in_backward():  # A recomputation must not count its tokens again.
+        load.add_(counts)
+
+
+# As an operation, it decides each time that a compiled graph runs, and not once when it is traced.
+_add_once_op = torch.library.custom_op("moe_comm::add_once", _add_once, mutates_args=("load",))
 
 
 def check_tokens(x: Tensor, mask: Tensor | None, hidden_size: int | None) -> None:

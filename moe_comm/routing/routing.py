@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import register_pytree_node
 
 from ..kernels import accumulation_dtype
+from ..torch_compat import register_pytree_node
 
 
 @dataclass
@@ -50,7 +50,7 @@ def check_routing(routing: Routing, tokens: Tensor | None = None) -> None:
 
 
 def distinct_choices(routing: Routing, mask: Tensor | None = None) -> tuple[Tensor, Tensor]:
-    """Ids with repeats and masked tokens as -1, and weights in at least fp32 with those of repeats added."""
+    """Ids with repeats and masked tokens as -1, and gates in at least fp32 with those of repeats added."""
     ids = routing.expert_ids.long()
     weights = routing.weights.to(accumulation_dtype(routing.weights.dtype))
     if mask is not None:

@@ -1,12 +1,13 @@
 """The token-choice router."""
 
-from collections.abc import Callable
-from typing import Any, Self
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from ..distributed.lockstep import check_in_step
 from ..torch_compat import is_recomputing
 from ..validation import require_non_negative, require_one_of, require_positive_int
 from . import losses
@@ -117,6 +118,8 @@ class TopKRouter(LinearRouter):
             self.add_load(counts)
             return counts
         if self.group.size > 1 and not is_recomputing():
+            if not torch.compiler.is_compiling():
+                check_in_step(self.group, f"the count of the global batch by {self.title}", counts.device)
             dist.all_reduce(counts, group=self.group.process_group)
         self.add_load(counts)
         return self.load
@@ -132,13 +135,13 @@ class TopKRouter(LinearRouter):
         )
         return each.sum() / counts.any(1).sum().clamp(min=1)
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> Self:
+    @contextmanager
+    def while_converting(self) -> Iterator[None]:
         """Keeps the bias in fp32 through `model.bfloat16()`, in which its small steps would vanish."""
         bias = self.bias
-        super()._apply(fn, *args, **kwargs)
+        yield
         if bias is not None and self.bias is not None and self.bias.dtype != bias.dtype:
             self.bias = bias.to(self.bias.device)
-        return self
 
 
 def _check_groups(num_experts: int, top_k: int, groups: int | None, top_groups: int | None) -> None:

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor
 
-from ..distributed.topology import Group
+from ..distributed.groups import Group
 from ..experts.modules import Experts
 from ..layer.moe import MoE
 from ..routing.losses import expert_counts

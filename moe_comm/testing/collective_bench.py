@@ -11,7 +11,8 @@ from torch import Tensor
 
 from .. import collectives
 from ..costmodel.fit import Timing, fit_links
-from ..distributed.topology import Group, HierarchicalGroup, Topology
+from ..distributed.groups import Group, HierarchicalGroup
+from ..distributed.topology import Topology
 from ..links import LinkProfile
 from ..validation import require_positive_int
 from .measure import largest, median_seconds

@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from ..torch_compat import TorchDispatchMode, stall_gpu
 from .parity import Trial
 
 _ALLOCATIONS = {torch.ops.aten.empty, torch.ops.aten.empty_like, torch.ops.aten.new_empty}
@@ -73,7 +73,7 @@ class _Disturbance(TorchDispatchMode):
 
     def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if not operation.is_view and self._random.random() < 0.03:
-            torch.cuda._sleep(5_000_000) if self._on_gpu else time.sleep(0.002)
+            stall_gpu(5_000_000) if self._on_gpu else time.sleep(0.002)
         result = operation(*args, **(kwargs or {}))
         if operation.overloadpacket in _ALLOCATIONS and result.dtype != torch.bool:
             result.fill_(torch.nan if result.is_floating_point() else torch.iinfo(result.dtype).max)

@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 from moe_comm.dispatch.wire import RowFormat
+from moe_comm.experts.gemm import _HostBlock
 from moe_comm.kernels import Activation, Buckets, fp8, select_kernels
 from moe_comm.kernels import torch_kernels as twin
 
@@ -164,7 +165,7 @@ def test_activation_keeps_nan_and_infinity(kernels, function):
 @needs_triton
 @settings(max_examples=25)
 @given(seeds, st.lists(st.sampled_from([0, 1, 70, 150]), min_size=1, max_size=4), widths, widths, floats)
-def test_grouped_products(seed, counts, k, n, dtype):
+def test_grouped_gemms(seed, counts, k, n, dtype):
     torch.manual_seed(seed)
     k, n, rows = min(k, 130), min(n, 130), sum(counts)
     with ACCELERATOR:
@@ -309,11 +310,11 @@ def test_cpp_releases_the_gil(cpp):
     st.sampled_from([torch.float32, torch.bfloat16]),
     st.booleans(),
 )
-def test_cpp_products_of_a_few_rows(cpp, counts, depth, width, dtype, transposed):
+def test_cpp_gemms_of_a_few_rows(cpp, counts, depth, width, dtype, transposed):
     left, weights = torch.randn(sum(counts), depth).to(dtype), torch.randn(len(counts) + 1, depth, width).to(dtype)
     weights, out = weights.mT.contiguous().mT if transposed else weights, left.new_full((len(left), width), torch.nan)
-    cpp.matmul_on_host(left, weights, 1, counts, out)
+    _HostBlock(cpp, 1, counts, slice(0, len(left)), len(left), len(weights)).gemm_into(out, left, weights)
     expected = torch.cat([rows.double() @ w.double() for rows, w in zip(left.split(counts), weights[1:], strict=True)])
     torch.testing.assert_close(out.double(), expected, rtol=1e-5 if dtype == torch.float32 else 1e-2, atol=1e-5)
     with pytest.raises(IndexError, match="the counts do not fit"):
-        cpp.matmul_on_host(left, weights.mT.contiguous().mT, 0, [*counts, 1], out)
+        cpp.gemm_few_rows(left, weights.mT.contiguous().mT, 0, [*counts, 1], out)

@@ -75,7 +75,7 @@ def declared_shapes(options, trains):
     x = own_tokens(12, 16)
     routing = layer.router(x)
     floats = [x, routing.weights.detach(), *(w.detach() for w in layer.experts.parameters())]
-    arguments = (floats, routing.expert_ids, 12, layer.layout.key, "silu", True, trains)
+    arguments = (floats, routing.expert_ids, layer.mark(), 12, layer.layout.key, "silu", True, trains)
     real, declared = compiled._forward(*arguments), compiled._forward_shapes(*arguments)
     assert [(t.shape, t.dtype, t.stride()) for t in real] == [(t.shape, t.dtype, t.stride()) for t in declared]
     assert len({tensor.untyped_storage().data_ptr() for tensor in real}) == len(real)
@@ -107,7 +107,7 @@ def changing_batches(options):
 def test_variable_size_mode_breaks_the_graph_at_the_layer_only_and_does_not_recompile(two_ranks):
     graphs, reasons = two_ranks.run(changing_batches, {})[0]
     assert graphs >= 2
-    assert all("run_stacked" in reason for reason in reasons)
+    assert all("dispatch_and_combine" in reason for reason in reasons)
 
 
 def test_static_mode_does_not_recompile_when_token_counts_change(two_ranks):

@@ -173,17 +173,6 @@ def test_things_that_do_not_divide(four_ranks):
     four_ranks.run(things_that_do_not_divide)
 
 
-def in_different_layers():
-    model = mc.parallelize(nn.Sequential(small_layer(), small_layer()), topology(), data_parallel=None)
-    untagged = mock.patch("moe_comm.dispatch.exchange.zlib", crc32=lambda _: 0)  # As on NCCL.
-    with untagged, pytest.raises(ValueError, match=r"layer '0'. on ranks \[0\]; .MoE layer '1'. on ranks \[1\]"):
-        model[dist.get_rank()](own_tokens(3, 16))
-
-
-def test_ranks_in_different_layers_are_told_so(two_ranks):
-    two_ranks.run(in_different_layers)
-
-
 def with_an_early_topology(early):
     with pytest.raises(ValueError, match="has 1 of the job's 2 ranks: build it after"):
         mc.parallelize(small_layer(), early)
@@ -196,9 +185,12 @@ def test_a_topology_from_before_the_process_group_is_refused(two_ranks):
 
 
 def lose_a_rank(how):
-    model = mc.parallelize(nn.Sequential(small_layer()), mc.Topology(), data_parallel=None)
-    y = model(own_tokens(20, 16))
+    model = mc.parallelize(nn.Sequential(small_layer(shared=True)), mc.Topology(), data_parallel=None)
+    y = model(own_tokens(20, 16).requires_grad_())
     dist.barrier()
+    if dist.get_rank() == 1 and how.startswith("falls silent"):
+        model[0].shared_expert.down_proj.weight.register_hook(lambda _: time.sleep(6) or os._exit(1))
+        return y.sum().backward()
     if dist.get_rank() == 1:
         return os._exit(1) if how == "dies" else time.sleep(6)
     with pytest.raises(dist.DistError) as error:
@@ -209,9 +201,12 @@ def lose_a_rank(how):
 @pytest.mark.parametrize(
     ("how", "stage"),
     [
-        ("dies", "the backward of combine between ranks"),
-        ("falls silent in mid-step, as behind a cut link", "the backward of combine between ranks"),
-        ("never arrives", "exchanging counts"),
+        ("dies", "the backward pass of call 1 of MoE layer '0' of model 1"),
+        (
+            "falls silent between two exchanges, as behind a cut link",
+            "MoE layer '0': the backward of dispatch between ranks",
+        ),
+        ("never arrives", "the forward pass of MoE layer '0' of model 1"),
     ],
 )
 def test_a_lost_rank_is_reported_within_the_timeout_with_layer_and_stage(how, stage):
@@ -220,17 +215,7 @@ def test_a_lost_rank_is_reported_within_the_timeout_with_layer_and_stage(how, st
         message = ranks.run(lose_a_rank, how, may_die=[1], limit=60)[0]
     finally:
         ranks.stop()
-    assert f"MoE layer '0': {stage} failed among ranks [0, 1]" in message
-
-
-def group_descriptions():
-    experts = mc.Topology(ranks_per_node=2).experts
-    return [group.process_group.group_desc for group in (experts.flat, experts.across_nodes, experts.inside_node)]
-
-
-def test_groups_are_described_for_the_flight_recorder(four_ranks):
-    expected = ["moe_comm.experts", "moe_comm.experts.across_nodes", "moe_comm.experts.inside_node"]
-    assert four_ranks.run(group_descriptions) == [expected] * 4
+    assert f"{stage} failed among ranks [0, 1]" in message
 
 
 WITHOUT_COMPILED_KERNELS = """

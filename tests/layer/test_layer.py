@@ -19,8 +19,9 @@ import moe_comm as mc
 from moe_comm.dispatch.layout import Layout
 from moe_comm.dispatch.planner import chunk_count
 from moe_comm.dispatch.wire import Wire
-from moe_comm.distributed.topology import Group, HierarchicalGroup
-from moe_comm.experts.grouped import FeedForward, WeightGrads
+from moe_comm.distributed.groups import Group, HierarchicalGroup
+from moe_comm.experts import gemm, grouped
+from moe_comm.experts.grouped import GroupedExperts
 from moe_comm.links import Link
 from moe_comm.profiling.cluster import TargetCluster
 from moe_comm.testing.measure import peak_bytes
@@ -128,7 +129,7 @@ def pipelining():
     layer, seen = sharded_layer(2, chunks=4), []
 
     def spy(name):
-        method = getattr(FeedForward, name)
+        method = getattr(GroupedExperts, name)
 
         def noted(*args, **kwargs):
             starts = [event[1] for event in started(events)]
@@ -136,9 +137,9 @@ def pipelining():
             seen.append({stage.split()[-1] for stage in starts if starts.count(stage) > waits.count(stage)})
             return method(*args, **kwargs)
 
-        return mock.patch.object(FeedForward, name, noted)
+        return mock.patch.object(GroupedExperts, name, noted)
 
-    with exchange_log() as events, spy("forward"), spy("backward"):
+    with exchange_log() as events, spy("forward"), spy("input_gradients"):
         results(layer, own_tokens(40, 16))
     assert len(seen) == 8
     assert all(seen)
@@ -175,13 +176,9 @@ def test_a_link_profile_steers_the_defaults():
 def collapse(max_rows, options):
     layer, x = sharded_layer(2, hidden=64, max_rows=max_rows, **options), own_tokens(400, 64)
     routing = mc.Routing(torch.tensor([[0, 1]]).repeat(400, 1), torch.full((400, 2), 0.5))
-    sizes, build = [], FeedForward.__init__
+    sizes, split = [], grouped.split_into_blocks
 
-    def noted(self, kernels, activation, weights, permutation):
-        sizes.append(len(permutation.gather_index))
-        build(self, kernels, activation, weights, permutation)
-
-    with mock.patch.object(FeedForward, "__init__", noted):
+    with mock.patch.object(grouped, "split_into_blocks", lambda rows: sizes.append(len(rows.gates)) or split(rows)):
         peak = peak_bytes(lambda: layer(x.requires_grad_(), routing=routing).sum().backward(), x.device)
     return max(sizes), peak, x.grad.tolist()
 
@@ -265,9 +262,10 @@ def test_deepcopy_and_pickle_work_after_a_forward_pass(four_ranks):
 def test_no_gradient_is_computed_for_frozen_weights():
     layer = small_layer()
     layer.experts.gate_up_proj.requires_grad_(False)
-    with mock.patch.object(WeightGrads, "add", autospec=True, side_effect=WeightGrads.add) as add:
+    method = gemm._HostBlock.weight_gradient_into
+    with mock.patch.object(gemm._HostBlock, "weight_gradient_into", autospec=True, side_effect=method) as calls:
         layer(own_tokens(5, 16)).sum().backward()
-    assert {call.args[1] for call in add.call_args_list} == {"down"}
+    assert [(call.args[2].shape[1], call.args[3].shape[1]) for call in calls.call_args_list] == [(16, 8)]
 
 
 def test_parametrized_weights_are_read_at_each_call():

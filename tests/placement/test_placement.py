@@ -159,9 +159,9 @@ def refuses_what_cannot_be_placed():
         mc.parallelize(small_layer(), topology(), placement=SHUFFLED)
     with pytest.raises(ValueError, match=r"puts 8 experts .* on 2 ranks, but there are 8 experts and 1 ranks"):
         mc.parallelize(Model(), topology(1), placement=SHUFFLED)
-    with pytest.raises(ValueError, match="FSDP keeps experts in runs"):
+    with pytest.raises(ValueError, match="FSDP needs each rank's experts to be contiguous"):
         mc.parallelize(Model(), topology(), placement=SHUFFLED, data_parallel="fsdp")
-    with pytest.raises(ValueError, match="a list of modules cannot be copied"):
+    with pytest.raises(ValueError, match=r"a list of modules .* cannot be redundant"):
         mc.parallelize(Model(modules=True), topology(), placement=SAMPLE)
 
 

@@ -1,4 +1,4 @@
-"""Grouped matrix products with the offsets on the device, for where `grouped_mm` has no kernel."""
+"""Grouped GEMMs with the offsets on the device, for where `grouped_mm` has no kernel."""
 
 import torch
 import triton

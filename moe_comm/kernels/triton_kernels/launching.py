@@ -5,7 +5,8 @@ from typing import Any
 import torch
 import triton
 from torch import Tensor
-from torch._subclasses import FakeTensor
+
+from ...torch_compat import FakeTensor
 
 INTERPRETED: bool = triton.knobs.runtime.interpret
 

@@ -1,6 +1,6 @@
 """Counting and permutation rows by destination, with no host reads.
 
-Permutation is a counting sort: count each block of rows by bucket, take a running sum, and let each block place
+Permuting is a counting sort: count each block of rows by bucket, take a running sum, and let each block place
 its rows from its own offsets. The only atomics add integers, so the order is fixed.
 """
 

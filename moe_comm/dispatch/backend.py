@@ -1,0 +1,77 @@
+"""The seam between a layer and the network. Another way to move tokens is another class with these methods."""
+
+from collections.abc import Generator, Sequence
+from typing import Any, Protocol, Self, TypeVar
+
+from torch import Tensor
+
+from ..kernels import ExpertInput, Kernels
+from .plan import Choices, Chunk, Needs, Plan
+
+T = TypeVar("T")
+
+#: Rows on their way. It starts at the first `next`, and pauses once for each of the plan's hops, with that hop's
+#: exchange in flight. The following `next` waits for it. Closing it leaves nothing in flight.
+Transfer = Generator[None, None, T]
+
+
+class Handle(Protocol):
+    """All that a back end keeps about one chunk, from dispatch to combine and on to the backward pass."""
+
+    def expert_input(self, tokens: Tensor) -> ExpertInput:
+        """What the experts are to work on, given the `tokens` that were dispatched."""
+
+    def without_rows(self) -> "Handle":
+        """A handle that can still combine, but has let go of the rows that it received."""
+
+    def tensors(self) -> list[Tensor]:
+        """For autograd to save. `Backend.restore` takes them."""
+
+
+class Backend(Protocol):
+    """Serves one call of a layer, in one pass. All ranks of the group call the same methods in the same order.
+
+    Dispatch is a linear map, and combine is its transpose. So each is the other's backward pass.
+    """
+
+    @property
+    def kernels(self) -> Kernels: ...
+
+    def for_step(self, step: int) -> Self:
+        """The back end for another pass of the same call. `step` is from `check_in_step`."""
+
+    def plan(self, ids: Tensor, gates: Tensor, needs: Needs, *, whole: bool = False) -> tuple[Plan, Choices]:
+        """Agrees with the other ranks on chunks and sizes. `ids` and `gates` are `[tokens, k]`.
+
+        `needs` is this rank's own. `whole` asks for one chunk, sized exactly unless it is padded.
+        """
+
+    def dispatch(
+        self, chunk: Chunk, tokens: Tensor, ids: Tensor, gates: Tensor, *, combine_follows: bool = False
+    ) -> Transfer[Handle]:
+        """Sends the chunk's `tokens`, `[tokens, hidden]`, to the ranks of their experts.
+
+        `combine_follows` promises that this very back end will combine the results.
+        """
+
+    def combine(self, handle: Any, results: Tensor, out: Tensor) -> Transfer[None]:
+        """Sums `results`, `[expert rows, hidden]`, into the tokens that they came from: `out`, `[tokens, hidden]`."""
+
+    def combine_backward(self, handle: Any, grad: Tensor, needs: Needs = ...) -> Transfer[ExpertInput]:
+        """Sends the gradient of `out` after the tokens. `needs` promises what `dispatch_backward` will bring back."""
+
+    def dispatch_backward(
+        self,
+        handle: Any,
+        grad_rows: Tensor | None,
+        grad_gates: Tensor,
+        out_tokens: Tensor | None,
+        out_gates: Tensor | None,
+    ) -> Transfer[None]:
+        """Sums the expert rows' gradients into those of the tokens, and those of their gates into `[tokens, k]`."""
+
+    def restore(self, chunk: Chunk, tensors: Sequence[Tensor]) -> Handle:
+        """The handle whose `tensors` these are."""
+
+    def empty_handle(self, chunk: Chunk) -> Handle:
+        """A handle with the shapes that dispatching a padded `chunk` gives, for `torch.compile`."""

@@ -1,0 +1,29 @@
+"""The seam between a layer and its experts' arithmetic. Another way to compute is another class with these steps."""
+
+from typing import Protocol
+
+from torch import Tensor
+
+from ..kernels import ExpertInput
+
+
+class LocalExperts(Protocol):
+    """One rank's experts, for one pass. The first two steps are taken once for each chunk, and the last once."""
+
+    def forward(self, rows: ExpertInput) -> tuple[Tensor, Tensor | None]:
+        """Each expert row's result times its gate, `[expert rows, hidden]`, and activations that are worth saving."""
+
+    def input_gradients(
+        self, rows: ExpertInput, activations: Tensor | None, grad: ExpertInput, *, for_tokens: bool, defer: bool
+    ) -> tuple[Tensor | None, Tensor]:
+        """The gradient of each expert row, if `for_tokens`, and that of its gate.
+
+        Args:
+            activations: Those that `forward` gave, or None if they were not saved.
+            grad: The gradients of the results.
+            defer: Whether to leave this chunk's share of the weight gradients to `weight_gradients`. That takes
+                memory, and gives the caller work to do while the input gradients travel.
+        """
+
+    def weight_gradients(self) -> list[Tensor | None]:
+        """The gradient of each weight that the layer handed over, summed over the chunks."""

@@ -1,0 +1,78 @@
+"""Stacked experts as an ordinary differentiable function, for rows that are already ordered by expert."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from ..derivatives import first_order_only, refuse_batched, refuse_transforms
+from ..kernels import Activation, ExpertInput, accumulation_dtype, dense_rows, select_kernels
+from ..torch_compat import assert_async, compute_dtype, without_autocast
+from .grouped import ExpertWeights, GroupedExperts
+
+
+def apply_experts(
+    weights: ExpertWeights, activation: Activation, x: Tensor, counts: Tensor, gates: Tensor | None
+) -> Tensor:
+    """See `Experts.forward`."""
+    experts, _, hidden = weights.up.shape
+    if isinstance(weights.up, DTensor):
+        raise ValueError("experts that FSDP has sharded are gathered only while their layer runs: call the layer")
+    if x.dim() != 2 or x.shape[1] != hidden or not x.is_floating_point():
+        raise ValueError(f"x must be floats of shape [rows, hidden_size={hidden}], not {x.dtype} {list(x.shape)}")
+    if not isinstance(counts, Tensor) or counts.shape != (experts,) or counts.is_floating_point():
+        raise ValueError(f"counts must be a tensor of {experts} integers, one for each local expert, not {counts!r}")
+    if gates is not None and (gates.shape != x.shape[:1] or gates.device != x.device):
+        raise ValueError(f"weights must be [{len(x)}] on {x.device}, not {list(gates.shape)} on {gates.device}")
+    fits = (counts >= 0).all() & (counts.sum() <= len(x))
+    if not counts.is_cpu:
+        assert_async(fits, "moe_comm: counts must not be negative, or add up to more than the rows")
+    elif not fits:
+        raise ValueError(f"counts must not be negative, or add up to more than the {len(x)} rows: {counts.tolist()}")
+
+    x = dense_rows(x.to(compute_dtype(x)))
+    gates = (x.new_ones(len(x)) if gates is None else gates).to(accumulation_dtype(x.dtype)).contiguous()
+    weights = weights.for_tokens(x)
+    refuse_transforms([x, gates, *weights])
+    return _Experts.apply(activation, counts.to(x.device).cumsum(0, dtype=torch.int32), x, gates, *weights)
+
+
+def _rows(x: Tensor, offsets: Tensor, gates: Tensor) -> ExpertInput:
+    in_order = torch.arange(len(x), dtype=torch.int32, device=x.device)
+    return ExpertInput(select_kernels(None, x.device), x, None, in_order, offsets, gates)
+
+
+def _without_padding(values: Tensor, rows: ExpertInput) -> Tensor:
+    """The GEMMs leave those rows as they find them."""
+    is_padding = rows.gather_index >= rows.offsets[-1]
+    return values.masked_fill_(is_padding[:, None] if values.dim() == 2 else is_padding, 0)
+
+
+class _Experts(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, activation: Activation, offsets: Tensor, x: Tensor, gates: Tensor, *weights: Any) -> Tensor:
+        rows, ctx.activation = _rows(x, offsets, gates), activation
+        with without_autocast(x.device):
+            results, activations = GroupedExperts(activation, (), 1, weights).forward(rows)
+        ctx.save_for_backward(offsets, activations, x, gates, *weights)
+        return _without_padding(results, rows)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        refuse_batched([grad])
+        offsets, activations, x, gates, *weights = ctx.saved_tensors
+        with torch.no_grad(), without_autocast(x.device):
+            experts, rows = (
+                GroupedExperts(ctx.activation, ctx.needs_input_grad[4:], 1, weights),
+                _rows(x, offsets, gates),
+            )
+            by_row = experts.input_gradients(
+                rows,
+                activations,
+                _rows(dense_rows(grad), offsets, gates),
+                for_tokens=ctx.needs_input_grad[2],
+                defer=False,
+            )
+            grads = [*(None if g is None else _without_padding(g, rows) for g in by_row), *experts.weight_gradients()]
+        return None, None, *first_order_only(grads, [grad, x, gates, *(w for w in weights if w is not None)])

@@ -1,0 +1,93 @@
+"""Every use of a private name of transformers, each behind a public one of ours.
+
+An override that transformers no longer calls would fail in silence: `Trainer` would go back to clipping by one rank's
+norm, for one. So each name is checked before it is relied on.
+"""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import transformers
+from torch import Tensor, nn
+
+
+def require(owner: Any, *names: str) -> None:
+    if missing := [name for name in names if not hasattr(owner, name)]:
+        kind = owner if isinstance(owner, type) else type(owner)
+        raise RuntimeError(
+            f"moe_comm needs {kind.__name__}.{missing[0]}, which transformers {transformers.__version__} does not "
+            "have: upgrade moe_comm, or install transformers 5.27"
+        )
+
+
+def use_experts_implementation(config: Any, name: str) -> None:
+    require(config, "_experts_implementation")  # Setting an attribute that nothing reads would not fail.
+    config._experts_implementation = name
+
+
+def gated_activation(experts: Any) -> Callable[[Tensor], Tensor]:
+    require(experts, "_apply_gate")
+    return experts._apply_gate
+
+
+def keys_not_saved(model: Any) -> set[str]:
+    require(model, "_keys_to_ignore_on_save")
+    return set(model._keys_to_ignore_on_save or ())
+
+
+def classes_by_config(model_class: Any) -> Any:
+    """The model classes that an auto class stands for, or None if `model_class` is one itself."""
+    if issubclass(model_class, transformers.PreTrainedModel):
+        return None
+    require(model_class, "_model_mapping")
+    return model_class._model_mapping
+
+
+def with_own_state(model_class: Any, state_for: Callable[[Any, list[str], Any], Any]) -> Any:
+    """A subclass whose `from_pretrained` builds a `model_class` on the meta device, and lets a context fill it.
+
+    `state_for(model, files, load_config)` is a context manager that gives the state dict to load.
+    """
+    require(model_class, "_load_pretrained_model")
+
+    def load(model: Any, state: Any, files: list[str], load_config: Any, *args: Any, **kwargs: Any) -> Any:
+        model.__class__ = model_class
+        with state_for(model, files, load_config) as own:
+            return model_class._load_pretrained_model(model, own, files, load_config, *args, **kwargs)
+
+    # transformers looks a model's rules up by its class's name and module.
+    members = {"_load_pretrained_model": staticmethod(load), "__module__": model_class.__module__}
+    return type(model_class.__name__, (model_class,), members)
+
+
+_Base: Any = transformers.Trainer if TYPE_CHECKING else object
+
+
+class TrainerOverrides(_Base):
+    """Hands the private steps of `Trainer` that assume replicated parameters to methods of a subclass."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        require(transformers.Trainer, *(name for name in vars(TrainerOverrides) if name[0] == "_" != name[1]))
+        super().__init__(*args, **kwargs)
+
+    def _clip_grad_norm(self, model: nn.Module) -> Tensor:
+        return self._clip_all_ranks(self.args.max_grad_norm)
+
+    def _get_grad_norm(self, model: nn.Module, grad_norm: Any = None) -> Any:
+        return self._clip_all_ranks(float("inf")) if grad_norm is None else grad_norm
+
+    def _save(self, output_dir: str | None = None, state_dict: Any = None) -> None:
+        self._export(output_dir or self.args.output_dir)
+
+    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
+        self._save_run(output_dir)
+
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: nn.Module | None = None) -> None:
+        self._resume_model(resume_from_checkpoint)
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        if checkpoint is not None:
+            self._resume_run(checkpoint)
+
+    def _load_best_model(self) -> None:
+        self._load_from_checkpoint(self.state.best_model_checkpoint)

@@ -1,0 +1,35 @@
+"""What dispatch hands to the experts."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from .interface import Kernels
+
+
+@dataclass(frozen=True)
+class ExpertInput:
+    """A rank's rows as they lie in memory, and the order in which its experts take them. Nothing is gathered yet.
+
+    An expert row is a pair of a token and one of this rank's experts. In backward, the rows are gradients.
+    """
+
+    kernels: Kernels
+    own: Tensor  # [tokens, hidden]
+    received: Tensor | None  # [received rows, hidden], in the wire's format
+    gather_index: Tensor  # [expert rows]: into the own rows and then the received ones, or -1 for padding
+    offsets: Tensor  # [local experts]: the expert row after each expert's last
+    gates: Tensor  # [expert rows]
+
+    def gather(self, expert_rows: slice = slice(None)) -> Tensor:
+        """A copy of some expert rows, in the dtype of `own`. Padding is zeros."""
+        index = self.gather_index[expert_rows]
+        out = self.own.new_empty(index.shape[0], self.own.shape[1])
+        self.kernels.gather(self.own, self.received, index, out)
+        return out
+
+
+def dense_rows(tensor: Tensor) -> Tensor:
+    """`tensor` with the unit stride along a row that kernels need. A gradient from `sum` has none."""
+    return tensor if tensor.stride(1) == 1 else tensor.clone(memory_format=torch.contiguous_format)

@@ -1,0 +1,71 @@
+"""The backward pass, which mirrors `forward.py`: combine's backward, the experts' gradients, dispatch's backward."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from torch import Tensor
+
+from ..dispatch.meter import Activity
+from ..dispatch.plan import Chunk
+from ..experts.interface import LocalExperts
+from ..kernels import dense_rows
+from ..placement.redundancy import sum_redundant_gradients
+from .call import ByToken, Inputs, LayerCall, Tensors
+from .schedule import ChunkSteps, Pass, Pause, Schedule, Stage
+
+
+def backward_pass(
+    call: LayerCall, step: int, saved: tuple[Inputs, list[Tensors]], grad_outputs: Sequence[Tensor]
+) -> Pass[Tensors]:
+    """Returns the gradients of the tokens, of the gates, and of each of the experts' weights."""
+    call, (inputs, by_chunk) = replace(call, backend=call.backend.for_step(step)), saved
+    plan, needs, experts = call.plan, call.plan.needs, call.experts(inputs.weights)
+    grad = dense_rows(grad_outputs[0].detach().reshape(inputs.tokens.shape))
+    outs = ByToken(inputs.tokens if needs.tokens else None, plan), ByToken(inputs.gates if needs.gates else None, plan)
+    # Last to first, as autograd goes through experts that are modules.
+    chunks = [
+        _backward_chunk(call, chunk, inputs, by_chunk[number] if call.policy else None, experts, grad, *outs)
+        for number, chunk in reversed(list(enumerate(plan.chunks)))
+    ]
+    with Schedule(chunks, plan.hops, returns=needs.inputs, one_at_a_time=plan.in_rounds) as schedule:
+        yield from schedule.send()
+        yield from schedule.compute()
+        # No other rank waits for these. So they come after all that others do wait for, and hide its journey.
+        with call.layout.span(Activity.EXPERTS).timed():
+            grad_weights = experts.weight_gradients()
+        yield from schedule.finish()
+    if call.layout.has_redundant_experts:
+        sum_redundant_gradients(call.layout, step, [grad for grad in grad_weights if grad is not None])
+    return [*(out.total() for out in outs), *grad_weights]
+
+
+def _backward_chunk(
+    call: LayerCall,
+    chunk: Chunk,
+    inputs: Inputs,
+    saved: Any,
+    experts: LocalExperts,
+    grad_out: Tensor,
+    grad_tokens: ByToken,
+    grad_gates: ByToken,
+) -> ChunkSteps:
+    backend, plan, needs = call.backend, call.plan, call.plan.needs
+    if saved is None:
+        activations, handle = None, (yield from backend.dispatch(chunk, *inputs.of(chunk)))
+    else:
+        activations, handle = saved[0], backend.restore(chunk, saved[1:])
+    grad = yield from backend.combine_backward(handle, grad_out[chunk.tokens], needs)
+    rows = handle.expert_input(inputs.tokens[chunk.tokens])
+
+    yield Pause(Stage.EXPERTS, (rows, grad))
+    has_time_to_fill = plan.hops > 0 and needs.inputs and not plan.in_rounds
+    with call.layout.span(Activity.EXPERTS).timed():
+        by_row = experts.input_gradients(rows, activations, grad, for_tokens=needs.tokens, defer=has_time_to_fill)
+
+    if needs.inputs:
+        returning = backend.dispatch_backward(handle, *by_row, grad_tokens.part(chunk), grad_gates.part(chunk))
+        del handle, rows, grad, by_row  # Their memory can serve the next chunk while this one travels.
+        yield from returning
+        grad_tokens.collect()
+        grad_gates.collect()

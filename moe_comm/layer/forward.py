@@ -1,0 +1,171 @@
+"""One token's forward pass, from top to bottom: route, dispatch, experts, combine.
+
+`route` picks its experts. `dispatch_and_combine` plans the call and runs `forward_pass`, in which the token's chunk
+goes through `_forward_chunk`. The shared expert runs while the first exchanges are in flight.
+"""
+
+import functools
+from collections.abc import Callable
+from contextlib import closing
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from ..derivatives import refuse_transforms
+from ..dispatch.all_to_all import AllToAll
+from ..dispatch.meter import Activity
+from ..dispatch.plan import Chunk, Needs
+from ..dispatch.planner import report_failure
+from ..experts.grouped import AnyActivation, ExpertWeights, GroupedExperts
+from ..experts.interface import LocalExperts
+from ..experts.per_module import ModuleExperts
+from ..kernels import accumulation_dtype
+from ..routing.routing import Routing, check_routing, distinct_choices
+from ..torch_compat import autocast_dtype, without_autocast
+from . import recompute
+from .autograd import Graph
+from .backward import backward_pass
+from .base import ExpertLayer
+from .call import ByToken, Inputs, LayerCall, SavePolicy, Tensors
+from .order import Turn
+from .schedule import ChunkSteps, Pass, Pause, Schedule, Stage, run_to_end, run_until
+
+SharedExpert = Callable[[], Tensor | None]
+
+
+class Routed(NamedTuple):
+    tokens: Tensor  # [tokens, hidden], in the dtype that the experts compute in
+    ids: Tensor  # [tokens, k]: distinct experts, or -1
+    gates: Tensor  # [tokens, k], in at least fp32
+    loss: Tensor | None
+    stacked: tuple[ExpertWeights, AnyActivation] | None  # None if the experts are a list of modules
+
+
+def forward(
+    layer: ExpertLayer,
+    x: Tensor,
+    mask: Tensor | None,
+    router: Callable[[], Routing],
+    shared: SharedExpert,
+    instead_of_router: Callable[[], None] | None = None,
+) -> Tensor:
+    """The sum of the routed experts' weighted results and the shared expert's, shaped like `x`."""
+    # A compiled pass takes its turn later, where its graph breaks anyway.
+    turn = None if torch.compiler.is_compiling() else layer.take_turn(x)
+    routed = route(layer, x, mask, router, instead_of_router, turn)
+    out, shared_out = dispatch_and_combine(layer, routed, x.shape, shared, turn)
+    return out if shared_out is None else out + shared_out
+
+
+def route(
+    layer: ExpertLayer,
+    x: Tensor,
+    mask: Tensor | None,
+    router: Callable[[], Routing],
+    instead_of_router: Callable[[], None] | None,
+    turn: Turn | None,
+) -> Routed:
+    """Checks the call, and picks each token's experts. If one rank's call is at fault, every rank raises.
+
+    If the call is too faulty to route, `instead_of_router` makes the collectives that other ranks' routers wait in.
+    """
+    try:
+        tokens = layer.checked_tokens(x, mask)
+        stacked = layer.checked_experts(tokens)
+        instead_of_router = None
+        routing = router()
+        check_routing(routing, tokens)
+    except (AssertionError, AttributeError, LookupError, RuntimeError, TypeError, ValueError) as failure:
+        if instead_of_router is not None:
+            instead_of_router()
+        report_failure(layer.layout, (turn or layer.take_turn(x)).step, failure, layer.device_or(x))
+    ids, gates = distinct_choices(routing, mask)
+    return Routed(tokens, ids, gates.to(accumulation_dtype(tokens.dtype)), routing.loss, stacked)
+
+
+@torch.compiler.disable
+def dispatch_and_combine(
+    layer: ExpertLayer, routed: Routed, shape: torch.Size, shared: SharedExpert, turn: Turn | None
+) -> tuple[Tensor, Tensor | None]:
+    """The routed experts' output, and the shared expert's."""
+    turn, tokens, device = turn or layer.take_turn(routed.tokens), routed.tokens, routed.tokens.device
+    gates = layer.router_loss.record(routed.loss, routed.gates, shares_graph=layer.has_builtin_router)
+    weights: Tensors = () if routed.stacked is None else routed.stacked[0]
+    refuse_transforms([tokens, gates, *weights])
+
+    graph, cached = Graph(device, turn), turn.cached
+    if cached is not None and cached.is_filled:  # A recomputation under `keep_exchanged_rows` sends nothing.
+        call, choices = cached.plan
+    else:
+        backend = AllToAll(layer.layout, layer.layout.wire(tokens, gates), device, turn.step)
+        plan, choices = backend.plan(routed.ids, gates, _needs(layer, tokens, gates, weights))
+        policy = SavePolicy.of(plan, only_rows=cached is not None and cached.keeps_rows)
+        call = LayerCall(layer.layout, plan, backend, policy, _experts(layer, routed, graph, policy))
+    inputs = Inputs(tokens.detach(), gates.detach(), choices, [None if w is None else w.detach() for w in weights])
+    steps = forward_pass(call, inputs)
+    if cached is not None:
+        steps = recompute.through(cached, steps, (call, choices), device)
+
+    if has_backward := any(call.plan.needs):
+        graph.start([tokens, gates, *weights], functools.partial(backward_pass, call))
+    # A recomputation stops at its last saved tensor. That must not be the shared expert's, with rows in flight.
+    overlaps = has_backward or not torch.is_grad_enabled()
+    with closing(graph), closing(steps):
+        with without_autocast(device):
+            run_until(steps, Stage.SENDING)
+        shared_out = shared() if overlaps else None
+        with without_autocast(device):
+            out, saved = run_to_end(steps)
+        (out,) = graph.finish([out.view(shape)], (inputs, saved))
+    return out, shared_out if overlaps else shared()
+
+
+def forward_pass(call: LayerCall, inputs: Inputs) -> Pass[tuple[Tensor, list[Tensors]]]:
+    """Returns the output, `[tokens, hidden]`, and what each chunk has saved."""
+    plan, experts, out = call.plan, call.experts(inputs.weights), ByToken(inputs.tokens, call.plan)
+    saved: list[Tensors] = []
+    chunks = [_forward_chunk(call, chunk, inputs, experts, out, saved) for chunk in plan.chunks]
+    with Schedule(chunks, plan.hops, returns=True, one_at_a_time=plan.in_rounds) as schedule:
+        yield from schedule.send()
+        yield from schedule.compute()
+        yield from schedule.finish()
+    return out.total(), saved
+
+
+def _forward_chunk(
+    call: LayerCall, chunk: Chunk, inputs: Inputs, experts: LocalExperts, out: ByToken, saved: list[Tensors]
+) -> ChunkSteps:
+    tokens, ids, gates = inputs.of(chunk)
+    handle = yield from call.backend.dispatch(chunk, tokens, ids, gates, combine_follows=True)
+
+    yield Pause(Stage.EXPERTS)
+    with call.layout.span(Activity.EXPERTS).timed():
+        results, activations = experts.forward(handle.expert_input(tokens))
+    if call.policy:
+        saved.append([activations if call.policy == SavePolicy.ACTIVATIONS else None, *handle.tensors()])
+
+    combine = call.backend.combine(handle, results, out.part(chunk))
+    del handle, results, activations  # Their memory can serve the next chunk while this one travels.
+    yield from combine
+    out.collect()
+
+
+def _needs(layer: ExpertLayer, tokens: Tensor, gates: Tensor, weights: Tensors) -> Needs:
+    if not torch.is_grad_enabled():
+        return Needs()
+    trainable = any(weight is not None and weight.requires_grad for weight in weights or layer.experts.parameters())
+    return Needs(tokens.requires_grad, gates.requires_grad, trainable)
+
+
+def _experts(layer: ExpertLayer, routed: Routed, graph: Graph, policy: SavePolicy) -> Callable[[Any], LocalExperts]:
+    scale = 1 / layer.layout.ranks  # An expert sums gradients from every rank's loss, and the model's is their mean.
+    if routed.stacked is not None:
+        weights, activation = routed.stacked
+        trainable = [weight is not None and weight.requires_grad for weight in weights]
+        return functools.partial(GroupedExperts, activation, trainable, scale)
+    assert isinstance(layer.experts, nn.ModuleList)
+    modules = [module for module in layer.experts if module is not None]
+    autograd = graph.for_modules(recomputes=policy != SavePolicy.ACTIVATIONS)
+    experts = ModuleExperts(modules, scale, autocast_dtype(routed.tokens.device), autograd)
+    return lambda _: experts
