@@ -6,7 +6,7 @@ TRITON ?= triton==3.7.1
 BIN := $(VENV)/bin
 BUILD_INPUTS := pyproject.toml $(wildcard csrc/*)
 
-.PHONY: install demo test lint sanitize
+.PHONY: install demo quick test lint format sanitize
 
 install: $(VENV)/installed
 
@@ -31,13 +31,22 @@ demo: install
 		examples/train_lm.py --trace build/trace $(ARGS)
 	$(BIN)/moe-comm report build/trace --html build/traffic.html
 
+quick: lint
+	$(BIN)/pytest --numprocesses 2 --dist worksteal -m "not slow" $(ARGS)
+
 test: lint
 	$(BIN)/pytest --numprocesses 2 --dist worksteal $(ARGS)
 
 lint: $(VENV)/tools
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/clang-format --dry-run --Werror csrc/*.h csrc/*.cpp
 	$(BIN)/mypy
+
+format: $(VENV)/tools
+	$(BIN)/ruff format .
+	$(BIN)/ruff check --fix .
+	$(BIN)/clang-format -i csrc/*.h csrc/*.cpp
 
 # Builds a second copy of the package, whose kernels the tests then import in place of the installed ones.
 sanitize: $(VENV)/tools

@@ -1,4 +1,4 @@
-"""A step under Zipf-skewed routing, with experts in runs and with a placement from a trace of other tokens."""
+"""A step under Zipf-skewed routing, with contiguous experts and with a placement from a trace of other tokens."""
 
 import sys
 from pathlib import Path
@@ -29,12 +29,14 @@ def busiest_rank(layer, step, name):
 
 
 with benchmark() as topology:
-    (contiguous_map, x), (placed, _) = layer_and_tokens(topology), layer_and_tokens(topology)
+    (contiguous, x), (placed, _) = layer_and_tokens(topology), layer_and_tokens(topology)
     busiest_rank(placed, zipf_step(placed, x, seed=0), "seen")
     mc.move_experts(placed, mc.place_experts(folder / "seen"), optimizer=None)
-    layers = {"in runs": contiguous_map, "placed": placed}
+    layers = {"contiguous": contiguous, "placed": placed}
     steps = {name: zipf_step(layer, x, seed=1) for name, layer in layers.items()}
     seconds = median_seconds(steps, topology.device, rounds=5, warm_up=1)
     for name, layer in layers.items():
         busiest = busiest_rank(layer, steps[name], name)
-        report(experts=name, ms=1e3 * seconds[name], busiest_rank=busiest, slots=layer.layout.physical_experts)
+        report(
+            experts=name, ms=1e3 * seconds[name], busiest_rank=busiest, physical_experts=layer.layout.physical_experts
+        )

@@ -24,8 +24,8 @@ by_nodes = {nodes: by_speed[USUAL_MBIT] if nodes == USUAL_NODES else measure(nod
 figure, charts = plt.subplots(1, 2, figsize=(9, 3.2), layout="constrained")
 titles = f"Mbit/s between {USUAL_NODES} nodes", f"nodes, at {USUAL_MBIT} Mbit/s"
 for chart, results, title in zip(charts, (by_speed, by_nodes), titles, strict=True):
-    for runner, label in {"deepspeed": "DeepSpeed", "moe_comm": "moe_comm", "products": "the bare products"}.items():
-        style = ":" if runner == "products" else "o-"
+    for runner, label in {"deepspeed": "DeepSpeed", "moe_comm": "moe_comm", "gemms": "the bare GEMMs"}.items():
+        style = ":" if runner == "gemms" else "o-"
         chart.plot(list(map(str, results)), [result[f"{runner}_ms"] for result in results.values()], style, label=label)
     chart.set(xlabel=title, ylabel="ms, forward and backward", ylim=0)
 charts[0].legend()

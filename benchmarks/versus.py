@@ -1,4 +1,4 @@
-"""moe_comm beside DeepSpeed's expert-parallel layer and the bare matrix products, taking turns in one run.
+"""moe_comm beside DeepSpeed's expert-parallel layer and the bare GEMMs, taking turns in one run.
 
 Needs the `benchmarks` extra. Both layers get the weights of one transformers Qwen3-MoE block.
 """
@@ -46,16 +46,16 @@ def output_of(layer):
     return lambda x: y[0] if isinstance(y := layer(x), tuple) else y
 
 
-def bare_products(layer, shape, trains):
-    """The products of a rank's experts under an even load, with nothing allocated or moved."""
+def bare_gemms(layer, shape, trains):
+    """The GEMMs of a rank's experts under an even load, with nothing allocated or moved."""
     up, down = (weight.detach() for weight in layer.experts.parameters())
     rows = max(shape.tokens * shape.top_k // len(up), 1)
     x, pre, hidden = (up.new_ones(rows, size) for size in (shape.hidden, 2 * shape.ffn, shape.ffn))
-    products = []
+    gemms = []
     for w1, w2 in zip(up, down, strict=True):
-        products += [(x, w1.T), (hidden, w2.T)] + [(x, w2), (pre, w1), (x.T, hidden), (pre.T, x)] * trains
-    outs = {(len(a), b.shape[1]): a @ b for a, b in products}
-    return lambda: [torch.mm(a, b, out=outs[len(a), b.shape[1]]) for a, b in products]
+        gemms += [(x, w1.T), (hidden, w2.T)] + [(x, w2), (pre, w1), (x.T, hidden), (pre.T, x)] * trains
+    outs = {(len(a), b.shape[1]): a @ b for a, b in gemms}
+    return lambda: [torch.mm(a, b, out=outs[len(a), b.shape[1]]) for a, b in gemms]
 
 
 def kept_for_backward(layer, x):
@@ -81,11 +81,11 @@ def measure(name, topology, dtype, skew, rounds):
         return training_step(layer, output_of(layer), x) if trains else torch.no_grad()(lambda: layer(x))
 
     steps = {runner: step(layer) for runner, layer in runners.items()}
-    steps["products"] = bare_products(runners["moe_comm"], shape, trains)
+    steps["gemms"] = bare_gemms(runners["moe_comm"], shape, trains)
     seconds = median_seconds(steps, topology.device, rounds=rounds if trains else 100, warm_up=1)
     figures = {f"{runner}_ms": 1e3 * took for runner, took in seconds.items()}
     figures["speedup"] = seconds["deepspeed"] / seconds["moe_comm"]
-    figures["over_products"] = seconds["moe_comm"] / seconds["products"]
+    figures["over_gemms"] = seconds["moe_comm"] / seconds["gemms"]
     if trains:
         figures["kept_share"] = kept_for_backward(runners["moe_comm"], x) / kept_for_backward(runners["deepspeed"], x)
     report(shape=name, **figures)

@@ -74,8 +74,7 @@ struct Activation {
       float* out = hidden.draft(row, scratch + wide);
       const float gate = gates[row];
 #pragma omp simd
-      for (int64_t i = 0; i < ffn; ++i)
-        out[i] = evaluate<function>(in[i]).value * (gated ? in[ffn + i] : 1.0f) * gate;
+      for (int64_t i = 0; i < ffn; ++i) out[i] = evaluate<function>(in[i]).value * (gated ? in[ffn + i] : 1.0f) * gate;
       hidden.write(row, ffn, out);
     });
   }
@@ -109,11 +108,16 @@ struct Activation {
 // Calls `use` with the Activation that the run-time arguments name.
 template <class Use>
 void with_activation(int function, bool gated, const Use& use) {
-  if (function == kSilu) gated ? use(Activation<kSilu, true>{}) : use(Activation<kSilu, false>{});
-  else if (function == kGelu) gated ? use(Activation<kGelu, true>{}) : use(Activation<kGelu, false>{});
-  else if (function == kRelu) gated ? use(Activation<kRelu, true>{}) : use(Activation<kRelu, false>{});
-  else if (function == kGeluTanh) gated ? use(Activation<kGeluTanh, true>{}) : use(Activation<kGeluTanh, false>{});
-  else throw std::invalid_argument("unknown activation " + std::to_string(function));
+  if (function == kSilu)
+    gated ? use(Activation<kSilu, true>{}) : use(Activation<kSilu, false>{});
+  else if (function == kGelu)
+    gated ? use(Activation<kGelu, true>{}) : use(Activation<kGelu, false>{});
+  else if (function == kRelu)
+    gated ? use(Activation<kRelu, true>{}) : use(Activation<kRelu, false>{});
+  else if (function == kGeluTanh)
+    gated ? use(Activation<kGeluTanh, true>{}) : use(Activation<kGeluTanh, false>{});
+  else
+    throw std::invalid_argument("unknown activation " + std::to_string(function));
 }
 
 }  // namespace moe_comm

@@ -8,7 +8,7 @@
 namespace moe_comm {
 
 constexpr int64_t kFewRows = 8;
-constexpr int kLanes = 8;  // On every instruction set, so that the order of additions is fixed.
+constexpr int kLanes = 8;                     // On every instruction set, so that the order of additions is fixed.
 constexpr int kColumns = 2, kRowsAtOnce = 4;  // Their sums and operands fill sixteen registers.
 using Lanes = float __attribute__((vector_size(4 * kLanes), aligned(4), may_alias));
 
@@ -36,7 +36,7 @@ inline void dot_tile(const float* const* left, const float* const* right, int64_
 
 // `weights` holds `width` rows for each expert. Experts with more than kFewRows rows are left to the caller.
 inline void gemm_few_rows(Cpu cpu, Matrix left, Matrix weights, const std::vector<int64_t>& counts, Matrix out,
-                              int64_t depth, int64_t width) {
+                          int64_t depth, int64_t width) {
   const int64_t experts = counts.size();
   std::vector<int64_t> starts(experts + 1);
   for (int64_t expert = 0; expert < experts; ++expert) {
@@ -59,10 +59,14 @@ inline void gemm_few_rows(Cpu cpu, Matrix left, Matrix weights, const std::vecto
       const uintptr_t upcoming = reinterpret_cast<uintptr_t>(weights.row<char>(expert * width + column)) + 4096;
       float tile[kFewRows][kColumns];
       for (int64_t r = 0; r < rows; r += kRowsAtOnce) {
-        if (rows - r >= 4) dot_tile<4>(in + r, right, depth, upcoming, tile + r);
-        else if (rows - r == 3) dot_tile<3>(in + r, right, depth, upcoming, tile + r);
-        else if (rows - r == 2) dot_tile<2>(in + r, right, depth, upcoming, tile + r);
-        else dot_tile<1>(in + r, right, depth, upcoming, tile + r);
+        if (rows - r >= 4)
+          dot_tile<4>(in + r, right, depth, upcoming, tile + r);
+        else if (rows - r == 3)
+          dot_tile<3>(in + r, right, depth, upcoming, tile + r);
+        else if (rows - r == 2)
+          dot_tile<2>(in + r, right, depth, upcoming, tile + r);
+        else
+          dot_tile<1>(in + r, right, depth, upcoming, tile + r);
       }
       for (int64_t r = 0; r < rows; ++r)
         for (int c = 0; c < kColumns; ++c) results[r * width + std::min(column + c, width - 1)] = tile[r][c];

@@ -62,7 +62,9 @@ struct Matrix {
   int format;
 
   template <class T>
-  T* row(int64_t index) const { return reinterpret_cast<T*>(data + index * stride); }
+  T* row(int64_t index) const {
+    return reinterpret_cast<T*>(data + index * stride);
+  }
 
   float* scales(int64_t index, int64_t width) const {
     return reinterpret_cast<float*>(row<char>(index) + (width + 3) / 4 * 4);
@@ -111,8 +113,8 @@ struct Matrix {
 inline void check_indices(const int32_t* indices, int64_t count, int64_t rows) {
   for (int64_t i = 0; i < count; ++i)
     if (indices[i] < -1 || indices[i] >= rows)
-      throw std::out_of_range("index " + std::to_string(indices[i]) + " is out of range for " +
-                              std::to_string(rows) + " rows");
+      throw std::out_of_range("index " + std::to_string(indices[i]) + " is out of range for " + std::to_string(rows) +
+                              " rows");
 }
 
 }  // namespace moe_comm

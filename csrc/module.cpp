@@ -4,8 +4,8 @@
 #include <nanobind/stl/vector.h>
 
 #include "activation.h"
-#include "planning.h"
 #include "gemm.h"
+#include "planning.h"
 #include "rows.h"
 
 namespace nb = nanobind;
@@ -19,7 +19,9 @@ using MatrixArg = std::tuple<Address, int64_t, int64_t, int>;
 using BucketsArg = std::tuple<int64_t, int64_t, int64_t, int64_t>;
 
 template <class T>
-T* at(Address address) { return reinterpret_cast<T*>(address); }
+T* at(Address address) {
+  return reinterpret_cast<T*>(address);
+}
 
 Cpu unpack(const CpuArg& arg) { return {std::get<0>(arg), std::get<1>(arg)}; }
 
@@ -50,7 +52,7 @@ NB_MODULE(_native, module) {
       [](MatrixArg ids, int64_t top_k, BucketsArg buckets, int64_t size, int64_t spacing, MatrixArg gates,
          Address index, Address scatter_index, Address offsets, Address permuted_gates) {
         permute(unpack(ids), top_k, unpack(buckets), size, spacing, unpack(gates), at<int32_t>(index),
-              at<int32_t>(scatter_index), at<int32_t>(offsets), at<float>(permuted_gates));
+                at<int32_t>(scatter_index), at<int32_t>(offsets), at<float>(permuted_gates));
       },
       without_gil);
   module.def(
@@ -63,8 +65,7 @@ NB_MODULE(_native, module) {
       "gather_sum",
       [](CpuArg cpu, MatrixArg source, Address scatter_index, int64_t top_k, MatrixArg addend, MatrixArg out,
          int64_t width) {
-        gather_sum(unpack(cpu), unpack(source), at<int32_t>(scatter_index), top_k, unpack(addend), unpack(out),
-                   width);
+        gather_sum(unpack(cpu), unpack(source), at<int32_t>(scatter_index), top_k, unpack(addend), unpack(out), width);
       },
       without_gil);
   module.attr("FEW_ROWS") = kFewRows;
@@ -85,8 +86,8 @@ NB_MODULE(_native, module) {
       without_gil);
   module.def(
       "activate_backward",
-      [](CpuArg cpu, int function, bool gated, MatrixArg grad, MatrixArg pre, Address gates,
-         MatrixArg grad_pre, MatrixArg hidden, Address grad_gates, int64_t ffn) {
+      [](CpuArg cpu, int function, bool gated, MatrixArg grad, MatrixArg pre, Address gates, MatrixArg grad_pre,
+         MatrixArg hidden, Address grad_gates, int64_t ffn) {
         with_activation(function, gated, [&](auto activation) {
           activation.backward(unpack(cpu), unpack(grad), unpack(pre), at<float>(gates), unpack(grad_pre),
                               unpack(hidden), at<float>(grad_gates), ffn);

@@ -17,8 +17,8 @@ struct Cpu {
 
 #if defined(__x86_64__)
 inline int best_instruction_set() {
-  if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
-      __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512dq"))
+  if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl") &&
+      __builtin_cpu_supports("avx512dq"))
     return kAvx512;
   return __builtin_cpu_supports("avx2") ? kAvx2 : kBaseline;
 }
@@ -57,14 +57,17 @@ void for_each_row(Cpu cpu, int64_t rows, int64_t scratch_size, const Body& body)
   const int parts = static_cast<int>(std::clamp<int64_t>(wanted, 1, std::max(cpu.threads, 1)));
   const int64_t spacing = scratch_size + 16;  // Keeps threads off each other's cache lines.
   std::vector<float> scratch(parts * spacing);
-  // The team always has torch's size: OpenMP would otherwise stop and restart the shared pool's threads.
+  // OpenMP's team always has torch's size: it would otherwise stop and restart the shared pool's threads.
 #pragma omp parallel for num_threads(cpu.threads) if (parts > 1)
   for (int part = 0; part < parts; ++part) {
     const int64_t begin = rows * part / parts, end = rows * (part + 1) / parts;
     float* own = scratch.data() + part * spacing;
-    if (set == kAvx512) run_avx512(body, begin, end, own);
-    else if (set == kAvx2) run_avx2(body, begin, end, own);
-    else run_baseline(body, begin, end, own);
+    if (set == kAvx512)
+      run_avx512(body, begin, end, own);
+    else if (set == kAvx2)
+      run_avx2(body, begin, end, own);
+    else
+      run_baseline(body, begin, end, own);
   }
 }
 

@@ -42,7 +42,7 @@ inline void count(Matrix ids, int64_t top_k, Buckets buckets, int64_t step, int6
 }
 
 inline void permute(Matrix ids, int64_t top_k, Buckets buckets, int64_t size, int64_t spacing, Matrix gates,
-                  int32_t* index, int32_t* scatter_index, int32_t* offsets, float* permuted_gates) {
+                    int32_t* index, int32_t* scatter_index, int32_t* offsets, float* permuted_gates) {
   std::vector<int32_t> counts(2 * buckets.count);
   count(ids, top_k, buckets, std::max<int64_t>(ids.rows, 1), 1, counts.data());
   int64_t total = 0;

@@ -29,16 +29,18 @@ inline void gather(Cpu cpu, Matrix local, Matrix remote, const int32_t* index, M
   });
 }
 
-inline void gather_sum(Cpu cpu, Matrix source, const int32_t* scatter_index, int64_t top_k, Matrix addend,
-                       Matrix out, int64_t width) {
+inline void gather_sum(Cpu cpu, Matrix source, const int32_t* scatter_index, int64_t top_k, Matrix addend, Matrix out,
+                       int64_t width) {
   check_indices(scatter_index, out.rows * top_k, source.rows);
   for_each_row(cpu, out.rows, 2 * width, [=](int64_t row, float* scratch) {
     float* __restrict sum = scratch;
     float* spare = scratch + width;
     for (int64_t column = 0; column < top_k && row + 1 < out.rows; ++column)
       if (const int32_t next = scatter_index[(row + 1) * top_k + column]; next >= 0) prefetch_row(source, next);
-    if (addend.rows > 0) std::memcpy(sum, addend.read(row, width, spare), width * 4);
-    else std::memset(sum, 0, width * 4);
+    if (addend.rows > 0)
+      std::memcpy(sum, addend.read(row, width, spare), width * 4);
+    else
+      std::memset(sum, 0, width * 4);
     for (int64_t column = 0; column < top_k; ++column) {
       const int32_t position = scatter_index[row * top_k + column];
       if (position < 0) continue;

@@ -16,7 +16,15 @@ _KIND, _VERSION = "link profile", 1
 
 @dataclass(frozen=True)
 class Link:
-    """A message of n bytes takes `latency + n / bandwidth` seconds. Both directions run at once, at that rate."""
+    """A message of n bytes takes `latency + n / bandwidth` seconds. Both directions run at once, at that rate.
+
+    Args:
+        latency: In seconds.
+        bandwidth: In bytes per second.
+
+    Raises:
+        ValueError: If either is negative or not finite, or the bandwidth is 0.
+    """
 
     latency: float
     bandwidth: float
@@ -52,6 +60,9 @@ class LinkProfile:
             The textbook model has 0. Buffers on the way, such as a socket's, bring it towards 1.
         factors: Pairs such as `("all_reduce.ring", 1.05)`: the measured time per byte, over the modelled one.
         factors_for: How many ranks each node held when they were measured. They apply to no other group.
+
+    Raises:
+        ValueError: If a value is of the wrong kind, or out of range.
     """
 
     inside_node: Link
@@ -84,7 +95,13 @@ class LinkProfile:
 
     @classmethod
     def preset(cls, inside_node: str = "nvlink4", across_nodes: str = "infiniband-ndr") -> Self:
-        """From two names in `LINK_PRESETS`. InfiniBand has a port for each rank, and Ethernet one for the node."""
+        """Returns the profile of two names in `LINK_PRESETS`, for the links `inside_node` and `across_nodes`.
+
+        InfiniBand has a port for each rank, and Ethernet one for the node.
+
+        Raises:
+            ValueError: If a name is unknown.
+        """
         require_one_of("inside_node", inside_node, LINK_PRESETS)
         require_one_of("across_nodes", across_nodes, LINK_PRESETS)
         ports = 1 if across_nodes.startswith("ethernet") else None
@@ -92,6 +109,11 @@ class LinkProfile:
 
     @classmethod
     def load(cls, path: FilePath) -> Self:
+        """Returns the profile in the JSON file `path`.
+
+        Raises:
+            ValueError: If the file is missing, is no link profile, or is from a newer release.
+        """
         content = read_versioned(path, _KIND, _VERSION)
         try:
             return cls.from_dict(content)
@@ -116,6 +138,7 @@ class LinkProfile:
         )
 
     def save(self, path: FilePath) -> None:
+        """Writes the JSON file `path`, whole or not at all. Raises `OSError` if it cannot."""
         write_versioned(path, _KIND, _VERSION, self.as_dict())
 
     def as_dict(self) -> dict[str, Any]:

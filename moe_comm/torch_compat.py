@@ -7,7 +7,7 @@ override that is no longer called, or an attribute that is no longer read, would
 import pkgutil
 import sys
 from collections.abc import Callable, Collection, Iterator
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from datetime import timedelta
 from types import FrameType
 from typing import TYPE_CHECKING, Any, Self
@@ -215,6 +215,7 @@ class OverflowAwareScaler(torch.amp.GradScaler):
 _ignore_in_ddp = _private("torch.nn.parallel:DistributedDataParallel._set_params_and_buffers_to_ignore_for_model")
 active_ddp = _private("torch.nn.parallel:DistributedDataParallel._get_active_ddp_module")
 flatten_mesh = _private("torch.distributed.device_mesh:DeviceMesh._flatten")
+_private("torch.distributed.fsdp._fully_shard._fsdp_param:FSDPParam.unsharded_param")
 _reset_reducer = _private("torch.distributed:Reducer._reset_state")
 
 
@@ -231,6 +232,15 @@ def parameters_in_ddp(ddp: DistributedDataParallel) -> list[nn.Parameter]:
 def forget_backward(ddp: DistributedDataParallel) -> None:
     """Otherwise DDP refuses every step after a backward pass that has failed."""
     _reset_reducer(ddp.reducer)
+
+
+def drop_unreduced_gradients(root: Any) -> None:
+    """FSDP keeps those of a failed backward pass where `zero_grad` cannot see them, also after `reset_iter_state`."""
+    for state in root._get_fsdp_state()._state_ctx.all_states:
+        for parameter in (parameter for group in state._fsdp_param_groups for parameter in group.fsdp_params):
+            parameter.unsharded_accumulated_grad = None
+            with suppress(AttributeError):  # It has never been gathered.
+                parameter.unsharded_param.grad = None
 
 
 def default_timeout() -> timedelta:

@@ -23,21 +23,14 @@ settings.load_profile("seeded")
 
 
 @pytest.fixture(scope="module")
-def module_pools():
+def pools():
+    """Groups of real processes by size, each started at its first use and shared by a file's tests."""
     from ranks import Ranks
 
-    pools = {size: Ranks(size) for size in (1, 2, 3, 4, 5)}
-    yield pools
-    for pool in pools.values():
+    by_size = {size: Ranks(size) for size in (1, 2, 3, 4, 5)}
+    yield by_size
+    for pool in by_size.values():
         pool.stop()
-
-
-@pytest.fixture
-def pools(module_pools):
-    """Groups of real processes by size, each started at its first use and shared by a file's tests."""
-    yield module_pools
-    for pool in module_pools.values():
-        pool.stop_if_crowded()
 
 
 @pytest.fixture

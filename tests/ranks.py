@@ -19,12 +19,11 @@ import moe_comm as mc
 # Forked from a server that has imported torch once, ranks start in a fraction of a second.
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(["moe_comm", "pytest", "hypothesis", "torch._dynamo", "moe_comm.hf", "peft"])
-MAX_GROUPS = 50
 
 
 @functools.cache
 def topology(expert_parallel=None, ranks_per_node=None):
-    """Groups are slow to make, so the cases that run in one rank share them."""
+    """Building one takes a few collectives, so the cases that run in one rank share them."""
     return mc.Topology(expert_parallel, ranks_per_node)
 
 
@@ -66,10 +65,11 @@ class Ranks:
             self._folder.cleanup()
         self._processes = []
 
-    def stop_if_crowded(self):
-        """Each gloo group polls even when idle. A few hundred of them, left by earlier tests, take a whole core."""
-        if self._processes and self.run(dist.get_pg_count)[0] > MAX_GROUPS:
-            self.stop()
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exception):
+        self.stop()
 
     def run(self, function, *args, limit=180, may_die=(), **kwargs):
         """Each rank's result of `function(*args, **kwargs)`. A failure, a death or a hang fails the test."""

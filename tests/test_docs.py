@@ -1,6 +1,7 @@
 """Each page's Python blocks, in order on two ranks, with its `moe-comm` lines between them."""
 
 import contextlib
+import importlib.util
 import inspect
 import os
 import re
@@ -14,9 +15,11 @@ from helpers import as_under_torchrun
 
 import moe_comm as mc
 from moe_comm.cli import main
+from moe_comm.layer.dispatcher import DispatchPlan
+from moe_comm.links import Link
 
 ROOT = Path(__file__).parent.parent
-PAGES = {page.name: page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
+PAGES = {page.name: page for page in (*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md")))}
 
 
 def blocks(page):
@@ -36,6 +39,7 @@ def run_page(page, folder):
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)])
+@pytest.mark.slow
 def test_the_examples_run(two_ranks, tmp_path, page):
     if page == "transformers.md":
         pytest.importorskip("peft")
@@ -63,3 +67,25 @@ def test_the_api_page_has_every_name_and_argument(name):
     if listed := re.search(rf"`{name}\(([^`]*)\)`", text):
         where = text if "..." in listed[1] else listed[1]
         assert [argument for argument in inspect.signature(thing).parameters if argument not in where] == []
+
+
+def public_callables():
+    modules = [mc, mc.collectives, *([mc.hf] if importlib.util.find_spec("transformers") else [])]
+    found = {name: getattr(module, name) for module in modules for name in module.__all__}
+    found |= {"Link": Link, "DispatchPlan": DispatchPlan}
+    for name, thing in list(found.items()):
+        for method in ("forward", "from_mesh", "plan", "dispatch", "combine", "load", "save", "preset"):
+            if inspect.isclass(thing) and method in vars(thing):
+                found[f"{name}.{method}"] = getattr(thing, method)
+    del found["CheckpointError"], found["DispatchPlan"]  # Users build neither.
+    return {name: thing for name, thing in found.items() if callable(thing)}
+
+
+@pytest.mark.parametrize("name", public_callables())
+def test_help_gives_the_arguments_and_the_result(name):
+    thing = public_callables()[name]
+    text, signature = thing.__doc__, inspect.signature(thing)
+    described = [arg for arg in signature.parameters if re.search(rf"`{arg}`|\b{arg}(, \w+)*: ", text)]
+    assert described == [argument for argument in signature.parameters if argument != "self"]
+    if not inspect.isclass(thing) and signature.return_annotation is not None:
+        assert re.search("[Rr]eturns|Yields", text)

@@ -44,11 +44,21 @@ def save_checkpoint(
     extra: dict[str, Any] | None = None,
     frozen: bool = True,
 ) -> None:
-    """Writes the model, the optimizers and `extra` to the folder `path`. Every rank calls it.
+    """Writes a run so that it loads under any layout. Every rank calls it.
 
-    A checkpoint that is already there stays whole until the new one is. In `extra`, a value with a
-    `state_dict()`, such as a scheduler, is saved as that. `frozen=False` leaves out the parameters that need no
-    gradient, as when only adapters train.
+    A checkpoint that is already there stays whole until the new one is.
+
+    Args:
+        path: A folder that all ranks share.
+        model: A module, or a list of the pipeline stages that this rank holds.
+        optimizer: One optimizer or a list.
+        extra: Any values that can be pickled. One that has a `state_dict()`, such as a scheduler, is saved as that.
+        frozen: If false, parameters that need no gradient are left out, as when only adapters train.
+
+    Raises:
+        CheckpointError: If the folder cannot be written, an optimizer has a parameter that the model lacks, or two
+            pipeline stages use one name.
+        ValueError: If an optimizer's state cannot be split by expert.
     """
     world = world_group()
     state = _model_state(model, frozen)
@@ -76,11 +86,20 @@ def load_checkpoint(
     extra: dict[str, Any] | None = None,
     frozen: bool = True,
 ) -> dict[str, Any]:
-    """Loads what `save_checkpoint` wrote, and returns its `extra`. Every rank calls it.
+    """Loads what `save_checkpoint` wrote, in place. Every rank calls it. It holds pickles: load only trusted ones.
 
-    If `extra` is given, it is filled in and returned, and its values that have a `load_state_dict` are loaded.
-    `frozen=False` leaves the parameters that need no gradient as they are.
-    Nothing is changed if the checkpoint is incomplete or does not fit. It holds pickles: load only trusted ones.
+    Args:
+        path: The checkpoint's folder.
+        model: A module, or a list of the pipeline stages that this rank holds.
+        optimizer: One optimizer or a list.
+        extra: A dict to fill in. Those of its values that have a `load_state_dict` are loaded in place.
+        frozen: If false, parameters that need no gradient stay as they are.
+
+    Returns:
+        The saved `extra`, in the given dict if there is one.
+
+    Raises:
+        CheckpointError: Before anything is changed, if the checkpoint is incomplete, newer, or does not fit.
     """
     path, world = Path(path), world_group()
     entries = folder.agree(world, lambda: folder.read_entries(path))

@@ -21,7 +21,7 @@ def add_to(commands: Any) -> None:
     parser = commands.add_parser("plan", help="predict a trace's bytes and time on a cluster, under each setting")
     add_trace(parser)
     add_cluster(parser)
-    parser.add_argument("--placement", metavar="FILE", help="from `moe-comm place`; default: experts in runs")
+    parser.add_argument("--placement", metavar="FILE", help="from `moe-comm place`; default: contiguous experts")
     parser.add_argument("--capacity-factor", type=float, default=1.25, help="to try; default: 1.25")
     parser.add_argument("--tokens", type=positive, help="for each rank and call; default: as recorded")
     parser.add_argument("--hidden", type=positive, help="default: as recorded")
@@ -34,7 +34,7 @@ def add_to(commands: Any) -> None:
     add_trace(parser)
     add_cluster(parser)
     parser.add_argument("--output", "-o", required=True, metavar="FILE", help="for parallelize(placement=FILE)")
-    parser.add_argument("--spare-slots", type=int, metavar="N", help="copies for each rank; default: as few as will do")
+    parser.add_argument("--spare-slots", type=int, metavar="N", help="redundant experts a rank; default: the fewest")
     parser.set_defaults(run=run_place)
 
 
@@ -83,13 +83,16 @@ def run_place(options: argparse.Namespace) -> int:
         placement = place_layers(summary, cluster, options.spare_slots)
         placement.save(options.output)
         print_gaps(trace)
-        copies = sum(sum(map(len, held)) - trace.layers[name] for name, held in placement.layers.items())
-        console().print(f"Wrote {options.output}, for expert_parallel={cluster.expert_parallel}. Copies: {copies}.")
-        if copies:
-            console().print("Copies exchange their gradients in every backward pass. --spare-slots 0 forbids them.")
+        redundant = sum(sum(map(len, held)) - trace.layers[name] for name, held in placement.layers.items())
+        console().print(f"Wrote {options.output}, for expert_parallel={cluster.expert_parallel}.")
+        if redundant:
+            console().print(
+                f"Its {redundant} redundant experts exchange their gradients in every backward pass. "
+                "--spare-slots 0 forbids them."
+            )
         if summary.totals["hidden"].any():
             links, outcomes = _recorded_links(trace) or LinkProfile.preset(), {}
-            for name, tried in (("in runs", Placement({})), ("placed", placement)):
+            for name, tried in (("contiguous", Placement({})), ("placed", placement)):
                 outcomes[name] = Predictor(summary, cluster, links, tried).predict({name: DispatchConfig()})[0]
             console().print("\nPredicted for a step, on the routes that it was computed from:", _table(outcomes))
     return 0

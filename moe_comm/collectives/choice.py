@@ -14,7 +14,20 @@ CLEAR_GAIN = 1.2
 
 @functools.lru_cache(maxsize=4096)
 def choose(collective: str, size: int, nodes: Nodes, links: LinkProfile | None, *, narrow_wire: bool = False) -> str:
-    """`size` and `nodes` are as for `price`."""
+    """What `algorithm="auto"` stands for.
+
+    Args:
+        collective: A key of `ALGORITHMS`.
+        size, nodes: As for `price`, with `nodes` as a tuple.
+        links: The link profile. Without one, the back end's own algorithm serves.
+        narrow_wire: Whether the call has a `wire_dtype`.
+
+    Returns:
+        A name in `ALGORITHMS[collective]`.
+
+    Raises:
+        ValueError: As `price` does.
+    """
     if narrow_wire:
         # The back ends cannot sum in another dtype than they send. Of the others, this one has the fewest bytes
         # between nodes, and rounds each value a few times however many ranks there are.

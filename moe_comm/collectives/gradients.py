@@ -18,7 +18,14 @@ from .operations import all_reduce
 
 @dataclass(frozen=True, kw_only=True)
 class ReductionConfig:
-    """How gradients are averaged. The fields are arguments of `all_reduce`."""
+    """How buckets of gradients are averaged, by `parallelize` or by a `BucketAverager`.
+
+    Args:
+        algorithm, wire_dtype, stochastic_rounding: As for `all_reduce`.
+
+    Raises:
+        ValueError: If a value is unknown, or the three do not go together.
+    """
 
     algorithm: str = "auto"
     wire_dtype: torch.dtype | None = None
@@ -29,7 +36,15 @@ class ReductionConfig:
 
 
 class BucketAverager:
-    """The state of `ddp_hook`. Every rank must build it, as it compares `config` between them."""
+    """The state of `ddp_hook`. Every rank must build it.
+
+    Args:
+        topology: A `Topology`, or the part of one that DDP averages over, such as `topology.stage`.
+        config: The algorithm and the precision. By default, `ReductionConfig()`.
+
+    Raises:
+        ValueError: If `config` is not a `ReductionConfig`, or differs between the ranks.
+    """
 
     def __init__(self, topology: Topology | HierarchicalGroup, config: ReductionConfig | None = None) -> None:
         self.hierarchy, self.config = hierarchy_of(topology), config or ReductionConfig()
@@ -48,7 +63,15 @@ class BucketAverager:
 
 
 def ddp_hook(state: BucketAverager, bucket: dist.GradBucket) -> Future[Tensor]:
-    """For `ddp.register_comm_hook(BucketAverager(topology), ddp_hook)`."""
+    """For `ddp.register_comm_hook(BucketAverager(topology), ddp_hook)`.
+
+    Args:
+        state: Says among which ranks, and how.
+        bucket: DDP's flat buffer of gradients.
+
+    Returns:
+        A future of the buffer, averaged in place. It fails with a `DistError` if a rank is lost.
+    """
     if bucket.buffer().is_sparse:
         group: Any = state.hierarchy.flat.process_group
         return allreduce_hook(group, bucket)

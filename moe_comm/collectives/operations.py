@@ -1,20 +1,8 @@
-"""The six collectives.
+"""The six collectives."""
 
-Each runs over all ranks of a `Topology`, or over a part of one such as `topology.replicas`. All of those ranks must
-make the same calls in the same order, with tensors of one shape and dtype. None is differentiable.
-
-Args:
-    algorithm: "auto", or a name in `ALGORITHMS`.
-    op: "sum", "avg", "min" or "max".
-    root: A place among the ranks that take part.
-    wire_dtype: `torch.bfloat16` sends bf16, and sums in fp32.
-    stochastic_rounding: Rounds to the wire without bias. The seed is drawn from `generator`, a CPU generator, or else
-        from torch's own.
-    async_op: Returns a `torch.futures.Future` of the result at once. Leave the tensor alone until its `wait()`.
-    check: First compares the arguments and shapes between ranks, and raises on all if they differ. Slow.
-"""
-
-from typing import Any
+import inspect
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -26,8 +14,34 @@ from .launch import launch
 
 #: A tensor, or with `async_op` a future of one.
 Result = Any
+F = TypeVar("F", bound=Callable[..., Any])
+
+_ARGUMENTS = {
+    "tensor": "A dense tensor, of one shape and dtype on all ranks.",
+    "topology": "A `Topology`, for all its ranks, or a part of one such as `topology.replicas`.",
+    "algorithm": '`"auto"`, or a name in `ALGORITHMS`.',
+    "op": '`"sum"`, `"avg"`, `"min"` or `"max"`.',
+    "root": "A place among the ranks that take part.",
+    "wire_dtype": "`torch.bfloat16` sends bf16, and sums in fp32.",
+    "stochastic_rounding": "Rounds to the wire's dtype without bias.",
+    "generator": "A CPU generator to seed that rounding from. By default, torch's own.",
+    "async_op": "Gives a `torch.futures.Future` of the result at once. Leave the tensor alone until its `wait()`.",
+    "check": "First compares the arguments and shapes between ranks, and raises on all if they differ. Slow.",
+}
 
 
+def _documented(collective: F) -> F:
+    """Adds what the six have in common to the docstring, so that `help` shows it with each."""
+    arguments = "".join(f"\n    {name}: {_ARGUMENTS[name]}" for name in inspect.signature(collective).parameters)
+    collective.__doc__ = (
+        f"{inspect.getdoc(collective)}\n\nAll ranks make the same calls in the same order. It is not differentiable."
+        f"\n\nArgs:{arguments}\n\nRaises:\n    ValueError: If an argument does not suit the tensor or the ranks."
+        "\n    torch.distributed.DistError: If a rank has died, or did not arrive in time."
+    )
+    return collective
+
+
+@_documented
 def broadcast(
     tensor: Tensor,
     topology: Topology | HierarchicalGroup,
@@ -41,6 +55,7 @@ def broadcast(
     return launch(Call("broadcast", algorithm, root=root), tensor, topology, async_op, check)
 
 
+@_documented
 def reduce(
     tensor: Tensor,
     topology: Topology | HierarchicalGroup,
@@ -59,6 +74,7 @@ def reduce(
     return launch(call, tensor, topology, async_op, check, generator)
 
 
+@_documented
 def all_reduce(
     tensor: Tensor,
     topology: Topology | HierarchicalGroup,
@@ -76,6 +92,7 @@ def all_reduce(
     return launch(call, tensor, topology, async_op, check, generator)
 
 
+@_documented
 def all_gather(
     tensor: Tensor,
     topology: Topology | HierarchicalGroup,
@@ -84,10 +101,11 @@ def all_gather(
     async_op: bool = False,
     check: bool = False,
 ) -> Result:
-    """Returns all ranks' tensors, joined along the first dimension."""
+    """Returns all ranks' tensors, joined along the first dimension: `[ranks * rows, ...]`."""
     return launch(Call("all_gather", algorithm), tensor, topology, async_op, check)
 
 
+@_documented
 def reduce_scatter(
     tensor: Tensor,
     topology: Topology | HierarchicalGroup,
@@ -105,6 +123,7 @@ def reduce_scatter(
     return launch(call, tensor, topology, async_op, check, generator)
 
 
+@_documented
 def all_to_all(
     tensor: Tensor,
     topology: Topology | HierarchicalGroup,

@@ -53,12 +53,23 @@ class Loads(NamedTuple):
 
 @dataclass(frozen=True)
 class Price:
+    """The predicted cost of one collective, from `price`.
+
+    Attributes:
+        algorithm: Its name.
+        seconds: From the first rank's start to the last one's end.
+        steps: The rounds of messages.
+        bytes_per_rank: The most that a rank sends.
+        bytes_through_busiest_rank: The most that a rank sends and receives.
+        bytes_per_node: The most that a node sends to other nodes.
+    """
+
     algorithm: str
     seconds: float
     steps: int
-    bytes_per_rank: float  # the most that a rank sends
-    bytes_through_busiest_rank: float  # sent and received
-    bytes_per_node: float  # the most that a node sends to other nodes
+    bytes_per_rank: float
+    bytes_through_busiest_rank: float
+    bytes_per_node: float
 
 
 def price(
@@ -67,9 +78,17 @@ def price(
     """The predicted cost of one collective.
 
     Args:
+        collective, algorithm: A key of `ALGORITHMS`, and one of its names.
         size: Bytes of the whole buffer, as nccl-tests counts: an all-gather's output, and otherwise one rank's input.
         nodes: How many of the ranks each node holds.
+        links: The links' latency and bandwidth.
         sharing: How many such groups use each node's ports at the same time.
+
+    Returns:
+        A `Price`.
+
+    Raises:
+        ValueError: If a name is unknown, a number is out of range, or there are too many ranks to price.
     """
     require_one_of("collective", collective, ALGORITHMS)
     require_one_of(f"the algorithm of {collective}", algorithm, ALGORITHMS[collective])
@@ -89,7 +108,19 @@ def price(
 
 
 def all_to_all_seconds(sent: np.ndarray, node_of_rank: Sequence[int], links: LinkProfile) -> float:
-    """The time of one exchange in which rank i sends `sent[i, j]` bytes to rank j. The diagonal is free."""
+    """The predicted time of one all-to-all with uneven splits.
+
+    Args:
+        sent: `[ranks, ranks]`, the bytes that rank i sends to rank j. The diagonal is free.
+        node_of_rank: `[ranks]`, each rank's node.
+        links: The links' latency and bandwidth.
+
+    Returns:
+        Seconds.
+
+    Raises:
+        ValueError: If the shapes differ, or a number of bytes is negative or not finite.
+    """
     sent, node = np.asarray(sent), np.asarray(node_of_rank)
     if sent.shape != (len(node), len(node)):
         raise ValueError(f"sent must be [{len(node)}, {len(node)}], as node_of_rank is long, not {list(sent.shape)}")

@@ -13,11 +13,13 @@ from ..validation import require_one_of, require_positive_int
 class DispatchConfig:
     """How tokens travel. Only `capacity_factor` and `wire_dtype` change results beyond rounding.
 
-    Attributes:
+    For `hierarchical`, `chunks` and `kernels`, `None` lets the library choose.
+
+    Args:
         capacity_factor: An expert takes at most `ceil(capacity_factor * tokens * top_k / num_experts)` of
-            each rank's tokens, and drops those with the smallest weights. `None` drops nothing.
+            each rank's tokens, and drops those with the smallest weights. `None` is dropless.
         padded: Send equal splits, sized for the worst case, in place of exact ones.
-        max_tokens: With `padded`, the most tokens that a rank may bring. Nothing is then read on the host.
+        max_tokens: With `padded`, the most tokens that a rank may bring. Nothing is then read from the device.
         hierarchical: Cross nodes once per token and node, then fan out inside the node.
         wire_dtype: `torch.bfloat16`, or `torch.float8_e4m3fn` to the experts with bf16 back.
         chunks: Split a batch, so that one part travels while another is computed.
@@ -25,7 +27,8 @@ class DispatchConfig:
         max_rows: The most rows (pairs of a token and an expert) that a rank's experts work on at once.
             Above it the layer takes several rounds, and recomputes them in backward.
 
-    For `hierarchical`, `chunks` and `kernels`, `None` lets the library choose.
+    Raises:
+        ValueError: If a value is out of range, or `max_tokens` comes without `padded`.
     """
 
     capacity_factor: float | None = None
@@ -42,7 +45,7 @@ class DispatchConfig:
         is_number = isinstance(factor, Real) and not isinstance(factor, bool)
         if factor is not None and not (is_number and 0 < factor < math.inf):
             raise ValueError(
-                f"capacity_factor must be a finite number above 0, not {factor!r}: use None to drop nothing"
+                f"capacity_factor must be a finite number above 0, not {factor!r}: use None for dropless routing"
             )
         object.__setattr__(self, "capacity_factor", factor and float(factor))
         for name in ("max_tokens", "chunks", "max_rows"):

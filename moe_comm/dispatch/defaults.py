@@ -9,7 +9,7 @@ from .wire import Wire
 
 
 class _Processor(NamedTuple):
-    least_rows: int  # With fewer for each expert, a product is limited by reading the weights, which each chunk does.
+    least_rows: int  # With fewer for each expert, a GEMM is limited by reading the weights, which each chunk does.
     least_bytes: int  # in a chunk
     seconds_per_chunk: float  # of calls and launches, in one pass
 

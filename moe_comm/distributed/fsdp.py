@@ -1,6 +1,7 @@
 """FSDP2 around expert parallelism: experts are sharded over their replicas, and the rest over all ranks."""
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Callable, Collection
 from typing import Any
@@ -13,8 +14,10 @@ from torch.distributed.tensor import DTensor, Shard
 from ..dispatch.layout import Layout
 from ..layer.base import ExpertLayer
 from ..layer.moe import MoE
-from ..torch_compat import tree_map_only
+from ..torch_compat import is_in_backward, tree_map_only
 from .discovery import layers
+from .groups import Group
+from .lockstep import check_in_step
 from .topology import Topology
 
 Units = Collection[nn.Module | type[nn.Module]] | Callable[[nn.Module], bool]
@@ -64,8 +67,20 @@ def shard_fully(model: nn.Module, topology: Topology, *, units: Units | None = N
         inner = [module for module in unit.modules() if isinstance(module, FSDPModule)]
         after = ordered[ordered.index(inner[-1]) + 1 :][:1]
         unit.set_modules_to_forward_prefetch([*inner[1:], *after])
+    for module in ordered[1:]:
+        if inside := layers(module):
+            check = functools.partial(_check_in_step, topology.stage.flat, inside[0], module is inside[0].fsdp_unit)
+            module.register_forward_pre_hook(check, prepend=True)
     model.register_forward_pre_hook(_give_inputs_gradients, prepend=True, with_kwargs=True)
     return model
+
+
+@torch.compiler.disable
+def _check_in_step(stage: Group, layer: ExpertLayer, is_its_unit: bool, module: nn.Module, inputs: object) -> None:
+    """Before FSDP gathers a unit from all ranks, which would put it together from parts of different layers."""
+    if not is_in_backward():
+        unit = layer.order.name if is_its_unit else f"the block of {layer.order.name}"
+        check_in_step(stage, f"the forward pass of {unit}", layer.device_or(None))
 
 
 def _shard_layer(layer: ExpertLayer, topology: Topology, device_type: str, options: dict[str, Any]) -> None:

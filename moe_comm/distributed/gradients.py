@@ -19,7 +19,20 @@ from .shards import shards_of
 
 @torch.no_grad()
 def clip_grad_norm_(model: Model, max_norm: float) -> Tensor:
-    """Scales gradients down to a 2-norm of `max_norm`, and returns the norm that the whole model's had."""
+    """Scales all gradients down, in place, to a 2-norm over the whole model. Every rank calls it.
+
+    Torch's own would see only this rank's experts.
+
+    Args:
+        model: A module, or a list of the pipeline stages that this rank holds.
+        max_norm: The largest norm to leave. With `math.inf`, it only measures.
+
+    Returns:
+        The norm before clipping: an fp32 scalar, the same on every rank.
+
+    Raises:
+        ValueError: If `max_norm` is negative or NaN.
+    """
     if not max_norm >= 0:
         raise ValueError(f"max_norm must be 0 or more, not {max_norm!r}")
     topology = topology_of(model)
@@ -86,7 +99,15 @@ def _local_part(parameter: Any) -> tuple[Tensor, int]:
 class GradScaler(OverflowAwareScaler):
     """Torch's loss scaler, except that an overflow on any rank makes every rank skip the step.
 
-    Torch's own looks only at this rank's gradients, and no other rank has these experts'.
+    Torch's own looks only at this rank's gradients, and no other rank has these experts'. So every rank must call
+    `unscale_` or `step`. The methods and their errors are those of `torch.amp.GradScaler`.
+
+    Args:
+        device: `"cuda"` or `"cpu"`.
+        init_scale: The first scale.
+        growth_factor, growth_interval: The scale grows by this factor after so many steps without an overflow.
+        backoff_factor: It shrinks by this one after an overflow.
+        enabled: If false, the scaler does nothing.
     """
 
     def gradients_to_unscale(self, optimizer: torch.optim.Optimizer) -> Any:

@@ -12,7 +12,17 @@ from .sharding import equalise
 def materialize(model: nn.Module, device: torch.device | str) -> nn.Module:
     """Allocates this rank's part of each meta tensor, and fills it by its module's `reset_parameters`.
 
-    One module at a time is drawn whole, so one seed gives the same model under every layout.
+    One module at a time is drawn whole, so one seed gives the same model under every layout. Every rank calls it.
+
+    Args:
+        model: Built on the meta device, and usually parallelized since.
+        device: Where its tensors are to be.
+
+    Returns:
+        `model`, changed in place.
+
+    Raises:
+        ValueError: Before anything is changed, if a module has a meta tensor but no `reset_parameters`.
     """
     pending: dict[nn.Module, dict[str, Tensor]] = {}  # Found before tied tensors get values.
     for name, module in model.named_modules():

@@ -34,18 +34,29 @@ def parallelize(
     reduction: ReductionConfig | None = None,
     **options: Any,
 ) -> nn.Module:
-    """Shards every MoE layer of `model` in place, and returns the module to call.
-
-    Args:
-        data_parallel: `"ddp"` returns a DDP wrapper, `"fsdp"` applies FSDP2, and `None` leaves the dense
-            parameters to the caller. Expert gradients are scaled and reduced in every case.
-        placement: Which experts each rank holds, or a file that says so. By default, consecutive ones.
-        reduction: The algorithm and the precision with which buckets of gradients are averaged, except under
-            FSDP. Without it or a link profile, the back end's own all-reduce serves.
-        options: Arguments for DDP or for `fully_shard`. FSDP also takes `units`.
+    """Shards every MoE layer of a model in place, and makes the rest data-parallel. Every rank calls it.
 
     Move the model to its device first, and build the optimizer afterwards. After `data_parallel=None`, it may be
     called again, for instance once adapters have been added.
+
+    Args:
+        model: An `MoE`, or any module with such layers in it, or a model from `hf.convert`.
+        topology: The ranks to spread it over.
+        data_parallel: `"ddp"` returns a DDP wrapper, `"fsdp"` applies FSDP2, and `None` leaves the dense
+            parameters to the caller. Expert gradients are scaled and reduced in every case.
+        placement: Which experts each rank holds, or a file that says so. By default, contiguous ones.
+        reduction: The algorithm and the precision with which buckets of gradients are averaged, except under
+            FSDP. Without it or a link profile, the back end's own all-reduce serves.
+        options: Arguments for DDP or for `fully_shard`. FSDP also takes `units`: the modules whose parameters are
+            gathered together, or their classes, or a test for them.
+
+    Returns:
+        The module to call: under `"ddp"` a wrapper that has `model` as its `module`, and otherwise `model` itself.
+
+    Raises:
+        ValueError: If ranks differ in their layers or settings, the experts do not divide among them, the placement
+            does not fit, or the model has been parallelized already.
+        TypeError: If an argument is of the wrong kind, or `options` come with `data_parallel=None`.
     """
     require_one_of("data_parallel", data_parallel, ("ddp", "fsdp", None))
     if data_parallel is None and options:
@@ -106,15 +117,12 @@ def _connect(model: nn.Module, topology: Topology, data_parallel: str | None) ->
     for layer in found:
         for level in layer.layout.levels(getattr(getattr(layer, "router", None), "top_k", 2)):
             level.group.connect()
-    # FSDP gathers every layer's weights from all ranks, so under it they must all call the same layers.
-    in_step = stage if data_parallel == "fsdp" else experts.flat
     if found:
-        connect_hosts(in_step)
-        if data_parallel != "fsdp":
-            connect_hosts(topology.replicas.flat)
+        connect_hosts(experts.flat)
+        connect_hosts(stage if data_parallel == "fsdp" else topology.replicas.flat)
     number = number_model(stage)
     for layer in found:
-        layer.order = CallOrder(f"{layer.layout.name} of model {number}", in_step)
+        layer.order = CallOrder(f"{layer.layout.name} of model {number}")
     for name, router in named(model, LinearRouter):
         router.group, router.title = stage, f"router {name!r} of model {number}"
 

@@ -16,7 +16,14 @@ from torch.utils.hooks import RemovableHandle
 
 from ..layer.base import ExpertLayer
 from ..routing.base import LinearRouter
-from ..torch_compat import active_ddp, after_backward, forget_backward, is_in_backward, tree_leaves
+from ..torch_compat import (
+    active_ddp,
+    after_backward,
+    drop_unreduced_gradients,
+    forget_backward,
+    is_in_backward,
+    tree_leaves,
+)
 from .groups import Group
 
 
@@ -31,6 +38,7 @@ class Recovery:
     def watch(self, model: nn.Module) -> list[RemovableHandle]:
         return [
             model.register_forward_pre_hook(self._begin, prepend=True),
+            model.register_forward_hook(self._watch_backward, prepend=True),  # So that it comes before FSDP's.
             model.register_forward_hook(self._succeed),
             model.register_forward_hook(self._end, always_call=True),
         ]
@@ -53,39 +61,48 @@ class Recovery:
         counts_load = self._routers and torch.is_grad_enabled()
         self._before = _joined_loads(self._routers) if counts_load else None, ddp and weakref.ref(ddp)
 
-    def _succeed(self, model: nn.Module, inputs: object, output: object) -> None:
+    def _watch_backward(self, model: nn.Module, inputs: object, output: object) -> None:
         if torch.compiler.is_compiling() or is_in_backward() or self._before is None:
             return
-        (loads, ddp), self._before, root = self._before, None, weakref.ref(model)
+        (loads, ddp), root = self._before, weakref.ref(model)
 
         def undo_if_backward_fails(_: object) -> None:
-            after_backward(failed=lambda: self._undo(root(), loads, ddp and ddp()))
+            after_backward(failed=lambda: self._undo_backward(root(), loads, ddp and ddp()))
 
         for tensor in tree_leaves(output) if torch.is_grad_enabled() else ():
             if isinstance(tensor, Tensor) and tensor.grad_fn is not None:
-                tensor.grad_fn.register_prehook(undo_if_backward_fails)
+                tensor.register_hook(undo_if_backward_fails)
+
+    def _succeed(self, model: nn.Module, inputs: object, output: object) -> None:
+        if not (torch.compiler.is_compiling() or is_in_backward()):
+            self._before = None
 
     def _end(self, model: nn.Module, inputs: object, output: object) -> None:
         if not (torch.compiler.is_compiling() or is_in_backward() or self._before is None):
             (loads, _), self._before = self._before, None
-            self._undo(model, loads, None)
+            self._undo_forward(model, loads)
 
     @torch.no_grad()
-    def _undo(self, model: nn.Module | None, loads: Tensor | None, ddp: Any) -> None:
+    def _undo_forward(self, model: nn.Module | None, loads: Tensor | None) -> None:
         for layer in self._layers:
             layer.router_loss.forget()
         if loads is not None:
             for router, load in zip(self._routers, loads.split([r.num_experts for r in self._routers]), strict=True):
                 # Not a copy: several forward passes may be undone, in any order.
                 torch.minimum(router.load, load.to(router.load.device), out=router.load)
-        if ddp is not None:
-            forget_backward(ddp)
-            self._must_drain_ddp = True
         if isinstance(model, FSDPModule):
             if hasattr(model, "reset_iter_state"):
                 model.reset_iter_state()
             else:
                 self._is_beyond_repair = True
+
+    def _undo_backward(self, model: nn.Module | None, loads: Tensor | None, ddp: Any) -> None:
+        self._undo_forward(model, loads)
+        if ddp is not None:
+            forget_backward(ddp)
+            self._must_drain_ddp = True
+        if isinstance(model, FSDPModule) and not self._is_beyond_repair:
+            drop_unreduced_gradients(model)
 
 
 def _joined_loads(routers: Sequence[LinearRouter]) -> Tensor:

@@ -104,9 +104,16 @@ def equalise(layer: ExpertLayer, topology: Topology) -> None:
 def move_experts(
     model: Model, placement: Placement | FilePath | None, optimizer: Optimizer | Sequence[Optimizer] | None
 ) -> None:
-    """Moves a running job's experts, with their gradients and optimizer state. All ranks call it between steps.
+    """Migrates a running job's experts, with their gradients and optimizer state. All ranks call it between steps.
 
-    With `placement=None` they go back into runs. Pass `optimizer=None` only if none has state for them.
+    Args:
+        model: A module, or a list of the pipeline stages that this rank holds.
+        placement: A `Placement`, the path of one, or `None` for contiguous experts.
+        optimizer: One optimizer or a list. Pass `None` only if none has state for the experts.
+
+    Raises:
+        ValueError: Before anything has moved, if the model is not parallelized or is under FSDP, the placement does
+            not fit, or an optimizer's state cannot be split by expert.
     """
     topology, placement = topology_of(model), as_placement(placement)
     if topology is None:

@@ -22,9 +22,19 @@ ACTIVATIONS = {
 class Experts(nn.Module):
     """Two-layer MLPs, with all experts' weights stacked.
 
-    Gated experts hold `gate_up_proj` `[experts, 2 * ffn, hidden]`, gate rows first; the others hold `up_proj`
-    `[experts, ffn, hidden]`. All hold `down_proj` `[experts, hidden, ffn]`. With `bias`, each of these has a
-    `..._bias` beside it. After `parallelize`, they hold only the experts in `local_experts`.
+    Gated experts hold `gate_up_proj` `[experts, 2 * ffn, hidden]`, whose first half goes through the activation. The
+    others hold `up_proj` `[experts, ffn, hidden]`. All hold `down_proj` `[experts, hidden, ffn]`. After
+    `parallelize`, they hold only the experts that `local_experts` lists.
+
+    Args:
+        hidden_size: The width of a token.
+        ffn_size: The width between an expert's two layers.
+        num_experts: Over all ranks.
+        activation: `"swiglu"` or `"geglu"`, which are gated, or `"gelu"`, `"gelu_tanh"` or `"relu"`.
+        bias: Whether each of the two stacks has a `..._bias` beside it.
+
+    Raises:
+        ValueError: If a size is not a positive integer, or the activation is unknown.
     """
 
     def __init__(
@@ -104,7 +114,15 @@ class Experts(nn.Module):
 
 
 class GatedMLP(nn.Module):
-    """A dense SwiGLU MLP."""
+    """A dense SwiGLU MLP without biases, as shared experts usually are.
+
+    Args:
+        hidden_size: The width of a token.
+        ffn_size: The width between its two layers.
+
+    Raises:
+        ValueError: If a size is not a positive integer.
+    """
 
     def __init__(self, hidden_size: int, ffn_size: int) -> None:
         super().__init__()
@@ -114,4 +132,5 @@ class GatedMLP(nn.Module):
         self.down_proj = nn.Linear(ffn_size, hidden_size, bias=False)
 
     def forward(self, x: Tensor) -> Tensor:
+        """Returns a tensor shaped like `x`, `[..., hidden]`."""
         return self.down_proj(F.silu(self.gate_proj(x)) * self.up_proj(x))

@@ -16,7 +16,18 @@ M = TypeVar("M", bound=nn.Module)
 
 
 def convert(model: M, dispatch: DispatchConfig = DispatchConfig()) -> M:
-    """Readies `model` for `parallelize`, in place. It keeps its routers, its losses and its parameters' names."""
+    """Readies a transformers MoE model for `parallelize`. It keeps its routers, losses and parameters' names.
+
+    Args:
+        model: A model, or a block of one, whose experts are behind transformers' experts interface.
+        dispatch: How tokens travel.
+
+    Returns:
+        `model`, changed in place.
+
+    Raises:
+        ValueError: If it has no such experts, is quantised, has adapters, or has been converted already.
+    """
     hosts = {name: module for name, module in model.named_modules() if _has_experts_interface(module)}
     problem = next(filter(None, (_problem(name, host) for name, host in hosts.items())), None)
     if getattr(model, "is_quantized", False):

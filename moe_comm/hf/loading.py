@@ -32,13 +32,21 @@ def from_pretrained(
     model_class: Any = None,
     **options: Any,
 ) -> Any:
-    """Loads a model from the hub or a folder onto this rank's device, converted and with its experts sharded.
-
-    Every rank calls it. The result can run and generate; for training, pass it to `parallelize` or to `Trainer`.
+    """Loads a model onto this rank's device, converted and with its experts sharded. Every rank calls it.
 
     Args:
+        path: A name on the hub, or a folder, with safetensors weights. Each rank reads its own experts only.
+        topology: The ranks to spread the experts over.
+        dispatch: How tokens travel.
         model_class: A model or auto class. By default, the one that the checkpoint names.
         options: For transformers' `from_pretrained`, such as `dtype` or `revision`.
+
+    Returns:
+        The model, which can run and generate. To train it, pass it to `parallelize` or to `Trainer`.
+
+    Raises:
+        ValueError: If `convert` refuses the model, a file is damaged, or it is quantised by other than FP8 or MXFP4.
+        OSError: If transformers cannot find it.
     """
     config = options.get("config") or transformers.AutoConfig.from_pretrained(
         path, **{name: options[name] for name in _HUB_OPTIONS if name in options}

@@ -31,7 +31,17 @@ _WEIGHT_FILE = re.compile(r"model(-\d+-of-\d+)?\.safetensors")
 
 
 def save_pretrained(model: nn.Module, path: FilePath) -> None:
-    """Writes the model to the folder `path`, or only its adapters if it is a PEFT model. Every rank calls it."""
+    """Writes a folder that plain transformers or PEFT loads. Every rank calls it, and rank 0 writes.
+
+    Args:
+        model: A converted model, in its DDP wrapper or not. Of a PEFT model, only the adapters are written.
+        path: The folder.
+
+    Raises:
+        ValueError: If the model is upcycled, or has adapters from `add_adapter`.
+        TypeError: If it is neither a transformers nor a PEFT model.
+        CheckpointError: On every rank, if the folder cannot be written.
+    """
     inner: Any = stages(model)[0]
     world, folder = world_group(), Path(path)
     if any(isinstance(layer, MoE) for layer in layers(inner)):

@@ -27,8 +27,18 @@ _RESUME = "moe_comm"
 class ExpertParallelMixin(TrainerOverrides):
     """Goes before `transformers.Trainer`, or any subclass of it, among a class's bases.
 
-    It takes a model from `convert`, `from_pretrained` or `upcycle`, with or without adapters, and shards its experts
-    over `topology`: by default the model's own, or else all ranks.
+    It shards the model's experts, and makes clipping, saving and resuming take in those of all ranks.
+
+    Args:
+        model: From `convert`, `from_pretrained` or `upcycle`, with or without adapters, and in no DDP wrapper.
+        args: `transformers.TrainingArguments`.
+        topology: The ranks to spread the experts over. By default the model's own, or else all.
+        more, options: As for `transformers.Trainer`.
+
+    Raises:
+        ValueError: For any other model, and for `fsdp`, `deepspeed`, `parallelism_config`, `auto_find_batch_size`
+            or `model_init`.
+        RuntimeError: If this release of transformers lacks a method that must be overridden.
     """
 
     def __init__(
@@ -104,7 +114,19 @@ class ExpertParallelMixin(TrainerOverrides):
 
 
 class Trainer(ExpertParallelMixin, transformers.Trainer):
-    """`transformers.Trainer` for expert-parallel models."""
+    """`transformers.Trainer` for expert-parallel models. It is that class under `ExpertParallelMixin`.
+
+    Args:
+        model: From `convert`, `from_pretrained` or `upcycle`, with or without adapters, and in no DDP wrapper.
+        args: `transformers.TrainingArguments`.
+        topology: The ranks to spread the experts over. By default the model's own, or else all.
+        more, options: As for `transformers.Trainer`.
+
+    Raises:
+        ValueError: For any other model, and for `fsdp`, `deepspeed`, `parallelism_config`, `auto_find_batch_size`
+            or `model_init`.
+        RuntimeError: If this release of transformers lacks a method that must be overridden.
+    """
 
 
 class _RouterUpdate(transformers.TrainerCallback):

@@ -37,11 +37,20 @@ def upcycle(
     dispatch: DispatchConfig = DispatchConfig(),
     **router_options: Any,
 ) -> M:
-    """Replaces MLPs, in place, by MoE layers whose experts are copies of them, with weights that sum to 1.
+    """Replaces a dense model's MLPs by MoE layers whose experts are copies of them, with weights that sum to 1.
 
     Args:
+        model: A transformers model.
+        num_experts, top_k: Of each new layer.
         mlps: The names of the modules to replace. By default, all that are called `mlp`.
+        dispatch: How tokens travel.
         router_options: For each layer's `TopKRouter`.
+
+    Returns:
+        `model`, changed in place. It computes what it did before.
+
+    Raises:
+        ValueError: If a name is not the model's, a module has experts already, or a router's option is at fault.
     """
     modules = dict(model.named_modules())
     names = [name for name in modules if name.rpartition(".")[2] == "mlp"] if mlps is None else list(mlps)

@@ -76,9 +76,10 @@ class _BackwardPass:
         self._steps: Pass[Tensors] | None = None
 
     def start(self, structure: Any, node: Any, grads: Sequence[Tensor]) -> Tensors:
-        step = self.turn.take_backward_turn(self.device)  # Before the saved tensors, which may be recomputed.
         refuse_batched(grads)
-        steps = self._steps = self.make(step, tree_unflatten(node.saved_tensors[1:], structure), grads)
+        # This comes first. It may start a recomputation, which other ranks have started at an earlier node.
+        saved = tree_unflatten(node.saved_tensors[1:], structure)
+        steps = self._steps = self.make(self.turn.take_backward_turn(self.device), saved, grads)
 
         def end() -> None:
             """An exception in another node, or a wish for only some gradients, may have left the pass unfinished."""

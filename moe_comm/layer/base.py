@@ -82,7 +82,7 @@ class ExpertLayer(ConvertibleModule):
 
     @torch.compiler.disable
     def take_turn(self, x: object) -> Turn:
-        return self.order.take_turn(getattr(x, "device", _CPU))
+        return self.order.take_turn(self.layout, getattr(x, "device", _CPU))
 
     def compiles_whole(self) -> bool:
         if not torch.compiler.is_compiling() or self.layout.config.max_tokens is None or self.layout.meter is not None:

@@ -86,8 +86,7 @@ def _layout_and_order(key: str, layer: ExpertLayer | None) -> tuple[Layout, Call
     """An exported graph may outlive its layer."""
     if layer is not None and layer.layout.key == key:
         return layer.layout, layer.order
-    layout = Layout.from_key(key)
-    return layout, CallOrder("a compiled MoE layer", layout.hierarchy.flat)
+    return Layout.from_key(key), CallOrder("a compiled MoE layer")
 
 
 @torch.library.custom_op("moe_comm::routed_experts", mutates_args=())
@@ -97,7 +96,7 @@ def _forward(
     """Returns the output, a ticket that stands for this call, and what the chunks have saved."""
     layer = layer_marked_by(mark)
     layout, order = _layout_and_order(key, layer)
-    turn = order.take_turn(ids.device)
+    turn = order.take_turn(layout, ids.device)
     if turn.cached is not None and turn.cached.is_filled:
         turn, outputs = turn.cached.plan, [tensor.clone() for tensor in turn.cached.output]
     else:
@@ -140,7 +139,8 @@ def _backward(
 ) -> list[Tensor]:
     """Returns the gradients of the tokens and the gates, and then those of the trainable weights."""
     (ticket, *saved), (layout, order) = saved, _layout_and_order(key, layer_marked_by(mark))
-    turn = _turns.get(ticket.untyped_storage()) or Turn(order, "forward pass", 0, 0)  # Offloading moves the ticket.
+    # Offloading moves the ticket, on all ranks alike.
+    turn = _turns.get(ticket.untyped_storage()) or Turn(order, layout, "forward pass", 0, 0)
     step = turn.take_backward_turn(ids.device)
     call = _call(layout, floats, Activation(function, gated), True, trainable, step)
     share = len(saved) // len(call.plan.chunks)

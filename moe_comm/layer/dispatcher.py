@@ -84,7 +84,7 @@ class Dispatcher:
             )
         self.num_experts, self.topology, self.config = num_experts, topology, config
         self._layout = Layout(num_experts, topology.experts, config, "Dispatcher")
-        self._order = CallOrder(f"Dispatcher {number_model(group)}", group)
+        self._order = CallOrder(f"Dispatcher {number_model(group)}")
         self._has_compared_rows = False
         connect_hosts(group)
 
@@ -108,7 +108,7 @@ class Dispatcher:
             ValueError: On every rank, if one has a faulty routing or the ranks are out of step. The faulty rank
                 itself gets a `TypeError` if `routing` is not a `Routing`.
         """
-        turn = self._order.take_turn(self.topology.device, "planning")
+        turn = self._order.take_turn(self._layout, self.topology.device, "planning")
         try:
             check_routing(routing)
         except (TypeError, ValueError) as failure:
@@ -172,7 +172,9 @@ class DispatchPlan:
 
         def batch() -> ExpertBatch:
             if hops > 1 and turn.step:  # The second hop has yet to start.
-                check_in_step(turn.order.group, f"the wait for the {turn.doing} of {turn.order.name}", x.device)
+                check_in_step(
+                    turn.layout.hierarchy.flat, f"the wait for the {turn.doing} of {turn.order.name}", x.device
+                )
             with closing(graph):
                 handle = wait()
                 rows = handle.expert_input(tokens.detach())
@@ -228,7 +230,8 @@ class DispatchPlan:
         return Pending(combined)
 
     def _take_turn(self, verb: str) -> Turn:
-        return self._dispatcher._order.take_turn(self._ids.device, f"{verb} for call {self._number}")
+        dispatcher = self._dispatcher
+        return dispatcher._order.take_turn(dispatcher._layout, self._ids.device, f"{verb} for call {self._number}")
 
     def _backend(self, rows: Tensor, turn: Turn) -> Backend:
         check_dtype(rows.dtype)

@@ -19,13 +19,17 @@ from .forward import forward
 class MoE(ExpertLayer):
     """Routes each token to some experts, and sums their weighted results and the shared expert's.
 
+    It works as it is in one process. `parallelize` spreads its experts over the ranks.
+
     Args:
         router: Any module that is called as `router(x, mask=None)` and returns a `Routing`.
-        experts: `Experts`, or a list with any module for each expert.
-        shared_expert: Any module. It sees every token, while the routed ones are on the wire.
+        experts: `Experts`, or a list with a module for each expert that maps `[rows, hidden]` to `[rows, hidden]`.
+        shared_expert: Any module that keeps the shape of `x`. It sees every token, while the routed ones travel.
         dispatch: How tokens travel.
 
-    It works as it is in one process. `parallelize` spreads its experts over the ranks.
+    Raises:
+        TypeError: If `experts` or `dispatch` is of another kind.
+        ValueError: If the router and the experts differ in `num_experts` or `hidden_size`.
     """
 
     experts: Experts | nn.ModuleList
@@ -52,7 +56,22 @@ class MoE(ExpertLayer):
                 raise ValueError(f"{field} is {routers} in the router but {ours} in the experts")
 
     def forward(self, x: Tensor, *, mask: Tensor | None = None, routing: Routing | None = None) -> Tensor:
-        """`x` is `[..., hidden]`. `mask` is true for real tokens. `routing` stands in for the router."""
+        """Every rank of the expert-parallel group calls it, if only with no tokens, and later its backward pass.
+
+        Args:
+            x: `[..., hidden]`, in the experts' dtype unless under autocast. Ranks' token counts may differ.
+            mask: Bool `[...]`, true for real tokens. The others are not sent, and their routed output is 0.
+            routing: Stands in for the router's result.
+
+        Returns:
+            `[..., hidden]`, which may be changed in place. It has first derivatives, in reverse mode.
+
+        Raises:
+            ValueError: On every rank, if one's shapes, dtypes or expert ids are at fault, or the ranks are out of step.
+                With `max_tokens`, a fault in the arguments is raised on its own rank only.
+            RuntimeError: For a second or forward-mode derivative, or under a transform of `torch.func`.
+            torch.distributed.DistError: If a rank has died, or did not arrive in time.
+        """
         run = compiled.forward if self.compiles_whole() else forward
         return run(
             self,

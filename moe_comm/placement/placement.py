@@ -10,10 +10,16 @@ _KIND, _VERSION = "placement", 1
 
 
 class Placement:
-    """For each layer's name, a list of experts for each rank of the expert-parallel group.
+    """Which experts each rank of an expert-parallel group holds, for `parallelize` and `move_experts`.
 
-    The lists are equally long, and hold every expert between them. An expert that several ranks hold is copied:
-    the copies share its tokens, and stay equal. Layers that are not named keep their experts in runs.
+    An expert that several ranks hold is redundant: its instances share its tokens, and stay equal.
+
+    Args:
+        layers: By layer name, a list of expert ids for each rank, such as `{"moe": [[0, 2], [1, 3]]}`. Layers that
+            are not named keep contiguous experts.
+
+    Raises:
+        ValueError: If a layer's lists differ in length, leave an expert out, or have one twice on a rank.
     """
 
     def __init__(self, layers: Mapping[str, Sequence[Sequence[int]]]) -> None:
@@ -23,6 +29,11 @@ class Placement:
 
     @classmethod
     def load(cls, path: FilePath) -> Self:
+        """Returns the placement in the JSON file `path`.
+
+        Raises:
+            ValueError: If the file is missing, is no placement, or is from a newer release.
+        """
         layers: Any = read_versioned(path, _KIND, _VERSION).get("layers")
         try:
             return cls(layers)
@@ -30,6 +41,7 @@ class Placement:
             raise ValueError(f"{path}: {error}") from None
 
     def save(self, path: FilePath) -> None:
+        """Writes the JSON file `path`, whole or not at all. Raises `OSError` if it cannot."""
         write_versioned(path, _KIND, _VERSION, {"layers": self.layers})
 
     def expert_map(self, name: str, num_experts: int, ranks: int) -> ExpertMap | None:

@@ -26,10 +26,20 @@ def place_experts(
     spare_slots: int | None = None,
     steps: range | None = None,
 ) -> Placement:
-    """A placement for the routes in a trace, on the recorded cluster or on another.
+    """Computes a placement that evens out a trace's load, and keeps experts that are chosen together on one node.
 
-    `spare_slots` is the number of redundant experts that each rank has room for. By default, a layer gets the
-    fewest that even out its load, up to half as many again as a rank's own experts.
+    Args:
+        trace: The folder that `record_traffic` wrote, or one of Megatron-Core's router traces.
+        nodes, ranks_per_node, expert_parallel: The cluster to place for. By default, the recorded one.
+        spare_slots: The redundant experts that each rank has room for. By default, a layer gets the fewest that even
+            out its load, up to half as many again as a rank's own experts.
+        steps: The steps of the trace to go by. By default, all.
+
+    Returns:
+        A `Placement` with every layer of the trace.
+
+    Raises:
+        ValueError: If the trace cannot be read, or its experts do not divide among the cluster's ranks.
     """
     with open_trace(trace, steps) as opened:
         cluster = TargetCluster.for_trace(opened, nodes, ranks_per_node, expert_parallel)

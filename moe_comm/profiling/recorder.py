@@ -33,9 +33,19 @@ _PLACE = {activity: place for place, activity in enumerate(Activity)}
 
 @contextmanager
 def record_traffic(model: Model, path: FilePath, *, steps_per_record: int = 1) -> Iterator["Recorder"]:
-    """Writes a trace of every pass inside the block to the folder `path`. Call the recorder's `step` after each step.
+    """A context that writes a trace of every pass inside it, for `moe-comm report`. It calls no collective.
 
-    It makes no collective call. `steps_per_record` adds several steps up into one record, for a smaller trace.
+    Args:
+        model: One with MoE layers, a list of pipeline stages, or a transformers model that has not been converted.
+        path: The folder. An earlier recording there moves into a subfolder.
+        steps_per_record: Adds so many steps up into one record, for a smaller trace.
+
+    Yields:
+        A recorder. Call its `step()` after each step. Its `metrics()` has this rank's latest figures.
+
+    Raises:
+        ValueError: If the model has no layer to record, or is being recorded already.
+        OSError: If the folder cannot be written.
     """
     require_positive_int(steps_per_record=steps_per_record)
     layers: dict[str, ExpertLayer] = named_layers(model) or {**routing_probes(model)}

@@ -51,7 +51,8 @@ class LinearRouter(ConvertibleModule):
 
     def add_load(self, counts: Tensor) -> None:
         if self.is_training_pass():
-            (_add_once_op if torch.compiler.is_compiling() else _add_once)(self.load, counts)
+            # Through `data`: a compiled checkpoint saves the load as an input, and would object to the change.
+            _add_once_op(self.load.data, counts) if torch.compiler.is_compiling() else _add_once(self.load, counts)
 
     def routing(self, ids: Tensor, weights: Tensor, mask: Tensor | None) -> Routing:
         """The result of a router that has no loss. Counts it as load."""

@@ -11,12 +11,19 @@ from .routing import Routing
 
 
 class ExpertChoiceRouter(LinearRouter):
-    """Each expert takes its `ceil(tokens * top_k / num_experts)` best tokens of the rank's batch.
-
-    So loads are even, and a token has `top_k` experts on average. It keeps its best `max_per_token`, by default
-    `4 * top_k`, since that many ids travel with every row.
+    """Each expert takes its `ceil(tokens * top_k / num_experts)` best tokens of the rank's batch, so loads are even.
 
     **It is not causal**: a token's route depends on later tokens. Do not use it in a model that generates.
+
+    Args:
+        hidden_size: The width of a token.
+        num_experts: Over all ranks.
+        top_k: The experts that a token has on average.
+        max_per_token: A token keeps its best so many, since their ids travel with it. By default, `4 * top_k`.
+        jitter: In training, multiplies the input by uniform noise within `1 +- jitter`.
+
+    Raises:
+        ValueError: If a value is out of range, or `top_k` is more than there are experts to choose from.
     """
 
     def __init__(
@@ -29,6 +36,7 @@ class ExpertChoiceRouter(LinearRouter):
         self.reset_parameters()
 
     def forward(self, x: Tensor, mask: Tensor | None = None, *, expert_ids: Tensor | None = None) -> Routing:
+        """Takes `x`, `mask` and `expert_ids` as `TopKRouter` does. Returns a `Routing` with k = `max_per_token`."""
         logits, mask = self.logits(x, mask)
         scores = logits.softmax(1)
         if expert_ids is None:

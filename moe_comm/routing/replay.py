@@ -16,7 +16,14 @@ from .routing import Routing
 
 @contextmanager
 def record_routes(model: Model) -> Iterator[dict[str, list[Tensor]]]:
-    """Yields, by layer name, a list that gets the expert ids of each forward pass, shaped `[..., k]` like x."""
+    """A context in which the experts that every `MoE` layer chooses are noted, for `replay_routes`.
+
+    Args:
+        model: A module, or a list of the pipeline stages that this rank holds.
+
+    Yields:
+        By layer name, a list that gets the expert ids of each forward pass: `[..., k]`, for an `x` of `[..., hidden]`.
+    """
     routes: dict[str, list[Tensor]] = {}
     with ExitStack() as hooks:
         for name, layer in named(model, MoE):
@@ -32,9 +39,21 @@ def record_routes(model: Model) -> Iterator[dict[str, list[Tensor]]]:
 
 @contextmanager
 def replay_routes(model: Model, routes: Mapping[str, Sequence[Tensor] | Tensor]) -> Iterator[None]:
-    """Makes each forward pass take the next of the recorded routes. A single tensor serves one pass.
+    """A context in which each forward pass takes the next of the recorded routes.
 
     The routers still compute the weights, and so get their gradients.
+
+    Args:
+        model: A module, or a list of the pipeline stages that this rank holds.
+        routes: By layer name, expert ids `[..., k]`: a list with a tensor for each pass, or one tensor for one pass.
+
+    Yields:
+        Nothing.
+
+    Raises:
+        ValueError: If the names are not the model's. In a pass, if the routes have run out or do not fit.
+        TypeError: If a router's `forward` takes no `expert_ids`.
+        RuntimeError: If a checkpointed layer is recomputed while several of its passes await their backward.
     """
     found = dict(named(model, MoE))
     if set(found) != set(routes):

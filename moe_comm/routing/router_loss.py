@@ -76,7 +76,9 @@ class RouterLoss:
         if self.scale is not None:
             if loss is None:
                 return gates
-            note(self.compiled, loss.detach(), mark)  # In place: a compiled checkpoint may not assign to attributes.
+            assert self.compiled is not None
+            # In place, since a compiled checkpoint may not assign to an attribute.
+            note(self.compiled.data, loss.detach(), mark)
             return _WithLoss.apply(gates, loss * self.scale)
         if self._is_in_model_call and self._has_begun_sum and self.compiled is not None:
             loss = self.compiled if loss is None else self.compiled + loss

@@ -11,9 +11,15 @@ from ..torch_compat import register_pytree_node
 
 @dataclass
 class Routing:
-    """Each token's experts and their weights, both `[tokens, k]`, and the router's loss, if it has one.
+    """What a router returns: each token's experts, and how much each of them counts.
 
-    An id of -1 means no expert. An id repeated in a row counts once, with its weights added.
+    The layer checks it, and raises a `ValueError` if the shapes, dtypes or ids do not fit.
+
+    Args:
+        expert_ids: Integers `[tokens, k]`, where -1 means no expert. An id that is repeated in a row counts once,
+            with its weights added.
+        weights: Floats `[tokens, k]`, which multiply the experts' results.
+        loss: A scalar for `aux_loss` to collect, if the router has one.
     """
 
     expert_ids: Tensor

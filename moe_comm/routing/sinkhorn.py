@@ -14,6 +14,16 @@ class SinkhornRouter(LinearRouter):
 
     A token's route then depends on the rest of its rank's batch. Evaluation takes the plain top k. Weights are
     the sigmoid of the logit for `top_k=1`, and the softmax otherwise.
+
+    Args:
+        hidden_size: The width of a token.
+        num_experts: Over all ranks.
+        top_k: The experts for each token.
+        iterations: How often the scores are rescaled.
+        jitter: In training, multiplies the input by uniform noise within `1 +- jitter`.
+
+    Raises:
+        ValueError: If a value is out of range, or `top_k` is more than there are experts to choose from.
     """
 
     def __init__(
@@ -25,6 +35,7 @@ class SinkhornRouter(LinearRouter):
         self.reset_parameters()
 
     def forward(self, x: Tensor, mask: Tensor | None = None, *, expert_ids: Tensor | None = None) -> Routing:
+        """Takes `x`, `mask` and `expert_ids` as `TopKRouter` does. Returns a `Routing` of `[tokens, top_k]`."""
         logits, mask = self.logits(x, mask)
         if expert_ids is None:
             preferences = logits.detach()

@@ -19,18 +19,24 @@ class TopKRouter(LinearRouter):
     """Sends each token to its `top_k` highest-scoring experts.
 
     Args:
+        hidden_size: The width of a token.
+        num_experts: Over all ranks.
+        top_k: The experts for each token.
         score: `"softmax"` or `"sigmoid"`.
         normalize: Make the chosen weights sum to 1. `None` does so when `top_k > 1`: a single weight of 1
             would leave the router without a gradient.
         scale: Multiplies the weights.
-        groups, top_groups: Split the experts into `groups` runs, and choose only within a token's best
-            `top_groups`, ranked by the sum of their two highest scores.
+        groups, top_groups: Split the experts into `groups` contiguous groups, and choose only within a token's
+            best `top_groups`, ranked by the sum of their two highest scores.
         bias_update_rate: Above 0, a `bias` steers the choice but not the weights, and `update_routers` moves
             it by this much towards an even load.
         balance_loss, z_loss: Coefficients of the two auxiliary losses.
         balance_over: The tokens that the balance loss wants spread evenly: those of a `"micro_batch"`, of each
             `"sequence"`, or of the `"global_batch"`, which is all ranks' since the last `update_routers`.
         jitter: In training, multiplies the input by uniform noise within `1 +- jitter`.
+
+    Raises:
+        ValueError: If a value is out of range, or `top_k` is more than there are experts to choose from.
     """
 
     bias: Tensor | None
@@ -66,7 +72,19 @@ class TopKRouter(LinearRouter):
         self.reset_parameters()
 
     def forward(self, x: Tensor, mask: Tensor | None = None, *, expert_ids: Tensor | None = None) -> Routing:
-        """`expert_ids`, `[tokens, k]`, replace the choice. The weights still come from the scores."""
+        """Chooses each token's experts, in at least fp32.
+
+        Args:
+            x: `[..., hidden]`.
+            mask: Bool `[...]`, true for real tokens. The others get no expert, and count for nothing.
+            expert_ids: `[tokens, k]`, in place of the choice. The weights still come from the scores.
+
+        Returns:
+            A `Routing` of `[tokens, top_k]`, with the leading dimensions of `x` flattened.
+
+        Raises:
+            ValueError: If the shape of `x`, or the shape or dtype of `mask`, does not fit.
+        """
         logits, mask = self.logits(x, mask)
         scores = logits.softmax(1) if self.score == "softmax" else logits.sigmoid()
         if expert_ids is None:

@@ -72,10 +72,14 @@ class ModelCalls:
 
 
 def attach_aux_loss(model: Model, scale: float | Tensor | None) -> None:
-    """Makes each layer add the gradient of `scale` times its router loss in backward. `None` undoes that.
+    """Makes each layer add the gradient of its router loss in backward, for where `aux_loss` has no graph.
 
-    `scale` is whatever multiplies the task's loss before backward, such as one over the number of
-    micro-batches, or a loss scaler's scale. `aux_loss` is then a figure without a gradient.
+    That is so in pipeline stages, and under reentrant or compiled checkpointing. `aux_loss` then gives only a figure.
+
+    Args:
+        model: A module, or a list of the pipeline stages that this rank holds.
+        scale: Whatever multiplies the task's loss before backward, such as one over the number of micro-batches, or
+            a loss scaler's scale. A number or a scalar tensor. `None` undoes the attachment.
     """
     for layer in layers(model):
         tensors = itertools.chain(
@@ -88,7 +92,11 @@ def attach_aux_loss(model: Model, scale: float | Tensor | None) -> None:
 def update_routers(model: Model) -> dict[str, Tensor]:
     """Moves the balancing biases, and restarts the load counters. All ranks call it once per optimizer step.
 
-    Returns each built-in router's tokens per expert since the last call, over all ranks, by the router's name.
+    Args:
+        model: A module, or a list of the pipeline stages that this rank holds.
+
+    Returns:
+        By the name of each built-in router, its tokens since the last call: int64 `[num_experts]`, over all ranks.
     """
     routers = dict(named(model, LinearRouter))
     local = [router for router in routers.values() if router.group.size > 1 and not router.load_is_global]

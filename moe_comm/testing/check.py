@@ -62,7 +62,7 @@ def _cases(ranks: int) -> dict[str, Case]:
         "masks, empty ranks": Case(tokens=(19, 0), masked=True),
         "idle experts": Case(collapsed=True, dtype=torch.bfloat16),
         "GeGLU with bias": Case(activation="geglu", bias=True, dtype=torch.bfloat16),
-        "placed, with copies": Case(spare_slots=1),
+        "redundant experts": Case(spare_slots=1),
         "ReLU": Case(activation="relu"),
         "modules as experts": Case(activation="modules"),
         "torch kernels": _with(plain, kernels="torch"),

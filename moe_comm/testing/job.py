@@ -51,8 +51,8 @@ def describe(topology: Topology) -> dict[str, str]:
         "kernels": select_kernels(None, device).NAME,
         "backend": backend,
     }
-    everyone = topology.world.gather_objects(own)
-    found = {key: " | ".join(dict.fromkeys(theirs[key] for theirs in everyone)) for key in own}
+    gathered = topology.world.gather_objects(own)
+    found = {key: " | ".join(dict.fromkeys(theirs[key] for theirs in gathered)) for key in own}
     sizes = topology.stage.node_sizes
     return {**found, "topology": f"ranks: {topology.world_size}, nodes: {len(sizes)}, ranks per node: {list(sizes)}"}
 

@@ -35,7 +35,7 @@ class Case:
     shared: bool = True
     masked: bool = False
     collapsed: bool = False  # Every token picks the first experts.
-    spare_slots: int | None = None  # If given, experts are shuffled, and each rank has this many copies more.
+    spare_slots: int | None = None  # If given, experts are shuffled, and each rank has this many redundant ones.
     frozen: tuple[str, ...] = ()  # of "x", "router", "experts" and "shared_expert"
     seed: int = 0
 
@@ -121,8 +121,8 @@ def _placement(case: Case, ranks: int) -> Placement | None:
     if case.spare_slots is None:
         return None
     order = torch.randperm(ranks * case.experts_per_rank, generator=torch.Generator().manual_seed(case.seed))
-    slots = min(case.experts_per_rank + case.spare_slots * (case.activation != "modules"), len(order))
-    return Placement({"": [order.roll(-rank * case.experts_per_rank)[:slots].tolist() for rank in range(ranks)]})
+    per_rank = min(case.experts_per_rank + case.spare_slots * (case.activation != "modules"), len(order))
+    return Placement({"": [order.roll(-rank * case.experts_per_rank)[:per_rank].tolist() for rank in range(ranks)]})
 
 
 def _required(name: str, grad: Tensor | None) -> Tensor:

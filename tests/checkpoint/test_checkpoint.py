@@ -18,6 +18,8 @@ from torch.testing import assert_close
 import moe_comm as mc
 from moe_comm.checkpoint import state as checkpoint
 
+pytestmark = pytest.mark.slow
+
 SAMPLES = Path(__file__).parents[1] / "samples"
 
 
@@ -173,3 +175,14 @@ def test_the_stored_sample_of_format_1_opens_whole():
     for parameter in layer.parameters():
         assert_close(optimizer.state[parameter]["exp_avg"], 0.1 * parameter.detach())
     assert optimizer.param_groups[0]["lr"] == 0
+
+
+def test_objects_of_the_first_release_in_extra_still_load():
+    """Their pickles name modules that have since moved."""
+    extra = mc.load_checkpoint(SAMPLES / "checkpoint-1-objects", torch.nn.Linear(1, 1))
+    assert extra["placement"] == mc.Placement({"moe": [[0, 1], [0, 2]]})
+    assert extra["dispatch"] == mc.DispatchConfig(chunks=2)
+    assert extra["links"] == mc.LinkProfile.preset()
+    assert extra["reduction"] == mc.collectives.ReductionConfig(algorithm="ring")
+    assert extra["price"] == mc.collectives.price("all_reduce", "ring", 1e6, [2], extra["links"])
+    assert extra["routing"].expert_ids.tolist() == [[1]]

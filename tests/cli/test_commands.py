@@ -15,6 +15,7 @@ import pytest
 from moe_comm.cli import main
 from moe_comm.experts.grouped import GroupedExperts
 
+pytestmark = pytest.mark.slow
 ROOT = Path(__file__).parents[2]
 TINY = ["--hidden", "32", "--layers", "2", "--context", "32", "--batch", "8", "--experts", "8", "--top-k", "2"]
 

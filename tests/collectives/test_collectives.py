@@ -26,6 +26,8 @@ from moe_comm.collectives.algorithms import steps_of
 from moe_comm.collectives.rounding import round_stochastically
 from moe_comm.links import Link, LinkProfile
 
+pytestmark = pytest.mark.slow
+
 BF16 = torch.bfloat16
 STEPPED = [(name, algorithm) for name, algorithms in ALGORITHMS.items() for algorithm in algorithms[1:]]
 SLOW_NETWORK = LinkProfile(Link(1e-5, 2e9), Link(1e-4, 5e7), backend="gloo")

@@ -24,6 +24,8 @@ from moe_comm.links import LINK_PRESETS, Link, LinkProfile
 from moe_comm.testing import collective_bench
 from moe_comm.units import format_size, format_time, parse_rate, parse_size, parse_time
 
+pytestmark = pytest.mark.slow
+
 SAMPLE = Path(__file__).parents[1] / "samples" / "links-1.json"
 FACTORS = {"all_reduce.native": 0.9, "all_to_all.native": 1.25}
 IN_SAMPLE = LinkProfile(Link(2e-6, 450e9), Link(7.5e-6, 50e9), 4, "nccl", 0.5, FACTORS, (8, 8))

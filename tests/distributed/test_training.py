@@ -31,6 +31,8 @@ import moe_comm as mc
 from moe_comm.collectives import launch
 from moe_comm.distributed.ddp import ReplicaAverager
 
+pytestmark = pytest.mark.slow
+
 STEPS = range(20)
 
 

@@ -20,6 +20,8 @@ peft = pytest.importorskip("peft")
 from hf_models import FAMILIES, VOCABULARY, small_model, token_ids, with_lora  # noqa: E402
 from safetensors.torch import load_file, save_file  # noqa: E402
 
+pytestmark = pytest.mark.slow
+
 CLOSE = {"rtol": 2e-4, "atol": 2e-5}
 
 

@@ -25,7 +25,7 @@ from moe_comm.experts import gemm
 from moe_comm.testing import streams
 from moe_comm.testing.parity import Case, Trial
 
-pytestmark = needs_triton
+pytestmark = [needs_triton, pytest.mark.slow]
 HIDDEN, FFN, EXPERTS, TOP_K, RANKS = 7168, 2048, 256, 8, 64  # DeepSeek-V3
 
 

@@ -15,6 +15,8 @@ from moe_comm import DispatchConfig
 from moe_comm.layer import compiled
 from moe_comm.testing.parity import Case, Trial
 
+pytestmark = pytest.mark.slow
+
 
 def static(**options):
     return DispatchConfig(padded=True, max_tokens=24, **options)

@@ -209,6 +209,7 @@ def lose_a_rank(how):
         ("never arrives", "the forward pass of MoE layer '0' of model 1"),
     ],
 )
+@pytest.mark.slow
 def test_a_lost_rank_is_reported_within_the_timeout_with_layer_and_stage(how, stage):
     ranks = Ranks(2, timeout=4)
     try:
@@ -233,6 +234,7 @@ for kernels in (None, None, "cpp"):
 """
 
 
+@pytest.mark.slow
 def test_without_the_cpp_kernels_it_works_and_says_so_once():
     run = subprocess.run([sys.executable, "-c", WITHOUT_COMPILED_KERNELS], capture_output=True, text=True, check=True)
     assert run.stderr.count("Using the slower torch kernels") == 1

@@ -117,6 +117,7 @@ any_case = st.builds(
 
 @settings(max_examples=250, phases=[Phase.generate])  # Shrinking would restart the ranks at each failure.
 @given(st.sampled_from(list(LAYOUTS)), any_case, any_options())
+@pytest.mark.slow
 def test_any_shape_layout_and_options(pools, layout, case, options):
     check(pools, layout, case, **options)
 
@@ -132,5 +133,6 @@ def test_any_shape_layout_and_options(pools, layout, case, options):
         ("flat 4", Case(tokens=(6,), collapsed=True, activation="gelu"), {"max_rows": 40}),
     ],
 )
+@pytest.mark.slow
 def test_triton_kernels(pools, layout, case, options):
     check(pools, layout, case, kernels="triton", **options)

@@ -98,6 +98,7 @@ def trains_alike_while_experts_move(folder):
     assert_close(whole_state(model), alone.state_dict(), rtol=1e-3, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_training_is_the_same_under_placements_moves_and_checkpoints(four_ranks, tmp_path):
     four_ranks.run(trains_alike_while_experts_move, tmp_path)
 

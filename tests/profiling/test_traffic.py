@@ -29,6 +29,8 @@ from moe_comm.dispatch.exchange import Exchange
 from moe_comm.profiling import summary
 from moe_comm.profiling.records import Header, TraceWriter
 
+pytestmark = pytest.mark.slow
+
 SAMPLES = Path(__file__).parents[1] / "samples"
 HOSTILE = '=1+1</script><img src=x onerror="alert(1)"><b>é'
 
@@ -262,7 +264,7 @@ def test_format_1_opens_and_damage_is_named(tmp_path, command):
         (damaged("*.steps", lambda data: b""), "no finished step"),
         (damaged("*.steps", lambda data: b"x" * len(data)), "no step of the trace"),
         (damaged("*.json", lambda data: b'{"a": 1}'), "is not a trace file"),
-        (damaged("*.json", lambda data: data.replace(b'"group"', b'"group"')), "is damaged"),
+        (damaged("*.json", lambda data: data.replace(b'"group"', b'"team"')), "is damaged"),
         (damaged("*.json", lambda data: data.replace(b'"version": 1', b'"version": 2')), "upgrade it"),
     ]:
         assert message in command("report", folder, fails=True)

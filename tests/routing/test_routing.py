@@ -206,6 +206,7 @@ def test_recomputation_with_modules_as_experts(four_ranks, options):
 
 
 @pytest.mark.parametrize("how", ["reentrant", "compiled"])
+@pytest.mark.slow
 def test_router_losses_under_checkpointing_arrive_or_say_why_not(how):
     torch.compiler.reset()
     layer = small_layer(router={"balance_loss": 1.0}, padded=True, max_tokens=9)
