@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..kernels import ExpertInput, Kernels, Permutation, select_kernels
-from .backend import Transfer
+from .backend import Check, Transfer
 from .exchange import Exchange
 from .layout import Layout
 from .meter import Activity
@@ -52,7 +52,7 @@ class AllToAllHandle:
 class AllToAll:
     """See `backend.Backend` for what each method does."""
 
-    def __init__(self, layout: Layout, wire: Wire, device: torch.device, step: int) -> None:
+    def __init__(self, layout: Layout, wire: Wire, device: torch.device, step: int = 0) -> None:
         self.layout, self.device, self.step = layout, device, step
         self.wire = wire if layout.ranks > 1 else replace(wire, narrow=None)  # Narrowing would save nothing.
         self.kernels = select_kernels(layout.config.kernels, device)
@@ -60,8 +60,12 @@ class AllToAll:
     def for_step(self, step: int) -> Self:
         return type(self)(self.layout, self.wire, self.device, step)
 
-    def plan(self, ids: Tensor, gates: Tensor, needs: Needs, *, whole: bool = False) -> tuple[Plan, Choices]:
-        return make_plan(self.layout, self.step, ids, gates, self.wire, needs, whole=whole)
+    def plan(
+        self, ids: Tensor, gates: Tensor, needs: Needs, check: Check, *, whole: bool = False
+    ) -> tuple[Plan, Choices]:
+        planned = make_plan(self.layout, check, ids, gates, self.wire, needs, whole=whole)
+        self.step = check.step
+        return planned
 
     def dispatch(
         self, chunk: Chunk, tokens: Tensor, ids: Tensor, gates: Tensor, *, combine_follows: bool = False

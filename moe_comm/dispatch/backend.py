@@ -3,6 +3,7 @@
 from collections.abc import Generator, Sequence
 from typing import Any, Protocol, Self, TypeVar
 
+import numpy as np
 from torch import Tensor
 
 from ..kernels import ExpertInput, Kernels
@@ -13,6 +14,15 @@ T = TypeVar("T")
 #: Rows on their way. It starts at the first `next`, and pauses once for each of the plan's hops, with that hop's
 #: exchange in flight. The following `next` waits for it. Closing it leaves nothing in flight.
 Transfer = Generator[None, None, T]
+
+
+class Check(Protocol):
+    """Makes sure that all ranks are in the same call. Planning makes it once, before anything is sent."""
+
+    step: int  # Once it is made: a number that tells this call's messages from all others.
+
+    def check(self, counts: np.ndarray | None = None) -> np.ndarray | None:
+        """If it can carry `counts`, `[ranks, n]`, to those ranks, it returns the rows that came from them."""
 
 
 class Handle(Protocol):
@@ -40,7 +50,9 @@ class Backend(Protocol):
     def for_step(self, step: int) -> Self:
         """The back end for another pass of the same call. `step` is from `check_in_step`."""
 
-    def plan(self, ids: Tensor, gates: Tensor, needs: Needs, *, whole: bool = False) -> tuple[Plan, Choices]:
+    def plan(
+        self, ids: Tensor, gates: Tensor, needs: Needs, check: Check, *, whole: bool = False
+    ) -> tuple[Plan, Choices]:
         """Agrees with the other ranks on chunks and sizes. `ids` and `gates` are `[tokens, k]`.
 
         `needs` is this rank's own. `whole` asks for one chunk, sized exactly unless it is padded.

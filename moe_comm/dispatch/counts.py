@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ..kernels import Buckets, Kernels
+from .backend import Check
 from .exchange import Exchange
 from .layout import Layout
 from .meter import Activity
@@ -71,7 +72,7 @@ class Counts:
 
 def exchange_counts(
     layout: Layout,
-    step: int,
+    check: Check,
     kernels: Kernels,
     info: CallInfo,
     ids: Tensor,
@@ -88,11 +89,18 @@ def exchange_counts(
     table, loads = count_table(layout, kernels, ids, length, slices)
     shared = [_to_device(info, ids.device), id_range, *([loads] if layout.config.max_rows else [])]
     message = torch.cat([*(part.expand(ranks, -1) for part in shared), table], dim=1)
-    reply = message
-    if ranks > 1:
+    carried = check.check(message.numpy() if message.is_cpu else None)
+    if carried is not None:
+        both = np.stack([message.numpy(), carried])
+        if layout.meter is not None:
+            layout.meter.started(Activity.COUNTS, layout.hierarchy.flat, [1] * ranks, carried[0].nbytes)
+            layout.meter.finished()
+    elif ranks > 1:
         ones, span = [1] * ranks, layout.span(Activity.COUNTS)
-        reply = Exchange(layout.hierarchy.flat, torch.empty_like(message), ones, span, step).start(message, ones).wait()
-    both = _to_host(torch.stack([message, reply]))
+        exchange = Exchange(layout.hierarchy.flat, torch.empty_like(message), ones, span, check.step)
+        both = _to_host(torch.stack([message, exchange.start(message, ones).wait()]))
+    else:
+        both = _to_host(message.expand(2, -1, -1))
 
     fields, table_start = len(info), both.shape[2] - slices * columns
     infos = CallInfo(*both[1, :, :fields].T.tolist())  # Each field is now a list, by rank.

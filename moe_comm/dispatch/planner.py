@@ -12,6 +12,7 @@ from ..placement.expert_map import to_physical
 from ..routing.capacity import capacity, positions_in_expert
 from ..torch_compat import assert_async
 from . import defaults
+from .backend import Check
 from .counts import DTYPES, CallInfo, Counts, check_id_range, exchange_counts
 from .layout import Layout
 from .padded import padded_plan
@@ -20,20 +21,21 @@ from .wire import Wire
 
 
 def make_plan(
-    layout: Layout, step: int, ids: Tensor, gates: Tensor, wire: Wire, needs: Needs, *, whole: bool = False
+    layout: Layout, check: Check, ids: Tensor, gates: Tensor, wire: Wire, needs: Needs, *, whole: bool = False
 ) -> tuple[Plan, Choices]:
     """See `Backend.plan`."""
     choices = choose(layout, ids, gates, len(ids))
-    plan = _plan(layout, step, ids, choices, wire, needs, whole)
+    plan = _plan(layout, check, ids, choices, wire, needs, whole)
     if layout.meter is not None:
         layout.meter.planned(plan, wire, ids, choices.ids)
     return plan, choices
 
 
-def _plan(layout: Layout, step: int, ids: Tensor, choices: Choices, wire: Wire, needs: Needs, whole: bool) -> Plan:
+def _plan(layout: Layout, check: Check, ids: Tensor, choices: Choices, wire: Wire, needs: Needs, whole: bool) -> Plan:
     config, tokens = layout.config, len(ids)
     # A rank that is alone has at most tokens * k rows, so it need not count them.
     if config.max_tokens is not None or (layout.ranks == 1 and not whole):
+        check.check()
         check_alone(layout, ids, tokens)
         if layout.ranks > 1 and torch.is_grad_enabled():
             needs = Needs(True, True, True)  # No word comes from the others, so assume that they want all.
@@ -45,7 +47,7 @@ def _plan(layout: Layout, step: int, ids: Tensor, choices: Choices, wire: Wire, 
     info = CallInfo(0, tokens, wire.top_k, wire.hidden, *dtypes, torch.is_grad_enabled(), *needs)
     id_range, slices = _id_range(ids), _finest_slicing(layout, whole)
     length = max(-(-tokens // max(slices, 1)), 1)
-    counts = exchange_counts(layout, step, kernels, info, choices.ids, id_range, length, slices)
+    counts = exchange_counts(layout, check, kernels, info, choices.ids, id_range, length, slices)
     if config.padded:
         return static_plan(layout, wire, ids.device, counts.longest, counts.needs, whole=whole)
 
@@ -54,20 +56,22 @@ def _plan(layout: Layout, step: int, ids: Tensor, choices: Choices, wire: Wire, 
         # Rare, and slow anyway, so this path may synchronise again.
         length = _tokens_per_round(layout, kernels, choices.ids, counts.longest, config.max_rows)
         slices = -(-counts.longest // length)
-        counts = exchange_counts(layout, step, kernels, info, choices.ids, id_range, length, slices)
+        counts = exchange_counts(layout, check, kernels, info, choices.ids, id_range, length, slices)
         return Plan(_exact_chunks(counts, wire.top_k, length, slices), counts.needs, in_rounds=True)
     chunks = 1 if whole else chunk_count(layout, wire, ids.device, counts.longest)
     return Plan(_exact_chunks(counts, wire.top_k, length, chunks), counts.needs)
 
 
 def report_failure(
-    layout: Layout, step: int, failure: Exception, device: torch.device, *, whole: bool = False
+    layout: Layout, check: Check, failure: Exception, device: torch.device, *, whole: bool = False
 ) -> NoReturn:
     """Raises `failure`, and takes this rank's place in the exchange of counts, so that the others raise too."""
     if layout.ranks > 1 and layout.config.max_tokens is None:
         ids = torch.empty(0, 1, dtype=torch.int32, device=device)
         kernels, slices = select_kernels("torch", device), _finest_slicing(layout, whole)
-        exchange_counts(layout, step, kernels, CallInfo(failed=1), ids, _id_range(ids), 1, slices, failure)
+        exchange_counts(layout, check, kernels, CallInfo(failed=1), ids, _id_range(ids), 1, slices, failure)
+    else:
+        check.check()  # With no counts to carry the fault, the others will time out, unless they have it too.
     raise failure
 
 

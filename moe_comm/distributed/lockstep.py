@@ -7,8 +7,9 @@ rows if the sizes happen to match, and hang if they do not. The check is between
 import warnings
 import zlib
 from datetime import timedelta
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from ..torch_compat import default_timeout, uses_cuda_graph_trees
@@ -17,50 +18,65 @@ from .groups import Group
 _TAG = 0x73746570
 _TEXT_BYTES = 248
 _CLAIM_BYTES = _TEXT_BYTES + 8  # a text, its checksum in case it was cut short, and the rank that it is from
+_MESSAGE_BYTES = 2 * _CLAIM_BYTES  # The same whatever a rank is doing, since gloo aborts on a longer one.
 _CONNECTING = timedelta(seconds=60)
 
 _latest_model = 0
+
+
+class OutOfStepError(ValueError):
+    """Every rank of the group raises it at once."""
 
 
 class Lockstep:
     """One process group's checks. Every member makes each of them, so their counters agree."""
 
     def __init__(self, group: Group) -> None:
-        self._checks = 0
+        self.steps = 0
         self._timeout = default_timeout()
-        self._outgoing, self._incoming = bytearray(2 * _CLAIM_BYTES), bytearray(2 * _CLAIM_BYTES)
+        self._bytes = np.zeros((2, group.size, _MESSAGE_BYTES), np.uint8)  # outgoing and incoming, for each member
         with torch.inference_mode(False):
-            self._buffers = [[torch.frombuffer(data, dtype=torch.uint8)] for data in (self._outgoing, self._incoming)]
+            self._messages = [[[message] for message in side] for side in torch.from_numpy(self._bytes)]
         self.is_on = group.uses_gloo or _connect_by_gloo(group)
 
-    def check(self, group: Group, doing: str) -> int:
-        """The ranks find the least and the greatest claim by dissemination, in log2(ranks) rounds of one message."""
-        self._checks += 1
-        text, distance = doing.encode(), 1
-        claim = text[:_TEXT_BYTES].ljust(_TEXT_BYTES) + zlib.crc32(text).to_bytes(4)
-        least = greatest = claim + group.ranks[group.rank].to_bytes(4)
-        while self.is_on and distance < group.size:
-            self._outgoing[:] = least + greatest
-            try:
-                self._swap(group, (group.rank + distance) % group.size, (group.rank - distance) % group.size)
-            except RuntimeError as error:
-                raise group.lost_rank(doing, error) from error
-            theirs = bytes(self._incoming)
+    def tell_all(self, group: Group, claim: bytes, counts: np.ndarray | None) -> tuple[list[bytes], np.ndarray | None]:
+        """Each member sends its claim to each other one, and with it their row of `counts` if that fits."""
+        outgoing, incoming = self._bytes
+        outgoing[:, :_CLAIM_BYTES] = np.frombuffer(claim, np.uint8)
+        end = _CLAIM_BYTES + (0 if counts is None else counts[0].nbytes)
+        if counts is not None and end <= _MESSAGE_BYTES:
+            outgoing[:, _CLAIM_BYTES:end] = counts.view(np.uint8)
+        peers = [*range(group.rank + 1, group.size), *range(group.rank)]
+        self._swap(group, peers, peers)
+        incoming[group.rank] = outgoing[group.rank]
+        claims = [message[:_CLAIM_BYTES].tobytes() for message in incoming]
+        if counts is None or end > _MESSAGE_BYTES:
+            return claims, None
+        return claims, incoming[:, _CLAIM_BYTES:end].copy().view(counts.dtype)
+
+    def disseminate(self, group: Group, claim: bytes) -> list[bytes]:
+        """The least and the greatest claim, in log2(ranks) rounds of one message."""
+        (outgoing, incoming), least, greatest, distance = self._bytes, claim, claim, 1
+        while distance < group.size:
+            target, source = (group.rank + distance) % group.size, (group.rank - distance) % group.size
+            outgoing[target, : 2 * _CLAIM_BYTES] = np.frombuffer(least + greatest, np.uint8)
+            self._swap(group, [target], [source])
+            theirs = incoming[source, : 2 * _CLAIM_BYTES].tobytes()
             least, greatest = min(least, theirs[:_CLAIM_BYTES]), max(greatest, theirs[_CLAIM_BYTES:])
             distance *= 2
-        if least[:-4] != greatest[:-4]:
-            first, second = sorted((least, greatest), key=lambda claim: claim[-4:])
-            raise ValueError(
-                f"the ranks are out of step: {_in_words(first)}, but {_in_words(second)}. Every rank must call the "
-                "same MoE layers in the same order, if only with no tokens, and run their backward passes likewise"
-            )
-        return self._checks
+        return [least, greatest]
 
-    def _swap(self, group: Group, target: int, source: int) -> None:
-        incoming = _link(group, source, group.rank).recv(self._buffers[1], source, _TAG)
-        outgoing = _link(group, group.rank, target).send(self._buffers[0], target, _TAG)
-        incoming.wait(self._timeout)
-        outgoing.wait(self._timeout)
+    def _swap(self, group: Group, targets: list[int], sources: list[int]) -> None:
+        (outgoing, incoming), upward, downward = self._messages, *_links(group)
+        works = [(upward if peer < group.rank else downward).recv(incoming[peer], peer, _TAG) for peer in sources]
+        works += [(downward if peer < group.rank else upward).send(outgoing[peer], peer, _TAG) for peer in targets]
+        for work in works:
+            work.wait(self._timeout)
+
+
+class Checked(NamedTuple):
+    step: int = 0  # a number that is new with each check, and the same on every member
+    counts: np.ndarray | None = None  # the rows that came from each member, if the check could carry them
 
 
 def _lockstep_of(group: Group) -> Lockstep:
@@ -71,14 +87,36 @@ def _lockstep_of(group: Group) -> Lockstep:
     return state.lockstep
 
 
-def check_in_step(group: Group, doing: str, device: torch.device) -> int:
-    """Raises on every member unless all are `doing` the same. Returns the step: a number that is new each time."""
+def check_in_step(group: Group, doing: str, device: torch.device, counts: np.ndarray | None = None) -> Checked:
+    """Raises on every member unless all are `doing` the same.
+
+    Where tokens are on CPUs, a layer's `counts`, `[members, n]`, take the same way as the check would. They then
+    share its messages, so that the check costs nothing.
+    """
     if group.size == 1:
-        return 0
+        return Checked()
     lockstep = _lockstep_of(group)
+    lockstep.steps += 1
     if device.type == "cuda" and (torch.cuda.is_current_stream_capturing() or uses_cuda_graph_trees(device)):
         lockstep.is_on = False  # A rank that replays a CUDA graph runs no Python, and would keep the others waiting.
-    return lockstep.check(group, doing)
+    if not lockstep.is_on:
+        return Checked(lockstep.steps)
+    text = doing.encode()
+    claim = text[:_TEXT_BYTES].ljust(_TEXT_BYTES) + zlib.crc32(text).to_bytes(4) + group.ranks[group.rank].to_bytes(4)
+    try:
+        if device.type == "cpu" and group.carries_tokens and group.uses_gloo:
+            claims, received = lockstep.tell_all(group, claim, counts)
+        else:
+            claims, received = lockstep.disseminate(group, claim), None
+    except RuntimeError as error:
+        raise group.lost_rank(doing, error) from error
+    if min(claims)[:-4] != max(claims)[:-4]:
+        first, second = sorted((min(claims), max(claims)), key=lambda claim: claim[-4:])
+        raise OutOfStepError(
+            f"the ranks are out of step: {_in_words(first)}, but {_in_words(second)}. Every rank must call the "
+            "same MoE layers in the same order, if only with no tokens, and run their backward passes likewise"
+        )
+    return Checked(lockstep.steps, received)
 
 
 def connect_hosts(group: Group) -> None:
@@ -96,11 +134,11 @@ def number_model(group: Group) -> int:
     return _latest_model
 
 
-def _link(group: Group, sender: int, receiver: int) -> Any:
-    """Like rows, claims use one connection for each direction. `dispatch/exchange.py` says why."""
-    if not group.uses_gloo or (group.carries_tokens and receiver < sender):
-        return group.twin()
-    return group.process_group
+def _links(group: Group) -> tuple[Any, Any]:
+    """The connections towards higher and towards lower ranks. `dispatch/exchange.py` says why tokens have two."""
+    if not group.uses_gloo:
+        return group.twin(), group.twin()
+    return group.process_group, group.twin() if group.carries_tokens else group.process_group
 
 
 def _connect_by_gloo(group: Group) -> bool:

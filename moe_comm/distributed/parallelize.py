@@ -125,6 +125,7 @@ def _connect(model: nn.Module, topology: Topology, data_parallel: str | None) ->
         layer.order = CallOrder(f"{layer.layout.name} of model {number}")
     for name, router in named(model, LinearRouter):
         router.group, router.title = stage, f"router {name!r} of model {number}"
+        router.checked_groups = (experts.flat,) if experts.flat.size == stage.size else (experts.flat, stage)
 
 
 def _check_dense_parameters(model: nn.Module, topology: Topology, data_parallel: str | None) -> None:

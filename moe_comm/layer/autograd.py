@@ -31,8 +31,8 @@ Backward = Callable[[int, Any, Sequence[Tensor]], Pass[Tensors]]
 class Graph:
     """The nodes of one call. Unless `start` is called there are none, and the outputs need no gradient."""
 
-    def __init__(self, device: torch.device, turn: Turn) -> None:
-        self._backward = _BackwardPass(device, turn)
+    def __init__(self, turn: Turn) -> None:
+        self._backward = _BackwardPass(turn)
         self._ticket: Tensor | None = None
 
     def start(self, inputs: Tensors, backward: Backward) -> None:
@@ -71,15 +71,15 @@ class _BackwardPass:
 
     make: Backward
 
-    def __init__(self, device: torch.device, turn: Turn) -> None:
-        self.device, self.turn = device, turn.without_cache()
+    def __init__(self, turn: Turn) -> None:
+        self.device, self.turn = turn.device, turn.without_cache()
         self._steps: Pass[Tensors] | None = None
 
     def start(self, structure: Any, node: Any, grads: Sequence[Tensor]) -> Tensors:
         refuse_batched(grads)
         # This comes first. It may start a recomputation, which other ranks have started at an earlier node.
         saved = tree_unflatten(node.saved_tensors[1:], structure)
-        steps = self._steps = self.make(self.turn.take_backward_turn(self.device), saved, grads)
+        steps = self._steps = self.make(self.turn.check_backward(), saved, grads)
 
         def end() -> None:
             """An exception in another node, or a wish for only some gradients, may have left the pass unfinished."""

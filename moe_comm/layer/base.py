@@ -3,7 +3,7 @@
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -12,13 +12,14 @@ from torch.distributed.tensor import DTensor
 from ..dispatch.config import DispatchConfig
 from ..dispatch.counts import check_dtype
 from ..dispatch.layout import Layout
+from ..dispatch.planner import report_failure
 from ..distributed.groups import HierarchicalGroup
 from ..experts.grouped import AnyActivation, ExpertWeights
 from ..kernels import Activation, dense_rows
 from ..routing.base import check_tokens
 from ..routing.router_loss import RouterLoss
 from ..torch_compat import ConvertibleModule, compute_dtype
-from .order import CallOrder, Turn
+from .order import CallOrder
 
 _CPU = torch.device("cpu")
 _static_layers: weakref.WeakSet["ExpertLayer"] = weakref.WeakSet()
@@ -81,8 +82,12 @@ class ExpertLayer(ConvertibleModule):
         _announce_new_parameters(self)
 
     @torch.compiler.disable
-    def take_turn(self, x: object) -> Turn:
-        return self.order.take_turn(self.layout, getattr(x, "device", _CPU))
+    def report_failure(self, failure: Exception, x: object) -> NoReturn:
+        """Raises `failure`, and has the other ranks raise too."""
+        turn = self.order.next_turn(self.layout, self.device_or(x))
+        if turn.is_replayed:  # The others are not waiting.
+            raise failure
+        report_failure(self.layout, turn, failure, turn.device)
 
     def compiles_whole(self) -> bool:
         if not torch.compiler.is_compiling() or self.layout.config.max_tokens is None or self.layout.meter is not None:

@@ -44,7 +44,7 @@ def forward(
     instead_of_router: Callable[[], None] | None = None,
 ) -> Tensor:
     """As `forward.forward`. Padding up to `max_tokens` gives the operations one shape, whatever the batch."""
-    tokens, ids, gates, loss, stacked = route(layer, x, mask, router, instead_of_router, None)
+    tokens, ids, gates, loss, stacked = route(layer, x, mask, router, instead_of_router)
     layout, count, trains, mark = layer.layout, tokens.shape[0], torch.is_grad_enabled(), layer.mark()
     assert stacked is not None
     assert layout.config.max_tokens is not None
@@ -96,10 +96,11 @@ def _forward(
     """Returns the output, a ticket that stands for this call, and what the chunks have saved."""
     layer = layer_marked_by(mark)
     layout, order = _layout_and_order(key, layer)
-    turn = order.take_turn(layout, ids.device)
+    turn = order.next_turn(layout, ids.device)
     if turn.cached is not None and turn.cached.is_filled:
         turn, outputs = turn.cached.plan, [tensor.clone() for tensor in turn.cached.output]
     else:
+        turn.check()
         if layer is not None:
             layer.router_loss.count_compiled_call()
         check_alone(layout, ids, count)
@@ -140,8 +141,8 @@ def _backward(
     """Returns the gradients of the tokens and the gates, and then those of the trainable weights."""
     (ticket, *saved), (layout, order) = saved, _layout_and_order(key, layer_marked_by(mark))
     # Offloading moves the ticket, on all ranks alike.
-    turn = _turns.get(ticket.untyped_storage()) or Turn(order, layout, "forward pass", 0, 0)
-    step = turn.take_backward_turn(ids.device)
+    turn = _turns.get(ticket.untyped_storage()) or Turn(order, layout, ids.device, "forward pass", 0)
+    step = turn.check_backward()
     call = _call(layout, floats, Activation(function, gated), True, trainable, step)
     share = len(saved) // len(call.plan.chunks)
     by_chunk: list[Tensors] = [saved[number * share :][:share] for number in range(len(call.plan.chunks))]
@@ -157,7 +158,7 @@ def _backward_shapes(grad: Tensor, floats: list[Tensor], *arguments: Any) -> lis
     return [tensor.new_empty(tensor.shape) for tensor, wants in zip(floats, wanted, strict=True) if wants]
 
 
-def _save(ctx: Any, inputs: tuple, output: list[Tensor]) -> None:
+def _set_up_backward(ctx: Any, inputs: tuple, output: list[Tensor]) -> None:
     floats, ids, mark, *ctx.settings, _ = inputs
     ctx.trainable = [tensor.requires_grad for tensor in floats[2:]]
     ctx.mark_non_differentiable(*output[1:])
@@ -174,7 +175,7 @@ def _differentiate(ctx: Any, grad_outputs: list[Tensor]) -> tuple:
     return [next(grads) if wants else None for wants in wanted], *[None] * 7
 
 
-_forward.register_autograd(_differentiate, setup_context=_save)
+_forward.register_autograd(_differentiate, setup_context=_set_up_backward)
 
 
 @torch.library.custom_op("moe_comm::note_attached_loss", mutates_args=("figure",))

@@ -108,18 +108,19 @@ class Dispatcher:
             ValueError: On every rank, if one has a faulty routing or the ranks are out of step. The faulty rank
                 itself gets a `TypeError` if `routing` is not a `Routing`.
         """
-        turn = self._order.take_turn(self._layout, self.topology.device, "planning")
+        device = getattr(getattr(routing, "expert_ids", None), "device", None) or self.topology.device
+        turn = self._order.next_turn(self._layout, device, "planning")
         try:
             check_routing(routing)
         except (TypeError, ValueError) as failure:
-            report_failure(self._layout, turn.step, failure, self.topology.device, whole=True)
+            report_failure(self._layout, turn, failure, device, whole=True)
         ids, gates = distinct_choices(routing)
         if turn.cached is not None and turn.cached.is_filled:
             number, chunk, ids = turn.cached.plan
             return DispatchPlan(self, number, chunk, ids, gates.contiguous())
         unknown_tokens = torch.empty(0, 0, dtype=torch.float32, device="meta")
-        backend = AllToAll(self._layout, self._layout.wire(unknown_tokens, gates), ids.device, turn.step)
-        plan, choices = backend.plan(ids, gates, Needs(tokens=torch.is_grad_enabled()), whole=True)
+        backend = AllToAll(self._layout, self._layout.wire(unknown_tokens, gates), ids.device)
+        plan, choices = backend.plan(ids, gates, Needs(tokens=torch.is_grad_enabled()), turn, whole=True)
         if turn.cached is not None:
             turn.cached.fill(plan=(turn.number, plan.chunks[0], choices.ids))
         return DispatchPlan(self, turn.number, plan.chunks[0], choices.ids, gates.contiguous())
@@ -171,7 +172,7 @@ class DispatchPlan:
         graph, wait = _start(turn, as_pass(transfer, min(hops, 1)), [tokens, self._gates], backward)
 
         def batch() -> ExpertBatch:
-            if hops > 1 and turn.step:  # The second hop has yet to start.
+            if hops > 1 and not turn.is_replayed:  # The second hop has yet to start.
                 check_in_step(
                     turn.layout.hierarchy.flat, f"the wait for the {turn.doing} of {turn.order.name}", x.device
                 )
@@ -231,7 +232,10 @@ class DispatchPlan:
 
     def _take_turn(self, verb: str) -> Turn:
         dispatcher = self._dispatcher
-        return dispatcher._order.take_turn(dispatcher._layout, self._ids.device, f"{verb} for call {self._number}")
+        turn = dispatcher._order.next_turn(dispatcher._layout, self._ids.device, f"{verb} for call {self._number}")
+        if not turn.is_replayed:
+            turn.check()
+        return turn
 
     def _backend(self, rows: Tensor, turn: Turn) -> Backend:
         check_dtype(rows.dtype)
@@ -243,7 +247,7 @@ def _start(turn: Turn, steps: Pass[T], inputs: list[Tensor], backward: Any) -> t
     """Runs `steps` to their pause, unless their result is cached. Returns the function that gives the result."""
     refuse_transforms(inputs)
     device, cached = inputs[0].device, turn.cached
-    graph = Graph(device, turn)
+    graph = Graph(turn)
     if torch.is_grad_enabled():
         graph.start(inputs, backward)
     if cached is not None and cached.is_filled:

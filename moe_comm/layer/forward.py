@@ -16,7 +16,7 @@ from ..derivatives import refuse_transforms
 from ..dispatch.all_to_all import AllToAll
 from ..dispatch.meter import Activity
 from ..dispatch.plan import Chunk, Needs
-from ..dispatch.planner import report_failure
+from ..distributed.lockstep import OutOfStepError
 from ..experts.grouped import AnyActivation, ExpertWeights, GroupedExperts
 from ..experts.interface import LocalExperts
 from ..experts.per_module import ModuleExperts
@@ -28,7 +28,6 @@ from .autograd import Graph
 from .backward import backward_pass
 from .base import ExpertLayer
 from .call import ByToken, Inputs, LayerCall, SavePolicy, Tensors
-from .order import Turn
 from .schedule import ChunkSteps, Pass, Pause, Schedule, Stage, run_to_end, run_until
 
 SharedExpert = Callable[[], Tensor | None]
@@ -51,10 +50,7 @@ def forward(
     instead_of_router: Callable[[], None] | None = None,
 ) -> Tensor:
     """The sum of the routed experts' weighted results and the shared expert's, shaped like `x`."""
-    # A compiled pass takes its turn later, where its graph breaks anyway.
-    turn = None if torch.compiler.is_compiling() else layer.take_turn(x)
-    routed = route(layer, x, mask, router, instead_of_router, turn)
-    out, shared_out = dispatch_and_combine(layer, routed, x.shape, shared, turn)
+    out, shared_out = dispatch_and_combine(layer, route(layer, x, mask, router, instead_of_router), x.shape, shared)
     return out if shared_out is None else out + shared_out
 
 
@@ -64,7 +60,6 @@ def route(
     mask: Tensor | None,
     router: Callable[[], Routing],
     instead_of_router: Callable[[], None] | None,
-    turn: Turn | None,
 ) -> Routed:
     """Checks the call, and picks each token's experts. If one rank's call is at fault, every rank raises.
 
@@ -76,30 +71,33 @@ def route(
         instead_of_router = None
         routing = router()
         check_routing(routing, tokens)
+    except OutOfStepError:  # from a router that counts with the other ranks, which know already
+        raise
     except (AssertionError, AttributeError, LookupError, RuntimeError, TypeError, ValueError) as failure:
         if instead_of_router is not None:
             instead_of_router()
-        report_failure(layer.layout, (turn or layer.take_turn(x)).step, failure, layer.device_or(x))
+        layer.report_failure(failure, x)
     ids, gates = distinct_choices(routing, mask)
     return Routed(tokens, ids, gates.to(accumulation_dtype(tokens.dtype)), routing.loss, stacked)
 
 
 @torch.compiler.disable
 def dispatch_and_combine(
-    layer: ExpertLayer, routed: Routed, shape: torch.Size, shared: SharedExpert, turn: Turn | None
+    layer: ExpertLayer, routed: Routed, shape: torch.Size, shared: SharedExpert
 ) -> tuple[Tensor, Tensor | None]:
     """The routed experts' output, and the shared expert's."""
-    turn, tokens, device = turn or layer.take_turn(routed.tokens), routed.tokens, routed.tokens.device
+    tokens, device = routed.tokens, routed.tokens.device
     gates = layer.router_loss.record(routed.loss, routed.gates, shares_graph=layer.has_builtin_router)
     weights: Tensors = () if routed.stacked is None else routed.stacked[0]
     refuse_transforms([tokens, gates, *weights])
 
-    graph, cached = Graph(device, turn), turn.cached
+    turn = layer.order.next_turn(layer.layout, device)
+    graph, cached = Graph(turn), turn.cached
     if cached is not None and cached.is_filled:  # A recomputation under `keep_exchanged_rows` sends nothing.
         call, choices = cached.plan
     else:
-        backend = AllToAll(layer.layout, layer.layout.wire(tokens, gates), device, turn.step)
-        plan, choices = backend.plan(routed.ids, gates, _needs(layer, tokens, gates, weights))
+        backend = AllToAll(layer.layout, layer.layout.wire(tokens, gates), device)
+        plan, choices = backend.plan(routed.ids, gates, _needs(layer, tokens, gates, weights), turn)
         policy = SavePolicy.of(plan, only_rows=cached is not None and cached.keeps_rows)
         call = LayerCall(layer.layout, plan, backend, policy, _experts(layer, routed, graph, policy))
     inputs = Inputs(tokens.detach(), gates.detach(), choices, [None if w is None else w.detach() for w in weights])

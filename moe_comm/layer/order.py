@@ -4,11 +4,12 @@ import weakref
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
+import numpy as np
 import torch
 
 from ..dispatch.layout import Layout
 from ..dispatch.meter import Activity
-from ..distributed.lockstep import check_in_step
+from ..distributed.lockstep import Checked, check_in_step
 from ..torch_compat import backward_will_run, is_in_backward
 from . import recompute
 
@@ -21,18 +22,9 @@ class CallOrder:
         self._calls = self._copies = 0
         self._awaiting_backward: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()  # by autograd node
 
-    def take_turn(self, layout: Layout, device: torch.device, doing: str = "forward pass") -> "Turn":
-        """Raises on every rank unless all of them are about to make this call."""
-        cached = recompute.next_entry()
-        if cached is not None and cached.is_filled:  # Nothing will be sent.
-            return Turn(self, layout, doing, 0, 0, cached)
-        claim = f"the {doing} of {self.name}"
-        if is_in_backward():
-            calls = sorted(call for node, call in self._awaiting_backward.items() if backward_will_run(node))
-            claim = f"the recomputation of {claim}" + (f", for call {', '.join(map(str, calls))}" if calls else "")
-        step = _check(layout, Activity.COUNTS, claim, device)
-        self._calls += 1
-        return Turn(self, layout, doing, self._calls, step, cached)
+    def next_turn(self, layout: Layout, device: torch.device, doing: str = "forward pass") -> "Turn":
+        """The call that is about to be made. Unless it is replayed from the recompute cache, `check` it."""
+        return Turn(self, layout, device, doing, self._calls + 1, cached=recompute.next_entry())
 
     def __deepcopy__(self, memo: dict) -> Self:
         """A copy of a model, such as a reference policy, is another model."""
@@ -43,35 +35,49 @@ class CallOrder:
         return type(self), (self.name,)
 
 
-@dataclass(frozen=True)
+@dataclass
 class Turn:
-    """One call, at which all ranks have arrived."""
+    """One call. It is a `dispatch.backend.Check`."""
 
     order: CallOrder
     layout: Layout
+    device: torch.device
     doing: str
     number: int
-    step: int  # from `check_in_step`
+    step: int = 0
     cached: recompute.Entry | None = None  # under `keep_exchanged_rows`
+
+    @property
+    def is_replayed(self) -> bool:
+        return self.cached is not None and self.cached.is_filled
 
     def without_cache(self) -> Self:
         return self if self.cached is None else replace(self, cached=None)
+
+    def check(self, counts: np.ndarray | None = None) -> np.ndarray | None:
+        """Raises on every rank unless all of them are about to make this call."""
+        claim = f"the {self.doing} of {self.order.name}"
+        if is_in_backward():
+            calls = sorted(call for node, call in self.order._awaiting_backward.items() if backward_will_run(node))
+            claim = f"the recomputation of {claim}" + (f", for call {', '.join(map(str, calls))}" if calls else "")
+        self.step, received = self._check(Activity.COUNTS, claim, counts)
+        self.order._calls = self.number
+        return received
 
     def awaits_backward(self, node: Any) -> None:
         """Lets a recomputation say which call it is for."""
         if self.layout.ranks > 1:
             self.order._awaiting_backward[node] = self.number
 
-    def take_backward_turn(self, device: torch.device) -> int:
+    def check_backward(self) -> int:
         """Raises on every rank unless all of them are about to run this call's backward pass. Returns the step."""
         of_what = "" if self.doing == "forward pass" else f" ({self.doing})"
         claim = f"the backward pass of call {self.number}{of_what} of {self.order.name}"
-        return _check(self.layout, Activity.COMBINE_BACKWARD, claim, device)
+        return self._check(Activity.COMBINE_BACKWARD, claim).step
 
-
-def _check(layout: Layout, following: Activity, claim: str, device: torch.device) -> int:
-    """This is where ranks wait for a late one, so a trace counts the time towards the exchange that follows."""
-    if layout.ranks == 1:
-        return 0
-    with layout.span(following).timed():
-        return check_in_step(layout.hierarchy.flat, claim, device)
+    def _check(self, following: Activity, claim: str, counts: np.ndarray | None = None) -> Checked:
+        """This is where ranks wait for a late one, so a trace counts the time towards the exchange that follows."""
+        if self.layout.ranks == 1:
+            return Checked()
+        with self.layout.span(following).timed():
+            return check_in_step(self.layout.hierarchy.flat, claim, self.device, counts)

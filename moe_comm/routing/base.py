@@ -29,6 +29,8 @@ class LinearRouter(ConvertibleModule):
         self.weight = nn.Parameter(torch.empty(num_experts, hidden_size))
         self.register_buffer("load", torch.zeros(num_experts, dtype=torch.int64), persistent=False)
         self.group = Group()  # The ranks whose tokens make up the global batch. `parallelize` sets it.
+        # Before it counts with those, it checks that they are in step: first the ones that may be in a layer's check.
+        self.checked_groups: tuple[Group, ...] = ()
         self.title = "a router"  # for errors
         self.register_load_state_dict_post_hook(_restart_load)
 

@@ -136,8 +136,8 @@ class TopKRouter(LinearRouter):
             self.add_load(counts)
             return counts
         if self.group.size > 1 and not is_recomputing():
-            if not torch.compiler.is_compiling():
-                check_in_step(self.group, f"the count of the global batch by {self.title}", counts.device)
+            for group in () if torch.compiler.is_compiling() else self.checked_groups:
+                check_in_step(group, f"the count of the global batch by {self.title}", counts.device)
             dist.all_reduce(counts, group=self.group.process_group)
         self.add_load(counts)
         return self.load

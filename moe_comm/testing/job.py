@@ -42,11 +42,11 @@ def describe(topology: Topology) -> dict[str, str]:
     if backend == "nccl":
         backend += " " + ".".join(map(str, torch.cuda.nccl.version()))
     own = {
-        "moe_comm": _version("moe-comm"),
+        "moe_comm": _installed_version("moe-comm"),
         "python": platform.python_version(),
         "torch": str(torch.__version__),
         "cuda": torch.version.cuda or "none",
-        "triton": _version("triton"),
+        "triton": _installed_version("triton"),
         "device": name,
         "kernels": select_kernels(None, device).NAME,
         "backend": backend,
@@ -57,7 +57,7 @@ def describe(topology: Topology) -> dict[str, str]:
     return {**found, "topology": f"ranks: {topology.world_size}, nodes: {len(sizes)}, ranks per node: {list(sizes)}"}
 
 
-def _version(package: str) -> str:
+def _installed_version(package: str) -> str:
     try:
         return importlib.metadata.version(package)
     except importlib.metadata.PackageNotFoundError:

@@ -92,8 +92,7 @@ def rows_between_nodes(chunks):
     remote = (layer.router(x).expert_ids // 8 != dist.get_rank() // 2).any(1).sum()
     sent = torch.tensor(sum(sum(event[2]) for event in started(events, "across nodes")))
     assert total(sent) == 4 * total(remote)
-    assert len(started(events, "counts")) == 1
-    assert len(started(events)) == 1 + 8 * chunks
+    assert len(started(events)) == 8 * chunks  # On CPUs, the counts travel with the check that ranks are in step.
     assert all(event[2][dist.get_rank() % 2] == 0 for event in started(events, "inside the node"))
 
 
@@ -110,8 +109,8 @@ def padding(hierarchical, factor, chunks):
     torch.manual_seed(0)
     padded, x = sharded_layer(2, padded=True, **options), own_tokens(tokens, 16)
     with exchange_log() as events:
-        assert_close(padded(x), variable(x))
-    events = events[: [i for i, event in enumerate(events) if event[0] == "start" and "counts" in event[1]][1]]
+        y = padded(x)
+    assert_close(y, variable(x))
     capacity = math.ceil((factor or 100) * 40 * 2 / 8)
     bounds = {"between ranks": min(40, 2 * capacity)}
     if hierarchical:  # A relay holds the rows of both nodes.

@@ -111,6 +111,17 @@ def before_a_routers_collective():
         model[dist.get_rank()](tokens())
 
 
+def a_routers_collective_beside_a_backward_pass():
+    model = two_layers(router={"balance_loss": 0.1, "balance_over": "global_batch"})
+    loss = model(tokens()).sum()
+    with out_of_step("the count of the global batch", "the backward pass"):
+        loss.backward() if is_odd_one_out() else model(tokens())
+
+
+def test_a_router_does_not_wait_for_a_rank_that_is_in_backward(two_ranks):
+    two_ranks.run(a_routers_collective_beside_a_backward_pass, limit=30)
+
+
 def test_replicas_do_not_mix_the_loads_of_different_routers(two_ranks):
     two_ranks.run(before_a_routers_collective, limit=30)
 
@@ -218,7 +229,7 @@ def as_on_nccl(gloo_connects):
 
 @pytest.mark.parametrize("gloo_connects", [True, False])
 def test_beside_a_back_end_that_has_no_way_between_hosts(gloo_connects):
-    with Ranks(2) as ranks:
+    with Ranks(4) as ranks:
         ranks.run(as_on_nccl, gloo_connects, limit=30)
 
 
@@ -227,7 +238,7 @@ def after_a_capture():
     with mock.patch("torch.cuda.is_current_stream_capturing", return_value=True):
         lockstep.check_in_step(group, "capturing", torch.device("cuda", 0))
     if dist.get_rank() == 0:  # The other rank replays its graph.
-        assert lockstep.check_in_step(group, "an eager call", torch.device("cpu")) == 2
+        assert lockstep.check_in_step(group, "an eager call", torch.device("cpu")).step == 2
 
 
 def test_a_rank_does_not_wait_for_those_that_replay_a_cuda_graph():

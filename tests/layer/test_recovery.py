@@ -182,7 +182,7 @@ def memory_comes_back():
                 try:
                     layer(own_tokens(8, 16).requires_grad_()).sum().backward()
                 except torch.OutOfMemoryError:
-                    assert len(buffers) >= 5
+                    assert len(buffers) >= 4
             assert wire.passed == wire.trips_at
             assert [buffer for buffer in buffers if buffer() is not None] == []
     finally:

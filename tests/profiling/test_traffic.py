@@ -26,6 +26,7 @@ from torch.utils.checkpoint import checkpoint
 
 import moe_comm as mc
 from moe_comm.dispatch.exchange import Exchange
+from moe_comm.distributed.lockstep import Lockstep
 from moe_comm.profiling import summary
 from moe_comm.profiling.records import Header, TraceWriter
 
@@ -49,7 +50,16 @@ def record(folder, ranks_per_node=2, expert_parallel=None, steps=3, tokens=300, 
         sent[list(self._group.ranks)] += np.array(send) * outgoing.shape[1] * outgoing.itemsize
         return start(self, outgoing, send)
 
-    with mock.patch.object(Exchange, "start", counted), mc.record_traffic(layer, folder) as recorder:
+    def with_counts(self, group, claim, counts, tell_all=Lockstep.tell_all):
+        claims, received = tell_all(self, group, claim, counts)
+        sent[list(group.ranks)] += 0 if received is None else counts[0].nbytes
+        return claims, received
+
+    with (
+        mock.patch.object(Exchange, "start", counted),
+        mock.patch.object(Lockstep, "tell_all", with_counts),
+        mc.record_traffic(layer, folder) as recorder,
+    ):
         for step in range(steps):
             x = own_tokens(tokens, 128, seed=step).requires_grad_()
             (checkpoint(layer, x, use_reentrant=False) if recompute else layer(x)).sum().backward()
@@ -234,7 +244,8 @@ def stages_in_a_profile():
 def test_stages_have_names_in_torchs_profiler(four_ranks):
     passes = ("dispatch", "combine", "the backward of dispatch", "the backward of combine")
     hops = {f"MoE: {name} {hop}" for name in passes for hop in ("across nodes", "inside the node")}
-    assert four_ranks.run(stages_in_a_profile)[0] == {"MoE: exchanging counts", "MoE: experts", *hops}
+    checks = "MoE: exchanging counts", "MoE: the backward of combine"
+    assert four_ranks.run(stages_in_a_profile)[0] == {*checks, "MoE: experts", *hops}
 
 
 def test_format_1_opens_and_damage_is_named(tmp_path, command):
