@@ -56,14 +56,14 @@ class Experts(nn.Module):
         self.reset_parameters()
 
     @torch.compiler.disable
-    def forward(self, x: Tensor, counts: Tensor, weights: Tensor | None = None) -> Tensor:
+    def forward(self, *batch: Tensor, weights: Tensor | None = None) -> Tensor:
         """Applies each of this rank's experts to its own rows, as those of a `Dispatcher`'s batch.
 
         `MoE` takes the same steps on rows that are still where they arrived, so it does not call this method.
 
         Args:
-            x: `[rows, hidden]`, ordered by expert. Any rows after the last expert's are padding.
-            counts: `[local experts]`, how many rows each has. On a GPU they are never read by the host.
+            batch: `x`, `counts` and, optionally, `weights`. `x` is `[rows, hidden]`, ordered by expert, and any rows
+                after the last expert's are padding. `counts` is `[local experts]`: how many rows each has.
             weights: `[rows]`, which multiply the results. By default, ones.
 
         Returns:
@@ -72,7 +72,10 @@ class Experts(nn.Module):
         Raises:
             ValueError: If a shape, dtype or device does not fit the experts, or `counts` add up to over `rows`.
         """
-        return apply_experts(self.weights(), ACTIVATIONS[self.activation], x, counts, weights)
+        arguments = batch if weights is None else (*batch, weights)
+        if len(batch) < 2 or len(arguments) > 3:
+            raise TypeError("call experts as experts(x, counts), or as experts(x, counts, weights)")
+        return apply_experts(self.weights(), ACTIVATIONS[self.activation], *arguments)
 
     def weights(self) -> ExpertWeights:
         """Read by attribute at each call, so that parametrizations and adapters take effect."""

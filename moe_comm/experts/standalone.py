@@ -13,7 +13,7 @@ from .grouped import ExpertWeights, GroupedExperts
 
 
 def apply_experts(
-    weights: ExpertWeights, activation: Activation, x: Tensor, counts: Tensor, gates: Tensor | None
+    weights: ExpertWeights, activation: Activation, x: Tensor, counts: Tensor, gates: Tensor | None = None
 ) -> Tensor:
     """See `Experts.forward`."""
     experts, _, hidden = weights.up.shape
