@@ -7,7 +7,7 @@ override that is no longer called, or an attribute that is no longer read, would
 import pkgutil
 import sys
 from collections.abc import Callable, Collection, Iterator
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from datetime import timedelta
 from types import FrameType
 from typing import TYPE_CHECKING, Any, Self
@@ -47,6 +47,13 @@ else:
     TorchDispatchMode = _private("torch.utils._python_dispatch:TorchDispatchMode")
 
 
+def written_arguments(operation: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
+    """Those that an ATen operation changes in place."""
+    formal = operation._schema.arguments
+    given = dict(zip((argument.name for argument in formal), args, strict=False), **kwargs)
+    return [given.get(argument.name) for argument in formal if argument.is_write]
+
+
 def autocast_dtype(device: torch.device) -> torch.dtype | None:
     if device.type != "meta" and torch.is_autocast_enabled(device.type):
         return torch.get_autocast_dtype(device.type)
@@ -60,6 +67,21 @@ def compute_dtype(x: Tensor) -> torch.dtype:
 
 def without_autocast(device: torch.device) -> AbstractContextManager:
     return torch.autocast(device.type, enabled=False) if autocast_dtype(device) else nullcontext()
+
+
+_get_sm_carveout = _private("torch._C:_get_sm_carveout_experimental")
+_set_sm_carveout = _private("torch._C:_set_sm_carveout_experimental")
+
+
+@contextmanager
+def sm_carveout(count: int) -> Iterator[None]:
+    """Has `grouped_mm` leave `count` SMs free, unless the user has asked for a number."""
+    before = _get_sm_carveout()
+    _set_sm_carveout(count if before is None else before)
+    try:
+        yield
+    finally:
+        _set_sm_carveout(before)
 
 
 _tracing_context = _private("torch._guards:TracingContext.try_get")
@@ -219,6 +241,12 @@ _private("torch.distributed.fsdp._fully_shard._fsdp_param:FSDPParam.unsharded_pa
 _reset_reducer = _private("torch.distributed:Reducer._reset_state")
 
 
+def join_fake_job(rank: int, world_size: int) -> None:
+    """Starts a default group whose other ranks do not exist, and whose collectives do nothing."""
+    store = _private("torch.testing._internal.distributed.fake_pg:FakeStore")()
+    dist.init_process_group("fake", rank=rank, world_size=world_size, store=store)
+
+
 def ignore_in_ddp(model: nn.Module, names: Collection[str]) -> None:
     """Adds to the parameters and buffers that a DDP wrapper of `model`, compiled or not, will leave alone."""
     names = {*getattr(model, "_ddp_params_and_buffers_to_ignore", ()), *names}
@@ -250,3 +278,8 @@ def default_timeout() -> timedelta:
         if (options := getattr(world._get_backend(device), "options", None)) is not None:
             return options._timeout
     return dist.default_pg_timeout
+
+
+def set_timeout(options: Any, timeout: timedelta) -> None:
+    """`new_group` warns if a back end's options have another timeout than it is given."""
+    options._timeout = timeout

@@ -4,10 +4,19 @@ import argparse
 import json
 from typing import Any
 
+from ..testing.dry_run import dry_run
 from ..testing.job import describe, joined_job
-from ..testing.layer_bench import PRESETS, Shape, bench_layer
+from ..testing.layer_bench import bench_layer
 from ..testing.measure import reuse_freed_memory
-from .common import DTYPES, add_dispatch_options, add_timeout, console, dispatch_config, table
+from .common import (
+    add_dispatch_options,
+    add_shape_options,
+    add_timeout,
+    console,
+    dispatch_config,
+    shape_and_dtype,
+    table,
+)
 
 _FIGURES = {
     "dispatch_ms": "dispatch, ms",
@@ -20,39 +29,72 @@ _FIGURES = {
     "step_tflops": "forward and backward, TFLOPS",
     "peak_mib": "peak memory, MiB",
 }
+_COUNTS = {
+    "device_operations": "device operations",
+    "collectives": "of which collectives",
+    "host_waits": "host waits",
+    "sent_gb": "GB sent",
+    "gb_outside_gemms": "GB moved outside the GEMMs",
+    "peak_gb": "peak GB, with the weights' gradients",
+}
 
 
 def add_to(benches: Any) -> None:
     parser = benches.add_parser("layer", help="time the layer beside a plain sort, all-to-all and grouped_mm")
-    parser.add_argument("--preset", choices=PRESETS, help="default: fine-grained on a GPU, small on a CPU")
-    for field in Shape._fields:
-        parser.add_argument(f"--{field.replace('_', '-')}", type=int, help="overrides the preset's")
-    parser.add_argument("--dtype", choices=DTYPES, help="default: bf16 on a GPU, fp32 on a CPU")
+    add_shape_options(parser)
     parser.add_argument("--rounds", type=int, default=9, help="timed runs, of which the median is shown")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
+    parser.add_argument("--liger", action="store_true", help="also time liger-kernel's fused MoE, on one GPU")
+    parser.add_argument("--dry-run", action="store_true", help="count what a step costs a GPU, without one")
+    parser.add_argument("--ranks", type=int, help="of a dry run; default: 1")
+    parser.add_argument("--ranks-per-node", type=int, default=8, help="of a dry run; default: 8")
     add_timeout(parser)
     add_dispatch_options(parser)
     parser.set_defaults(run=run)
 
 
 def run(options: argparse.Namespace) -> int:
+    if options.dry_run:
+        return _dry_run(options)
+    if options.ranks is not None:
+        raise ValueError("--ranks goes with --dry-run: to time several ranks, start them with torchrun")
     config = dispatch_config(options)
     reuse_freed_memory()
     with joined_job(options.timeout) as topology:
-        preset, dtype = ("fine-grained", "bf16") if topology.device.type == "cuda" else ("small", "fp32")
-        given = {field: value for field in Shape._fields if (value := getattr(options, field)) is not None}
-        shape = PRESETS[options.preset or preset]._replace(**given)
-        result = bench_layer(shape, DTYPES[options.dtype or dtype], config, topology, options.rounds)
+        shape, dtype = shape_and_dtype(options, on_gpu=topology.device.type == "cuda")
+        result = bench_layer(shape, dtype, config, topology, options.rounds, liger=options.liger)
         job, out = describe(topology), console(topology.rank)
     if options.json:
         out.print(json.dumps({**result, "job": job}), soft_wrap=True)
         return 0
     out.print(f"{shape}, {result['dtype']}\n{job['device']}; {job['topology']}\n")
-    runners = [name for name in ("moe_comm", "baseline") if name in result]
-    rows = [[title, *(f"{result[name][key]:.4g}" for name in runners)] for key, title in _FIGURES.items()]
+    runners = [name for name in ("moe_comm", "baseline", "liger") if name in result]
+    rows = [
+        [title, *(f"{result[name][key]:.4g}" if key in result[name] else "" for name in runners)]
+        for key, title in _FIGURES.items()
+    ]
     out.print(table(["per rank", *runners], rows))
     if "baseline" in result:
         out.print(f"\nThe outputs differ by {result['output_difference']:.1e} in norm.")
     else:
         out.print("\nNo baseline: grouped_mm needs hidden and ffn sizes that are multiples of 16 bytes.")
     return 0
+
+
+def _dry_run(options: argparse.Namespace) -> int:
+    (shape, dtype), config, out = shape_and_dtype(options, on_gpu=True), dispatch_config(options), console()
+    result = dry_run(shape, dtype, config, 1 if options.ranks is None else options.ranks, options.ranks_per_node)
+    if options.json:
+        out.print(json.dumps(result), soft_wrap=True)
+        return int(bool(result["hazards"]))
+    out.print(f"{shape}, {result['dtype']}, ranks: {result['ranks']}. Counted for an H100, not measured.\n")
+    out.print(table(["both passes", "per rank"], [[title, f"{result[key]:.4g}"] for key, title in _COUNTS.items()]))
+    by_size = sorted(result["by_operation"].items(), key=lambda item: (-item[1]["gb"], -item[1]["launches"]))
+    rows = [[name, str(own["launches"]), f"{own['gb']:.3f}" if own["gb"] else ""] for name, own in by_size]
+    out.print()
+    out.print(table(["operation", "launches", "GB"], rows))
+    if config.padded:
+        out.print("\nThe GB moved are for full buffers. The kernels pass padding by, so real routes move less.")
+    for hazard in result["hazards"]:
+        out.print(f"Hazard: {hazard}.", style="bold red")
+    return int(bool(result["hazards"]))

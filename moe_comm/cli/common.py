@@ -9,6 +9,8 @@ from rich.console import Console
 from rich.table import Table
 
 from ..dispatch.config import DispatchConfig
+from ..kernels.tuning import GEMMS
+from ..testing.layer_bench import PRESETS, Shape
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _WIRE_DTYPES = {"bf16": torch.bfloat16, "fp8": torch.float8_e4m3fn}
@@ -16,6 +18,19 @@ _WIRE_DTYPES = {"bf16": torch.bfloat16, "fp8": torch.float8_e4m3fn}
 
 def add_timeout(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--timeout", type=float, default=300, metavar="SECONDS", help="to wait for other ranks")
+
+
+def add_shape_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--preset", choices=PRESETS, help="default: fine-grained on a GPU, small on a CPU")
+    for field in Shape._fields:
+        parser.add_argument(f"--{field.replace('_', '-')}", type=int, help="overrides the preset's")
+    parser.add_argument("--dtype", choices=DTYPES, help="default: bf16 on a GPU, fp32 on a CPU")
+
+
+def shape_and_dtype(options: argparse.Namespace, *, on_gpu: bool) -> tuple[Shape, torch.dtype]:
+    preset, dtype = ("fine-grained", "bf16") if on_gpu else ("small", "fp32")
+    given = {field: value for field in Shape._fields if (value := getattr(options, field)) is not None}
+    return PRESETS[options.preset or preset]._replace(**given), DTYPES[options.dtype or dtype]
 
 
 def add_dispatch_options(parser: argparse.ArgumentParser) -> None:
@@ -28,6 +43,7 @@ def add_dispatch_options(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--chunks", type=int)
     group.add_argument("--kernels", choices=("torch", "cpp", "triton"))
     group.add_argument("--max-rows", type=int)
+    group.add_argument("--gemm", choices=GEMMS)
 
 
 def dispatch_config(options: argparse.Namespace) -> DispatchConfig:

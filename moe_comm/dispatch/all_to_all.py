@@ -6,21 +6,24 @@ exchange runs in reverse.
 """
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from typing import Self
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from ..kernels import ExpertInput, Kernels, Permutation, select_kernels
-from .backend import Check, Transfer
-from .exchange import Exchange
+from ..kernels import ExpertInput, GateSum, Kernels, MetadataGather, Permutation, RoutingMetadata, select_kernels
+from .backend import Check, Transfer, Work
+from .exchange import Exchange, beside_exchanges
+from .first_hop import FirstHop
 from .layout import Layout
 from .meter import Activity
 from .plan import Choices, Chunk, Hop, Needs, Plan
 from .planner import make_plan
-from .wire import RoutingMetadata, RowFormat, Wire
+from .wire import RowFormat, Wire
+
+_Parts = tuple[Tensor | None, Tensor | None]  # rows, and their gates
 
 
 @dataclass
@@ -39,7 +42,7 @@ class AllToAllHandle:
         received = self.row_format.payload(self.received) if self.by_hop else None
         gather_index, _, offsets, gates = self.by_expert
         assert gates is not None
-        return ExpertInput(self.kernels, tokens, received, gather_index, offsets, gates)
+        return ExpertInput(self.kernels, tokens, received, gather_index, offsets, gates, self.chunk.even_load)
 
     def without_rows(self) -> Self:
         return replace(self, received=self.row_format.empty(0, self.received.device))
@@ -56,36 +59,56 @@ class AllToAll:
         self.layout, self.device, self.step = layout, device, step
         self.wire = wire if layout.ranks > 1 else replace(wire, narrow=None)  # Narrowing would save nothing.
         self.kernels = select_kernels(layout.config.kernels, device)
+        self._first_hop = FirstHop(self.kernels, [])
 
     def for_step(self, step: int) -> Self:
         return type(self)(self.layout, self.wire, self.device, step)
 
+    def beside_exchanges(self) -> AbstractContextManager:
+        return beside_exchanges(self.device)
+
     def plan(
-        self, ids: Tensor, gates: Tensor, needs: Needs, check: Check, *, whole: bool = False
+        self,
+        ids: Tensor,
+        gates: Tensor,
+        needs: Needs,
+        check: Check,
+        *,
+        whole: bool = False,
+        overlap: Work | None = None,
     ) -> tuple[Plan, Choices]:
-        planned = make_plan(self.layout, check, ids, gates, self.wire, needs, whole=whole)
+        def while_counting(choices: Choices, likely_step: int, likely_chunks: int) -> None:
+            self._first_hop.permute(choices.ids, likely_step, likely_chunks)
+            if overlap is not None and self._has_short_exchanges():
+                overlap()
+
+        self._first_hop = FirstHop(self.kernels, self.layout.levels(self.wire.top_k))
+        plan, choices = make_plan(self.layout, check, ids, gates, self.wire, needs, whole, while_counting)
+        self._first_hop.follow(plan, choices.ids)
         self.step = check.step
-        return planned
+        return plan, choices
+
+    def _has_short_exchanges(self) -> bool:
+        """Between the GPUs of a node, the first exchange takes no longer than the host needs to start it."""
+        return self.device.type != "cpu" and len(self.layout.hierarchy.node_sizes) == 1
 
     def dispatch(
         self, chunk: Chunk, tokens: Tensor, ids: Tensor, gates: Tensor, *, combine_follows: bool = False
     ) -> Transfer[AllToAllHandle]:
-        kernels, own, form = self.kernels, tokens.shape[0], self.wire.to_experts(with_metadata=True)
+        kernels, form = self.kernels, self.wire.to_experts(with_metadata=True)
         last_exchange = self._expect(chunk, Activity.COMBINE, self.wire.from_experts()) if combine_follows else None
         received, by_hop, arrived = form.empty(chunk.received_rows, self.device), [], 0
-        if chunk.hops:
-            metadata = RoutingMetadata(ids, gates, own + chunk.received_rows)
-            ids, gates = metadata.ids, metadata.gates
+        own, theirs = RoutingMetadata(ids, gates), None
         for hop in chunk.hops:
-            by_hop.append(kernels.permute(ids[: own + arrived], hop.level.buckets, sum(hop.send), hop.spacing))
+            order = self._first_hop.take(chunk) if theirs is None else None
+            by_hop.append(order or kernels.permute(ids, hop.level.buckets, sum(hop.send), hop.spacing, None, theirs))
             index = by_hop[-1].gather_index
             if hop.spacing and self.layout.meter:
                 self.layout.meter.padded(index)
-            exchange = self._send_on(Activity.DISPATCH, hop, form, tokens, received, arrived, index, metadata)
-            incoming = yield from exchange.in_flight()
-            metadata.words[own + arrived :][: len(incoming)] = form.tail(incoming, RoutingMetadata.WORD)
-            arrived += len(incoming)
-        by_expert = kernels.permute(ids, self.layout.own_experts, chunk.expert_rows, 0, gates)
+            exchange = self._send_on(Activity.DISPATCH, hop, form, tokens, received, arrived, index, (own, theirs))
+            arrived += len((yield from exchange.in_flight()))
+            theirs = self.wire.metadata(received[:arrived])
+        by_expert = kernels.permute(ids, self.layout.own_experts, chunk.expert_rows, 0, gates, theirs)
         return AllToAllHandle(chunk, kernels, form, received, by_hop, by_expert, last_exchange)
 
     def combine(self, handle: AllToAllHandle, results: Tensor, out: Tensor) -> Transfer[None]:
@@ -121,13 +144,12 @@ class AllToAll:
         received: Tensor,
         arrived: int,
         index: Tensor,
-        metadata: RoutingMetadata | None = None,
+        metadata: tuple[RoutingMetadata, RoutingMetadata | None] | None = None,
     ) -> Exchange:
         """Starts one hop towards the experts. `received` has `arrived` rows so far, and gets this hop's after them."""
         outgoing = form.empty(len(index), self.device)
-        self.kernels.gather(own, form.payload(received[:arrived]), index, form.payload(outgoing))
-        if metadata is not None:
-            form.tail(outgoing, RoutingMetadata.WORD).copy_(metadata.words[index])
+        tails = None if metadata is None else MetadataGather(*metadata, self.wire.metadata(outgoing))
+        self.kernels.pack(own, form.payload(received[:arrived]), index, form.payload(outgoing), tails)
         incoming = received[arrived : arrived + sum(hop.receive)]
         return self._exchange(activity, hop, incoming, hop.receive).start(outgoing, hop.send)
 
@@ -145,18 +167,18 @@ class AllToAll:
         form = self.wire.from_experts(rows=out_rows is not None, gates=out_gates is not None)
         last_exchange, handle.last_exchange = handle.last_exchange, None
 
-        def parts(buffer: Tensor) -> tuple[Tensor | None, Tensor | None]:
+        def parts(buffer: Tensor) -> _Parts:
             return (
                 None if out_rows is None else form.payload(buffer),
                 None if out_gates is None else form.tail(buffer, self.wire.gate_dtype),
             )
 
+        def add_up(index: Tensor, sources: _Parts, addends: _Parts, outs: _Parts) -> None:
+            of_gates = None if outs[1] is None or sources[1] is None else GateSum(sources[1], addends[1], outs[1])
+            kernels.gather_sum(None if outs[0] is None else sources[0], index, addends[0], outs[0], of_gates)
+
         sums = form.empty(len(scatter_index) if hops else 0, self.device)
-        row_sums, gate_sums = parts(sums) if hops else (out_rows, out_gates)
-        if rows is not None and row_sums is not None:
-            kernels.gather_sum(rows, scatter_index, None, row_sums)
-        if gates is not None and gate_sums is not None:
-            gate_sums.copy_(F.pad(gates, (0, 1))[scatter_index])  # Index -1 reads the added zero.
+        add_up(scatter_index, (rows, gates), (None, None), parts(sums) if hops else (out_rows, out_gates))
         by_hop = handle.by_hop
         del rows, gates, handle  # Their memory can serve the next chunk while this one travels.
 
@@ -165,10 +187,8 @@ class AllToAll:
             exchange = last_exchange if is_last and last_exchange else self._returning(activity, hop, form)
             returned = yield from exchange.start(sums[held:], hop.receive).in_flight()
             sums = sums[:held]
-            targets = (out_rows, out_gates) if is_last else parts(sums)
-            for source, addend, target in zip(parts(returned), parts(sums), targets, strict=True):
-                if source is not None and target is not None:
-                    kernels.gather_sum(source, order.scatter_index, addend, target)
+            add_up(order.scatter_index, parts(returned), parts(sums), (out_rows, out_gates) if is_last else parts(sums))
+            del returned
 
     def _expect(self, chunk: Chunk, activity: Activity, form: RowFormat) -> Exchange | None:
         """Gets ready for what will come back over the slowest hop, before that hop is busy. See `Exchange`."""
@@ -178,7 +198,8 @@ class AllToAll:
         return self._exchange(activity, hop, form.empty(sum(hop.send), self.device), hop.send)
 
     def _exchange(self, activity: Activity, hop: Hop, incoming: Tensor, splits: list[int]) -> Exchange:
-        return Exchange(hop.level.group, incoming, splits, self.layout.span(activity, hop.level.name), self.step)
+        span = self.layout.span(activity, hop.level.name)
+        return Exchange(hop.level.group, incoming, splits, span, self.step, hop.level.crosses_nodes)
 
     def restore(self, chunk: Chunk, tensors: Sequence[Tensor]) -> AllToAllHandle:
         received, by_expert, rest = tensors[0], Permutation(*tensors[1:5]), iter(tensors[5:])

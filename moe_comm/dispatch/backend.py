@@ -1,6 +1,7 @@
 """The seam between a layer and the network. Another way to move tokens is another class with these methods."""
 
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, Protocol, Self, TypeVar
 
 import numpy as np
@@ -14,6 +15,7 @@ T = TypeVar("T")
 #: Rows on their way. It starts at the first `next`, and pauses once for each of the plan's hops, with that hop's
 #: exchange in flight. The following `next` waits for it. Closing it leaves nothing in flight.
 Transfer = Generator[None, None, T]
+Work = Callable[[], object]
 
 
 class Check(Protocol):
@@ -47,15 +49,26 @@ class Backend(Protocol):
     @property
     def kernels(self) -> Kernels: ...
 
+    def beside_exchanges(self) -> AbstractContextManager:
+        """A context for the experts' GEMMs, in which they leave room for whatever is in flight."""
+
     def for_step(self, step: int) -> Self:
         """The back end for another pass of the same call. `step` is from `check_in_step`."""
 
     def plan(
-        self, ids: Tensor, gates: Tensor, needs: Needs, check: Check, *, whole: bool = False
+        self,
+        ids: Tensor,
+        gates: Tensor,
+        needs: Needs,
+        check: Check,
+        *,
+        whole: bool = False,
+        overlap: Work | None = None,
     ) -> tuple[Plan, Choices]:
         """Agrees with the other ranks on chunks and sizes. `ids` and `gates` are `[tokens, k]`.
 
-        `needs` is this rank's own. `whole` asks for one chunk, sized exactly unless it is padded.
+        `needs` is this rank's own. `whole` asks for one chunk, sized exactly unless it is padded. `overlap`
+        queues other work on the device, and is called if the wait for the counts is the best place for that.
         """
 
     def dispatch(

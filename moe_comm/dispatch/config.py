@@ -6,6 +6,7 @@ from numbers import Real
 
 import torch
 
+from ..kernels.tuning import GEMMS
 from ..validation import require_one_of, require_positive_int
 
 
@@ -13,7 +14,7 @@ from ..validation import require_one_of, require_positive_int
 class DispatchConfig:
     """How tokens travel. Only `capacity_factor` and `wire_dtype` change results beyond rounding.
 
-    For `hierarchical`, `chunks` and `kernels`, `None` lets the library choose.
+    For `hierarchical`, `chunks`, `kernels` and `gemm`, `None` lets the library choose.
 
     Args:
         capacity_factor: An expert takes at most `ceil(capacity_factor * tokens * top_k / num_experts)` of
@@ -26,6 +27,7 @@ class DispatchConfig:
         kernels: Force `"torch"`, `"cpp"` or `"triton"`.
         max_rows: The most rows (pairs of a token and an expert) that a rank's experts work on at once.
             Above it the layer takes several rounds, and recomputes them in backward.
+        gemm: On a GPU, force the `"fused"` Triton GEMMs, or `"grouped_mm"` wherever that has a kernel.
 
     Raises:
         ValueError: If a value is out of range, or `max_tokens` comes without `padded`.
@@ -39,6 +41,7 @@ class DispatchConfig:
     chunks: int | None = None
     kernels: str | None = None
     max_rows: int | None = None
+    gemm: str | None = None
 
     def __post_init__(self) -> None:
         factor = self.capacity_factor
@@ -56,6 +59,9 @@ class DispatchConfig:
         require_one_of("hierarchical", self.hierarchical, (None, False, True))
         require_one_of("wire_dtype", self.wire_dtype, (None, torch.bfloat16, torch.float8_e4m3fn))
         require_one_of("kernels", self.kernels, (None, "torch", "cpp", "triton"))
+        require_one_of("gemm", self.gemm, (None, *GEMMS))
+        if self.gemm == "fused" and self.kernels not in (None, "triton"):
+            raise ValueError(f"gemm='fused' is in Triton, but kernels={self.kernels!r}: leave one of them out")
         if self.max_tokens is not None and not self.padded:
             raise ValueError(
                 f"max_tokens={self.max_tokens} sizes padded buffers: set padded=True, or leave max_tokens out"

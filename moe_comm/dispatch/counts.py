@@ -1,5 +1,6 @@
 """The one exchange of counts that sizes every hop of every chunk, and carries faults to all ranks."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -8,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..kernels import Buckets, Kernels
-from .backend import Check
+from .backend import Check, Work
 from .exchange import Exchange
 from .layout import Layout
 from .meter import Activity
@@ -76,19 +77,19 @@ def exchange_counts(
     kernels: Kernels,
     info: CallInfo,
     ids: Tensor,
-    id_range: Tensor,
+    id_range: Sequence[Tensor],
     length: int,
     slices: int,
+    overlap: Work = lambda: None,
     failure: Exception | None = None,
 ) -> Counts:
     """Counts `ids` in `slices` slices of `length` tokens, and tells each rank the part that concerns it.
 
     This is the layer's one host synchronisation. It raises on every rank if any rank's call is at fault.
+    `overlap` queues work behind the copy to the host, so that the device does not run dry.
     """
     ranks, columns = layout.ranks, _RANK_ROWS + layout.hierarchy.inside_node.size
-    table, loads = count_table(layout, kernels, ids, length, slices)
-    shared = [_to_device(info, ids.device), id_range, *([loads] if layout.config.max_rows else [])]
-    message = torch.cat([*(part.expand(ranks, -1) for part in shared), table], dim=1)
+    message = count_message(layout, kernels, info, ids, id_range, length, slices)
     carried = check.check(message.numpy() if message.is_cpu else None)
     if carried is not None:
         both = np.stack([message.numpy(), carried])
@@ -98,9 +99,9 @@ def exchange_counts(
     elif ranks > 1:
         ones, span = [1] * ranks, layout.span(Activity.COUNTS)
         exchange = Exchange(layout.hierarchy.flat, torch.empty_like(message), ones, span, check.step)
-        both = _to_host(torch.stack([message, exchange.start(message, ones).wait()]))
+        both = _to_host(torch.stack([message, exchange.start(message, ones).wait()]), overlap)
     else:
-        both = _to_host(message.expand(2, -1, -1))
+        both = _to_host(message.expand(2, -1, -1), overlap)
 
     fields, table_start = len(info), both.shape[2] - slices * columns
     infos = CallInfo(*both[1, :, :fields].T.tolist())  # Each field is now a list, by rank.
@@ -110,25 +111,31 @@ def exchange_counts(
     return Counts(layout, int(np.max(infos.tokens)), needs, busiest, sent, received)
 
 
-def count_table(layout: Layout, kernels: Kernels, ids: Tensor, length: int, slices: int) -> tuple[Tensor, Tensor]:
-    """The counts for each destination, `[ranks, slices * columns]`, and each rank's expert rows in all."""
+def count_message(
+    layout: Layout, kernels: Kernels, info: CallInfo, ids: Tensor, id_range: Sequence[Tensor], length: int, slices: int
+) -> Tensor:
+    """A row for each rank: the call's info, the range of its ids, with `max_rows` the ranks' loads, and the counts."""
+    table = count_table(layout, kernels, ids, length, slices)
+    shared = [_to_device(info, ids.device), *(bound[None] for bound in id_range)]
+    if layout.config.max_rows:
+        shared.append(table[:, :, EXPERT_ROWS].sum(1, dtype=torch.int32))
+    return torch.cat([*(part.expand(layout.ranks, -1) for part in shared), table.flatten(1)], dim=1)
+
+
+def count_table(layout: Layout, kernels: Kernels, ids: Tensor, length: int, slices: int) -> Tensor:
+    """`[destination, slice, column]`."""
     ranks, per_node = layout.ranks, layout.hierarchy.inside_node.size
     if slices == 0:
-        return ids.new_empty(ranks, 0), ids.new_zeros(ranks)
+        return ids.new_empty(ranks, 0, _RANK_ROWS + per_node)
     nodes = ranks // per_node
     by_rank = by_node = kernels.count(ids, Buckets(0, layout.experts_per_rank, ranks), length, slices)
     if per_node > 1:
         by_node = kernels.count(ids, Buckets(0, layout.experts_per_rank * per_node, nodes), length, slices)
-    shape = (slices, nodes, per_node, -1)
-    table = torch.cat(
-        [
-            by_node[:, 0, :, None, None].expand(shape),
-            by_rank[:, 1].view(slices, nodes, per_node, 1),
-            by_rank[:, 0].view(slices, nodes, 1, per_node).expand(shape),
-        ],
-        dim=3,
-    )
-    return table.permute(1, 2, 0, 3).reshape(ranks, -1), by_rank[:, 1].sum(0, dtype=torch.int32)
+    shape = (nodes, per_node, slices, -1)
+    to_node = by_node[:, 0].T[:, None, :, None].expand(shape)
+    to_experts = by_rank[:, 1].T.view(nodes, per_node, slices, 1)
+    to_ranks = by_rank[:, 0].view(slices, nodes, 1, per_node).permute(1, 2, 0, 3).expand(shape)
+    return torch.cat([to_node, to_experts, to_ranks], dim=3).flatten(0, 1)
 
 
 def _to_device(info: CallInfo, device: torch.device) -> Tensor:
@@ -138,10 +145,17 @@ def _to_device(info: CallInfo, device: torch.device) -> Tensor:
     return host.to(device, non_blocking=True)
 
 
-def _to_host(table: Tensor) -> np.ndarray:
-    if not table.is_cpu:
-        table = torch.empty(table.shape, dtype=table.dtype, device="cpu", pin_memory=True).copy_(table)
-    return table.numpy()
+def _to_host(table: Tensor, overlap: Work) -> np.ndarray:
+    if table.is_cpu:
+        return table.numpy()
+    host = torch.empty(table.shape, dtype=table.dtype, device="cpu", pin_memory=table.is_cuda)
+    host.copy_(table, non_blocking=table.is_cuda)
+    # An event, since waiting for the stream would wait for the overlapped work as well.
+    copied = torch.cuda.current_stream(table.device).record_event() if table.is_cuda else None
+    overlap()
+    if copied is not None:
+        copied.synchronize()
+    return host.numpy()
 
 
 def _agree(layout: Layout, infos: tuple, id_ranges: np.ndarray, failure: Exception | None) -> Needs:

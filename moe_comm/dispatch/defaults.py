@@ -1,20 +1,23 @@
 """What `hierarchical=None` and `chunks=None` stand for. All ranks work them out from the same figures."""
 
+import dataclasses
 from typing import NamedTuple
 
 import torch
 
 from ..distributed.groups import HierarchicalGroup
+from ..links import LinkProfile
 from .wire import Wire
 
 
 class _Processor(NamedTuple):
     least_rows: int  # With fewer for each expert, a GEMM is limited by reading the weights, which each chunk does.
     least_bytes: int  # in a chunk
-    seconds_per_chunk: float  # of calls and launches, in one pass
+    seconds_per_chunk: tuple[float, float]  # of calls and launches in one pass, with one hop and with two
 
 
-_CPU, _GPU = _Processor(64, 512 << 10, 3e-3), _Processor(512, 4 << 20, 1e-4)
+# On a GPU, a chunk takes about 10 launches in a pass, or 15 with two hops, and two collectives for each hop.
+_CPU, _GPU = _Processor(64, 512 << 10, (3e-3, 3e-3)), _Processor(512, 4 << 20, (1.5e-4, 3e-4))
 
 
 def most_chunks(hierarchy: HierarchicalGroup) -> int:
@@ -37,13 +40,13 @@ def chunk_count(
         return 1  # Inside a node, a CPU moves rows with the cores that would compute.
     processor, batch_bytes = _CPU if on_cpu else _GPU, longest * wire.hidden * wire.dtype.itemsize
     limit = min(longest * wire.top_k / experts_per_rank / processor.least_rows, batch_bytes / processor.least_bytes)
+    if hierarchy.links is None and not on_cpu:
+        hierarchy = dataclasses.replace(hierarchy, links=LinkProfile.preset())
     if hierarchy.links is not None:
         two_hops = hierarchy.has_two_hops and wants_two_hops(hierarchy, wire.top_k)
         on_wire = longest * wire.from_experts().row_bytes * _seconds_per_byte(hierarchy, wire.top_k, two_hops)
         # Of c chunks, one's time on the wire is exposed, so c is worth more than c / 2 up to this.
-        limit = min(limit, (2 * on_wire / processor.seconds_per_chunk) ** 0.5)
-    elif len(hierarchy.node_sizes) == 1:
-        limit = min(limit, 2)
+        limit = min(limit, (2 * on_wire / processor.seconds_per_chunk[two_hops]) ** 0.5)
     while chunks > max(limit, 1):
         chunks //= 2
     return chunks

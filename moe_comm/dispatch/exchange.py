@@ -1,8 +1,9 @@
 """One all-to-all, from its start to its wait. All of dispatch's traffic goes through here."""
 
+import weakref
 import zlib
 from collections.abc import Generator, Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any, Self
 
 import torch
@@ -10,7 +11,15 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ..distributed.groups import Group
+from ..kernels.gpu import leaving_sms_for_nccl
 from .meter import Span
+
+_between_nodes: weakref.WeakSet["Exchange"] = weakref.WeakSet()  # those on GPUs that have not been waited for
+
+
+def beside_exchanges(device: torch.device) -> AbstractContextManager:
+    """For GEMMs. An exchange inside a node is over too soon to be worth SMs of its own."""
+    return leaving_sms_for_nccl(device) if _between_nodes else nullcontext()
 
 
 class Exchange:
@@ -27,7 +36,16 @@ class Exchange:
     where both ends write to one at once, gloo's threads spin on each other's locks for a time slice.
     """
 
-    def __init__(self, group: Group, incoming: Tensor, receive: Sequence[int], span: Span, step: int = 0) -> None:
+    def __init__(
+        self,
+        group: Group,
+        incoming: Tensor,
+        receive: Sequence[int],
+        span: Span,
+        step: int = 0,
+        crosses_nodes: bool = False,
+    ) -> None:
+        self._crosses_nodes = crosses_nodes
         self._group, self._incoming, self._receive, self._span = group, incoming, list(receive), span
         self._works: list[Any] = []
         self._outgoing: Tensor | None = None
@@ -57,6 +75,8 @@ class Exchange:
             except RuntimeError as error:
                 raise group.lost_rank(self._span, error) from error
             self._works.append(work)
+            if self._crosses_nodes:
+                _between_nodes.add(self)
         if self._span.meter is not None:
             self._span.meter.started(self._span.activity, group, send, outgoing.shape[1] * outgoing.itemsize)
         return self
@@ -71,6 +91,7 @@ class Exchange:
             raise self._group.lost_rank(self._span, error) from error
         finally:
             self._outgoing = None
+            _between_nodes.discard(self)
             if self._span.meter is not None:
                 self._span.meter.finished()
         return self._incoming

@@ -102,12 +102,15 @@ class Layout:
         hierarchy, per_rank = self.hierarchy, self.experts_per_rank
         wanted = wants_two_hops(hierarchy, top_k) if self.config.hierarchical is None else self.config.hierarchical
         if not (wanted and hierarchy.has_two_hops):
-            return [Level("between ranks", hierarchy.flat, Buckets(0, per_rank, self.ranks, hierarchy.flat.rank))]
+            buckets = Buckets(0, per_rank, self.ranks, hierarchy.flat.rank)
+            return [Level("between ranks", hierarchy.flat, buckets, len(hierarchy.node_sizes) > 1)]
         across, inside = hierarchy.across_nodes, hierarchy.inside_node
         per_node = per_rank * inside.size
         return [
-            Level("across nodes", across, Buckets(0, per_node, across.size, across.rank)),
-            Level("inside the node", inside, Buckets(across.rank * per_node, per_rank, inside.size, inside.rank)),
+            Level("across nodes", across, Buckets(0, per_node, across.size, across.rank), True),
+            Level(
+                "inside the node", inside, Buckets(across.rank * per_node, per_rank, inside.size, inside.rank), False
+            ),
         ]
 
     def least_round_rows(self, top_k: int) -> int:

@@ -17,7 +17,8 @@ def padded_plan(layout: Layout, longest: int, top_k: int, chunks: int, needs: Ne
             hops.append(Hop.padded(level, sources * min(len(tokens), per_expert * level.buckets.width)))
             sources *= level.group.size
         rows = min(len(tokens) * layout.least_round_rows(top_k), per_expert * layout.physical_experts)
-        return Chunk(slice(tokens.start, tokens.stop), hops, rows, positions)
+        even_load = min(len(tokens) * top_k, rows) if layout.ranks > 1 else None
+        return Chunk(slice(tokens.start, tokens.stop), hops, rows, positions, even_load)
 
     def by_tokens(step: int) -> list[Chunk]:
         return [chunk(part, limit) for part in _cut(longest, step)]

@@ -28,6 +28,7 @@ class Level(NamedTuple):
     name: str
     group: Group
     buckets: Buckets
+    crosses_nodes: bool
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,7 @@ class Chunk:
     hops: list[Hop]
     expert_rows: int
     positions: range | None = None  # If given, only the choices with these positions in their experts.
+    even_load: int | None = None  # If `expert_rows` has room for padding: those that even routing would bring.
 
     @property
     def received_rows(self) -> int:

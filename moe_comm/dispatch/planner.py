@@ -1,5 +1,6 @@
 """From a rank's routing to the plan that all ranks follow."""
 
+from collections.abc import Callable, Sequence
 from typing import NoReturn
 
 import numpy as np
@@ -19,19 +20,24 @@ from .padded import padded_plan
 from .plan import Choices, Chunk, Needs, Plan
 from .wire import Wire
 
+#: Takes the choices, and the likely length and number of the chunks.
+Overlap = Callable[[Choices, int, int], None]
+
 
 def make_plan(
-    layout: Layout, check: Check, ids: Tensor, gates: Tensor, wire: Wire, needs: Needs, *, whole: bool = False
+    layout: Layout, check: Check, ids: Tensor, gates: Tensor, wire: Wire, needs: Needs, whole: bool, overlap: Overlap
 ) -> tuple[Plan, Choices]:
-    """See `Backend.plan`."""
+    """See `Backend.plan`. `overlap` is called while counts are on their way to the host."""
     choices = choose(layout, ids, gates, len(ids))
-    plan = _plan(layout, check, ids, choices, wire, needs, whole)
+    plan = _plan(layout, check, ids, choices, wire, needs, whole, overlap)
     if layout.meter is not None:
         layout.meter.planned(plan, wire, ids, choices.ids)
     return plan, choices
 
 
-def _plan(layout: Layout, check: Check, ids: Tensor, choices: Choices, wire: Wire, needs: Needs, whole: bool) -> Plan:
+def _plan(
+    layout: Layout, check: Check, ids: Tensor, choices: Choices, wire: Wire, needs: Needs, whole: bool, overlap: Overlap
+) -> Plan:
     config, tokens = layout.config, len(ids)
     # A rank that is alone has at most tokens * k rows, so it need not count them.
     if config.max_tokens is not None or (layout.ranks == 1 and not whole):
@@ -45,9 +51,15 @@ def _plan(layout: Layout, check: Check, ids: Tensor, choices: Choices, wire: Wir
     kernels = select_kernels(config.kernels, ids.device)
     dtypes = DTYPES.index(wire.dtype), DTYPES.index(wire.gate_dtype)
     info = CallInfo(0, tokens, wire.top_k, wire.hidden, *dtypes, torch.is_grad_enabled(), *needs)
-    id_range, slices = _id_range(ids), _finest_slicing(layout, whole)
+    id_range, slices = _id_range(ids), finest_slicing(layout, whole)
     length = max(-(-tokens // max(slices, 1)), 1)
-    counts = exchange_counts(layout, check, kernels, info, choices.ids, id_range, length, slices)
+
+    def while_counting() -> None:
+        if layout.ranks > 1 and not config.padded:
+            likely = 1 if whole else chunk_count(layout, wire, ids.device, tokens)  # if no rank has more tokens
+            overlap(choices, length * slices // likely, likely)
+
+    counts = exchange_counts(layout, check, kernels, info, choices.ids, id_range, length, slices, while_counting)
     if config.padded:
         return static_plan(layout, wire, ids.device, counts.longest, counts.needs, whole=whole)
 
@@ -68,8 +80,8 @@ def report_failure(
     """Raises `failure`, and takes this rank's place in the exchange of counts, so that the others raise too."""
     if layout.ranks > 1 and layout.config.max_tokens is None:
         ids = torch.empty(0, 1, dtype=torch.int32, device=device)
-        kernels, slices = select_kernels("torch", device), _finest_slicing(layout, whole)
-        exchange_counts(layout, check, kernels, CallInfo(failed=1), ids, _id_range(ids), 1, slices, failure)
+        kernels, slices = select_kernels("torch", device), finest_slicing(layout, whole)
+        exchange_counts(layout, check, kernels, CallInfo(failed=1), ids, _id_range(ids), 1, slices, failure=failure)
     else:
         check.check()  # With no counts to carry the fault, the others will time out, unless they have it too.
     raise failure
@@ -96,10 +108,10 @@ def check_alone(layout: Layout, ids: Tensor, tokens: int) -> None:
             f"max_tokens={max_tokens}: raise max_tokens, or leave it out to size buffers at each call"
         )
     if ids.is_cpu:
-        lowest, highest = _id_range(ids).tolist()
+        lowest, highest = map(int, _id_range(ids))
         check_id_range(layout, lowest, highest, group.ranks[group.rank])
     else:
-        in_range = ((ids >= -1) & (ids < layout.num_experts)).all()
+        in_range = (ids.clamp(-1, layout.num_experts - 1) == ids).all()
         assert_async(in_range, f"moe_comm: an expert id is outside -1 to {layout.num_experts - 1}")
 
 
@@ -116,17 +128,18 @@ def chunk_count(layout: Layout, wire: Wire, device: torch.device, longest: int) 
     )
 
 
-def _finest_slicing(layout: Layout, whole: bool) -> int:
+def finest_slicing(layout: Layout, whole: bool) -> int:
     """Counts are exchanged before the chunk count is known, in slices that any chunk count can be made of."""
     if layout.config.padded:
         return 0
     return 1 if whole else layout.config.chunks or defaults.most_chunks(layout.hierarchy)
 
 
-def _id_range(ids: Tensor) -> Tensor:
+def _id_range(ids: Tensor) -> Sequence[Tensor]:
+    """The lowest and the highest, as int32."""
     if ids.numel() == 0:
-        return ids.new_zeros(2, dtype=torch.int32)
-    return torch.stack(ids.aminmax()).clamp(-(2**31), 2**31 - 1).int()
+        return ids.new_zeros(2, dtype=torch.int32).unbind()
+    return ids.aminmax() if ids.dtype == torch.int32 else ids.clamp(-(2**31), 2**31 - 1).int().aminmax()
 
 
 def _exact_chunks(counts: Counts, top_k: int, length: int, chunks: int) -> list[Chunk]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ..kernels import fp8
+from ..kernels import RoutingMetadata, fp8
 
 ALIGNMENT = 16  # Both parts of every row start where a GPU's widest load can.
 
@@ -44,25 +44,6 @@ class RowFormat:
         return buffer[:, start : start + self.tail_bytes].view(dtype)
 
 
-class RoutingMetadata:
-    """The expert ids and gates of the rows that a rank holds. They travel in those rows' tails."""
-
-    WORD = torch.int64  # Copied in wide words, whatever they hold.
-
-    def __init__(self, ids: Tensor, gates: Tensor, rows: int) -> None:
-        own, top_k = ids.shape
-        form = self.row_format(top_k, gates.dtype)
-        # Filled with -1, and one row longer: index -1 then gives a padding row the metadata of no expert.
-        table = form.empty(rows + 1, ids.device).fill_(0xFF)
-        self.words = table.view(self.WORD)
-        self.gates, self.ids = form.payload(table)[:rows], form.tail(table, torch.int32)[:rows]
-        self.gates[:own], self.ids[:own] = gates, ids
-
-    @staticmethod
-    def row_format(top_k: int, gate_dtype: torch.dtype) -> RowFormat:
-        return RowFormat(gate_dtype, top_k, 4 * top_k)
-
-
 @dataclass(frozen=True)
 class Wire:
     """The row formats of one call."""
@@ -75,8 +56,16 @@ class Wire:
 
     def to_experts(self, *, with_metadata: bool) -> RowFormat:
         """Towards the experts: tokens with their routing metadata, or output gradients without."""
-        tail = RoutingMetadata.row_format(self.top_k, self.gate_dtype).row_bytes if with_metadata else 0
+        tail = aligned(self.top_k * self.gate_dtype.itemsize) + aligned(4 * self.top_k) if with_metadata else 0
         return RowFormat(self.narrow or self.dtype, self.hidden, tail)
+
+    def metadata(self, rows: Tensor) -> RoutingMetadata:
+        """The tails of rows on their way to the experts: gates, and then ids."""
+        gate_bytes = self.top_k * self.gate_dtype.itemsize
+        ids_at = rows.shape[1] - aligned(4 * self.top_k)
+        gates_at = ids_at - aligned(gate_bytes)
+        ids = rows[:, ids_at : ids_at + 4 * self.top_k].view(torch.int32)
+        return RoutingMetadata(ids, rows[:, gates_at : gates_at + gate_bytes].view(self.gate_dtype))
 
     def from_experts(self, *, rows: bool = True, gates: bool = False) -> RowFormat:
         """Back from the experts: results, or the gradients of tokens and of gates."""

@@ -17,7 +17,7 @@ import torch
 import torch.distributed as dist
 
 from ..links import LinkProfile
-from ..torch_compat import default_timeout
+from ..torch_compat import default_timeout, set_timeout
 
 
 @dataclass
@@ -90,6 +90,10 @@ class Group:
             options = _options[self.options]
             if hasattr(options, "__copy__"):  # NCCL writes the group's name and ranks into them.
                 options = copy.copy(options)
+            elif options is None and self.carries_tokens and "cuda:nccl" in self.backends:
+                # Every rank waits for an exchange, so its blocks should get an SM before a GEMM's next ones do.
+                options = dist.ProcessGroupNCCL.Options(is_high_priority_stream=True)
+                set_timeout(options, settings["timeout"])
             made, _ = dist.new_subgroups_by_enumeration(list(map(list, self.partition)), pg_options=options, **settings)
         _made[self._key] = weakref.ref(made)
         return made

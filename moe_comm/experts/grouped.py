@@ -4,139 +4,110 @@ The gate is applied before the down-projection. Backward then needs only the pre
 arrived: it gathers and activates again, and no `[expert rows, hidden]` tensor is ever saved.
 """
 
-import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from ..kernels import Activation, ExpertInput
-from ..torch_compat import autocast_dtype
-from .gemm import Block, split_into_blocks
-
-#: One that the kernels know, or any function of each row on its own.
-AnyActivation = Activation | Callable[[Tensor], Tensor]
+from .weights import AnyActivation, ExpertWeights, activate, activate_backward
 
 
-class ExpertWeights(NamedTuple):
-    up: Tensor  # [experts, ffn, hidden], or [experts, 2 * ffn, hidden] if gated
-    down: Tensor  # [experts, hidden, ffn]
-    up_bias: Tensor | None = None  # [experts, ffn] or [experts, 2 * ffn]
-    down_bias: Tensor | None = None  # [experts, hidden]
+class _Operands(NamedTuple):
+    """Those of one chunk's weight gradients."""
 
-    def map(self, function: Callable[[Tensor], Tensor]) -> "ExpertWeights":
-        biases = [None if bias is None else function(bias) for bias in (self.up_bias, self.down_bias)]
-        return ExpertWeights(function(self.up), function(self.down), *biases)
-
-    def for_tokens(self, tokens: Tensor) -> "ExpertWeights":
-        """In the dtype of `tokens` under autocast. Otherwise they must match as they are."""
-        weights = self.map(lambda weight: weight.to(tokens.dtype)) if autocast_dtype(tokens.device) else self
-        if (weights.up.dtype, weights.up.device) != (tokens.dtype, tokens.device):
-            raise ValueError(
-                f"x is {tokens.dtype} on {tokens.device}, but the experts are {weights.up.dtype} on "
-                f"{weights.up.device}: convert one of them, or use torch.autocast"
-            )
-        return weights
+    rows: ExpertInput
+    grad: ExpertInput
+    grad_pre: Tensor
+    hidden: Tensor
 
 
 class GroupedExperts:
-    """See `interface.LocalExperts`. A bias is one more GEMM, with a single column.
+    """See `interface.LocalExperts`. All experts go into each GEMM, and the offsets stay on the device.
 
     Args:
         trainable: For each of the weights, whether it wants a gradient.
         scale: Multiplies the weights' gradients.
+        gemms: `kernels.unfused_gemms`, or Triton's fused ones.
+        saves: Whether the pre-activations are wanted for backward.
     """
 
     def __init__(
-        self, activation: AnyActivation, trainable: Sequence[bool], scale: float, weights: Sequence[Any]
+        self,
+        activation: AnyActivation,
+        trainable: Sequence[bool],
+        scale: float,
+        weights: Sequence[Any],
+        gemms: Any,
+        saves: bool,
     ) -> None:
         self._activation, self._weights, self._scale = activation, ExpertWeights(*weights), scale
+        self._gemms, self._saves = gemms, saves
         self._grads: dict[str, Tensor | None] = {
             name: None for name, wants in zip(ExpertWeights._fields, trainable, strict=False) if wants
         }
-        self._deferred: list[Callable[[], None]] = []
-        self._is_first_chunk = True
+        self._deferred: list[_Operands] = []
 
-    def forward(self, rows: ExpertInput) -> tuple[Tensor, Tensor]:
-        weights, down = self._weights, self._weights.down.mT
-        out: Any = None
-        pre: Any = None
-        for block in split_into_blocks(rows):
-            gates = rows.gates[block.rows]
-            pre = self._project_up(block, rows, pre)
-            out = block.gemm_into(out, self._activate(rows, pre[block.rows], gates), down)
-            if weights.down_bias is not None:
-                out[block.rows] += block.gemm(gates[:, None].to(out.dtype), weights.down_bias[:, None])
-        return out, pre
+    def forward(self, rows: ExpertInput) -> tuple[Tensor, Tensor | None]:
+        gemms, activation, (up, down, up_bias, down_bias) = self._gemms, self._activation, self._weights
+        if isinstance(activation, Activation):
+            pre, hidden = gemms.project_up(rows, up.mT, up_bias, activation, keeps_pre=self._saves)
+        else:
+            pre = self._pre_activations(rows)
+            hidden = activate(rows.kernels, activation, pre, rows.gates)
+        return gemms.gemm(rows, down.mT, hidden, down_bias), pre
 
     def input_gradients(
-        self, rows: ExpertInput, activations: Tensor | None, grad: ExpertInput, *, for_tokens: bool, defer: bool
+        self,
+        rows: ExpertInput,
+        activations: Tensor | None,
+        grad: ExpertInput,
+        *,
+        for_tokens: bool,
+        defer: bool,
+        is_last: bool,
     ) -> tuple[Tensor | None, Tensor]:
-        weights, blocks, adds = self._weights, split_into_blocks(rows), not self._is_first_chunk
-        self._is_first_chunk = False
-        pre: Any = activations
-        for block in blocks if activations is None else ():
-            pre = self._project_up(block, rows, pre)
-        grad_rows, grad_gates = None, torch.empty_like(rows.gates)
-        for block in blocks:
-            grad_out = grad.gather(block.rows)
-            grad_pre, grad_gate, hidden = self._activate_backward(
-                rows, block.gemm(grad_out, weights.down), pre[block.rows], rows.gates[block.rows]
-            )
-            if weights.down_bias is not None:
-                grad_gate += block.gemm(grad_out, weights.down_bias[:, :, None]).squeeze(1)
-            grad_gates[block.rows] = grad_gate
-            share = functools.partial(self._add_weight_gradients, adds, block, rows, grad_out, grad_pre, hidden)
-            if defer:
-                self._deferred.append(share)
-            else:
-                share()
-            del share, grad_out, hidden  # Unless deferred, their memory can serve the next GEMM.
-            if for_tokens:
-                grad_rows = block.gemm_into(grad_rows, grad_pre, weights.up)
-        return grad_rows, grad_gates
+        gemms, activation, (up, down, _, down_bias) = self._gemms, self._activation, self._weights
+        pre = self._pre_activations(rows) if activations is None else activations
+        if isinstance(activation, Activation):
+            grad_pre, grad_gates, hidden = gemms.project_down_backward(grad, down, activation, pre)
+        else:
+            grad_hidden = gemms.gemm(grad, down)
+            grad_pre, grad_gates, hidden = activate_backward(rows.kernels, activation, grad_hidden, pre, rows.gates)
+        if down_bias is not None:
+            grad_gates += gemms.gemm(grad, down_bias[:, :, None]).squeeze(1)
+        if self._grads:
+            self._deferred.append(_Operands(rows, grad, grad_pre, hidden))
+        del pre, hidden  # Unless deferred, their memory can serve the next GEMM.
+        if not defer:
+            self._add_weight_gradients(is_last)
+        return gemms.gemm(rows, up, grad_pre) if for_tokens else None, grad_gates
 
     def weight_gradients(self) -> list[Tensor | None]:
-        while self._deferred:
-            self._deferred.pop(0)()
+        if self._deferred:
+            self._add_weight_gradients(is_last=True)
         up, down, *biases = (self._grads.get(name) for name in ExpertWeights._fields)
         return [up, down, *(None if bias is None else bias.squeeze(2) for bias in biases)]
 
-    def _project_up(self, block: Block, rows: ExpertInput, pre: Tensor | None) -> Tensor:
-        pre = block.gemm_into(pre, rows.gather(block.rows), self._weights.up.mT)
-        if self._weights.up_bias is not None:
-            pre[block.rows] += block.gemm(_ones(pre[block.rows]), self._weights.up_bias[:, None])
-        return pre
+    def _pre_activations(self, rows: ExpertInput) -> Tensor:
+        return self._gemms.project_up(rows, self._weights.up.mT, self._weights.up_bias, None, keeps_pre=True)[0]
 
-    def _activate(self, rows: ExpertInput, pre: Tensor, gates: Tensor) -> Tensor:
-        if isinstance(self._activation, Activation):
-            return rows.kernels.activate(self._activation, pre, gates)
-        return (self._activation(pre) * gates[:, None]).to(pre.dtype)
-
-    def _activate_backward(
-        self, rows: ExpertInput, grad: Tensor, pre: Tensor, gates: Tensor
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        if isinstance(self._activation, Activation):
-            return rows.kernels.activate_backward(self._activation, grad, pre, gates)
-        with torch.enable_grad():
-            inputs = pre.detach().requires_grad_(), gates.detach().requires_grad_()
-            hidden = self._activate(rows, *inputs)
-        grad_pre, grad_gates = torch.autograd.grad(hidden, inputs, grad)
-        return grad_pre, grad_gates, hidden.detach()
-
-    def _add_weight_gradients(
-        self, adds: bool, block: Block, rows: ExpertInput, grad_out: Tensor, grad_pre: Tensor, hidden: Tensor
-    ) -> None:
-        def add(name: str, left: Tensor, right: Callable[[], Tensor]) -> None:
-            if name in self._grads:
-                self._grads[name] = block.weight_gradient_into(self._grads[name], left, right(), self._scale, adds)
-
-        add("down", grad_out, lambda: hidden)
-        add("down_bias", grad_out, lambda: rows.gates[block.rows, None].to(grad_out.dtype))
-        add("up", grad_pre, lambda: rows.gather(block.rows))
-        add("up_bias", grad_pre, lambda: _ones(grad_pre))
+    def _add_weight_gradients(self, is_last: bool) -> None:
+        for name, total in self._grads.items():
+            factors, rows_first = [_factors(name, chunk) for chunk in self._deferred], name.startswith("down")
+            self._grads[name] = self._gemms.weight_gradient(
+                factors, self._scale, total, rows_first=rows_first, is_last=is_last
+            )
+        self._deferred = []
 
 
-def _ones(rows: Tensor) -> Tensor:
-    return rows.new_ones(len(rows), 1)
+def _factors(name: str, chunk: _Operands) -> tuple[ExpertInput, Tensor]:
+    """The two that the gradient of a weight is the product of. A bias's is one more GEMM, with a single column."""
+    rows, grad, grad_pre, hidden = chunk
+    if name == "up_bias":
+        held = len(rows.own) + (0 if rows.received is None else len(rows.received))
+        return replace(rows, own=hidden.new_ones(held, 1), received=None), grad_pre
+    if name == "down_bias":
+        return grad, rows.gates[:, None].to(hidden.dtype)
+    return (rows, grad_pre) if name == "up" else (grad, hidden)

@@ -14,7 +14,14 @@ class LocalExperts(Protocol):
         """Each expert row's result times its gate, `[expert rows, hidden]`, and activations that are worth saving."""
 
     def input_gradients(
-        self, rows: ExpertInput, activations: Tensor | None, grad: ExpertInput, *, for_tokens: bool, defer: bool
+        self,
+        rows: ExpertInput,
+        activations: Tensor | None,
+        grad: ExpertInput,
+        *,
+        for_tokens: bool,
+        defer: bool,
+        is_last: bool,
     ) -> tuple[Tensor | None, Tensor]:
         """The gradient of each expert row, if `for_tokens`, and that of its gate.
 
@@ -23,6 +30,7 @@ class LocalExperts(Protocol):
             grad: The gradients of the results.
             defer: Whether to leave this chunk's share of the weight gradients to `weight_gradients`. That takes
                 memory, and gives the caller work to do while the input gradients travel.
+            is_last: Whether no other chunk follows.
         """
 
     def weight_gradients(self) -> list[Tensor | None]:

@@ -7,8 +7,8 @@ from torch.distributed.tensor import DTensor
 
 from ..kernels import Activation
 from ..validation import require_one_of, require_positive_int
-from .grouped import ExpertWeights
 from .standalone import apply_experts
+from .weights import ExpertWeights
 
 ACTIVATIONS = {
     "swiglu": Activation("silu", gated=True),

@@ -55,7 +55,14 @@ class ModuleExperts:
         return self._autograd.record(call_modules, rows), None
 
     def input_gradients(
-        self, rows: ExpertInput, activations: Tensor | None, grad: ExpertInput, *, for_tokens: bool, defer: bool
+        self,
+        rows: ExpertInput,
+        activations: Tensor | None,
+        grad: ExpertInput,
+        *,
+        for_tokens: bool,
+        defer: bool,
+        is_last: bool,
     ) -> tuple[Tensor, Tensor]:
         return self._autograd.gradients()
 

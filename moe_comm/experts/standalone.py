@@ -9,7 +9,8 @@ from torch.distributed.tensor import DTensor
 from ..derivatives import first_order_only, refuse_batched, refuse_transforms
 from ..kernels import Activation, ExpertInput, accumulation_dtype, dense_rows, select_kernels
 from ..torch_compat import assert_async, compute_dtype, without_autocast
-from .grouped import ExpertWeights, GroupedExperts
+from .choice import stacked_experts
+from .weights import ExpertWeights
 
 
 def apply_experts(
@@ -54,7 +55,7 @@ class _Experts(torch.autograd.Function):
     def forward(ctx: Any, activation: Activation, offsets: Tensor, x: Tensor, gates: Tensor, *weights: Any) -> Tensor:
         rows, ctx.activation = _rows(x, offsets, gates), activation
         with without_autocast(x.device):
-            results, activations = GroupedExperts(activation, (), 1, weights).forward(rows)
+            results, activations = stacked_experts(activation, (), 1, weights, kernels=rows.kernels).forward(rows)
         ctx.save_for_backward(offsets, activations, x, gates, *weights)
         return _without_padding(results, rows)
 
@@ -63,16 +64,15 @@ class _Experts(torch.autograd.Function):
         refuse_batched([grad])
         offsets, activations, x, gates, *weights = ctx.saved_tensors
         with torch.no_grad(), without_autocast(x.device):
-            experts, rows = (
-                GroupedExperts(ctx.activation, ctx.needs_input_grad[4:], 1, weights),
-                _rows(x, offsets, gates),
-            )
+            rows = _rows(x, offsets, gates)
+            experts = stacked_experts(ctx.activation, ctx.needs_input_grad[4:], 1, weights, kernels=rows.kernels)
             by_row = experts.input_gradients(
                 rows,
                 activations,
                 _rows(dense_rows(grad), offsets, gates),
                 for_tokens=ctx.needs_input_grad[2],
                 defer=False,
+                is_last=True,
             )
             grads = [*(None if g is None else _without_padding(g, rows) for g in by_row), *experts.weight_gradients()]
         return None, None, *first_order_only(grads, [grad, x, gates, *(w for w in weights if w is not None)])

@@ -7,7 +7,7 @@ from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
 from ..dispatch.config import DispatchConfig
 from ..dispatch.layout import Layout
-from ..experts.grouped import AnyActivation, ExpertWeights
+from ..experts.weights import AnyActivation, ExpertWeights
 from ..layer import compiled
 from ..layer.base import ExpertLayer
 from ..layer.forward import SharedExpert, forward

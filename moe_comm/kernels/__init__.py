@@ -7,18 +7,34 @@ from typing import Any
 
 import torch
 
+from ..torch_compat import is_in_dual_level, is_under_func_transform
 from . import torch_kernels
 from .expert_input import ExpertInput, dense_rows
-from .interface import Activation, Buckets, Kernels, Permutation, accumulation_dtype
+from .interface import (
+    Activation,
+    Buckets,
+    GateSum,
+    Kernels,
+    MetadataGather,
+    Permutation,
+    RoutingMetadata,
+    TopK,
+    accumulation_dtype,
+)
 
 __all__ = [
     "Activation",
     "Buckets",
     "ExpertInput",
+    "GateSum",
     "Kernels",
+    "MetadataGather",
     "Permutation",
+    "RoutingMetadata",
+    "TopK",
     "accumulation_dtype",
     "dense_rows",
+    "routing_kernels",
     "select_kernels",
 ]
 
@@ -42,6 +58,18 @@ def select_kernels(name: str | None, device: torch.device) -> Kernels:
             "or set TRITON_INTERPRET=1 to run Triton's slow interpreter"
         )
     return kernels
+
+
+def routing_kernels(name: str | None, values: torch.Tensor) -> Any:
+    """Triton's kernels for a router's `values`, or None where plain torch serves, or must."""
+    if name not in (None, "triton") or (name is None and not values.is_cuda) or torch.compiler.is_compiling():
+        return None
+    if type(values) is not torch.Tensor or values.dtype == torch.float64:
+        return None
+    if is_under_func_transform() or is_in_dual_level():
+        return None
+    kernels: Any = _default("triton")
+    return kernels.routing if kernels.NAME == "triton" and (kernels.INTERPRETED or not values.is_cpu) else None
 
 
 @functools.cache

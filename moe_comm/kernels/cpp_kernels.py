@@ -9,9 +9,11 @@ from torch import Tensor
 import moe_comm._native as native
 
 from . import fp8, torch_kernels
-from .interface import Activation, Buckets, Permutation
+from .interface import Activation, Buckets, GateSum, MetadataGather, Permutation, RoutingMetadata
 
 NAME = "cpp"
+
+merge = torch_kernels.merge  # A CPU's GEMMs take each chunk as it is.
 
 # Follows torch's own choice, which ATEN_CPU_CAPABILITY can lower.
 INSTRUCTION_SET = {"AVX2": 1, "AVX512": 2}.get(torch.backends.cpu.get_cpu_capability(), 0)
@@ -64,7 +66,15 @@ def count(ids: Tensor, buckets: Buckets, step: int, slices: int) -> Tensor:
     return counts
 
 
-def permute(ids: Tensor, buckets: Buckets, size: int, spacing: int = 0, gates: Tensor | None = None) -> Permutation:
+def permute(
+    ids: Tensor,
+    buckets: Buckets,
+    size: int,
+    spacing: int = 0,
+    gates: Tensor | None = None,
+    received: RoutingMetadata | None = None,
+) -> Permutation:
+    ids, gates = torch_kernels.joined(ids, gates, received)
     if gates is not None and gates.dtype != torch.float32:
         return torch_kernels.permute(ids, buckets, size, spacing, gates)
     height, top_k = ids.shape
@@ -79,6 +89,10 @@ def permute(ids: Tensor, buckets: Buckets, size: int, spacing: int = 0, gates: T
     return result
 
 
+def permute_slices(ids: Tensor, buckets: Buckets, step: int, slices: int, size: int, spacing: int) -> list[Permutation]:
+    return [permute(ids[number * step :][:step], buckets, size, spacing) for number in range(slices)]
+
+
 def gather(local: Tensor, remote: Tensor | None, rows: Tensor, out: Tensor) -> None:
     if not _supported(local, remote, out):
         return torch_kernels.gather(local, remote, rows, out)
@@ -87,7 +101,28 @@ def gather(local: Tensor, remote: Tensor | None, rows: Tensor, out: Tensor) -> N
     native.gather(_cpu(), _matrix(local, width), _matrix(remote, width), index, _matrix(out, width), width)
 
 
-def gather_sum(source: Tensor, scatter_index: Tensor, addend: Tensor | None, out: Tensor) -> None:
+def pack(local: Tensor, remote: Tensor | None, rows: Tensor, out: Tensor, metadata: MetadataGather | None) -> None:
+    gather(local, remote, rows, out)
+    if metadata is not None:
+        torch_kernels.gather_metadata(metadata, rows)
+
+
+def gather_sum(
+    source: Tensor | None,
+    scatter_index: Tensor,
+    addend: Tensor | None,
+    out: Tensor | None,
+    gates: GateSum | None = None,
+) -> None:
+    if source is not None and out is not None:
+        _gather_sum(source, scatter_index, addend, out)
+    if gates is not None and gates.source.dim() == 1:
+        torch_kernels.gather_sum(None, scatter_index, None, None, gates)
+    elif gates is not None:
+        _gather_sum(gates.source, scatter_index, gates.addend, gates.out)
+
+
+def _gather_sum(source: Tensor, scatter_index: Tensor, addend: Tensor | None, out: Tensor) -> None:
     if not _supported(source, addend, out):
         return torch_kernels.gather_sum(source, scatter_index, addend, out)
     height, width = out.shape

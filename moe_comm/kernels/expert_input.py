@@ -21,6 +21,7 @@ class ExpertInput:
     gather_index: Tensor  # [expert rows]: into the own rows and then the received ones, or -1 for padding
     offsets: Tensor  # [local experts]: the expert row after each expert's last
     gates: Tensor  # [expert rows]
+    even_load: int | None = None  # If there is room for padding: the expert rows that even routing would bring.
 
     def gather(self, expert_rows: slice = slice(None)) -> Tensor:
         """A copy of some expert rows, in the dtype of `own`. Padding is zeros."""

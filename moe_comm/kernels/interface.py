@@ -1,7 +1,7 @@
 """The operations that every set of kernels provides, and the small types that they share.
 
-Matrices have unit stride along a row and any stride between rows. Indices are int32, and -1 means
-"no row". A gate is the router's weight for one choice of an expert.
+Matrices have unit stride along a row and any stride between rows. Indices are int32, and a negative one
+means "no row". A gate is the router's weight for one choice of an expert.
 
 A uint8 matrix holds FP8 rows, laid out as `fp8.py` describes.
 """
@@ -31,6 +31,41 @@ class Permutation(NamedTuple):
     scatter_index: Tensor  # [n, k]: the inverse; the position that each id led to, or -1
     offsets: Tensor  # [buckets]: the position after each bucket's last row
     gates: Tensor | None  # [size]: the gate of the id that led to each position
+
+
+class RoutingMetadata(NamedTuple):
+    """Some rows' experts. On the wire, these lie in the rows' tails."""
+
+    ids: Tensor  # [rows, k]
+    gates: Tensor  # [rows, k]
+
+
+class MetadataGather(NamedTuple):
+    own: RoutingMetadata
+    received: RoutingMetadata | None
+    out: RoutingMetadata
+
+
+class GateSum(NamedTuple):
+    """The gates' gradients, on their way back beside those of the rows."""
+
+    source: Tensor  # [rows, k], which are summed like the rows; or [expert rows], which go to the choices they are of
+    addend: Tensor | None
+    out: Tensor
+
+
+class TopK(NamedTuple):
+    """The settings of a `TopKRouter` that decide its choice, and which totals it wants."""
+
+    top_k: int
+    score: str
+    normalize: bool
+    scale: float
+    groups: int | None
+    top_groups: int | None
+    counts: bool
+    sums: bool
+    partitions: bool
 
 
 FUNCTIONS = ("silu", "gelu", "relu", "gelu_tanh")
@@ -65,18 +100,59 @@ class Kernels(Protocol):
         """
 
     def permute(
-        self, ids: Tensor, buckets: Buckets, size: int, spacing: int = 0, gates: Tensor | None = None
+        self,
+        ids: Tensor,
+        buckets: Buckets,
+        size: int,
+        spacing: int = 0,
+        gates: Tensor | None = None,
+        received: RoutingMetadata | None = None,
     ) -> Permutation:
-        """Orders rows by bucket into `size` positions.
+        """Orders the rows of `ids`, followed by the `received` ones, by bucket into `size` positions.
 
         Buckets follow each other without gaps, or start `spacing` apart. The skipped one takes no room.
         """
 
+    def permute_slices(
+        self, ids: Tensor, buckets: Buckets, step: int, slices: int, size: int, spacing: int
+    ) -> list[Permutation]:
+        """`permute` for each slice of `step` rows on its own."""
+
     def gather(self, local: Tensor, remote: Tensor | None, rows: Tensor, out: Tensor) -> None:
         """`out[i] = cat([local, remote])[rows[i]]`, or zeros for -1, converted to the format of `out`."""
 
-    def gather_sum(self, source: Tensor, scatter_index: Tensor, addend: Tensor | None, out: Tensor) -> None:
-        """`out[i] = addend[i] + sum(source[scatter_index[i]])`, in order, in at least fp32. `out` may be `addend`."""
+    def pack(
+        self, local: Tensor, remote: Tensor | None, rows: Tensor, out: Tensor, metadata: MetadataGather | None
+    ) -> None:
+        """`gather` onto the wire, with the rows' routing metadata. Padding gets ids of -1, and need get no more."""
+
+    def gather_sum(
+        self,
+        source: Tensor | None,
+        scatter_index: Tensor,
+        addend: Tensor | None,
+        out: Tensor | None,
+        gates: GateSum | None = None,
+    ) -> None:
+        """`out[i] = addend[i] + sum(source[scatter_index[i]])`, in order, in at least fp32. `out` may be `addend`.
+
+        Rows that arrived as padding may be left as they are.
+        """
+
+    def merge(
+        self,
+        local: Tensor,
+        remote: Tensor | None,
+        rows: Tensor | None,
+        offsets: Tensor,
+        chunk: int,
+        scale: float,
+        out: Tensor,
+    ) -> None:
+        """Gathers one chunk's expert rows, times `scale`, among those of all chunks: by expert, and then by chunk.
+
+        `offsets` is `[chunks, experts]`. Without `rows`, `local` is in the order of the expert rows.
+        """
 
     def activate(self, activation: Activation, pre: Tensor, gates: Tensor) -> Tensor:
         """`activation(pre) * gates[:, None]`."""

@@ -1,10 +1,6 @@
-"""Every kernel in plain torch: the definition that the others are tested against.
-
-Only the two grouped GEMMs, which serve where `grouped_mm` has no kernel, read the device.
-"""
+"""Every kernel in plain torch: the definition that the others are tested against. None reads the device."""
 
 import functools
-import itertools
 from collections.abc import Callable
 
 import torch
@@ -12,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from . import fp8
-from .interface import Activation, Buckets, Permutation, accumulation_dtype
+from .interface import Activation, Buckets, GateSum, MetadataGather, Permutation, RoutingMetadata, accumulation_dtype
 
 NAME = "torch"
 
@@ -48,7 +44,21 @@ def count(ids: Tensor, buckets: Buckets, step: int, slices: int) -> Tensor:
     return counts.view(slices, 2, bins)[:, :, :-1]
 
 
-def permute(ids: Tensor, buckets: Buckets, size: int, spacing: int = 0, gates: Tensor | None = None) -> Permutation:
+def joined(ids: Tensor, gates: Tensor | None, received: RoutingMetadata | None) -> tuple[Tensor, Tensor | None]:
+    if received is None:
+        return ids, gates
+    return torch.cat([ids, received.ids]), None if gates is None else torch.cat([gates, received.gates])
+
+
+def permute(
+    ids: Tensor,
+    buckets: Buckets,
+    size: int,
+    spacing: int = 0,
+    gates: Tensor | None = None,
+    received: RoutingMetadata | None = None,
+) -> Permutation:
+    ids, gates = joined(ids, gates, received)
     bucket, order = _choices(ids, buckets)[1].flatten().sort(stable=True)
     numbers = torch.arange(buckets.count + 1, device=ids.device)
     packed_starts = starts = torch.searchsorted(bucket, numbers)
@@ -71,6 +81,10 @@ def permute(ids: Tensor, buckets: Buckets, size: int, spacing: int = 0, gates: T
     )
 
 
+def permute_slices(ids: Tensor, buckets: Buckets, step: int, slices: int, size: int, spacing: int) -> list[Permutation]:
+    return [permute(ids[number * step :][:step], buckets, size, spacing) for number in range(slices)]
+
+
 def _select(source: Tensor, rows: Tensor) -> Tensor:
     """`source[rows]`, with zeros for negative rows."""
     if len(source) == 0:
@@ -91,12 +105,55 @@ def gather(local: Tensor, remote: Tensor | None, rows: Tensor, out: Tensor) -> N
         out.copy_(values)
 
 
-def gather_sum(source: Tensor, scatter_index: Tensor, addend: Tensor | None, out: Tensor) -> None:
+def pack(local: Tensor, remote: Tensor | None, rows: Tensor, out: Tensor, metadata: MetadataGather | None) -> None:
+    gather(local, remote, rows, out)
+    if metadata is not None:
+        gather_metadata(metadata, rows)
+
+
+def gather_metadata(metadata: MetadataGather, rows: Tensor) -> None:
+    for own, received, out, padding in zip(
+        metadata.own, metadata.received or (None, None), metadata.out, (-1, 0), strict=True
+    ):
+        last = own.new_full((1, own.shape[1]), padding)  # Index -1 reads it.
+        out.copy_(torch.cat([own, last] if received is None else [own, received, last])[rows])
+
+
+def gather_sum(
+    source: Tensor | None,
+    scatter_index: Tensor,
+    addend: Tensor | None,
+    out: Tensor | None,
+    gates: GateSum | None = None,
+) -> None:
+    if source is not None and out is not None:
+        _gather_sum(source, scatter_index, addend, out)
+    if gates is not None and gates.source.dim() == 1:
+        gates.out.copy_(F.pad(gates.source, (0, 2))[scatter_index])  # A negative index reads an added zero.
+    elif gates is not None:
+        _gather_sum(gates.source, scatter_index, gates.addend, gates.out)
+
+
+def _gather_sum(source: Tensor, scatter_index: Tensor, addend: Tensor | None, out: Tensor) -> None:
     dtype = accumulation_dtype(out.dtype)
     total = out.new_zeros(out.shape, dtype=dtype) if addend is None else addend.to(dtype, copy=True)
     for column in scatter_index.unbind(1):
         total += _select(source, column)
     out.copy_(total)
+
+
+def merge(
+    local: Tensor, remote: Tensor | None, rows: Tensor | None, offsets: Tensor, chunk: int, scale: float, out: Tensor
+) -> None:
+    values = local
+    if rows is not None:
+        values = local.new_empty(len(rows), local.shape[1], dtype=accumulation_dtype(local.dtype))
+        gather(local, remote, rows, values)
+    row = torch.arange(len(values), dtype=torch.int32, device=local.device)
+    expert = torch.searchsorted(offsets[chunk], row, right=True)
+    # Padding counts as one more expert, so it lands after all real rows.
+    ends, starts = torch.cat([offsets, offsets[:, -1:]], dim=1), F.pad(offsets, (1, 0))
+    out[row + (ends[:chunk].sum(0) + starts[chunk + 1 :].sum(0))[expert]] = (values * scale).to(out.dtype)
 
 
 def _halves(activation: Activation, pre: Tensor) -> tuple[Tensor, Tensor | None]:
@@ -128,24 +185,3 @@ def activate_backward(
 
 def gemm_few_rows(left: Tensor, weights: Tensor, first: int, counts: list[int], out: Tensor) -> int:
     return 0
-
-
-def _groups(offsets: Tensor) -> list[slice]:
-    return [slice(start, end) for start, end in itertools.pairwise([0, *offsets.tolist()])]
-
-
-def grouped_gemm(left: Tensor, weights: Tensor, offsets: Tensor) -> Tensor:
-    """Each group of rows times its own `[k, n]` matrix. Rows past the last group are left as they are."""
-    out = left.new_empty(len(left), weights.shape[2])
-    for rows, matrix in zip(_groups(offsets), weights, strict=True):
-        torch.mm(left[rows], matrix, out=out[rows])
-    return out
-
-
-def weight_gradient(left: Tensor, right: Tensor, offsets: Tensor, scale: float, total: Tensor | None) -> Tensor:
-    """`scale * left.T @ right` over each group of rows, added to `total` if that is given."""
-    if total is None:
-        total = left.new_zeros(len(offsets), left.shape[1], right.shape[1])
-    for rows, matrix in zip(_groups(offsets), total, strict=True):
-        matrix.addmm_(left[rows].T, right[rows], alpha=scale)
-    return total

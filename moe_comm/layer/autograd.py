@@ -35,11 +35,16 @@ class Graph:
         self._backward = _BackwardPass(turn)
         self._ticket: Tensor | None = None
 
-    def start(self, inputs: Tensors, backward: Backward) -> None:
-        """The first node takes every input, so a backward pass that wants any gradient also finishes the pass."""
-        self._backward.make = backward
-        anchor = torch.empty(0, device=self._backward.device, requires_grad=True)
-        (self._ticket,) = _Node.apply(self._backward.finish, [], [], anchor, *inputs)
+    def start(self, inputs: Tensors, backward: Backward | None = None) -> None:
+        """The first node takes every input, so a backward pass that wants any gradient also finishes the pass.
+
+        If `backward` is not known yet, a second call gives it.
+        """
+        if backward is not None:
+            self._backward.make = backward
+        if self._ticket is None:
+            anchor = torch.empty(0, device=self._backward.device, requires_grad=True)
+            (self._ticket,) = _Node.apply(self._backward.finish, [], [], anchor, *inputs)
 
     def finish(self, outputs: Sequence[Tensor], saved: Any = None) -> Sequence[Tensor]:
         """`outputs`, as results of the last node. `saved` is a tree of the tensors that backward needs.

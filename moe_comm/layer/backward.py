@@ -6,7 +6,6 @@ from typing import Any
 
 from torch import Tensor
 
-from ..dispatch.meter import Activity
 from ..dispatch.plan import Chunk
 from ..experts.interface import LocalExperts
 from ..kernels import dense_rows
@@ -32,7 +31,7 @@ def backward_pass(
         yield from schedule.send()
         yield from schedule.compute()
         # No other rank waits for these. So they come after all that others do wait for, and hide its journey.
-        with call.layout.span(Activity.EXPERTS).timed():
+        with call.computing():
             grad_weights = experts.weight_gradients()
         yield from schedule.finish()
     if call.layout.has_redundant_experts:
@@ -59,9 +58,11 @@ def _backward_chunk(
     rows = handle.expert_input(inputs.tokens[chunk.tokens])
 
     yield Pause(Stage.EXPERTS, (rows, grad))
-    has_time_to_fill = plan.hops > 0 and needs.inputs and not plan.in_rounds
-    with call.layout.span(Activity.EXPERTS).timed():
-        by_row = experts.input_gradients(rows, activations, grad, for_tokens=needs.tokens, defer=has_time_to_fill)
+    # Deferring keeps every chunk's operands alive, which room for the worst case cannot afford.
+    is_mostly_padding = chunk.even_load is not None and chunk.expert_rows > 2 * chunk.even_load
+    defer, is_last = plan.hops > 0 and not plan.in_rounds and not is_mostly_padding, chunk is plan.chunks[0]
+    with call.computing():
+        by_row = experts.input_gradients(rows, activations, grad, for_tokens=needs.tokens, defer=defer, is_last=is_last)
 
     if needs.inputs:
         returning = backend.dispatch_backward(handle, *by_row, grad_tokens.part(chunk), grad_gates.part(chunk))

@@ -14,7 +14,7 @@ from ..dispatch.counts import check_dtype
 from ..dispatch.layout import Layout
 from ..dispatch.planner import report_failure
 from ..distributed.groups import HierarchicalGroup
-from ..experts.grouped import AnyActivation, ExpertWeights
+from ..experts.weights import AnyActivation, ExpertWeights
 from ..kernels import Activation, dense_rows
 from ..routing.base import check_tokens
 from ..routing.router_loss import RouterLoss

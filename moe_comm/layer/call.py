@@ -1,7 +1,9 @@
 """What the two passes of one call of a layer have in common."""
 
 import enum
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -10,8 +12,12 @@ from torch import Tensor
 
 from ..dispatch.backend import Backend
 from ..dispatch.layout import Layout
+from ..dispatch.meter import Activity
 from ..dispatch.plan import Choices, Chunk, Plan
+from ..experts.choice import stacked_experts
 from ..experts.interface import LocalExperts
+from ..experts.weights import AnyActivation
+from ..kernels import select_kernels
 
 Tensors = Sequence[Tensor | None]
 
@@ -39,6 +45,27 @@ class LayerCall:
     backend: Backend
     policy: SavePolicy
     experts: Callable[[Tensors], LocalExperts]  # from their weights
+
+    @contextmanager
+    def computing(self) -> Iterator[None]:
+        with self.layout.span(Activity.EXPERTS).timed(), self.backend.beside_exchanges():
+            yield
+
+
+def gradient_scale(layout: Layout) -> float:
+    """An expert sums gradients from every rank's loss, and the model's loss is their mean."""
+    return 1 / layout.ranks
+
+
+def stacked_experts_for(
+    layout: Layout, activation: AnyActivation, trainable: Sequence[bool], policy: SavePolicy, device: torch.device
+) -> Callable[[Tensors], LocalExperts]:
+    config, saves = layout.config, policy == SavePolicy.ACTIVATIONS
+    kernels, is_padded = select_kernels(config.kernels, device), config.padded and layout.ranks > 1
+    settings = activation, trainable, gradient_scale(layout)
+    return functools.partial(
+        stacked_experts, *settings, kernels=kernels, gemm=config.gemm, is_padded=is_padded, saves=saves
+    )
 
 
 class Inputs(NamedTuple):

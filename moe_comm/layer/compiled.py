@@ -4,7 +4,6 @@ They run the same passes as eager mode. The compiler sees neither kernels nor co
 schedule, or give two ranks different orders.
 """
 
-import functools
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -18,19 +17,17 @@ from ..dispatch.all_to_all import AllToAll
 from ..dispatch.layout import Layout
 from ..dispatch.plan import Choices, Needs
 from ..dispatch.planner import check_alone, choose, static_plan
-from ..experts.grouped import GroupedExperts
 from ..kernels import Activation
 from ..routing.routing import Routing
 from ..torch_compat import assert_async, without_autocast
 from .backward import backward_pass
 from .base import ExpertLayer, layer_marked_by
-from .call import Inputs, LayerCall, SavePolicy, Tensors
+from .call import Inputs, LayerCall, SavePolicy, Tensors, stacked_experts_for
 from .forward import SharedExpert, forward_pass, route
 from .order import CallOrder, Turn
 from .schedule import run_to_end
 
-# A compiled graph cannot make a tensor that needs a gradient.
-_ANCHOR = torch.zeros((), device="cpu", requires_grad=True)
+_anchors: dict[str, Tensor] = {}
 # Only tensors pass from a compiled forward pass to its backward pass, so a call's turn is found by one's memory.
 _turns: weakref.WeakKeyDictionary[torch.UntypedStorage, Turn] = weakref.WeakKeyDictionary()
 
@@ -57,7 +54,7 @@ def forward(
     # The compiler drops an operation whose results are empty or unwanted, but this rank must serve the others.
     is_idle = layout.ranks > 1 and count == 0
     if trains and layout.ranks > 1 and (is_idle or not any(tensor.requires_grad for tensor in floats)):
-        floats[0] = floats[0] + _ANCHOR
+        floats[0] = floats[0] + _anchors[_make_anchor(tokens.device)]
     ids = F.pad(ids, padding, value=-1)
     out = _forward(floats, ids, mark, count, layout.key, activation.function, activation.gated, trains)[0]
     if is_idle:
@@ -67,13 +64,21 @@ def forward(
     return out.clone() if shared_out is None else out + shared_out  # Not a view. `Graph.finish` says why.
 
 
+@torch.compiler.assume_constant_result
+def _make_anchor(device: torch.device) -> str:
+    """A compiled graph cannot make a tensor that needs a gradient, so this runs while it is traced."""
+    if str(device) not in _anchors:
+        _anchors[str(device)] = torch.zeros((), device=device, requires_grad=True)
+    return str(device)
+
+
 def _call(
     layout: Layout, floats: Sequence[Tensor], activation: Activation, trains: bool, trainable: Sequence[bool], step: int
 ) -> LayerCall:
     tokens, gates, *_ = floats
     backend, needs = AllToAll(layout, layout.wire(tokens, gates), tokens.device, step), Needs(trains, trains, trains)
     plan = static_plan(layout, backend.wire, tokens.device, layout.config.max_tokens or 0, needs)
-    experts = functools.partial(GroupedExperts, activation, trainable, 1 / layout.ranks)
+    experts = stacked_experts_for(layout, activation, trainable, SavePolicy.of(plan), tokens.device)
     return LayerCall(layout, plan, backend, SavePolicy.of(plan), experts)
 
 

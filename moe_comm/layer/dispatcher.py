@@ -114,7 +114,7 @@ class Dispatcher:
             check_routing(routing)
         except (TypeError, ValueError) as failure:
             report_failure(self._layout, turn, failure, device, whole=True)
-        ids, gates = distinct_choices(routing)
+        ids, gates = distinct_choices(routing, None, self.config.kernels)
         if turn.cached is not None and turn.cached.is_filled:
             number, chunk, ids = turn.cached.plan
             return DispatchPlan(self, number, chunk, ids, gates.contiguous())

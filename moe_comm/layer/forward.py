@@ -14,12 +14,11 @@ from torch import Tensor, nn
 
 from ..derivatives import refuse_transforms
 from ..dispatch.all_to_all import AllToAll
-from ..dispatch.meter import Activity
 from ..dispatch.plan import Chunk, Needs
 from ..distributed.lockstep import OutOfStepError
-from ..experts.grouped import AnyActivation, ExpertWeights, GroupedExperts
 from ..experts.interface import LocalExperts
 from ..experts.per_module import ModuleExperts
+from ..experts.weights import AnyActivation, ExpertWeights
 from ..kernels import accumulation_dtype
 from ..routing.routing import Routing, check_routing, distinct_choices
 from ..torch_compat import autocast_dtype, without_autocast
@@ -27,7 +26,7 @@ from . import recompute
 from .autograd import Graph
 from .backward import backward_pass
 from .base import ExpertLayer
-from .call import ByToken, Inputs, LayerCall, SavePolicy, Tensors
+from .call import ByToken, Inputs, LayerCall, SavePolicy, Tensors, gradient_scale, stacked_experts_for
 from .schedule import ChunkSteps, Pass, Pause, Schedule, Stage, run_to_end, run_until
 
 SharedExpert = Callable[[], Tensor | None]
@@ -77,7 +76,7 @@ def route(
         if instead_of_router is not None:
             instead_of_router()
         layer.report_failure(failure, x)
-    ids, gates = distinct_choices(routing, mask)
+    ids, gates = distinct_choices(routing, mask, layer.dispatch.kernels)
     return Routed(tokens, ids, gates.to(accumulation_dtype(tokens.dtype)), routing.loss, stacked)
 
 
@@ -92,31 +91,40 @@ def dispatch_and_combine(
     refuse_transforms([tokens, gates, *weights])
 
     turn = layer.order.next_turn(layer.layout, device)
-    graph, cached = Graph(turn), turn.cached
-    if cached is not None and cached.is_filled:  # A recomputation under `keep_exchanged_rows` sends nothing.
-        call, choices = cached.plan
-    else:
-        backend = AllToAll(layer.layout, layer.layout.wire(tokens, gates), device)
-        plan, choices = backend.plan(routed.ids, gates, _needs(layer, tokens, gates, weights), turn)
-        policy = SavePolicy.of(plan, only_rows=cached is not None and cached.keeps_rows)
-        call = LayerCall(layer.layout, plan, backend, policy, _experts(layer, routed, graph, policy))
-    inputs = Inputs(tokens.detach(), gates.detach(), choices, [None if w is None else w.detach() for w in weights])
-    steps = forward_pass(call, inputs)
-    if cached is not None:
-        steps = recompute.through(cached, steps, (call, choices), device)
+    graph, cached, needs = Graph(turn), turn.cached, _needs(layer, tokens, gates, weights)
+    shared_outs: list[Tensor | None] = []
 
-    if has_backward := any(call.plan.needs):
-        graph.start([tokens, gates, *weights], functools.partial(backward_pass, call))
-    # A recomputation stops at its last saved tensor. That must not be the shared expert's, with rows in flight.
-    overlaps = has_backward or not torch.is_grad_enabled()
-    with closing(graph), closing(steps):
-        with without_autocast(device):
-            run_until(steps, Stage.SENDING)
-        shared_out = shared() if overlaps else None
-        with without_autocast(device):
-            out, saved = run_to_end(steps)
-        (out,) = graph.finish([out.view(shape)], (inputs, saved))
-    return out, shared_out if overlaps else shared()
+    def run_shared_early() -> None:
+        if needs.experts:
+            graph.start([tokens, gates, *weights])
+        if needs.experts or not torch.is_grad_enabled():  # Then no other rank's word can change the order.
+            shared_outs.append(shared())
+
+    with closing(graph):
+        if cached is not None and cached.is_filled:  # A recomputation under `keep_exchanged_rows` sends nothing.
+            call, choices = cached.plan
+        else:
+            backend = AllToAll(layer.layout, layer.layout.wire(tokens, gates), device)
+            plan, choices = backend.plan(routed.ids, gates, needs, turn, overlap=run_shared_early)
+            policy = SavePolicy.of(plan, only_rows=cached is not None and cached.keeps_rows)
+            call = LayerCall(layer.layout, plan, backend, policy, _experts(layer, routed, graph, policy))
+        inputs = Inputs(tokens.detach(), gates.detach(), choices, [None if w is None else w.detach() for w in weights])
+        steps = forward_pass(call, inputs)
+        if cached is not None:
+            steps = recompute.through(cached, steps, (call, choices), device)
+
+        if has_backward := any(call.plan.needs):
+            graph.start([tokens, gates, *weights], functools.partial(backward_pass, call))
+        with closing(steps):
+            with without_autocast(device):
+                run_until(steps, Stage.SENDING)
+            # A recomputation stops at its last saved tensor. That must not be the shared expert's, with rows in flight.
+            if not shared_outs and (has_backward or not torch.is_grad_enabled()):
+                shared_outs.append(shared())
+            with without_autocast(device):
+                out, saved = run_to_end(steps)
+            (out,) = graph.finish([out.view(shape)], (inputs, saved))
+    return out, shared_outs[0] if shared_outs else shared()
 
 
 def forward_pass(call: LayerCall, inputs: Inputs) -> Pass[tuple[Tensor, list[Tensors]]]:
@@ -138,7 +146,7 @@ def _forward_chunk(
     handle = yield from call.backend.dispatch(chunk, tokens, ids, gates, combine_follows=True)
 
     yield Pause(Stage.EXPERTS)
-    with call.layout.span(Activity.EXPERTS).timed():
+    with call.computing():
         results, activations = experts.forward(handle.expert_input(tokens))
     if call.policy:
         saved.append([activations if call.policy == SavePolicy.ACTIVATIONS else None, *handle.tensors()])
@@ -157,13 +165,12 @@ def _needs(layer: ExpertLayer, tokens: Tensor, gates: Tensor, weights: Tensors) 
 
 
 def _experts(layer: ExpertLayer, routed: Routed, graph: Graph, policy: SavePolicy) -> Callable[[Any], LocalExperts]:
-    scale = 1 / layer.layout.ranks  # An expert sums gradients from every rank's loss, and the model's is their mean.
     if routed.stacked is not None:
         weights, activation = routed.stacked
         trainable = [weight is not None and weight.requires_grad for weight in weights]
-        return functools.partial(GroupedExperts, activation, trainable, scale)
+        return stacked_experts_for(layer.layout, activation, trainable, policy, routed.tokens.device)
     assert isinstance(layer.experts, nn.ModuleList)
     modules = [module for module in layer.experts if module is not None]
     autograd = graph.for_modules(recomputes=policy != SavePolicy.ACTIVATIONS)
-    experts = ModuleExperts(modules, scale, autocast_dtype(routed.tokens.device), autograd)
+    experts = ModuleExperts(modules, gradient_scale(layer.layout), autocast_dtype(routed.tokens.device), autograd)
     return lambda _: experts

@@ -6,11 +6,12 @@ from torch import Tensor, nn
 
 from ..dispatch.config import DispatchConfig
 from ..dispatch.layout import Layout
-from ..experts.grouped import ExpertWeights
 from ..experts.modules import ACTIVATIONS, Experts
+from ..experts.weights import ExpertWeights
 from ..kernels import Activation
 from ..routing.base import LinearRouter
 from ..routing.routing import Routing
+from ..routing.top_k import TopKRouter
 from . import compiled
 from .base import ExpertLayer
 from .forward import forward
@@ -50,6 +51,8 @@ class MoE(ExpertLayer):
         else:
             super().__init__(len(experts), None, dispatch)
         self.router, self.experts, self.shared_expert = router, experts, shared_expert
+        if isinstance(router, TopKRouter):
+            router.kernels = dispatch.kernels
         for field in ("num_experts", "hidden_size"):
             ours, routers = getattr(self, field), getattr(router, field, None)
             if None not in (ours, routers) and ours != routers:

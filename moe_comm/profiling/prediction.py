@@ -172,7 +172,7 @@ class _Layer:
                 )
                 physical = torch.from_numpy(ids.astype(np.int32))
                 physical = physical if layout.expert_map is None else to_physical(layout.expert_map, physical, source)
-                table = table + count_table(layout, kernels, physical, len(physical), 1)[0].numpy() * (
+                table = table + count_table(layout, kernels, physical, len(physical), 1)[:, 0].numpy() * (
                     sample.tokens / len(physical)
                 )
                 dropped += [sample.load.sum(), (sample.load * (1 - survival)).sum()]

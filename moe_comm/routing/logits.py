@@ -17,7 +17,7 @@ def router_logits(tokens: Tensor, weight: Tensor, mask: Tensor | None) -> Tensor
 def _operands(tokens: Tensor, weight: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
     if mask is not None:
         tokens = tokens.masked_fill(~mask[:, None], 0)
-    if tokens.is_cuda and tokens.dtype == weight.dtype == torch.bfloat16:
+    if tokens.device.type in ("cuda", "meta") and tokens.dtype == weight.dtype == torch.bfloat16:
         return tokens, weight  # Tensor cores multiply bf16 exactly, and add in fp32.
     dtype = accumulation_dtype(torch.promote_types(tokens.dtype, weight.dtype))
     return tokens.to(dtype), weight.to(dtype)

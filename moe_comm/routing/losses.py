@@ -18,33 +18,38 @@ def scores_of(scores: Tensor, ids: Tensor) -> Tensor:
     return scores.gather(1, ids.clamp(min=0)).masked_fill(ids < 0, 0)
 
 
-def masked_mean(values: Tensor, mask: Tensor | None) -> Tensor:
-    """The mean of `[..., tokens, n]` over real tokens."""
+def balance_loss(coefficient: float, sums: Tensor, counts: Tensor, mask: Tensor | None, tokens: int) -> Tensor:
+    """The Switch Transformer loss, which is `coefficient` when choices or probabilities are uniform.
+
+    `sums`, of the probabilities, and `counts` are `[sequences, experts]`. It is the mean over sequences with choices.
+    """
+    (sequences, experts), choices = sums.shape, counts.sum(1, keepdim=True, dtype=sums.dtype)
+    length = tokens // max(sequences, 1)
+    shares, constant = counts / choices.clamp(min=1), coefficient * experts
     if mask is None:
-        return values.sum(-2) / max(values.shape[-2], 1)
-    return values.masked_fill(~mask[..., None], 0).sum(-2) / mask.sum(-1, keepdim=True).clamp(min=1)
+        constant = constant / max(length, 1)
+    else:
+        shares = shares / mask.view(sequences, length).sum(1, keepdim=True).clamp(min=1)
+    if sequences > 1:
+        shares = shares / choices.count_nonzero().clamp(min=1)
+    shares = shares * constant
+    return (sums * shares).sum() if torch.compiler.is_compiling() else _DotConstant.apply(sums, shares)
 
 
-def balance_loss(probabilities: Tensor, counts: Tensor, mask: Tensor | None) -> Tensor:
-    """The Switch Transformer loss, which is 1 when choices or probabilities are uniform."""
-    shares = counts.to(probabilities.dtype) / counts.sum(-1, keepdim=True).clamp(min=1)
-    mean = masked_mean(probabilities, mask)
-    weighted = mean * shares if torch.compiler.is_compiling() else _TimesConstant.apply(mean, shares)
-    return counts.shape[-1] * weighted.sum(-1)
-
-
-def z_loss(logits: Tensor, mask: Tensor | None) -> Tensor:
+def z_loss(partitions: Tensor, mask: Tensor | None) -> Tensor:
     """The mean squared log-partition, which keeps logits small."""
-    return masked_mean(logits.logsumexp(1, keepdim=True).square(), mask).squeeze(0)
+    if mask is None:
+        return partitions.square().sum() / max(partitions.shape[0], 1)
+    return partitions.square().masked_fill(~mask, 0).sum() / mask.sum().clamp(min=1)
 
 
-class _TimesConstant(torch.autograd.Function):
+class _DotConstant(torch.autograd.Function):
     """Keeps its factor away from checkpointing. Global counts may have moved on by the time of a recomputation."""
 
     @staticmethod
     def forward(ctx: Any, values: Tensor, factor: Tensor) -> Tensor:
         ctx.factor = factor
-        return values * factor
+        return torch.dot(values.flatten(), factor.flatten())
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:

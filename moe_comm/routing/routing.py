@@ -1,11 +1,12 @@
 """What a router returns."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..kernels import accumulation_dtype
+from ..kernels import accumulation_dtype, routing_kernels
 from ..torch_compat import register_pytree_node
 
 
@@ -55,8 +56,10 @@ def check_routing(routing: Routing, tokens: Tensor | None = None) -> None:
         raise ValueError(f"expert_ids, weights and tokens must be on one device, not on {devices}")
 
 
-def distinct_choices(routing: Routing, mask: Tensor | None = None) -> tuple[Tensor, Tensor]:
+def distinct_choices(routing: Routing, mask: Tensor | None = None, kernels: str | None = None) -> tuple[Tensor, Tensor]:
     """Ids with repeats and masked tokens as -1, and gates in at least fp32 with those of repeats added."""
+    if (fused := routing_kernels(kernels, routing.weights)) is not None:
+        return _Distinct.apply(routing.expert_ids, routing.weights, mask, fused)
     ids = routing.expert_ids.long()
     weights = routing.weights.to(accumulation_dtype(routing.weights.dtype))
     if mask is not None:
@@ -65,3 +68,18 @@ def distinct_choices(routing: Routing, mask: Tensor | None = None) -> tuple[Tens
         return ids, weights
     same = ids[:, :, None] == ids[:, None, :]
     return ids.masked_fill(same.tril(-1).any(2), -1), torch.where(same, weights[:, None, :], 0).sum(2)
+
+
+class _Distinct(torch.autograd.Function):
+    """`distinct_choices` as one kernel."""
+
+    @staticmethod
+    def forward(ctx: Any, ids: Tensor, weights: Tensor, mask: Tensor | None, kernels: Any) -> tuple[Tensor, Tensor]:
+        ids, gates, firsts = kernels.distinct(ids, weights, mask)
+        ctx.save_for_backward(firsts)
+        ctx.set_materialize_grads(False)
+        return ids, gates
+
+    @staticmethod
+    def backward(ctx: Any, _: None, grad: Tensor | None) -> tuple[Tensor | None, ...]:
+        return None, None if grad is None else grad.gather(1, ctx.saved_tensors[0]), None, None

@@ -8,11 +8,13 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ..distributed.lockstep import check_in_step
+from ..kernels import TopK
 from ..torch_compat import is_recomputing
 from ..validation import require_non_negative, require_one_of, require_positive_int
 from . import losses
 from .base import LinearRouter
 from .routing import Routing
+from .scores import score
 
 
 class TopKRouter(LinearRouter):
@@ -40,6 +42,7 @@ class TopKRouter(LinearRouter):
     """
 
     bias: Tensor | None
+    kernels: str | None = None  # `MoE` hands its `DispatchConfig.kernels` down.
 
     def __init__(
         self,
@@ -86,38 +89,21 @@ class TopKRouter(LinearRouter):
             ValueError: If the shape of `x`, or the shape or dtype of `mask`, does not fit.
         """
         logits, mask = self.logits(x, mask)
-        scores = logits.softmax(1) if self.score == "softmax" else logits.sigmoid()
-        if expert_ids is None:
-            ids = self._choose(scores.detach())
-            weights = scores.gather(1, ids)
-        else:
-            ids, weights = expert_ids, losses.scores_of(scores, expert_ids)
-        if self.normalize:
-            weights = weights / (weights.sum(1, keepdim=True) + 1e-20)
-        if self.scale != 1:
-            weights = weights * self.scale
-        if mask is not None:
-            ids = ids.masked_fill(~mask[:, None], -1)
+        sequences = x.shape[:-2].numel() if self.balance_loss and self.balance_over == "sequence" else 1
+        wanted = bool(self.balance_loss) or self.training, bool(self.balance_loss), bool(self.z_loss)
+        rule = TopK(self.top_k, self.score, self.normalize, self.scale, self.groups, self.top_groups, *wanted)
+        ids, weights, counts, sums, partitions = score(
+            logits, rule, self.bias, mask, sequences, expert_ids, self.kernels
+        )
 
         terms = []
-        if self.balance_loss or self.training:
-            counts = self._count(ids)
-            if self.balance_loss:
-                terms.append(self.balance_loss * self._imbalance(x, scores, ids, counts, mask))
-        if self.z_loss:
-            terms.append(self.z_loss * losses.z_loss(logits, mask))
+        if counts is not None:
+            counts = self._count(counts)
+        if counts is not None and sums is not None:
+            terms.append(losses.balance_loss(self.balance_loss, sums, counts, mask, logits.shape[0]))
+        if partitions is not None:
+            terms.append(self.z_loss * losses.z_loss(partitions, mask))
         return Routing(ids, weights, sum(terms[1:], terms[0]) if terms else None)
-
-    def _choose(self, scores: Tensor) -> Tensor:
-        if self.bias is not None:
-            scores = scores + self.bias
-        if self.groups is not None and self.top_groups is not None:
-            by_group = scores.unflatten(1, (self.groups, -1))
-            best = by_group.topk(min(2, by_group.shape[2])).values.sum(2).topk(self.top_groups).indices
-            left_out = torch.ones_like(by_group[:, :, 0], dtype=torch.bool).scatter(1, best, False)
-            # Not 0, which would beat scores that the bias has made negative.
-            scores = by_group.masked_fill(left_out[:, :, None], -torch.inf).flatten(1)
-        return scores.topk(self.top_k).indices
 
     @property
     def load_is_global(self) -> bool:
@@ -129,29 +115,17 @@ class TopKRouter(LinearRouter):
             self.bias += self.bias_update_rate * (load.sum() - load * self.num_experts).sign()
         return load
 
-    def _count(self, ids: Tensor) -> Tensor:
-        """Adds this batch to the load, and returns the counts that the balance loss is to use."""
-        counts = losses.expert_counts(ids, self.num_experts)
+    def _count(self, counts: Tensor) -> Tensor:
+        """Adds `[sequences, experts]` to the load, and returns the counts that the balance loss is to use."""
         if not (self.load_is_global and self.is_training_pass()):
-            self.add_load(counts)
+            self.add_load(counts[0] if counts.shape[0] == 1 else counts.sum(0))
             return counts
         if self.group.size > 1 and not is_recomputing():
             for group in () if torch.compiler.is_compiling() else self.checked_groups:
                 check_in_step(group, f"the count of the global batch by {self.title}", counts.device)
             dist.all_reduce(counts, group=self.group.process_group)
-        self.add_load(counts)
-        return self.load
-
-    def _imbalance(self, x: Tensor, scores: Tensor, ids: Tensor, counts: Tensor, mask: Tensor | None) -> Tensor:
-        probabilities = scores if self.score == "softmax" else scores / (scores.sum(1, keepdim=True) + 1e-20)
-        if self.balance_over != "sequence" or x.dim() < 3:
-            return losses.balance_loss(probabilities, counts, mask)
-        shape = (x.shape[:-2].numel(), x.shape[-2])
-        counts = losses.expert_counts(ids.unflatten(0, shape), self.num_experts)
-        each = losses.balance_loss(
-            probabilities.unflatten(0, shape), counts, None if mask is None else mask.view(shape)
-        )
-        return each.sum() / counts.any(1).sum().clamp(min=1)
+        self.add_load(counts[0])
+        return self.load[None]
 
     @contextmanager
     def while_converting(self) -> Iterator[None]:

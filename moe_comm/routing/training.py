@@ -36,7 +36,7 @@ def aux_loss(model: Model) -> Tensor:
     else:
         terms = _latest_losses(model)
     if terms:
-        return torch.stack(terms).sum()
+        return torch.stack(terms).sum() if len(terms) > 1 else terms[0].clone()
     parameter = next((parameter for stage in stages(model) for parameter in stage.parameters()), None)
     return torch.zeros((), device=None if parameter is None else parameter.device)
 

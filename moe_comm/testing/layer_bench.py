@@ -62,9 +62,9 @@ def training_step(layer: torch.nn.Module, forward: Callable[[Tensor], Tensor], x
 
 
 def bench_layer(
-    shape: Shape, dtype: torch.dtype, config: DispatchConfig, topology: Topology, rounds: int
+    shape: Shape, dtype: torch.dtype, config: DispatchConfig, topology: Topology, rounds: int, liger: bool = False
 ) -> dict[str, Any]:
-    """Figures for "moe_comm" and, where `grouped_mm` takes the shape, for "baseline"."""
+    """Figures for "moe_comm" and, where `grouped_mm` takes the shape, for "baseline". Also for "liger", if asked."""
     require_positive_int(**shape._asdict(), rounds=rounds)
     layer, device = build_layer(shape, dtype, config, topology), topology.device
     x = torch.randn(shape.tokens, shape.hidden, dtype=dtype, device=device)
@@ -93,8 +93,12 @@ def bench_layer(
             lambda x: plain_forward(layer, x),
         )
         with torch.no_grad():
-            ours, theirs = layer(x).float(), plain_forward(layer, x).float()
-        result["output_difference"] = largest(((ours - theirs).norm() / theirs.norm()).item(), device)
+            ours, usual = layer(x).float(), plain_forward(layer, x).float()
+        result["output_difference"] = largest(((ours - usual).norm() / usual.norm()).item(), device)
+
+    if liger:
+        theirs = _liger_forward(layer, topology)
+        runners["liger"] = {"forward": torch.no_grad()(lambda: theirs(x)), "step": training_step(layer, theirs, x)}
 
     steps = {f"{name} {stage}": step for name, own in runners.items() for stage, step in own.items()}
     seconds = median_seconds(steps, device, rounds)
@@ -104,12 +108,26 @@ def bench_layer(
         took = {stage: seconds[f"{name} {stage}"] for stage in own}
         result[name] = {
             **{f"{stage}_ms": 1e3 * value for stage, value in took.items()},
-            **{f"{stage}_gb_per_s": delivered / took[stage] / 1e9 for stage in ("dispatch", "combine")},
+            **{f"{stage}_gb_per_s": delivered / took[stage] / 1e9 for stage in ("dispatch", "combine") if stage in own},
             "forward_tflops": flops / took["forward"] / 1e12,
             "step_tflops": 3 * flops / took["step"] / 1e12,
             "peak_mib": peak_bytes(own["step"], device) / 2**20,
         }
     return result
+
+
+def _liger_forward(layer: MoE, topology: Topology) -> Callable[[Tensor], Tensor]:
+    """Liger's fused experts, behind the layer's own router."""
+    if topology.world_size > 1 or topology.device.type != "cuda":
+        raise ValueError("Liger's fused MoE runs on one GPU: leave it out, or use one rank with CUDA")
+    from liger_kernel.ops.fused_moe import LigerFusedMoEFunction
+
+    def forward(x: Tensor) -> Tensor:
+        routing, weights = layer.router(x), layer.stacked()
+        ids, gates = routing.expert_ids.int(), routing.weights.to(x.dtype)
+        return LigerFusedMoEFunction.apply(x, weights.up, weights.down, ids, gates)
+
+    return forward
 
 
 def _check_room(needed: int, topology: Topology) -> None:

@@ -54,12 +54,12 @@ def peak_bytes(step: Step, device: torch.device) -> int:
         torch.cuda.reset_peak_memory_stats(device)
         step()
         return int(largest(torch.cuda.max_memory_allocated(device) - before, device))
-    with _LiveBytes() as live:
+    with LiveBytes() as live:
         step()
     return int(largest(live.peak, device))
 
 
-class _LiveBytes(TorchDispatchMode):
+class LiveBytes(TorchDispatchMode):
     """Torch keeps no statistics for CPU memory, so this follows each storage from its birth to its death."""
 
     def __init__(self) -> None:

@@ -13,7 +13,7 @@ from unittest import mock
 import pytest
 
 from moe_comm.cli import main
-from moe_comm.experts.grouped import GroupedExperts
+from moe_comm.experts.blocked import BlockedExperts
 
 pytestmark = pytest.mark.slow
 ROOT = Path(__file__).parents[2]
@@ -36,9 +36,9 @@ def test_check_passes_under_torchrun():
 
 
 def test_check_fails_on_a_wrong_gradient(capsys):
-    result = GroupedExperts.weight_gradients
+    result = BlockedExperts.weight_gradients
     with mock.patch.object(
-        GroupedExperts, "weight_gradients", lambda self: [g if g is None else 1.01 * g for g in result(self)]
+        BlockedExperts, "weight_gradients", lambda self: [g if g is None else 1.01 * g for g in result(self)]
     ):
         assert main(["check"]) == 1
     assert re.search(r"^FAILED +one rank +fp32 +error 1.0e-02 in experts", capsys.readouterr().out, re.MULTILINE)

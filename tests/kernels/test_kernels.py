@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 from moe_comm.dispatch.wire import RowFormat
-from moe_comm.experts.gemm import _HostBlock
+from moe_comm.experts.blocks import Block
 from moe_comm.kernels import Activation, Buckets, fp8, select_kernels
 from moe_comm.kernels import torch_kernels as twin
 
@@ -313,7 +313,7 @@ def test_cpp_releases_the_gil(cpp):
 def test_cpp_gemms_of_a_few_rows(cpp, counts, depth, width, dtype, transposed):
     left, weights = torch.randn(sum(counts), depth).to(dtype), torch.randn(len(counts) + 1, depth, width).to(dtype)
     weights, out = weights.mT.contiguous().mT if transposed else weights, left.new_full((len(left), width), torch.nan)
-    _HostBlock(cpp, 1, counts, slice(0, len(left)), len(left), len(weights)).gemm_into(out, left, weights)
+    Block(cpp, 1, counts, slice(0, len(left)), len(left), len(weights)).gemm_into(out, left, weights)
     expected = torch.cat([rows.double() @ w.double() for rows, w in zip(left.split(counts), weights[1:], strict=True)])
     torch.testing.assert_close(out.double(), expected, rtol=1e-5 if dtype == torch.float32 else 1e-2, atol=1e-5)
     with pytest.raises(IndexError, match="the counts do not fit"):

@@ -21,7 +21,7 @@ from moe_comm.dispatch.planner import chunk_count
 from moe_comm.dispatch.wire import Wire
 from moe_comm.distributed.groups import Group, HierarchicalGroup
 from moe_comm.experts import gemm, grouped
-from moe_comm.experts.grouped import GroupedExperts
+from moe_comm.experts.blocked import BlockedExperts
 from moe_comm.links import Link
 from moe_comm.profiling.cluster import TargetCluster
 from moe_comm.testing.measure import peak_bytes
@@ -129,7 +129,7 @@ def pipelining():
     layer, seen = sharded_layer(2, chunks=4), []
 
     def spy(name):
-        method = getattr(GroupedExperts, name)
+        method = getattr(BlockedExperts, name)
 
         def noted(*args, **kwargs):
             starts = [event[1] for event in started(events)]
@@ -137,7 +137,7 @@ def pipelining():
             seen.append({stage.split()[-1] for stage in starts if starts.count(stage) > waits.count(stage)})
             return method(*args, **kwargs)
 
-        return mock.patch.object(GroupedExperts, name, noted)
+        return mock.patch.object(BlockedExperts, name, noted)
 
     with exchange_log() as events, spy("forward"), spy("input_gradients"):
         results(layer, own_tokens(40, 16))

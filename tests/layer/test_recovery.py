@@ -19,7 +19,7 @@ from torch.testing import assert_close
 
 import moe_comm as mc
 from moe_comm.dispatch.exchange import Exchange
-from moe_comm.experts.grouped import GroupedExperts
+from moe_comm.experts.blocked import BlockedExperts
 
 
 class Tripwire:
@@ -82,9 +82,9 @@ def anywhere_in_the_layer(kind, options, placement=None):
     with (
         exchange_log() as events,
         wire.before(Exchange, "start"),
-        wire.before(GroupedExperts, "forward"),
-        wire.before(GroupedExperts, "input_gradients"),
-        wire.before(GroupedExperts, "weight_gradients"),
+        wire.before(BlockedExperts, "forward"),
+        wire.before(BlockedExperts, "input_gradients"),
+        wire.before(BlockedExperts, "weight_gradients"),
     ):
         for _ in wire.each_failure(step):
             assert in_flight(events) == 0

@@ -5,11 +5,12 @@ counts are run-time values that are never specialised on, so a new token count c
 offset is computed in 64 bits.
 """
 
+from . import gemm as fused_gemms
+from . import routing
 from .activation import activate, activate_backward
-from .gemm import grouped_gemm, weight_gradient
 from .launching import INTERPRETED
-from .planning import count, permute
-from .rows import gather, gather_sum
+from .planning import count, permute, permute_slices
+from .rows import gather, gather_sum, merge, pack
 
 NAME = "triton"
 
@@ -19,9 +20,12 @@ __all__ = [
     "activate",
     "activate_backward",
     "count",
+    "fused_gemms",
     "gather",
     "gather_sum",
-    "grouped_gemm",
+    "merge",
+    "pack",
     "permute",
-    "weight_gradient",
+    "permute_slices",
+    "routing",
 ]

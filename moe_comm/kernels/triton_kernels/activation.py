@@ -13,7 +13,7 @@ _TILE = 2048  # elements per program at a time
 
 
 @triton.jit
-def _value_and_slope(x: tl.tensor, FUNCTION: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+def value_and_slope(x: tl.tensor, FUNCTION: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     if FUNCTION == "silu":
         sigmoid = 1 / (1 + tl.exp(-x))
         value, slope = x * sigmoid, sigmoid * (1 + x * (1 - sigmoid))
@@ -30,7 +30,30 @@ def _value_and_slope(x: tl.tensor, FUNCTION: tl.constexpr) -> tuple[tl.tensor, t
     return value, slope
 
 
-@triton.jit(do_not_specialize=["rows"])
+@triton.jit
+def activate_tile_backward(
+    upstream: tl.tensor,
+    gate: tl.tensor,
+    pre: tl.tensor,  # These three point at the tile's cells, in the first half if gated.
+    grad_pre: tl.tensor,
+    hidden: tl.tensor,
+    inside: tl.tensor,
+    FUNCTION: tl.constexpr,
+    GATED: tl.constexpr,
+    FFN: tl.constexpr,
+) -> tl.tensor:
+    """Stores the gradient of `pre`, and the output once more. Returns terms that add up to the gate's gradient."""
+    value, slope = value_and_slope(tl.load(pre, inside, other=0.0).to(tl.float32), FUNCTION)
+    if GATED:
+        up = tl.load(pre + FFN, inside, other=0.0).to(tl.float32)
+        tl.store(grad_pre + FFN, upstream * gate * value, inside)
+        value, slope = value * up, slope * up
+    tl.store(grad_pre, upstream * gate * slope, inside)
+    tl.store(hidden, value * gate, inside)
+    return value * upstream
+
+
+@triton.jit(do_not_specialize=["rows"], do_not_specialize_on_alignment=["gates"])
 def activate_kernel(
     pre: tl.tensor,
     gates: tl.tensor,
@@ -48,13 +71,13 @@ def activate_kernel(
     column = (tl.program_id(0) % tiles * COLUMNS + tl.arange(0, COLUMNS))[None, :]
     inside = (row < rows) & (column < FFN)
     first_half = pre + row * PRE_STRIDE + column
-    value, _ = _value_and_slope(tl.load(first_half, inside, other=0.0).to(tl.float32), FUNCTION)
+    value, _ = value_and_slope(tl.load(first_half, inside, other=0.0).to(tl.float32), FUNCTION)
     if GATED:
         value *= tl.load(first_half + FFN, inside, other=0.0).to(tl.float32)
     tl.store(hidden + row * FFN + column, value * tl.load(gates + row, row < rows, other=0.0), inside)
 
 
-@triton.jit(do_not_specialize=["rows"])
+@triton.jit(do_not_specialize=["rows"], do_not_specialize_on_alignment=["gates"])
 def activate_backward_kernel(
     grad: tl.tensor,
     pre: tl.tensor,
@@ -79,17 +102,10 @@ def activate_backward_kernel(
     for start in range(0, FFN, COLUMNS):
         column = (start + tl.arange(0, COLUMNS))[None, :]
         inside = (row < rows) & (column < FFN)
-        first_half = pre + row * PRE_STRIDE + column
-        grad_first_half = grad_pre + row * (2 * FFN if GATED else FFN) + column
         upstream = tl.load(grad + row * GRAD_STRIDE + column, inside, other=0.0).to(tl.float32)
-        value, slope = _value_and_slope(tl.load(first_half, inside, other=0.0).to(tl.float32), FUNCTION)
-        if GATED:
-            up = tl.load(first_half + FFN, inside, other=0.0).to(tl.float32)
-            tl.store(grad_first_half + FFN, upstream * gate * value, inside)
-            value, slope = value * up, slope * up
-        tl.store(grad_first_half, upstream * gate * slope, inside)
-        tl.store(hidden + row * FFN + column, value * gate, inside)
-        products += value * upstream
+        at_pre, at_hidden = pre + row * PRE_STRIDE + column, hidden + row * FFN + column
+        at_grad = grad_pre + row * (2 * FFN if GATED else FFN) + column
+        products += activate_tile_backward(upstream, gate, at_pre, at_grad, at_hidden, inside, FUNCTION, GATED, FFN)
     tl.store(grad_gates + number, tl.sum(products, 1), number < rows)
 
 

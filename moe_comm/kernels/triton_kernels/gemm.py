@@ -1,176 +1,221 @@
-"""Grouped GEMMs with the offsets on the device, for where `grouped_mm` has no kernel."""
+"""The experts' grouped GEMMs, which gather their rows as they load them, and activate their results as they store them.
 
-import torch
+`unfused_gemms.py` has the contracts. Offsets stay on the device, and no tile lies beyond the last real row.
+"""
+
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from .. import torch_kernels
-from .launching import INTERPRETED, cdiv, launch, power_of_two, row_stride
+from ..expert_input import ExpertInput
+from ..gpu import gpu_of, grid_size
+from ..interface import Activation
+from ..tiles import BATCHES, Problem, batch_of, tile_for
+from .activation import activate_tile_backward, value_and_slope
+from .launching import cdiv, launch, power_of_two, row_stride
+from .operands import load_rows
+from .products import add_product, compile_options, tile_of
+from .weight_gradient import weight_gradient
+
+__all__ = ["gemm", "project_down_backward", "project_up", "weight_gradient"]
+
+_compiled: set[tuple] = set()
 
 
-@triton.jit
-def _add_product(
-    total: tl.tensor, a: tl.tensor, b: tl.tensor, PRECISION: tl.constexpr, WIDEN: tl.constexpr
-) -> tl.tensor:
-    if WIDEN:  # The interpreter has no arithmetic in bf16.
-        a, b = a.to(tl.float32), b.to(tl.float32)
-    return tl.dot(a, b, total, input_precision=PRECISION)
-
-
-@triton.jit
-def _tile_of(program: tl.tensor, tiles_down: int, tiles_across: int) -> tuple[tl.tensor, tl.tensor]:
-    """Walks the output in bands of eight tiles, so that programs that run together share operands in L2."""
-    top = program // (8 * tiles_across) * 8
-    height = tl.minimum(tiles_down - top, 8)
-    within = program % (8 * tiles_across)
-    return top + within % height, within // height
-
-
-@triton.jit(do_not_specialize=["row_tiles"])
-def grouped_gemm_kernel(
-    left: tl.tensor,
-    weights: tl.tensor,
+@triton.jit(do_not_specialize=["own_rows"], do_not_specialize_on_alignment=["index", "offsets", "gates"])
+def gemm_kernel(
+    own: tl.tensor,
+    received: tl.tensor,
+    index: tl.tensor,  # If None, `own` is in the order of the expert rows.
     offsets: tl.tensor,
-    out: tl.tensor,
-    row_tiles: int,
+    gates: tl.tensor,
+    weights: tl.tensor,
+    bias: tl.tensor,
+    out: tl.tensor,  # the product; for "up" the pre-activations, and for "down backward" their gradient
+    pre: tl.tensor,
+    hidden: tl.tensor,
+    gate_parts: tl.tensor,  # [expert rows, tiles across]: each tile's part of the gate's gradient
+    own_rows: int,
+    KIND: tl.constexpr,
+    FUNCTION: tl.constexpr,
+    GATED: tl.constexpr,
     GROUPS: tl.constexpr,
     GROUPS_BLOCK: tl.constexpr,
     K: tl.constexpr,
     N: tl.constexpr,
-    LEFT_STRIDE: tl.constexpr,
-    GROUP_STRIDE: tl.constexpr,
-    K_STRIDE: tl.constexpr,
-    N_STRIDE: tl.constexpr,
+    OWN_STRIDE: tl.constexpr,
+    RECEIVED_STRIDE: tl.constexpr,
+    WEIGHT_STRIDES: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
     PRECISION: tl.constexpr,
-    WIDEN: tl.constexpr,
 ) -> None:
-    """The grid covers the most tiles that any permutation could need, and each program finds its own group."""
-    row_tile, column_tile = _tile_of(tl.program_id(0), row_tiles, (N + BLOCK_N - 1) // BLOCK_N)
+    dtype: tl.constexpr = weights.dtype.element_ty
+    tiles_across: tl.constexpr = (N + BLOCK_N - 1) // BLOCK_N
     groups = tl.arange(0, GROUPS_BLOCK)
-    group_ends = tl.load(offsets + groups, groups < GROUPS, other=0)
-    group_starts = tl.load(offsets + groups - 1, (groups > 0) & (groups < GROUPS), other=0)
-    tiles = (group_ends - group_starts + BLOCK_M - 1) // BLOCK_M
-    is_before = tl.cumsum(tiles, 0) <= row_tile
-    group = tl.sum(is_before.to(tl.int32))
-    if group >= GROUPS:
-        return
-    start = (
-        tl.load(offsets + group - 1, group > 0, other=0) + (row_tile - tl.sum(tl.where(is_before, tiles, 0))) * BLOCK_M
-    )
-    row = (start.to(tl.int64) + tl.arange(0, BLOCK_M))[:, None]
-    real = row < tl.load(offsets + group)
-    column = (column_tile * BLOCK_N + tl.arange(0, BLOCK_N))[None, :].to(tl.int64)
-    inner = tl.arange(0, BLOCK_K)
-    a = left + row * LEFT_STRIDE + inner[None, :]
-    b = weights + group.to(tl.int64) * GROUP_STRIDE + inner[:, None] * K_STRIDE + column * N_STRIDE
-    total = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
-    for done in range(0, K, BLOCK_K):
-        remains = inner < K - done
-        a_tile = tl.load(a, real & remains[None, :], other=0.0)
-        b_tile = tl.load(b, remains[:, None] & (column < N), other=0.0)
-        total = _add_product(total, a_tile, b_tile, PRECISION, WIDEN)
-        a += BLOCK_K
-        b += BLOCK_K * K_STRIDE
-    tl.store(out + row * N + column, total, real & (column < N))
+    starts = tl.load(offsets + groups - 1, (groups > 0) & (groups < GROUPS), other=0)
+    tiles = (tl.load(offsets + groups, groups < GROUPS, other=0) - starts + BLOCK_M - 1) // BLOCK_M
+    tiles_up_to, tiles_down = tl.cumsum(tiles, 0), tl.sum(tiles)
+
+    for number in range(tl.program_id(0), tiles_down * tiles_across, tl.num_programs(0)):
+        row_tile, column_tile = tile_of(number, tiles_down, tiles_across)
+        group = tl.sum((tiles_up_to <= row_tile).to(tl.int32))
+        within = row_tile - tl.max(tl.where(tiles_up_to <= row_tile, tiles_up_to, 0))
+        row = tl.load(offsets + group - 1, group > 0, other=0) + within * BLOCK_M + tl.arange(0, BLOCK_M)
+        real = row < tl.load(offsets + group)
+        source = tl.where(real, row, -1) if index is None else tl.load(index + row, real, other=-1)
+        if KIND == "up" and GATED:  # A tile takes the same columns of both halves.
+            column = column_tile * (BLOCK_N // 2) + tl.arange(0, BLOCK_N) % (BLOCK_N // 2)
+            exists = (column < N // 2)[None, :]
+            column = (column + tl.arange(0, BLOCK_N) // (BLOCK_N // 2) * (N // 2))[None, :]
+        else:
+            column = (column_tile * BLOCK_N + tl.arange(0, BLOCK_N))[None, :]
+            exists = column < N
+
+        matrix = weights + group.to(tl.int64) * WEIGHT_STRIDES[0]
+        total = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+        for done in range(0, K, BLOCK_K):
+            a = load_rows(own, received, own_rows, source, done, BLOCK_K, K, OWN_STRIDE, RECEIVED_STRIDE, dtype)
+            inner = (done + tl.arange(0, BLOCK_K))[:, None]
+            cells = matrix + (inner * WEIGHT_STRIDES[1] + column * WEIGHT_STRIDES[2])
+            b = tl.load(cells, exists & (inner < K) if K % BLOCK_K else exists, other=0.0)
+            total = add_product(total, a, b, PRECISION)
+
+        gate, row = tl.load(gates + row, real, other=0.0)[:, None], row.to(tl.int64)
+        if bias is not None:
+            addend = tl.load(bias + group * N + column, exists, other=0.0).to(tl.float32)
+            total += addend if KIND == "up" else gate * addend
+        if KIND == "up":
+            _activate(total.to(dtype), gate, out, hidden, row[:, None], real[:, None], column_tile, FUNCTION, GATED, N)
+        elif KIND == "down backward":
+            part = tl.zeros((BLOCK_M,), tl.float32)
+            # In quarters, since all of the tile's operands at once would not fit in registers.
+            left, right = _halves(total.to(dtype))
+            quarters = _halves(left) + _halves(right)
+            for quarter in tl.static_range(4):
+                at = (column_tile * BLOCK_N + quarter * (BLOCK_N // 4) + tl.arange(0, BLOCK_N // 4))[None, :]
+                cell, at_hidden = row[:, None] * (2 * N if GATED else N) + at, hidden + row[:, None] * N + at
+                upstream, inside = quarters[quarter].to(tl.float32), real[:, None] & (at < N)
+                terms = activate_tile_backward(upstream, gate, pre + cell, out + cell, at_hidden, inside, FUNCTION, GATED, N)
+                part += tl.sum(terms, 1)
+            tl.store(gate_parts + row * tiles_across + column_tile, part, real)
+        else:
+            tl.store(out + row[:, None] * N + column, total, real[:, None] & exists)
 
 
 @triton.jit
-def weight_gradient_kernel(
-    left: tl.tensor,
-    right: tl.tensor,
-    offsets: tl.tensor,
+def _halves(tile: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    return tl.split(tl.permute(tl.reshape(tile, (tile.shape[0], 2, tile.shape[1] // 2)), (0, 2, 1)))
+
+
+@triton.jit
+def _activate(
+    pre: tl.tensor,  # rounded as backward will find it
+    gate: tl.tensor,
     out: tl.tensor,
-    scale: float,
-    ADD: tl.constexpr,
-    M: tl.constexpr,
+    hidden: tl.tensor,
+    row: tl.tensor,
+    real: tl.tensor,
+    column_tile: tl.tensor,
+    FUNCTION: tl.constexpr,
+    GATED: tl.constexpr,
     N: tl.constexpr,
-    LEFT_STRIDE: tl.constexpr,
-    RIGHT_STRIDE: tl.constexpr,
-    BLOCK_M: tl.constexpr,
-    BLOCK_N: tl.constexpr,
-    BLOCK_K: tl.constexpr,
-    PRECISION: tl.constexpr,
-    WIDEN: tl.constexpr,
 ) -> None:
-    """One program sums one tile over all of its group's rows, in order, so the result is repeatable."""
-    down: tl.constexpr = (M + BLOCK_M - 1) // BLOCK_M
-    across: tl.constexpr = (N + BLOCK_N - 1) // BLOCK_N
-    group = tl.program_id(0) // (down * across)
-    m_tile, n_tile = _tile_of(tl.program_id(0) % (down * across), down, across)
-    m = (m_tile * BLOCK_M + tl.arange(0, BLOCK_M))[:, None]
-    n = (n_tile * BLOCK_N + tl.arange(0, BLOCK_N))[None, :]
-    start, end = tl.load(offsets + group - 1, group > 0, other=0), tl.load(offsets + group)
-    total = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
-    for first in range(start, end, BLOCK_K):
-        row = tl.arange(0, BLOCK_K).to(tl.int64) + first
-        a_tile = tl.load(left + row[None, :] * LEFT_STRIDE + m, (row < end)[None, :] & (m < M), other=0.0)
-        b_tile = tl.load(right + row[:, None] * RIGHT_STRIDE + n, (row < end)[:, None] & (n < N), other=0.0)
-        total = _add_product(total, a_tile, b_tile, PRECISION, WIDEN)
-    cells, inside = out + (group.to(tl.int64) * M + m) * N + n, (m < M) & (n < N)
-    total *= scale
-    if ADD:
-        total += tl.load(cells, inside, other=0.0).to(tl.float32)
-    tl.store(cells, total, inside)
+    ffn: tl.constexpr = N // 2 if GATED else N
+    width: tl.constexpr = pre.shape[1] // 2 if GATED else pre.shape[1]
+    column = (column_tile * width + tl.arange(0, width))[None, :]
+    inside = real & (column < ffn)
+    if GATED:
+        first, second = _halves(pre)
+    else:
+        first = pre
+    if out is not None:
+        tl.store(out + row * N + column, first, inside)
+        if GATED:
+            tl.store(out + row * N + ffn + column, second, inside)
+    if hidden is not None:
+        value, _ = value_and_slope(first.to(tl.float32), FUNCTION)
+        if GATED:
+            value *= second.to(tl.float32)
+        tl.store(hidden + row * ffn + column, value * gate, inside)
 
 
-def _tiling(dtype: torch.dtype, m: int | None, n: int, k: int | None) -> dict:
-    """Sizes that vary with the batch are None. Three stages of these tiles fit any GPU since Ampere."""
-    is_fp32 = dtype == torch.float32
-    side, depth = (64, 32) if is_fp32 else (128, 64)
-    block_m, block_n = power_of_two(m or side, 16, side), power_of_two(n, 16, side)
-    return {
-        "BLOCK_M": block_m,
-        "BLOCK_N": block_n,
-        "BLOCK_K": power_of_two(k or depth, 16, depth),
-        # Triton's default is TF32 whatever torch has been told.
-        "PRECISION": "ieee" if is_fp32 and torch.backends.cuda.matmul.fp32_precision != "tf32" else "tf32",
-        "WIDEN": INTERPRETED,
-        "num_warps": 8 if block_m * block_n >= 128 * 128 else 4,
-        "num_stages": 3,
+def _run(
+    kind: str,
+    rows: ExpertInput,
+    weights: Tensor,
+    *,
+    left: Tensor | None = None,
+    bias: Tensor | None = None,
+    activation: Activation | None = None,
+    out: Tensor | None = None,
+    pre: Tensor | None = None,
+    hidden: Tensor | None = None,
+) -> Tensor | None:
+    """Returns the parts of the gates' gradients, if `kind` has any."""
+    (groups, k, n), size, device = weights.shape, len(rows.gather_index), weights.device
+    if k * weights.stride(1) + n * weights.stride(2) >= 1 << 32:
+        raise ValueError(f"an expert's matrix must have fewer than 2^31 elements, but is {k} x {n}: use more experts")
+    own, received, index = (rows.own, rows.received, rows.gather_index) if left is None else (left, None, None)
+    problem = Problem(kind, weights.dtype, (own if received is None else received).dtype, (k, n))
+    bias, (function, gated) = None if bias is None else bias.contiguous(), activation or ("", False)
+    shape = {"KIND": kind, "FUNCTION": function, "GATED": gated, "GROUPS": groups, "K": k, "N": n}
+    strides = {
+        "OWN_STRIDE": row_stride(own),
+        "RECEIVED_STRIDE": row_stride(received),
+        "WEIGHT_STRIDES": weights.stride(),
     }
 
+    def start(batch: str, size: int) -> Tensor | None:
+        tile = tile_for(problem, gpu_of(device), batch)
+        block_n, block_k = power_of_two(n, 32, tile.n), power_of_two(k, 16, tile.k)
+        parts = rows.gates.new_empty(size, cdiv(n, block_n)) if pre is not None else None
+        tiles = (size // tile.m + min(groups, size)) * cdiv(n, block_n)  # A group may end in a partial tile.
+        launch(
+            gemm_kernel,
+            grid_size(device, tiles, tile.blocks_per_sm),
+            *(own, received, index, rows.offsets, rows.gates, weights, bias, out, pre, hidden, parts, len(own)),
+            GROUPS_BLOCK=power_of_two(groups, 2),
+            BLOCK_M=tile.m,
+            BLOCK_N=block_n,
+            BLOCK_K=block_k,
+            **shape,
+            **strides,
+            **compile_options(weights.dtype, tile),
+        )
+        return parts
 
-def grouped_gemm(left: Tensor, weights: Tensor, offsets: Tensor) -> Tensor:
-    if left.dtype == torch.float64:
-        return torch_kernels.grouped_gemm(left, weights, offsets)
-    groups, k, n = weights.shape
-    out, tiling = left.new_empty(len(left), n), _tiling(left.dtype, None, n, k)
-    row_tiles = len(left) // tiling["BLOCK_M"] + min(groups, len(left))  # A group may end in a partial tile.
-    launch(
-        grouped_gemm_kernel,
-        row_tiles * cdiv(n, tiling["BLOCK_N"]),
-        *(left, weights, offsets, out, row_tiles),
-        GROUPS=groups,
-        GROUPS_BLOCK=power_of_two(groups, 2, 1 << 20),
-        K=k,
-        N=n,
-        LEFT_STRIDE=row_stride(left),
-        GROUP_STRIDE=weights.stride(0),
-        K_STRIDE=weights.stride(1),
-        N_STRIDE=weights.stride(2),
-        **tiling,
-    )
+    # The first call compiles for every size of batch, so that no later one stalls all ranks.
+    if (key := (device, problem, *shape.values(), *strides.values(), bias is None, out is None)) not in _compiled:
+        for batch in BATCHES:
+            start(batch, 0)
+        _compiled.add(key)
+    return start(batch_of((rows.even_load or size) / groups), size)
+
+
+def project_up(
+    rows: ExpertInput, weights: Tensor, bias: Tensor | None, activation: Activation | None, *, keeps_pre: bool
+) -> tuple[Tensor | None, Tensor | None]:
+    size, n = len(rows.gather_index), weights.shape[2]
+    pre = weights.new_empty(size, n) if keeps_pre else None
+    hidden = None if activation is None else weights.new_empty(size, n // 2 if activation.gated else n)
+    _run("up", rows, weights, bias=bias, activation=activation, out=pre, hidden=hidden)
+    return pre, hidden
+
+
+def gemm(rows: ExpertInput, weights: Tensor, left: Tensor | None = None, bias: Tensor | None = None) -> Tensor:
+    out = weights.new_empty(len(rows.gather_index), weights.shape[2])
+    _run("plain", rows, weights, left=left, bias=bias, out=out)
     return out
 
 
-def weight_gradient(left: Tensor, right: Tensor, offsets: Tensor, scale: float, total: Tensor | None) -> Tensor:
-    if left.dtype == torch.float64:
-        return torch_kernels.weight_gradient(left, right, offsets, scale, total)
-    m, n = left.shape[1], right.shape[1]
-    out, tiling = left.new_empty(len(offsets), m, n) if total is None else total, _tiling(left.dtype, m, n, None)
-    launch(
-        weight_gradient_kernel,
-        len(offsets) * cdiv(m, tiling["BLOCK_M"]) * cdiv(n, tiling["BLOCK_N"]),
-        *(left, right, offsets, out, float(scale)),
-        ADD=total is not None,
-        M=m,
-        N=n,
-        LEFT_STRIDE=row_stride(left),
-        RIGHT_STRIDE=row_stride(right),
-        **tiling,
+def project_down_backward(
+    grad: ExpertInput, weights: Tensor, activation: Activation, pre: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    grad_pre, hidden = pre.new_empty(pre.shape), pre.new_empty(len(pre), weights.shape[2])
+    parts = _run(
+        "down backward", grad, weights, activation=activation, out=grad_pre, pre=pre.contiguous(), hidden=hidden
     )
-    return out
+    assert parts is not None
+    return grad_pre, parts[:, 0] if parts.shape[1] == 1 else parts.sum(1), hidden

@@ -1,5 +1,6 @@
 """Starting a kernel on its tensors' device."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,14 +11,22 @@ from ...torch_compat import FakeTensor
 
 INTERPRETED: bool = triton.knobs.runtime.interpret
 
+#: Each is told of every launch, with the kernel, its programs and its arguments by name. Torch's modes see none.
+listeners: list[Callable[[Any, int, dict[str, Any]], None]] = []
+
 
 def launch(kernel: Any, programs: int, *arguments: Any, **constants: Any) -> None:
-    """Runs `kernel` on the current stream. The grid has one dimension, the only one that reaches 2^31."""
+    """Runs `kernel` on the current stream. The grid has one dimension, the only one that reaches 2^31.
+
+    With no programs, it is only compiled. So a first call with no rows leaves nothing to compile later.
+    """
     first, *others = (argument for argument in arguments if isinstance(argument, Tensor))
     device = first.device
     if any(tensor.device != device for tensor in others):
         raise ValueError(f"{kernel.__name__} got tensors on {sorted({str(t.device) for t in (first, *others)})}")
-    if programs == 0 or first.is_meta or isinstance(first, FakeTensor):
+    for listener in listeners:
+        listener(kernel, programs, dict(zip(kernel.arg_names, arguments, strict=False), **constants))
+    if first.is_meta or isinstance(first, FakeTensor) or (INTERPRETED and programs == 0):
         return
     # Triton launches on the current device, whatever its arguments are on.
     with torch.cuda.device(device if first.is_cuda else -1):
@@ -28,7 +37,7 @@ def cdiv(size: int, block: int) -> int:
     return -(-size // block)
 
 
-def power_of_two(size: int, least: int, most: int) -> int:
+def power_of_two(size: int, least: int, most: int = 1 << 20) -> int:
     """The smallest power of two that covers `size`, kept within the two bounds."""
     return min(max(1 << (size - 1).bit_length(), least), most)
 

@@ -1,4 +1,4 @@
-"""Gather and gather-sum. FP8 is encoded and decoded in the gather, by integer arithmetic that an A100 has too."""
+"""Kernels that move rows: gathers onto the wire and off it, and the sums on the way back."""
 
 import torch
 import triton
@@ -6,147 +6,247 @@ import triton.language as tl
 from torch import Tensor
 
 from .. import fp8, torch_kernels
+from ..interface import GateSum, MetadataGather
 from .launching import cdiv, launch, power_of_two, row_stride
+from .operands import encode, load_rows, scale_of
+from .planning import PADDING, load_metadata
 
 _TILE = 4096  # elements per program
 
 
-@triton.jit
-def _decode(byte: tl.tensor) -> tl.tensor:
-    code = byte.to(tl.int32) & 0x7F
-    normal = ((code << 20) + (120 << 23)).to(tl.float32, bitcast=True)
-    magnitude = tl.where(code < 8, code.to(tl.float32) * (1.0 / 512), normal)
-    return (magnitude.to(tl.int32, bitcast=True) | (byte.to(tl.int32) >> 7 << 31)).to(tl.float32, bitcast=True)
-
-
-@triton.jit
-def _encode(values: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """The bytes of a tile that is one scale block wide, and each row's scale."""
-    # As integers, infinity and NaN compare above every finite magnitude.
-    largest = tl.max(values.to(tl.int32, bitcast=True) & 0x7FFFFFFF, 1)
-    exponent = tl.maximum((tl.minimum(largest, 0x7F800000) + 0x1FFFFF) >> 23, 9) - 8
-    scaled = (values * ((254 - exponent) << 23).to(tl.float32, bitcast=True)[:, None]).to(tl.int32, bitcast=True)
-    bits = scaled & 0x7FFFFFFF
-    normal = ((bits + 0x7FFFF + ((bits >> 20) & 1)) >> 20) - (120 << 3)
-    # The last bit of 2^14 is worth 2^-9, so this addition rounds to FP8's subnormal steps.
-    subnormal = (bits.to(tl.float32, bitcast=True) + 16384.0).to(tl.int32, bitcast=True)
-    code = (tl.where(bits < (121 << 23), subnormal, normal) & 0x7F) | ((scaled >> 24) & 0x80)
-    scale = tl.where(largest >= 0x7F800000, 0x7FC00000, exponent << 23)
-    return code.to(tl.uint8), scale.to(tl.float32, bitcast=True)
-
-
-@triton.jit(do_not_specialize=["rows", "local_rows", "remote_rows"], do_not_specialize_on_alignment=["index"])
+@triton.jit(
+    do_not_specialize=["rows", "own_rows"],
+    do_not_specialize_on_alignment=["index", "ids", "gates", "received_ids", "received_gates", "out_ids", "out_gates"],
+)
 def gather_kernel(
-    local: tl.tensor,
-    remote: tl.tensor,
-    remote_scales: tl.tensor,
+    own: tl.tensor,
+    received: tl.tensor,
     index: tl.tensor,
     out: tl.tensor,
-    out_scales: tl.tensor,
+    ids: tl.tensor,
+    gates: tl.tensor,
+    received_ids: tl.tensor,
+    received_gates: tl.tensor,
+    out_ids: tl.tensor,
+    out_gates: tl.tensor,
     rows: int,
-    local_rows: int,
-    remote_rows: int,
+    own_rows: int,
+    CLEARS_PADDING: tl.constexpr,
     WIDTH: tl.constexpr,
-    LOCAL_STRIDE: tl.constexpr,
-    REMOTE_STRIDE: tl.constexpr,
+    OWN_STRIDE: tl.constexpr,
+    RECEIVED_STRIDE: tl.constexpr,
     OUT_STRIDE: tl.constexpr,
+    TOP_K: tl.constexpr,
+    METADATA_STRIDES: tl.constexpr,  # of the six tensors, in their order
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
     tiles: tl.constexpr = (WIDTH + COLUMNS - 1) // COLUMNS
-    tile = tl.program_id(0) % tiles
+    start = tl.program_id(0) % tiles * COLUMNS
     row = (tl.program_id(0) // tiles).to(tl.int64) * ROWS + tl.arange(0, ROWS)
-    column = (tile * COLUMNS + tl.arange(0, COLUMNS))[None, :]
-    source = tl.load(index + row, row < rows, other=-1).to(tl.int64)
+    source = tl.load(index + row, row < rows, other=-1)
+    is_written = row < rows if CLEARS_PADDING else source >= 0
+    values = load_rows(own, received, own_rows, source, start, COLUMNS, WIDTH, OWN_STRIDE, RECEIVED_STRIDE, tl.float32)
+    if out.dtype.element_ty == tl.uint8:
+        values, scale = encode(values)
+        tl.store(scale_of(out + row * OUT_STRIDE, start, WIDTH), scale, is_written)
+    column = (start + tl.arange(0, COLUMNS))[None, :]
+    tl.store(out + row[:, None] * OUT_STRIDE + column, values, is_written[:, None] & (column < WIDTH))
 
-    is_local = (source >= 0) & (source < local_rows)
-    values = tl.load(local + source[:, None] * LOCAL_STRIDE + column, is_local[:, None] & (column < WIDTH), other=0.0)
-    values = values.to(tl.float32)
-    if remote is not None:
-        source -= local_rows
-        is_remote = (source >= 0) & (source < remote_rows)
-        pointers = remote + source[:, None] * REMOTE_STRIDE + column
-        arrived = tl.load(pointers, is_remote[:, None] & (column < WIDTH), other=0.0)
-        if remote_scales is not None:
-            scale = tl.load(remote_scales + source * (REMOTE_STRIDE // 4) + tile, is_remote, other=0.0)
-            arrived = _decode(arrived) * scale[:, None]
-        values = tl.where(is_remote[:, None], arrived.to(tl.float32), values)
-
-    if out_scales is not None:
-        values, scale = _encode(values)
-        tl.store(out_scales + row * (OUT_STRIDE // 4) + tile, scale, row < rows)
-    tl.store(out + row[:, None] * OUT_STRIDE + column, values, (row < rows)[:, None] & (column < WIDTH))
+    if ids is not None:  # noqa: SIM102 (The first test is made when compiling, and the second when running.)
+        if start == 0:
+            for first in range(0, TOP_K, 8):
+                choice = first + tl.arange(0, 8)[None, :]
+                at, inside = source[:, None], (row < rows)[:, None] & (choice < TOP_K)
+                real = inside & (at >= 0)
+                found = load_metadata(
+                    ids, received_ids, own_rows, at, choice, real, -1, METADATA_STRIDES[0], METADATA_STRIDES[2]
+                )
+                tl.store(out_ids + row[:, None] * METADATA_STRIDES[4] + choice, found, inside)
+                gate = load_metadata(
+                    gates, received_gates, own_rows, at, choice, real, 0, METADATA_STRIDES[1], METADATA_STRIDES[3]
+                )
+                tl.store(out_gates + row[:, None] * METADATA_STRIDES[5] + choice, gate, inside)
 
 
-@triton.jit(do_not_specialize=["rows", "source_rows"], do_not_specialize_on_alignment=["scatter_index"])
+@triton.jit(
+    do_not_specialize=["rows"],
+    do_not_specialize_on_alignment=["scatter_index", "gates", "gates_addend", "gates_out"],
+)
 def gather_sum_kernel(
-    source: tl.tensor,
     scatter_index: tl.tensor,
+    source: tl.tensor,
     addend: tl.tensor,
     out: tl.tensor,
+    gates: tl.tensor,
+    gates_addend: tl.tensor,
+    gates_out: tl.tensor,
     rows: int,
-    source_rows: int,
     WIDTH: tl.constexpr,
+    TOP_K: tl.constexpr,
+    STRIDES: tl.constexpr,  # of the six tensors after the index, in their order
+    GATES_BY_CHOICE: tl.constexpr,
+    CHOICES: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    tiles: tl.constexpr = (WIDTH + COLUMNS - 1) // COLUMNS
+    row = (tl.program_id(0) // tiles).to(tl.int64) * ROWS + tl.arange(0, ROWS)
+    real = tl.load(scatter_index + row * TOP_K, row < rows, other=PADDING) != PADDING
+    if source is not None:
+        column = (tl.program_id(0) % tiles * COLUMNS + tl.arange(0, COLUMNS))[None, :]
+        inside = real[:, None] & (column < WIDTH)
+        _sum(scatter_index, source, addend, out, row, column, real, inside, TOP_K, STRIDES[0], STRIDES[1], STRIDES[2])
+    if gates is not None:  # noqa: SIM102
+        if tl.program_id(0) % tiles == 0:
+            choice = tl.arange(0, CHOICES)[None, :]
+            chosen = real[:, None] & (choice < TOP_K)
+            if GATES_BY_CHOICE:
+                position = tl.load(scatter_index + row[:, None] * TOP_K + choice, chosen, other=-1)
+                gate = tl.load(gates + position, position >= 0, other=0.0)
+                tl.store(gates_out + row[:, None] * STRIDES[5] + choice, gate, chosen)
+            else:
+                _sum(
+                    scatter_index, gates, gates_addend, gates_out, row, choice, real, chosen,
+                    TOP_K, STRIDES[3], STRIDES[4], STRIDES[5],
+                )  # fmt: skip
+
+
+@triton.jit
+def _sum(
+    scatter_index: tl.tensor,
+    source: tl.tensor,
+    addend: tl.tensor,
+    out: tl.tensor,
+    row: tl.tensor,
+    column: tl.tensor,
+    real: tl.tensor,
+    inside: tl.tensor,
     TOP_K: tl.constexpr,
     SOURCE_STRIDE: tl.constexpr,
     ADDEND_STRIDE: tl.constexpr,
     OUT_STRIDE: tl.constexpr,
+) -> None:
+    total = tl.zeros(inside.shape, tl.float32)
+    if addend is not None:
+        total = tl.load(addend + row[:, None] * ADDEND_STRIDE + column, inside, other=0.0).to(tl.float32)
+    for choice in tl.range(TOP_K, loop_unroll_factor=8):  # Unrolled, so that several loads are in flight.
+        position = tl.load(scatter_index + row * TOP_K + choice, real, other=-1).to(tl.int64)[:, None]
+        total += tl.load(source + position * SOURCE_STRIDE + column, inside & (position >= 0), other=0.0).to(tl.float32)
+    tl.store(out + row[:, None] * OUT_STRIDE + column, total, inside)
+
+
+@triton.jit(do_not_specialize=["own_rows", "chunks", "chunk"], do_not_specialize_on_alignment=["index", "offsets"])
+def merge_kernel(
+    own: tl.tensor,
+    received: tl.tensor,
+    index: tl.tensor,
+    offsets: tl.tensor,
+    out: tl.tensor,
+    own_rows: int,
+    chunks: int,
+    chunk: int,
+    scale: float,
+    GROUPS: tl.constexpr,
+    SEARCHES: tl.constexpr,
+    WIDTH: tl.constexpr,
+    OWN_STRIDE: tl.constexpr,
+    RECEIVED_STRIDE: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
     tiles: tl.constexpr = (WIDTH + COLUMNS - 1) // COLUMNS
-    row = (tl.program_id(0) // tiles).to(tl.int64) * ROWS + tl.arange(0, ROWS)
-    column = (tl.program_id(0) % tiles * COLUMNS + tl.arange(0, COLUMNS))[None, :]
-    inside = (row < rows)[:, None] & (column < WIDTH)
-    total = tl.zeros((ROWS, COLUMNS), tl.float32)
-    if addend is not None:
-        total = tl.load(addend + row[:, None] * ADDEND_STRIDE + column, inside, other=0.0).to(tl.float32)
-    for choice in tl.static_range(TOP_K):
-        position = tl.load(scatter_index + row * TOP_K + choice, row < rows, other=-1).to(tl.int64)[:, None]
-        exists = (position >= 0) & (position < source_rows) & (column < WIDTH)
-        total += tl.load(source + position * SOURCE_STRIDE + column, exists, other=0.0).to(tl.float32)
-    tl.store(out + row[:, None] * OUT_STRIDE + column, total, inside)
+    start = tl.program_id(0) % tiles * COLUMNS
+    row = tl.program_id(0) // tiles * ROWS + tl.arange(0, ROWS)
+    ends = offsets + chunk * GROUPS
+    real = row < tl.load(ends + GROUPS - 1)
+    group = tl.zeros((ROWS,), tl.int32)
+    for search in tl.static_range(SEARCHES):
+        further = group + (1 << (SEARCHES - 1 - search))
+        group = tl.where(tl.load(ends + further - 1, further < GROUPS, other=0x7FFFFFFF) <= row, further, group)
+    # Of earlier chunks, all rows up to this group's end come first. Of later ones, those up to its start.
+    position = row.to(tl.int64)
+    for other in range(chunks):
+        last = tl.where(other > chunk, group - 1, group)
+        position += tl.load(offsets + other * GROUPS + last, (last >= 0) & (other != chunk), other=0)
+    source = tl.where(real, row, -1) if index is None else tl.load(index + row, real, other=-1)
+    values = load_rows(own, received, own_rows, source, start, COLUMNS, WIDTH, OWN_STRIDE, RECEIVED_STRIDE, tl.float32)
+    column = (start + tl.arange(0, COLUMNS))[None, :]
+    tl.store(out + position[:, None] * WIDTH + column, values * scale, real[:, None] & (column < WIDTH))
 
 
-def _with_scales(matrix: Tensor | None, width: int) -> tuple[Tensor | None, Tensor | None]:
-    return fp8.split(matrix, width) if matrix is not None and matrix.dtype == torch.uint8 else (matrix, None)
+def _tiling(own: Tensor, received: Tensor | None, out: Tensor, rows: int) -> tuple[int, dict]:
+    width, is_fp8 = own.shape[1], any(t is not None and t.dtype == torch.uint8 for t in (received, out))
+    columns = fp8.BLOCK if is_fp8 else power_of_two(width, 16, 512)
+    strides = {"OWN_STRIDE": row_stride(own), "RECEIVED_STRIDE": row_stride(received)}
+    shape = {"WIDTH": width, "ROWS": _TILE // columns, "COLUMNS": columns}
+    return cdiv(rows, shape["ROWS"]) * cdiv(width, columns), shape | strides
 
 
 def gather(local: Tensor, remote: Tensor | None, rows: Tensor, out: Tensor) -> None:
     if local.dtype == torch.float64:
         return torch_kernels.gather(local, remote, rows, out)
-    width = local.shape[1]
-    (remote, remote_scales), (codes, out_scales) = _with_scales(remote, width), _with_scales(out, width)
-    columns = power_of_two(width, 16, 512) if remote_scales is None and out_scales is None else fp8.BLOCK
+    _gather(local, remote, rows, out, None, clears_padding=True)
+
+
+def pack(local: Tensor, remote: Tensor | None, rows: Tensor, out: Tensor, metadata: MetadataGather | None) -> None:
+    if local.dtype == torch.float64:
+        return torch_kernels.pack(local, remote, rows, out, metadata)
+    _gather(local, remote, rows, out, metadata, clears_padding=False)
+
+
+def _gather(
+    own: Tensor, received: Tensor | None, index: Tensor, out: Tensor, tails: MetadataGather | None, clears_padding: bool
+) -> None:
+    metadata = [tensor for pair in tails or (None,) * 3 for tensor in pair or (None, None)]
+    programs, constants = _tiling(own, received, out, len(index))
     launch(
         gather_kernel,
-        cdiv(len(rows), _TILE // columns) * cdiv(width, columns),
-        *(local, remote, remote_scales, rows, codes, out_scales),
-        *(len(rows), len(local), 0 if remote is None else len(remote)),
-        WIDTH=width,
-        LOCAL_STRIDE=row_stride(local),
-        REMOTE_STRIDE=row_stride(remote),
+        programs,
+        *(own, received, index, out, *metadata, len(index), len(own)),
+        CLEARS_PADDING=clears_padding,
         OUT_STRIDE=row_stride(out),
-        ROWS=_TILE // columns,
-        COLUMNS=columns,
+        TOP_K=0 if tails is None else tails.own.ids.shape[1],
+        METADATA_STRIDES=tuple(map(row_stride, metadata)),
+        **constants,
     )
 
 
-def gather_sum(source: Tensor, scatter_index: Tensor, addend: Tensor | None, out: Tensor) -> None:
-    if torch.float64 in (source.dtype, out.dtype):
-        return torch_kernels.gather_sum(source, scatter_index, addend, out)
-    rows, width = out.shape
-    columns = power_of_two(width, 4, 512)
-    block = _TILE // 2 // columns  # Half a tile, since each thread keeps a load in flight for every choice.
+def gather_sum(
+    source: Tensor | None,
+    scatter_index: Tensor,
+    addend: Tensor | None,
+    out: Tensor | None,
+    gates: GateSum | None = None,
+) -> None:
+    tensors = source, addend, out, *(gates or (None,) * 3)
+    if any(tensor is not None and tensor.dtype == torch.float64 for tensor in tensors):
+        return torch_kernels.gather_sum(source, scatter_index, addend, out, gates)
+    (rows, top_k), width = scatter_index.shape, 1 if out is None else out.shape[1]
+    columns, choices = power_of_two(width, 4, 512), power_of_two(top_k, 1)
+    block = _TILE // 2 // max(columns, choices)  # Half a tile, since each thread keeps several loads in flight.
     launch(
         gather_sum_kernel,
         cdiv(rows, block) * cdiv(width, columns),
-        *(source, scatter_index, addend, out, rows, len(source)),
+        *(scatter_index, *tensors, rows),
         WIDTH=width,
-        TOP_K=scatter_index.shape[1],
-        SOURCE_STRIDE=row_stride(source),
-        ADDEND_STRIDE=row_stride(addend),
-        OUT_STRIDE=row_stride(out),
+        TOP_K=top_k,
+        STRIDES=tuple(map(row_stride, tensors)),
+        GATES_BY_CHOICE=gates is not None and gates.source.dim() == 1,
+        CHOICES=choices,
         ROWS=block,
         COLUMNS=columns,
     )
+
+
+def merge(
+    local: Tensor, remote: Tensor | None, rows: Tensor | None, offsets: Tensor, chunk: int, scale: float, out: Tensor
+) -> None:
+    if local.dtype == torch.float64:
+        return torch_kernels.merge(local, remote, rows, offsets, chunk, scale, out)
+    (chunks, groups), (programs, constants) = (
+        offsets.shape,
+        _tiling(local, remote, out, len(local if rows is None else rows)),
+    )
+    arguments = local, remote, rows, offsets, out, len(local), chunks, chunk, float(scale)
+    launch(merge_kernel, programs, *arguments, GROUPS=groups, SEARCHES=(groups - 1).bit_length(), **constants)

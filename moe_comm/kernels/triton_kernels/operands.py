@@ -1,0 +1,72 @@
+"""Loading rows from where they lie: among a rank's own, or among those that it received, in any wire format.
+
+FP8 is encoded and decoded by integer arithmetic, which an A100 has too.
+"""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def _decode(byte: tl.tensor) -> tl.tensor:
+    code = byte.to(tl.int32) & 0x7F
+    normal = ((code << 20) + (120 << 23)).to(tl.float32, bitcast=True)
+    magnitude = tl.where(code < 8, code.to(tl.float32) * (1.0 / 512), normal)
+    return (magnitude.to(tl.int32, bitcast=True) | (byte.to(tl.int32) >> 7 << 31)).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def encode(values: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The bytes of a tile that is one scale block wide, and each row's scale."""
+    # As integers, infinity and NaN compare above every finite magnitude.
+    largest = tl.max(values.to(tl.int32, bitcast=True) & 0x7FFFFFFF, 1)
+    exponent = tl.maximum((tl.minimum(largest, 0x7F800000) + 0x1FFFFF) >> 23, 9) - 8
+    scaled = (values * ((254 - exponent) << 23).to(tl.float32, bitcast=True)[:, None]).to(tl.int32, bitcast=True)
+    bits = scaled & 0x7FFFFFFF
+    normal = ((bits + 0x7FFFF + ((bits >> 20) & 1)) >> 20) - (120 << 3)
+    # The last bit of 2^14 is worth 2^-9, so this addition rounds to FP8's subnormal steps.
+    subnormal = (bits.to(tl.float32, bitcast=True) + 16384.0).to(tl.int32, bitcast=True)
+    code = (tl.where(bits < (121 << 23), subnormal, normal) & 0x7F) | ((scaled >> 24) & 0x80)
+    scale = tl.where(largest >= 0x7F800000, 0x7FC00000, exponent << 23)
+    return code.to(tl.uint8), scale.to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def scale_of(row: tl.tensor, start: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+    """Where FP8 rows keep the scale of the block that holds column `start`."""
+    return (row + (WIDTH + 3) // 4 * 4).to(tl.pointer_type(tl.float32)) + start // 128
+
+
+@triton.jit
+def load_rows(
+    own: tl.tensor,
+    received: tl.tensor,
+    own_rows: tl.tensor,
+    source: tl.tensor,  # [rows]: into the own rows and then the received ones, or -1 for zeros
+    start: tl.tensor,
+    COLUMNS: tl.constexpr,  # For FP8, they must lie within one scale block.
+    WIDTH: tl.constexpr,
+    OWN_STRIDE: tl.constexpr,
+    RECEIVED_STRIDE: tl.constexpr,
+    DTYPE: tl.constexpr,
+) -> tl.tensor:
+    column = (start + tl.arange(0, COLUMNS))[None, :]
+    inside = (source >= 0)[:, None]
+    if WIDTH % COLUMNS:
+        inside &= column < WIDTH
+    row = own + source.to(tl.int64) * OWN_STRIDE
+    if received is None:
+        values = tl.load(row[:, None] + column, inside, other=0.0).to(DTYPE)
+    else:
+        is_received = source >= own_rows
+        other = received + (source - own_rows).to(tl.int64) * RECEIVED_STRIDE
+        if received.dtype.element_ty == own.dtype.element_ty:
+            # One load, which a GEMM can then copy straight into shared memory.
+            values = tl.load(tl.where(is_received, other, row)[:, None] + column, inside, other=0.0).to(DTYPE)
+        else:
+            arrived = tl.load(other[:, None] + column, inside & is_received[:, None], other=0.0)
+            if received.dtype.element_ty == tl.uint8:
+                arrived = _decode(arrived) * tl.load(scale_of(other, start, WIDTH), is_received, other=0.0)[:, None]
+            values = tl.load(row[:, None] + column, inside & ~is_received[:, None], other=0.0)
+            values = tl.where(is_received[:, None], arrived.to(tl.float32).to(DTYPE), values.to(DTYPE))
+    return values

@@ -1,0 +1,269 @@
+"""The top-k router after its projection, as one kernel for each pass, and the merging of repeated ids.
+
+`routing/scores.py` and `routing/routing.py` have the torch twins, and tie these into autograd.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ..interface import TopK
+from .launching import cdiv, launch, power_of_two
+
+_LOWEST = tl.constexpr(-0x7FFFFFFF)
+_MOST_BLOCKS = 512  # in all, if the sequences are fewer
+
+
+@triton.jit
+def _scores(logits: tl.tensor, SIGMOID: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The scores' logarithms, the scores over their sum, and the logits' log-partition."""
+    probabilities, partition = _softmax(logits)
+    if SIGMOID:
+        log_scores = tl.minimum(logits, 0.0) - tl.log(1 + tl.exp(-tl.abs(logits)))
+        probabilities, _ = _softmax(log_scores)
+    else:
+        log_scores = logits - partition
+    return log_scores, probabilities, partition
+
+
+@triton.jit
+def _softmax(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    highest = tl.max(x, 1, keep_dims=True)
+    powers = tl.exp(x - highest)
+    total = tl.sum(powers, 1, keep_dims=True)
+    return powers / total, highest + tl.log(total)
+
+
+@triton.jit
+def _sort_key(x: tl.tensor) -> tl.tensor:
+    """Integers in the order of the floats, with NaN on top as `topk` has it, and room below minus infinity."""
+    bits = x.to(tl.int32, bitcast=True)
+    return tl.where(x != x, 0x7FFFFFFF, tl.where(bits < 0, bits ^ 0x7FFFFFFF, bits))
+
+
+@triton.jit
+def _best(keys: tl.tensor, column: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
+    """The first column with the highest key."""
+    return tl.min(tl.where(keys == tl.max(keys, AXIS, keep_dims=True), column, 1 << 30), AXIS, keep_dims=True)
+
+
+@triton.jit
+def _in_best_groups(
+    scores: tl.tensor, exists: tl.tensor, GROUPS: tl.constexpr, SIZE: tl.constexpr, TOP_GROUPS: tl.constexpr
+) -> tl.tensor:
+    """`scores` has a power of two of columns for each group, of which the first `SIZE` exist."""
+    rows: tl.constexpr = scores.shape[0]
+    width: tl.constexpr = scores.shape[1] // GROUPS
+    by_group, member = tl.reshape(scores, (rows, GROUPS, width)), tl.arange(0, width)[None, None, :]
+    keys = tl.reshape(tl.where(exists, _sort_key(scores), _LOWEST), (rows, GROUPS, width))
+    is_top = member == _best(keys, member, 2)
+    if SIZE > 1:
+        is_top |= member == _best(tl.where(is_top, _LOWEST, keys), member, 2)
+    ranking = tl.where(tl.max(keys, 2) > _LOWEST, _sort_key(tl.sum(tl.where(is_top, by_group, 0.0), 2)), _LOWEST + 1)
+    group = tl.arange(0, GROUPS)[None, :]
+    for _ in range(TOP_GROUPS):
+        ranking = tl.where(group == _best(ranking, group, 1), _LOWEST, ranking)
+    return tl.reshape(tl.broadcast_to(ranking[:, :, None], (rows, GROUPS, width)), scores.shape) == _LOWEST
+
+
+@triton.jit(do_not_specialize=["length", "blocks"], do_not_specialize_on_alignment=["mask"])
+def router_kernel(
+    logits: tl.tensor,
+    bias: tl.tensor,
+    mask: tl.tensor,
+    ids: tl.tensor,
+    gates: tl.tensor,
+    counts: tl.tensor,  # [sequences, blocks, experts]
+    probability_sums: tl.tensor,  # the same
+    partitions: tl.tensor,
+    length: int,
+    blocks: int,
+    scale: float,
+    SIGMOID: tl.constexpr,
+    NORMALIZE: tl.constexpr,
+    EXPERTS: tl.constexpr,
+    TOP_K: tl.constexpr,
+    SIZE: tl.constexpr,  # of a group
+    TOP_GROUPS: tl.constexpr,
+    ROWS: tl.constexpr,
+    GROUPS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    CHOICES: tl.constexpr,
+) -> None:
+    width: tl.constexpr = COLUMNS // GROUPS
+    column, choice = tl.arange(0, COLUMNS)[None, :], tl.arange(0, CHOICES)[None, :]
+    expert = column // width * SIZE + column % width
+    exists = (column % width < SIZE) & (expert < EXPERTS)
+    counted, summed = tl.zeros((1, COLUMNS), tl.int32), tl.zeros((1, COLUMNS), tl.float32)
+    for start in range(tl.program_id(0) % blocks * ROWS, length, blocks * ROWS):
+        within = (start + tl.arange(0, ROWS))[:, None]
+        row, inside = (tl.program_id(0) // blocks).to(tl.int64) * length + within, within < length
+        real = inside if mask is None else tl.load(mask + row, inside, other=0) != 0
+        x = tl.where(exists, tl.load(logits + row * EXPERTS + expert, inside & exists, other=0.0), -float("inf"))
+        log_scores, probabilities, partition = _scores(x, SIGMOID)
+        scores = 1 / (1 + tl.exp(-x)) if SIGMOID else probabilities
+        if bias is not None:
+            scores += tl.load(bias + expert, exists, other=0.0).to(tl.float32)
+        keys = tl.where(exists, _sort_key(scores), _LOWEST)
+        if TOP_GROUPS:
+            keys = tl.where(_in_best_groups(scores, exists, GROUPS, SIZE, TOP_GROUPS), keys, _LOWEST)
+
+        chosen, logs = tl.zeros((ROWS, CHOICES), tl.int32), tl.full((ROWS, CHOICES), -float("inf"), tl.float32)
+        is_taken = tl.zeros((ROWS, COLUMNS), tl.int32)
+        for number in range(TOP_K):
+            best = _best(keys, column, 1)
+            keys, is_taken = tl.where(column == best, _LOWEST, keys), tl.where(column == best, 1, is_taken)
+            chosen = tl.where(choice == number, best // width * SIZE + best % width, chosen)
+            logs = tl.where(
+                choice == number, tl.sum(tl.where(column == best, log_scores, 0.0), 1, keep_dims=True), logs
+            )
+        if NORMALIZE:
+            weights, _ = _softmax(logs)
+        else:
+            weights = tl.exp(logs)
+        tl.store(ids + row * TOP_K + choice, tl.where(real, chosen, -1), inside & (choice < TOP_K))
+        tl.store(gates + row * TOP_K + choice, weights * scale, inside & (choice < TOP_K))
+        tl.store(partitions + row, partition, inside)
+        counted += tl.sum(tl.where(real, is_taken, 0), 0, keep_dims=True)
+        summed += tl.sum(tl.where(real, probabilities, 0.0), 0, keep_dims=True)
+    cells = tl.program_id(0).to(tl.int64) * EXPERTS + expert
+    tl.store(counts + cells, counted, exists)
+    tl.store(probability_sums + cells, summed, exists)
+
+
+@triton.jit(
+    do_not_specialize=["rows", "length"],
+    do_not_specialize_on_alignment=["mask", "grad_gates", "grad_sums", "grad_partitions"],
+)
+def router_backward_kernel(
+    logits: tl.tensor,
+    mask: tl.tensor,
+    ids: tl.tensor,
+    grad_gates: tl.tensor,
+    grad_sums: tl.tensor,  # [sequences, experts]
+    grad_partitions: tl.tensor,
+    grad_logits: tl.tensor,
+    rows: int,
+    length: int,
+    scale: float,
+    SIGMOID: tl.constexpr,
+    NORMALIZE: tl.constexpr,
+    EXPERTS: tl.constexpr,
+    TOP_K: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    row = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
+    expert = tl.arange(0, COLUMNS)[None, :]
+    inside = (row < rows) & (expert < EXPERTS)
+    x = tl.where(expert < EXPERTS, tl.load(logits + row * EXPERTS + expert, inside, other=0.0), -float("inf"))
+    log_scores, probabilities, partition = _scores(x, SIGMOID)
+
+    grad = tl.zeros((ROWS, COLUMNS), tl.float32)  # of the scores' logarithms
+    if grad_gates is not None:
+        logs = tl.full((ROWS, COLUMNS), -float("inf"), tl.float32)
+        for choice in range(TOP_K):
+            is_chosen = expert == tl.load(ids + row * TOP_K + choice, row < rows, other=-1)
+            grad = tl.where(is_chosen, scale * tl.load(grad_gates + row * TOP_K + choice, row < rows, other=0.0), grad)
+            logs = tl.where(is_chosen, log_scores, logs)
+        if NORMALIZE:
+            weights, _ = _softmax(logs)
+            grad = weights * (grad - tl.sum(weights * grad, 1, keep_dims=True))
+        else:
+            grad *= tl.exp(logs)
+    if grad_sums is not None:
+        slope = tl.load(grad_sums + row // length * EXPERTS + expert, inside, other=0.0)
+        grad += probabilities * (slope - tl.sum(probabilities * slope, 1, keep_dims=True))
+    if SIGMOID:
+        grad /= 1 + tl.exp(x)
+    else:
+        grad -= probabilities * tl.sum(grad, 1, keep_dims=True)
+    if grad_partitions is not None:
+        grad += tl.exp(x - partition) * tl.load(grad_partitions + row, row < rows, other=0.0)
+    if mask is not None:
+        grad = tl.where(tl.load(mask + row, row < rows, other=0) != 0, grad, 0.0)
+    tl.store(grad_logits + row * EXPERTS + expert, grad, inside)
+
+
+@triton.jit(do_not_specialize=["rows"], do_not_specialize_on_alignment=["ids", "weights", "mask"])
+def distinct_kernel(
+    ids: tl.tensor,
+    weights: tl.tensor,
+    mask: tl.tensor,
+    distinct_ids: tl.tensor,
+    gates: tl.tensor,
+    firsts: tl.tensor,
+    rows: int,
+    TOP_K: tl.constexpr,
+    ROWS: tl.constexpr,
+    CHOICES: tl.constexpr,
+) -> None:
+    row = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
+    choice = tl.arange(0, CHOICES)[None, :]
+    inside = (row < rows) & (choice < TOP_K)
+    expert = tl.load(ids + row * TOP_K + choice, inside, other=0).to(tl.int64)
+    total, first = tl.zeros((ROWS, CHOICES), tl.float32), tl.broadcast_to(choice, (ROWS, CHOICES))
+    for other in range(TOP_K):
+        is_same = expert == tl.load(ids + row * TOP_K + other, row < rows, other=0).to(tl.int64)
+        total += tl.where(is_same, tl.load(weights + row * TOP_K + other, row < rows, other=0.0).to(tl.float32), 0.0)
+        first = tl.where(is_same, tl.minimum(first, other), first)
+    is_kept = first == choice
+    if mask is not None:
+        is_kept &= tl.load(mask + row, row < rows, other=0) != 0
+    expert = tl.minimum(tl.maximum(expert, _LOWEST), 0x7FFFFFFF)  # An id that is out of range must stay so.
+    tl.store(distinct_ids + row * TOP_K + choice, tl.where(is_kept, expert, -1), inside)
+    tl.store(gates + row * TOP_K + choice, total, inside)
+    tl.store(firsts + row * TOP_K + choice, first, inside)
+
+
+def _constants(logits: Tensor, rule: TopK, columns: int) -> dict:
+    shape = {"EXPERTS": logits.shape[1], "TOP_K": rule.top_k, "ROWS": min(max(1024 // columns, 1), 64)}
+    return {"SIGMOID": rule.score == "sigmoid", "NORMALIZE": rule.normalize, "COLUMNS": columns, **shape}
+
+
+def _dense(tensor: Tensor | None) -> Tensor | None:
+    return None if tensor is None else tensor.contiguous()
+
+
+def choose(logits: Tensor, rule: TopK, bias: Tensor | None, mask: Tensor | None, sequences: int) -> tuple:
+    """The fields of `routing.scores.Scored`."""
+    (tokens, experts), length = logits.shape, len(logits) // max(sequences, 1)
+    size, groups = experts // (rule.groups or 1), power_of_two(rule.groups or 1, 1)
+    constants = _constants(logits, rule, groups * power_of_two(size, 2))
+    blocks = max(min(cdiv(length, constants["ROWS"]), _MOST_BLOCKS // max(sequences, 1)), 1)
+    ids, gates = logits.new_empty(tokens, rule.top_k, dtype=torch.int64), logits.new_empty(tokens, rule.top_k)
+    sums, partitions = logits.new_empty(sequences, blocks, experts), logits.new_empty(tokens)
+    counts = torch.empty_like(sums, dtype=torch.int64)
+    launch(
+        router_kernel,
+        sequences * blocks,
+        *(logits, _dense(bias), _dense(mask), ids, gates, counts, sums, partitions, length, blocks, float(rule.scale)),
+        SIZE=size,
+        TOP_GROUPS=rule.top_groups or 0,
+        GROUPS=groups,
+        CHOICES=power_of_two(rule.top_k, 1),
+        **constants,
+    )
+    totals = counts.sum(1) if rule.counts else None, sums.sum(1) if rule.sums else None
+    return ids, gates, *totals, partitions if rule.partitions else None
+
+
+def choose_backward(
+    logits: Tensor, rule: TopK, mask: Tensor | None, sequences: int, ids: Tensor, *grads: Tensor | None
+) -> Tensor:
+    """`grads` are those of the gates, of the probabilities' sums and of the log-partitions."""
+    constants, grad = _constants(logits, rule, power_of_two(logits.shape[1], 2)), torch.empty_like(logits)
+    sizes = len(logits), max(len(logits) // max(sequences, 1), 1), float(rule.scale)
+    programs = cdiv(len(logits), constants["ROWS"])
+    launch(router_backward_kernel, programs, logits, _dense(mask), ids, *map(_dense, grads), grad, *sizes, **constants)
+    return grad
+
+
+def distinct(ids: Tensor, weights: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+    """`distinct_choices` with int32 ids, and for each choice the first one of its row with the same id."""
+    (rows, top_k), choices = ids.shape, power_of_two(ids.shape[1], 1)
+    results = [ids.new_empty(ids.shape, dtype=dtype) for dtype in (torch.int32, torch.float32, torch.int64)]
+    height, arguments = max(512 // choices, 1), (_dense(ids), _dense(weights), _dense(mask), *results, rows)
+    launch(distinct_kernel, cdiv(rows, height), *arguments, TOP_K=top_k, ROWS=height, CHOICES=choices)
+    return results[0], results[1], results[2]

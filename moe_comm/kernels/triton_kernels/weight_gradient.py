@@ -1,0 +1,131 @@
+"""The experts' weight gradients, over several chunks at once. `unfused_gemms.py` has the contract."""
+
+from collections.abc import Sequence
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from .. import fp8
+from ..expert_input import ExpertInput
+from ..gpu import gpu_of, grid_size
+from ..tiles import Problem, tile_for
+from .launching import cdiv, launch, power_of_two, row_stride
+from .operands import load_rows
+from .products import add_product, compile_options, tile_of
+
+_CHUNKS = 4  # in one launch. It is always given this many, so that their number compiles nothing.
+
+
+@triton.jit
+def _pick(four: tl.tuple, number: tl.tensor) -> tl.tensor:
+    return tl.where(number < 2, tl.where(number == 0, four[0], four[1]), tl.where(number == 2, four[2], four[3]))
+
+
+@triton.jit(do_not_specialize=["own_rows0", "own_rows1", "own_rows2", "own_rows3", "chunks", "adds", "is_last"])
+def weight_gradient_kernel(
+    total: tl.tensor,  # fp32: read if `adds`, and written unless `is_last`
+    out: tl.tensor,
+    owns: tl.tuple,
+    receiveds: tl.tuple,
+    indices: tl.tuple,
+    offsets: tl.tuple,
+    others: tl.tuple,
+    own_rows0: int,  # Not in a tuple, whose integers Triton always specialises on.
+    own_rows1: int,
+    own_rows2: int,
+    own_rows3: int,
+    chunks: int,
+    adds: int,
+    is_last: int,
+    scale: float,
+    ROWS_FIRST: tl.constexpr,
+    GROUPS: tl.constexpr,
+    M: tl.constexpr,
+    N: tl.constexpr,
+    OWN_STRIDE: tl.constexpr,
+    RECEIVED_STRIDE: tl.constexpr,
+    OTHER_STRIDE: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    PRECISION: tl.constexpr,
+) -> None:
+    """One program sums one tile over all of its group's rows, in order, so the result is repeatable."""
+    dtype: tl.constexpr = out.dtype.element_ty
+    down: tl.constexpr = (M + BLOCK_M - 1) // BLOCK_M
+    across: tl.constexpr = (N + BLOCK_N - 1) // BLOCK_N
+    for number in range(tl.program_id(0), GROUPS * down * across, tl.num_programs(0)):
+        group = number // (down * across)
+        m_tile, n_tile = tile_of(number % (down * across), down, across)
+        top, left = m_tile * BLOCK_M, n_tile * BLOCK_N
+        product = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+        for chunk in range(chunks):
+            own, index, other = _pick(owns, chunk), _pick(indices, chunk), _pick(others, chunk)
+            received = None if receiveds is None else _pick(receiveds, chunk)
+            own_rows, ends = _pick((own_rows0, own_rows1, own_rows2, own_rows3), chunk), _pick(offsets, chunk)
+            start, end = tl.load(ends + group - 1, group > 0, other=0), tl.load(ends + group)
+            # Each step loads the next one's indices, or its own rows would have to wait for them.
+            source = tl.load(index + start + tl.arange(0, BLOCK_K), start + tl.arange(0, BLOCK_K) < end, other=-1)
+            for first in range(start, end, BLOCK_K):
+                row = first + tl.arange(0, BLOCK_K)
+                in_order = tl.where(row < end, row, -1)
+                if ROWS_FIRST:
+                    a = load_rows(own, received, own_rows, source, top, BLOCK_M, M, OWN_STRIDE, RECEIVED_STRIDE, dtype)
+                    b = load_rows(other, None, 0, in_order, left, BLOCK_N, N, OTHER_STRIDE, 0, dtype)
+                else:
+                    a = load_rows(other, None, 0, in_order, top, BLOCK_M, M, OTHER_STRIDE, 0, dtype)
+                    b = load_rows(own, received, own_rows, source, left, BLOCK_N, N, OWN_STRIDE, RECEIVED_STRIDE, dtype)
+                product = add_product(product, tl.trans(a), b, PRECISION)
+                source = tl.load(index + row + BLOCK_K, row + BLOCK_K < end, other=-1)
+
+        m, n = (top + tl.arange(0, BLOCK_M))[:, None], (left + tl.arange(0, BLOCK_N))[None, :]
+        matrix, inside = group.to(tl.int64) * M * N, (m < M) & (n < N)
+        product *= scale
+        if adds:
+            product += tl.load(total + matrix + (m * N + n), inside, other=0.0)
+        if is_last:
+            tl.store(out + matrix + (m * N + n), product, inside)
+        else:
+            tl.store(total + matrix + (m * N + n), product, inside)
+
+
+def weight_gradient(
+    chunks: Sequence[tuple[ExpertInput, Tensor]], scale: float, total: Tensor | None, *, rows_first: bool, is_last: bool
+) -> Tensor:
+    if len(chunks) > _CHUNKS:
+        total = weight_gradient(chunks[:-_CHUNKS], scale, total, rows_first=rows_first, is_last=False)
+        chunks = chunks[-_CHUNKS:]
+    inputs, others = zip(*chunks, *[chunks[0]] * (_CHUNKS - len(chunks)), strict=True)
+    first, other, device = inputs[0], others[0], others[0].device
+    groups, widths = len(first.offsets), (first.own.shape[1], other.shape[1])
+    (m, n), adds = widths if rows_first else widths[::-1], total is not None
+    if total is None:
+        total = other.new_empty((0,) if is_last else (groups, m, n), dtype=torch.float32)
+    out = total if adds and other.dtype == total.dtype else other.new_empty((groups, m, n) if is_last else (0,))
+
+    received = (first.own if first.received is None else first.received).dtype
+    tile = tile_for(Problem("weight gradient", other.dtype, received, (m, n)), gpu_of(device), "large")
+    most = fp8.BLOCK if received == torch.uint8 else 256
+    block_m, block_n = power_of_two(m, 16, min(tile.m, most)), power_of_two(n, 16, min(tile.n, most))
+    launch(
+        weight_gradient_kernel,
+        grid_size(device, groups * cdiv(m, block_m) * cdiv(n, block_n), tile.blocks_per_sm),
+        *(total, out, tuple(rows.own for rows in inputs)),
+        None if first.received is None else tuple(rows.received for rows in inputs),
+        *(tuple(rows.gather_index for rows in inputs), tuple(rows.offsets for rows in inputs), others),
+        *(*(len(rows.own) for rows in inputs), len(chunks), int(adds), int(is_last), float(scale)),
+        ROWS_FIRST=rows_first,
+        GROUPS=groups,
+        M=m,
+        N=n,
+        OWN_STRIDE=row_stride(first.own),
+        RECEIVED_STRIDE=row_stride(first.received),
+        OTHER_STRIDE=row_stride(other),
+        BLOCK_M=block_m,
+        BLOCK_N=block_n,
+        BLOCK_K=tile.k,
+        **compile_options(other.dtype, tile),
+    )
+    return out if is_last else total

@@ -1,0 +1,98 @@
+"""The file in which `moe-comm tune` stores what it has measured. It is read once, and nothing else writes it."""
+
+import functools
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+import torch
+
+from ..stored import FilePath, read_versioned, write_versioned
+
+GEMMS = ("fused", "grouped_mm")
+_KIND, _VERSION = "tuning", 1
+_DTYPE_NAMES = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16", torch.uint8: "fp8"}
+
+
+class Tile(NamedTuple):
+    """One program's part of a GEMM, and how it is compiled."""
+
+    m: int
+    n: int
+    k: int
+    warps: int
+    stages: int
+    blocks_per_sm: int  # that fit beside each other
+
+    @classmethod
+    def checked(cls, values: Any) -> Self:
+        sides = (16, 32, 64, 128, 256)
+        allowed = (sides, sides[1:], sides[:-1], (1, 2, 4, 8, 16), range(1, 9), range(1, 9))
+        if not isinstance(values, list) or len(values) != len(allowed):
+            raise ValueError(f"must be a list of {', '.join(cls._fields)}, not {values!r}")
+        for name, value, options in zip(cls._fields, values, allowed, strict=True):
+            if value not in options:
+                raise ValueError(f"has {name} {value!r}, which is not one of {list(options)}")
+        return cls(*map(int, values))
+
+
+@dataclass
+class Tuning:
+    """Each key names a GPU and a shape, so one file can serve many machines and models."""
+
+    tiles: dict[str, Tile] = field(default_factory=dict)
+    gemms: dict[str, str] = field(default_factory=dict)  # one of GEMMS
+
+    @classmethod
+    def load(cls, path: FilePath) -> Self:
+        content, remedy = read_versioned(path, _KIND, _VERSION), "mend it, or delete the file and tune again"
+        tiles, gemms = content.get("tiles"), content.get("gemms")
+        if not isinstance(tiles, dict) or not isinstance(gemms, dict):
+            raise ValueError(f'{path} needs "tiles" and "gemms", which are both objects: {remedy}')
+        tuning = cls(gemms=gemms)
+        for key, values in tiles.items():
+            try:
+                tuning.tiles[key] = Tile.checked(values)
+            except ValueError as error:
+                raise ValueError(f'{path}: the tile "{key}" {error}: {remedy}') from None
+        for key, gemm in gemms.items():
+            if gemm not in GEMMS:
+                raise ValueError(f'{path}: "{key}" must be one of {GEMMS}, not {gemm!r}: {remedy}')
+        return tuning
+
+    def save(self, path: FilePath) -> None:
+        write_versioned(path, _KIND, _VERSION, vars(self))
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return _DTYPE_NAMES[dtype]
+
+
+def tuning_path() -> Path:
+    return Path(os.environ.get("MOE_COMM_TUNING") or "~/.cache/moe_comm/tuning.json").expanduser()
+
+
+_on_trial: list[Tuning] = []
+
+
+def stored_tuning() -> Tuning:
+    return _on_trial[-1] if _on_trial else _read_once()
+
+
+@functools.cache
+def _read_once() -> Tuning:
+    """A file that the user has named must exist."""
+    return Tuning.load(tuning_path()) if os.environ.get("MOE_COMM_TUNING") or tuning_path().exists() else Tuning()
+
+
+@contextmanager
+def trying(tuning: Tuning) -> Iterator[None]:
+    """Puts `tuning` in the place of the stored one."""
+    _on_trial.append(tuning)
+    try:
+        yield
+    finally:
+        _on_trial.pop()

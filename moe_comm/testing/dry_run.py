@@ -1,0 +1,127 @@
+"""What one training step of a layer costs a GPU, counted without one.
+
+The layer runs at its real size on meta tensors, as one rank of a job whose other ranks do not exist. The counts
+that it reads on the host are true ones, of random routes. The GPU is taken to be an H100.
+"""
+
+import dataclasses
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from ..dispatch.config import DispatchConfig
+from ..dispatch.counts import DTYPES, CallInfo, count_message
+from ..dispatch.planner import choose, finest_slicing
+from ..distributed.parallelize import parallelize
+from ..distributed.topology import Topology
+from ..experts.modules import Experts, GatedMLP
+from ..kernels import select_kernels
+from ..layer.moe import MoE
+from ..routing.top_k import TopKRouter
+from ..routing.training import aux_loss
+from ..torch_compat import join_fake_job
+from ..validation import require_positive_int
+from .layer_bench import PRESETS, Shape
+from .measure import LiveBytes
+from .operations import OperationLog
+
+_DEEPSEEK_ROUTER = {"score": "sigmoid", "groups": 8, "top_groups": 4, "bias_update_rate": 1e-3, "scale": 2.5}
+_DISTINCT_BATCHES = 16  # Further ranks repeat them.
+_MOST_RANKS = 4096
+
+
+def dry_run(shape: Shape, dtype: torch.dtype, config: DispatchConfig, ranks: int, per_node: int = 8) -> dict[str, Any]:
+    """The figures for one rank, over both passes."""
+    require_positive_int(**shape._asdict(), ranks=ranks, ranks_per_node=per_node)
+    if config.kernels not in (None, "triton"):
+        raise ValueError(f"a dry run counts Triton's kernels, which GPUs use: leave out kernels={config.kernels!r}")
+    if config.max_rows is not None and not config.padded:
+        raise ValueError("the rounds of max_rows depend on real routes: leave it out, or make the dry run padded")
+    select_kernels("triton", torch.device("meta"))
+    with fake_job(ranks, per_node) as topology:
+        layer = meta_layer(shape, dtype, config, topology)
+        log, peak = logged_step(layer, shape.tokens)
+
+    def total(field: str, *kinds: str) -> int:
+        return sum(getattr(operation, field) for operation in log.operations if operation.kind in kinds)
+
+    by_name: dict[str, dict[str, float]] = {}
+    for operation in log.operations:
+        figures = by_name.setdefault(operation.name, {"launches": 0, "gb": 0.0})
+        figures["launches"] += operation.launches
+        figures["gb"] += operation.size / 1e9
+    return {
+        "shape": shape._asdict(),
+        "dtype": str(dtype).removeprefix("torch."),
+        "ranks": ranks,
+        "device_operations": sum(operation.launches for operation in log.operations),
+        "collectives": total("launches", "collective"),
+        "host_waits": total("launches", "host copy"),
+        "sent_gb": total("size", "collective") / 1e9,
+        "gb_outside_gemms": total("size", "other") / 1e9,
+        "peak_gb": peak / 1e9,
+        "hazards": log.hazards,
+        "by_operation": by_name,
+    }
+
+
+@contextmanager
+def fake_job(ranks: int, per_node: int = 8) -> Iterator[Topology]:
+    if dist.is_initialized() or ranks > _MOST_RANKS:
+        raise ValueError(f"a dry run is one process that stands for at most {_MOST_RANKS} ranks, outside any job")
+    join_fake_job(ranks // 2, ranks)
+    try:
+        yield Topology(ranks_per_node=per_node)
+    finally:
+        dist.destroy_process_group()
+
+
+def meta_layer(shape: Shape, dtype: torch.dtype, config: DispatchConfig, topology: Topology) -> MoE:
+    """With a balance loss. At DeepSeek-V3's shape, it has that model's router and shared expert."""
+    is_deepseek = shape[1:] == PRESETS["deepseek-v3"][1:]
+    settings: Any = _DEEPSEEK_ROUTER if is_deepseek else {}
+    with torch.device("meta"):
+        layer = MoE(
+            TopKRouter(shape.hidden, shape.experts, shape.top_k, balance_loss=1e-3, **settings),
+            Experts(shape.hidden, shape.ffn, shape.experts),
+            GatedMLP(shape.hidden, shape.ffn) if is_deepseek else None,
+            dataclasses.replace(config, kernels="triton"),
+        )
+    parallelize(layer.to(dtype), topology, data_parallel=None)
+    return layer
+
+
+def logged_step(layer: MoE, tokens: int) -> tuple[OperationLog, int]:
+    """The log of both passes, and the most memory that they hold at once, the weights' gradients included."""
+    router: Any = layer.router
+    x = router.weight.new_empty(tokens, router.hidden_size).requires_grad_()
+    grads, counts = (torch.empty_like(x), torch.ones((), device=x.device)), _counts(layer, x)
+    log = OperationLog(lambda: counts)
+    layer.zero_grad()
+    with log.recording(), LiveBytes() as live:
+        torch.autograd.backward([layer(x), aux_loss(layer)], grads)
+    return log, live.peak
+
+
+def _counts(layer: MoE, x: Tensor) -> Tensor:
+    """What this rank would send to each rank in the exchange of counts, and what it would receive."""
+    layout, router, (tokens, hidden) = layer.layout, layer.router, x.shape
+    assert isinstance(router, TopKRouter)
+    groups: Any = {"groups": router.groups, "top_groups": router.top_groups}
+    slices, kernels = finest_slicing(layout, whole=False), select_kernels("torch", torch.device("cpu"))
+    info = CallInfo(0, tokens, router.top_k, hidden, DTYPES.index(x.dtype), 0, 1, 1, 1, 1)
+    with torch.random.fork_rng([]), torch.no_grad():
+        torch.default_generator.manual_seed(0)
+        stand_in = TopKRouter(router.num_experts, router.num_experts, router.top_k, **groups).eval()
+        torch.nn.init.eye_(stand_in.weight)
+        messages = []
+        for _ in range(min(layout.ranks, _DISTINCT_BATCHES)):
+            routing = stand_in(torch.randn(tokens, router.num_experts))
+            ids, length = choose(layout, routing.expert_ids, routing.weights, tokens).ids, -(-tokens // max(slices, 1))
+            messages.append(count_message(layout, kernels, info, ids, ids.aminmax(), length, slices))
+    by_source, rank = [messages[source % len(messages)] for source in range(layout.ranks)], layout.hierarchy.flat.rank
+    return torch.stack([by_source[rank], torch.stack([message[rank] for message in by_source])])
