@@ -6,7 +6,7 @@ TRITON ?= triton==3.7.1
 BIN := $(VENV)/bin
 BUILD_INPUTS := pyproject.toml $(wildcard csrc/*)
 
-.PHONY: install demo quick test lint format sanitize
+.PHONY: install demo quick test lint format sanitize gpu
 
 install: $(VENV)/installed
 
@@ -30,6 +30,10 @@ demo: install
 		--nproc-per-node $$($(BIN)/python -c "import torch; print(torch.cuda.device_count() or 2)") \
 		examples/train_lm.py --trace build/trace $(ARGS)
 	$(BIN)/moe-comm report build/trace --html build/traffic.html
+
+# Installs nothing. It takes .venv if that is set up, and otherwise a Python that has torch.
+gpu:
+	$(if $(wildcard $(VENV)/installed),$(BIN)/python,$(PYTHON)) benchmarks/gpu.py $(ARGS)
 
 quick: lint
 	$(BIN)/pytest --numprocesses 2 --dist worksteal -m "not slow" $(ARGS)

@@ -38,7 +38,7 @@ def run_page(page, folder):
             dist.barrier()
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)])
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page) and page != "gpus.md"])  # `make gpu` runs its.
 @pytest.mark.slow
 def test_the_examples_run(two_ranks, tmp_path, page):
     if page == "transformers.md":

@@ -4,7 +4,7 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from . import bench_collectives, bench_layer, check, cost, plan, report
+from . import bench_collectives, bench_layer, check, cost, plan, report, tune
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -16,7 +16,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     benches = commands.add_parser("bench", help="measure speed").add_subparsers(required=True, metavar="WHAT")
     bench_layer.add_to(benches)
     bench_collectives.add_to(benches)
-    for command in (cost, report, plan):
+    for command in (tune, cost, report, plan):
         command.add_to(commands)
     options = parser.parse_args(arguments)
     try:

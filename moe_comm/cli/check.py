@@ -1,33 +1,46 @@
 """`moe-comm check`."""
 
 import argparse
+import os
 from collections import Counter
 from typing import Any
 
 import torch
 
-from ..testing.check import run_checks
-from ..testing.job import describe, joined_job
-from .common import add_timeout, console
+from ..testing.check import LAYOUTS, run_checks
+from ..testing.job import describe, joined_job, run_on_ranks
+from ..testing.nccl import unsafe_settings
+from .common import add_timeout, console, printable
 
 _VERDICTS = {True: ("ok", "green"), False: ("FAILED", "bold red"), None: ("skipped", "yellow")}
 
 
 def add_to(commands: Any) -> None:
     parser = commands.add_parser("check", help="test every mode against the reference, on these ranks")
+    parser.add_argument("--ranks", type=int, help="start this many here, which share GPUs if there are too few")
+    parser.add_argument("--layout", choices=LAYOUTS, help="check only this one")
     add_timeout(parser)
     parser.set_defaults(run=run)
 
 
 def run(options: argparse.Namespace) -> int:
+    if options.ranks is None:
+        return _check(options)
+    return run_on_ranks(options.ranks, options.timeout, _check, options)
+
+
+def _check(options: argparse.Namespace) -> int:
     tally: Counter[bool | None] = Counter()
     torch.set_float32_matmul_precision("highest")  # Some containers turn TF32 on, which fp32 limits would fail.
     with joined_job(options.timeout) as topology:
         out = console(topology.rank)
         for key, value in describe(topology).items():
             out.print(f"{key:<9} {value}")
+        by_rank = topology.world.gather_objects(unsafe_settings(os.environ, "cuda:nccl" in topology.world.backends))
+        for warning in dict.fromkeys(warning for own in by_rank for warning in own):
+            out.print(f"{'unsafe':<9} {printable(warning)}", style="yellow", soft_wrap=True)
         out.print()
-        for finding in run_checks(topology):
+        for finding in run_checks(topology, options.layout):
             verdict, style = _VERDICTS[finding.passed]
             out.print(f"{verdict:<8}", style=style, end="")
             out.print(f"{finding.layout:<15}{finding.name:<27}{finding.detail}", soft_wrap=True)

@@ -13,7 +13,7 @@ from ..kernels.tuning import GEMMS
 from ..testing.layer_bench import PRESETS, Shape
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-_WIRE_DTYPES = {"bf16": torch.bfloat16, "fp8": torch.float8_e4m3fn}
+WIRE_DTYPES = {"bf16": torch.bfloat16, "fp8": torch.float8_e4m3fn}
 
 
 def add_timeout(parser: argparse.ArgumentParser) -> None:
@@ -39,7 +39,7 @@ def add_dispatch_options(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--padded", action="store_true")
     group.add_argument("--max-tokens", type=int)
     group.add_argument("--hierarchical", action=argparse.BooleanOptionalAction)
-    group.add_argument("--wire-dtype", choices=_WIRE_DTYPES)
+    group.add_argument("--wire-dtype", choices=WIRE_DTYPES)
     group.add_argument("--chunks", type=int)
     group.add_argument("--kernels", choices=("torch", "cpp", "triton"))
     group.add_argument("--max-rows", type=int)
@@ -48,7 +48,7 @@ def add_dispatch_options(parser: argparse.ArgumentParser) -> None:
 
 def dispatch_config(options: argparse.Namespace) -> DispatchConfig:
     settings = {field.name: getattr(options, field.name) for field in dataclasses.fields(DispatchConfig)}
-    return DispatchConfig(**{**settings, "wire_dtype": _WIRE_DTYPES.get(options.wire_dtype)})
+    return DispatchConfig(**{**settings, "wire_dtype": WIRE_DTYPES.get(options.wire_dtype)})
 
 
 def console(rank: int = 0) -> Console:

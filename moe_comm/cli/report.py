@@ -7,7 +7,6 @@ from typing import Any
 
 from ..profiling.exports import write_alltoallv, write_csv
 from ..profiling.findings import findings
-from ..profiling.page import write_page
 from ..profiling.summary import Summary
 from ..units import format_size, format_time
 from .common import console, printable, table
@@ -30,7 +29,7 @@ def add_to(commands: Any) -> None:
 def run(options: argparse.Namespace) -> int:
     with trace_of(options) as trace:
         summary = Summary(trace)
-    files = [(options.html, write_page), (options.csv, write_csv), (options.alltoallv, write_alltoallv)]
+    files = [(options.html, _write_page), (options.csv, write_csv), (options.alltoallv, write_alltoallv)]
     for path, write in files:
         if path is not None:
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -44,6 +43,12 @@ def run(options: argparse.Namespace) -> int:
     for path in (path for path, _ in files if path is not None):
         console().print(f"Wrote {path}")
     return 0
+
+
+def _write_page(summary: Summary, path: Path) -> None:
+    from ..profiling.page import write_page  # Every other command runs without plotly.
+
+    write_page(summary, path)
 
 
 def _print_summary(result: dict[str, Any]) -> None:

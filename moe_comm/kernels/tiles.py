@@ -54,6 +54,7 @@ def default_tile(problem: Problem, gpu: Gpu, batch: str) -> Tile:
         return _FP32._replace(m=16, warps=4) if batch == "decode" else _FP32
     family = {80: "sm80", 90: "sm90", 100: "sm90", 103: "sm90"}.get(gpu.architecture, "any")
     is_heavy = problem.kind == "down backward" or problem.received != problem.dtype
+    is_heavy |= problem.kind == "weight gradient" and gpu.architecture >= 100  # It reads its product back whole.
     if batch == "large":
         return (_NARROWER if is_heavy else _LARGE)[family]
     return _DECODE if batch == "decode" and problem.kind != "down backward" else _SMALL

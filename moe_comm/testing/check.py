@@ -12,6 +12,8 @@ from ..kernels import select_kernels
 from . import streams
 from .parity import Case, Trial
 
+LAYOUTS = ("flat", "hierarchical", "replicas")
+
 
 class Finding(NamedTuple):
     layout: str
@@ -20,9 +22,12 @@ class Finding(NamedTuple):
     detail: str
 
 
-def run_checks(topology: Topology) -> Iterator[Finding]:
-    """Every rank gets the same findings."""
-    for layout, where, settings in _layouts(topology):
+def run_checks(topology: Topology, only: str | None = None) -> Iterator[Finding]:
+    """Every rank gets the same findings. `only` is one of `LAYOUTS`."""
+    layouts = _layouts(topology)
+    if only is not None and only not in layouts:
+        raise ValueError(f"{topology.world_size} ranks have no layout {only!r}: use an even number of at least 4")
+    for layout, where, settings in [layouts[only]] if only else layouts.values():
         cases = {name: _with(case, **settings) for name, case in _cases(where.expert_parallel).items()}
         for name, case in cases.items():
             tensor, error = max(Trial(case, where).errors().items(), key=lambda item: item[1])
@@ -35,15 +40,16 @@ def run_checks(topology: Topology) -> Iterator[Finding]:
             yield from _cuda_checks(layout, where, cases)
 
 
-def _layouts(topology: Topology) -> Iterator[tuple[str, Topology, dict[str, Any]]]:
+def _layouts(topology: Topology) -> dict[str, tuple[str, Topology, dict[str, Any]]]:
     ranks = topology.world_size
-    yield "flat" if ranks > 1 else "one rank", topology, {"hierarchical": False}
+    layouts = {"flat": ("flat" if ranks > 1 else "one rank", topology, {"hierarchical": False})}
     if topology.experts.has_two_hops:
-        yield "hierarchical", topology, {"hierarchical": True}
+        layouts["hierarchical"] = "hierarchical", topology, {"hierarchical": True}
     elif ranks >= 4 and ranks % 2 == 0:
-        yield "as if 2 nodes", Topology(ranks_per_node=ranks // 2), {"hierarchical": True}
+        layouts["hierarchical"] = "as if 2 nodes", Topology(ranks_per_node=ranks // 2), {"hierarchical": True}
     if ranks % 2 == 0:
-        yield "2 replicas", Topology(expert_parallel=ranks // 2), {}
+        layouts["replicas"] = "2 replicas", Topology(expert_parallel=ranks // 2), {}
+    return layouts
 
 
 def _with(case: Case, **settings: Any) -> Case:
@@ -70,6 +76,8 @@ def _cases(ranks: int) -> dict[str, Case]:
         "padded capacity": _with(plain, capacity_factor=0.8, padded=True, chunks=2),
         "static shapes": _with(half, padded=True, max_tokens=32, chunks=2),
         "4 chunks": _with(half, chunks=4),
+        "fused GEMMs": _with(half, gemm="fused", chunks=2),
+        "grouped_mm": _with(half, gemm="grouped_mm", chunks=2),
         "bf16 wire": _with(plain, wire_dtype=torch.bfloat16),
         "FP8 wire": _with(Case(hidden=200, dtype=torch.bfloat16), wire_dtype=torch.float8_e4m3fn, chunks=2),
         "bounded rows": _with(Case(collapsed=True), max_rows=20 * ranks),

@@ -45,7 +45,7 @@ def build_layer(shape: Shape, dtype: torch.dtype, config: DispatchConfig, topolo
         router = TopKRouter(shape.hidden, shape.experts, shape.top_k)
         layer = MoE(router, Experts(shape.hidden, shape.ffn, shape.experts), dispatch=config).to(dtype)
     parallelize(layer, topology, data_parallel=None)
-    _check_room(2 * sum(parameter.nbytes for parameter in layer.parameters()), topology)
+    check_room(2 * sum(p.nbytes for p in layer.parameters()), topology.device, topology.ranks_per_node)
     materialize(layer, topology.device)
     torch.manual_seed(1 + topology.rank)
     return layer
@@ -130,11 +130,11 @@ def _liger_forward(layer: MoE, topology: Topology) -> Callable[[Tensor], Tensor]
     return forward
 
 
-def _check_room(needed: int, topology: Topology) -> None:
-    if topology.device.type == "cuda":
-        room = torch.cuda.mem_get_info(topology.device)[1]
+def check_room(needed: int, device: torch.device, ranks_per_node: int = 1) -> None:
+    if device.type == "cuda":
+        room = torch.cuda.mem_get_info(device)[1]
     else:
-        room = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // topology.ranks_per_node
+        room = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // ranks_per_node
     if needed > room:
         raise ValueError(
             f"this shape's weights and gradients take {needed / 2**30:.1f} GiB on a rank that has "

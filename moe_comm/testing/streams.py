@@ -5,6 +5,7 @@ import time
 import warnings
 from contextlib import nullcontext
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
@@ -20,13 +21,16 @@ def count_host_syncs(trial: Trial) -> int:
     trial.run()  # Compiling kernels and connecting communicators both synchronise.
     torch.cuda.synchronize()
     torch.cuda.set_sync_debug_mode("warn")
+    wait = torch.cuda.Event.synchronize
     try:
-        with warnings.catch_warnings(record=True) as seen:
+        # Torch's debug mode does not see a wait for an event.
+        events = mock.patch.object(torch.cuda.Event, "synchronize", autospec=True, side_effect=wait)
+        with warnings.catch_warnings(record=True) as seen, events as waits:
             warnings.simplefilter("always")
             trial.run()
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    return sum("called a synchronizing" in str(warning.message) for warning in seen)
+    return waits.call_count + sum("called a synchronizing" in str(warning.message) for warning in seen)
 
 
 def graph_replays_exactly(trial: Trial) -> bool:

@@ -3,6 +3,7 @@
 import importlib.util
 import io
 import json
+import os
 import re
 import subprocess
 import sys
@@ -11,9 +12,12 @@ from pathlib import Path
 from unittest import mock
 
 import pytest
+from helpers import needs_interpreter
 
 from moe_comm.cli import main
 from moe_comm.experts.blocked import BlockedExperts
+from moe_comm.testing.job import rank_environment
+from moe_comm.testing.nccl import unsafe_settings
 
 pytestmark = pytest.mark.slow
 ROOT = Path(__file__).parents[2]
@@ -28,7 +32,7 @@ def torchrun(ranks, *arguments):
 
 
 def test_check_passes_under_torchrun():
-    output = torchrun(2, "-m", "moe_comm", "check")
+    output = torchrun(2, "-m", "moe_comm", "check", "--layout", "flat")
     assert re.search(r"^kernels +(cpp|torch|triton)$", output, re.MULTILINE)
     assert "ranks: 2, nodes: 1" in output
     assert re.search(r"^ok +flat +FP8 wire", output, re.MULTILINE)
@@ -42,6 +46,38 @@ def test_check_fails_on_a_wrong_gradient(capsys):
     ):
         assert main(["check"]) == 1
     assert re.search(r"^FAILED +one rank +fp32 +error 1.0e-02 in experts", capsys.readouterr().out, re.MULTILINE)
+
+
+def test_check_names_unsafe_settings_and_refuses_what_it_cannot_start(command, monkeypatch):
+    monkeypatch.setenv("TORCH_NCCL_BLOCKING_WAIT", "1")
+    assert re.search(r"^unsafe +TORCH_NCCL_BLOCKING_WAIT=1 .*: unset it$", command("check"), re.MULTILINE)
+    assert "NCCL_LAUNCH_ORDER_IMPLICIT=1" in unsafe_settings({}, uses_nccl=True)[0]
+    assert unsafe_settings({"NCCL_LAUNCH_ORDER_IMPLICIT": "1", "NCCL_MIN_CTAS": "8"}, uses_nccl=True) == []
+    assert "ranks must be" in command("check", "--ranks", 0, fails=True)
+    assert "no layout 'hierarchical'" in command("check", "--layout", "hierarchical", fails=True)
+
+
+def test_ranks_pose_as_hosts_only_where_they_share_a_gpu():
+    assert len({rank_environment(rank, 4, gpus=1)["NCCL_HOSTID"] for rank in range(4)}) == 4
+    assert not any(name.startswith("NCCL") for gpus in (0, 4) for name in rank_environment(1, 4, gpus))
+
+
+@needs_interpreter
+def test_the_gpu_driver_runs_on_a_cpu_and_outlives_a_failure(tmp_path):
+    def drive(*arguments):
+        command = [sys.executable, ROOT / "benchmarks/gpu.py", "--results", tmp_path / "gpu.json", *arguments]
+        environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+        status = subprocess.run(command, env=environment, capture_output=True).returncode
+        return status, json.loads((tmp_path / "gpu.json").read_text())
+
+    assert drive("check-2", "--seconds", "0.5")[0] == 1
+    # The first fails, since nothing has been tuned yet.
+    status, results = drive("bench-tuned", "check-4-hierarchical", "tests", "graph-2", "tune", "bench")
+    failures = {name: result["status"] for name, result in results.items() if result["status"] != "passed"}
+    assert (status, len(results), failures) == (1, 7, {"check-2": "timed out", "bench-tuned": "failed"}), results
+    assert any(re.match("ok +as if 2 nodes", line) for line in results["check-4-hierarchical"]["output"])
+    assert results["bench"]["figures"]["output_difference"] < 1e-5
+    assert drive("bench-tuned")[0] == 0
 
 
 def test_bench_layer_gives_consistent_figures_and_a_baseline_that_agrees():

@@ -8,22 +8,29 @@ import time
 import pytest
 import torch
 from helpers import HAS_CPP, needs_cpp, needs_triton
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
+from operands import ACCELERATOR, activations, seeds, wire_rows
 from torch.testing import assert_close
 
-from moe_comm.dispatch.wire import RowFormat
 from moe_comm.experts.blocks import Block
-from moe_comm.kernels import Activation, Buckets, fp8, select_kernels
+from moe_comm.kernels import (
+    Activation,
+    Buckets,
+    ExpertInput,
+    GateSum,
+    MetadataGather,
+    RoutingMetadata,
+    fp8,
+    select_kernels,
+    unfused_gemms,
+)
 from moe_comm.kernels import torch_kernels as twin
 
 FP8 = torch.float8_e4m3fn
-ACCELERATOR = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
-seeds = st.integers(0, 2**31)
 widths = st.sampled_from([1, 6, 16, 127, 128, 130, 520])
 floats = st.sampled_from([torch.float32, torch.bfloat16, torch.float16, torch.float64])
-activations = st.builds(Activation, st.sampled_from(["silu", "gelu", "relu", "gelu_tanh"]), st.booleans())
 
 
 @pytest.fixture(params=[pytest.param("cpp", marks=needs_cpp), pytest.param("triton", marks=needs_triton)])
@@ -44,14 +51,6 @@ def close(actual, expected):
     # Triton's interpreter rounds to bf16 one unit off.
     tolerance = {torch.bfloat16: 2**-7, torch.float16: 2**-10}.get(actual.dtype, 1e-5)
     assert_close(actual, expected, rtol=tolerance, atol=1e-5, equal_nan=True)
-
-
-def wire_rows(values, dtype):
-    """`values` as they would lie in a buffer with tails, so that rows are not contiguous."""
-    form = RowFormat(dtype, values.shape[1], 24)
-    payload = form.payload(form.empty(len(values), values.device).zero_())
-    twin.gather(values, None, torch.arange(len(values), dtype=torch.int32, device=values.device), payload)
-    return payload
 
 
 def plain(rows, width):
@@ -99,7 +98,19 @@ def test_planning(kernels, case, slices, padded, weighted):
     assert torch.equal(kernels.count(ids, buckets, step, slices), twin.count(ids, buckets, step, slices))
     weights = torch.rand(len(ids), ids.shape[1] + 2)[:, 2:] if weighted else None
     arguments = (ids, buckets, *sizes(ids, buckets, padded), weights)
-    assert_close(kernels.permute(*arguments), twin.permute(*arguments), rtol=0, atol=0)
+    assert_same_order(kernels.permute(*arguments), twin.permute(*arguments))
+    if weighted:  # The same rows, of which some have arrived from other ranks.
+        own = len(ids) // 3
+        split = (ids[:own], *arguments[1:4], weights[:own], RoutingMetadata(ids[own:], weights[own:]))
+        assert_same_order(kernels.permute(*split), twin.permute(*arguments))
+    arguments = (ids, buckets, step, slices, step * buckets.count, step * padded)
+    for pair in zip(kernels.permute_slices(*arguments), twin.permute_slices(*arguments), strict=True):
+        assert_same_order(*pair)
+
+
+def assert_same_order(actual, expected):
+    """Every negative index means "no row"."""
+    assert_close(actual._replace(scatter_index=actual.scatter_index.clamp(min=-1)), expected, rtol=0, atol=0)
 
 
 @given(seeds, widths, floats, st.sampled_from([None, torch.bfloat16, FP8]), st.booleans(), st.integers(0, 3))
@@ -124,6 +135,54 @@ def test_gather_sum(kernels, seed, width, source_dtype, dtype, top_k, in_place):
     kernels.gather_sum(source, scatter_index, actual if in_place else None, actual)
     twin.gather_sum(source, scatter_index, expected if in_place else None, expected)
     close(actual, expected)
+
+
+@given(seeds, widths, st.sampled_from([torch.float32, torch.bfloat16, FP8]), st.integers(1, 10), st.booleans())
+def test_pack_moves_the_routing_metadata_with_the_rows(kernels, seed, width, wire, top_k, relays):
+    torch.manual_seed(seed)
+
+    def metadata(rows):
+        return RoutingMetadata(torch.randint(9, (rows, top_k + 2)).int()[:, 2:], torch.rand(rows, top_k + 1)[:, 1:])
+
+    local, remote = torch.randn(3, width), wire_rows(torch.randn(4, width), wire) if relays else None
+    index, sources = (
+        torch.randint(-1, 3 + 4 * relays, (seed % 41,)).int(),
+        (metadata(3), metadata(4) if relays else None),
+    )
+    results = []
+    for implementation in (kernels, twin):
+        out, tails = wire_rows(torch.ones(len(index), width), wire), metadata(len(index))
+        implementation.pack(local, remote, index, out, MetadataGather(*sources, tails))
+        results.append([plain(out, width)[index >= 0], tails.ids, tails.gates[index >= 0]])
+    for pair in zip(*results, strict=True):
+        close(*pair)
+
+
+@given(seeds, st.integers(1, 9), st.booleans(), st.booleans())
+def test_gather_sum_takes_the_gates_along(kernels, seed, top_k, by_choice, with_rows):
+    torch.manual_seed(seed)
+    source, scatter_index = torch.randn(7, 130), torch.randint(-1, 7, (seed % 23, top_k)).int()
+    gates, addend = (torch.randn(7), None) if by_choice else (torch.randn(7, top_k), torch.randn(scatter_index.shape))
+    results = []
+    for implementation in (kernels, twin):
+        out, out_gates = torch.ones(len(scatter_index), 130), torch.ones(scatter_index.shape)
+        rows = (source, scatter_index, None, out) if with_rows else (None, scatter_index, None, None)
+        implementation.gather_sum(*rows, GateSum(gates, addend, out_gates))
+        results.append((out, out_gates))
+    assert_close(*results)
+
+
+@needs_triton
+def test_padding_is_neither_packed_nor_summed():
+    with ACCELERATOR:
+        kernels, ids = select_kernels("triton", ACCELERATOR), torch.tensor([[0], [-1], [-1], [1], [5]]).int()
+        rows, out, gates = torch.ones(5, 8), torch.full((5, 8), 7.0), torch.ones(5, 1)
+        kernels.pack(rows, None, ids[:4, 0].contiguous(), out[:4], None)
+        assert out[:, 0].tolist() == [1, 7, 7, 1, 7]
+        # A rank's own row with no expert needs its zeros, and so does one that it relays.
+        order = kernels.permute(ids[:2], Buckets(0, 1, 2), 5, 0, gates[:2], RoutingMetadata(ids[2:], gates[2:]))
+        kernels.gather_sum(rows, order.scatter_index, None, out.fill_(7))
+        assert out[:, 0].tolist() == [1, 0, 7, 1, 0]
 
 
 def test_sums_run_in_fp32(kernels):
@@ -160,24 +219,6 @@ def test_the_twins_backward_is_the_gradient(seed, activation):
 def test_activation_keeps_nan_and_infinity(kernels, function):
     out = kernels.activate(Activation(function, False), torch.tensor([[math.nan, math.inf, 1.0]]), torch.ones(1))
     assert out.isfinite().tolist() == [[False, False, True]]
-
-
-@needs_triton
-@settings(max_examples=25)
-@given(seeds, st.lists(st.sampled_from([0, 1, 70, 150]), min_size=1, max_size=4), widths, widths, floats)
-def test_grouped_gemms(seed, counts, k, n, dtype):
-    torch.manual_seed(seed)
-    k, n, rows = min(k, 130), min(n, 130), sum(counts)
-    with ACCELERATOR:
-        kernels, offsets = select_kernels("triton", ACCELERATOR), torch.tensor(counts).cumsum(0).int()
-        left, right = (torch.randn(rows + 5, width).div(8).to(dtype) for width in (k, n))
-        weights = torch.randn(len(counts), k, n).to(dtype)
-    left[rows:], right[rows:] = math.nan, math.nan  # Rows past the last group must not be read.
-    for layout in (weights, weights.mT.contiguous().mT):
-        close(kernels.grouped_gemm(left, layout, offsets)[:rows], twin.grouped_gemm(left, layout, offsets)[:rows])
-    expected = twin.weight_gradient(left.double(), right.double(), offsets, 0.5, None)
-    close(kernels.weight_gradient(left, right, offsets, 0.5, None), expected.to(dtype))
-    close(kernels.weight_gradient(left, right, offsets, 0.5, weights.clone()), (expected + weights).to(dtype))
 
 
 def through_fp8(kernels, values):
@@ -237,12 +278,13 @@ def test_offsets_beyond_two_to_the_31_elements(kernels):
     assert torch.equal(kernels.activate(relu, source, weights), values)
     assert torch.equal(kernels.activate_backward(relu, source, source, weights)[0], values)
     if kernels.NAME == "triton":
-        offsets, matrices = torch.tensor([1, 2, 3], dtype=torch.int32), source.unsqueeze(2)
-        close(kernels.grouped_gemm(source, matrices, offsets), twin.grouped_gemm(values, values[:, :, None], offsets))
-        close(
-            kernels.weight_gradient(source, source, offsets, 1, None),
-            twin.weight_gradient(values, values, offsets, 1, None),
+        rows, matrices = (
+            ExpertInput(kernels, source, source, order + 3, order.sort().values + 1, weights),
+            source[..., None],
         )
+        close(kernels.fused_gemms.gemm(rows, matrices), unfused_gemms.gemm(rows, values[..., None]))
+        arguments = {"chunks": [(rows, source)], "scale": 1.0, "total": None, "rows_first": True, "is_last": True}
+        close(kernels.fused_gemms.weight_gradient(**arguments), unfused_gemms.weight_gradient(**arguments))
 
 
 def test_cpp_checks_indices_and_shapes(cpp):

@@ -14,7 +14,7 @@ from ..tiles import BATCHES, Problem, batch_of, tile_for
 from .activation import activate_tile_backward, value_and_slope
 from .launching import cdiv, launch, power_of_two, row_stride
 from .operands import load_rows
-from .products import add_product, compile_options, tile_of
+from .products import add_product, compile_options, halves_of, quarters_of, tile_of
 from .weight_gradient import weight_gradient
 
 __all__ = ["gemm", "project_down_backward", "project_up", "weight_gradient"]
@@ -90,23 +90,18 @@ def gemm_kernel(
             _activate(total.to(dtype), gate, out, hidden, row[:, None], real[:, None], column_tile, FUNCTION, GATED, N)
         elif KIND == "down backward":
             part = tl.zeros((BLOCK_M,), tl.float32)
-            # In quarters, since all of the tile's operands at once would not fit in registers.
-            left, right = _halves(total.to(dtype))
-            quarters = _halves(left) + _halves(right)
+            quarters = quarters_of(total.to(dtype))
             for quarter in tl.static_range(4):
                 at = (column_tile * BLOCK_N + quarter * (BLOCK_N // 4) + tl.arange(0, BLOCK_N // 4))[None, :]
                 cell, at_hidden = row[:, None] * (2 * N if GATED else N) + at, hidden + row[:, None] * N + at
                 upstream, inside = quarters[quarter].to(tl.float32), real[:, None] & (at < N)
-                terms = activate_tile_backward(upstream, gate, pre + cell, out + cell, at_hidden, inside, FUNCTION, GATED, N)
+                terms = activate_tile_backward(
+                    upstream, gate, pre + cell, out + cell, at_hidden, inside, FUNCTION, GATED, N
+                )
                 part += tl.sum(terms, 1)
             tl.store(gate_parts + row * tiles_across + column_tile, part, real)
         else:
             tl.store(out + row[:, None] * N + column, total, real[:, None] & exists)
-
-
-@triton.jit
-def _halves(tile: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    return tl.split(tl.permute(tl.reshape(tile, (tile.shape[0], 2, tile.shape[1] // 2)), (0, 2, 1)))
 
 
 @triton.jit
@@ -127,7 +122,7 @@ def _activate(
     column = (column_tile * width + tl.arange(0, width))[None, :]
     inside = real & (column < ffn)
     if GATED:
-        first, second = _halves(pre)
+        first, second = halves_of(pre)
     else:
         first = pre
     if out is not None:

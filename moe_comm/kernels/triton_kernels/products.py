@@ -35,6 +35,18 @@ def tile_of(number: tl.tensor, tiles_down: int, tiles_across: int) -> tuple[tl.t
     return top + within % height, within // height
 
 
+@triton.jit
+def halves_of(tile: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    return tl.split(tl.permute(tl.reshape(tile, (tile.shape[0], 2, tile.shape[1] // 2)), (0, 2, 1)))
+
+
+@triton.jit
+def quarters_of(tile: tl.tensor) -> tl.tuple:
+    """From left to right. Beside a whole tile, its epilogue's other operands would not fit in registers."""
+    left, right = halves_of(tile)
+    return halves_of(left) + halves_of(right)
+
+
 def compile_options(dtype: torch.dtype, tile: Tile) -> dict:
     if dtype != torch.float32:
         precision = "ieee" if INTERPRETED else "half"  # The interpreter has no arithmetic in bf16.
@@ -43,4 +55,6 @@ def compile_options(dtype: torch.dtype, tile: Tile) -> dict:
     else:
         # Three TF32 products come within a few bits of fp32. The scalar form reads shared memory with bank conflicts.
         precision = "tf32" if torch.backends.cuda.matmul.fp32_precision == "tf32" else "tf32x3"
-    return {"PRECISION": precision, "num_warps": tile.warps, "num_stages": tile.stages}
+    # Left to guess, ptxas spills a few registers to make room for a second block that the grid does not have.
+    registers = {} if torch.version.hip else {"maxnreg": min(65536 // (32 * tile.warps * tile.blocks_per_sm), 255)}
+    return {"PRECISION": precision, "num_warps": tile.warps, "num_stages": tile.stages, **registers}

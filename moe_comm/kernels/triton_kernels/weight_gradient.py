@@ -13,7 +13,7 @@ from ..gpu import gpu_of, grid_size
 from ..tiles import Problem, tile_for
 from .launching import cdiv, launch, power_of_two, row_stride
 from .operands import load_rows
-from .products import add_product, compile_options, tile_of
+from .products import add_product, compile_options, quarters_of, tile_of
 
 _CHUNKS = 4  # in one launch. It is always given this many, so that their number compiles nothing.
 
@@ -80,15 +80,17 @@ def weight_gradient_kernel(
                 product = add_product(product, tl.trans(a), b, PRECISION)
                 source = tl.load(index + row + BLOCK_K, row + BLOCK_K < end, other=-1)
 
-        m, n = (top + tl.arange(0, BLOCK_M))[:, None], (left + tl.arange(0, BLOCK_N))[None, :]
-        matrix, inside = group.to(tl.int64) * M * N, (m < M) & (n < N)
-        product *= scale
-        if adds:
-            product += tl.load(total + matrix + (m * N + n), inside, other=0.0)
-        if is_last:
-            tl.store(out + matrix + (m * N + n), product, inside)
-        else:
-            tl.store(total + matrix + (m * N + n), product, inside)
+        m, matrix = (top + tl.arange(0, BLOCK_M))[:, None], group.to(tl.int64) * M * N
+        quarters = quarters_of(product)
+        for quarter in tl.static_range(4):
+            n = (left + quarter * (BLOCK_N // 4) + tl.arange(0, BLOCK_N // 4))[None, :]
+            part, inside = quarters[quarter] * scale, (m < M) & (n < N)
+            if adds:
+                part += tl.load(total + matrix + (m * N + n), inside, other=0.0)
+            if is_last:
+                tl.store(out + matrix + (m * N + n), part, inside)
+            else:
+                tl.store(total + matrix + (m * N + n), part, inside)
 
 
 def weight_gradient(

@@ -1,0 +1,96 @@
+"""Every kernel compiles for each GPU within its means, and only once."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import FP8, needs_triton
+
+import moe_comm as mc
+from moe_comm.testing.dry_run import fake_job, logged_step, meta_layer
+from moe_comm.testing.layer_bench import PRESETS, Shape
+
+pytestmark = [needs_triton, pytest.mark.slow]
+HERE = Path(__file__).parent
+
+
+def in_a_new_process(function, *arguments):
+    """Triton chooses between interpreting and compiling when it is imported."""
+    environment = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"}
+    paths = [str(HERE), str(HERE.parent)]
+    code = f"import sys; sys.path += {paths}; import test_compiling; test_compiling.{function.__name__}(*{arguments})"
+    run = subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True, text=True)
+    assert run.returncode == 0, run.stderr[-5000:]
+
+
+def odd_step(topology, dtype, activation):
+    with torch.device("meta"):
+        experts = mc.Experts(6, 10, 8, activation=activation, bias=dtype == torch.float32)
+        layer = mc.MoE(mc.TopKRouter(6, 8, 2, z_loss=0.1), experts, dispatch=mc.DispatchConfig(kernels="triton")).to(
+            dtype
+        )
+    logged_step(mc.parallelize(layer, topology, data_parallel=None), 500)
+
+
+def compile_everything(architecture):
+    from compiling import SHARED_KB, compiled, recorded_launches, specialisations
+
+    from moe_comm.testing.operations import _KERNELS
+
+    # Each unusual dtype is compiled for some of the GPUs.
+    odd = {80: (torch.float32, "geglu"), 89: (torch.float16, "relu"), 90: (torch.float16, "gelu_tanh")}
+    with fake_job(16) as topology, recorded_launches(architecture) as wide:
+        for options in ({"gemm": "fused"}, {"gemm": "fused", "wire_dtype": FP8}, {"gemm": "grouped_mm"}):
+            config = mc.DispatchConfig(**options)
+            logged_step(meta_layer(PRESETS["deepseek-v3"], torch.bfloat16, config, topology), 4096)
+    with fake_job(2) as topology, recorded_launches(architecture) as narrow:
+        if architecture in odd:
+            odd_step(topology, *odd[architecture])
+
+    aligned = specialisations(wide, architecture)
+    if architecture == 90:
+        assert {name for name, *_ in aligned} == set(_KERNELS)
+    for key, (source, target, options, arguments) in (specialisations(narrow, architecture) | aligned).items():
+        (binary, _, spilled), is_gemm = compiled(source, target, options), "BLOCK_K" in arguments
+        assert binary.metadata.shared <= SHARED_KB[architecture] * 1024, key
+        assert spilled == 0, (spilled, key)
+        assert not re.search(r"(atom|red)\.\S*add\S*\.b?f(16|32)", binary.asm["ptx"])
+        if key in aligned and (is_gemm or key[0].startswith(("gather", "merge", "activate"))):
+            assert re.search(r"ld\.global\S*\.v4\.b32|cp\.async\.cg", binary.asm["ptx"]), key
+        if key in aligned and is_gemm:
+            assert "mma" in binary.asm["ptx"], key
+
+
+@pytest.mark.parametrize("architecture", [80, 89, 90, 100, 120])
+def test_every_kernel_fits_shared_memory_and_registers_and_has_wide_loads(architecture):
+    in_a_new_process(compile_everything, architecture)
+
+
+def changing_token_counts():
+    from compiling import recorded_launches, specialisations
+
+    cases = [
+        (1, 2, {}),
+        (8, 2, {"gemm": "grouped_mm"}),
+        (8, 6, {"wire_dtype": FP8, "chunks": 3}),
+        (16, 6, {}),
+        (16, 8, {"capacity_factor": 1.25, "hierarchical": False}),
+        (16, 2, {"padded": True, "max_tokens": 16384}),
+    ]
+    for ranks, top_k, options in cases:
+        with fake_job(ranks) as topology:
+            layer = meta_layer(Shape(0, 2048, 768, 64, top_k), torch.bfloat16, mc.DispatchConfig(**options), topology)
+            seen = []
+            for tokens in (16384, 4001, 1001, 17, 1):
+                with recorded_launches() as launches:
+                    logged_step(layer, tokens)
+                seen.append(set(specialisations(launches)))
+        assert all(later <= seen[0] for later in seen), (ranks, top_k, options, set.union(*seen) - seen[0])
+
+
+def test_a_new_token_count_compiles_nothing():
+    in_a_new_process(changing_token_counts)
