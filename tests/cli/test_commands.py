@@ -71,13 +71,14 @@ def test_the_gpu_driver_runs_on_a_cpu_and_outlives_a_failure(tmp_path):
         return status, json.loads((tmp_path / "gpu.json").read_text())
 
     assert drive("check-2", "--seconds", "0.5")[0] == 1
-    # The first fails, since nothing has been tuned yet.
-    status, results = drive("bench-tuned", "check-4-hierarchical", "tests", "graph-2", "tune", "bench")
+    (tmp_path / "tuning.json").write_text("{")
+    status, results = drive("tune", "check-4-hierarchical", "tests", "graph-2", "bench")
     failures = {name: result["status"] for name, result in results.items() if result["status"] != "passed"}
-    assert (status, len(results), failures) == (1, 7, {"check-2": "timed out", "bench-tuned": "failed"}), results
+    assert (status, len(results), failures) == (1, 6, {"check-2": "timed out", "tune": "failed"}), results
     assert any(re.match("ok +as if 2 nodes", line) for line in results["check-4-hierarchical"]["output"])
     assert results["bench"]["figures"]["output_difference"] < 1e-5
-    assert drive("bench-tuned")[0] == 0
+    (tmp_path / "tuning.json").unlink()
+    assert drive("tune", "bench-tuned")[0] == 0
 
 
 def test_bench_layer_gives_consistent_figures_and_a_baseline_that_agrees():
