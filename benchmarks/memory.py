@@ -9,8 +9,8 @@ from moe_comm.testing.measure import median_seconds, peak_bytes
 EVEN_LOAD = FINE.tokens * FINE.top_k
 
 
-def case(topology, tokens, collapsed, max_rows):
-    layer, x = layer_and_tokens(topology, FINE._replace(tokens=tokens), max_rows=max_rows)
+def case(topology, tokens, collapsed, max_rows, **dispatch):
+    layer, x = layer_and_tokens(topology, FINE._replace(tokens=tokens), max_rows=max_rows, **dispatch)
     ids = torch.arange(FINE.top_k, device=x.device).repeat(tokens, 1)
     routing = mc.Routing(ids, torch.full(ids.shape, 1 / FINE.top_k, device=x.device)) if collapsed else None
     return step_of(layer, x, routing=routing)
@@ -21,6 +21,7 @@ with benchmark() as topology:
         "even": case(topology, FINE.tokens, False, None),
         "even, 10x the tokens": case(topology, 10 * FINE.tokens, False, None),
         "collapsed": case(topology, FINE.tokens, True, None),
+        "collapsed, rebalance=False": case(topology, FINE.tokens, True, None, rebalance=False),
         f"collapsed, max_rows={EVEN_LOAD}": case(topology, FINE.tokens, True, EVEN_LOAD),
         f"collapsed, max_rows={EVEN_LOAD}, 10x the tokens": case(topology, 10 * FINE.tokens, True, EVEN_LOAD),
     }

@@ -19,7 +19,7 @@ distributed/parallelize routing/replay
 routing/training
 distributed
 layer
-placement/migration placement/redundancy
+placement/migration placement/redundancy placement/lending
 dispatch experts
 routing collectives
 costmodel

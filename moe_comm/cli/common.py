@@ -44,6 +44,8 @@ def add_dispatch_options(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--kernels", choices=("torch", "cpp", "triton"))
     group.add_argument("--max-rows", type=int)
     group.add_argument("--gemm", choices=GEMMS)
+    group.add_argument("--rebalance", action=argparse.BooleanOptionalAction)
+    group.add_argument("--max-borrowed", type=int)
 
 
 def dispatch_config(options: argparse.Namespace) -> DispatchConfig:

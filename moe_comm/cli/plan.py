@@ -8,6 +8,7 @@ from ..dispatch.config import DispatchConfig
 from ..links import LinkProfile
 from ..placement.placement import Placement, as_placement
 from ..placement.solver import place_layers
+from ..profiling.lending_gain import LendingGain
 from ..profiling.prediction import Prediction, Predictor
 from ..profiling.summary import Summary
 from ..profiling.trace import Trace
@@ -25,6 +26,7 @@ def add_to(commands: Any) -> None:
     parser.add_argument("--capacity-factor", type=float, default=1.25, help="to try; default: 1.25")
     parser.add_argument("--tokens", type=positive, help="for each rank and call; default: as recorded")
     parser.add_argument("--hidden", type=positive, help="default: as recorded")
+    parser.add_argument("--ffn", type=positive, help="of gated experts, to price lending; default: as recorded")
     parser.add_argument("--dtype", choices=DTYPES, help="default: as recorded, or else bf16")
     parser.add_argument("--json", action="store_true", help="print one JSON object, in bytes and seconds a step")
     add_link_options(parser.add_argument_group("the links; default: the recorded job's profile, or else presets"))
@@ -46,11 +48,11 @@ def _recorded_links(trace: Trace) -> LinkProfile | None:
 def run_plan(options: argparse.Namespace) -> int:
     with trace_of(options) as trace:
         cluster, links = cluster_of(options, trace), links_of(options, _recorded_links(trace))
-        sizes = options.tokens, options.hidden, DTYPES.get(options.dtype)
+        sizes = options.tokens, options.hidden, DTYPES.get(options.dtype), options.ffn
         predictor = Predictor(
             Summary(trace), cluster, links, as_placement(options.placement), options.capacity_factor, *sizes
         )
-        predictions = predictor.predict()
+        predictions, gains = predictor.predict(), predictor.lending_gains()
     recommended, out = predictor.recommend(predictions), console()
     if options.json:
         result = {
@@ -59,6 +61,7 @@ def run_plan(options: argparse.Namespace) -> int:
             "steps": int(predictor.summary.steps.max()),
             "links": links.as_dict(),
             "settings": [_as_dict(prediction) for prediction in predictions],
+            "rebalance": list(map(vars, gains)),
             "recommended": _arguments(recommended),
         }
         print(json.dumps(result, default=str))
@@ -73,6 +76,10 @@ def run_plan(options: argparse.Namespace) -> int:
     out.print(_table({prediction.name + " *" * (not prediction.is_exact): prediction for prediction in predictions}))
     arguments = ", ".join(f"{key}={value}" for key, value in _arguments(recommended).items())
     out.print("\n* changes the model's results. Times are on the wire, before any is hidden.")
+    if gains:
+        out.print("\nThose rows lend no experts. Call by call, lending would give:\n", _lending_table(gains), "")
+    elif cluster.expert_parallel > 1:
+        out.print("This trace does not say how large an expert is. Give --ffn to see what rebalance would gain.")
     out.print(f"Recommended: DispatchConfig({arguments})")
     return 0
 
@@ -110,6 +117,19 @@ def _table(predictions: dict[str, Prediction]) -> Any:
         for name, p in predictions.items()
     ]
     return table(["", "between nodes", "inside nodes", "time", "dropped", "top rank"], rows)
+
+
+def _lending_table(gains: list[LendingGain]) -> Any:
+    rows = [
+        [
+            f"rebalance={gain.rebalance}",
+            *(f"{busiest:.2f}x" for busiest in (gain.busiest_rank_before, gain.busiest_rank)),
+            format_size(gain.lent_bytes),
+            f"{format_time(abs(gain.seconds_saved))} {'more' if gain.seconds_saved < 0 else 'less'}",
+        ]
+        for gain in gains
+    ]
+    return table(["", "top rank before", "after", "weights sent", "time"], rows)
 
 
 def _arguments(config: DispatchConfig) -> dict[str, Any]:

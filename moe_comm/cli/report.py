@@ -62,17 +62,20 @@ def _print_summary(result: dict[str, Any]) -> None:
             layers, key=lambda layer: (sum(layer[f"{t}_seconds"] for t in _TIMES), layer["busiest_expert"])
         )
         layers = slowest[::-1][:_LAYERS_SHOWN]
+    busiest = {"busiest_expert": "top expert", "busiest_rank": "top rank"}
+    if result["lent_bytes"]:
+        busiest["busiest_rank_before"] = "before lending"
     rows = [
         [
             printable(layer["name"] or "MoE"),
-            *(f"{layer[of]:.2f}x" for of in ("busiest_expert", "busiest_rank")),
+            *(f"{layer[of]:.2f}x" for of in busiest),
             f"{layer['dropped'] / max(sum(layer['load']), 1):.1%}",
             format_size((layer["inter_node_bytes"] + layer["intra_node_bytes"]) / steps),
             *(format_time(layer[f"{time}_seconds"] / steps) for time in _TIMES),
         ]
         for layer in layers
     ]
-    out.print(table(["in a step", "top expert", "top rank", "dropped", "sent", "experts", "transfer", "waiting"], rows))
+    out.print(table(["in a step", *busiest.values(), "dropped", "sent", "experts", "transfer", "waiting"], rows))
     out.print()
     for finding in result["findings"]:
         out.print(f"- {finding}", soft_wrap=True)

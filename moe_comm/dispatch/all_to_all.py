@@ -20,7 +20,8 @@ from .first_hop import FirstHop
 from .layout import Layout
 from .meter import Activity
 from .plan import Choices, Chunk, Hop, Needs, Plan
-from .planner import make_plan
+from .planner import Request, make_plan
+from .rebalancing import with_borrowed_slots
 from .wire import RowFormat, Wire
 
 _Parts = tuple[Tensor | None, Tensor | None]  # rows, and their gates
@@ -35,34 +36,37 @@ class AllToAllHandle:
     row_format: RowFormat
     received: Tensor  # [received rows, bytes]: what all hops have brought, as it came off the wire
     by_hop: list[Permutation]  # the order in which the rows that were held at each hop left on it
-    by_expert: Permutation  # the order in which the experts take the rows, with their gates
+    by_expert: list[Permutation]  # the order in which each stack of experts takes the rows, with their gates
     last_exchange: Exchange | None = None  # of the way back, if its receives have been posted early
 
-    def expert_input(self, tokens: Tensor) -> ExpertInput:
-        received = self.row_format.payload(self.received) if self.by_hop else None
-        gather_index, _, offsets, gates = self.by_expert
-        assert gates is not None
-        return ExpertInput(self.kernels, tokens, received, gather_index, offsets, gates, self.chunk.even_load)
+    def expert_inputs(self, tokens: Tensor) -> list[ExpertInput]:
+        received, inputs = self.row_format.payload(self.received) if self.by_hop else None, []
+        for gather_index, _, offsets, gates in self.by_expert:
+            assert gates is not None
+            inputs.append(
+                ExpertInput(self.kernels, tokens, received, gather_index, offsets, gates, self.chunk.even_load)
+            )
+        return inputs
 
     def without_rows(self) -> Self:
         return replace(self, received=self.row_format.empty(0, self.received.device))
 
     def tensors(self) -> list[Tensor]:
-        indices = (tensor for order in (self.by_expert, *self.by_hop) for tensor in order if tensor is not None)
+        indices = (tensor for order in (*self.by_hop, *self.by_expert) for tensor in order if tensor is not None)
         return [self.received, *indices]
 
 
 class AllToAll:
     """See `backend.Backend` for what each method does."""
 
-    def __init__(self, layout: Layout, wire: Wire, device: torch.device, step: int = 0) -> None:
-        self.layout, self.device, self.step = layout, device, step
+    def __init__(self, layout: Layout, wire: Wire, device: torch.device, step: int = 0, borrowed: int = 0) -> None:
+        self.layout, self.device, self.step, self._borrowed = layout, device, step, borrowed
         self.wire = wire if layout.ranks > 1 else replace(wire, narrow=None)  # Narrowing would save nothing.
         self.kernels = select_kernels(layout.config.kernels, device)
         self._first_hop = FirstHop(self.kernels, [])
 
     def for_step(self, step: int) -> Self:
-        return type(self)(self.layout, self.wire, self.device, step)
+        return type(self)(self.layout, self.wire, self.device, step, self._borrowed)
 
     def beside_exchanges(self) -> AbstractContextManager:
         return beside_exchanges(self.device)
@@ -75,6 +79,7 @@ class AllToAll:
         check: Check,
         *,
         whole: bool = False,
+        expert_parameters: int = 0,
         overlap: Work | None = None,
     ) -> tuple[Plan, Choices]:
         def while_counting(choices: Choices, likely_step: int, likely_chunks: int) -> None:
@@ -83,7 +88,11 @@ class AllToAll:
                 overlap()
 
         self._first_hop = FirstHop(self.kernels, self.layout.levels(self.wire.top_k))
-        plan, choices = make_plan(self.layout, check, ids, gates, self.wire, needs, whole, while_counting)
+        request = Request(self.wire, needs, whole, expert_parameters)
+        plan, choices = make_plan(self.layout, check, ids, gates, request, while_counting)
+        if plan.lending is not None:
+            self.layout, self._borrowed = with_borrowed_slots(self.layout, self.wire.top_k), sum(plan.lending.borrow)
+            self._first_hop = FirstHop(self.kernels, self.layout.levels(self.wire.top_k))
         self._first_hop.follow(plan, choices.ids)
         self.step = check.step
         return plan, choices
@@ -108,13 +117,18 @@ class AllToAll:
             exchange = self._send_on(Activity.DISPATCH, hop, form, tokens, received, arrived, index, (own, theirs))
             arrived += len((yield from exchange.in_flight()))
             theirs = self.wire.metadata(received[:arrived])
-        by_expert = kernels.permute(ids, self.layout.own_experts, chunk.expert_rows, 0, gates, theirs)
+        by_expert = [kernels.permute(ids, self.layout.own_experts, chunk.expert_rows, 0, gates, theirs)]
+        if self._borrowed:
+            order = kernels.permute(ids, self.layout.borrowed_experts, chunk.borrowed_rows, 0, gates, theirs)
+            by_expert.append(order._replace(offsets=order.offsets[: self._borrowed]))
         return AllToAllHandle(chunk, kernels, form, received, by_hop, by_expert, last_exchange)
 
-    def combine(self, handle: AllToAllHandle, results: Tensor, out: Tensor) -> Transfer[None]:
-        return self._send_back(Activity.COMBINE, handle, results, None, out, None)
+    def combine(self, handle: AllToAllHandle, results: Sequence[Tensor], out: Tensor) -> Transfer[None]:
+        return self._send_back(Activity.COMBINE, handle, [(rows, None) for rows in results], out, None)
 
-    def combine_backward(self, handle: AllToAllHandle, grad: Tensor, needs: Needs = Needs()) -> Transfer[ExpertInput]:
+    def combine_backward(
+        self, handle: AllToAllHandle, grad: Tensor, needs: Needs = Needs()
+    ) -> Transfer[list[ExpertInput]]:
         chunk, form = handle.chunk, self.wire.to_experts(with_metadata=False)
         if needs.inputs:
             returning = self.wire.from_experts(rows=needs.tokens, gates=needs.gates)
@@ -123,17 +137,16 @@ class AllToAll:
         for hop, order in zip(chunk.hops, handle.by_hop, strict=True):
             exchange = self._send_on(Activity.COMBINE_BACKWARD, hop, form, grad, received, arrived, order.gather_index)
             arrived += len((yield from exchange.in_flight()))
-        return replace(handle, row_format=form, received=received).expert_input(grad)
+        return replace(handle, row_format=form, received=received).expert_inputs(grad)
 
     def dispatch_backward(
         self,
         handle: AllToAllHandle,
-        grad_rows: Tensor | None,
-        grad_gates: Tensor,
+        grads: Sequence[tuple[Tensor | None, Tensor]],
         out_tokens: Tensor | None,
         out_gates: Tensor | None,
     ) -> Transfer[None]:
-        return self._send_back(Activity.DISPATCH_BACKWARD, handle, grad_rows, grad_gates, out_tokens, out_gates)
+        return self._send_back(Activity.DISPATCH_BACKWARD, handle, grads, out_tokens, out_gates)
 
     def _send_on(
         self,
@@ -157,13 +170,12 @@ class AllToAll:
         self,
         activity: Activity,
         handle: AllToAllHandle,
-        rows: Tensor | None,
-        gates: Tensor | None,
+        by_stack: Sequence[_Parts],
         out_rows: Tensor | None,
         out_gates: Tensor | None,
     ) -> Transfer[None]:
         """Sums by token at each rank on the way, so that one row for each token crosses each hop."""
-        hops, kernels, scatter_index = handle.chunk.hops, self.kernels, handle.by_expert.scatter_index
+        hops, kernels = handle.chunk.hops, self.kernels
         form = self.wire.from_experts(rows=out_rows is not None, gates=out_gates is not None)
         last_exchange, handle.last_exchange = handle.last_exchange, None
 
@@ -177,10 +189,12 @@ class AllToAll:
             of_gates = None if outs[1] is None or sources[1] is None else GateSum(sources[1], addends[1], outs[1])
             kernels.gather_sum(None if outs[0] is None else sources[0], index, addends[0], outs[0], of_gates)
 
-        sums = form.empty(len(scatter_index) if hops else 0, self.device)
-        add_up(scatter_index, (rows, gates), (None, None), parts(sums) if hops else (out_rows, out_gates))
+        sums = form.empty(len(handle.by_expert[0].scatter_index) if hops else 0, self.device)
+        outs = parts(sums) if hops else (out_rows, out_gates)
+        for number, order in enumerate(handle.by_expert):
+            add_up(order.scatter_index, by_stack[number], outs if number else (None, None), outs)
         by_hop = handle.by_hop
-        del rows, gates, handle  # Their memory can serve the next chunk while this one travels.
+        del by_stack, handle, outs  # Their memory can serve the next chunk while this one travels.
 
         for hop, order in zip(reversed(hops), reversed(by_hop), strict=True):
             held, is_last = len(order.scatter_index), hop is hops[0]
@@ -202,8 +216,9 @@ class AllToAll:
         return Exchange(hop.level.group, incoming, splits, span, self.step, hop.level.crosses_nodes)
 
     def restore(self, chunk: Chunk, tensors: Sequence[Tensor]) -> AllToAllHandle:
-        received, by_expert, rest = tensors[0], Permutation(*tensors[1:5]), iter(tensors[5:])
+        received, rest = tensors[0], iter(tensors[1:])
         by_hop = [Permutation(next(rest), next(rest), next(rest), None) for _ in chunk.hops]
+        by_expert = [Permutation(index, next(rest), next(rest), next(rest)) for index in rest]
         return AllToAllHandle(
             chunk, self.kernels, self.wire.to_experts(with_metadata=True), received, by_hop, by_expert
         )
@@ -220,4 +235,4 @@ class AllToAll:
         received = self.wire.to_experts(with_metadata=True).empty(chunk.received_rows, self.device)
         by_expert = indices(chunk.expert_rows, held, self.layout.experts_per_rank)
         gates = torch.empty(chunk.expert_rows, dtype=self.wire.gate_dtype, device=self.device)
-        return self.restore(chunk, [received, *by_expert, gates, *by_hop])
+        return self.restore(chunk, [received, *by_hop, *by_expert, gates])

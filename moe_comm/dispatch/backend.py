@@ -30,8 +30,11 @@ class Check(Protocol):
 class Handle(Protocol):
     """All that a back end keeps about one chunk, from dispatch to combine and on to the backward pass."""
 
-    def expert_input(self, tokens: Tensor) -> ExpertInput:
-        """What the experts are to work on, given the `tokens` that were dispatched."""
+    def expert_inputs(self, tokens: Tensor) -> list[ExpertInput]:
+        """What each stack of experts is to work on, given the `tokens` that were dispatched.
+
+        A rank's own experts are the first stack. Any that it has borrowed are a second.
+        """
 
     def without_rows(self) -> "Handle":
         """A handle that can still combine, but has let go of the rows that it received."""
@@ -45,6 +48,8 @@ class Backend(Protocol):
 
     Dispatch is a linear map, and combine is its transpose. So each is the other's backward pass.
     """
+
+    step: int
 
     @property
     def kernels(self) -> Kernels: ...
@@ -63,12 +68,14 @@ class Backend(Protocol):
         check: Check,
         *,
         whole: bool = False,
+        expert_parameters: int = 0,
         overlap: Work | None = None,
     ) -> tuple[Plan, Choices]:
         """Agrees with the other ranks on chunks and sizes. `ids` and `gates` are `[tokens, k]`.
 
         `needs` is this rank's own. `whole` asks for one chunk, sized exactly unless it is padded. `overlap`
         queues other work on the device, and is called if the wait for the counts is the best place for that.
+        `expert_parameters` is the size of one expert, if the caller can lend them.
         """
 
     def dispatch(
@@ -79,21 +86,20 @@ class Backend(Protocol):
         `combine_follows` promises that this very back end will combine the results.
         """
 
-    def combine(self, handle: Any, results: Tensor, out: Tensor) -> Transfer[None]:
-        """Sums `results`, `[expert rows, hidden]`, into the tokens that they came from: `out`, `[tokens, hidden]`."""
+    def combine(self, handle: Any, results: Sequence[Tensor], out: Tensor) -> Transfer[None]:
+        """Sums each stack's `results`, `[expert rows, hidden]`, into their tokens: `out`, `[tokens, hidden]`."""
 
-    def combine_backward(self, handle: Any, grad: Tensor, needs: Needs = ...) -> Transfer[ExpertInput]:
+    def combine_backward(self, handle: Any, grad: Tensor, needs: Needs = ...) -> Transfer[list[ExpertInput]]:
         """Sends the gradient of `out` after the tokens. `needs` promises what `dispatch_backward` will bring back."""
 
     def dispatch_backward(
         self,
         handle: Any,
-        grad_rows: Tensor | None,
-        grad_gates: Tensor,
+        grads: Sequence[tuple[Tensor | None, Tensor]],
         out_tokens: Tensor | None,
         out_gates: Tensor | None,
     ) -> Transfer[None]:
-        """Sums the expert rows' gradients into those of the tokens, and those of their gates into `[tokens, k]`."""
+        """Sums each stack's gradients, of expert rows and of gates, into those of the tokens and of their gates."""
 
     def restore(self, chunk: Chunk, tensors: Sequence[Tensor]) -> Handle:
         """The handle whose `tensors` these are."""

@@ -14,7 +14,7 @@ from ..validation import require_one_of, require_positive_int
 class DispatchConfig:
     """How tokens travel. Only `capacity_factor` and `wire_dtype` change results beyond rounding.
 
-    For `hierarchical`, `chunks`, `kernels` and `gemm`, `None` lets the library choose.
+    For `hierarchical`, `chunks`, `kernels`, `gemm` and `rebalance`, `None` lets the library choose.
 
     Args:
         capacity_factor: An expert takes at most `ceil(capacity_factor * tokens * top_k / num_experts)` of
@@ -28,9 +28,12 @@ class DispatchConfig:
         max_rows: The most rows (pairs of a token and an expert) that a rank's experts work on at once.
             Above it the layer takes several rounds, and recomputes them in backward.
         gemm: On a GPU, force the `"fused"` Triton GEMMs, or `"grouped_mm"` wherever that has a kernel.
+        rebalance: In each call, busy ranks lend hot experts' weights to idle ones, and the tokens follow. `None` does
+            so where that is predicted to save time, `True` whatever it costs, and `False` never.
+        max_borrowed: The most copies of experts that a rank borrows in a call, and the most that it lends.
 
     Raises:
-        ValueError: If a value is out of range, or `max_tokens` comes without `padded`.
+        ValueError: If a value is out of range, or `max_tokens` comes without `padded` or with `rebalance=True`.
     """
 
     capacity_factor: float | None = None
@@ -42,6 +45,8 @@ class DispatchConfig:
     kernels: str | None = None
     max_rows: int | None = None
     gemm: str | None = None
+    rebalance: bool | None = None
+    max_borrowed: int | None = None
 
     def __post_init__(self) -> None:
         factor = self.capacity_factor
@@ -51,12 +56,13 @@ class DispatchConfig:
                 f"capacity_factor must be a finite number above 0, not {factor!r}: use None for dropless routing"
             )
         object.__setattr__(self, "capacity_factor", factor and float(factor))
-        for name in ("max_tokens", "chunks", "max_rows"):
+        for name in ("max_tokens", "chunks", "max_rows", "max_borrowed"):
             if getattr(self, name) is not None:
                 require_positive_int(**{name: getattr(self, name)})
                 object.__setattr__(self, name, int(getattr(self, name)))
         require_one_of("padded", self.padded, (False, True))
         require_one_of("hierarchical", self.hierarchical, (None, False, True))
+        require_one_of("rebalance", self.rebalance, (None, False, True))
         require_one_of("wire_dtype", self.wire_dtype, (None, torch.bfloat16, torch.float8_e4m3fn))
         require_one_of("kernels", self.kernels, (None, "torch", "cpp", "triton"))
         require_one_of("gemm", self.gemm, (None, *GEMMS))
@@ -65,4 +71,9 @@ class DispatchConfig:
         if self.max_tokens is not None and not self.padded:
             raise ValueError(
                 f"max_tokens={self.max_tokens} sizes padded buffers: set padded=True, or leave max_tokens out"
+            )
+        if self.max_tokens is not None and self.rebalance:
+            raise ValueError(
+                "rebalance=True needs the loads on the host, but with max_tokens nothing is read from the device: "
+                "leave one of them out"
             )

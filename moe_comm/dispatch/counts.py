@@ -1,5 +1,7 @@
 """The one exchange of counts that sizes every hop of every chunk, and carries faults to all ranks."""
 
+import functools
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -18,7 +20,7 @@ from .plan import Hop, Level, Needs
 DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
 # The columns of a slice's counts, as a source tells them to a destination.
-_NODE_ROWS, EXPERT_ROWS, _RANK_ROWS = 0, 1, 2  # and then one column for each further rank of that node
+_NODE_ROWS, EXPERT_ROWS, _OWN_EXPERT_ROWS, _RANK_ROWS = range(4)  # and one for each further rank of that node
 
 
 class CallInfo(NamedTuple):
@@ -34,6 +36,8 @@ class CallInfo(NamedTuple):
     tokens_need_grad: int = 0
     gates_need_grad: int = 0
     experts_need_grad: int = 0
+    expert_parameters: int = 0  # of one expert, if they can be lent
+    cpu_threads: int = 0
 
 
 @dataclass(frozen=True)
@@ -44,9 +48,14 @@ class Counts:
     busiest: int  # the most expert rows on any rank, if max_rows is set
     sent: np.ndarray  # [destination, slice, column]
     received: np.ndarray  # [source, slice, column]
+    loads: np.ndarray | None = None  # [source, physical expert], if they were asked for
+    expert_parameters: int = 0
+    cpu_threads: int = 0
 
-    def expert_rows(self, slices: slice) -> int:
-        return int(self.received[:, slices, EXPERT_ROWS].sum())
+    def expert_rows(self, slices: slice) -> tuple[int, int]:
+        """Those of this rank's own experts, and of borrowed ones."""
+        every, own = self.received[:, slices, EXPERT_ROWS : _OWN_EXPERT_ROWS + 1].sum((0, 1)).tolist()
+        return own, every - own
 
     def hops(self, levels: list[Level], slices: slice) -> list[Hop]:
         inside = self.layout.hierarchy.inside_node
@@ -82,6 +91,8 @@ def exchange_counts(
     slices: int,
     overlap: Work = lambda: None,
     failure: Exception | None = None,
+    *,
+    with_loads: bool = False,
 ) -> Counts:
     """Counts `ids` in `slices` slices of `length` tokens, and tells each rank the part that concerns it.
 
@@ -89,7 +100,7 @@ def exchange_counts(
     `overlap` queues work behind the copy to the host, so that the device does not run dry.
     """
     ranks, columns = layout.ranks, _RANK_ROWS + layout.hierarchy.inside_node.size
-    message = count_message(layout, kernels, info, ids, id_range, length, slices)
+    message = count_message(layout, kernels, info, ids, id_range, length, slices, with_loads)
     carried = check.check(message.numpy() if message.is_cpu else None)
     if carried is not None:
         both = np.stack([message.numpy(), carried])
@@ -107,18 +118,30 @@ def exchange_counts(
     infos = CallInfo(*both[1, :, :fields].T.tolist())  # Each field is now a list, by rank.
     needs = _agree(layout, infos, both[1, :, fields : fields + 2], failure)
     sent, received = both[:, :, table_start:].reshape(2, ranks, slices, columns)
-    busiest = int(both[1, :, fields + 2 : table_start].sum(0).max(initial=0))
-    return Counts(layout, int(np.max(infos.tokens)), needs, busiest, sent, received)
+    loads_start = table_start - with_loads * layout.physical_experts
+    busiest = int(both[1, :, fields + 2 : loads_start].sum(0).max()) if layout.config.max_rows else 0
+    loads = both[1, :, loads_start:table_start] if with_loads else None
+    longest, parameters, threads = map(max, (infos.tokens, infos.expert_parameters, infos.cpu_threads))  # type: ignore[arg-type]
+    return Counts(layout, longest, needs, busiest, sent, received, loads, parameters, threads)
 
 
 def count_message(
-    layout: Layout, kernels: Kernels, info: CallInfo, ids: Tensor, id_range: Sequence[Tensor], length: int, slices: int
+    layout: Layout,
+    kernels: Kernels,
+    info: CallInfo,
+    ids: Tensor,
+    id_range: Sequence[Tensor],
+    length: int,
+    slices: int,
+    with_loads: bool,
 ) -> Tensor:
-    """A row for each rank: the call's info, the range of its ids, with `max_rows` the ranks' loads, and the counts."""
+    """A row for each rank: the call's info, the range of its ids, the ranks' and the experts' loads, and the counts."""
     table = count_table(layout, kernels, ids, length, slices)
-    shared = [_to_device(info, ids.device), *(bound[None] for bound in id_range)]
+    shared = [to_device(info, ids.device), *(bound[None] for bound in id_range)]
     if layout.config.max_rows:
         shared.append(table[:, :, EXPERT_ROWS].sum(1, dtype=torch.int32))
+    if with_loads:
+        shared.append(kernels.count(ids, Buckets(0, 1, layout.physical_experts), max(len(ids), 1), 1)[0, 1])
     return torch.cat([*(part.expand(layout.ranks, -1) for part in shared), table.flatten(1)], dim=1)
 
 
@@ -127,21 +150,24 @@ def count_table(layout: Layout, kernels: Kernels, ids: Tensor, length: int, slic
     ranks, per_node = layout.ranks, layout.hierarchy.inside_node.size
     if slices == 0:
         return ids.new_empty(ranks, 0, _RANK_ROWS + per_node)
-    nodes = ranks // per_node
-    by_rank = by_node = kernels.count(ids, Buckets(0, layout.experts_per_rank, ranks), length, slices)
+    nodes, width = ranks // per_node, layout.slots_per_rank
+    by_rank = by_node = kernels.count(ids, Buckets(0, width, ranks), length, slices)
     if per_node > 1:
-        by_node = kernels.count(ids, Buckets(0, layout.experts_per_rank * per_node, nodes), length, slices)
+        by_node = kernels.count(ids, Buckets(0, width * per_node, nodes), length, slices)
     shape = (nodes, per_node, slices, -1)
     to_node = by_node[:, 0].T[:, None, :, None].expand(shape)
-    to_experts = by_rank[:, 1].T.view(nodes, per_node, slices, 1)
+    to_experts = to_own = by_rank[:, 1].T.view(nodes, per_node, slices, 1)
+    if layout.borrowed_slots:
+        own_ids = ids.masked_fill(ids % width >= layout.experts_per_rank, -1)
+        to_own = kernels.count(own_ids, Buckets(0, width, ranks), length, slices)[:, 1].T.view(to_experts.shape)
     to_ranks = by_rank[:, 0].view(slices, nodes, 1, per_node).permute(1, 2, 0, 3).expand(shape)
-    return torch.cat([to_node, to_experts, to_ranks], dim=3).flatten(0, 1)
+    return torch.cat([to_node, to_experts, to_own, to_ranks], dim=3).flatten(0, 1)
 
 
-def _to_device(info: CallInfo, device: torch.device) -> Tensor:
+def to_device(values: Sequence, device: torch.device) -> Tensor:
     # A copy from pageable memory would wait for the stream. Torch's pinned allocator records an event on this
     # one, and does not reuse the block before the copy has run.
-    host = torch.tensor(info, dtype=torch.int32, device="cpu", pin_memory=device.type == "cuda")
+    host = torch.tensor(values, dtype=torch.int32, device="cpu", pin_memory=device.type == "cuda")
     return host.to(device, non_blocking=True)
 
 
@@ -173,7 +199,8 @@ def _agree(layout: Layout, infos: tuple, id_ranges: np.ndarray, failure: Excepti
         group.require_equal(layout.name, field, [DTYPES[code] for code in said[field]])
     for rank, (lowest, highest) in zip(group.ranks, id_ranges.tolist(), strict=True):
         check_id_range(layout, lowest, highest, rank)
-    needs = Needs(*(any(said[f"{field}_need_grad"]) for field in Needs._fields))
+    weights = functools.reduce(operator.or_, said["experts_need_grad"])
+    needs = Needs(any(said["tokens_need_grad"]), any(said["gates_need_grad"]), weights)
     if any(needs):
         group.require_equal(layout.name, "torch.is_grad_enabled()", list(map(bool, said["grad_enabled"])))
     return needs

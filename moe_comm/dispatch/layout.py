@@ -28,7 +28,8 @@ class Layout:
     name: str = "MoE"  # for errors
     expert_map: ExpertMap | None = None  # None if each rank's experts are contiguous
     meter: Meter | None = None
-    #: All but name and meter as text, which is how a compiled graph can hold it. Layers that are alike share a graph.
+    borrowed_slots: int = 0  # on each rank, in a call that lends
+    #: The settings as text, which is how a compiled graph can hold it. Layers that are alike share a graph.
     key: str = field(init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
@@ -74,6 +75,18 @@ class Layout:
         return self.ranks * self.experts_per_rank
 
     @property
+    def slots_per_rank(self) -> int:
+        """Dispatch takes id i to slot `i % slots_per_rank` of rank `i // slots_per_rank`."""
+        return self.experts_per_rank + self.borrowed_slots
+
+    @property
+    def may_lend(self) -> bool:
+        """By default not with padding, which lending would enlarge."""
+        return self.ranks > 1 and bool(
+            not self.config.padded if self.config.rebalance is None else self.config.rebalance
+        )
+
+    @property
     def has_redundant_experts(self) -> bool:
         return self.physical_experts > self.num_experts
 
@@ -94,12 +107,16 @@ class Layout:
 
     @property
     def own_experts(self) -> Buckets:
-        return Buckets(self.hierarchy.flat.rank * self.experts_per_rank, 1, self.experts_per_rank)
+        return Buckets(self.hierarchy.flat.rank * self.slots_per_rank, 1, self.experts_per_rank)
+
+    @property
+    def borrowed_experts(self) -> Buckets:
+        return Buckets(self.own_experts.first + self.experts_per_rank, 1, self.borrowed_slots)
 
     def levels(self, top_k: int) -> list[Level]:
         if self.ranks == 1:
             return []
-        hierarchy, per_rank = self.hierarchy, self.experts_per_rank
+        hierarchy, per_rank = self.hierarchy, self.slots_per_rank
         wanted = wants_two_hops(hierarchy, top_k) if self.config.hierarchical is None else self.config.hierarchical
         if not (wanted and hierarchy.has_two_hops):
             buckets = Buckets(0, per_rank, self.ranks, hierarchy.flat.rank)
@@ -115,7 +132,7 @@ class Layout:
 
     def least_round_rows(self, top_k: int) -> int:
         """The expert rows that one token from every rank can give one rank. No round can be smaller."""
-        rows = self.ranks * min(top_k, self.experts_per_rank)
+        rows = self.ranks * min(top_k, self.slots_per_rank)
         if self.config.max_rows is not None and self.config.max_rows < rows:
             raise ValueError(
                 f"{self.name}: max_rows={self.config.max_rows} is less than the {rows} rows that one token "

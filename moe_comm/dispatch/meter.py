@@ -25,6 +25,8 @@ class Activity(enum.StrEnum):
     COMBINE_BACKWARD = "the backward of combine"
     DISPATCH_BACKWARD = "the backward of dispatch"
     REDUNDANT_GRADIENTS = "summing the gradients of redundant experts"
+    LENT_WEIGHTS = "lending experts"
+    LENT_GRADIENTS = "returning the gradients of borrowed experts"
     EXPERTS = "experts"
 
 
@@ -32,7 +34,7 @@ class Meter(Protocol):
     """Listens to one layer. It may launch work on the device, but never waits for it."""
 
     def planned(self, plan: Plan, wire: Wire, ids: Tensor, kept: Tensor) -> None:
-        """A call, with its expert ids before and after drops."""
+        """A call, with its expert ids before and after drops, and before any lending."""
 
     def padded(self, index: Tensor) -> None:
         """The gather index of a padded dispatch, in which -1 is padding."""

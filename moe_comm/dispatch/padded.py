@@ -9,14 +9,14 @@ def padded_plan(layout: Layout, longest: int, top_k: int, chunks: int, needs: Ne
     """The plan for ranks of at most `longest` tokens, in up to `chunks` chunks, or in rounds if need be."""
     factor, max_rows = layout.config.capacity_factor, layout.config.max_rows
     limit = longest if factor is None else capacity(factor, longest, top_k, layout.num_experts)
-    levels = layout.levels(top_k)
+    levels, slots = layout.levels(top_k), layout.ranks * layout.slots_per_rank
 
     def chunk(tokens: range, per_expert: int, positions: range | None = None) -> Chunk:
         hops, sources = [], 1  # A rank that relays holds the rows of several sources.
         for level in levels:
             hops.append(Hop.padded(level, sources * min(len(tokens), per_expert * level.buckets.width)))
             sources *= level.group.size
-        rows = min(len(tokens) * layout.least_round_rows(top_k), per_expert * layout.physical_experts)
+        rows = min(len(tokens) * layout.least_round_rows(top_k), per_expert * slots)
         even_load = min(len(tokens) * top_k, rows) if layout.ranks > 1 else None
         return Chunk(slice(tokens.start, tokens.stop), hops, rows, positions, even_load)
 
@@ -32,8 +32,8 @@ def padded_plan(layout: Layout, longest: int, top_k: int, chunks: int, needs: Ne
     cut_positions = any(tight) and all(tight)
     whole = chunk(range(longest), limit)
     if max_rows is not None and whole.expert_rows > max_rows:
-        if cut_positions and max_rows >= layout.physical_experts:
-            return Plan(by_positions(max_rows // layout.physical_experts), needs, in_rounds=True)
+        if cut_positions and max_rows >= slots:
+            return Plan(by_positions(max_rows // slots), needs, in_rounds=True)
         return Plan(by_tokens(max_rows // layout.least_round_rows(top_k)), needs, in_rounds=True)
     if chunks == 1 or (any(tight) and not cut_positions):  # Each way of cutting would pad one of the two hops.
         return Plan([whole], needs)

@@ -14,12 +14,15 @@ class Needs(NamedTuple):
 
     tokens: bool = False
     gates: bool = False
-    experts: bool = False
+    experts: int = 0  # For stacked experts, a bit for each of their weights.
 
     @property
     def inputs(self) -> bool:
         """Whether backward sends anything back to where the tokens came from."""
         return self.tokens or self.gates
+
+    def of_weights(self, count: int) -> list[bool]:
+        return [bool(self.experts >> number & 1) for number in range(count)]
 
 
 class Level(NamedTuple):
@@ -55,10 +58,23 @@ class Chunk:
     expert_rows: int
     positions: range | None = None  # If given, only the choices with these positions in their experts.
     even_load: int | None = None  # If `expert_rows` has room for padding: those that even routing would bring.
+    borrowed_rows: int = 0  # The expert rows of borrowed experts, which `expert_rows` leaves out.
 
     @property
     def received_rows(self) -> int:
         return sum(sum(hop.receive) for hop in self.hops)
+
+
+class Lending(NamedTuple):
+    """One rank's part in a call that lends. A rank either lends or borrows, if it does anything."""
+
+    lent: list[int]  # the local expert of each copy, in the order of the borrowers
+    lend: list[int]  # by rank: the copies for it
+    borrow: list[int]  # by rank: the copies from it
+    shares: list[int]  # for each copy in the group: the choices that it takes of this rank's
+    moved: list[int]  # by rank: how many more of this rank's choices it gets
+    rows: tuple[int, int]  # of this rank's own experts, and of those that it borrows
+    crosses_nodes: bool
 
 
 @dataclass(frozen=True)
@@ -66,6 +82,7 @@ class Plan:
     chunks: list[Chunk]
     needs: Needs
     in_rounds: bool = False  # One chunk at a time, with nothing kept for backward.
+    lending: Lending | None = None
 
     @property
     def hops(self) -> int:
@@ -73,9 +90,9 @@ class Plan:
 
 
 class Choices(NamedTuple):
-    """A rank's routing after capacity and placement."""
+    """A rank's routing after capacity, placement and lending."""
 
-    ids: Tensor  # [tokens, k], int32: physical experts, or -1
+    ids: Tensor  # [tokens, k], int32: slots, or -1
     positions: Tensor | None = None  # [tokens, k], under a capacity: each choice's position in its expert
 
     def of(self, chunk: Chunk) -> Tensor:

@@ -1,7 +1,8 @@
 """From a rank's routing to the plan that all ranks follow."""
 
 from collections.abc import Callable, Sequence
-from typing import NoReturn
+from dataclasses import replace
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 import torch
@@ -12,66 +13,104 @@ from ..kernels import Buckets, Kernels, select_kernels
 from ..placement.expert_map import to_physical
 from ..routing.capacity import capacity, positions_in_expert
 from ..torch_compat import assert_async
-from . import defaults
+from . import defaults, rebalancing
 from .backend import Check
 from .counts import DTYPES, CallInfo, Counts, check_id_range, exchange_counts
 from .layout import Layout
 from .padded import padded_plan
-from .plan import Choices, Chunk, Needs, Plan
+from .plan import Choices, Chunk, Lending, Needs, Plan
 from .wire import Wire
 
 #: Takes the choices, and the likely length and number of the chunks.
 Overlap = Callable[[Choices, int, int], None]
 
 
+class Request(NamedTuple):
+    """See `Backend.plan`."""
+
+    wire: Wire
+    needs: Needs
+    whole: bool
+    expert_parameters: int
+
+
 def make_plan(
-    layout: Layout, check: Check, ids: Tensor, gates: Tensor, wire: Wire, needs: Needs, whole: bool, overlap: Overlap
+    layout: Layout, check: Check, ids: Tensor, gates: Tensor, request: Request, overlap: Overlap
 ) -> tuple[Plan, Choices]:
-    """See `Backend.plan`. `overlap` is called while counts are on their way to the host."""
-    choices = choose(layout, ids, gates, len(ids))
-    plan = _plan(layout, check, ids, choices, wire, needs, whole, overlap)
+    """`overlap` is called while counts are on their way to the host."""
+    kept = choices = choose(layout, ids, gates, len(ids))
+    # A rank that is alone has at most tokens * k rows, so it need not count them.
+    if layout.config.max_tokens is not None or (layout.ranks == 1 and not request.whole):
+        plan = _plan_alone(layout, check, ids, request)
+    else:
+        plan, choices = _plan_by_counts(layout, check, _id_range(ids), kept, request, overlap)
     if layout.meter is not None:
-        layout.meter.planned(plan, wire, ids, choices.ids)
+        layout.meter.planned(plan, request.wire, ids, kept.ids)
     return plan, choices
 
 
-def _plan(
-    layout: Layout, check: Check, ids: Tensor, choices: Choices, wire: Wire, needs: Needs, whole: bool, overlap: Overlap
-) -> Plan:
-    config, tokens = layout.config, len(ids)
-    # A rank that is alone has at most tokens * k rows, so it need not count them.
-    if config.max_tokens is not None or (layout.ranks == 1 and not whole):
-        check.check()
-        check_alone(layout, ids, tokens)
-        if layout.ranks > 1 and torch.is_grad_enabled():
-            needs = Needs(True, True, True)  # No word comes from the others, so assume that they want all.
-        longest = tokens if layout.ranks == 1 else config.max_tokens or tokens
-        return static_plan(layout, wire, ids.device, longest, needs, whole=whole)
+def _plan_alone(layout: Layout, check: Check, ids: Tensor, request: Request) -> Plan:
+    check.check()
+    check_alone(layout, ids, len(ids))
+    # No word comes from the others, so assume that they want all.
+    needs = Needs(True, True, True) if layout.ranks > 1 and torch.is_grad_enabled() else request.needs
+    longest = len(ids) if layout.ranks == 1 else layout.config.max_tokens or len(ids)
+    return static_plan(layout, request.wire, ids.device, longest, needs, whole=request.whole)
 
-    kernels = select_kernels(config.kernels, ids.device)
-    dtypes = DTYPES.index(wire.dtype), DTYPES.index(wire.gate_dtype)
-    info = CallInfo(0, tokens, wire.top_k, wire.hidden, *dtypes, torch.is_grad_enabled(), *needs)
-    id_range, slices = _id_range(ids), finest_slicing(layout, whole)
+
+def _plan_by_counts(
+    layout: Layout, check: Check, id_range: Sequence[Tensor], choices: Choices, request: Request, overlap: Overlap
+) -> tuple[Plan, Choices]:
+    config, tokens, device, (wire, needs, whole, parameters) = (
+        layout.config,
+        len(choices.ids),
+        choices.ids.device,
+        request,
+    )
+    kernels, dtypes = select_kernels(config.kernels, device), (DTYPES.index(wire.dtype), DTYPES.index(wire.gate_dtype))
+    compute = min(parameters, 2**31 - 1), torch.get_num_threads() if device.type == "cpu" else 0
+    info = CallInfo(0, tokens, wire.top_k, wire.hidden, *dtypes, torch.is_grad_enabled(), *needs, *compute)
+    slices = finest_slicing(layout, whole)
     length = max(-(-tokens // max(slices, 1)), 1)
 
     def while_counting() -> None:
         if layout.ranks > 1 and not config.padded:
-            likely = 1 if whole else chunk_count(layout, wire, ids.device, tokens)  # if no rank has more tokens
+            likely = 1 if whole else chunk_count(layout, wire, device, tokens)  # if no rank has more tokens
             overlap(choices, length * slices // likely, likely)
 
-    counts = exchange_counts(layout, check, kernels, info, choices.ids, id_range, length, slices, while_counting)
-    if config.padded:
-        return static_plan(layout, wire, ids.device, counts.longest, counts.needs, whole=whole)
+    def count(**options: Any) -> Counts:
+        return exchange_counts(layout, check, kernels, info, choices.ids, id_range, length, slices, **options)
 
+    counts, lending = count(overlap=while_counting, with_loads=layout.may_lend and not whole), None
     layout.least_round_rows(wire.top_k)
-    if config.max_rows is not None and counts.busiest > config.max_rows:
+    if (moves := rebalancing.moves_for(counts, wire)) and counts.loads is not None:
+        layout, load = rebalancing.with_borrowed_slots(layout, wire.top_k), counts.loads[layout.hierarchy.flat.rank]
+        lending = rebalancing.lending_for(layout, counts.loads, moves)
+        choices = choices._replace(ids=rebalancing.to_slots(layout, kernels, choices.ids, load, moves, lending.shares))
+        if not config.padded:
+            counts = count()
+    if config.padded:
+        plan = static_plan(layout, wire, device, counts.longest, counts.needs, whole=whole)
+        return plan if lending is None else _padded_with(plan, lending), choices
+
+    if in_rounds := config.max_rows is not None and counts.busiest > config.max_rows:
         # Rare, and slow anyway, so this path may synchronise again.
-        length = _tokens_per_round(layout, kernels, choices.ids, counts.longest, config.max_rows)
-        slices = -(-counts.longest // length)
-        counts = exchange_counts(layout, check, kernels, info, choices.ids, id_range, length, slices)
-        return Plan(_exact_chunks(counts, wire.top_k, length, slices), counts.needs, in_rounds=True)
-    chunks = 1 if whole else chunk_count(layout, wire, ids.device, counts.longest)
-    return Plan(_exact_chunks(counts, wire.top_k, length, chunks), counts.needs)
+        length = _tokens_per_round(layout, kernels, choices.ids, counts.longest, config.max_rows or 0)
+        chunks = slices = -(-counts.longest // length)
+        counts = count()
+    else:
+        chunks = 1 if whole else chunk_count(layout, wire, device, counts.longest)
+    return Plan(_exact_chunks(counts, wire.top_k, length, chunks), counts.needs, in_rounds, lending), choices
+
+
+def _padded_with(plan: Plan, lending: Lending) -> Plan:
+    """No chunk has more rows for a stack of experts than the whole call."""
+    own, borrowed = lending.rows
+    chunks = [
+        replace(chunk, expert_rows=min(chunk.expert_rows, own), borrowed_rows=min(chunk.expert_rows, borrowed))
+        for chunk in plan.chunks
+    ]
+    return replace(plan, chunks=chunks, lending=lending)
 
 
 def report_failure(
@@ -81,7 +120,10 @@ def report_failure(
     if layout.ranks > 1 and layout.config.max_tokens is None:
         ids = torch.empty(0, 1, dtype=torch.int32, device=device)
         kernels, slices = select_kernels("torch", device), finest_slicing(layout, whole)
-        exchange_counts(layout, check, kernels, CallInfo(failed=1), ids, _id_range(ids), 1, slices, failure=failure)
+        info, with_loads = CallInfo(failed=1), layout.may_lend and not whole
+        exchange_counts(
+            layout, check, kernels, info, ids, _id_range(ids), 1, slices, failure=failure, with_loads=with_loads
+        )
     else:
         check.check()  # With no counts to carry the fault, the others will time out, unless they have it too.
     raise failure
@@ -146,14 +188,14 @@ def _exact_chunks(counts: Counts, top_k: int, length: int, chunks: int) -> list[
     levels, merged = counts.layout.levels(top_k), counts.sent.shape[1] // chunks
     parts = [slice(start, start + merged) for start in range(0, chunks * merged, merged)]
     return [
-        Chunk(slice(part.start * length, part.stop * length), counts.hops(levels, part), counts.expert_rows(part))
-        for part in parts
+        Chunk(slice(part.start * length, part.stop * length), counts.hops(levels, part), own, borrowed_rows=borrowed)
+        for part, (own, borrowed) in zip(parts, map(counts.expert_rows, parts), strict=True)
     ]
 
 
 def _tokens_per_round(layout: Layout, kernels: Kernels, ids: Tensor, longest: int, max_rows: int) -> int:
     """A large number of tokens that every rank can send at a time, with no rank getting over `max_rows`."""
-    loads = kernels.count(ids, Buckets(0, layout.experts_per_rank, layout.ranks), 1, longest)[:, 1].contiguous()
+    loads = kernels.count(ids, Buckets(0, layout.slots_per_rank, layout.ranks), 1, longest)[:, 1].contiguous()
     if layout.ranks > 1:
         dist.all_reduce(loads, group=layout.hierarchy.flat.process_group)
     by_token = loads.cpu().numpy()

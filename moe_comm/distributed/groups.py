@@ -186,6 +186,10 @@ class HierarchicalGroup:
     def has_two_hops(self) -> bool:
         return self.inside_node.size > 1
 
+    @functools.cached_property
+    def node_of_member(self) -> list[int]:
+        return [node for node, size in enumerate(self.node_sizes) for _ in range(size)]
+
 
 def world_group() -> Group:
     if not dist.is_initialized():

@@ -18,7 +18,7 @@ from .groups import Group
 _TAG = 0x73746570
 _TEXT_BYTES = 248
 _CLAIM_BYTES = _TEXT_BYTES + 8  # a text, its checksum in case it was cut short, and the rank that it is from
-_MESSAGE_BYTES = 2 * _CLAIM_BYTES  # The same whatever a rank is doing, since gloo aborts on a longer one.
+_MESSAGE_BYTES = 4 * _CLAIM_BYTES  # The same whatever a rank is doing, since gloo aborts on a longer one.
 _CONNECTING = timedelta(seconds=60)
 
 _latest_model = 0

@@ -129,7 +129,8 @@ def gather_sum(
     if source is not None and out is not None:
         _gather_sum(source, scatter_index, addend, out)
     if gates is not None and gates.source.dim() == 1:
-        gates.out.copy_(F.pad(gates.source, (0, 2))[scatter_index])  # A negative index reads an added zero.
+        found = F.pad(gates.source, (0, 2))[scatter_index]  # A negative index reads an added zero.
+        gates.out.copy_(found if gates.addend is None else found + gates.addend)
     elif gates is not None:
         _gather_sum(gates.source, scatter_index, gates.addend, gates.out)
 

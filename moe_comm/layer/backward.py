@@ -7,11 +7,11 @@ from typing import Any
 from torch import Tensor
 
 from ..dispatch.plan import Chunk
-from ..experts.interface import LocalExperts
 from ..kernels import dense_rows
 from ..placement.redundancy import sum_redundant_gradients
 from .call import ByToken, Inputs, LayerCall, Tensors
 from .schedule import ChunkSteps, Pass, Pause, Schedule, Stage
+from .stacks import Stacks
 
 
 def backward_pass(
@@ -19,21 +19,21 @@ def backward_pass(
 ) -> Pass[Tensors]:
     """Returns the gradients of the tokens, of the gates, and of each of the experts' weights."""
     call, (inputs, by_chunk) = replace(call, backend=call.backend.for_step(step)), saved
-    plan, needs, experts = call.plan, call.plan.needs, call.experts(inputs.weights)
+    plan, needs, stacks = call.plan, call.plan.needs, Stacks(call, inputs.weights)
     grad = dense_rows(grad_outputs[0].detach().reshape(inputs.tokens.shape))
     outs = ByToken(inputs.tokens if needs.tokens else None, plan), ByToken(inputs.gates if needs.gates else None, plan)
     # Last to first, as autograd goes through experts that are modules.
     chunks = [
-        _backward_chunk(call, chunk, inputs, by_chunk[number] if call.policy else None, experts, grad, *outs)
+        _backward_chunk(call, chunk, inputs, by_chunk[number] if call.policy else None, stacks, grad, *outs)
         for number, chunk in reversed(list(enumerate(plan.chunks)))
     ]
-    with Schedule(chunks, plan.hops, returns=needs.inputs, one_at_a_time=plan.in_rounds) as schedule:
-        yield from schedule.send()
+    with stacks, Schedule(chunks, plan.hops, returns=needs.inputs, one_at_a_time=plan.in_rounds) as schedule:
+        yield from schedule.send(stacks.lend)
         yield from schedule.compute()
         # No other rank waits for these. So they come after all that others do wait for, and hide its journey.
-        with call.computing():
-            grad_weights = experts.weight_gradients()
+        grad_weights = stacks.weight_gradients()
         yield from schedule.finish()
+        stacks.add_returned(grad_weights)
     if call.layout.has_redundant_experts:
         sum_redundant_gradients(call.layout, step, [grad for grad in grad_weights if grad is not None])
     return [*(out.total() for out in outs), *grad_weights]
@@ -44,29 +44,32 @@ def _backward_chunk(
     chunk: Chunk,
     inputs: Inputs,
     saved: Any,
-    experts: LocalExperts,
+    stacks: Stacks,
     grad_out: Tensor,
     grad_tokens: ByToken,
     grad_gates: ByToken,
 ) -> ChunkSteps:
     backend, plan, needs = call.backend, call.plan, call.plan.needs
+    count = 1 + (plan.lending is not None and any(plan.lending.borrow))  # of the stacks
     if saved is None:
-        activations, handle = None, (yield from backend.dispatch(chunk, *inputs.of(chunk)))
+        activations, handle = [None] * count, (yield from backend.dispatch(chunk, *inputs.of(chunk)))
     else:
-        activations, handle = saved[0], backend.restore(chunk, saved[1:])
-    grad = yield from backend.combine_backward(handle, grad_out[chunk.tokens], needs)
-    rows = handle.expert_input(inputs.tokens[chunk.tokens])
+        activations, handle = saved[:count], backend.restore(chunk, saved[count:])
+    grads = yield from backend.combine_backward(handle, grad_out[chunk.tokens], needs)
+    rows = handle.expert_inputs(inputs.tokens[chunk.tokens])
 
-    yield Pause(Stage.EXPERTS, (rows, grad))
+    yield Pause(Stage.EXPERTS, (rows[0], grads[0]))
     # Deferring keeps every chunk's operands alive, which room for the worst case cannot afford.
     is_mostly_padding = chunk.even_load is not None and chunk.expert_rows > 2 * chunk.even_load
     defer, is_last = plan.hops > 0 and not plan.in_rounds and not is_mostly_padding, chunk is plan.chunks[0]
-    with call.computing():
-        by_row = experts.input_gradients(rows, activations, grad, for_tokens=needs.tokens, defer=defer, is_last=is_last)
+    options, by_stack = {"for_tokens": needs.tokens, "defer": defer, "is_last": is_last}, []
+    for number, experts in enumerate(stacks):
+        with call.computing():
+            by_stack.append(experts.input_gradients(rows[number], activations[number], grads[number], **options))
 
     if needs.inputs:
-        returning = backend.dispatch_backward(handle, *by_row, grad_tokens.part(chunk), grad_gates.part(chunk))
-        del handle, rows, grad, by_row  # Their memory can serve the next chunk while this one travels.
+        returning = backend.dispatch_backward(handle, by_stack, grad_tokens.part(chunk), grad_gates.part(chunk))
+        del handle, rows, grads, by_stack  # Their memory can serve the next chunk while this one travels.
         yield from returning
         grad_tokens.collect()
         grad_gates.collect()

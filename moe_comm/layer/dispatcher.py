@@ -68,6 +68,7 @@ class Dispatcher:
         num_experts: Over all ranks of an expert-parallel group. Each holds an equal, contiguous share.
         topology: Says which ranks those are.
         config: How tokens travel. A batch comes whole, so `chunks` has no effect, and `max_rows` is refused.
+            So is `rebalance=True`, as the weights are yours.
 
     Raises:
         ValueError: If the ranks pass different values, or the experts do not divide among them.
@@ -81,6 +82,10 @@ class Dispatcher:
             raise ValueError(
                 f"max_rows={config.max_rows} needs several rounds, but a Dispatcher hands over all rows at once: "
                 "leave it out, or give your experts to MoE as a list of modules"
+            )
+        if config.rebalance:
+            raise ValueError(
+                "rebalance=True lends experts' weights, which a Dispatcher never sees: leave it out, or use MoE"
             )
         self.num_experts, self.topology, self.config = num_experts, topology, config
         self._layout = Layout(num_experts, topology.experts, config, "Dispatcher")
@@ -164,7 +169,7 @@ class DispatchPlan:
 
         def backward(step: int, saved: Any, grads: Sequence[Tensor]) -> Pass[Tensors]:
             outs = grads[0].new_empty(shape), grads[1].new_empty(gates_shape)
-            transfer = backend.for_step(step).dispatch_backward(handles[0], dense_rows(grads[0]), grads[1], *outs)
+            transfer = backend.for_step(step).dispatch_backward(handles[0], [(dense_rows(grads[0]), grads[1])], *outs)
             yield from as_pass(transfer, hops)
             return outs
 
@@ -178,7 +183,7 @@ class DispatchPlan:
                 )
             with closing(graph):
                 handle = wait()
-                rows = handle.expert_input(tokens.detach())
+                (rows,) = handle.expert_inputs(tokens.detach())
                 handles.append(handle.without_rows())
                 self._arrived, offsets = (handles[0], x.dtype, x.shape[:-1]), rows.offsets.long()
                 gathered, gates = graph.finish([rows.gather(), rows.gates.clone()])
@@ -212,13 +217,13 @@ class DispatchPlan:
         backend, out = self._backend(rows, turn), rows.new_empty(len(self._ids), rows.shape[1])
 
         def forward(results: Tensor) -> Transfer[Tensor]:
-            yield from backend.combine(handle, results, out)
+            yield from backend.combine(handle, [results], out)
             return out
 
         def backward(step: int, saved: Any, grads: Sequence[Tensor]) -> Pass[Tensors]:
             grad = dense_rows(grads[0].detach().flatten(0, -2))
             arrived = yield from as_pass(backend.for_step(step).combine_backward(handle, grad), min(hops, 1))
-            return [arrived.gather()]
+            return [arrived[0].gather()]
 
         graph, wait = _start(turn, as_pass(forward(rows.detach()), hops), [rows], backward)
         shape = (*leading_shape, rows.shape[1])

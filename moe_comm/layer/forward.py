@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from ..derivatives import refuse_transforms
 from ..dispatch.all_to_all import AllToAll
-from ..dispatch.plan import Chunk, Needs
+from ..dispatch.plan import Chunk, Needs, Plan
 from ..distributed.lockstep import OutOfStepError
 from ..experts.interface import LocalExperts
 from ..experts.per_module import ModuleExperts
@@ -28,6 +28,7 @@ from .backward import backward_pass
 from .base import ExpertLayer
 from .call import ByToken, Inputs, LayerCall, SavePolicy, Tensors, gradient_scale, stacked_experts_for
 from .schedule import ChunkSteps, Pass, Pause, Schedule, Stage, run_to_end, run_until
+from .stacks import Stacks
 
 SharedExpert = Callable[[], Tensor | None]
 
@@ -105,9 +106,12 @@ def dispatch_and_combine(
             call, choices = cached.plan
         else:
             backend = AllToAll(layer.layout, layer.layout.wire(tokens, gates), device)
-            plan, choices = backend.plan(routed.ids, gates, needs, turn, overlap=run_shared_early)
+            size = sum(weight.shape[1:].numel() for weight in weights if weight is not None)
+            plan, choices = backend.plan(
+                routed.ids, gates, needs, turn, expert_parameters=size, overlap=run_shared_early
+            )
             policy = SavePolicy.of(plan, only_rows=cached is not None and cached.keeps_rows)
-            call = LayerCall(layer.layout, plan, backend, policy, _experts(layer, routed, graph, policy))
+            call = LayerCall(layer.layout, plan, backend, policy, _experts(layer, routed, graph, plan, policy))
         inputs = Inputs(tokens.detach(), gates.detach(), choices, [None if w is None else w.detach() for w in weights])
         steps = forward_pass(call, inputs)
         if cached is not None:
@@ -129,30 +133,35 @@ def dispatch_and_combine(
 
 def forward_pass(call: LayerCall, inputs: Inputs) -> Pass[tuple[Tensor, list[Tensors]]]:
     """Returns the output, `[tokens, hidden]`, and what each chunk has saved."""
-    plan, experts, out = call.plan, call.experts(inputs.weights), ByToken(inputs.tokens, call.plan)
+    plan, stacks, out = call.plan, Stacks(call, inputs.weights), ByToken(inputs.tokens, call.plan)
     saved: list[Tensors] = []
-    chunks = [_forward_chunk(call, chunk, inputs, experts, out, saved) for chunk in plan.chunks]
-    with Schedule(chunks, plan.hops, returns=True, one_at_a_time=plan.in_rounds) as schedule:
-        yield from schedule.send()
+    chunks = [_forward_chunk(call, chunk, inputs, stacks, out, saved) for chunk in plan.chunks]
+    with stacks, Schedule(chunks, plan.hops, returns=True, one_at_a_time=plan.in_rounds) as schedule:
+        yield from schedule.send(stacks.lend)
         yield from schedule.compute()
         yield from schedule.finish()
     return out.total(), saved
 
 
 def _forward_chunk(
-    call: LayerCall, chunk: Chunk, inputs: Inputs, experts: LocalExperts, out: ByToken, saved: list[Tensors]
+    call: LayerCall, chunk: Chunk, inputs: Inputs, stacks: Stacks, out: ByToken, saved: list[Tensors]
 ) -> ChunkSteps:
     tokens, ids, gates = inputs.of(chunk)
     handle = yield from call.backend.dispatch(chunk, tokens, ids, gates, combine_follows=True)
 
     yield Pause(Stage.EXPERTS)
-    with call.computing():
-        results, activations = experts.forward(handle.expert_input(tokens))
+    computed = []
+    for number, experts in enumerate(stacks):
+        with call.computing():
+            computed.append(experts.forward(handle.expert_inputs(tokens)[number]))
+    results, activations = zip(*computed, strict=True)
     if call.policy:
-        saved.append([activations if call.policy == SavePolicy.ACTIVATIONS else None, *handle.tensors()])
+        saved.append(
+            [*(own if call.policy == SavePolicy.ACTIVATIONS else None for own in activations), *handle.tensors()]
+        )
 
     combine = call.backend.combine(handle, results, out.part(chunk))
-    del handle, results, activations  # Their memory can serve the next chunk while this one travels.
+    del handle, computed, results, activations  # Their memory can serve the next chunk while this one travels.
     yield from combine
     out.collect()
 
@@ -160,14 +169,21 @@ def _forward_chunk(
 def _needs(layer: ExpertLayer, tokens: Tensor, gates: Tensor, weights: Tensors) -> Needs:
     if not torch.is_grad_enabled():
         return Needs()
-    trainable = any(weight is not None and weight.requires_grad for weight in weights or layer.experts.parameters())
+    if weights:
+        trainable = sum(1 << number for number, w in enumerate(weights) if w is not None and w.requires_grad)
+    else:
+        trainable = any(parameter.requires_grad for parameter in layer.experts.parameters())
     return Needs(tokens.requires_grad, gates.requires_grad, trainable)
 
 
-def _experts(layer: ExpertLayer, routed: Routed, graph: Graph, policy: SavePolicy) -> Callable[[Any], LocalExperts]:
+def _experts(
+    layer: ExpertLayer, routed: Routed, graph: Graph, plan: Plan, policy: SavePolicy
+) -> Callable[[Any], LocalExperts]:
     if routed.stacked is not None:
         weights, activation = routed.stacked
         trainable = [weight is not None and weight.requires_grad for weight in weights]
+        if plan.lending is not None:  # A lender may train what this rank has frozen.
+            trainable = plan.needs.of_weights(len(weights))
         return stacked_experts_for(layer.layout, activation, trainable, policy, routed.tokens.device)
     assert isinstance(layer.experts, nn.ModuleList)
     modules = [module for module in layer.experts if module is not None]

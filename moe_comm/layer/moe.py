@@ -30,7 +30,8 @@ class MoE(ExpertLayer):
 
     Raises:
         TypeError: If `experts` or `dispatch` is of another kind.
-        ValueError: If the router and the experts differ in `num_experts` or `hidden_size`.
+        ValueError: If the router and the experts differ in `num_experts` or `hidden_size`, or modules come with
+            `rebalance=True`.
     """
 
     experts: Experts | nn.ModuleList
@@ -50,6 +51,11 @@ class MoE(ExpertLayer):
             super().__init__(experts.num_experts, experts.hidden_size, dispatch)
         else:
             super().__init__(len(experts), None, dispatch)
+            if dispatch.rebalance:
+                raise ValueError(
+                    "rebalance=True lends stacked weights, and a module cannot be run on another rank: "
+                    "use moe_comm.Experts, or leave rebalance out"
+                )
         self.router, self.experts, self.shared_expert = router, experts, shared_expert
         if isinstance(router, TopKRouter):
             router.kernels = dispatch.kernels

@@ -5,7 +5,7 @@ communicators. NCCL needs that: its kernels wait for their peers, and two orders
 """
 
 import enum
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
 from typing import Any, NamedTuple, Self, TypeVar
 
@@ -73,9 +73,16 @@ class Schedule:
         for chunk in self._chunks:
             chunk.close()
 
-    def send(self) -> Iterator[Pause]:
-        """Puts every chunk's first exchange in flight, so that the link has a queue to work through."""
-        for chunk in self._chunks if self._overlaps else ():
+    def send(self, second: Callable[[], None]) -> Iterator[Pause]:
+        """Puts every chunk's first exchange in flight, so that the link has a queue to work through.
+
+        `second` starts exchanges that the first chunk will need once it has begun to compute.
+        """
+        ahead = self._chunks if self._overlaps else ()
+        for chunk in ahead[:1]:
+            yield from _step(chunk)
+        second()
+        for chunk in ahead[1:]:
             yield from _step(chunk)
         yield Pause(Stage.SENDING)
 

@@ -8,6 +8,7 @@ from ..dispatch.meter import Activity
 from .records import EXCHANGES, IN_FLIGHT, Header
 
 _DISPATCH, _COUNTS = EXCHANGES.index(Activity.DISPATCH), EXCHANGES.index(Activity.COUNTS)
+_LENDING = [EXCHANGES.index(Activity.LENT_WEIGHTS), EXCHANGES.index(Activity.LENT_GRADIENTS)]
 
 
 def ratio(part: np.ndarray | float, whole: np.ndarray | float) -> np.ndarray:
@@ -33,7 +34,7 @@ def layer_totals(header: Header, records: np.ndarray) -> dict[str, np.ndarray]:
     calls = layers["calls"].astype(np.int64)
     training = ratio(2 * layers["recomputed"] + layers["trained"] + layers["returned"], calls)
     passes = 2 + training * training_size(layers)
-    plain = np.einsum("rl,rlp->lp", passes * layers["hidden"] * layers["itemsize"], layers["work"])
+    plain = np.einsum("rl,rlp->lp", passes * layers["hidden"] * layers["itemsize"], layers["work"])  # It lends nothing.
     dispatched = layers["rows"][:, :, _DISPATCH].sum((0, 2), dtype=np.int64)
     token_bytes = sent[:, _DISPATCH : _DISPATCH + 4].sum((1, 2))
     return {
@@ -42,6 +43,8 @@ def layer_totals(header: Header, records: np.ndarray) -> dict[str, np.ndarray]:
         "plain_inter_node_bytes": plain[:, remote].sum(1),
         "plain_intra_node_bytes": plain[:, other & ~remote].sum(1),
         "padding_bytes": ratio(layers["padding"].sum(0, dtype=np.int64), dispatched) * token_bytes,
+        "lent_bytes": sent[:, _LENDING].sum((1, 2)),
+        "lent_experts": layers["lent"].sum((0, 2), dtype=np.int64),
         "choices": layers["load"].sum((0, 2), dtype=np.int64),
         "dropped": layers["load"].sum((0, 2), dtype=np.int64) - layers["kept"].sum((0, 2), dtype=np.int64),
         "compute_seconds": seconds[:, len(EXCHANGES)],

@@ -58,12 +58,20 @@ def _drops(summary: Summary) -> Iterator[str]:
 def _ranks(summary: Summary) -> Iterator[str]:
     if not summary.bytes.any():
         return
-    uneven = summary.imbalance("busiest_rank")
+    uneven, before = summary.imbalance("busiest_rank"), summary.imbalance("busiest_rank_before")
+    if summary.lent.any():
+        layer, steps = (before - uneven).argmax(), summary.steps.max()
+        yield (
+            f"Lending: a step lends {summary.lent.sum() / steps:.3g} copies of experts, for "
+            f"{format_size(summary.totals['lent_bytes'].sum() / steps)}. It helps most in {_layer(summary, layer)}, "
+            f"whose busiest rank has {before[layer]:.2f}x the mean rows before, and {uneven[layer]:.2f}x after."
+        )
     if uneven.max() > _UNEVEN:
         layer = uneven.argmax()
         yield (
             f"Uneven ranks: in {_layer(summary, layer)}, a step's busiest rank has {uneven[layer]:.2f}x the mean rows, "
-            f"and rank {summary.totals['work'][layer].argmax()} has the most in all. `moe-comm place` evens them out."
+            f"and rank {summary.totals['work'][layer].argmax()} has the most in all. "
+            "`moe-comm place` evens them out, and so does rebalance=True."
         )
     late, work = (ratio(values.sum(0), summary.steps) for values in (summary.late_seconds, summary.totals["work"]))
     # A rank holds up its own group only, and the ranks of a healthy group wait as little as it does.

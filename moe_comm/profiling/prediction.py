@@ -15,6 +15,7 @@ from ..dispatch.layout import Layout
 from ..dispatch.padded import padded_plan
 from ..dispatch.plan import Hop, Needs
 from ..dispatch.planner import chunk_count
+from ..dispatch.rebalancing import Compute
 from ..dispatch.wire import Wire
 from ..kernels import select_kernels
 from ..links import LinkProfile
@@ -23,6 +24,7 @@ from ..placement.placement import Placement
 from ..routing.capacity import capacity
 from .cluster import TargetCluster
 from .figures import training_size
+from .lending_gain import LendingGain, loads_by_call
 from .summary import Summary
 from .trace import Sample
 
@@ -55,6 +57,7 @@ class _Calls(NamedTuple):
     tokens: int  # in a call
     longest: int
     expert_bytes: int
+    expert_parameters: int
     training_size: float  # a trained call's tokens over `tokens`
     #: In a step: forward passes, recomputations, backward passes, and those that return the tokens' gradients.
     forward: float
@@ -73,6 +76,7 @@ class Predictor:
     tokens: int | None = None
     hidden: int | None = None
     dtype: torch.dtype | None = None
+    ffn: int | None = None
 
     def __post_init__(self) -> None:
         if unknown := [name for name in self.placement.layers if name not in self.summary.names]:
@@ -90,11 +94,14 @@ class Predictor:
         dtype = self.dtype or {4: torch.float32, 8: torch.float64}.get(int(totals["itemsize"].max()), torch.bfloat16)
         name = self.summary.names[layer]
         header = next(header for header in self.summary.trace.headers if name in header.layers)
+        number, unknown = list(header.layers).index(name), [0] * len(header.layers)
+        recorded = (header.expert_parameters or unknown)[number] * hidden // (int(totals["hidden"].max()) or hidden)
         return _Calls(
             Wire(dtype, hidden, int(totals["top_k"].max()), torch.promote_types(dtype, torch.float32)),
             self.tokens or round(totals["tokens"].sum() / totals["calls"].sum()),
             self.tokens or int(totals["longest"].max()),
-            (header.expert_bytes or [0] * len(header.layers))[list(header.layers).index(name)],
+            (header.expert_bytes or unknown)[number],
+            3 * hidden * self.ffn if self.ffn else recorded,
             1.0 if self.tokens else float(training_size({key: values.sum() for key, values in totals.items()})),
             *(totals[key].sum() / steps for key in ("calls", "recomputed", "trained", "returned")),
         )
@@ -110,6 +117,22 @@ class Predictor:
             for prediction in predictions if samples else ():
                 layer.add_to(prediction)
         return predictions
+
+    def lending_gains(self) -> list[LendingGain]:
+        """For `rebalance=None` and `True`. There are none if the experts' size is unknown."""
+        if self.cluster.expert_parallel == 1 or not all(calls.expert_parameters for calls in self._calls.values()):
+            return []
+        gains, trace, threads = [LendingGain(None), LendingGain(True)], self.summary.trace, self.links.backend == "gloo"
+        for name, calls in self._calls.items():
+            if samples := trace.samples(name):
+                expert_map = self.placement.expert_map(name, trace.layers[name], self.cluster.expert_parallel)
+                layout = self.cluster.layout(0, trace.layers[name], DispatchConfig(), self.links, expert_map)
+                needs = Needs(calls.backward > 0, False, calls.backward * calls.expert_bytes > 0)
+                compute = Compute(calls.expert_parameters, calls.wire.dtype, needs, threads)
+                loads = loads_by_call(layout, samples, self.tokens)
+                for gain in gains:
+                    gain.add_layer(layout, loads, compute, calls.wire.top_k, calls.forward, self.cluster.groups)
+        return gains
 
     def _settings(self) -> dict[str, DispatchConfig]:
         static = {"padded": True, "max_tokens": max(1, *(calls.longest for calls in self._calls.values()))}
@@ -220,7 +243,7 @@ class _Layer:
                 rows[member, list(hop.level.group.ranks)] = hop.send
             self._add_exchanges(prediction, exchanges, rows * row_bytes)
         if config.max_tokens is None:
-            message = 4 * (len(CallInfo._fields) + tables.shape[3])
+            message = 4 * (len(CallInfo._fields) + tables.shape[3] + self._layout.physical_experts)
             self._add_exchanges(prediction, calls.forward + calls.recomputed, message * (1 - np.eye(size)))
         if self._layout.has_redundant_experts:
             holds = np.array(

@@ -80,6 +80,7 @@ class Recorder:
             group=[world.rank] if topology is None else list(topology.experts.flat.ranks),
             layers={name: layer.num_experts for name, layer in layers.items()},
             expert_bytes=list(map(_trainable_bytes_per_expert, layers.values())),
+            expert_parameters=list(map(_parameters_per_expert, layers.values())),
             device=self._device.type,
             links=None if topology is None or topology.links is None else topology.links.as_dict(),
             steps_per_record=steps_per_record,
@@ -144,9 +145,16 @@ def _trainable_bytes_per_expert(layer: ExpertLayer) -> int:
     """Gradients reach the stacks whole, also where only adapters on them train."""
     parameters = list(layer.experts.parameters())
     size = sum(p.numel() * p.itemsize for p in parameters) if any(p.requires_grad for p in parameters) else 0
-    return size // (
-        layer.num_experts if isinstance(next(iter(parameters), None), DTensor) else layer.layout.experts_per_rank
-    )
+    return size // _experts_in(layer, parameters)
+
+
+def _parameters_per_expert(layer: ExpertLayer) -> int:
+    parameters = list(layer.experts.parameters())
+    return sum(parameter.numel() for parameter in parameters) // _experts_in(layer, parameters)
+
+
+def _experts_in(layer: ExpertLayer, parameters: Sequence[Tensor]) -> int:
+    return layer.num_experts if isinstance(next(iter(parameters), None), DTensor) else layer.layout.experts_per_rank
 
 
 _COUNTED = ("load", "kept", "work", "padding")  # on the device
@@ -176,6 +184,9 @@ class _LayerMeter:
         figures["tokens"] += tokens
         figures["longest"] = max(figures["longest"], tokens)
         figures["top_k"], figures["hidden"], figures["itemsize"] = wire.top_k, wire.hidden, wire.dtype.itemsize
+        if plan.lending is not None:
+            figures["moved"] += np.array(plan.lending.moved, np.int32)
+            np.add.at(figures["lent"], [layout.local_experts[expert] for expert in plan.lending.lent], 1)
         if tokens == 0:
             return
 

@@ -14,9 +14,10 @@ import numpy as np
 from ..dispatch.meter import Activity
 from ..stored import write_versioned
 
-KIND, VERSION = "trace", 1
+KIND, VERSION = "trace", 2
 EXCHANGES = [activity for activity in Activity if activity != Activity.EXPERTS]
 IN_FLIGHT = len(Activity)  # The place in `seconds` after the activities'.
+_EXCHANGES_IN_VERSION_1 = 6
 SAMPLES_PER_LAYER, IDS_PER_SAMPLE = 32, 8192
 MOST_EXPERTS = np.iinfo(np.int16).max
 
@@ -36,10 +37,17 @@ class Header:
     started: float = 0.0
     ended: float | None = None  # None while it runs, or if it was killed
     records: int | None = None
+    expert_parameters: list[int] | None = None  # of one expert, in each layer
+    version: int = VERSION
 
     @property
     def step_type(self) -> np.dtype:
+        """That of a record, as it is written, and as any version's is read."""
+        return self.stored_type(VERSION)
+
+    def stored_type(self, version: int) -> np.dtype:
         experts, peers = max(self.layers.values()), len(self.group)
+        exchanges = len(EXCHANGES) if version > 1 else _EXCHANGES_IN_VERSION_1
         counters = ("calls", "recomputed", "trained", "returned", "top_k", "hidden", "itemsize", "longest")
         layer = [
             *((name, "<u4") for name in counters),
@@ -49,9 +57,10 @@ class Header:
             ("kept", "<u4", (experts,)),
             ("work", "<u4", (peers,)),
             ("padding", "<u4"),
-            ("rows", "<u4", (len(EXCHANGES), peers)),
-            ("bytes", "<u8", (len(EXCHANGES), peers)),
-            ("seconds", "<f4", (IN_FLIGHT + 1,)),
+            ("rows", "<u4", (exchanges, peers)),
+            ("bytes", "<u8", (exchanges, peers)),
+            ("seconds", "<f4", (exchanges + 2,)),
+            *([("lent", "<u4", (experts,)), ("moved", "<i4", (peers,))] if version > 1 else []),
         ]
         whole = [("step", "<u4"), ("steps", "<u4"), ("seconds", "<f4"), ("layers", layer, (len(self.layers),))]
         return np.dtype([("checksum", "<u4"), *whole])
@@ -60,6 +69,22 @@ class Header:
     def sample_type(self) -> np.dtype:
         counters = [(name, "<u4") for name in ("checksum", "step", "tokens", "top_k", "sampled")]
         return np.dtype([*counters, ("load", "<u4", (max(self.layers.values()),)), ("ids", "<i2", (IDS_PER_SAMPLE,))])
+
+
+def upgraded(header: Header, stored: np.ndarray) -> np.ndarray:
+    """Records of the header's version as those of this one. Version 1 knew no lending."""
+    if header.version == VERSION:
+        return stored
+    records, old = np.zeros(len(stored), header.step_type), stored["layers"]
+    new = records["layers"]
+    for name in ("step", "steps", "seconds"):
+        records[name] = stored[name]
+    for name in set(old.dtype.names or ()) - {"rows", "bytes", "seconds"}:
+        new[name] = old[name]
+    for name in ("rows", "bytes", "seconds"):
+        new[name][:, :, :_EXCHANGES_IN_VERSION_1] = old[name][:, :, :_EXCHANGES_IN_VERSION_1]
+    new["seconds"][:, :, -2:] = old["seconds"][:, :, -2:]
+    return records
 
 
 def file_of(folder: Path, rank: int, suffix: str) -> Path:

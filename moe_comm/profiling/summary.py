@@ -13,6 +13,7 @@ from .trace import Trace
 _PASS_KEYS = {Activity.REDUNDANT_GRADIENTS: "copies"}  # Programs read reports by this key.
 _BLOCK_BYTES = 16 << 20
 _MOST_PERIODS = 200
+_BUSIEST = ("busiest_expert", "busiest_rank", "busiest_rank_before")
 _SUMMED, _LARGEST = (
     ("calls", "recomputed", "trained", "returned", "tokens", "trained_tokens"),
     ("top_k", "hidden", "itemsize", "longest"),
@@ -27,7 +28,7 @@ class Summary:
         self.names, self.experts = list(trace.layers), np.array(list(trace.layers.values()))
         layers, ranks, peers = len(self.names), len(self.nodes), max(len(header.group) for header in trace.headers)
         self.recorded = np.isin(np.arange(ranks), [header.rank for header in trace.headers])
-        self.load, self.kept = np.zeros((2, layers, self.experts.max()), np.int64)
+        self.load, self.kept, self.lent = np.zeros((3, layers, self.experts.max()), np.int64)
         #: Each [layer, rank]: those of `layer_totals`, the counters of a record, "work" and "transfer_seconds".
         self.totals: dict[str, np.ndarray] = defaultdict(lambda: np.zeros((layers, ranks)))
         self.sent_by_layer = np.zeros((layers, ranks, peers), np.int64)  # to each member of the sender's group
@@ -50,7 +51,8 @@ class Summary:
 
     def _add_block(self, part: slice) -> None:
         block, shape = self.trace.records[part], (len(self.trace.records[part]), len(self.names))
-        load, work = np.zeros((*shape, self.experts.max())), np.zeros((*shape, len(self.nodes)))
+        load = np.zeros((*shape, self.experts.max()))
+        by_stage = before, work = np.zeros((2, *shape, len(self.nodes)))  # before lending, and after
         kept, busy = np.zeros(shape), np.zeros((len(self.names), len(self.nodes)), bool)
         groups = defaultdict(list)
         for header in self.trace.headers:
@@ -58,7 +60,7 @@ class Summary:
         for (group, names), headers in groups.items():
             own = [self.names.index(name) for name in names]
             least = np.full((len(block), len(own), len(EXCHANGES)), np.inf)
-            group_work = np.zeros((len(block), len(own), len(group)))
+            group_work = np.zeros((2, len(block), len(own), len(group)))
             for header in headers:
                 records = self.trace.read(header, block)
                 figures = records["layers"]
@@ -66,6 +68,7 @@ class Summary:
                 load[:, own, : figures["load"].shape[2]] += figures["load"]
                 kept[:, own] += figures["kept"].sum(2)
                 group_work += figures["work"]
+                group_work[1] += figures["moved"]
                 np.fmin(
                     least,
                     np.where(records["steps"][:, None, None], figures["seconds"][..., : len(EXCHANGES)], np.inf),
@@ -74,13 +77,14 @@ class Summary:
             # The last rank to arrive waits for the link alone. Whatever the others wait beyond that, they wait for it.
             transfer = np.nan_to_num(least, posinf=0).sum((0, 2))
             self.totals["transfer_seconds"][np.ix_(own, [header.rank for header in headers])] += transfer[:, None]
-            work[np.ix_(range(len(block)), own, group)] += group_work
+            by_stage[np.ix_(range(2), range(len(block)), own, group)] += group_work
             busy[np.ix_(own, group)] = True
 
         self.totals["work"] += work.sum(0)
         series = {
             "busiest_expert": load.max(2) * self.experts,
             "busiest_rank": work.max(2) * busy.sum(1),
+            "busiest_rank_before": before.max(2) * busy.sum(1),
             "choices": load.sum(2),
             "kept": kept,
         }
@@ -95,7 +99,7 @@ class Summary:
             self.totals[name][own, rank] += values
         for name in _LARGEST:
             self.totals[name][own, rank] = np.maximum(self.totals[name][own, rank], figures[name].max(0))
-        for total, name in ((self.load, "load"), (self.kept, "kept")):
+        for total, name in ((self.load, "load"), (self.kept, "kept"), (self.lent, "lent")):
             total[own, : figures[name].shape[2]] += figures[name].sum(0, dtype=np.int64)
         sent = figures["bytes"].sum(0, dtype=np.int64)
         self.sent_by_layer[own, rank, : len(header.group)] += sent.sum(1)
@@ -114,7 +118,7 @@ class Summary:
         return {**own, "waiting": self.late_seconds}
 
     def imbalance(self, of: str) -> np.ndarray:
-        """By layer: the "busiest_expert"'s or the "busiest_rank"'s load over the mean, taken step by step."""
+        """By layer: the load of one of `_BUSIEST` over the mean, taken step by step."""
         return ratio(self.over_time[of].sum(0), self.over_time["choices" if of == "busiest_expert" else "kept"].sum(0))
 
     def as_dict(self) -> dict[str, Any]:
@@ -131,8 +135,9 @@ class Summary:
                 "name": name,
                 "load": self.load[number, : self.experts[number]].tolist(),
                 "kept": self.kept[number, : self.experts[number]].tolist(),
+                "lent": self.lent[number, : self.experts[number]].tolist(),
                 "dropped": int(self.totals["dropped"][number].sum()),
-                **{of: float(self.imbalance(of)[number]) for of in ("busiest_expert", "busiest_rank")},
+                **{of: float(self.imbalance(of)[number]) for of in _BUSIEST},
                 **{key: round(self.totals[key][number].sum()) for key in sizes},
                 **{f"{key}_seconds": float(ratio(v[number].sum(), holders[number])) for key, v in times.items()},
             }

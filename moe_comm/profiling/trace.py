@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..stored import read_versioned
-from .records import KIND, SAMPLES_PER_LAYER, VERSION, Header, checksum, file_of
+from .records import KIND, SAMPLES_PER_LAYER, VERSION, Header, checksum, file_of, upgraded
 
 _CLOCK_SKEW_SECONDS = 60
 _MOST_SAMPLED_RANKS = 64
@@ -78,7 +78,7 @@ class Trace:
 
     def _length(self, header: Header) -> int:
         file = file_of(self.folder, header.rank, "steps")
-        length = (file.stat().st_size if file.exists() else 0) // header.step_type.itemsize
+        length = (file.stat().st_size if file.exists() else 0) // header.stored_type(header.version).itemsize
         if header.records is None:
             self._note("the recording is still running, or was killed", header.rank)
         elif length < header.records:
@@ -87,7 +87,7 @@ class Trace:
 
     def read(self, header: Header, records: range) -> np.ndarray:
         """One rank's `records`. Those that are missing or damaged are zeros."""
-        result = np.zeros(len(records), header.step_type)
+        result = np.zeros(len(records), header.stored_type(header.version))
         present = max(min(records.stop, self._lengths[header.rank]) - records.start, 0)
         if present:
             with file_of(self.folder, header.rank, "steps").open("rb") as file:
@@ -97,7 +97,7 @@ class Trace:
             if checksum(record := result[number : number + 1]) != record["checksum"][0]:
                 record.view(np.uint8)[:] = 0
                 self._note("damaged steps were left out", header.rank)
-        return result
+        return upgraded(header, result)
 
     def samples(self, layer: str) -> list[list[Sample]]:
         """For each rank that has some, or for 64 of them."""
@@ -122,6 +122,8 @@ class Trace:
 
 
 def _header(content: dict[str, Any], file: Path) -> Header:
+    if content["version"] == 1:
+        content = {**content, "expert_parameters": None}
     try:
         header = Header(**{f.name: content[f.name] for f in dataclasses.fields(Header)})
         ranks = range(len(header.node_of_rank))
@@ -129,7 +131,9 @@ def _header(content: dict[str, Any], file: Path) -> Header:
         fits = header.rank in header.group and all(type(rank) is int and rank in ranks for rank in header.group)
         fits &= bool(header.layers) and all(type(count) is int and count > 0 for count in counts)
         fits &= all(type(node) is int and node in ranks for node in header.node_of_rank)
-        fits &= len(header.expert_bytes or header.layers) == len(header.layers)
+        fits &= all(
+            len(own or header.layers) == len(header.layers) for own in (header.expert_bytes, header.expert_parameters)
+        )
         fits &= header.started + (header.ended or 0) + (header.records or 0) >= 0
     except (KeyError, TypeError, AttributeError) as error:
         raise ValueError(f"{file} is damaged: {error!r}") from None

@@ -9,18 +9,23 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from ..dispatch.config import DispatchConfig
 from ..dispatch.counts import DTYPES, CallInfo, count_message
+from ..dispatch.layout import Layout
+from ..dispatch.plan import Needs
 from ..dispatch.planner import choose, finest_slicing
+from ..dispatch.rebalancing import Compute, choose_moves, to_slots, with_borrowed_slots
 from ..distributed.parallelize import parallelize
 from ..distributed.topology import Topology
 from ..experts.modules import Experts, GatedMLP
 from ..kernels import select_kernels
 from ..layer.moe import MoE
+from ..placement.balancing import rows_by_source
 from ..routing.top_k import TopKRouter
 from ..routing.training import aux_loss
 from ..torch_compat import join_fake_job
@@ -95,33 +100,55 @@ def meta_layer(shape: Shape, dtype: torch.dtype, config: DispatchConfig, topolog
     return layer
 
 
-def logged_step(layer: MoE, tokens: int) -> tuple[OperationLog, int]:
-    """The log of both passes, and the most memory that they hold at once, the weights' gradients included."""
+def logged_step(layer: MoE, tokens: int, skew: float = 0) -> tuple[OperationLog, int]:
+    """The log of both passes, and the most memory that they hold at once, the weights' gradients included.
+
+    The logit of the nth expert is lowered by `skew * log(n)`.
+    """
     router: Any = layer.router
     x = router.weight.new_empty(tokens, router.hidden_size).requires_grad_()
-    grads, counts = (torch.empty_like(x), torch.ones((), device=x.device)), _counts(layer, x)
-    log = OperationLog(lambda: counts)
+    grads, counts = (torch.empty_like(x), torch.ones((), device=x.device)), _counts(layer, x, skew)
+    log = OperationLog(lambda: counts.pop(0))
     layer.zero_grad()
     with log.recording(), LiveBytes() as live:
         torch.autograd.backward([layer(x), aux_loss(layer)], grads)
     return log, live.peak
 
 
-def _counts(layer: MoE, x: Tensor) -> Tensor:
-    """What this rank would send to each rank in the exchange of counts, and what it would receive."""
+def _counts(layer: MoE, x: Tensor, skew: float) -> list[Tensor]:
+    """For each exchange of counts: what this rank would send to each rank, and what it would receive."""
     layout, router, (tokens, hidden) = layer.layout, layer.router, x.shape
     assert isinstance(router, TopKRouter)
     groups: Any = {"groups": router.groups, "top_groups": router.top_groups}
     slices, kernels = finest_slicing(layout, whole=False), select_kernels("torch", torch.device("cpu"))
-    info = CallInfo(0, tokens, router.top_k, hidden, DTYPES.index(x.dtype), 0, 1, 1, 1, 1)
+    weights, rank = [weight for weight in layer.stacked() if weight is not None], layout.hierarchy.flat.rank
+    needs, size = Needs(True, True, 2 ** len(weights) - 1), sum(weight.shape[1:].numel() for weight in weights)
+    info = CallInfo(0, tokens, router.top_k, hidden, DTYPES.index(x.dtype), 0, 1, *needs, size)
     with torch.random.fork_rng([]), torch.no_grad():
         torch.default_generator.manual_seed(0)
         stand_in = TopKRouter(router.num_experts, router.num_experts, router.top_k, **groups).eval()
         torch.nn.init.eye_(stand_in.weight)
-        messages = []
-        for _ in range(min(layout.ranks, _DISTINCT_BATCHES)):
-            routing = stand_in(torch.randn(tokens, router.num_experts))
-            ids, length = choose(layout, routing.expert_ids, routing.weights, tokens).ids, -(-tokens // max(slices, 1))
-            messages.append(count_message(layout, kernels, info, ids, ids.aminmax(), length, slices))
-    by_source, rank = [messages[source % len(messages)] for source in range(layout.ranks)], layout.hierarchy.flat.rank
-    return torch.stack([by_source[rank], torch.stack([message[rank] for message in by_source])])
+        popularity = -skew * torch.arange(1, router.num_experts + 1).log()
+        noises = (torch.randn(tokens, router.num_experts) for _ in range(min(layout.ranks, _DISTINCT_BATCHES)))
+        routings = [stand_in(noise + popularity) for noise in noises]
+    batches = [choose(layout, routing.expert_ids, routing.weights, tokens).ids for routing in routings]
+
+    def exchanged(layout: Layout, renumbered: list[Tensor], with_loads: bool) -> Tensor:
+        sizes = batches[0].aminmax(), -(-tokens // max(slices, 1)), slices
+        messages = [count_message(layout, kernels, info, ids, *sizes, with_loads) for ids in renumbered]
+        by_source = [messages[source % len(messages)] for source in range(layout.ranks)]
+        return torch.stack([by_source[rank], torch.stack([message[rank] for message in by_source])])
+
+    first, by_source = (
+        exchanged(layout, batches, layout.may_lend),
+        [batches[n % len(batches)] for n in range(layout.ranks)],
+    )
+    loads = np.stack([np.bincount(ids[ids >= 0], minlength=layout.physical_experts) for ids in by_source])
+    if not layout.may_lend or not (moves := choose_moves(layout, loads, Compute(size, x.dtype, needs), router.top_k)):
+        return [first]
+    wide = with_borrowed_slots(layout, router.top_k)
+    shares = rows_by_source(loads, moves, layout.hierarchy.node_of_member).T.tolist()
+    renumbered = [
+        to_slots(wide, kernels, ids, load, moves, own) for ids, load, own in zip(by_source, loads, shares, strict=True)
+    ]
+    return [first, exchanged(wide, renumbered, False)]

@@ -20,7 +20,7 @@ _GEMMS = {"mm": 1, "_grouped_mm": 2}  # launches: one more kernel prepares the g
 _ONE_SWEEP = {
     *("copy_", "_to_copy", "cat", "stack", "constant_pad_nd", "fill_", "masked_fill", "masked_fill_"),
     *("sum", "dot", "all", "any", "aminmax", "count_nonzero", "_assert_async"),
-    *("gather", "index", "scatter_", "sort", "searchsorted"),
+    *("gather", "index", "scatter_", "sort", "searchsorted", "index_copy_"),
 }
 
 

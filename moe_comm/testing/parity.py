@@ -35,6 +35,7 @@ class Case:
     shared: bool = True
     masked: bool = False
     collapsed: bool = False  # Every token picks the first experts.
+    skew: float = 0  # The spread of the experts' popularity, in logits.
     spare_slots: int | None = None  # If given, experts are shuffled, and each rank has this many redundant ones.
     frozen: tuple[str, ...] = ()  # of "x", "router", "experts" and "shared_expert"
     seed: int = 0
@@ -66,7 +67,7 @@ class Trial:
         noise = torch.Generator().manual_seed(case.seed + 1 + topology.rank)
         tokens = case.tokens[topology.rank % len(case.tokens)]
         x, grad = torch.randn(2, tokens, case.hidden, generator=noise)
-        if case.collapsed:
+        if case.collapsed or case.skew:
             x[:, 0] = 4
         # A rank that has run out of data feeds an empty tensor that needs no gradient.
         self.x = x.to(self.device, stored).requires_grad_(tokens > 0 and "x" not in case.frozen)
@@ -141,6 +142,8 @@ def _build(case: Case, num_experts: int) -> MoE:
         experts = Experts(case.hidden, case.ffn, num_experts, activation=case.activation, bias=case.bias)
     layer = MoE(router, experts, GatedMLP(case.hidden, case.ffn) if case.shared else None, case.dispatch)
     with torch.no_grad():
+        if case.skew:
+            router.weight[:, 0].normal_(std=case.skew / 4)
         if case.collapsed:
             router.weight[:top_k, 0] = 2
         for name, parameter in layer.named_parameters():

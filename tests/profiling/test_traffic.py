@@ -276,7 +276,7 @@ def test_format_1_opens_and_damage_is_named(tmp_path, command):
         (damaged("*.steps", lambda data: b"x" * len(data)), "no step of the trace"),
         (damaged("*.json", lambda data: b'{"a": 1}'), "is not a trace file"),
         (damaged("*.json", lambda data: data.replace(b'"group"', b'"team"')), "is damaged"),
-        (damaged("*.json", lambda data: data.replace(b'"version": 1', b'"version": 2')), "upgrade it"),
+        (damaged("*.json", lambda data: data.replace(b'"version": 1', b'"version": 3')), "upgrade it"),
     ]:
         assert message in command("report", folder, fails=True)
     assert "no routes" in command("plan", damaged("*.routes", lambda data: data[:100]), fails=True)

@@ -10,7 +10,7 @@ from helpers import FP8, needs_triton
 import moe_comm as mc
 from moe_comm.dispatch.exchange import Exchange
 from moe_comm.testing import operations
-from moe_comm.testing.dry_run import dry_run
+from moe_comm.testing.dry_run import dry_run, fake_job, logged_step, meta_layer
 from moe_comm.testing.layer_bench import PRESETS
 
 pytestmark = needs_triton
@@ -87,3 +87,13 @@ def test_the_command(command):
     assert "goes with --dry-run" in command("bench", "layer", "--ranks", 2, fails=True)
     assert "do not divide among 3" in command("bench", "layer", "--dry-run", "--ranks", 3, fails=True)
     assert "ranks must be" in command("bench", "layer", "--dry-run", "--ranks", 0, fails=True)
+
+
+@pytest.mark.parametrize(("ranks", "options"), [(8, {}), (16, {"rebalance": True, "chunks": 2})])
+def test_a_call_that_lends_waits_once_more_and_touches_nothing_in_flight(ranks, options):
+    with fake_job(ranks) as topology:
+        shape = PRESETS["qwen3-moe"]._replace(tokens=16384)
+        layer = meta_layer(shape, torch.bfloat16, mc.DispatchConfig(**options), topology)
+        log, _ = logged_step(layer, shape.tokens, skew=1)
+    assert sum(operation.kind == "host copy" for operation in log.operations) == 2
+    assert log.hazards == []

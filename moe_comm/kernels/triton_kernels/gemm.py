@@ -12,7 +12,7 @@ from ..gpu import gpu_of, grid_size
 from ..interface import Activation
 from ..tiles import BATCHES, Problem, batch_of, tile_for
 from .activation import activate_tile_backward, value_and_slope
-from .launching import cdiv, launch, power_of_two, row_stride
+from .launching import cdiv, groups_block, launch, power_of_two, row_stride
 from .operands import load_rows
 from .products import add_product, compile_options, halves_of, quarters_of, tile_of
 from .weight_gradient import weight_gradient
@@ -22,7 +22,7 @@ __all__ = ["gemm", "project_down_backward", "project_up", "weight_gradient"]
 _compiled: set[tuple] = set()
 
 
-@triton.jit(do_not_specialize=["own_rows"], do_not_specialize_on_alignment=["index", "offsets", "gates"])
+@triton.jit(do_not_specialize=["own_rows", "experts"], do_not_specialize_on_alignment=["index", "offsets", "gates"])
 def gemm_kernel(
     own: tl.tensor,
     received: tl.tensor,
@@ -36,10 +36,10 @@ def gemm_kernel(
     hidden: tl.tensor,
     gate_parts: tl.tensor,  # [expert rows, tiles across]: each tile's part of the gate's gradient
     own_rows: int,
+    experts: int,
     KIND: tl.constexpr,
     FUNCTION: tl.constexpr,
     GATED: tl.constexpr,
-    GROUPS: tl.constexpr,
     GROUPS_BLOCK: tl.constexpr,
     K: tl.constexpr,
     N: tl.constexpr,
@@ -54,8 +54,8 @@ def gemm_kernel(
     dtype: tl.constexpr = weights.dtype.element_ty
     tiles_across: tl.constexpr = (N + BLOCK_N - 1) // BLOCK_N
     groups = tl.arange(0, GROUPS_BLOCK)
-    starts = tl.load(offsets + groups - 1, (groups > 0) & (groups < GROUPS), other=0)
-    tiles = (tl.load(offsets + groups, groups < GROUPS, other=0) - starts + BLOCK_M - 1) // BLOCK_M
+    starts = tl.load(offsets + groups - 1, (groups > 0) & (groups < experts), other=0)
+    tiles = (tl.load(offsets + groups, groups < experts, other=0) - starts + BLOCK_M - 1) // BLOCK_M
     tiles_up_to, tiles_down = tl.cumsum(tiles, 0), tl.sum(tiles)
 
     for number in range(tl.program_id(0), tiles_down * tiles_across, tl.num_programs(0)):
@@ -155,7 +155,7 @@ def _run(
     own, received, index = (rows.own, rows.received, rows.gather_index) if left is None else (left, None, None)
     problem = Problem(kind, weights.dtype, (own if received is None else received).dtype, (k, n))
     bias, (function, gated) = None if bias is None else bias.contiguous(), activation or ("", False)
-    shape = {"KIND": kind, "FUNCTION": function, "GATED": gated, "GROUPS": groups, "K": k, "N": n}
+    shape = {"KIND": kind, "FUNCTION": function, "GATED": gated, "GROUPS_BLOCK": groups_block(groups), "K": k, "N": n}
     strides = {
         "OWN_STRIDE": row_stride(own),
         "RECEIVED_STRIDE": row_stride(received),
@@ -171,7 +171,7 @@ def _run(
             gemm_kernel,
             grid_size(device, tiles, tile.blocks_per_sm),
             *(own, received, index, rows.offsets, rows.gates, weights, bias, out, pre, hidden, parts, len(own)),
-            GROUPS_BLOCK=power_of_two(groups, 2),
+            groups,
             BLOCK_M=tile.m,
             BLOCK_N=block_n,
             BLOCK_K=block_k,

@@ -42,5 +42,10 @@ def power_of_two(size: int, least: int, most: int = 1 << 20) -> int:
     return min(max(1 << (size - 1).bit_length(), least), most)
 
 
+def groups_block(groups: int) -> int:
+    """Wide enough for any number of borrowed experts, so that none compiles anything."""
+    return power_of_two(groups, 64)
+
+
 def row_stride(matrix: Tensor | None) -> int:
     return 0 if matrix is None else matrix.stride(0)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from .. import fp8, torch_kernels
 from ..interface import GateSum, MetadataGather
-from .launching import cdiv, launch, power_of_two, row_stride
+from .launching import cdiv, groups_block, launch, power_of_two, row_stride
 from .operands import encode, load_rows, scale_of
 from .planning import PADDING, load_metadata
 
@@ -104,6 +104,8 @@ def gather_sum_kernel(
             if GATES_BY_CHOICE:
                 position = tl.load(scatter_index + row[:, None] * TOP_K + choice, chosen, other=-1)
                 gate = tl.load(gates + position, position >= 0, other=0.0)
+                if gates_addend is not None:
+                    gate += tl.load(gates_addend + row[:, None] * STRIDES[4] + choice, chosen, other=0.0)
                 tl.store(gates_out + row[:, None] * STRIDES[5] + choice, gate, chosen)
             else:
                 _sum(
@@ -136,7 +138,9 @@ def _sum(
     tl.store(out + row[:, None] * OUT_STRIDE + column, total, inside)
 
 
-@triton.jit(do_not_specialize=["own_rows", "chunks", "chunk"], do_not_specialize_on_alignment=["index", "offsets"])
+@triton.jit(
+    do_not_specialize=["own_rows", "groups", "chunks", "chunk"], do_not_specialize_on_alignment=["index", "offsets"]
+)
 def merge_kernel(
     own: tl.tensor,
     received: tl.tensor,
@@ -144,10 +148,10 @@ def merge_kernel(
     offsets: tl.tensor,
     out: tl.tensor,
     own_rows: int,
+    groups: int,
     chunks: int,
     chunk: int,
     scale: float,
-    GROUPS: tl.constexpr,
     SEARCHES: tl.constexpr,
     WIDTH: tl.constexpr,
     OWN_STRIDE: tl.constexpr,
@@ -158,17 +162,17 @@ def merge_kernel(
     tiles: tl.constexpr = (WIDTH + COLUMNS - 1) // COLUMNS
     start = tl.program_id(0) % tiles * COLUMNS
     row = tl.program_id(0) // tiles * ROWS + tl.arange(0, ROWS)
-    ends = offsets + chunk * GROUPS
-    real = row < tl.load(ends + GROUPS - 1)
+    ends = offsets + chunk * groups
+    real = row < tl.load(ends + groups - 1)
     group = tl.zeros((ROWS,), tl.int32)
     for search in tl.static_range(SEARCHES):
         further = group + (1 << (SEARCHES - 1 - search))
-        group = tl.where(tl.load(ends + further - 1, further < GROUPS, other=0x7FFFFFFF) <= row, further, group)
+        group = tl.where(tl.load(ends + further - 1, further < groups, other=0x7FFFFFFF) <= row, further, group)
     # Of earlier chunks, all rows up to this group's end come first. Of later ones, those up to its start.
     position = row.to(tl.int64)
     for other in range(chunks):
         last = tl.where(other > chunk, group - 1, group)
-        position += tl.load(offsets + other * GROUPS + last, (last >= 0) & (other != chunk), other=0)
+        position += tl.load(offsets + other * groups + last, (last >= 0) & (other != chunk), other=0)
     source = tl.where(real, row, -1) if index is None else tl.load(index + row, real, other=-1)
     values = load_rows(own, received, own_rows, source, start, COLUMNS, WIDTH, OWN_STRIDE, RECEIVED_STRIDE, tl.float32)
     column = (start + tl.arange(0, COLUMNS))[None, :]
@@ -248,5 +252,5 @@ def merge(
         offsets.shape,
         _tiling(local, remote, out, len(local if rows is None else rows)),
     )
-    arguments = local, remote, rows, offsets, out, len(local), chunks, chunk, float(scale)
-    launch(merge_kernel, programs, *arguments, GROUPS=groups, SEARCHES=(groups - 1).bit_length(), **constants)
+    arguments = local, remote, rows, offsets, out, len(local), groups, chunks, chunk, float(scale)
+    launch(merge_kernel, programs, *arguments, SEARCHES=(groups_block(groups) - 1).bit_length(), **constants)

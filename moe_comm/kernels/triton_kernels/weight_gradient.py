@@ -23,7 +23,9 @@ def _pick(four: tl.tuple, number: tl.tensor) -> tl.tensor:
     return tl.where(number < 2, tl.where(number == 0, four[0], four[1]), tl.where(number == 2, four[2], four[3]))
 
 
-@triton.jit(do_not_specialize=["own_rows0", "own_rows1", "own_rows2", "own_rows3", "chunks", "adds", "is_last"])
+@triton.jit(
+    do_not_specialize=["own_rows0", "own_rows1", "own_rows2", "own_rows3", "groups", "chunks", "adds", "is_last"]
+)
 def weight_gradient_kernel(
     total: tl.tensor,  # fp32: read if `adds`, and written unless `is_last`
     out: tl.tensor,
@@ -36,12 +38,12 @@ def weight_gradient_kernel(
     own_rows1: int,
     own_rows2: int,
     own_rows3: int,
+    groups: int,
     chunks: int,
     adds: int,
     is_last: int,
     scale: float,
     ROWS_FIRST: tl.constexpr,
-    GROUPS: tl.constexpr,
     M: tl.constexpr,
     N: tl.constexpr,
     OWN_STRIDE: tl.constexpr,
@@ -56,7 +58,7 @@ def weight_gradient_kernel(
     dtype: tl.constexpr = out.dtype.element_ty
     down: tl.constexpr = (M + BLOCK_M - 1) // BLOCK_M
     across: tl.constexpr = (N + BLOCK_N - 1) // BLOCK_N
-    for number in range(tl.program_id(0), GROUPS * down * across, tl.num_programs(0)):
+    for number in range(tl.program_id(0), groups * down * across, tl.num_programs(0)):
         group = number // (down * across)
         m_tile, n_tile = tile_of(number % (down * across), down, across)
         top, left = m_tile * BLOCK_M, n_tile * BLOCK_N
@@ -117,9 +119,8 @@ def weight_gradient(
         *(total, out, tuple(rows.own for rows in inputs)),
         None if first.received is None else tuple(rows.received for rows in inputs),
         *(tuple(rows.gather_index for rows in inputs), tuple(rows.offsets for rows in inputs), others),
-        *(*(len(rows.own) for rows in inputs), len(chunks), int(adds), int(is_last), float(scale)),
+        *(*(len(rows.own) for rows in inputs), groups, len(chunks), int(adds), int(is_last), float(scale)),
         ROWS_FIRST=rows_first,
-        GROUPS=groups,
         M=m,
         N=n,
         OWN_STRIDE=row_stride(first.own),
