@@ -66,6 +66,7 @@ def build_model(args: argparse.Namespace) -> nn.Module:
         chunks=args.chunks,
         kernels=args.kernels,
         max_rows=args.max_rows,
+        rebalance=args.rebalance,
     )
     return nn.Sequential(
         nn.Embedding(256, args.hidden),
@@ -195,6 +196,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--chunks", type=int)
     add("--kernels", choices=("torch", "cpp", "triton"))
     add("--max-rows", type=int)
+    add("--rebalance", action=argparse.BooleanOptionalAction)
     args = parser.parse_args()
     if args.hidden % HEAD_SIZE:
         parser.error(f"--hidden must be a multiple of {HEAD_SIZE}, not {args.hidden}")

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -27,6 +28,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import moe_comm as mc
+from moe_comm.links import Link
 from moe_comm.testing.measure import peak_bytes
 from moe_comm.testing.parity import Case, Trial
 
@@ -139,7 +141,7 @@ def test_the_default_lends_no_experts_that_are_too_small_to_pay(four_ranks):
 
 
 def lends_by_default(bandwidth):
-    links = mc.LinkProfile(mc.Link(1e-5, bandwidth), mc.Link(1e-5, bandwidth))
+    links = mc.LinkProfile(Link(1e-5, bandwidth), Link(1e-5, bandwidth))
     layer = mc.MoE(mc.TopKRouter(512, 4, 2), mc.Experts(512, 256, 4))
     layer = mc.parallelize(layer, mc.Topology(links=links), data_parallel=None)
     with exchange_log() as events:
@@ -305,3 +307,9 @@ def test_a_trace_has_what_was_lent_and_plan_predicts_it(four_ranks, tmp_path, co
     assert default["busiest_rank"] < 1.1
     assert default["seconds_saved"] > 0
     assert "rebalance=True" in command("plan", tmp_path / "off")
+
+
+def test_format_2_opens(command):
+    (layer,) = json.loads(command("report", Path(__file__).parents[1] / "samples/trace-2", "--json"))["by_layer"]
+    assert (layer["busiest_rank_before"], layer["busiest_rank"]) == (2, 1)
+    assert layer["lent_bytes"] == 3 * sum(layer["lent"]) * 3 * 16 * 8 * 4 > 0
