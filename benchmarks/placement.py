@@ -29,7 +29,7 @@ def busiest_rank(layer, step, name):
 
 
 with benchmark() as topology:
-    (contiguous, x), (placed, _) = layer_and_tokens(topology), layer_and_tokens(topology)
+    (contiguous, x), (placed, _) = (layer_and_tokens(topology, rebalance=False) for _ in range(2))
     busiest_rank(placed, zipf_step(placed, x, seed=0), "seen")
     mc.move_experts(placed, mc.place_experts(folder / "seen"), optimizer=None)
     layers = {"contiguous": contiguous, "placed": placed}

@@ -7,10 +7,12 @@ from . import collectives
 from .checkpoint.folder import CheckpointError
 from .checkpoint.state import load_checkpoint, save_checkpoint
 from .dispatch.config import DispatchConfig
+from .distributed.accumulation import accumulate_gradients
 from .distributed.discovery import expert_parameters
 from .distributed.gradients import GradScaler, clip_grad_norm_
 from .distributed.initialisation import materialize
 from .distributed.parallelize import parallelize
+from .distributed.pipelines import prepare_schedule
 from .distributed.sharding import move_experts
 from .distributed.topology import Topology
 from .experts.modules import Experts, GatedMLP
@@ -45,6 +47,7 @@ __all__ = [
     "SinkhornRouter",
     "TopKRouter",
     "Topology",
+    "accumulate_gradients",
     "attach_aux_loss",
     "aux_loss",
     "clip_grad_norm_",
@@ -56,6 +59,7 @@ __all__ = [
     "move_experts",
     "parallelize",
     "place_experts",
+    "prepare_schedule",
     "record_routes",
     "record_traffic",
     "replay_routes",

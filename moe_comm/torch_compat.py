@@ -4,9 +4,11 @@ The names are looked up on import. If a release of torch has dropped one, that f
 override that is no longer called, or an attribute that is no longer read, would give wrong results in silence.
 """
 
+import functools
+import inspect
 import pkgutil
 import sys
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from datetime import timedelta
 from types import FrameType
@@ -45,6 +47,27 @@ if TYPE_CHECKING:
     from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 else:
     TorchDispatchMode = _private("torch.utils._python_dispatch:TorchDispatchMode")
+
+_dispatch_mode_stack = _private("torch.utils._python_dispatch:_get_current_dispatch_mode_stack")
+_push_mode, _pop_mode = (_private(f"torch.utils._python_dispatch:_{verb}_mode") for verb in ("push", "pop"))
+version_of = _private("torch:Tensor._version").__get__
+
+
+def dispatch_modes() -> AbstractContextManager:
+    """A context that puts another thread under this one's modes, such as a counter of FLOPs."""
+    modes = _dispatch_mode_stack()
+
+    @contextmanager
+    def under_them() -> Iterator[None]:
+        for mode in modes:
+            _push_mode(mode)
+        try:
+            yield
+        finally:
+            for mode in reversed(modes):
+                _pop_mode(getattr(mode, "_mode_key", None))
+
+    return under_them()
 
 
 def written_arguments(operation: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
@@ -113,6 +136,14 @@ backward_retains_graph = _private("torch._C:_autograd._get_current_graph_task_ke
 backward_will_run = _private("torch._C:_will_engine_execute_node")
 is_under_func_transform = _private("torch._C:_are_functorch_transforms_active")
 is_batched_gradient = _private("torch._C:_functorch.is_legacy_batchedtensor")
+
+
+def backward_wants(node: Any) -> bool:
+    """Whether the backward pass under way asks for the gradient that goes to `node`."""
+    try:
+        return backward_will_run(node)
+    except RuntimeError:  # It refuses to answer for a leaf that is among the inputs of `autograd.grad`.
+        return True
 
 
 def is_in_backward() -> bool:
@@ -238,6 +269,8 @@ _ignore_in_ddp = _private("torch.nn.parallel:DistributedDataParallel._set_params
 active_ddp = _private("torch.nn.parallel:DistributedDataParallel._get_active_ddp_module")
 flatten_mesh = _private("torch.distributed.device_mesh:DeviceMesh._flatten")
 _private("torch.distributed.fsdp._fully_shard._fsdp_param:FSDPParam.unsharded_param")
+_FSDP_PHASES = _private("torch.distributed.fsdp._fully_shard._fsdp_common:TrainingState")
+_FSDP_IN_USE = _FSDP_PHASES.FORWARD, _FSDP_PHASES.PRE_BACKWARD
 _reset_reducer = _private("torch.distributed:Reducer._reset_state")
 
 
@@ -262,10 +295,77 @@ def forget_backward(ddp: DistributedDataParallel) -> None:
     _reset_reducer(ddp.reducer)
 
 
+def can_arm_ddp_late(ddp: DistributedDataParallel) -> bool:
+    return not (ddp.static_graph or ddp._use_python_reducer or ddp._delay_all_reduce_params)
+
+
+def arm_ddp(ddp: DistributedDataParallel, outputs: Any) -> None:
+    """Has the next backward pass reduce, though its forward pass ran under `no_sync`, as torch's pipelines do."""
+    if ddp.require_backward_grad_sync:
+        ddp.require_forward_param_sync = True
+        ddp.reducer.prepare_for_backward(tree_leaves(outputs) if ddp.find_unused_parameters else [])  # type: ignore[attr-defined]
+
+
+class FsdpUnits:
+    """What FSDP2 keeps about the passes through some modules."""
+
+    def __init__(self, modules: Sequence[Any]) -> None:
+        self._modules, self._states = modules, [module._get_fsdp_state() for module in modules]
+        self._groups = [group for state in self._states for group in _parameter_groups(state)]
+
+    def keep_state(self) -> Callable[[], None]:
+        """FSDP knows one pass at a time. The result puts this one's state back, and gathers the units that it is in."""
+        phases = [(owner, owner._training_state) for owner in (*self._states, *self._groups)]
+        roots = [(state._state_ctx, state._state_ctx.iter_forward_root) for state in self._states if state._is_root]
+        pending = [(s._modules_to_run_forward, {*s._modules_to_run_forward}) for s in self._states if s._modules[1:]]
+        in_use = [g for g in self._groups if g._training_state in _FSDP_IN_USE and g.is_unsharded]
+
+        def put_back() -> None:
+            for owner, phase in phases:
+                owner._training_state = phase
+            for context, root in roots:
+                context.iter_forward_root = root
+            for modules, members in pending:
+                modules.clear()
+                modules.update(members)
+            for group in in_use:
+                group.unshard()
+                group.wait_for_unshard()
+
+        return put_back
+
+    @contextmanager
+    def more_to_come(self, *, reduces: bool) -> Iterator[None]:
+        """For backward passes before a step's last. FSDP has setters for these, but no getters to restore them by."""
+        flags = [(state._state_ctx, "is_last_backward") for state in self._states if state._is_root]
+        flags += [] if reduces else [(g, name) for g in self._groups for name in ("reduce_grads", "all_reduce_grads")]
+        before = [getattr(*flag) for flag in flags]
+        for flag in flags:
+            setattr(*flag, False)
+        try:
+            yield
+        finally:
+            for flag, value in zip(flags, before, strict=True):
+                setattr(*flag, value)
+
+    def forget_step(self) -> None:
+        for module, state in zip(self._modules, self._states, strict=True):
+            if state._is_root and hasattr(module, "reset_iter_state"):
+                module.reset_iter_state()
+            if state._is_root:
+                drop_unreduced_gradients(module)
+
+
+def _parameter_groups(state: Any) -> list[Any]:
+    """Before torch 2.12, a unit has at most one."""
+    groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
+    return [group for group in groups if group is not None]
+
+
 def drop_unreduced_gradients(root: Any) -> None:
     """FSDP keeps those of a failed backward pass where `zero_grad` cannot see them, also after `reset_iter_state`."""
     for state in root._get_fsdp_state()._state_ctx.all_states:
-        for parameter in (parameter for group in state._fsdp_param_groups for parameter in group.fsdp_params):
+        for parameter in (parameter for group in _parameter_groups(state) for parameter in group.fsdp_params):
             parameter.unsharded_accumulated_grad = None
             with suppress(AttributeError):  # It has never been gathered.
                 parameter.unsharded_param.grad = None
@@ -283,3 +383,75 @@ def default_timeout() -> timedelta:
 def set_timeout(options: Any, timeout: timedelta) -> None:
     """`new_group` warns if a back end's options have another timeout than it is given."""
     options._timeout = timeout
+
+
+# Pipelines. Their package is slow to import, so its names are looked up at their first use.
+
+_SCHEDULES = "torch.distributed.pipelining.schedules"
+
+
+class PipelineRuntime:
+    """A schedule with several stages on a rank. It lets a function serve an action, but keeps its own ones private."""
+
+    def __init__(self, schedule: Any) -> None:
+        self._schedule, self._stages = schedule, {stage.stage_index: stage for stage in schedule._stages}
+        self.modules, self.device = (
+            [stage.submod for stage in schedule._stages],
+            torch.device(schedule._stages[0].device),
+        )
+
+    @staticmethod
+    def serves(schedule: Any) -> bool:
+        if not isinstance(schedule, _private(f"{_SCHEDULES}:_PipelineSchedule")):
+            raise TypeError(f"schedule must be one of torch.distributed.pipelining, not {type(schedule).__name__}")
+        return isinstance(schedule, _private(f"{_SCHEDULES}:_PipelineScheduleRuntime"))
+
+    def before_reducing(self, function: Callable[[nn.Module], None]) -> None:
+        def serve(action: Any, context: Any) -> None:
+            stage, schedule = self._stages[action.stage_index], self._schedule
+            if stage.has_backward:
+                function(stage.submod)
+            stage.perform_reduce_grad(schedule._n_microbatches if schedule.scale_grads else 1)
+
+        self._schedule.register_custom_function(_private(f"{_SCHEDULES}:REDUCE_GRAD"), serve)
+
+    def on_paired_passes(self, function: Callable[[Callable[[], None], Callable[[], None]], None]) -> None:
+        def serve(action: Any, context: Any) -> None:
+            forward, backward = action.sub_actions
+            self._receive(forward, self._schedule.fwd_recv_ops)
+            self._receive(backward, self._schedule.bwd_recv_ops)
+            function(functools.partial(self._forward, forward, context), functools.partial(self._backward, backward))
+
+        # What `step` was given beyond its inputs, the context does not tell.
+        run = self._schedule._step_microbatches
+
+        @functools.wraps(run)
+        def step(*args: Any, **kwargs: Any) -> Any:
+            self._arguments = inspect.signature(run).bind(*args, **kwargs).arguments
+            return run(*args, **kwargs)
+
+        self._schedule._step_microbatches = step
+        self._schedule.register_custom_function(_private(f"{_SCHEDULES}:OVERLAP_F_B"), serve)
+
+    def _receive(self, action: Any, receives: dict[tuple[int, int], list[Any]]) -> None:
+        self._schedule._assert_unsharded(self._stages[action.stage_index])
+        for work in receives.pop((action.stage_index, action.microbatch_index), ()):
+            work.wait()
+
+    def _forward(self, action: Any, context: Any) -> None:
+        stage, number, given = self._stages[action.stage_index], action.microbatch_index, self._arguments
+        inputs = context.arg_mbs[number], context.kwarg_mbs[number]
+        output = stage.forward_one_chunk(number, *inputs, save_forward_output=given.get("return_outputs", True))
+        options = [given["loss_kwargs"]] if "loss_kwargs" in given else []
+        self._schedule._maybe_compute_loss(stage, output, context.target_mbs, number, *options)
+        if following := self._stages.get(action.stage_index + 1):
+            following.set_local_fwd_input(output, number)
+
+    def _backward(self, action: Any) -> None:
+        stage, number, schedule = self._stages[action.stage_index], action.microbatch_index, self._schedule
+        is_whole = action.computation_type == _private(f"{_SCHEDULES}:FULL_BACKWARD")
+        schedule.backward_counter[action.stage_index] += is_whole
+        is_last = is_whole and schedule.backward_counter[action.stage_index] == schedule._n_microbatches
+        stage.backward_one_chunk(number, schedule._maybe_get_loss(stage, number), is_whole, is_last)
+        if previous := self._stages.get(action.stage_index - 1):
+            previous.set_local_bwd_input(stage.get_local_bwd_output(number), number)

@@ -71,7 +71,7 @@ class ReplicaAverager:
 
     def _start_afresh(self) -> None:
         self._watched = WeakIdKeyDictionary()
-        self._checked_ddp = False
+        self._checked_ddp = self._is_held_back = False
         self._wrapper: Any = None
         self._synced_in_forward = True
         self._forget_pass()
@@ -93,6 +93,15 @@ class ReplicaAverager:
     def follow(self, wrapper: nn.Module) -> None:
         """Holds back under `wrapper.no_sync()`, as the dense gradients do."""
         self._wrapper = vars(wrapper)
+
+    @contextmanager
+    def no_sync(self) -> Iterator[None]:
+        """Holds back with or without a wrapper."""
+        before, self._is_held_back = self._is_held_back, True
+        try:
+            yield
+        finally:
+            self._is_held_back = before
 
     def __call__(self, layer: ExpertLayer, inputs: object) -> None:
         if not (torch.compiler.is_compiling() or self._is_retired):
@@ -125,7 +134,8 @@ class ReplicaAverager:
 
     def _on_gradient(self, parameter: Tensor) -> None:
         # DDP decides in forward, and pipeline schedules in backward. Averaging once too often does no harm.
-        if self._is_retired or parameter.grad is None or not (self._synced_in_forward or self._wrapper_syncs()):
+        syncs = not self._is_held_back and (self._synced_in_forward or self._wrapper_syncs())
+        if self._is_retired or parameter.grad is None or not syncs:
             return
         # Autograd delivers one layer's gradients in an order that can differ between ranks, so impose one.
         if not self._queue:

@@ -28,6 +28,13 @@ class Parallelism:
     averager: ReplicaAverager | None = None
     hooks: list[RemovableHandle] = field(default_factory=list)  # on the model
 
+    @property
+    def needs_gradient_hooks(self) -> bool:
+        """Whether DDP, or the averaging of the experts' replicas, has anything to do."""
+        if self.data_parallel == "ddp" and self.topology.stage.flat.size > 1:
+            return True
+        return self.data_parallel != "fsdp" and self.topology.replicas.flat.size > 1
+
     def retire(self) -> None:
         """Makes way for another call of `parallelize`."""
         if self.averager is not None:

@@ -83,6 +83,8 @@ def parallelize(
     for module in (model, *layouts):
         parallelism.mark(module)
     _connect(model, topology, data_parallel)
+    for layer in layouts:
+        layer.order.replicas_need_hooks = parallelism.needs_gradient_hooks
     routers = [router for _, router in named(model, LinearRouter)]
     if uses_fsdp := data_parallel == "fsdp" and dist.is_initialized():
         shard_fully(model, topology, **options)

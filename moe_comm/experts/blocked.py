@@ -73,6 +73,8 @@ class BlockedExperts:
             del share, grad_out, hidden  # Unless deferred, their memory can serve the next GEMM.
             if for_tokens:
                 grad_rows = block.gemm_into(grad_rows, grad_pre, weights.up)
+        if is_last:
+            del self._weights  # Borrowed ones must not wait for the weight gradients.
         return grad_rows, grad_gates
 
     def weight_gradients(self) -> list[Tensor | None]:

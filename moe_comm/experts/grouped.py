@@ -80,6 +80,8 @@ class GroupedExperts:
         if self._grads:
             self._deferred.append(_Operands(rows, grad, grad_pre, hidden))
         del pre, hidden  # Unless deferred, their memory can serve the next GEMM.
+        if is_last:
+            del self._weights  # Borrowed ones must not wait for the weight gradients.
         if not defer:
             self._add_weight_gradients(is_last)
         return gemms.gemm(rows, up, grad_pre) if for_tokens else None, grad_gates

@@ -76,6 +76,9 @@ class ExpertsAdapter(ExpertLayer):
             parameter is linear.weight for wrapper in self._peft_wrappers() for linear in wrapper.lora_B.values()
         )
 
+    def shared_with_recomputation(self) -> str | None:
+        return "the parametrization by which PEFT adds LoRA to the experts" if self._peft_wrappers() else None
+
     def set_layout(self, layout: Layout) -> None:
         super().set_layout(layout)
         for wrapper in self._peft_wrappers():

@@ -6,6 +6,9 @@ whatever was computed in between, such as a shared expert, has its own backward 
 
 Each node hands the next an empty tensor, the ticket. That keeps their order the same on every rank, also on one whose
 own inputs need no gradient, but which must still serve the others.
+
+A zero-bubble pipeline asks for the inputs' gradients first, keeps the gradient that reached the first node, and later
+calls that node again with it, for the weights' gradients. So the work that is left rides on that ticket's gradient.
 """
 
 import functools
@@ -19,13 +22,16 @@ from torch.utils.checkpoint import checkpoint
 
 from ..derivatives import first_order_only, refuse_batched
 from ..kernels import ExpertInput, dense_rows
-from ..torch_compat import after_backward, tree_flatten, tree_unflatten, without_autocast
+from ..torch_compat import after_backward, backward_wants, tree_flatten, tree_unflatten, without_autocast
 from .call import Tensors
 from .order import Turn
 from .schedule import Pass, Stage, run_to_end, run_until
 
 #: Makes the pass from its step, what forward has saved, and the outputs' gradients. It returns the inputs' gradients.
-Backward = Callable[[int, Any, Sequence[Tensor]], Pass[Tensors]]
+#: If there are weights, but their gradients are not asked for yet, it also gets `postpone`. See `backward_pass`.
+Backward = Callable[..., Pass[Tensors]]
+
+_BEFORE_WEIGHTS = 3  # inputs of the first node: the anchor, the tokens and the gates
 
 
 class Graph:
@@ -45,6 +51,7 @@ class Graph:
         if self._ticket is None:
             anchor = torch.empty(0, device=self._backward.device, requires_grad=True)
             (self._ticket,) = _Node.apply(self._backward.finish, [], [], anchor, *inputs)
+            self._backward.first_node = weakref.ref(self._ticket.grad_fn) if self._ticket.grad_fn else None
 
     def finish(self, outputs: Sequence[Tensor], saved: Any = None) -> Sequence[Tensor]:
         """`outputs`, as results of the last node. `saved` is a tree of the tensors that backward needs.
@@ -75,16 +82,24 @@ class _BackwardPass:
     """Holds the paused pass between one node's backward and the next one's."""
 
     make: Backward
+    first_node: Any
 
     def __init__(self, turn: Turn) -> None:
         self.device, self.turn = turn.device, turn.without_cache()
         self._steps: Pass[Tensors] | None = None
+        self._postponed: list[Any] = []
 
-    def start(self, structure: Any, node: Any, grads: Sequence[Tensor]) -> Tensors:
+    @property
+    def is_under_way(self) -> bool:
+        return self._steps is not None
+
+    def start(self, structure: Any, node: Any, grad_ticket: Tensor, grads: Sequence[Tensor]) -> Tensors:
         refuse_batched(grads)
         # This comes first. It may start a recomputation, which other ranks have started at an earlier node.
         saved = tree_unflatten(node.saved_tensors[1:], structure)
-        steps = self._steps = self.make(self.turn.check_backward(), saved, grads)
+        weights = [edge for edge, _ in self.first_node().next_functions[_BEFORE_WEIGHTS:] if edge is not None]
+        options = {"postpone": self._postponed.append} if weights and not any(map(backward_wants, weights)) else {}
+        steps = self._steps = self.make(self.turn.check_backward(), saved, grads, **options)
 
         def end() -> None:
             """An exception in another node, or a wish for only some gradients, may have left the pass unfinished."""
@@ -97,20 +112,33 @@ class _BackwardPass:
         return ()
 
     def run_until(self, stage: Stage) -> Any:
+        assert self._steps is not None
         with without_autocast(self.device):
-            return run_until(self._under_way(), stage).arrived
+            return run_until(self._steps, stage).arrived
 
-    def finish(self, node: Any, grads: Sequence[Tensor]) -> Tensors:
+    def finish(self, node: Any, grad_ticket: Tensor, grads: Sequence[Tensor]) -> Tensors:
         with without_autocast(self.device):
-            return run_to_end(self._under_way())
+            if self._steps is None:
+                return self._finish_later(vars(grad_ticket).get(__name__), len(node.needs_input_grad[4:]))
+            found = run_to_end(self._steps)
+        if self._postponed:
+            vars(grad_ticket)[__name__] = [self._postponed.pop()]
+        return found
 
-    def _under_way(self) -> Pass[Tensors]:
-        if self._steps is None:
+    def _finish_later(self, postponed: list[Any] | None, inputs: int) -> Tensors:
+        if postponed is None and inputs < _BEFORE_WEIGHTS:  # The way from the weights of a module leads through here.
+            return [None] * inputs
+        if not postponed:
             raise RuntimeError(
-                "an MoE layer computes the gradients of its inputs and weights in one pass, so backward cannot "
-                "be split in two: use a pipeline schedule that is not a zero-bubble one"
+                "an MoE layer's weight gradients can follow its input gradients once, from the very gradient that "
+                "reached its node in that pass: otherwise, ask for them from the layer's output"
             )
-        return self._steps
+        if self.turn.order.replicas_need_hooks:
+            raise RuntimeError(
+                "a schedule that splits the backward pass bypasses the hooks that average gradients over replicas: "
+                "call moe_comm.prepare_schedule(schedule), or use data_parallel='fsdp'"
+            )
+        return [None, None, *postponed.pop()(self.turn.check_weight_gradients)]
 
 
 class _ModuleNodes:
@@ -134,12 +162,16 @@ class _ModuleNodes:
         backward, is_last_in_backward, self._has_recorded = graph._backward, not self._has_recorded, True
         at_hand = [rows]  # Only while they are needed: in forward, and again in backward to recompute.
 
-        def before_experts(node: Any, grads: Sequence[Tensor]) -> Tensors:
+        def before_experts(node: Any, grad_ticket: Tensor, grads: Sequence[Tensor]) -> Tensors:
+            if not backward.is_under_way:  # Only the weights' gradients are asked for, from inside another chunk.
+                return [None]
             rows, grad = backward.run_until(Stage.EXPERTS)
             at_hand[:] = [rows]
             return [grad.gather()]
 
-        def after_experts(node: Any, grads: Sequence[Tensor]) -> Tensors:
+        def after_experts(node: Any, grad_ticket: Tensor, grads: Sequence[Tensor]) -> Tensors:
+            if not backward.is_under_way:
+                return ()
             at_hand.clear()
             self._gradients = dense_rows(grads[0].detach()), grads[1].detach()
             if is_last_in_backward:
@@ -147,6 +179,11 @@ class _ModuleNodes:
             return ()
 
         def run(ticket: Tensor) -> tuple[Tensor, Tensor]:
+            if not at_hand:
+                raise RuntimeError(
+                    "experts that are modules cannot be recomputed for their weights' gradients alone: leave out "
+                    "max_rows and keep_exchanged_rows, or use a schedule that does not split the backward pass"
+                )
             ticket, *inputs = _Node.apply(after_experts, [at_hand[0].gather(), at_hand[0].gates.detach()], [], ticket)
             return ticket, function(*inputs)
 
@@ -179,6 +216,6 @@ class _Node(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad_ticket: Tensor, *grads: Tensor) -> tuple[Tensor | None, ...]:
         with torch.no_grad():
-            pairs = zip(ctx.on_backward(ctx, grads), ctx.needs_input_grad[4:], strict=True)
+            pairs = zip(ctx.on_backward(ctx, grad_ticket, grads), ctx.needs_input_grad[4:], strict=True)
             found = [grad if needed else None for grad, needed in pairs]
         return None, None, None, *first_order_only([grad_ticket, *found], [ctx.ticket, grad_ticket, *grads])

@@ -32,6 +32,7 @@ class ExpertLayer(ConvertibleModule):
     #: Holds every parameter that is sharded by expert, and no other.
     experts: nn.Module
     has_builtin_router = False
+    replays = 0  # contexts of `replay_routes` that it is in
 
     def __init__(self, num_experts: int, hidden_size: int | None, dispatch: DispatchConfig) -> None:
         super().__init__()
@@ -72,6 +73,10 @@ class ExpertLayer(ConvertibleModule):
     def interleaves_experts(self, parameter: nn.Parameter) -> bool:
         """Whether the experts take turns along `parameter`'s columns. If not, they follow each other in its rows."""
         return False
+
+    def shared_with_recomputation(self) -> str | None:
+        """Any state that a recomputation reads, and that another forward pass changes."""
+        return None
 
     def set_layout(self, layout: Layout) -> None:
         self.layout = layout

@@ -95,6 +95,11 @@ class MoE(ExpertLayer):
     def has_builtin_router(self) -> bool:  # type: ignore[override]
         return isinstance(self.router, LinearRouter)
 
+    def shared_with_recomputation(self) -> str | None:
+        if isinstance(self.router, LinearRouter) and self.router.load_is_global:
+            return "the loads of the global batch"
+        return "the replayed routes" if self.replays else None
+
     def _route_nothing(self) -> None:
         router = self.router
         if isinstance(router, LinearRouter) and router.load_is_global:

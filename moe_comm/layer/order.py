@@ -1,8 +1,11 @@
 """Which call of which layer a pass belongs to, so that ranks can tell when they are out of step."""
 
 import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -10,8 +13,27 @@ import torch
 from ..dispatch.layout import Layout
 from ..dispatch.meter import Activity
 from ..distributed.lockstep import Checked, check_in_step
-from ..torch_compat import backward_will_run, is_in_backward
+from ..torch_compat import active_ddp, backward_will_run, innermost_pack_hook, is_in_backward, is_reentrant_first_pass
 from . import recompute
+
+
+class Circumstances(NamedTuple):
+    """Those of a call that will have a backward pass."""
+
+    is_checkpointed: bool
+    ddp: Any  # the wrapper that it runs in, if any
+
+
+_watched: ContextVar[dict["CallOrder", Circumstances] | None] = ContextVar("moe_comm_watched_calls", default=None)
+
+
+@contextmanager
+def watch_calls(calls: dict["CallOrder", Circumstances]) -> Iterator[None]:
+    token = _watched.set(calls)
+    try:
+        yield
+    finally:
+        _watched.reset(token)
 
 
 class CallOrder:
@@ -19,17 +41,25 @@ class CallOrder:
 
     def __init__(self, name: str = "MoE") -> None:
         self.name = name
+        self.replicas_need_hooks = False  # Whether gradients that bypass autograd's hooks would go unaveraged.
         self._calls = self._copies = 0
         self._awaiting_backward: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()  # by autograd node
 
     def next_turn(self, layout: Layout, device: torch.device, doing: str = "forward pass") -> "Turn":
         """The call that is about to be made. Unless it is replayed from the recompute cache, `check` it."""
+        if (calls := _watched.get()) is not None and (torch.is_grad_enabled() or is_reentrant_first_pass()):
+            is_checkpointed = innermost_pack_hook() is not None or is_reentrant_first_pass()
+            calls[self] = Circumstances(
+                is_checkpointed or (self in calls and calls[self].is_checkpointed), active_ddp()
+            )
         return Turn(self, layout, device, doing, self._calls + 1, cached=recompute.next_entry())
 
     def __deepcopy__(self, memo: dict) -> Self:
         """A copy of a model, such as a reference policy, is another model."""
         self._copies += 1
-        return type(self)(f"copy {self._copies} of {self.name}")
+        copy = type(self)(f"copy {self._copies} of {self.name}")
+        copy.replicas_need_hooks = self.replicas_need_hooks
+        return copy
 
     def __reduce__(self) -> tuple:
         return type(self), (self.name,)
@@ -74,6 +104,11 @@ class Turn:
         of_what = "" if self.doing == "forward pass" else f" ({self.doing})"
         claim = f"the backward pass of call {self.number}{of_what} of {self.order.name}"
         return self._check(Activity.COMBINE_BACKWARD, claim).step
+
+    def check_weight_gradients(self) -> int:
+        """As `check_backward`, for weight gradients that were asked for after those of the inputs."""
+        claim = f"the weight gradients of call {self.number} of {self.order.name}"
+        return self._check(Activity.LENT_GRADIENTS, claim).step
 
     def _check(self, following: Activity, claim: str, counts: np.ndarray | None = None) -> Checked:
         """This is where ranks wait for a late one, so a trace counts the time towards the exchange that follows."""

@@ -7,9 +7,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.checkpoint import create_selective_checkpoint_contexts, get_device_states, set_device_states
+from torch.utils.checkpoint import create_selective_checkpoint_contexts
 
 from ..torch_compat import innermost_pack_hook, is_being_traced
+from .randomness import random_state, set_random_state
 from .schedule import Pass, Pause, Stage
 
 _ACTIVE: ContextVar[tuple["RecomputeCache", ...]] = ContextVar("moe_comm_recompute_caches", default=())
@@ -84,28 +85,16 @@ def through(entry: Entry, steps: Pass[tuple[Tensor, Any]], plan: Any, device: to
     if entry.is_filled:
         yield Pause(Stage.SENDING)
         if entry.random_state is not None:
-            _set_random_state(entry.random_state, device)
+            set_random_state(entry.random_state, device)
         return entry.output.clone(), entry.saved
     try:
         yield next(steps)
-        before = _random_state(device)
+        before = random_state(device)
         output, saved = yield from steps
     finally:
         steps.close()
     # Dropout after the layer must find the generator where the experts' own dropout left it.
-    after = _random_state(device)
-    entry.random_state = None if all(map(torch.equal, before[1], after[1])) else after
+    after = random_state(device)
+    entry.random_state = None if all(map(torch.equal, before, after)) else after
     entry.fill(plan=plan, output=output.clone(), saved=saved if entry.keeps_rows else [])
     return output, saved
-
-
-def _random_state(device: torch.device) -> tuple[list[int], list[Tensor]]:
-    devices, states = get_device_states(torch.empty(0, device=device))
-    return devices, [torch.get_rng_state(), *states]
-
-
-def _set_random_state(state: tuple[list[int], list[Tensor]], device: torch.device) -> None:
-    devices, (on_cpu, *on_devices) = state
-    torch.set_rng_state(on_cpu)
-    if devices:
-        set_device_states(devices, on_devices, device_type=device.type)

@@ -9,6 +9,8 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
 from typing import Any, NamedTuple, Self, TypeVar
 
+from .interleaving import hand_over
+
 T = TypeVar("T")
 
 
@@ -58,7 +60,8 @@ def as_pass(transfer: Generator[None, None, T], hops: int) -> Pass[T]:
 class Schedule:
     """Interleaves chunks that cross `hops` hops on the way out and, if the pass `returns` rows, on the way back.
 
-    Run `send`, `compute` and `finish` in turn, inside a `with` block.
+    Run `send`, `compute` and `finish` in turn, inside a `with` block. The last two begin by waiting for the slowest
+    hop, so that is where another micro-batch's pass gets its turn.
     """
 
     def __init__(self, chunks: Sequence[ChunkSteps], hops: int, *, returns: bool, one_at_a_time: bool) -> None:
@@ -92,6 +95,7 @@ class Schedule:
         So while a chunk's experts compute, the next chunk's rows arrive, and the last one's results leave.
         """
         if self._overlaps:
+            hand_over()
             # The first goes ahead alone. Waiting for the second's rows would leave processor and link idle.
             for chunks in (self._chunks[:1], self._chunks[1:]):
                 for time in range(len(chunks) + self._middle_steps - 1):
@@ -99,10 +103,15 @@ class Schedule:
                         if 0 <= time - step < len(chunks):
                             yield from _step(chunks[time - step])
         else:
-            yield from self.finish()
+            yield from self._to_the_end()
         yield Pause(Stage.RETURNING)
 
     def finish(self) -> Iterator[Pause]:
+        if self._overlaps:
+            hand_over()
+        yield from self._to_the_end()
+
+    def _to_the_end(self) -> Iterator[Pause]:
         for chunk in self._chunks:
             yield from filter(None, chunk)
 

@@ -21,24 +21,24 @@ Tensors = Sequence[Tensor | None]
 class Loans:
     """Those of one pass. Every rank of the group takes each step, also one that neither lends nor borrows."""
 
-    def __init__(self, layout: Layout, lending: Lending, step: int, weights: Tensors) -> None:
-        self._layout, self._lending, self._step, self._weights = layout, lending, step, weights
+    def __init__(self, layout: Layout, lending: Lending, weights: Tensors) -> None:
+        self._layout, self._lending, self._weights = layout, lending, weights
         self._in_flight: list[tuple[int, Exchange]] = []  # each with the number of its weight
 
-    def send_weights(self) -> None:
+    def send_weights(self, step: int) -> None:
         lending = self._lending
         for number, weight in enumerate(self._weights):
             if weight is not None:
                 outgoing = torch.stack([weight[expert] for expert in lending.lent]) if lending.lent else weight[:0]
-                self._start(Activity.LENT_WEIGHTS, number, outgoing, lending.lend, lending.borrow)
+                self._start(Activity.LENT_WEIGHTS, step, number, outgoing, lending.lend, lending.borrow)
 
-    def send_gradients(self, grads: Tensors | None, trainable: Sequence[bool]) -> None:
+    def send_gradients(self, step: int, grads: Tensors | None, trainable: Sequence[bool]) -> None:
         """`grads` are those of the borrowed weights, if there are any."""
         for number, weight in enumerate(self._weights):
             if weight is not None and trainable[number]:
                 outgoing = weight[:0] if grads is None else grads[number]
                 assert outgoing is not None
-                self._start(Activity.LENT_GRADIENTS, number, outgoing, self._lending.borrow, self._lending.lend)
+                self._start(Activity.LENT_GRADIENTS, step, number, outgoing, self._lending.borrow, self._lending.lend)
 
     def wait(self) -> Tensors:
         """What was sent last, stacked like the weights."""
@@ -59,10 +59,12 @@ class Loans:
                 *others, last = (returned[n] for n, lent in enumerate(self._lending.lent) if lent == expert)
                 grad[expert].add_(sum(others, last.to(accumulation_dtype(grad.dtype))) if others else last)
 
-    def _start(self, activity: Activity, number: int, outgoing: Tensor, send: list[int], receive: list[int]) -> None:
+    def _start(
+        self, activity: Activity, step: int, number: int, outgoing: Tensor, send: list[int], receive: list[int]
+    ) -> None:
         rows, group = outgoing.flatten(1).contiguous(), self._layout.hierarchy.flat
         incoming, span = rows.new_empty(sum(receive), rows.shape[1]), self._layout.span(activity)
-        exchange = Exchange(group, incoming, receive, span, self._step, self._lending.crosses_nodes)
+        exchange = Exchange(group, incoming, receive, span, step, self._lending.crosses_nodes)
         self._in_flight.append((number, exchange.start(rows, send)))
 
     def __enter__(self) -> Self:

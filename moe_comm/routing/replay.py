@@ -77,7 +77,8 @@ class _Replay:
     """
 
     def __init__(self, name: str, layer: MoE, passes: Sequence[Tensor] | Tensor) -> None:
-        self._name, self._num_experts = name, layer.num_experts
+        self._name, self._num_experts, self._layer = name, layer.num_experts, layer
+        layer.replays += 1
         self._remaining: list[Tensor] | None = [passes] if isinstance(passes, Tensor) else list(passes)
         self._awaiting_backward: list[Tensor] = []
         self._recomputed = False
@@ -85,6 +86,7 @@ class _Replay:
 
     def close(self) -> None:
         self._remaining = None
+        self._layer.replays -= 1
         if not self._awaiting_backward:
             self._handle.remove()
 

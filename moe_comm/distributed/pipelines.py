@@ -1,0 +1,52 @@
+"""torch's pipeline schedules that split the backward pass, or pair it with a forward pass."""
+
+import functools
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from ..layer.interleaving import Interleaver
+from ..torch_compat import PipelineRuntime, arm_ddp
+from .discovery import layers, parallelism_of
+
+S = TypeVar("S")
+
+
+def prepare_schedule(schedule: S) -> S:
+    """Has a schedule of `torch.distributed.pipelining` overlap its paired passes, and reduce its split ones.
+
+    In DualPipeV, a paired forward and backward pass then take turns, so that one computes while the other's tokens
+    travel. Zero-bubble schedules bypass the hooks by which DDP and the experts' replicas average their gradients, so
+    this averages them at the end of a step. A schedule with one stage on each rank is left as it is.
+
+    Args:
+        schedule: One whose stages hold modules from `parallelize`.
+
+    Returns:
+        The same schedule.
+    """
+    if PipelineRuntime.serves(schedule):
+        runtime = PipelineRuntime(schedule)
+        runtime.on_paired_passes(functools.partial(_overlap, runtime.device))
+        runtime.before_reducing(_average_gradients)
+        for layer in layers(runtime.modules):
+            layer.order.replicas_need_hooks = False
+    return schedule
+
+
+def _overlap(device: torch.device, forward: Any, backward: Any) -> None:
+    """They are of different stages, so they share no module."""
+    with Interleaver(device) as interleaver:
+        interleaver.run(forward, backward)
+
+
+def _average_gradients(stage: nn.Module) -> None:
+    """Adds zeros through autograd, which calls the hooks. FSDP's stages reduce on their own."""
+    marks = [mark for module in stage.modules() if (mark := parallelism_of(module))]
+    if any(mark.needs_gradient_hooks for mark in marks) or isinstance(stage, DistributedDataParallel):
+        trained = [parameter for parameter in stage.parameters() if parameter.requires_grad]
+        if isinstance(stage, DistributedDataParallel):
+            arm_ddp(stage, [parameter.view_as(parameter) for parameter in trained])
+        torch.autograd.backward(trained, [parameter.new_zeros(()).expand_as(parameter) for parameter in trained])

@@ -1,0 +1,149 @@
+"""Runs a forward pass and a backward pass by turns, so that each computes while the other's tokens travel.
+
+The forward pass stays in the caller's thread, and the backward pass gets another, only so that both can pause anywhere
+in a model's code. One of them runs at a time, and hands over just before it would wait for an exchange. Those points
+follow from the model alone, so every rank starts its collectives in the same order.
+"""
+
+import contextvars
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from typing import Any, Self, TypeVar
+
+import torch
+
+from ..torch_compat import autocast_dtype, dispatch_modes
+from .randomness import random_state, set_random_state
+
+T = TypeVar("T")
+#: Notes some state that each pass must find as it left it, and returns the function that puts it back.
+Keeper = Callable[[], Callable[[], None]]
+
+_FORWARD, _BACKWARD = range(2)
+_sides: dict[int, tuple["_Pair", int]] = {}  # by thread
+
+
+def hand_over() -> None:
+    """Lets the other pass run until it does the same, if this thread runs one of a pair."""
+    if _sides and (found := _sides.get(threading.get_ident())):
+        found[0].hand_over(found[1])
+
+
+def is_paired() -> bool:
+    return threading.get_ident() in _sides
+
+
+class Interleaver:
+    """Owns the second thread, which ends with `close`, or with a `with` block."""
+
+    def __init__(self, device: torch.device, keepers: Sequence[Keeper] = ()) -> None:
+        self._device, self._keepers = device, [self._keep_random_state, *keepers]
+        self._thread = ThreadPoolExecutor(1, "moe_comm backward")
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._thread.shutdown()
+
+    def run(self, forward: Callable[[], T], backward: Callable[[], object]) -> T:
+        """If one raises, the other is stopped at its pause, and the first exception comes out."""
+        pair = _Pair(self._keepers)
+        in_this_context = contextvars.copy_context().run
+        other = self._thread.submit(in_this_context, pair.run, _BACKWARD, _as_in_this_thread(backward, self._device))
+        result = pair.run(_FORWARD, forward)
+        other.result()
+        if pair.failures:
+            try:
+                raise pair.failures[0]
+            finally:
+                pair.failures.clear()  # Its traceback leads here, and a cycle would keep both graphs alive.
+        pair.restore(_FORWARD)
+        return result
+
+    def _keep_random_state(self) -> Callable[[], None]:
+        """A recomputation rewinds the generators, which belong to no thread, and may pause in that state."""
+        state = random_state(self._device)
+        return lambda: set_random_state(state, self._device)
+
+
+class _CancelledError(Exception):
+    """Unwinds one pass after the other has failed."""
+
+
+class _Pair:
+    """The backward pass goes first, as it frees the memory that the forward pass takes."""
+
+    def __init__(self, keepers: Sequence[Keeper]) -> None:
+        self._keepers, self._kept = keepers, [[keep() for keep in keepers]] * 2
+        self._changed, self._running, self._has_ended = threading.Condition(), _BACKWARD, [False, False]
+        self.failures: list[BaseException] = []
+
+    def run(self, side: int, function: Callable[[], Any]) -> Any:
+        _sides[threading.get_ident()] = self, side
+        try:
+            self._wait(side)
+            return function()
+        except BaseException as failure:
+            self.failures.append(failure)
+        finally:
+            del _sides[threading.get_ident()]
+            self._has_ended[side] = True
+            self._let_other_run(side)
+
+    def hand_over(self, side: int) -> None:
+        if not self._has_ended[1 - side]:
+            self._let_other_run(side)
+            self._wait(side)
+        elif self.failures:
+            raise _CancelledError
+
+    def restore(self, side: int) -> None:
+        for put_back in self._kept[side]:
+            put_back()
+
+    def _let_other_run(self, side: int) -> None:
+        try:
+            if not self.failures:
+                self._kept[side] = [keep() for keep in self._keepers]
+        finally:
+            with self._changed:
+                self._running = 1 - side
+                self._changed.notify()
+
+    def _wait(self, side: int) -> None:
+        with self._changed:
+            while self._running != side:
+                try:
+                    self._changed.wait()
+                except BaseException as interrupt:  # Ctrl-C. The other pass is running, and must stop first.
+                    self.failures.append(interrupt)
+        if self.failures:
+            raise _CancelledError
+        self.restore(side)
+
+
+def _as_in_this_thread(backward: Callable[[], object], device: torch.device) -> Callable[[], None]:
+    """The device, the stream, autocast and dispatch modes belong to a thread, and a backward pass goes by them."""
+    stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
+    dtype, modes = autocast_dtype(device), dispatch_modes()
+
+    def run() -> None:
+        torch.get_num_threads()  # Until torch is asked, a new thread's GEMMs take every core.
+        with ExitStack() as contexts:
+            if stream is not None:
+                torch.cuda.set_device(stream.device)
+                contexts.enter_context(torch.cuda.stream(stream))
+            if dtype is not None:
+                contexts.enter_context(torch.autocast(device.type, dtype))
+            contexts.enter_context(modes)
+            # Not in the one autograd thread of a GPU: a pause would block that for the forward pass's own gradients.
+            contexts.enter_context(torch.autograd.set_multithreading_enabled(False))
+            backward()
+
+    return run
