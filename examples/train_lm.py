@@ -105,6 +105,15 @@ def train(args: argparse.Namespace) -> None:
     model = mc.parallelize(model, topology, data_parallel=args.data_parallel, placement=args.placement)
     optimizer = torch.optim.AdamW(model.parameters(), lr=args.lr, betas=(0.9, 0.95), fused=True)
 
+    losses: list[Tensor] = []
+
+    def loss_of(sequences: Tensor) -> Tensor:
+        with torch.autocast(device.type, torch.bfloat16, enabled=args.bf16):
+            logits = model(sequences[:, :-1])
+        loss = F.cross_entropy(logits.float().flatten(0, 1), sequences[:, 1:].flatten())
+        losses.append(loss.detach())
+        return (loss + mc.aux_loss(model)) / args.micro_batches
+
     first = 0
     if args.checkpoint and (args.checkpoint / ".metadata").exists():
         first = mc.load_checkpoint(args.checkpoint, model, optimizer)["step"]
@@ -114,19 +123,15 @@ def train(args: argparse.Namespace) -> None:
     progress = Progress(*columns, console=console, transient=True, disable=not console.is_terminal)
     with progress, mc.record_traffic(model, args.trace) if args.trace else nullcontext() as recorder:
         bar = progress.add_task("", total=args.steps, completed=first)
-        losses, loads, started = [], [], time.perf_counter()
+        loads, started = [], time.perf_counter()
         for step in range(first, args.steps):
             optimizer.param_groups[0]["lr"] = args.lr * min((step + 1) / 10, 1, 3 * (1 - step / args.steps))
             batch = draw_batch(text, step, args, topology)
-            with torch.autocast(device.type, torch.bfloat16, enabled=args.bf16):
-                logits = model(batch[:, :-1])
-            loss = F.cross_entropy(logits.float().flatten(0, 1), batch[:, 1:].flatten())
-            (loss + mc.aux_loss(model)).backward()
+            mc.accumulate_gradients(model, batch.chunk(args.micro_batches), loss_of)
             mc.clip_grad_norm_(model, 1.0)
             optimizer.step()
             optimizer.zero_grad()
             loads.append(torch.stack(list(mc.update_routers(model).values())))
-            losses.append(loss.detach())
             if recorder is not None:
                 recorder.step()
 
@@ -136,7 +141,7 @@ def train(args: argparse.Namespace) -> None:
                 line = summary(losses, loads, batch[:, 1:].numel() * topology.world_size, started)
                 progress.update(bar, description=line)
                 console.print(f"step {done:>5}  {line}", soft_wrap=True)
-                losses, loads, started = [], [], time.perf_counter()
+                losses[:], loads, started = [], [], time.perf_counter()
             if args.checkpoint and (done % args.save_every == 0 or done == args.steps):
                 mc.save_checkpoint(args.checkpoint, model, optimizer, extra={"step": done})
 
@@ -146,7 +151,7 @@ def summary(losses: list[Tensor], loads: list[Tensor], tokens_per_step: int, sta
     if dist.is_initialized():
         dist.all_reduce(loss.div_(dist.get_world_size()))
     busiest = (load.amax(1) / load.mean(1)).max().item()
-    speed = len(losses) * tokens_per_step / (time.perf_counter() - started)
+    speed = len(loads) * tokens_per_step / (time.perf_counter() - started)
     return f"loss {loss.item():.4f}  {speed:,.0f} tokens/s  busiest expert {busiest:.2f}x the mean"
 
 
@@ -169,6 +174,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--data", type=Path, metavar="FILE", help="text that fits in memory; by default, Python's own manual")
     add("--steps", type=positive, default=300, help="optimizer steps")
     add("--batch", type=positive, default=8, help="sequences per rank")
+    add("--micro-batches", type=positive, default=1, help="parts of the batch, whose passes overlap")
     add("--context", type=positive, default=128, help="bytes per sequence")
     add("--hidden", type=positive, default=128, help=f"a multiple of {HEAD_SIZE}")
     add("--layers", type=positive, default=3, help="transformer blocks")
@@ -200,6 +206,8 @@ def parse_arguments() -> argparse.Namespace:
     args = parser.parse_args()
     if args.hidden % HEAD_SIZE:
         parser.error(f"--hidden must be a multiple of {HEAD_SIZE}, not {args.hidden}")
+    if args.batch % args.micro_batches:
+        parser.error(f"--micro-batches must divide --batch, {args.batch}, but is {args.micro_batches}")
     ranks = args.expert_parallel or int(os.environ.get("WORLD_SIZE", 1))
     args.experts = args.experts or ranks * math.ceil(16 / ranks)
     return args

@@ -88,3 +88,13 @@ def started(events, containing=""):
 
 def in_flight(events):
     return len(started(events)) - sum(event[0] == "wait" for event in events)
+
+
+def passes_overlap(events):
+    """Whether some backward exchange was waited for while a forward one was in flight, and the other way round."""
+    flying, seen = [], set()
+    for kind, name, *_ in events:
+        flying.append(name) if kind == "start" else flying.remove(name)
+        if kind == "wait" and any(other.split(":")[0] != name.split(":")[0] for other in flying):
+            seen |= {"backward" in name for other in flying if ("backward" in other) != ("backward" in name)}
+    return seen == {False, True}

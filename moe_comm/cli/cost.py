@@ -139,11 +139,12 @@ def _print_step(model: Model, batch: Batch, cluster: Cluster, prices: list[StepP
         [
             _name(found.layout),
             " ".join(dict.fromkeys(t.parallelism.split(",")[0] for t in found.traffic if t.crosses_nodes)) or "nothing",
-            *(format_time(found.seconds_overlapped), format_time(found.seconds), format_size(found.memory)),
+            *map(format_time, (found.seconds_interleaved, found.seconds_overlapped, found.seconds)),
+            format_size(found.memory),
         ]
         for found in prices[:top]
     ]
-    out.print(table(["layout", "crosses nodes", "overlapped", "no overlap", "memory"], rows, left=2))
+    out.print(table(["layout", "crosses nodes", "interleaved", "overlapped", "no overlap", "memory"], rows, left=2))
     out.print(f"\n{_name(best.layout)}: compute {format_time(best.compute_seconds)}, bubble {best.bubble:.0%}\n")
     rows = [
         [

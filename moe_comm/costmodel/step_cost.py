@@ -17,7 +17,8 @@ _STATE_BYTES = 16  # for a parameter: itself and its gradient in bf16, and a mas
 class StepPrice:
     layout: Strategy
     seconds: float  # with no overlap
-    seconds_overlapped: float  # with all the overlap that is possible
+    seconds_overlapped: float  # with all the overlap that is possible inside a micro-batch
+    seconds_interleaved: float  # and between them, by `accumulate_gradients` or DualPipeV
     compute_seconds: float
     bubble: float  # the share of the passes' time in which a pipeline stage is idle
     memory: float  # bytes on a rank
@@ -41,11 +42,20 @@ def price_step(model: Model, batch: Batch, cluster: Cluster, layout: Strategy) -
     )
     # Tensor traffic is always waited for. Dispatch can hide behind the experts, and the rest behind any compute,
     # except that gradients are only averaged during the last backward pass.
-    hidden = min(min(expert, in_experts) + pipeline + fsdp, compute)
-    hidden_data = min(data, 2 / 3 * compute / passes, compute - hidden)
     busy, stretch = compute + tensor + pipeline + expert + fsdp, (passes + layout.pipeline - 1) / passes
-    plain, overlapped = busy * stretch + data, (busy - hidden) * stretch + data - hidden_data
-    return StepPrice(layout, plain, overlapped, compute, 1 - 1 / stretch, memory(model, batch, layout), traffic)
+
+    def seconds(hidden_dispatch: float) -> float:
+        hidden = min(hidden_dispatch + pipeline + fsdp, compute)
+        return (busy - hidden) * stretch + data - min(data, 2 / 3 * compute / passes, compute - hidden)
+
+    # A pair of passes waits four times in a layer. Each exchange hides behind one stretch of compute: the dense part's
+    # forward or backward pass, the experts' forward pass, or their input gradients. The weight gradients extend the last
+    # two. All but the first forward and the last backward pass are in a pair, and in a pipeline all but those that fill it.
+    in_dense, share = compute - in_experts, max(passes - layout.pipeline, 0) / passes
+    paired = min(expert / 4, in_dense / 3) + min(expert / 4, 2 * in_dense / 3) + min(expert / 2, in_experts)
+    chunked = min(expert, in_experts)
+    times = busy * stretch + data, seconds(chunked), seconds(chunked + share * max(paired - chunked, 0))
+    return StepPrice(layout, *times, compute, 1 - 1 / stretch, memory(model, batch, layout), traffic)
 
 
 def memory(model: Model, batch: Batch, layout: Strategy) -> float:
@@ -62,7 +72,7 @@ def memory(model: Model, batch: Batch, layout: Strategy) -> float:
 
 
 def rank_layouts(model: Model, batch: Batch, cluster: Cluster, **fixed: int) -> list[StepPrice]:
-    """The layouts that fit in memory and have the `fixed` fields, fastest first when overlapped."""
+    """The layouts that fit in memory and have the `fixed` fields, fastest first when interleaved."""
     require_positive_int(**{name: value for name, value in fixed.items() if name != "fsdp"})
     divisors = [n for n in range(1, cluster.ranks + 1) if cluster.ranks % n == 0]
     choices = [[fixed[name]] if name in fixed else divisors for name in ("tensor", "pipeline", "expert")]
@@ -87,7 +97,7 @@ def rank_layouts(model: Model, batch: Batch, cluster: Cluster, **fixed: int) -> 
         room, need = format_size(cluster.memory), format_size(needs[leanest])
         raise ValueError(f"no layout fits in {room}: the leanest, {leanest}, needs {need}")
     prices = [price_step(model, batch, cluster, layout) for layout, need in needs.items() if need <= cluster.memory]
-    return sorted(prices, key=lambda found: (round(found.seconds_overlapped, 9), found.seconds))
+    return sorted(prices, key=lambda found: (round(found.seconds_interleaved, 9), found.seconds))
 
 
 def _widest(model: Model, layout: Strategy) -> int:

@@ -80,6 +80,7 @@ class AllToAll:
         *,
         whole: bool = False,
         expert_parameters: int = 0,
+        is_hidden: bool = False,
         overlap: Work | None = None,
     ) -> tuple[Plan, Choices]:
         def while_counting(choices: Choices, likely_step: int, likely_chunks: int) -> None:
@@ -88,7 +89,7 @@ class AllToAll:
                 overlap()
 
         self._first_hop = FirstHop(self.kernels, self.layout.levels(self.wire.top_k))
-        request = Request(self.wire, needs, whole, expert_parameters)
+        request = Request(self.wire, needs, whole, expert_parameters, is_hidden)
         plan, choices = make_plan(self.layout, check, ids, gates, request, while_counting)
         if plan.lending is not None:
             self.layout, self._borrowed = with_borrowed_slots(self.layout, self.wire.top_k), sum(plan.lending.borrow)

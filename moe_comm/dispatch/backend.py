@@ -69,13 +69,15 @@ class Backend(Protocol):
         *,
         whole: bool = False,
         expert_parameters: int = 0,
+        is_hidden: bool = False,
         overlap: Work | None = None,
     ) -> tuple[Plan, Choices]:
         """Agrees with the other ranks on chunks and sizes. `ids` and `gates` are `[tokens, k]`.
 
         `needs` is this rank's own. `whole` asks for one chunk, sized exactly unless it is padded. `overlap`
         queues other work on the device, and is called if the wait for the counts is the best place for that.
-        `expert_parameters` is the size of one expert, if the caller can lend them.
+        `expert_parameters` is the size of one expert, if the caller can lend them. `is_hidden` says that another
+        micro-batch computes while the tokens travel, so that chunks would only add launches.
         """
 
     def dispatch(

@@ -32,6 +32,7 @@ class Request(NamedTuple):
     needs: Needs
     whole: bool
     expert_parameters: int
+    is_hidden: bool
 
 
 def make_plan(
@@ -61,7 +62,7 @@ def _plan_alone(layout: Layout, check: Check, ids: Tensor, request: Request) -> 
 def _plan_by_counts(
     layout: Layout, check: Check, id_range: Sequence[Tensor], choices: Choices, request: Request, overlap: Overlap
 ) -> tuple[Plan, Choices]:
-    config, tokens, device, (wire, needs, whole, parameters) = (
+    config, tokens, device, (wire, needs, whole, parameters, is_hidden) = (
         layout.config,
         len(choices.ids),
         choices.ids.device,
@@ -73,9 +74,12 @@ def _plan_by_counts(
     slices = finest_slicing(layout, whole)
     length = max(-(-tokens // max(slices, 1)), 1)
 
+    def chunks_for(longest: int) -> int:
+        return 1 if whole or (is_hidden and config.chunks is None) else chunk_count(layout, wire, device, longest)
+
     def while_counting() -> None:
         if layout.ranks > 1 and not config.padded:
-            likely = 1 if whole else chunk_count(layout, wire, device, tokens)  # if no rank has more tokens
+            likely = chunks_for(tokens)  # if no rank has more tokens
             overlap(choices, length * slices // likely, likely)
 
     def count(**options: Any) -> Counts:
@@ -99,7 +103,7 @@ def _plan_by_counts(
         chunks = slices = -(-counts.longest // length)
         counts = count()
     else:
-        chunks = 1 if whole else chunk_count(layout, wire, device, counts.longest)
+        chunks = chunks_for(counts.longest)
     return Plan(_exact_chunks(counts, wire.top_k, length, chunks), counts.needs, in_rounds, lending), choices
 
 

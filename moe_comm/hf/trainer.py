@@ -1,5 +1,6 @@
 """transformers' Trainer, where it assumes that every rank holds the same parameters."""
 
+import functools
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ import transformers
 from torch import Tensor, nn
 
 from ..checkpoint.state import load_checkpoint, save_checkpoint
+from ..distributed.accumulation import Accumulation, warn_of_plain_loop
 from ..distributed.discovery import expert_parameters, layers, named_layers, stages, topology_of
 from ..distributed.gradients import GradScaler, clip_grad_norm_
 from ..distributed.parallelize import parallelize
@@ -22,12 +24,14 @@ from .saving import check_adapters, save_pretrained
 
 #: The subfolder of a Trainer's checkpoint that a run resumes from, under any layout.
 _RESUME = "moe_comm"
+_KNOWN_PACKAGES = ("moe_comm", "transformers", "trl")
 
 
 class ExpertParallelMixin(TrainerOverrides):
     """Goes before `transformers.Trainer`, or any subclass of it, among a class's bases.
 
-    It shards the model's experts, and makes clipping, saving and resuming take in those of all ranks.
+    It shards the model's experts, and makes clipping, saving and resuming take in those of all ranks. With
+    `gradient_accumulation_steps`, micro-batches overlap as in `accumulate_gradients`.
 
     Args:
         model: From `convert`, `from_pretrained` or `upcycle`, with or without adapters, and in no DDP wrapper.
@@ -40,6 +44,9 @@ class ExpertParallelMixin(TrainerOverrides):
             or `model_init`.
         RuntimeError: If this release of transformers lacks a method that must be overridden.
     """
+
+    _accumulation: Accumulation | None = None
+    _is_training = False
 
     def __init__(
         self, model: nn.Module, args: Any = None, *more: Any, topology: Topology | None = None, **options: Any
@@ -62,11 +69,54 @@ class ExpertParallelMixin(TrainerOverrides):
         if self._has_own_routers:
             self.add_callback(_RouterUpdate)
 
-    def training_step(self, *args: Any, **kwargs: Any) -> Tensor:
+    def train(self, *args: Any, **kwargs: Any) -> Any:
+        self._is_training = True
+        try:
+            return super().train(*args, **kwargs)
+        finally:
+            self._is_training = False
+            self._end_accumulation()
+
+    def training_step(self, model: nn.Module, *args: Any, **kwargs: Any) -> Tensor:
         if self._has_own_routers:
             scale = 1 if self.accelerator.scaler is None else self.accelerator.scaler.get_scale()
             attach_aux_loss(self.model, scale / self.current_gradient_accumulation_steps)
-        return super().training_step(*args, **kwargs)
+        step, is_last = (
+            functools.partial(super().training_step, model, *args, **kwargs),
+            self.accelerator.sync_gradients,
+        )
+        if self._accumulation is None and (is_last or not self._may_defer_backward()):
+            return step()
+        # Trainer's own step runs as it is, but its backward pass waits for the next micro-batch's forward pass.
+        accumulation = self._accumulation = self._accumulation or Accumulation(model)
+        backward = self.accelerator.backward
+        self.accelerator.backward = lambda loss, **more: accumulation.defer(loss, lambda: backward(loss, **more))
+        try:
+            loss = accumulation.run(step)
+        finally:
+            self.accelerator.backward = backward
+        if is_last:
+            accumulation.finish()
+            self._end_accumulation()
+        return loss
+
+    def _may_defer_backward(self) -> bool:
+        """Not if someone may look at a micro-batch's gradients, or change its weights, right after its step."""
+        if not self._is_training or self.accelerator.gradient_state.plugin_kwargs.get("sync_each_batch"):
+            return False
+        steps = [kind for kind in type(self).__mro__ if "training_step" in vars(kind)]
+        watchers = [type(callback).on_substep_end for callback in self.callback_handler.callbacks]
+        foreign = [
+            own.__qualname__ for own in (*steps, *watchers) if own.__module__.split(".")[0] not in _KNOWN_PACKAGES
+        ]
+        if foreign:
+            warn_of_plain_loop(f"{foreign[0]} may need each micro-batch's gradients at once")
+        return not foreign and not self.args.optim.endswith("lomo")
+
+    def _end_accumulation(self) -> None:
+        if self._accumulation is not None:
+            self._accumulation.close()
+            self._accumulation = None
 
     def _clip_all_ranks(self, max_norm: float) -> Tensor:
         self.accelerator.unscale_gradients()

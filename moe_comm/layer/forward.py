@@ -21,12 +21,13 @@ from ..experts.per_module import ModuleExperts
 from ..experts.weights import AnyActivation, ExpertWeights
 from ..kernels import accumulation_dtype
 from ..routing.routing import Routing, check_routing, distinct_choices
-from ..torch_compat import autocast_dtype, without_autocast
+from ..torch_compat import autocast_dtype, innermost_pack_hook, without_autocast
 from . import recompute
 from .autograd import Graph
 from .backward import backward_pass
 from .base import ExpertLayer
 from .call import ByToken, Inputs, LayerCall, SavePolicy, Tensors, gradient_scale, stacked_experts_for
+from .interleaving import is_paired
 from .schedule import ChunkSteps, Pass, Pause, Schedule, Stage, run_to_end, run_until
 from .stacks import Stacks
 
@@ -107,8 +108,10 @@ def dispatch_and_combine(
         else:
             backend = AllToAll(layer.layout, layer.layout.wire(tokens, gates), device)
             size = sum(weight.shape[1:].numel() for weight in weights if weight is not None)
+            # Under a checkpoint, both passes must have the same chunks, and only one of them may be paired.
+            is_hidden = is_paired() and innermost_pack_hook() is None
             plan, choices = backend.plan(
-                routed.ids, gates, needs, turn, expert_parameters=size, overlap=run_shared_early
+                routed.ids, gates, needs, turn, expert_parameters=size, is_hidden=is_hidden, overlap=run_shared_early
             )
             policy = SavePolicy.of(plan, only_rows=cached is not None and cached.keeps_rows)
             call = LayerCall(layer.layout, plan, backend, policy, _experts(layer, routed, graph, plan, policy))
