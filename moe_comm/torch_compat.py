@@ -348,6 +348,10 @@ class FsdpUnits:
             for flag, value in zip(flags, before, strict=True):
                 setattr(*flag, value)
 
+    def loses_split_gradients(self) -> bool:
+        """Whether a pipeline stage, known by its settings, has looked for weights that were sharded again."""
+        return any(g._reshard_after_forward and not (g.reshard_after_backward or g.reduce_grads) for g in self._groups)
+
     def forget_step(self) -> None:
         for module, state in zip(self._modules, self._states, strict=True):
             if state._is_root and hasattr(module, "reset_iter_state"):
@@ -406,14 +410,28 @@ class PipelineRuntime:
             raise TypeError(f"schedule must be one of torch.distributed.pipelining, not {type(schedule).__name__}")
         return isinstance(schedule, _private(f"{_SCHEDULES}:_PipelineScheduleRuntime"))
 
-    def before_reducing(self, function: Callable[[nn.Module], None]) -> None:
-        def serve(action: Any, context: Any) -> None:
-            stage, schedule = self._stages[action.stage_index], self._schedule
-            if stage.has_backward:
-                function(stage.submod)
-            stage.perform_reduce_grad(schedule._n_microbatches if schedule.scale_grads else 1)
+    @property
+    def splits_backward(self) -> bool:
+        kind = _private(f"{_SCHEDULES}:BACKWARD_WEIGHT")
+        actions = self._schedule.pipeline_order_with_comms[self._schedule.rank]
+        return any(action.computation_type == kind for action in actions)
 
-        self._schedule.register_custom_function(_private(f"{_SCHEDULES}:REDUCE_GRAD"), serve)
+    def after_split_last_backward(self, function: Callable[[nn.Module], None]) -> None:
+        """Calls `function` on a stage's module if its step has ended with weight gradients, which call no hooks."""
+
+        def wrap(stage: Any) -> None:
+            run = stage.backward_maybe_with_nosync
+
+            def backward(kind: str, arguments: Any, last_backward: bool = False) -> Any:
+                result = run(kind, arguments, last_backward and kind != "weight")
+                if last_backward and kind == "weight":
+                    function(stage.submod)
+                return result
+
+            stage.backward_maybe_with_nosync = backward
+
+        for stage in self._stages.values():
+            wrap(stage)
 
     def on_paired_passes(self, function: Callable[[Callable[[], None], Callable[[], None]], None]) -> None:
         def serve(action: Any, context: Any) -> None:

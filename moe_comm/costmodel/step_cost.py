@@ -48,9 +48,8 @@ def price_step(model: Model, batch: Batch, cluster: Cluster, layout: Strategy) -
         hidden = min(hidden_dispatch + pipeline + fsdp, compute)
         return (busy - hidden) * stretch + data - min(data, 2 / 3 * compute / passes, compute - hidden)
 
-    # A pair of passes waits four times in a layer. Each exchange hides behind one stretch of compute: the dense part's
-    # forward or backward pass, the experts' forward pass, or their input gradients. The weight gradients extend the last
-    # two. All but the first forward and the last backward pass are in a pair, and in a pipeline all but those that fill it.
+    # A pair of passes waits four times in a layer. Two exchanges hide behind the dense part's forward and backward
+    # passes, and two behind the experts. Only the passes that begin and end a step, or fill a pipeline, have no pair.
     in_dense, share = compute - in_experts, max(passes - layout.pipeline, 0) / passes
     paired = min(expert / 4, in_dense / 3) + min(expert / 4, 2 * in_dense / 3) + min(expert / 2, in_experts)
     chunked = min(expert, in_experts)

@@ -14,7 +14,7 @@ from torch.distributed.tensor import DTensor, Shard
 from ..dispatch.layout import Layout
 from ..layer.base import ExpertLayer
 from ..layer.moe import MoE
-from ..torch_compat import is_in_backward, tree_map_only
+from ..torch_compat import FsdpUnits, is_in_backward, tree_map_only
 from .discovery import layers
 from .groups import Group
 from .lockstep import check_in_step
@@ -64,6 +64,7 @@ def shard_fully(model: nn.Module, topology: Topology, *, units: Units | None = N
         module.set_modules_to_forward_prefetch([following])
     for layer in layers(model):
         unit: Any = layer.fsdp_unit
+        layer.order.fsdp = FsdpUnits([unit])
         inner = [module for module in unit.modules() if isinstance(module, FSDPModule)]
         after = ordered[ordered.index(inner[-1]) + 1 :][:1]
         unit.set_modules_to_forward_prefetch([*inner[1:], *after])

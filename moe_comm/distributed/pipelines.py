@@ -5,6 +5,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import nn
+from torch.distributed.fsdp import FSDPModule
 from torch.nn.parallel import DistributedDataParallel
 
 from ..layer.interleaving import Interleaver
@@ -19,7 +20,8 @@ def prepare_schedule(schedule: S) -> S:
 
     In DualPipeV, a paired forward and backward pass then take turns, so that one computes while the other's tokens
     travel. Zero-bubble schedules bypass the hooks by which DDP and the experts' replicas average their gradients, so
-    this averages them at the end of a step. A schedule with one stage on each rank is left as it is.
+    this averages them at the end of a step. They also need FSDP's weights to stay gathered after the forward pass,
+    which this sets. A schedule with one stage on each rank is left as it is.
 
     Args:
         schedule: One whose stages hold modules from `parallelize`.
@@ -30,7 +32,10 @@ def prepare_schedule(schedule: S) -> S:
     if PipelineRuntime.serves(schedule):
         runtime = PipelineRuntime(schedule)
         runtime.on_paired_passes(functools.partial(_overlap, runtime.device))
-        runtime.before_reducing(_average_gradients)
+        runtime.after_split_last_backward(_average_gradients)
+        for module in runtime.modules if runtime.splits_backward else ():
+            if isinstance(module, FSDPModule):
+                module.set_reshard_after_forward(False)
         for layer in layers(runtime.modules):
             layer.order.replicas_need_hooks = False
     return schedule

@@ -99,6 +99,11 @@ class _BackwardPass:
         saved = tree_unflatten(node.saved_tensors[1:], structure)
         weights = [edge for edge, _ in self.first_node().next_functions[_BEFORE_WEIGHTS:] if edge is not None]
         options = {"postpone": self._postponed.append} if weights and not any(map(backward_wants, weights)) else {}
+        if options and (fsdp := self.turn.order.fsdp) is not None and fsdp.loses_split_gradients():
+            raise RuntimeError(
+                "a schedule that splits the backward pass cannot find weights that FSDP has sharded again: "
+                "call moe_comm.prepare_schedule(schedule), or pass reshard_after_forward=False"
+            )
         steps = self._steps = self.make(self.turn.check_backward(), saved, grads, **options)
 
         def end() -> None:
@@ -136,7 +141,7 @@ class _BackwardPass:
         if self.turn.order.replicas_need_hooks:
             raise RuntimeError(
                 "a schedule that splits the backward pass bypasses the hooks that average gradients over replicas: "
-                "call moe_comm.prepare_schedule(schedule), or use data_parallel='fsdp'"
+                "call moe_comm.prepare_schedule(schedule)"
             )
         return [None, None, *postponed.pop()(self.turn.check_weight_gradients)]
 

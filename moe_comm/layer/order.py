@@ -13,7 +13,14 @@ import torch
 from ..dispatch.layout import Layout
 from ..dispatch.meter import Activity
 from ..distributed.lockstep import Checked, check_in_step
-from ..torch_compat import active_ddp, backward_will_run, innermost_pack_hook, is_in_backward, is_reentrant_first_pass
+from ..torch_compat import (
+    FsdpUnits,
+    active_ddp,
+    backward_will_run,
+    innermost_pack_hook,
+    is_in_backward,
+    is_reentrant_first_pass,
+)
 from . import recompute
 
 
@@ -42,6 +49,7 @@ class CallOrder:
     def __init__(self, name: str = "MoE") -> None:
         self.name = name
         self.replicas_need_hooks = False  # Whether gradients that bypass autograd's hooks would go unaveraged.
+        self.fsdp: FsdpUnits | None = None  # the unit that holds its experts
         self._calls = self._copies = 0
         self._awaiting_backward: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()  # by autograd node
 

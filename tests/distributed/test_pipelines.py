@@ -2,6 +2,7 @@
 
 import copy
 import functools
+from unittest import mock
 
 import pytest
 import torch
@@ -15,9 +16,9 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.pipelining._backward import stage_backward_input, stage_backward_weight
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
-from torch.utils.flop_counter import FlopCounterMode
 
 import moe_comm as mc
+from moe_comm.experts.blocks import Block
 from moe_comm.testing.parity import Case, Trial
 
 STEPS, PARTS = range(6), 8
@@ -29,7 +30,7 @@ def split_backward(module, call, x):
     _, groups = stage_backward_input([y], [grad], [x], module.parameters())
     assert all(parameter.grad is None for parameter in module.parameters())
     with exchange_log() as events:
-        stage_backward_weight(module.parameters(), groups)
+        stage_backward_weight(module.parameters(), groups, retain_graph=True)  # Torch needs that for a tied weight.
     found = [x.grad, *(parameter.grad for parameter in module.parameters())]
     module.zero_grad()
     x.grad = None
@@ -67,13 +68,15 @@ def test_weight_gradients_can_follow_the_input_gradients(four_ranks, case, wrap)
 
 
 def test_input_gradients_alone_cost_no_weight_gradients():
-    layer, x = small_layer(kernels="torch"), own_tokens(64, 16).requires_grad_()
-    y, flops = layer(x).sum(), []
+    layer, x = small_layer(), own_tokens(64, 16).requires_grad_()
+    y, calls = layer(x).sum(), []
     for wanted in ([x], [x, *layer.experts.parameters()]):
-        with FlopCounterMode(display=False) as counter:
+        with mock.patch.object(
+            Block, "weight_gradient_into", autospec=True, side_effect=Block.weight_gradient_into
+        ) as gemm:
             torch.autograd.grad(y, wanted, retain_graph=True)
-        flops.append(counter.get_total_flops())
-    assert flops[0] < 0.7 * flops[1]
+        calls.append(gemm.call_count)
+    assert calls[0] == 0 < calls[1]
 
 
 def four_blocks():
@@ -97,7 +100,7 @@ def one_process():
     return curve
 
 
-def pipelined(expected, name, data_parallel, expert, prepares=True):
+def pipelined(expected, name, data_parallel, expert):
     grid, whole = init_device_mesh("cpu", (2, 2), mesh_dim_names=("pp", "dp")), four_blocks()
     layout, place = mc.Topology.from_mesh(grid, expert=expert, pipeline="pp"), grid.get_local_rank("pp")
     models, stages = nn.ModuleList(), []
@@ -114,14 +117,14 @@ def pipelined(expected, name, data_parallel, expert, prepares=True):
     parts, optimizer, curve = list(models), optimizer_for(models), []
     mc.attach_aux_loss(parts, 1.0)
     schedule = getattr(pipelining, name)(stages, PARTS // 2, loss_fn=task_loss)
-    schedule = mc.prepare_schedule(schedule) if prepares else schedule
+    mc.prepare_schedule(schedule)
     for step in STEPS:
         own = [batch(step, part) for part in range(grid.get_local_rank("dp"), PARTS, 2)]
         (inputs, targets), losses = (torch.cat(side) for side in zip(*own, strict=True)), []
         with exchange_log() as events:
             last = {"target": targets, "losses": losses} if stages[1].is_last else {}
             schedule.step(*[inputs][: stages[0].is_first], **last)
-        assert passes_overlap(events) == (prepares and bool(expert) and name == "ScheduleDualPipeV")
+        assert passes_overlap(events) == (bool(expert) and name == "ScheduleDualPipeV")
         dist.all_reduce(loss := sum(losses, torch.zeros(())).detach() / PARTS)
         curve.append([loss.item(), mc.clip_grad_norm_(parts, 0.5).item()])
         optimizer.step(), optimizer.zero_grad(), mc.update_routers(parts)
@@ -133,7 +136,7 @@ def pipelined(expected, name, data_parallel, expert, prepares=True):
     "settings",
     [
         ("ScheduleInterleavedZeroBubble", "ddp", "dp"),
-        ("ScheduleZBVZeroBubble", "fsdp", "dp", False),
+        ("ScheduleZBVZeroBubble", "fsdp", "dp"),
         ("ScheduleZBVZeroBubble", "ddp", ()),
         ("ScheduleDualPipeV", "ddp", "dp"),
         ("ScheduleDualPipeV", "fsdp", "dp"),
@@ -145,13 +148,20 @@ def test_each_schedule_follows_one_process(four_ranks, settings):
     four_ranks.run(pipelined, one_process(), *settings)
 
 
-def split_under_ddp():
-    model = mc.parallelize(small_layer(), topology())
-    with model.no_sync(), pytest.raises(RuntimeError, match=r"call moe_comm\.prepare_schedule"):
+def split_without_preparing(data_parallel):
+    model = mc.parallelize(nn.Sequential(small_layer()), topology(), data_parallel=data_parallel)
+    if data_parallel == "fsdp":  # as a pipeline stage does
+        model.set_reshard_after_backward(False), model.set_requires_gradient_sync(False)
+    with pytest.raises(RuntimeError) as caught:
         split_backward(model, model, own_tokens(8, 16).requires_grad_())
+    assert "call moe_comm.prepare_schedule" in str(caught.value.__cause__ or caught.value)
 
 
-def test_a_split_that_would_bypass_ddp_is_refused(two_ranks):
-    two_ranks.run(split_under_ddp)
+@pytest.mark.parametrize("data_parallel", ["ddp", "fsdp"])
+def test_a_split_that_would_lose_gradients_is_refused(two_ranks, data_parallel):
+    two_ranks.run(split_without_preparing, data_parallel)
+
+
+def test_only_a_schedule_is_prepared():
     with pytest.raises(TypeError, match="not list"):
         mc.prepare_schedule([])
