@@ -13,6 +13,7 @@ MBITS, NODES, USUAL_MBIT, USUAL_NODES = (100, 400, 1600, 6400), (2, 4, 8), 100, 
 
 def measure(nodes, mbit):
     command = [HERE / "cluster.sh", str(nodes), "1", f"{mbit}mbit", HERE / "versus.py", SHAPE, "--rounds", "3"]
+    command += ["--peers", "deepspeed"]
     output = subprocess.run(command, check=True, capture_output=True, text=True).stdout
     result = json.loads(next(line for line in output.splitlines() if line.startswith("{")))
     print(nodes, "nodes,", mbit, "Mbit/s:", result, flush=True)

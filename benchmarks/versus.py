@@ -1,17 +1,14 @@
-"""moe_comm beside DeepSpeed's expert-parallel layer and the bare GEMMs, taking turns in one run.
+"""moe_comm beside other libraries' expert-parallel layers and the bare GEMMs, taking turns in one run.
 
-Needs the `benchmarks` extra. Both layers get the weights of one transformers Qwen3-MoE block.
+docs/benchmarks.md says what to install. All layers get the router of one transformers Qwen3-MoE block.
 """
 
 import argparse
 import copy
 
-import deepspeed
 import torch
-import torch.distributed as dist
 from common import FINE, benchmark, report
-from deepspeed.module_inject.auto_ep import AutoEP
-from deepspeed.module_inject.auto_ep_config import parse_autoep_config
+from peers import PEERS
 from transformers import Qwen3MoeConfig, Qwen3MoeForCausalLM
 
 import moe_comm as mc
@@ -21,7 +18,7 @@ from moe_comm.testing.measure import median_seconds
 SHAPES = {"fine": FINE, "coarse": Shape(2048, 512, 1024, 8, 2), "decode": FINE._replace(tokens=16)}
 
 
-def layers(shape, topology, dtype):
+def layers(shape, topology, dtype, peers):
     torch.manual_seed(0)
     sizes = {"hidden_size": shape.hidden, "moe_intermediate_size": shape.ffn, "num_experts": shape.experts}
     small = {"vocab_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 2}
@@ -34,12 +31,7 @@ def layers(shape, topology, dtype):
     ours.load_state_dict({key.replace("gate.", "router."): value for key, value in block.state_dict().items()})
     mc.parallelize(ours, topology, data_parallel=None)
 
-    deepspeed.init_distributed(dist.get_backend())
-    converter = AutoEP(model, parse_autoep_config({"enabled": True, "autoep_size": topology.world_size}))
-    converter.replace_moe_layers(converter.ep_parser(), topology.world_size, topology.rank)
-    theirs = model.model.layers[0].mlp
-    theirs.ep_group = dist.group.WORLD
-    return block, {"deepspeed": theirs, "moe_comm": ours}
+    return block, {**{name: PEERS[name](copy.deepcopy(model), shape, topology) for name in peers}, "moe_comm": ours}
 
 
 def output_of(layer):
@@ -62,14 +54,15 @@ def kept_for_backward(layer, x):
     saved = []
     with torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor) or tensor, lambda tensor: tensor):
         output_of(layer)(x.detach().requires_grad_())
+    saved = [getattr(tensor, "elem", tensor) for tensor in saved]  # Functional collectives wrap their results.
     sizes = {tensor.untyped_storage().data_ptr(): tensor.untyped_storage().nbytes() for tensor in saved}
     weights = {parameter.untyped_storage().data_ptr() for parameter in layer.parameters()}
     return sum(size for address, size in sizes.items() if address not in weights)
 
 
-def measure(name, topology, dtype, skew, rounds):
+def measure(name, topology, dtype, skew, rounds, peers):
     shape, trains = SHAPES.get(name) or Shape(*map(int, name.split(","))), name != "decode"
-    block, runners = layers(shape, topology, dtype)
+    block, runners = layers(shape, topology, dtype, peers)
     torch.manual_seed(1 + topology.rank)
     x = torch.randn(1, shape.tokens, shape.hidden, device=topology.device, dtype=dtype)
     x += skew * torch.nn.functional.normalize(block.gate.weight.detach()[: shape.top_k], dim=1).sum(0)
@@ -84,19 +77,29 @@ def measure(name, topology, dtype, skew, rounds):
     steps["gemms"] = bare_gemms(runners["moe_comm"], shape, trains)
     seconds = median_seconds(steps, topology.device, rounds=rounds if trains else 100, warm_up=1)
     figures = {f"{runner}_ms": 1e3 * took for runner, took in seconds.items()}
-    figures["speedup"] = seconds["deepspeed"] / seconds["moe_comm"]
+    fastest = min(peers, key=seconds.get)
+    figures |= {"fastest_peer": fastest, "speedup": seconds[fastest] / seconds["moe_comm"]}
     figures["over_gemms"] = seconds["moe_comm"] / seconds["gemms"]
     if trains:
-        figures["kept_share"] = kept_for_backward(runners["moe_comm"], x) / kept_for_backward(runners["deepspeed"], x)
+        figures["kept_share"] = kept_for_backward(runners["moe_comm"], x) / kept_for_backward(runners[fastest], x)
     report(shape=name, **figures)
 
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("shapes", nargs="+", help=f"{', '.join(SHAPES)}, or TOKENS,HIDDEN,FFN,EXPERTS,TOP_K")
+parser.add_argument("--peers", nargs="+", choices=PEERS, help="default: those that compute in this dtype")
 parser.add_argument("--bf16", action="store_true")
 parser.add_argument("--skew", type=float, default=0.0, help="raises the first experts' logits by this many deviations")
 parser.add_argument("--rounds", type=int, default=9)
 options = parser.parse_args()
+options.peers = options.peers or [name for name in PEERS if options.bf16 or name != "torchtitan"]
 with benchmark() as topology:
     for shape_name in options.shapes:
-        measure(shape_name, topology, torch.bfloat16 if options.bf16 else torch.float32, options.skew, options.rounds)
+        measure(
+            shape_name,
+            topology,
+            torch.bfloat16 if options.bf16 else torch.float32,
+            options.skew,
+            options.rounds,
+            options.peers,
+        )

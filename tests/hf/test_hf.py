@@ -8,7 +8,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from helpers import as_under_torchrun, exchange_log, in_flight
+from helpers import as_under_torchrun, exchange_log, in_flight, passes_overlap
 from models import whole
 from ranks import topology
 from torch.testing import assert_close
@@ -324,7 +324,9 @@ def trainer_run(folder, lora, upcycled=False, resume=None):
         )
         kind = mc.hf.Trainer if ranks > 1 or upcycled else transformers.Trainer
         trainer = kind(with_lora(model) if lora else model, args, train_dataset=data, eval_dataset=data[:8])
-        trainer.train(resume_from_checkpoint=resume)
+        with exchange_log() as events:
+            trainer.train(resume_from_checkpoint=resume)
+        assert passes_overlap(events) == (ranks > 1)
         trainer.save_model(folder / "final")
     log = trainer.state.log_history
     return {key: [float(entry[key]) for entry in log if key in entry] for key in ("loss", "grad_norm", "eval_loss")}
@@ -348,3 +350,26 @@ def test_trainer_follows_one_process_and_resumes(two_ranks, tmp_path, lora, upcy
         return model
 
     same_logits(final("resumed"), final("alone"))
+
+
+def gradients_seen_by_a_subclass(folder):
+    seen = []
+
+    class Watching(mc.hf.Trainer):
+        def training_step(self, model, *args):
+            loss = super().training_step(model, *args)
+            seen.append(self.model.lm_head.weight.grad is not None)
+            return loss
+
+    with as_under_torchrun():
+        args = transformers.TrainingArguments(
+            folder, use_cpu=True, max_steps=1, gradient_accumulation_steps=2, save_strategy="no"
+        )
+        data = [{"input_ids": torch.arange(8), "labels": torch.arange(8)}] * 32
+        with pytest.warns(UserWarning, match="Watching may need each micro-batch's gradients"):
+            Watching(mc.hf.convert(small_model("qwen2_moe")), args, train_dataset=data).train()
+    return seen
+
+
+def test_a_training_step_of_ones_own_gets_its_gradients_at_once(two_ranks, tmp_path):
+    assert two_ranks.run(gradients_seen_by_a_subclass, tmp_path) == [[True, True]] * 2
