@@ -50,7 +50,12 @@ else:
 
 _dispatch_mode_stack = _private("torch.utils._python_dispatch:_get_current_dispatch_mode_stack")
 _push_mode, _pop_mode = (_private(f"torch.utils._python_dispatch:_{verb}_mode") for verb in ("push", "pop"))
-version_of = _private("torch:Tensor._version").__get__
+_version_of = _private("torch:Tensor._version").__get__
+
+
+def version_of(tensor: Tensor) -> int:
+    """It grows with each change in place, except for a tensor that was made in inference mode."""
+    return 0 if tensor.is_inference() else _version_of(tensor)
 
 
 def dispatch_modes() -> AbstractContextManager:
@@ -120,7 +125,9 @@ def uses_cuda_graph_trees(device: torch.device) -> bool:
     """Whether `torch.compile` has begun to record CUDA graphs on `device`, as `mode="reduce-overhead"` does."""
     if device.type != "cuda":
         return False
-    return _private("torch._inductor.cudagraph_trees:get_manager")(device.index, False) is not None
+    with suppress(AssertionError):  # Before torch 2.13, it refuses a thread that has recorded none.
+        return _private("torch._inductor.cudagraph_trees:get_manager")(device.index, False) is not None
+    return False
 
 
 # Autograd
@@ -338,7 +345,10 @@ class FsdpUnits:
     def more_to_come(self, *, reduces: bool) -> Iterator[None]:
         """For backward passes before a step's last. FSDP has setters for these, but no getters to restore them by."""
         flags = [(state._state_ctx, "is_last_backward") for state in self._states if state._is_root]
-        flags += [] if reduces else [(g, name) for g in self._groups for name in ("reduce_grads", "all_reduce_grads")]
+        for group in () if reduces else self._groups:
+            policy = group.mp_policy  # Held in 16 bits, gradients would add up worse than in their shards.
+            if policy.param_dtype is None or (policy.reduce_dtype or policy.param_dtype).itemsize > 2:
+                flags += [(group, "reduce_grads"), (group, "all_reduce_grads")]
         before = [getattr(*flag) for flag in flags]
         for flag in flags:
             setattr(*flag, False)
@@ -351,6 +361,10 @@ class FsdpUnits:
     def loses_split_gradients(self) -> bool:
         """Whether a pipeline stage, known by its settings, has looked for weights that were sharded again."""
         return any(g._reshard_after_forward and not (g.reshard_after_backward or g.reduce_grads) for g in self._groups)
+
+    def manage(self, parameter: Tensor) -> bool:
+        own = (own for group in self._groups for own in group.fsdp_params)
+        return any(parameter is getattr(each, "_unsharded_param", None) for each in own)
 
     def forget_step(self) -> None:
         for module, state in zip(self._modules, self._states, strict=True):

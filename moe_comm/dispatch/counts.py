@@ -38,6 +38,7 @@ class CallInfo(NamedTuple):
     experts_need_grad: int = 0
     expert_parameters: int = 0  # of one expert, if they can be lent
     cpu_threads: int = 0
+    is_hidden: int = 0
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,7 @@ class Counts:
     loads: np.ndarray | None = None  # [source, physical expert], if they were asked for
     expert_parameters: int = 0
     cpu_threads: int = 0
+    is_hidden: bool = False  # on all ranks
 
     def expert_rows(self, slices: slice) -> tuple[int, int]:
         """Those of this rank's own experts, and of borrowed ones."""
@@ -122,7 +124,7 @@ def exchange_counts(
     busiest = int(both[1, :, fields + 2 : loads_start].sum(0).max()) if layout.config.max_rows else 0
     loads = both[1, :, loads_start:table_start] if with_loads else None
     longest, parameters, threads = map(max, (infos.tokens, infos.expert_parameters, infos.cpu_threads))  # type: ignore[arg-type]
-    return Counts(layout, longest, needs, busiest, sent, received, loads, parameters, threads)
+    return Counts(layout, longest, needs, busiest, sent, received, loads, parameters, threads, all(infos.is_hidden))  # type: ignore[arg-type]
 
 
 def count_message(

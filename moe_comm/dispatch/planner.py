@@ -70,16 +70,16 @@ def _plan_by_counts(
     )
     kernels, dtypes = select_kernels(config.kernels, device), (DTYPES.index(wire.dtype), DTYPES.index(wire.gate_dtype))
     compute = min(parameters, 2**31 - 1), torch.get_num_threads() if device.type == "cpu" else 0
-    info = CallInfo(0, tokens, wire.top_k, wire.hidden, *dtypes, torch.is_grad_enabled(), *needs, *compute)
+    info = CallInfo(0, tokens, wire.top_k, wire.hidden, *dtypes, torch.is_grad_enabled(), *needs, *compute, is_hidden)
     slices = finest_slicing(layout, whole)
     length = max(-(-tokens // max(slices, 1)), 1)
 
-    def chunks_for(longest: int) -> int:
+    def chunks_for(longest: int, is_hidden: bool) -> int:
         return 1 if whole or (is_hidden and config.chunks is None) else chunk_count(layout, wire, device, longest)
 
     def while_counting() -> None:
         if layout.ranks > 1 and not config.padded:
-            likely = chunks_for(tokens)  # if no rank has more tokens
+            likely = chunks_for(tokens, is_hidden)  # if no rank has more tokens
             overlap(choices, length * slices // likely, likely)
 
     def count(**options: Any) -> Counts:
@@ -103,7 +103,7 @@ def _plan_by_counts(
         chunks = slices = -(-counts.longest // length)
         counts = count()
     else:
-        chunks = chunks_for(counts.longest)
+        chunks = chunks_for(counts.longest, counts.is_hidden)
     return Plan(_exact_chunks(counts, wire.top_k, length, chunks), counts.needs, in_rounds, lending), choices
 
 

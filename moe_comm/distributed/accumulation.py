@@ -1,6 +1,7 @@
 """Gradient accumulation, in which one micro-batch's backward pass overlaps with the next one's forward pass."""
 
 import functools
+import operator
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, closing, contextmanager
@@ -15,9 +16,11 @@ from ..layer.interleaving import Interleaver
 from ..layer.order import CallOrder, Circumstances, watch_calls
 from ..routing.base import LinearRouter
 from ..torch_compat import FsdpUnits, arm_ddp, can_arm_ddp_late, uses_cuda_graph_trees, version_of
-from .discovery import Model, layers, parallelism_of
+from .discovery import Model, layers, parallelism_of, topology_of
+from .lockstep import check_in_step
 
 B = TypeVar("B")
+_REQUIRES_GRAD = operator.attrgetter("requires_grad")
 
 
 def accumulate_gradients(
@@ -69,7 +72,12 @@ class Accumulation:
 
         spread = [layer for layer in self._layers.values() if layer.layout.ranks > 1]
         self._device = spread[0].device_or(None) if spread else None
-        self._interleaver = None if self._device is None else Interleaver(self._device, [self._fsdp.keep_state])
+        keepers = [self._fsdp.keep_state, self._keep_trainable]
+        self._interleaver = None if self._device is None else Interleaver(self._device, keepers)
+        self._trained = [p for root in roots for p in root.parameters() if p.requires_grad]
+        # The ranks whose collectives must come in one order.
+        topology, has_fsdp = topology_of(model), any(isinstance(module, FSDPModule) for module in self._modules)
+        self._group = topology and (topology.stage if has_fsdp else topology.experts).flat
         self._deferred: list[tuple[Tensor, Callable[[], object]]] = []
         self._obstacle: str | None = None  # to overlapping the backward pass that is waiting
 
@@ -97,7 +105,10 @@ class Accumulation:
             else:
                 backward()
                 buffers, result = self._buffer_versions(), watched_forward()
-        self._obstacle = self._find_obstacle(calls, buffers) if self._interleaver else None
+        if self._device is not None and self._group is not None:
+            own = self._find_obstacle(calls, buffers)  # A cache may grow on one rank alone.
+            anywhere = check_in_step(self._group, "the end of a micro-batch", self._device, flag=bool(own)).any_flag
+            self._obstacle = own or ("another rank must" if anywhere else None)
         return result
 
     def finish(self) -> None:
@@ -110,7 +121,9 @@ class Accumulation:
                 backward()
 
     def close(self) -> None:
-        self._deferred = []
+        if self._deferred:  # The step was given up between two micro-batches.
+            self._deferred = []
+            self._fsdp.forget_step()
         if self._interleaver is not None:
             self._interleaver.close()
 
@@ -132,6 +145,17 @@ class Accumulation:
             self._deferred = []
             self._fsdp.forget_step()
             raise
+
+    def _keep_trainable(self) -> Callable[[], None]:
+        """Backward skips a parameter that is frozen at that moment, and a forward pass may freeze some for a while."""
+        flags = list(map(_REQUIRES_GRAD, self._trained))
+
+        def put_back() -> None:
+            if flags != list(map(_REQUIRES_GRAD, self._trained)):
+                for parameter, flag in zip(self._trained, flags, strict=True):
+                    parameter.requires_grad_(flag)
+
+        return put_back
 
     def _buffer_versions(self) -> dict[tuple[nn.Module, str], tuple[int, int]]:
         """A router's load is left out: only the loss over the global batch reads it."""

@@ -17,7 +17,7 @@ from .groups import Group
 
 _TAG = 0x73746570
 _TEXT_BYTES = 248
-_CLAIM_BYTES = _TEXT_BYTES + 8  # a text, its checksum in case it was cut short, and the rank that it is from
+_CLAIM_BYTES = _TEXT_BYTES + 8  # a text, its checksum in case it was cut short, a flag, and the rank that it is from
 _MESSAGE_BYTES = 4 * _CLAIM_BYTES  # The same whatever a rank is doing, since gloo aborts on a longer one.
 _CONNECTING = timedelta(seconds=60)
 
@@ -77,6 +77,7 @@ class Lockstep:
 class Checked(NamedTuple):
     step: int = 0  # a number that is new with each check, and the same on every member
     counts: np.ndarray | None = None  # the rows that came from each member, if the check could carry them
+    any_flag: bool = False
 
 
 def _lockstep_of(group: Group) -> Lockstep:
@@ -87,22 +88,29 @@ def _lockstep_of(group: Group) -> Lockstep:
     return state.lockstep
 
 
-def check_in_step(group: Group, doing: str, device: torch.device, counts: np.ndarray | None = None) -> Checked:
-    """Raises on every member unless all are `doing` the same.
+def check_in_step(
+    group: Group, doing: str, device: torch.device, counts: np.ndarray | None = None, flag: bool = False
+) -> Checked:
+    """Raises on every member unless all are `doing` the same. They also learn whether any has set its `flag`.
 
     Where tokens are on CPUs, a layer's `counts`, `[members, n]`, take the same way as the check would. They then
     share its messages, so that the check costs nothing.
     """
     if group.size == 1:
-        return Checked()
+        return Checked(any_flag=flag)
     lockstep = _lockstep_of(group)
     lockstep.steps += 1
     if device.type == "cuda" and (torch.cuda.is_current_stream_capturing() or uses_cuda_graph_trees(device)):
         lockstep.is_on = False  # A rank that replays a CUDA graph runs no Python, and would keep the others waiting.
     if not lockstep.is_on:
-        return Checked(lockstep.steps)
+        return Checked(lockstep.steps, None, flag)
     text = doing.encode()
-    claim = text[:_TEXT_BYTES].ljust(_TEXT_BYTES) + zlib.crc32(text).to_bytes(4) + group.ranks[group.rank].to_bytes(4)
+    claim = (
+        text[:_TEXT_BYTES].ljust(_TEXT_BYTES)
+        + zlib.crc32(text).to_bytes(4)
+        + bytes([flag])
+        + group.ranks[group.rank].to_bytes(3)
+    )
     try:
         if device.type == "cpu" and group.carries_tokens and group.uses_gloo:
             claims, received = lockstep.tell_all(group, claim, counts)
@@ -111,12 +119,12 @@ def check_in_step(group: Group, doing: str, device: torch.device, counts: np.nda
     except RuntimeError as error:
         raise group.lost_rank(doing, error) from error
     if min(claims)[:-4] != max(claims)[:-4]:
-        first, second = sorted((min(claims), max(claims)), key=lambda claim: claim[-4:])
+        first, second = sorted((min(claims), max(claims)), key=lambda claim: claim[-3:])
         raise OutOfStepError(
             f"the ranks are out of step: {_in_words(first)}, but {_in_words(second)}. Every rank must call the "
             "same MoE layers in the same order, if only with no tokens, and run their backward passes likewise"
         )
-    return Checked(lockstep.steps, received)
+    return Checked(lockstep.steps, received, bool(max(claims)[-4]))
 
 
 def connect_hosts(group: Group) -> None:
@@ -161,4 +169,4 @@ def _connect_by_gloo(group: Group) -> bool:
 
 
 def _in_words(claim: bytes) -> str:
-    return f"rank {int.from_bytes(claim[-4:])} is in {claim[:_TEXT_BYTES].decode(errors='ignore').rstrip()}"
+    return f"rank {int.from_bytes(claim[-3:])} is in {claim[:_TEXT_BYTES].decode(errors='ignore').rstrip()}"

@@ -111,7 +111,9 @@ class ExpertParallelMixin(TrainerOverrides):
         ]
         if foreign:
             warn_of_plain_loop(f"{foreign[0]} may need each micro-batch's gradients at once")
-        return not foreign and not self.args.optim.endswith("lomo")
+        elif offloads := getattr(self.args, "activation_offloading", False):
+            warn_of_plain_loop("TRL's activation offloading holds one micro-batch at a time")
+        return not (foreign or offloads or self.args.optim.endswith("lomo"))
 
     def _end_accumulation(self) -> None:
         if self._accumulation is not None:

@@ -41,13 +41,13 @@ class Graph:
         self._backward = _BackwardPass(turn)
         self._ticket: Tensor | None = None
 
-    def start(self, inputs: Tensors, backward: Backward | None = None) -> None:
+    def start(self, inputs: Tensors, backward: Backward | None = None, *, sends_weight_gradients: bool = False) -> None:
         """The first node takes every input, so a backward pass that wants any gradient also finishes the pass.
 
         If `backward` is not known yet, a second call gives it.
         """
         if backward is not None:
-            self._backward.make = backward
+            self._backward.make, self._backward.sends_weight_gradients = backward, sends_weight_gradients
         if self._ticket is None:
             anchor = torch.empty(0, device=self._backward.device, requires_grad=True)
             (self._ticket,) = _Node.apply(self._backward.finish, [], [], anchor, *inputs)
@@ -83,6 +83,7 @@ class _BackwardPass:
 
     make: Backward
     first_node: Any
+    sends_weight_gradients: bool  # If so, all ranks must postpone them, or none.
 
     def __init__(self, turn: Turn) -> None:
         self.device, self.turn = turn.device, turn.without_cache()
@@ -104,7 +105,8 @@ class _BackwardPass:
                 "a schedule that splits the backward pass cannot find weights that FSDP has sharded again: "
                 "call moe_comm.prepare_schedule(schedule), or pass reshard_after_forward=False"
             )
-        steps = self._steps = self.make(self.turn.check_backward(), saved, grads, **options)
+        step = self.turn.check_backward(", for the inputs only," if options and self.sends_weight_gradients else "")
+        steps = self._steps = self.make(step, saved, grads, **options)
 
         def end() -> None:
             """An exception in another node, or a wish for only some gradients, may have left the pass unfinished."""

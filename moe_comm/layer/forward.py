@@ -121,7 +121,8 @@ def dispatch_and_combine(
             steps = recompute.through(cached, steps, (call, choices), device)
 
         if has_backward := any(call.plan.needs):
-            graph.start([tokens, gates, *weights], functools.partial(backward_pass, call))
+            sends = call.plan.lending is not None or call.layout.has_redundant_experts
+            graph.start([tokens, gates, *weights], functools.partial(backward_pass, call), sends_weight_gradients=sends)
         with closing(steps):
             with without_autocast(device):
                 run_until(steps, Stage.SENDING)

@@ -14,7 +14,7 @@ from typing import Any, Self, TypeVar
 
 import torch
 
-from ..torch_compat import autocast_dtype, dispatch_modes
+from ..torch_compat import autocast_dtype, dispatch_modes, is_reentrant_first_pass
 from .randomness import random_state, set_random_state
 
 T = TypeVar("T")
@@ -27,19 +27,23 @@ _sides: dict[int, tuple["_Pair", int]] = {}  # by thread
 
 def hand_over() -> None:
     """Lets the other pass run until it does the same, if this thread runs one of a pair."""
-    if _sides and (found := _sides.get(threading.get_ident())):
-        found[0].hand_over(found[1])
+    if is_paired():
+        pair, side = _sides[threading.get_ident()]
+        pair.hand_over(side)
 
 
 def is_paired() -> bool:
-    return threading.get_ident() in _sides
+    """Not in a call without gradients: round one, a model may be in another mode, or have its adapters off."""
+    if not _sides or (found := _sides.get(threading.get_ident())) is None:
+        return False
+    return found[1] == _BACKWARD or torch.is_grad_enabled() or is_reentrant_first_pass()
 
 
 class Interleaver:
     """Owns the second thread, which ends with `close`, or with a `with` block."""
 
     def __init__(self, device: torch.device, keepers: Sequence[Keeper] = ()) -> None:
-        self._device, self._keepers = device, [self._keep_random_state, *keepers]
+        self._device, self._keepers = device, [self._keep_random_state, _drop_cached_casts, *keepers]
         self._thread = ThreadPoolExecutor(1, "moe_comm backward")
 
     def __enter__(self) -> Self:
@@ -70,6 +74,11 @@ class Interleaver:
         """A recomputation rewinds the generators, which belong to no thread, and may pause in that state."""
         state = random_state(self._device)
         return lambda: set_random_state(state, self._device)
+
+
+def _drop_cached_casts() -> Callable[[], None]:
+    """Autocast has one cache for all threads, and a cast that one pass made without gradients would serve the other."""
+    return torch.clear_autocast_cache
 
 
 class _CancelledError(Exception):

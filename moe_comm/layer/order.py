@@ -107,10 +107,10 @@ class Turn:
         if self.layout.ranks > 1:
             self.order._awaiting_backward[node] = self.number
 
-    def check_backward(self) -> int:
+    def check_backward(self, which: str = "") -> int:
         """Raises on every rank unless all of them are about to run this call's backward pass. Returns the step."""
         of_what = "" if self.doing == "forward pass" else f" ({self.doing})"
-        claim = f"the backward pass of call {self.number}{of_what} of {self.order.name}"
+        claim = f"the backward pass{which} of call {self.number}{of_what} of {self.order.name}"
         return self._check(Activity.COMBINE_BACKWARD, claim).step
 
     def check_weight_gradients(self) -> int:

@@ -115,6 +115,16 @@ def with_gradient_penalty(model, part):
     return own_loss(model, part) * slope[0]
 
 
+def with_a_frozen_reference(model, part):
+    """As PEFT's `disable_adapter` does, and as the discriminator of a GAN is frozen."""
+    model.requires_grad_(False).eval()
+    with torch.no_grad():
+        reference = own_loss(model, part + 9)
+    model.train().module.embedding.requires_grad_()
+    frozen = own_loss(model, part + 5)
+    return own_loss(model.requires_grad_(), part) * reference + frozen.detach()
+
+
 BF16 = MixedPrecisionPolicy(torch.bfloat16, torch.float32)
 COMBINATIONS = {
     "neither": ({"data_parallel": None}, {}),
@@ -133,6 +143,9 @@ COMBINATIONS = {
     "checkpoint": ({"wrap": "checkpoint"}, {}),
     "keep rows": ({"wrap": "keep rows"}, {}),
     "reentrant": ({"wrap": "reentrant"}, {}),
+    "reentrant under autocast": ({"wrap": "reentrant"}, {"loss_of": under_autocast}),
+    "a frozen reference": ({"wrap": "checkpoint"}, {"loss_of": with_a_frozen_reference}),
+    "fsdp that reduces in bf16": ({"data_parallel": "fsdp", "mp_policy": MixedPrecisionPolicy(torch.bfloat16)}, {}),
     "compiled blocks": ({"wrap": "compile"}, {}),
     "fsdp": ({"data_parallel": "fsdp"}, {}),
     "fsdp that syncs each batch": ({"data_parallel": "fsdp"}, {"sync_each_batch": True}),
@@ -187,6 +200,13 @@ def add_batch_norm(block):
     block.norm = nn.BatchNorm1d(8)
 
 
+def grow_a_cache_on_rank_0(block):
+    with torch.inference_mode():
+        block.register_buffer("cache", torch.zeros(1), persistent=False)
+    if dist.get_rank() == 0:
+        block.register_forward_pre_hook(lambda own, _: setattr(own, "cache", own.cache + 1))
+
+
 def replaying(model):
     ids = torch.tensor([[0, 5], [2, 7], [1, 4]])
     return mc.replay_routes(model, {f"blocks.{n}.moe": list(ids[:, None].expand(-1, 16, -1)) for n in range(3)})
@@ -201,6 +221,7 @@ def replaying(model):
         ({}, {"context": replaying}),
         ({"wrap": "checkpoint"}, {"context": replaying, "obstacle": "the replayed routes"}),
         ({"change": add_batch_norm, "data_parallel": None}, {"obstacle": "of BatchNorm1d"}),
+        ({"change": grow_a_cache_on_rank_0, "data_parallel": "fsdp"}, {"obstacle": "because"}),
         ({"static_graph": True}, {"obstacle": "static_graph"}),
     ],
 )
@@ -309,6 +330,25 @@ def fails_and_recovers(data_parallel, side, block, error):
 )
 def test_an_exception_comes_out_once_and_leaves_nothing_behind(four_ranks, data_parallel, side, block, error):
     four_ranks.run(fails_and_recovers, data_parallel, side, block, error)
+
+
+def loader_fails():
+    def parts():
+        yield from range(PARTS)
+        raise OSError("no more data")
+
+    model, fresh = build("fsdp"), build("fsdp")
+    with pytest.raises(OSError, match="no more data"):
+        mc.accumulate_gradients(model, parts(), functools.partial(own_loss, model))
+    for each in (model, fresh):
+        each.zero_grad()
+        torch.manual_seed(0)
+        own_loss(each, 0).backward()
+    assert_close(gradients(model), gradients(fresh))
+
+
+def test_a_failing_data_loader_leaves_no_gradients_in_fsdp(four_ranks):
+    four_ranks.run(loader_fails)
 
 
 def peaks():
