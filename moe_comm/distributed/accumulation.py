@@ -77,7 +77,7 @@ class Accumulation:
         self._trained = [p for root in roots for p in root.parameters() if p.requires_grad]
         # The ranks whose collectives must come in one order.
         topology, has_fsdp = topology_of(model), any(isinstance(module, FSDPModule) for module in self._modules)
-        self._group = topology and (topology.stage if has_fsdp else topology.experts).flat
+        self._group = None if topology is None else (topology.stage if has_fsdp else topology.experts).flat
         self._deferred: list[tuple[Tensor, Callable[[], object]]] = []
         self._obstacle: str | None = None  # to overlapping the backward pass that is waiting
 

@@ -98,7 +98,7 @@ class Turn:
         if is_in_backward():
             calls = sorted(call for node, call in self.order._awaiting_backward.items() if backward_will_run(node))
             claim = f"the recomputation of {claim}" + (f", for call {', '.join(map(str, calls))}" if calls else "")
-        self.step, received = self._check(Activity.COUNTS, claim, counts)
+        self.step, received, _ = self._check(Activity.COUNTS, claim, counts)
         self.order._calls = self.number
         return received
 
