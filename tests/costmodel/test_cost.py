@@ -191,12 +191,22 @@ def test_a_step_has_the_traffic_that_its_layout_implies():
         price_step(model, batch, cluster, Strategy(3))
 
 
+def test_interleaving_hides_exchanges_only_when_a_pass_has_a_pair():
+    cluster = Cluster(2, 8, LinkProfile.preset(across_nodes="ethernet-100g"), memory=80e9, flops=4e14)
+    one, many = (
+        price_step(MODELS["qwen3-moe"], Batch(16 * passes, 4096), cluster, Strategy(16, expert=16)) for passes in (1, 8)
+    )
+    exchanges = sum(item.seconds for item in many.traffic if item.parallelism == "expert")
+    assert one.seconds_interleaved == one.seconds_overlapped
+    assert max(many.compute_seconds, exchanges) < many.seconds_interleaved < many.seconds_overlapped
+
+
 def test_on_a_slow_network_the_best_layout_keeps_tokens_inside_nodes():
     cluster = Cluster(4, 8, LinkProfile.preset(across_nodes="ethernet-100g"), memory=80e9, flops=4e14)
     prices = rank_layouts(MODELS["mixtral"], Batch(128, 4096), cluster)
     assert MODELS["mixtral"].parameters == pytest.approx(46.7e9, rel=0.01)
     assert all(found.memory <= 80e9 for found in prices)
-    assert (np.diff([found.seconds_overlapped for found in prices]) > -1e-9).all()
+    assert (np.diff([found.seconds_interleaved for found in prices]) > -1e-9).all()
     assert not any(item.crosses_nodes for item in prices[0].traffic if item.parallelism in ("tensor", "expert"))
     assert any(item.crosses_nodes for item in prices[-1].traffic if item.parallelism == "tensor")
 

@@ -20,8 +20,9 @@ from moe_comm.dispatch.layout import Layout
 from moe_comm.dispatch.planner import chunk_count
 from moe_comm.dispatch.wire import Wire
 from moe_comm.distributed.groups import Group, HierarchicalGroup
-from moe_comm.experts import gemm, grouped
+from moe_comm.experts import blocked
 from moe_comm.experts.blocked import BlockedExperts
+from moe_comm.experts.blocks import Block
 from moe_comm.links import Link
 from moe_comm.profiling.cluster import TargetCluster
 from moe_comm.testing.measure import peak_bytes
@@ -154,12 +155,13 @@ def test_chunks_compute_while_both_hops_are_busy_and_all_ranks_keep_one_order(fo
 
 def test_the_default_chunk_count_follows_size_and_topology():
     def chunks(tokens, node_sizes, device, hidden=512):
-        layout = Layout(64, HierarchicalGroup(Group(ranks=(0, 1, 2, 3)), node_sizes=node_sizes), mc.DispatchConfig())
+        group = HierarchicalGroup(Group(ranks=tuple(range(sum(node_sizes)))), node_sizes=node_sizes)
+        layout = Layout(64, group, mc.DispatchConfig())
         return chunk_count(layout, Wire(torch.float32, hidden, 8, torch.float32), torch.device(device), tokens)
 
     assert chunks(16, (2, 2), "cpu") == chunks(128, (2, 2), "cuda", 7168) == chunks(2048, (4,), "cpu") == 1
     assert chunks(2048, (2, 2), "cpu") > 1
-    assert chunks(8192, (2, 2), "cuda", 7168) > chunks(8192, (4,), "cuda", 7168) > 1
+    assert chunks(2048, (8,) * 8, "cuda", 7168) > chunks(2048, (8,), "cuda", 7168) > 1
 
 
 def test_a_link_profile_steers_the_defaults():
@@ -176,9 +178,9 @@ def test_a_link_profile_steers_the_defaults():
 def collapse(max_rows, options):
     layer, x = sharded_layer(2, hidden=64, max_rows=max_rows, **options), own_tokens(400, 64)
     routing = mc.Routing(torch.tensor([[0, 1]]).repeat(400, 1), torch.full((400, 2), 0.5))
-    sizes, split = [], grouped.split_into_blocks
+    sizes, split = [], blocked.split_into_blocks
 
-    with mock.patch.object(grouped, "split_into_blocks", lambda rows: sizes.append(len(rows.gates)) or split(rows)):
+    with mock.patch.object(blocked, "split_into_blocks", lambda rows: sizes.append(len(rows.gates)) or split(rows)):
         peak = peak_bytes(lambda: layer(x.requires_grad_(), routing=routing).sum().backward(), x.device)
     return max(sizes), peak, x.grad.tolist()
 
@@ -262,8 +264,8 @@ def test_deepcopy_and_pickle_work_after_a_forward_pass(four_ranks):
 def test_no_gradient_is_computed_for_frozen_weights():
     layer = small_layer()
     layer.experts.gate_up_proj.requires_grad_(False)
-    method = gemm._HostBlock.weight_gradient_into
-    with mock.patch.object(gemm._HostBlock, "weight_gradient_into", autospec=True, side_effect=method) as calls:
+    method = Block.weight_gradient_into
+    with mock.patch.object(Block, "weight_gradient_into", autospec=True, side_effect=method) as calls:
         layer(own_tokens(5, 16)).sum().backward()
     assert [(call.args[2].shape[1], call.args[3].shape[1]) for call in calls.call_args_list] == [(16, 8)]
 

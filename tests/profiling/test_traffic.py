@@ -28,7 +28,7 @@ import moe_comm as mc
 from moe_comm.dispatch.exchange import Exchange
 from moe_comm.distributed.lockstep import Lockstep
 from moe_comm.profiling import summary
-from moe_comm.profiling.records import Header, TraceWriter
+from moe_comm.profiling.records import IN_FLIGHT, Header, TraceWriter
 
 pytestmark = pytest.mark.slow
 
@@ -292,7 +292,9 @@ def write_long_trace(folder, steps, layers, experts, ranks, per_node):
         figures["load"] = figures["kept"] = luck.poisson(popularity)
         figures["work"], figures["calls"] = figures["load"].reshape(layers, ranks, -1).sum(2), 1
         figures["bytes"][:, 1] = 1000 * figures["work"] * (np.arange(ranks) != rank)
-        figures["seconds"] = luck.uniform(0, 1e-3, figures["seconds"].shape) + 6e-3 * (np.arange(8) == 7)
+        figures["seconds"] = luck.uniform(0, 1e-3, figures["seconds"].shape) + 6e-3 * (
+            np.arange(IN_FLIGHT + 1) == IN_FLIGHT
+        )
         for step in range(steps):
             record["step"], record["steps"], record["seconds"] = step, 1, 0.5
             writer.write_step(record)
