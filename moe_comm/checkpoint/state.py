@@ -22,8 +22,9 @@ from torch.distributed.checkpoint.metadata import TensorStorageMetadata
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
-from ..distributed.discovery import Model, layers, plain_name, stages, topology_of
+from ..distributed.discovery import Model, layers, plain_name, refuse_hosted, stages, topology_of
 from ..distributed.groups import Group, world_group
+from ..distributed.optimizers import watch_optimizer
 from ..distributed.shards import ExpertShards, shards_of
 from . import folder
 from .folder import CheckpointError
@@ -60,6 +61,7 @@ def save_checkpoint(
             pipeline stages use one name.
         ValueError: If an optimizer's state cannot be split by expert.
     """
+    refuse_hosted(model, "use the host's checkpoints")
     world = world_group()
     state = _model_state(model, frozen)
     _check_stages_differ(model, list(state))
@@ -101,6 +103,7 @@ def load_checkpoint(
     Raises:
         CheckpointError: Before anything is changed, if the checkpoint is incomplete, newer, or does not fit.
     """
+    refuse_hosted(model, "use the host's checkpoints")
     path, world = Path(path), world_group()
     entries = folder.agree(world, lambda: folder.read_entries(path))
     if "format" not in entries:
@@ -179,6 +182,7 @@ def _optimized(
     shards = {p: own for layer in layers(model) for p, own in shards_of(layer).items()}
     found = []
     for owner in _as_list(optimizer):
+        watch_optimizer(owner)
         for group in owner.param_groups:
             for parameter in group["params"]:
                 if parameter not in names:

@@ -29,6 +29,7 @@ class Layout:
     expert_map: ExpertMap | None = None  # None if each rank's experts are contiguous
     meter: Meter | None = None
     borrowed_slots: int = 0  # on each rank, in a call that lends
+    sums_gradients: bool = False  # Whether a host divides the experts' gradients by the ranks.
     #: The settings as text, which is how a compiled graph can hold it. Layers that are alike share a graph.
     key: str = field(init=False, repr=False, compare=False)
 
@@ -48,15 +49,21 @@ class Layout:
         groups = [_fields(group) for group in (hierarchy.flat, hierarchy.across_nodes, hierarchy.inside_node)]
         links = hierarchy.links and hierarchy.links.as_dict()
         settings = [self.num_experts, groups, hierarchy.node_sizes, links, vars(self.config), self.expert_map]
-        object.__setattr__(self, "key", json.dumps(settings, default=str))
+        object.__setattr__(self, "key", json.dumps([*settings, self.sums_gradients], default=str))
 
     @classmethod
     def from_key(cls, key: str) -> Self:
-        num_experts, groups, node_sizes, links, config, expert_map = json.loads(key)
+        num_experts, groups, node_sizes, links, config, expert_map, *sums = json.loads(key)
         flat, across, inside = (Group(*_as_tuples(group)) for group in groups)
         hierarchy = HierarchicalGroup(flat, across, inside, tuple(node_sizes), links and LinkProfile.from_dict(links))
         config["wire_dtype"] = config["wire_dtype"] and getattr(torch, config["wire_dtype"].split(".")[1])
-        return cls(num_experts, hierarchy, DispatchConfig(**config), expert_map=_as_tuples(expert_map))
+        return cls(
+            num_experts,
+            hierarchy,
+            DispatchConfig(**config),
+            expert_map=_as_tuples(expert_map),
+            sums_gradients=any(sums),
+        )
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy of a model is not part of the original's recording."""

@@ -6,11 +6,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
+from torch.distributed.tensor import DTensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ..collectives import BucketAverager
 from ..layer.base import ExpertLayer
-from ..torch_compat import active_ddp, after_backward, ignore_in_ddp, parameters_in_ddp
+from ..torch_compat import FsdpUnits, active_ddp, after_backward, ignore_in_ddp, parameters_in_ddp, running_module_calls
 from .lockstep import check_in_step
 
 DEFAULT_BUCKET_MB = 25
@@ -59,6 +61,7 @@ class ReplicaAverager:
         self._layers, self._replicas = layers, replicas
         self._bucket_bytes = int((bucket_mb or DEFAULT_BUCKET_MB) * 2**20)
         self._is_retired = False
+        self._is_beside_fsdp = any(isinstance(layer.fsdp_unit, FSDPModule) for layer in layers)  # that of `parallelize`
         self._start_afresh()
         for layer in layers:
             layer.register_forward_pre_hook(self)
@@ -70,7 +73,7 @@ class ReplicaAverager:
         self._is_retired = True
 
     def _start_afresh(self) -> None:
-        self._watched = WeakIdKeyDictionary()
+        self._watched, self._cleared = WeakIdKeyDictionary(), WeakIdKeyDictionary()
         self._checked_ddp = self._is_held_back = False
         self._wrapper: Any = None
         self._synced_in_forward = True
@@ -84,7 +87,10 @@ class ReplicaAverager:
         self._in_flight: list[tuple[Any, Tensor, list[Tensor]]] = []
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: vars(self)[name] for name in ("_layers", "_replicas", "_bucket_bytes", "_is_retired")}
+        return {
+            name: vars(self)[name]
+            for name in ("_layers", "_replicas", "_bucket_bytes", "_is_retired", "_is_beside_fsdp")
+        }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -106,6 +112,7 @@ class ReplicaAverager:
     def __call__(self, layer: ExpertLayer, inputs: object) -> None:
         if not (torch.compiler.is_compiling() or self._is_retired):
             self._meet_ddp(layer)
+            self._refuse_foreign_fsdp(layer)
             self._synced_in_forward = self._wrapper_syncs()
             self.watch(layer)
 
@@ -113,11 +120,14 @@ class ReplicaAverager:
         return self._wrapper is None or self._wrapper["require_backward_grad_sync"]
 
     def watch(self, layer: ExpertLayer) -> None:
-        for parameter in layer.experts.parameters() if self._replicas.hierarchy.flat.size > 1 else ():
+        for parameter in self._averaged(layer) if self._replicas.hierarchy.flat.size > 1 else ():
             if parameter.is_floating_point() and not parameter.is_meta and parameter not in self._watched:
                 self._watched[parameter], trains = True, parameter.requires_grad  # It may be unfrozen later.
                 parameter.requires_grad_().register_post_accumulate_grad_hook(self._on_gradient)
                 parameter.requires_grad_(trains)
+
+    def _averaged(self, layer: ExpertLayer) -> Iterable[nn.Parameter]:
+        return layer.fsdp_cannot_shard() if self._is_beside_fsdp else layer.experts.parameters()
 
     def _meet_ddp(self, layer: ExpertLayer) -> None:
         """Checks and follows a DDP wrapper of the caller's own."""
@@ -132,6 +142,17 @@ class ReplicaAverager:
             )
         self._checked_ddp = True
 
+    def _refuse_foreign_fsdp(self, layer: ExpertLayer) -> None:
+        """It replaces the parameters without a word to anyone, so the first sign is one that is new."""
+        for parameter in layer.experts.parameters() if layer.layout.ranks > 1 else ():
+            if parameter not in self._cleared and not isinstance(parameter, DTensor) and not self._is_beside_fsdp:
+                units = {module for module, _ in running_module_calls() if isinstance(module, FSDPModule)}
+                if FsdpUnits(list(units)).manage(parameter):
+                    _refuse_fsdp(layer)
+                self._cleared[parameter] = True
+        if isinstance(layer.experts, FSDPModule) and layer.layout.ranks > 1 and not self._is_beside_fsdp:
+            _refuse_fsdp(layer)
+
     def _on_gradient(self, parameter: Tensor) -> None:
         # DDP decides in forward, and pipeline schedules in backward. Averaging once too often does no harm.
         syncs = not self._is_held_back and (self._synced_in_forward or self._wrapper_syncs())
@@ -139,7 +160,7 @@ class ReplicaAverager:
             return
         # Autograd delivers one layer's gradients in an order that can differ between ranks, so impose one.
         if not self._queue:
-            self._owners = {p: layer.order.name for layer in self._layers for p in layer.experts.parameters()}
+            self._owners = {p: layer.order.name for layer in self._layers for p in self._averaged(layer)}
             self._queue = [parameter for parameter in self._owners if parameter.requires_grad]
         self._ready.add(parameter)
         while self._queue and self._queue[-1] in self._ready:
@@ -209,6 +230,13 @@ class ReplicaAverager:
             with suppress(RuntimeError):
                 work.wait()
         self._forget_pass()
+
+
+def _refuse_fsdp(layer: ExpertLayer) -> None:
+    raise RuntimeError(
+        f"{layer.layout.name}: fully_shard has mixed this rank's experts with other ranks'. Load the model again, and "
+        "call moe_comm.parallelize(model, topology, data_parallel='fsdp') in its place"
+    )
 
 
 def _grad(parameter: Tensor) -> Tensor:

@@ -33,7 +33,7 @@ class Parallelism:
         """Whether DDP, or the averaging of the experts' replicas, has anything to do."""
         if self.data_parallel == "ddp" and self.topology.stage.flat.size > 1:
             return True
-        return self.data_parallel != "fsdp" and self.topology.replicas.flat.size > 1
+        return self.data_parallel not in ("fsdp", "host") and self.topology.replicas.flat.size > 1
 
     def retire(self) -> None:
         """Makes way for another call of `parallelize`."""
@@ -80,8 +80,22 @@ def named_layers(model: Model) -> dict[str, ExpertLayer]:
     """By the names that errors, traces and placements use."""
     found: dict[str, ExpertLayer] = {}
     for path, layer in named(model, ExpertLayer):
+        path = path.removesuffix(".moe_comm")  # its place in a host's module
         found[path if layer.label is None or layer.label in found else layer.label] = layer
     return found
+
+
+def has_experts_interface(module: nn.Module) -> bool:
+    """Whether it is the experts of a transformers model."""
+    return all(name in vars(module) for name in ("has_gate", "has_bias", "is_transposed", "config"))
+
+
+def unconverted_experts(model: Model) -> str | None:
+    """Says so if the model has transformers' experts that no layer of ours runs."""
+    for name, module in named(model, nn.Module):
+        if has_experts_interface(module) and not layers(module):
+            return f"the experts {name!r} have not been converted: call moe_comm.hf.convert(model) first"
+    return None
 
 
 def expert_parameters(model: Model) -> list[nn.Parameter]:
@@ -100,3 +114,9 @@ def topology_of(model: Model) -> Topology | None:
     """The topology that the model, or a part of it, was parallelized with."""
     marks = (parallelism_of(module) for stage in stages(model) for module in stage.modules())
     return next((mark.topology for mark in marks if mark is not None), None)
+
+
+def refuse_hosted(model: Model, remedy: str) -> None:
+    """For what belongs to transformers or torchtitan, where moe_comm is only their back end."""
+    if any((mark := parallelism_of(layer)) is not None and mark.data_parallel == "host" for layer in layers(model)):
+        raise ValueError(f"this model is sharded by its host, with moe_comm as a back end: {remedy}")

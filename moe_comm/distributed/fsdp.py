@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import itertools
+from collections import Counter
 from collections.abc import Callable, Collection
 from typing import Any
 
@@ -23,15 +24,18 @@ from .topology import Topology
 Units = Collection[nn.Module | type[nn.Module]] | Callable[[nn.Module], bool]
 
 
-def check_layers(layouts: dict[ExpertLayer, Layout]) -> None:
+def check_layers(layouts: dict[ExpertLayer, Layout], options: dict[str, Any]) -> None:
     for layer, layout in layouts.items():
         if layout.expert_map is not None:
             raise ValueError(
                 f"{layout.name}: FSDP needs each rank's experts to be contiguous, so it takes no placement: "
                 "use data_parallel='ddp'"
             )
-        if any(map(layer.interleaves_experts, layer.experts.parameters())):
-            raise ValueError(f"{layout.name}: FSDP cannot shard adapters on experts: use data_parallel='ddp'")
+        own, left_out = set(layer.experts.parameters()), set(layer.fsdp_cannot_shard())
+        if left_out and any(parameter.requires_grad for parameter in own - left_out):
+            raise ValueError(f"{layout.name}: under FSDP, experts that have adapters must be frozen")
+        if not own.isdisjoint(options.get("ignored_params") or ()):
+            raise ValueError(f"{layout.name}: FSDP cannot ignore experts, which it reduces: use data_parallel=None")
         if any(isinstance(parameter, DTensor) for part in _dense_parts(layer) for parameter in part.parameters()):
             raise ValueError(
                 f"{layout.name}: the router and the shared expert see each rank's own tokens, "
@@ -52,6 +56,10 @@ def shard_fully(model: nn.Module, topology: Topology, *, units: Units | None = N
     device_type = next((p.device.type for p in model.parameters() if not p.is_meta), topology.device.type)
     dense_mesh = options.pop("mesh", None) or topology.data_mesh(device_type)
     blocks = _blocks(model) if units is None else _chosen(model, units)
+    if left_out := [parameter for layer in layers(model) for parameter in layer.fsdp_cannot_shard()]:
+        options["ignored_params"] = {*left_out, *(options.get("ignored_params") or ())}
+    for module in _of_other_dtypes(model, options):
+        fully_shard(module, mesh=dense_mesh, **_for_inner_unit(options))
     for layer in layers(model):
         _shard_layer(layer, topology, device_type, options)
     for module in [*reversed(blocks), model]:  # Inner ones first.
@@ -84,26 +92,53 @@ def _check_in_step(stage: Group, layer: ExpertLayer, is_its_unit: bool, module: 
         check_in_step(stage, f"the forward pass of {unit}", layer.device_or(None))
 
 
+def _of_other_dtypes(model: nn.Module, options: dict[str, Any]) -> list[nn.Module]:
+    """A unit's trainable parameters must share a dtype. So a module that differs, as an fp32 gate does, is a unit."""
+    elsewhere = {p for layer in layers(model) for p in layer.fsdp_unit.parameters()} | {
+        *(options.get("ignored_params") or ())
+    }
+    trained = {m: [p for p in m.parameters(False) if p.requires_grad and p not in elsewhere] for m in model.modules()}
+    sizes: Counter[torch.dtype] = Counter()
+    for parameter in itertools.chain(*trained.values()):
+        sizes[parameter.dtype] += parameter.numel()
+    usual = max(sizes, key=sizes.__getitem__, default=None)
+    return [m for m in reversed(trained) if m is not model and trained[m] and all(p.dtype != usual for p in trained[m])]
+
+
+def _for_inner_unit(options: dict[str, Any]) -> dict[str, Any]:
+    """Routing weights stay in fp32, whatever dtype the user wants out of their own units."""
+    policy = options.get("mp_policy", MixedPrecisionPolicy())
+    return {**options, "mp_policy": dataclasses.replace(policy, output_dtype=None)}
+
+
+def _for_experts(options: dict[str, Any]) -> dict[str, Any]:
+    """A number of ranks to stay sharded over is meant for the dense mesh, and torch takes none for DTensors."""
+    is_number = type(options.get("reshard_after_forward")) is int
+    return {**options, "reshard_after_forward": options["reshard_after_forward"] > 1} if is_number else options
+
+
 def _shard_layer(layer: ExpertLayer, topology: Topology, device_type: str, options: dict[str, Any]) -> None:
     """Makes the layer the unit that holds the experts, and its router and shared expert units of their own."""
-    mesh = topology.expert_mesh(device_type)
-    policy = options.get("mp_policy", MixedPrecisionPolicy())
-    # Routing weights stay in fp32, whatever dtype the user wants out of their own units.
-    inner = {**options, "mp_policy": dataclasses.replace(policy, output_dtype=None)}
+    mesh, left_out = topology.expert_mesh(device_type), set(layer.fsdp_cannot_shard())
     for part in _dense_parts(layer):
-        fully_shard(part, mesh=topology.stage_mesh(device_type), **inner)
+        fully_shard(part, mesh=topology.stage_mesh(device_type), **_for_inner_unit(options))
 
+    layer.prepare_for_fsdp()
     for module in () if isinstance(layer.experts, nn.ModuleList) else layer.experts.modules():
         for name, parameter in list(module.named_parameters(recurse=False)):
-            whole = DTensor.from_local(parameter.detach(), mesh["expert"], [Shard(0)])
-            module.register_parameter(name, nn.Parameter(whole, parameter.requires_grad))
+            if parameter not in left_out:
+                whole = DTensor.from_local(parameter.detach(), mesh["expert"], [Shard(0)])
+                module.register_parameter(name, nn.Parameter(whole, parameter.requires_grad))
 
     def placement(parameter: nn.Parameter) -> Shard:
         """Along the first dimension that divides evenly: a rank may well hold fewer experts than replicas."""
         shape = (parameter.to_local() if isinstance(parameter, DTensor) else parameter).shape
         return Shard(next((dim for dim, size in enumerate(shape) if size % mesh.size(0) == 0), 0))
 
-    fully_shard(layer.fsdp_unit, **{**options, "mesh": mesh["replica"], "shard_placement_fn": placement})
+    fully_shard(
+        layer.fsdp_unit,
+        **{**_for_experts(options), "mesh": mesh["replica"], "shard_placement_fn": placement},
+    )
 
 
 def _blocks(module: nn.Module) -> list[nn.Module]:

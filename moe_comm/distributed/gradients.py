@@ -13,7 +13,7 @@ from ..kernels import accumulation_dtype
 from ..layer.base import ExpertLayer
 from ..placement.expert_map import instances
 from ..torch_compat import OverflowAwareScaler, foreach_mul_, foreach_norm
-from .discovery import Model, layers, stages, topology_of
+from .discovery import Model, layers, refuse_hosted, stages, topology_of
 from .shards import shards_of
 
 
@@ -35,6 +35,7 @@ def clip_grad_norm_(model: Model, max_norm: float) -> Tensor:
     """
     if not max_norm >= 0:
         raise ValueError(f"max_norm must be 0 or more, not {max_norm!r}")
+    refuse_hosted(model, "let the host clip it")
     topology = topology_of(model)
     parameters = list(dict.fromkeys(parameter for stage in stages(model) for parameter in stage.parameters()))
     # The ways in which experts are split that a tensor's own type does not show. Under FSDP, a stack's does.

@@ -1,5 +1,6 @@
 """Spreads a model's experts over the ranks, and makes the rest of it data-parallel."""
 
+import warnings
 from typing import Any
 
 import torch.distributed as dist
@@ -16,7 +17,16 @@ from ..routing.training import ModelCalls
 from ..stored import FilePath
 from ..validation import require_one_of
 from .ddp import ReplicaAverager, Unreplicated, hide_from_ddp
-from .discovery import Parallelism, expert_parameters, named, named_layers, parallelism_of
+from .discovery import (
+    Parallelism,
+    expert_parameters,
+    named,
+    named_layers,
+    parallelism_of,
+    refuse_hosted,
+    unconverted_experts,
+)
+from .equal_draws import warn_of_equal_draws
 from .fsdp import check_layers, shard_fully
 from .initialisation import materialize
 from .lockstep import connect_hosts, number_model
@@ -65,16 +75,20 @@ def parallelize(
         raise ValueError("FSDP reduces gradients itself: leave reduction out, and use mp_policy's reduce_dtype")
     if not isinstance(reduction, ReductionConfig | None):
         raise TypeError(f"reduction must be a moe_comm.collectives.ReductionConfig, not {reduction!r}")
+    refuse_hosted(model, "leave parallelize out")
     marks = [mark for module in model.modules() if (mark := parallelism_of(module)) is not None]
     if any(mark.data_parallel is not None for mark in marks):
         raise ValueError("this model, or a part of it, has been parallelized already")
     placement = as_placement(placement)
+    if problem := unconverted_experts(model):
+        warnings.warn(f"every rank will hold all experts, as {problem}", stacklevel=2)
     _check_dense_parameters(model, topology, data_parallel)
     _compare_settings(model, topology, {"data_parallel": data_parallel, "placement": placement, "reduction": reduction})
     layouts = plan_layouts(model, topology, placement)
     if data_parallel == "fsdp":
-        check_layers(layouts)
+        check_layers(layouts, options)
 
+    warn_of_equal_draws([layer for layer in layouts if parallelism_of(layer) is not None])
     for mark in marks:
         mark.retire()
     for layer, layout in layouts.items():
@@ -91,6 +105,10 @@ def parallelize(
     parallelism.hooks += Recovery(list(layouts), routers, topology.stage.flat).watch(model)
     parallelism.hooks += ModelCalls(model).watch(model)
     if uses_fsdp:
+        if left_out := [layer for layer in layouts if layer.fsdp_cannot_shard()]:
+            for layer in left_out:
+                equalise(layer, topology)
+            parallelism.averager = ReplicaAverager(left_out, BucketAverager(topology.replicas, None), None)
         return model
     if data_parallel == "ddp" and any(parameter.is_meta for parameter in model.parameters()):
         materialize(model, topology.device)  # DDP cannot wrap a model that has no values.
@@ -106,6 +124,7 @@ def parallelize(
         return model
     wrapper = _wrap_in_ddp(model, topology, reduction, options)
     averager.follow(wrapper)
+    hide_from_ddp(wrapper, [*expert_parameters(model), *own_state])  # A framework may wrap it once more.
     return wrapper
 
 

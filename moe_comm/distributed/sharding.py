@@ -13,8 +13,9 @@ from ..dispatch.layout import Layout
 from ..layer.base import ExpertLayer
 from ..placement.placement import Placement, as_placement
 from ..stored import FilePath
-from .discovery import Model, Parallelism, named_layers, parallelism_of, topology_of
+from .discovery import Model, Parallelism, named_layers, parallelism_of, refuse_hosted, topology_of
 from .groups import world_group
+from .optimizers import watch_optimizer
 from .shards import shards_of, show_whole_in_state_dicts
 from .topology import Topology
 
@@ -26,6 +27,7 @@ def plan_layouts(model: Model, topology: Topology, placement: Placement) -> dict
             f"the Topology has {topology.world_size} of the job's {world_group().size} ranks: "
             "build it after torch.distributed.init_process_group"
         )
+    refuse_hosted(model, "its experts cannot be sharded or placed again")
     layers, group = named_layers(model), topology.experts.flat
     everywhere = {name for names in topology.gather_by_stage(list(layers)) for name in names}
     if unknown := [name for name in placement.layers if name not in everywhere]:
@@ -53,6 +55,7 @@ def plan_layouts(model: Model, topology: Topology, placement: Placement) -> dict
 
 def _check_experts(layer: ExpertLayer, layout: Layout) -> None:
     is_sharded = parallelism_of(layer) is not None
+    layer.check_wrapper(layer.experts)
     if is_sharded and layer.layout.hierarchy.flat.ranks != layout.hierarchy.flat.ranks:
         raise ValueError(f"{layout.name} is already sharded over the ranks {list(layer.layout.hierarchy.flat.ranks)}")
     if isinstance(layer.experts, nn.ModuleList):
@@ -86,9 +89,19 @@ def shard(layer: ExpertLayer, layout: Layout, topology: Topology) -> None:
     else:
         show_whole_in_state_dicts(layer)
     for parameter, shards in shards_of(layer).items() if is_whole and layout.ranks > 1 else ():
-        _replace_data(parameter, shards.local(parameter.detach()))
+        replace_data(parameter, shards.local(parameter.detach()))
     if topology.tensor_parallel > 1:
         _add_up_over_tensor_ranks(layer, topology.tensor_parallel)
+
+
+def shard_all(model: Model, topology: Topology) -> Placement:
+    """Shards the experts and no more, wherever they are. Returns the placement that they had, and keep."""
+    placement = Placement(
+        {name: held for name, layer in named_layers(model).items() if (held := layer.layout.expert_map)}
+    )
+    for layer, layout in plan_layouts(model, topology, placement).items():
+        shard(layer, layout, topology)
+    return placement
 
 
 def equalise(layer: ExpertLayer, topology: Topology) -> None:
@@ -97,7 +110,7 @@ def equalise(layer: ExpertLayer, topology: Topology) -> None:
         shards.equalise_redundant(parameter)
     replicas = topology.replicas.flat
     for tensor in (*layer.experts.parameters(), *layer.experts.buffers()) if replicas.size > 1 else ():
-        if not tensor.is_meta:
+        if not tensor.is_meta and not isinstance(tensor, DTensor):
             dist.broadcast(tensor.detach(), group=replicas.process_group, group_src=0)
 
 
@@ -123,6 +136,8 @@ def move_experts(
     if any(isinstance(p, DTensor) for layer in layouts for p in layer.experts.parameters()):
         raise ValueError("experts that FSDP has sharded cannot be placed: use data_parallel='ddp' or None")
     optimizers = [] if optimizer is None else optimizer if isinstance(optimizer, Sequence) else [optimizer]
+    for owner in optimizers:
+        watch_optimizer(owner)
     for layer in layouts:
         for parameter, shards in shards_of(layer).items():
             for owner in optimizers:
@@ -139,12 +154,12 @@ def _move(layer: ExpertLayer, layout: Layout, optimizers: Sequence[Optimizer]) -
             for key in sorted(key for key, value in state.items() if shards.covers(value, parameter)):
                 state[key] = shards.moved(state[key], old, new)
         grad = None if parameter.grad is None else shards.moved(parameter.grad, old, new)
-        _replace_data(parameter, shards.moved(parameter.detach(), old, new))
+        replace_data(parameter, shards.moved(parameter.detach(), old, new))
         parameter.grad = grad
     layer.set_layout(layout)
 
 
-def _replace_data(parameter: nn.Parameter, data: Tensor) -> None:
+def replace_data(parameter: nn.Parameter, data: Tensor) -> None:
     """In place, so that optimizers and hooks still know the parameter."""
     parameter.grad = None
     # A graph that is still alive holds a gradient accumulator for the old shape. A change of dtype discards it.

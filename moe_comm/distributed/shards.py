@@ -13,6 +13,7 @@ from ..layer.base import ExpertLayer
 from ..placement.expert_map import ExpertMap, contiguous_map
 from ..placement.migration import migrate
 from .discovery import parallelism_of
+from .guards import check_is_own_part, guarded
 from .topology import Topology
 
 
@@ -86,7 +87,7 @@ class ExpertShards:
         if not self.topology.is_distributed:
             return part
         mesh = self.topology.expert_mesh(self.topology.device.type if part.is_meta else part.device.type)
-        return DTensor.from_local(part, mesh, self._placements)
+        return guarded(DTensor.from_local(part, mesh, self._placements), self.layout.hierarchy.flat)
 
     def empty_whole(self, parameter: Tensor, size: torch.Size, dtype: torch.dtype) -> Tensor | None:
         """A place to load optimizer state of the whole `size` into, if that runs over `parameter`'s experts."""
@@ -101,6 +102,8 @@ class ExpertShards:
         """This rank's experts, from a DTensor or a plain tensor of all of them."""
         if isinstance(whole, DTensor):
             mesh = self.topology.expert_mesh(whole.device_mesh.device_type)
+            if whole.device_mesh.mesh_dim_names == mesh.mesh_dim_names and whole.device_mesh.shape == mesh.shape:
+                check_is_own_part(whole, mesh)
             if whole.device_mesh == mesh:
                 part = whole.redistribute(mesh, self._placements).to_local()
                 return self.moved(

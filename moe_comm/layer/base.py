@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
+from torch.utils.hooks import RemovableHandle
 
 from ..dispatch.config import DispatchConfig
 from ..dispatch.counts import check_dtype
@@ -22,7 +23,7 @@ from ..torch_compat import ConvertibleModule, compute_dtype
 from .order import CallOrder
 
 _CPU = torch.device("cpu")
-_static_layers: weakref.WeakSet["ExpertLayer"] = weakref.WeakSet()
+_layers: weakref.WeakSet["ExpertLayer"] = weakref.WeakSet()
 _by_address: weakref.WeakValueDictionary[int, "ExpertLayer"] = weakref.WeakValueDictionary()
 
 
@@ -44,12 +45,11 @@ class ExpertLayer(ConvertibleModule):
         self.label: str | None = None  # Stands for the layer's path in the model, where wrappers may change that.
         self.on_new_parameters: Callable[[ExpertLayer], None] | None = None
         self.register_load_state_dict_post_hook(_announce_new_parameters)
-        if dispatch.max_tokens is not None:
-            _static_layers.add(self)
+        _layers.add(self)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        _static_layers.add(self)  # Inside a cycle of references, its layout may not have been copied yet.
+        _layers.add(self)
 
     @property
     def dispatch(self) -> DispatchConfig:
@@ -76,6 +76,28 @@ class ExpertLayer(ConvertibleModule):
 
     def shared_with_recomputation(self) -> str | None:
         """Any state that a recomputation reads, and that another forward pass changes."""
+        return "the replayed routes" if self.replays else None
+
+    def check_wrapper(self, wrapper: nn.Module) -> None:
+        """Raises if the experts cannot be sharded inside `wrapper`."""
+
+    def fsdp_cannot_shard(self) -> list[nn.Parameter]:
+        """Those of the experts' parameters that must stay plain tensors."""
+        return []
+
+    def prepare_for_fsdp(self) -> None:
+        """Its experts are about to become DTensors."""
+
+    def watch_routes(self, note: Callable[[Tensor], None]) -> RemovableHandle:
+        """Has `note` called with the expert ids of each forward pass."""
+        raise TypeError(f"{self.layout.name} is routed by its host, so its routes cannot be recorded or replayed here")
+
+    def steer_routes(self, model: nn.Module, choose: Callable[[Tensor], Tensor | None]) -> list[RemovableHandle]:
+        """Has the router take the ids that `choose` gives for the layer's input, unless those are None."""
+        raise TypeError(f"{self.layout.name} is routed by its host, so its routes cannot be recorded or replayed here")
+
+    def hosts_router(self, model: nn.Module) -> tuple[Tensor, Tensor | None] | None:
+        """For a router that is not ours: its load since the last `update_routers`, and any correction bias."""
         return None
 
     def set_layout(self, layout: Layout) -> None:
@@ -110,7 +132,10 @@ class ExpertLayer(ConvertibleModule):
 
     def device_or(self, x: object) -> torch.device:
         """Where the experts are, or else `x`, since they need have no parameters."""
-        return getattr(next(self.experts.parameters(), x), "device", _CPU)
+        parameter = next(self.experts.parameters(), None)
+        if isinstance(parameter, DTensor) and parameter.is_cpu and parameter.device_mesh.device_type == "cuda":
+            return torch.device("cuda", torch.cuda.current_device())  # FSDP has offloaded it.
+        return getattr(x if parameter is None else parameter, "device", _CPU)
 
     def checked_tokens(self, x: Tensor, mask: Tensor | None) -> Tensor:
         """`x` as `[tokens, hidden]`, in the dtype that the experts compute in."""
@@ -137,17 +162,26 @@ class ExpertLayer(ConvertibleModule):
         return weights.for_tokens(tokens), self.activation()
 
 
+def spread_layers() -> list[ExpertLayer]:
+    """Those in this process whose experts are spread over ranks."""
+    return [layer for layer in _layers if layer.layout.ranks > 1]
+
+
 def layer_marked_by(mark: Tensor) -> ExpertLayer | None:
     """The inverse of `ExpertLayer.mark`."""
 
     def matches(layer: ExpertLayer | None) -> bool:
         if layer is None or layer.dispatch.max_tokens is None or isinstance(layer.experts, nn.ModuleList):
             return False
-        return type(own := layer.mark()) is Tensor and own.data_ptr() == address
+        return (
+            any(True for _ in layer.experts.parameters())
+            and type(own := layer.mark()) is Tensor
+            and own.data_ptr() == address
+        )
 
     address = mark.data_ptr()
     if not matches(layer := _by_address.get(address)):  # FSDP gives one address to one layer after another.
-        layer = next(filter(matches, _static_layers), None)
+        layer = next(filter(matches, _layers), None)
         if layer is not None:
             _by_address[address] = layer
     return layer

@@ -54,7 +54,7 @@ class LayerCall:
 
 def gradient_scale(layout: Layout) -> float:
     """An expert sums gradients from every rank's loss, and the model's loss is their mean."""
-    return 1 / layout.ranks
+    return 1 if layout.sums_gradients else 1 / layout.ranks
 
 
 def stacked_experts_for(

@@ -1,8 +1,12 @@
 """The Mixture-of-Experts layer."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from inspect import signature
+from typing import Any
 
+import torch
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from ..dispatch.config import DispatchConfig
 from ..dispatch.layout import Layout
@@ -98,7 +102,23 @@ class MoE(ExpertLayer):
     def shared_with_recomputation(self) -> str | None:
         if isinstance(self.router, LinearRouter) and self.router.load_is_global:
             return "the loads of the global batch"
-        return "the replayed routes" if self.replays else None
+        return super().shared_with_recomputation()
+
+    def watch_routes(self, note: Callable[[Tensor], None]) -> RemovableHandle:
+        def hook(router: nn.Module, args: tuple, routing: Routing) -> None:
+            note(routing.expert_ids.reshape(*args[0].shape[:-1], routing.expert_ids.shape[1]))
+
+        return self.router.register_forward_hook(torch.compiler.disable(hook))
+
+    def steer_routes(self, model: nn.Module, choose: Callable[[Tensor], Tensor | None]) -> list[RemovableHandle]:
+        def hook(router: nn.Module, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:
+            return args, kwargs if (ids := choose(args[0])) is None else {**kwargs, "expert_ids": ids}
+
+        if "expert_ids" not in signature(self.router.forward).parameters:
+            raise TypeError(
+                f"the router {type(self.router).__name__} cannot replay routes: its forward lacks expert_ids="
+            )
+        return [self.router.register_forward_pre_hook(torch.compiler.disable(hook), with_kwargs=True)]
 
     def _route_nothing(self) -> None:
         router = self.router

@@ -73,7 +73,7 @@ class Recorder:
         self, layers: dict[str, ExpertLayer], topology: Topology | None, folder: Path, steps_per_record: int
     ) -> None:
         first, world = next(iter(layers.values())), world_group()
-        self._device = next((parameter.device for parameter in first.experts.parameters()), torch.device("cpu"))
+        self._device = first.device_or(topology)
         self._header = Header(
             rank=world.rank,
             node_of_rank=[0] * world.size if topology is None else topology.node_of_rank,

@@ -53,8 +53,7 @@ class LinearRouter(ConvertibleModule):
 
     def add_load(self, counts: Tensor) -> None:
         if self.is_training_pass():
-            # Through `data`: a compiled checkpoint saves the load as an input, and would object to the change.
-            _add_once_op(self.load.data, counts) if torch.compiler.is_compiling() else _add_once(self.load, counts)
+            count_once(self.load, counts)
 
     def routing(self, ids: Tensor, weights: Tensor, mask: Tensor | None) -> Routing:
         """The result of a router that has no loss. Counts it as load."""
@@ -83,6 +82,11 @@ def _restart_load(router: LinearRouter, *_: object) -> None:
     if router.load.is_meta:
         router.load = torch.empty_like(router.load, device=router.weight.device)
     router.load.zero_()
+
+
+def count_once(load: Tensor, counts: Tensor) -> None:
+    # Through `data`: a compiled checkpoint saves the load as an input, and would object to the change.
+    _add_once_op(load.data, counts) if torch.compiler.is_compiling() else _add_once(load, counts)
 
 
 def _add_once(load: Tensor, counts: Tensor) -> None:

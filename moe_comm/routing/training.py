@@ -1,15 +1,17 @@
 """What a training loop does for the routers: their losses, and their once-a-step update."""
 
 import itertools
+import warnings
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from ..distributed.discovery import Model, layers, named, stages
+from ..distributed.discovery import Model, layers, named, named_layers, stages, topology_of, unconverted_experts
 from ..layer.base import ExpertLayer
 from ..layer.moe import MoE
+from ..validation import require_non_negative
 from .base import LinearRouter
 from .router_loss import latest_losses
 
@@ -43,12 +45,22 @@ def aux_loss(model: Model) -> Tensor:
 
 @torch.compiler.disable
 def _latest_losses(model: Model) -> list[Tensor]:
+    _warn_of_hosts_losses(model)
     terms: list[Tensor] = []
     for stage in stages(model):
         modules = dict(stage.named_modules())
         found = {name: module.router_loss for name, module in modules.items() if isinstance(module, MoE)}
         terms += latest_losses(found, set(map(id, modules.values())))
     return terms
+
+
+def _warn_of_hosts_losses(model: Model) -> None:
+    if any(not isinstance(layer, MoE) for layer in layers(model)):
+        warnings.warn(
+            "this model keeps its own routers, whose losses moe_comm does not see. transformers adds them to its loss "
+            "if you pass output_router_logits=True",
+            stacklevel=3,
+        )
 
 
 class ModelCalls:
@@ -81,6 +93,7 @@ def attach_aux_loss(model: Model, scale: float | Tensor | None) -> None:
         scale: Whatever multiplies the task's loss before backward, such as one over the number of micro-batches, or
             a loss scaler's scale. A number or a scalar tensor. `None` undoes the attachment.
     """
+    _warn_of_hosts_losses(model)
     for layer in layers(model):
         tensors = itertools.chain(
             layer.experts.parameters(), layer.parameters(), *(s.parameters() for s in stages(model))
@@ -89,20 +102,54 @@ def attach_aux_loss(model: Model, scale: float | Tensor | None) -> None:
 
 
 @torch.no_grad()
-def update_routers(model: Model) -> dict[str, Tensor]:
+def update_routers(model: Model, *, bias_update_rate: float = 0.0) -> dict[str, Tensor]:
     """Moves the balancing biases, and restarts the load counters. All ranks call it once per optimizer step.
 
     Args:
         model: A module, or a list of the pipeline stages that this rank holds.
+        bias_update_rate: For a transformers model: how far each expert's correction bias moves towards an even load.
+            Built-in routers have a rate of their own.
 
     Returns:
-        By the name of each built-in router, its tokens since the last call: int64 `[num_experts]`, over all ranks.
+        By the name of each built-in router, and of each layer of a transformers model, its tokens since the last call:
+        int64 `[num_experts]`, over all ranks.
+
+    Raises:
+        ValueError: Before anything moves, if `bias_update_rate` is given but a layer has no such bias.
     """
-    routers = dict(named(model, LinearRouter))
-    local = [router for router in routers.values() if router.group.size > 1 and not router.load_is_global]
-    if local:
-        total = torch.cat([router.load for router in local])
-        dist.all_reduce(total, group=local[0].group.process_group)
-        for router, load in zip(local, total.split([router.num_experts for router in local]), strict=True):
-            router.load.copy_(load)
-    return {name: router.end_step() for name, router in routers.items()}
+    require_non_negative(bias_update_rate=bias_update_rate)
+    routers, whole = dict(named(model, LinearRouter)), nn.ModuleList(stages(model))
+    hosts = {
+        name: layer.hosts_router(whole) for name, layer in named_layers(model).items() if not isinstance(layer, MoE)
+    }
+    if bias_update_rate:
+        _require_biases(model, hosts)
+    loads = {name: found[0] for name, found in hosts.items() if found is not None}
+    for name in hosts.keys() - loads.keys():
+        warnings.warn(f"update_routers leaves {name!r} to its host, which balances it", stacklevel=2)
+
+    local = [router.load for router in routers.values() if not router.load_is_global] + list(loads.values())
+    if local and (topology := topology_of(model)) is not None and topology.stage.flat.size > 1:
+        total = torch.cat([load.to(topology.device) for load in local])
+        dist.all_reduce(total, group=topology.stage.flat.process_group)
+        for load, summed in zip(local, total.split([len(load) for load in local]), strict=True):
+            load.copy_(summed)
+    result = {name: router.end_step() for name, router in routers.items()}
+    for name, load in loads.items():
+        result[name], bias = load.clone(), (hosts[name] or (None, None))[1]
+        if bias_update_rate and bias is not None:
+            bias.add_((load.sum() - load * len(load)).sign().to(bias), alpha=bias_update_rate)
+        load.zero_()
+    return result
+
+
+def _require_biases(model: Model, hosts: dict[str, tuple[Tensor, Tensor | None] | None]) -> None:
+    if not hosts:
+        raise ValueError(unconverted_experts(model) or "built-in routers take bias_update_rate when they are built")
+    for name, found in hosts.items():
+        if found is None or found[1] is None:
+            raise ValueError(f"the router of {name!r} has no correction bias: leave bias_update_rate out")
+        if found[1].itemsize < 4:
+            raise ValueError(
+                f"the correction bias of {name!r} is {found[1].dtype}, in which steps would vanish: keep it in fp32"
+            )
