@@ -1,7 +1,9 @@
 """Small transformers models, built from their configs."""
 
 import torch
+import torch.distributed as dist
 import transformers
+from torch.testing import assert_close
 
 VOCABULARY = 48
 _COMMON = {
@@ -47,6 +49,11 @@ def small_model(family, **settings):
     return model
 
 
+def letter_tokenizer():
+    letters = {letter: number for number, letter in enumerate(["<|endoftext|>", *"abcdefghijklmnopqrstuvwxyz"])}
+    return transformers.GPT2Tokenizer(vocab=letters, merges=[], pad_token="<|endoftext|>")
+
+
 def token_ids(rank, length=None):
     noise = torch.Generator().manual_seed(rank)
     return torch.randint(3, VOCABULARY, (2, length or 5 + rank), generator=noise)
@@ -59,3 +66,32 @@ def with_lora(model):
     experts = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
     config = peft.LoraConfig(r=3, target_modules=["o_proj"], target_parameters=experts, init_lora_weights=False)
     return peft.get_peft_model(model, config)
+
+
+def sequences(count=64):
+    noise = torch.Generator().manual_seed(0)
+    rows = (torch.randint(VOCABULARY, (count, 1), generator=noise) + 5 * torch.arange(8)) % VOCABULARY
+    return [{"input_ids": row, "labels": row} for row in rows]
+
+
+def arguments(folder, kind=transformers.TrainingArguments, **settings):
+    """Four steps with a checkpoint after two. A micro-batch is 4 sequences over all ranks."""
+    usual = {"use_cpu": True, "bf16": False, "max_steps": 4, "save_steps": 2, "logging_steps": 1, "disable_tqdm": True}
+    usual |= {"learning_rate": 1e-2, "adam_epsilon": 1e-3, "max_grad_norm": 0.5, "gradient_accumulation_steps": 2}
+    usual["per_device_train_batch_size"] = 4 // (dist.get_world_size() if dist.is_initialized() else 1)
+    return kind(str(folder), report_to=[], **usual | settings)
+
+
+def logged(trainer, keys=("loss", "grad_norm")):
+    return {key: [float(entry[key]) for entry in trainer.state.log_history if key in entry] for key in keys}
+
+
+def assert_follows_and_resumes(ranks, run, folder, *args, **options):
+    """`run(folder, resume, ...)` gives the logged figures: of the stock tool here, and of ours on `ranks`."""
+    expected = run(folder / "alone", None, *args, **options)
+    assert len(expected["loss"]) == 4
+    assert all(norm > 0.5 for norm in expected["grad_norm"][:2]), "clipping should take part"
+    runs = ranks.run(run, folder / "spread", None, *args, **options)
+    runs += ranks.run(run, folder / "resumed", str(folder / "spread/checkpoint-2"), *args, **options)
+    for figures in runs:
+        assert_close(figures, expected, rtol=1e-3, atol=1e-4)

@@ -5,10 +5,19 @@ import importlib.util
 if importlib.util.find_spec("transformers") is None:
     raise ImportError("moe_comm.hf needs transformers: install moe_comm with its [transformers] extra")
 
+from .backend import ep_implementation
 from .conversion import convert
 from .loading import from_pretrained
 from .saving import save_pretrained
 from .trainer import ExpertParallelMixin, Trainer
 from .upcycling import upcycle
 
-__all__ = ["ExpertParallelMixin", "Trainer", "convert", "from_pretrained", "save_pretrained", "upcycle"]
+__all__ = [
+    "ExpertParallelMixin",
+    "Trainer",
+    "convert",
+    "ep_implementation",
+    "from_pretrained",
+    "save_pretrained",
+    "upcycle",
+]

@@ -5,6 +5,7 @@ norm, for one. So each name is checked before it is relied on.
 """
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any
 
 import transformers
@@ -75,6 +76,17 @@ class TrainerOverrides(_Base):
 
     def _get_grad_norm(self, model: nn.Module, grad_norm: Any = None) -> Any:
         return self._clip_all_ranks(float("inf")) if grad_norm is None else grad_norm
+
+    def _defer_fsdp_gradient_reduction(self) -> AbstractContextManager:
+        return nullcontext()  # Whole gradients would take the memory that FSDP is there to save.
+
+    def leave_wrapping_to_us(self) -> None:
+        """As for a model that transformers has sharded itself: no DDP, and no optimizer call over several meshes."""
+        require(self, "is_distributed_loading_by_transformers")
+        self.is_distributed_loading_by_transformers = True
+
+    def _sync_replicated_trainable_parameters(self, model: nn.Module) -> None:
+        """It would average the adapters of different ranks' experts."""
 
     def _save(self, output_dir: str | None = None, state_dict: Any = None) -> None:
         self._export(output_dir or self.args.output_dir)

@@ -7,10 +7,12 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from ..dispatch.config import DispatchConfig
+from ..distributed.discovery import has_experts_interface, refuse_hosted
 from .adapter import IMPLEMENTATION, ExpertsAdapter, weight_names
 from .blocks import overlap_shared_expert, warn_of_no_overlap
 from .compat import use_experts_implementation
 from .methods import adapt_methods
+from .padding import pass_masks_down
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -28,7 +30,8 @@ def convert(model: M, dispatch: DispatchConfig = DispatchConfig()) -> M:
     Raises:
         ValueError: If it has no such experts, is quantised, has adapters, or has been converted already.
     """
-    hosts = {name: module for name, module in model.named_modules() if _has_experts_interface(module)}
+    refuse_hosted(model, "leave convert out")
+    hosts = {name: module for name, module in model.named_modules() if has_experts_interface(module)}
     problem = next(filter(None, (_problem(name, host) for name, host in hosts.items())), None)
     if getattr(model, "is_quantized", False):
         problem = "it is quantised: load it dequantised, as moe_comm.hf.from_pretrained does"
@@ -48,6 +51,7 @@ def convert(model: M, dispatch: DispatchConfig = DispatchConfig()) -> M:
         _host(host, layer.train(host.training))
         if not overlap_shared_expert(layer.state_owner, layer.hidden_size or 0):
             warn_of_no_overlap(type(layer.state_owner).__name__)
+    pass_masks_down(model, {name: getattr(host, IMPLEMENTATION).real_tokens for name, host in hosts.items()})
     adapt_methods(model)
     return model
 
@@ -57,10 +61,6 @@ def _host(host: Any, layer: ExpertsAdapter) -> None:
     # With a config of its own, the host is out of reach of generate, which switches implementations as it goes.
     host.config = copy.deepcopy(host.config)
     use_experts_implementation(host.config, IMPLEMENTATION)
-
-
-def _has_experts_interface(module: nn.Module) -> bool:
-    return all(name in vars(module) for name in ("has_gate", "has_bias", "is_transposed", "config"))
 
 
 def _problem(name: str, host: Any) -> str | None:

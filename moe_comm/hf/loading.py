@@ -1,6 +1,7 @@
 """Loading a published checkpoint, of whose experts each rank reads only its own."""
 
 import re
+import warnings
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -20,7 +21,16 @@ from ..stored import FilePath
 from .compat import classes_by_config, with_own_state
 from .conversion import convert
 
-_HUB_OPTIONS = ("revision", "token", "cache_dir", "subfolder", "local_files_only")
+_HUB_OPTIONS = (
+    "revision",
+    "token",
+    "cache_dir",
+    "subfolder",
+    "local_files_only",
+    "force_download",
+    "proxies",
+    "trust_remote_code",
+)
 _DEQUANTISERS = {"mxfp4": "Mxfp4Config", "fp8": "FineGrainedFP8Config"}
 
 
@@ -48,9 +58,15 @@ def from_pretrained(
         ValueError: If `convert` refuses the model, a file is damaged, or it is quantised by other than FP8 or MXFP4.
         OSError: If transformers cannot find it.
     """
-    config = options.get("config") or transformers.AutoConfig.from_pretrained(
-        path, **{name: options[name] for name in _HUB_OPTIONS if name in options}
-    )
+    if not isinstance(config := options.get("config"), transformers.PreTrainedConfig):
+        hub_options = {name: options[name] for name in _HUB_OPTIONS if name in options}
+        config = transformers.AutoConfig.from_pretrained(config or path, **hub_options)
+    if options.get("distributed_config") is not None:
+        raise ValueError(
+            "with a distributed_config, call transformers' own from_pretrained, and ep_implementation='moe_comm'"
+        )
+    if options.get("use_kernels"):
+        warnings.warn("use_kernels is ignored, since a hub kernel may replace a whole MoE block", stacklevel=2)
     plain = _concrete_class(model_class, config, path)
     _dequantise(config, options, path)
 
@@ -62,14 +78,17 @@ def from_pretrained(
             yield _own_part(model, _unread_tensors(files, open_files), load_config.weight_mapping or [], topology)
 
     loader = with_own_state(plain, own_state)
-    model = loader.from_pretrained(
+    loaded = loader.from_pretrained(
         path, **{"device_map": {"": topology.device}, "use_safetensors": True, **options, "use_kernels": False}
     )
-    return parallelize(model, topology, data_parallel=None)
+    parallelize(loaded[0] if options.get("output_loading_info") else loaded, topology, data_parallel=None)
+    return loaded
 
 
 def _concrete_class(model_class: Any, config: Any, path: FilePath) -> Any:
     named = getattr(transformers, (config.architectures or [""])[0], None)
+    if named is not None and not isinstance(config, named.config_class):
+        named = None  # A text model that was cut out of a larger one may still name that.
     model_class = model_class or named or transformers.AutoModelForCausalLM
     if (classes := classes_by_config(model_class)) is None:
         return model_class

@@ -19,7 +19,7 @@ from transformers import PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
 
 from ..checkpoint.folder import CheckpointError, agree
-from ..distributed.discovery import layers, plain_name, stages
+from ..distributed.discovery import layers, plain_name, refuse_hosted, stages
 from ..distributed.groups import Group, world_group
 from ..distributed.shards import shards_of
 from ..layer.moe import MoE
@@ -42,6 +42,7 @@ def save_pretrained(model: nn.Module, path: FilePath) -> None:
         TypeError: If it is neither a transformers nor a PEFT model.
         CheckpointError: On every rank, if the folder cannot be written.
     """
+    refuse_hosted(model, "call its own save_pretrained on every rank")
     inner: Any = stages(model)[0]
     world, folder = world_group(), Path(path)
     if any(isinstance(layer, MoE) for layer in layers(inner)):
@@ -76,7 +77,8 @@ def _on_rank_0(world: Group, action: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def _write_model(model: Any, draft: Path, world: Group) -> None:
-    left_out = {*model.all_tied_weights_keys, *keys_not_saved(model)}
+    tied = _still_tied(model)
+    left_out = {*tied, *keys_not_saved(model)}
     by_layer: dict[str, dict[str, Tensor]] = defaultdict(dict)  # A published layout may merge tensors of one layer.
     for key, tensor in model.state_dict().items():
         if (name := plain_name(key)) not in left_out:
@@ -86,7 +88,10 @@ def _write_model(model: Any, draft: Path, world: Group) -> None:
     sizes: list[int] = []
 
     def write(tensors: dict[str, Any], file: str) -> None:
-        published = {key: value.contiguous() for key, value in revert_weight_conversion(model, tensors).items()}
+        published, seen = revert_weight_conversion(model, tensors), set()
+        for key, value in published.items():  # safetensors refuses weights that are tied but not declared so.
+            published[key] = value.contiguous().clone() if value.data_ptr() in seen else value.contiguous()
+            seen.add(value.data_ptr())
         save_file(published, draft / file, metadata={"format": "pt"})
         files.update(dict.fromkeys(published, file))
         sizes.extend(tensor.nbytes for tensor in published.values())
@@ -97,9 +102,18 @@ def _write_model(model: Any, draft: Path, world: Group) -> None:
     _on_rank_0(world, _write_settings, model, draft, {"metadata": {"total_size": sum(sizes)}, "weight_map": files})
 
 
+def _still_tied(model: Any) -> set[str]:
+    """Of the weights that transformers ties as it loads. Merging an adapter, for one, unties a head."""
+    own = {plain_name(name): parameter for name, parameter in model.named_parameters(remove_duplicate=False)}
+    declared = model.all_tied_weights_keys
+    return set(declared) if all(own.get(tied) is own.get(source) for tied, source in declared.items()) else set()
+
+
 def _write_settings(model: Any, draft: Path, index: dict[str, Any]) -> None:
     config = copy.deepcopy(model.config)
     config.architectures, config.dtype = [type(model).__name__.removeprefix("FSDP")], model.dtype
+    for part in (config, config.get_text_config()) if model.all_tied_weights_keys and not _still_tied(model) else ():
+        part.tie_word_embeddings = False
     config.save_pretrained(draft)
     if model.can_generate():
         model.generation_config.save_pretrained(draft)
@@ -121,6 +135,8 @@ def _write_adapters(model: Any, draft: Path, world: Group) -> None:
 
 def _gather(tensor: Tensor, world: Group) -> Tensor | None:
     """The whole tensor in rank 0's host memory. A stack of experts never lies whole on a device."""
+    if isinstance(tensor, DTensor):
+        tensor = tensor.to(tensor.device_mesh.device_type)  # FSDP may have offloaded it.
     if isinstance(tensor, DTensor) and tensor.device_mesh.mesh_dim_names == ("replica", "expert") and tensor.dim() > 1:
         mesh, last = tensor.device_mesh, tensor.placements[1]
         dim = last.dim if isinstance(last, Shard) else 0

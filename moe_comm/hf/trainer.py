@@ -1,7 +1,6 @@
 """transformers' Trainer, where it assumes that every rank holds the same parameters."""
 
 import functools
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -11,15 +10,17 @@ from torch import Tensor, nn
 
 from ..checkpoint.state import load_checkpoint, save_checkpoint
 from ..distributed.accumulation import Accumulation, warn_of_plain_loop
-from ..distributed.discovery import expert_parameters, layers, named_layers, stages, topology_of
-from ..distributed.gradients import GradScaler, clip_grad_norm_
+from ..distributed.discovery import layers, refuse_hosted, stages, topology_of, unconverted_experts
+from ..distributed.gradients import clip_grad_norm_
 from ..distributed.parallelize import parallelize
-from ..distributed.sharding import plan_layouts, shard
+from ..distributed.sharding import shard_all
 from ..distributed.topology import Topology
+from ..integrations.accelerate import adapt_gradients
 from ..layer.moe import MoE
-from ..placement.placement import Placement
 from ..routing.training import attach_aux_loss, update_routers
 from .compat import TrainerOverrides
+from .conversion import convert
+from .fsdp_arguments import apply_fsdp, hidden_from_accelerate
 from .saving import check_adapters, save_pretrained
 
 #: The subfolder of a Trainer's checkpoint that a run resumes from, under any layout.
@@ -35,39 +36,64 @@ class ExpertParallelMixin(TrainerOverrides):
 
     Args:
         model: From `convert`, `from_pretrained` or `upcycle`, with or without adapters, and in no DDP wrapper.
-        args: `transformers.TrainingArguments`.
         topology: The ranks to spread the experts over. By default the model's own, or else all.
-        more, options: As for `transformers.Trainer`.
+        bias_update_rate: For `update_routers`, which then moves the model's correction biases after each step.
+        more, options: As for the base class. With `fsdp=True` in its `args`, the model is sharded by FSDP2.
 
     Raises:
-        ValueError: For any other model, and for `fsdp`, `deepspeed`, `parallelism_config`, `auto_find_batch_size`
-            or `model_init`.
+        ValueError: For any other model, and for `deepspeed`, `parallelism_config`, `auto_find_batch_size` or
+            `model_init`.
         RuntimeError: If this release of transformers lacks a method that must be overridden.
     """
 
     _accumulation: Accumulation | None = None
     _is_training = False
+    _reference: nn.Module | None = None
 
     def __init__(
-        self, model: nn.Module, args: Any = None, *more: Any, topology: Topology | None = None, **options: Any
+        self,
+        model: nn.Module,
+        *more: Any,
+        topology: Topology | None = None,
+        bias_update_rate: float = 0.0,
+        **options: Any,
     ) -> None:
-        args = args or transformers.TrainingArguments()
+        given = (own for own in (*more, options.get("args")) if isinstance(own, transformers.TrainingArguments))
+        args = next(given, None) or transformers.TrainingArguments()
         _check(model, args, options)
         args.device  # noqa: B018  This joins the process group.
-        topology = topology or topology_of(model) or Topology()
-        placement = _placement_of(model)
-        for layer, layout in plan_layouts(model, topology, placement).items():
-            shard(layer, layout, topology)  # Before Trainer moves the model to a device that it may not fit whole.
-        super().__init__(model, args, *more, **options)
+        self._topology, self._dispatch = topology or topology_of(model) or Topology(), layers(model)[0].dispatch
+        self._placement = shard_all(model, self._topology)  # Before Trainer moves it to a device that it may not fit.
+        with hidden_from_accelerate(args) as fsdp:
+            super().__init__(model, *more, **options)
+        adapt_gradients(self.accelerator, lambda: [self.model])  # Wherever else a Trainer clips.
+        self._uses_fsdp = fsdp is not None
         # A subclass may have added adapters. After this, Trainer's own DDP wrap is safe.
-        parallelize(self.model, topology, data_parallel=None, placement=placement)
-        # Wherever else a Trainer clips, it would go by this rank's norm alone.
-        self.accelerator.clip_grad_norm_ = self._clip_for_accelerate
-        if self.accelerator.scaler is not None:
-            self.accelerator.scaler.__class__ = GradScaler
+        for own in (
+            self.model,
+            *([self._reference] if self._reference is not None and layers(self._reference) else []),
+        ):
+            if fsdp is None:
+                parallelize(own, self._topology, data_parallel=None, placement=self._placement)
+            else:
+                apply_fsdp(own, self._topology, fsdp, self.accelerator.mixed_precision)
+                self.leave_wrapping_to_us()
         self._has_own_routers = any(isinstance(layer, MoE) for layer in layers(model))
-        if self._has_own_routers:
-            self.add_callback(_RouterUpdate)
+        if self._has_own_routers or bias_update_rate:
+            self.add_callback(_RouterUpdate(bias_update_rate))
+
+    @property
+    def ref_model(self) -> nn.Module | None:
+        """TRL's reference model. Its experts are sharded like the policy's as soon as TRL has loaded it."""
+        return self._reference
+
+    @ref_model.setter
+    def ref_model(self, model: nn.Module | None) -> None:
+        if model is not None and unconverted_experts(model):
+            convert(model, self._dispatch)
+        if model is not None:
+            shard_all(model, self._topology)
+        self._reference = model
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
         self._is_training = True
@@ -88,7 +114,7 @@ class ExpertParallelMixin(TrainerOverrides):
         if self._accumulation is None and (is_last or not self._may_defer_backward()):
             return step()
         # Trainer's own step runs as it is, but its backward pass waits for the next micro-batch's forward pass.
-        accumulation = self._accumulation = self._accumulation or Accumulation(model)
+        accumulation = self._accumulation = self._accumulation or Accumulation(model, sync_each_batch=self._uses_fsdp)
         backward = self.accelerator.backward
         self.accelerator.backward = lambda loss, **more: accumulation.defer(loss, lambda: backward(loss, **more))
         try:
@@ -123,14 +149,6 @@ class ExpertParallelMixin(TrainerOverrides):
     def _clip_all_ranks(self, max_norm: float) -> Tensor:
         self.accelerator.unscale_gradients()
         return clip_grad_norm_(self.model, max_norm)
-
-    def _clip_for_accelerate(self, parameters: Iterable[Tensor], max_norm: float, norm_type: float = 2) -> Any:
-        parameters = [parameters] if isinstance(parameters, Tensor) else list(parameters)
-        if set(expert_parameters(self.model)).isdisjoint(parameters):
-            return type(self.accelerator).clip_grad_norm_(self.accelerator, parameters, max_norm, norm_type)
-        if norm_type != 2 or any(p.grad is not None for p in set(self.model.parameters()) - set(parameters)):
-            raise ValueError("sharded experts are clipped with the whole model, by its 2-norm: pass model.parameters()")
-        return self._clip_all_ranks(max_norm)
 
     def _export(self, output_dir: str) -> None:
         folder = Path(output_dir)
@@ -170,33 +188,33 @@ class Trainer(ExpertParallelMixin, transformers.Trainer):
 
     Args:
         model: From `convert`, `from_pretrained` or `upcycle`, with or without adapters, and in no DDP wrapper.
-        args: `transformers.TrainingArguments`.
         topology: The ranks to spread the experts over. By default the model's own, or else all.
-        more, options: As for `transformers.Trainer`.
+        bias_update_rate: For `update_routers`, which then moves the model's correction biases after each step.
+        more, options: As for the base class. With `fsdp=True` in its `args`, the model is sharded by FSDP2.
 
     Raises:
-        ValueError: For any other model, and for `fsdp`, `deepspeed`, `parallelism_config`, `auto_find_batch_size`
-            or `model_init`.
+        ValueError: For any other model, and for `deepspeed`, `parallelism_config`, `auto_find_batch_size` or
+            `model_init`.
         RuntimeError: If this release of transformers lacks a method that must be overridden.
     """
 
 
 class _RouterUpdate(transformers.TrainerCallback):
+    def __init__(self, bias_update_rate: float) -> None:
+        self._rate = bias_update_rate
+
     def on_optimizer_step(self, *args: Any, **kwargs: Any) -> None:
-        update_routers(kwargs["model"])
-
-
-def _placement_of(model: nn.Module) -> Placement:
-    return Placement({name: held for name, layer in named_layers(model).items() if (held := layer.layout.expert_map)})
+        update_routers(kwargs["model"], bias_update_rate=self._rate)
 
 
 def _check(model: nn.Module, args: Any, options: dict[str, Any]) -> None:
     if options.get("model_init") is not None or not isinstance(model, nn.Module) or not layers(model):
         raise ValueError("this Trainer needs a model from moe_comm.hf.convert, from_pretrained or upcycle")
+    refuse_hosted(model, "use transformers' own Trainer")
     check_adapters(model)
     if stages(model)[0] is not model:
         raise ValueError("Trainer wraps the model itself: pass it without DDP, and compile it with torch_compile=True")
-    for name in ("fsdp", "deepspeed", "parallelism_config", "auto_find_batch_size"):
+    for name in ("deepspeed", "parallelism_config", "auto_find_batch_size"):
         if getattr(args, name, None):
             raise ValueError(f"TrainingArguments.{name} does not work with sharded experts: leave it out")
     if args.n_gpu > 1:

@@ -16,7 +16,7 @@ from hf_models import small_model, token_ids  # noqa: E402
 
 from moe_comm.hf import blocks, compat  # noqa: E402
 
-OVERRIDES = [name for name in vars(compat.TrainerOverrides) if not name.startswith("__")]
+OVERRIDES = [name for name in vars(compat.TrainerOverrides) if name[0] == "_" != name[1]]
 
 
 def trainer(folder):
