@@ -22,6 +22,7 @@ $(VENV)/installed: $(VENV)/torch $(BUILD_INPUTS)
 $(VENV)/tools: $(VENV)/torch $(BUILD_INPUTS)
 	$(BIN)/python -c "import triton" 2>/dev/null || $(BIN)/pip install --quiet "$(TRITON); sys_platform == 'linux'"
 	$(BIN)/pip install --quiet --editable ".[test]"
+	$(BIN)/pip install --quiet --no-deps torchtitan==0.3.0  # The tests need none of its loggers and data loaders.
 	touch $@ $(VENV)/installed
 
 # On all GPUs, or on two CPU ranks.

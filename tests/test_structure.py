@@ -14,6 +14,7 @@ __init__ __main__
 cli
 testing
 placement/solver hf
+integrations
 profiling checkpoint
 distributed/parallelize routing/replay
 routing/training

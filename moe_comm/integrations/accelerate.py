@@ -1,0 +1,80 @@
+"""accelerate, where it assumes that every rank holds the same parameters."""
+
+import functools
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any, TypeVar
+
+from torch import Tensor, nn
+
+from ..checkpoint.state import load_checkpoint, save_checkpoint
+from ..distributed.discovery import expert_parameters, layers
+from ..distributed.gradients import GradScaler, clip_grad_norm_
+
+A = TypeVar("A")
+
+
+def adapt(accelerator: A) -> A:
+    """Makes an `Accelerator` clip, scale, save and load with the experts of all ranks.
+
+    Give its `prepare` a model from `parallelize(model, topology, data_parallel=None)`. `save_state` then writes that
+    model and its optimizers with `save_checkpoint`, into a subfolder.
+
+    Args:
+        accelerator: One that uses DDP, or a single process.
+
+    Returns:
+        The same accelerator.
+
+    Raises:
+        ValueError: If it uses FSDP, DeepSpeed or Megatron-LM.
+    """
+    own: Any = accelerator
+    adapt_gradients(own, lambda: own._models)
+    for verb, function in (("save", save_checkpoint), ("load", load_checkpoint)):
+        setattr(own, f"{verb}_state", functools.partial(_with_checkpoints, own, verb, function))
+    return accelerator
+
+
+def adapt_gradients(accelerator: Any, models: Callable[[], Iterable[nn.Module]]) -> None:
+    if (kind := accelerator.distributed_type.value) in ("FSDP", "DEEPSPEED", "MEGATRON_LM"):
+        raise ValueError(
+            f"accelerate's {kind} would mix different ranks' experts: launch without it, and shard with "
+            "moe_comm.parallelize(data_parallel='fsdp'), or with fsdp=True in the arguments of moe_comm.hf.Trainer"
+        )
+
+    def clip(parameters: Iterable[Tensor], max_norm: float, norm_type: float = 2) -> Any:
+        given = [parameters] if isinstance(parameters, Tensor) else list(parameters)
+        model = next((model for model in models() if not set(expert_parameters(model)).isdisjoint(given)), None)
+        if model is None:
+            return type(accelerator).clip_grad_norm_(accelerator, given, max_norm, norm_type)
+        if norm_type != 2 or {p for p in given if p.grad is not None} != {
+            p for p in model.parameters() if p.grad is not None
+        }:
+            raise ValueError("sharded experts are clipped with the whole model, by its 2-norm: pass model.parameters()")
+        accelerator.unscale_gradients()
+        return clip_grad_norm_(model, max_norm)
+
+    accelerator.clip_grad_norm_ = clip
+    if accelerator.scaler is not None:
+        accelerator.scaler.__class__ = GradScaler
+
+
+def _with_checkpoints(accelerator: Any, verb: str, function: Any, *args: Any, **kwargs: Any) -> Any:
+    """accelerate sees to the rest. Its hooks can take models out of its hands, but not optimizers."""
+    models, optimizers, folders = accelerator._models, accelerator._optimizers, []
+    sharded = {model: [o for o in optimizers if _trains(o, model)] for model in models if layers(model)}
+    accelerator._models = [model for model in models if model not in sharded]
+    accelerator._optimizers = [o for o in optimizers if not any(o in own for own in sharded.values())]
+    try:
+        with getattr(accelerator, f"register_{verb}_state_pre_hook")(lambda *given: folders.append(given[-1])):
+            result = getattr(type(accelerator), f"{verb}_state")(accelerator, *args, **kwargs)
+    finally:
+        accelerator._models, accelerator._optimizers = models, optimizers
+    for number, (model, own) in enumerate(sharded.items()):
+        function(Path(folders[0], f"moe_comm-{number}"), model, [optimizer.optimizer for optimizer in own])
+    return result
+
+
+def _trains(optimizer: Any, model: nn.Module) -> bool:
+    return not set(model.parameters()).isdisjoint(p for group in optimizer.param_groups for p in group["params"])

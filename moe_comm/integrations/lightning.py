@@ -1,0 +1,71 @@
+"""A Lightning strategy for models with MoE layers."""
+
+import importlib
+import importlib.util
+import sys
+from typing import Any
+
+from ..checkpoint.state import load_checkpoint, save_checkpoint
+from ..distributed.discovery import topology_of
+from ..distributed.gradients import GradScaler, clip_grad_norm_
+from ..distributed.parallelize import parallelize
+from ..distributed.sharding import shard_all
+from ..distributed.topology import Topology
+from ..stored import FilePath
+
+# Lightning comes under two names, and each takes only its own strategies.
+_IS_UNIFIED = "pytorch_lightning" not in sys.modules and importlib.util.find_spec("lightning") is not None
+_DDPStrategy: Any = importlib.import_module(
+    "lightning.pytorch" if _IS_UNIFIED else "pytorch_lightning"
+).strategies.DDPStrategy
+
+
+class ExpertParallelStrategy(_DDPStrategy):
+    """Lightning's DDP strategy, which also shards the experts, and clips, saves and resumes with those of all ranks.
+
+    A checkpoint is a folder that `load_checkpoint` reads too. Import Lightning before this module.
+
+    Args:
+        expert_parallel: The ranks that one copy of the experts is spread over. By default, all.
+        options: For `DDPStrategy`.
+    """
+
+    restore_checkpoint_after_setup = True  # when the experts are sharded, and the optimizers are there
+    lightning_restore_optimizer = False
+
+    def __init__(self, expert_parallel: int | None = None, **options: Any) -> None:
+        super().__init__(**options)
+        self._expert_parallel = expert_parallel
+
+    def model_to_device(self) -> None:
+        model = self.lightning_module
+        topology = topology_of(model) or Topology(self._expert_parallel, self.num_processes)
+        placement = shard_all(model, topology)  # The device may not fit the whole.
+        super().model_to_device()
+        parallelize(model, topology, data_parallel=None, placement=placement)
+        self.precision_plugin.clip_grad_by_norm = self._clip
+        if getattr(self.precision_plugin, "scaler", None) is not None:
+            self.precision_plugin.scaler.__class__ = GradScaler
+
+    def _clip(self, optimizer: Any, max_norm: float) -> None:
+        own = {parameter for group in optimizer.param_groups for parameter in group["params"]}
+        if any(p.grad is not None and p not in own for p in self.lightning_module.parameters()):
+            raise ValueError("sharded experts are clipped with the whole model: use one optimizer")
+        clip_grad_norm_(self.lightning_module, max_norm)
+
+    def lightning_module_state_dict(self) -> dict[str, Any]:
+        return {}
+
+    def optimizer_state(self, optimizer: Any) -> dict[str, Any]:
+        return {}
+
+    def save_checkpoint(self, checkpoint: dict[str, Any], filepath: FilePath, storage_options: Any = None) -> None:
+        optimizers = self.optimizers if "optimizer_states" in checkpoint else None
+        save_checkpoint(filepath, self.lightning_module, optimizers, extra={"lightning": self.broadcast(checkpoint)})
+
+    def load_checkpoint(self, checkpoint_path: FilePath, weights_only: bool | None = None) -> dict[str, Any]:
+        optimizers = self.optimizers if self.lightning_module.trainer.state.fn == "fit" else None
+        return load_checkpoint(checkpoint_path, self.lightning_module, optimizers)["lightning"]
+
+    def load_model_state_dict(self, checkpoint: Any, strict: bool = True) -> None:
+        """`load_checkpoint` has done so."""

@@ -1,0 +1,124 @@
+"""accelerate and Lightning with sharded experts, against the stock tools in one process."""
+
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from helpers import as_under_torchrun
+from models import Model, batch, optimizer_for, task_loss, whole_state
+from ranks import topology
+from torch.testing import assert_close
+
+import moe_comm as mc
+
+accelerate = pytest.importorskip("accelerate")
+lightning = pytest.importorskip("pytorch_lightning")
+from pytorch_lightning.plugins.environments import TorchElasticEnvironment  # noqa: E402
+
+from moe_comm.integrations.accelerate import adapt  # noqa: E402
+from moe_comm.integrations.lightning import ExpertParallelStrategy  # noqa: E402
+
+pytestmark = pytest.mark.slow
+
+CLOSE = {"rtol": 1e-3, "atol": 1e-5}
+
+
+def own_batch(step):
+    parts = range(dist.get_rank(), 4, dist.get_world_size()) if dist.is_initialized() else range(4)
+    return tuple(map(torch.cat, zip(*(batch(step, part) for part in parts), strict=True)))
+
+
+def mean_over_ranks(loss):
+    loss = loss.detach().clone()
+    if dist.is_initialized():
+        dist.all_reduce(loss.div_(dist.get_world_size()))
+    return loss.item()
+
+
+def accelerate_run(folder, resume=False, expert_parallel=None):
+    with as_under_torchrun():
+        accelerator, model, curve = accelerate.Accelerator(cpu=True), Model(seed=int(resume)), []
+        if dist.is_initialized():
+            adapt(accelerator)
+            mc.parallelize(model, topology(expert_parallel), data_parallel=None)
+        optimizer = optimizer_for(model)
+        model, optimizer = accelerator.prepare(model, optimizer)
+        accelerator.register_for_checkpointing(scheduler := torch.optim.lr_scheduler.StepLR(optimizer, 3, 0.5))
+        if resume:
+            accelerator.load_state(folder)
+        for step in range(2 * resume, 5):
+            inputs, targets = own_batch(step)
+            accelerator.backward(loss := task_loss(model(inputs), targets))
+            curve.append([mean_over_ranks(loss), accelerator.clip_grad_norm_(model.parameters(), 0.1).item()])
+            optimizer.step(), optimizer.zero_grad(), scheduler.step()
+            if step == 1:
+                accelerator.save_state(folder)
+        if dist.is_initialized():
+            with pytest.raises(ValueError, match="whole model"):
+                accelerator.clip_grad_norm_(model.parameters(), 0.1, norm_type=1)
+    return curve, whole_state(model)
+
+
+def test_accelerate_follows_one_process_and_resumes_under_another_layout(four_ranks, tmp_path):
+    curve, state = accelerate_run(tmp_path / "alone")
+    assert all(norm > 0.1 for _, norm in curve), "clipping should take part"
+    assert_close(four_ranks.run(accelerate_run, tmp_path, expert_parallel=2)[-1], (curve, state), **CLOSE)
+    assert_close(four_ranks.run(accelerate_run, tmp_path, resume=True)[-1], (curve[2:], state), **CLOSE)
+
+
+def stock_save_is_refused(folder):
+    with as_under_torchrun():
+        accelerator = accelerate.Accelerator(cpu=True)
+        accelerator.prepare(mc.parallelize(Model(), topology(), data_parallel=None))
+        if dist.get_rank() == 0:
+            with pytest.raises(RuntimeError, match="save_checkpoint"):
+                accelerator.save_state(folder)
+        accelerator.state.distributed_type = accelerate.DistributedType.DEEPSPEED
+        with pytest.raises(ValueError, match="DEEPSPEED would mix"):
+            adapt(accelerator)
+        accelerator.state._reset_state(True)
+
+
+def test_accelerate_is_stopped_where_it_would_lose_experts(two_ranks, tmp_path):
+    two_ranks.run(stock_save_is_refused, tmp_path)
+
+
+class Task(lightning.LightningModule):
+    def __init__(self, seed):
+        super().__init__()
+        self.net, self.curve = Model(seed), []
+
+    def training_step(self, _):
+        inputs, targets = own_batch(self.global_step)
+        loss = task_loss(self.net(inputs), targets)
+        self.curve.append(mean_over_ranks(loss))
+        self.log("loss", loss, sync_dist=True)
+        return loss
+
+    def configure_optimizers(self):
+        optimizer = optimizer_for(self)
+        return [optimizer], [torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)]
+
+
+def lightning_run(folder, resume=None, expert_parallel=None):
+    settings = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False, "accelerator": "cpu"}
+    if dist.is_initialized():
+        strategy = ExpertParallelStrategy(expert_parallel, cluster_environment=TorchElasticEnvironment())
+        settings |= {"strategy": strategy, "devices": dist.get_world_size()}
+    keep_all = lightning.callbacks.ModelCheckpoint(folder / "all", "{epoch}", save_top_k=-1)
+    keep_best = lightning.callbacks.ModelCheckpoint(folder / "best", monitor="loss", save_last=True)
+    with as_under_torchrun(), mock.patch.dict("os.environ", GROUP_RANK="0"):
+        trainer = lightning.Trainer(max_epochs=3, gradient_clip_val=0.1, callbacks=[keep_all, keep_best], **settings)
+        trainer.fit(task := Task(seed=int(resume is not None)), [0, 1], ckpt_path=resume)
+    return task.curve, whole_state(task)
+
+
+def test_lightning_follows_one_process_and_resumes_under_another_layout(four_ranks, tmp_path):
+    curve, state = lightning_run(tmp_path / "alone")
+    assert_close(four_ranks.run(lightning_run, tmp_path, expert_parallel=2)[-1], (curve, state), **CLOSE)
+    assert len(list((tmp_path / "best").iterdir())) == len(list((tmp_path / "alone/best").iterdir())) == 2
+    resumed = four_ranks.run(lightning_run, tmp_path / "resumed", tmp_path / "all/epoch=0.ckpt")[-1]
+    assert_close(resumed, (curve[2:], state), **CLOSE)
+    mc.load_checkpoint(tmp_path / "best/last.ckpt", task := Task(seed=1))
+    assert_close(whole_state(task), state, **CLOSE)
