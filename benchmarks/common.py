@@ -1,6 +1,7 @@
 """What the benchmarks share."""
 
 import json
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,7 +12,7 @@ import torch.distributed as dist
 import moe_comm as mc
 from moe_comm.testing.job import joined_job
 from moe_comm.testing.layer_bench import PRESETS, build_layer, training_step
-from moe_comm.testing.measure import reuse_freed_memory
+from moe_comm.testing.measure import largest, reuse_freed_memory
 
 FINE = PRESETS["small"]
 
@@ -42,6 +43,24 @@ def link_bytes(action, topology, interface):
     dist.barrier()
     sent = topology.world.gather_objects(int(counter.read_text()) - before)
     return sum(dict(zip(topology.node_of_rank, sent, strict=True)).values())
+
+
+def peak_host_mib(action, device):
+    """The growth of the process's own memory, sampled. Pages of mapped files are the kernel's to drop."""
+
+    def now():
+        return int(Path("/proc/self/status").read_text().split("RssAnon:")[1].split()[0]) / 1024
+
+    seen, done = [now()], threading.Event()
+
+    def watch():
+        while not done.wait(0.002):
+            seen.append(now())
+
+    threading.Thread(target=watch, daemon=True).start()
+    result = action()
+    done.set()
+    return result, largest(max(seen) - seen[0], device)
 
 
 def report(**figures):

@@ -1,18 +1,17 @@
 """A Qwen3-MoE training step under moe_comm and under transformers' own expert parallelism, and loading memory."""
 
 import argparse
-import threading
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
 import transformers
-from common import benchmark, link_bytes, report
+from common import benchmark, link_bytes, peak_host_mib, report
 from transformers.distributed import DistributedConfig
 
 import moe_comm as mc
 from moe_comm.testing.job import joined_job
-from moe_comm.testing.measure import largest, median_seconds
+from moe_comm.testing.measure import median_seconds
 
 
 def publish(folder, layers, ffn):
@@ -45,24 +44,6 @@ def race(folder, topology, interface):
     for name, step in steps.items():
         sent = link_bytes(step, topology, interface) / 1e6 if topology.num_nodes > 1 else 0
         report(runner=name, ms=1e3 * seconds[name], mb_between_nodes=sent, loss=step())
-
-
-def peak_host_mib(action, device):
-    """The growth of the process's own memory, sampled. Pages of mapped files are the kernel's to drop."""
-
-    def now():
-        return int(Path("/proc/self/status").read_text().split("RssAnon:")[1].split()[0]) / 1024
-
-    seen, done = [now()], threading.Event()
-
-    def watch():
-        while not done.wait(0.002):
-            seen.append(now())
-
-    threading.Thread(target=watch, daemon=True).start()
-    result = action()
-    done.set()
-    return result, largest(max(seen) - seen[0], device)
 
 
 def memory(folder, topology):

@@ -12,7 +12,7 @@ from pathlib import Path
 from unittest import mock
 
 import pytest
-from helpers import needs_interpreter
+from helpers import as_under_torchrun, needs_interpreter
 
 from moe_comm.cli import main
 from moe_comm.experts.blocked import BlockedExperts
@@ -186,15 +186,40 @@ def upcycle_example(folder):
 
 
 def test_the_upcycling_example_starts_at_the_dense_loss_and_learns(two_ranks, tmp_path):
-    transformers = pytest.importorskip("transformers")
-    from hf_models import small_model
+    pytest.importorskip("transformers")
+    from hf_models import letter_tokenizer, small_model
 
     small_model("gpt2", vocab_size=384, n_inner=24).save_pretrained(tmp_path)
-    letters = {letter: number for number, letter in enumerate(["<|endoftext|>", *"abcdefghijklmnopqrstuvwxyz"])}
-    transformers.GPT2Tokenizer(vocab=letters, merges=[]).save_pretrained(tmp_path)
+    letter_tokenizer().save_pretrained(tmp_path)
     dense, upcycled, tuned = figures(two_ranks.run(upcycle_example, tmp_path)[0], "held-out loss")
     assert upcycled == pytest.approx(dense, abs=2e-4)
     assert tuned < 0.7 * dense
+
+
+def finetune_example(folder, *flags):
+    example = load_example("finetune")
+    flags = ["--model", folder, "--output_dir", folder / "tuned", "--context", 16, "--learning_rate", 1e-2, *flags]
+    argv = mock.patch.object(sys, "argv", ["finetune.py", "--use_cpu", *map(str, flags)])
+    with argv, as_under_torchrun(), redirect_stdout(io.StringIO()) as output:
+        example.fine_tune(*example.parse_arguments())
+    return output.getvalue()
+
+
+@pytest.mark.parametrize("flags", [["--fsdp"], ["--lora", "4"]])
+def test_the_fine_tuning_example_learns_and_its_export_has_its_loss(two_ranks, tmp_path, flags):
+    peft, transformers = pytest.importorskip("peft"), pytest.importorskip("transformers")
+    from hf_models import letter_tokenizer, small_model
+
+    small_model("granitemoe", num_local_experts=4).save_pretrained(tmp_path)
+    letter_tokenizer().save_pretrained(tmp_path)
+    (data := tmp_path / "text.txt").write_text("the quick brown fox\r\n" * 100, encoding="utf-16")
+    before, after = figures(two_ranks.run(finetune_example, tmp_path, "--data", data, *flags)[0], "held-out loss")
+    assert after < 0.9 * before
+
+    kind = peft.AutoPeftModelForCausalLM if "--lora" in flags else transformers.AutoModelForCausalLM
+    rows = load_example("finetune").sequences(mock.Mock(data=data, context=16), letter_tokenizer())[:8]
+    batch = transformers.default_data_collator(rows)
+    assert kind.from_pretrained(tmp_path / "tuned")(**batch).loss.item() == pytest.approx(after, abs=1e-3)
 
 
 def test_the_examples_experts_become_balanced_under_the_loss_and_under_the_bias():
