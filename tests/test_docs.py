@@ -41,8 +41,8 @@ def run_page(page, folder):
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page) and page != "gpus.md"])  # `make gpu` runs its.
 @pytest.mark.slow
 def test_the_examples_run(two_ranks, tmp_path, page):
-    if page == "transformers.md":
-        pytest.importorskip("peft")
+    if page in ("transformers.md", "trainers.md"):
+        pytest.importorskip("trl" if page == "transformers.md" else "pytorch_lightning")
         from hf_models import small_model
 
         small_model("qwen3_moe").save_pretrained(tmp_path / "moe-model")
