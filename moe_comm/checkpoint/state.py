@@ -12,7 +12,7 @@ A checkpoint is a `torch.distributed.checkpoint` folder with these entries:
 import os
 import warnings
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +22,15 @@ from torch.distributed.checkpoint.metadata import TensorStorageMetadata
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
-from ..distributed.discovery import Model, layers, plain_name, refuse_hosted, stages, topology_of
+from ..distributed.discovery import (
+    Model,
+    frozen_correction_biases,
+    layers,
+    plain_name,
+    refuse_hosted,
+    stages,
+    topology_of,
+)
 from ..distributed.groups import Group, world_group
 from ..distributed.optimizers import watch_optimizer
 from ..distributed.shards import ExpertShards, shards_of
@@ -54,7 +62,8 @@ def save_checkpoint(
         model: A module, or a list of the pipeline stages that this rank holds.
         optimizer: One optimizer or a list.
         extra: Any values that can be pickled. One that has a `state_dict()`, such as a scheduler, is saved as that.
-        frozen: If false, parameters that need no gradient are left out, as when only adapters train.
+        frozen: If false, parameters that need no gradient are left out, as when only adapters train. Routers'
+            correction biases are always kept.
 
     Raises:
         CheckpointError: If the folder cannot be written, an optimizer has a parameter that the model lacks, or two
@@ -95,7 +104,7 @@ def load_checkpoint(
         model: A module, or a list of the pipeline stages that this rank holds.
         optimizer: One optimizer or a list.
         extra: A dict to fill in. Those of its values that have a `load_state_dict` are loaded in place.
-        frozen: If false, parameters that need no gradient stay as they are.
+        frozen: If false, parameters that need no gradient stay as they are, but for routers' correction biases.
 
     Returns:
         The saved `extra`, in the given dict if there is one.
@@ -115,8 +124,10 @@ def load_checkpoint(
             f"{path} has format {int(header['format'])}, but this moe_comm reads up to {FORMAT_VERSION}: upgrade it"
         )
 
-    state = _model_state(model, frozen)
-    held = {key for keys in world.gather_objects([*state, *_frozen_keys(model)]) for key in keys}
+    frozen_keys = _frozen_keys(model)
+    # The first release left frozen correction biases out.
+    state = {k: v for k, v in _model_state(model, frozen).items() if frozen or k in entries or k not in frozen_keys}
+    held = {key for keys in world.gather_objects([*state, *frozen_keys]) for key in keys}
     folder.agree(world, lambda: _check_fit(path, state, held, entries))
     optimizer_state = folder.agree(world, lambda: _empty_optimizer_state(path, model, optimizer, entries))
     state.update(optimizer_state)
@@ -132,13 +143,13 @@ def load_checkpoint(
 
 def _model_state(model: Model, frozen: bool = True) -> dict[str, Any]:
     state = {f"model.{plain_name(key)}": v for stage in stages(model) for key, v in stage.state_dict().items()}
-    left_out = set() if frozen else _frozen_keys(model)
+    left_out = set() if frozen else _frozen_keys(model, but=set(frozen_correction_biases(model)))
     return {key: value for key, value in state.items() if key not in left_out}
 
 
-def _frozen_keys(model: Model) -> set[str]:
+def _frozen_keys(model: Model, but: Collection[Tensor] = frozenset()) -> set[str]:
     parameters = (item for stage in stages(model) for item in stage.named_parameters(remove_duplicate=False))
-    return {f"model.{plain_name(name)}" for name, parameter in parameters if not parameter.requires_grad}
+    return {f"model.{plain_name(name)}" for name, own in parameters if not own.requires_grad and own not in but}
 
 
 def _check_stages_differ(model: Model, keys: list[str]) -> None:

@@ -110,6 +110,12 @@ def expert_parameters(model: Model) -> list[nn.Parameter]:
     return list(dict.fromkeys(parameter for layer in layers(model) for parameter in layer.experts.parameters()))
 
 
+def frozen_correction_biases(model: Model) -> list[nn.Parameter]:
+    """Some families keep theirs as parameters that need no gradient. `update_routers` moves them all the same."""
+    routers = (layer.hosts_router(stage) for stage in stages(model) for layer in layers(stage))
+    return [own[1] for own in routers if own and isinstance(own[1], nn.Parameter) and not own[1].requires_grad]
+
+
 def topology_of(model: Model) -> Topology | None:
     """The topology that the model, or a part of it, was parallelized with."""
     marks = (parallelism_of(module) for stage in stages(model) for module in stage.modules())

@@ -16,9 +16,10 @@ from ..dispatch.layout import Layout
 from ..layer.base import ExpertLayer
 from ..layer.moe import MoE
 from ..torch_compat import FsdpUnits, is_in_backward, tree_map_only
-from .discovery import layers
+from .discovery import frozen_correction_biases, layers
 from .groups import Group
 from .lockstep import check_in_step
+from .shards import guard_state_dicts
 from .topology import Topology
 
 Units = Collection[nn.Module | type[nn.Module]] | Callable[[nn.Module], bool]
@@ -56,7 +57,8 @@ def shard_fully(model: nn.Module, topology: Topology, *, units: Units | None = N
     device_type = next((p.device.type for p in model.parameters() if not p.is_meta), topology.device.type)
     dense_mesh = options.pop("mesh", None) or topology.data_mesh(device_type)
     blocks = _blocks(model) if units is None else _chosen(model, units)
-    if left_out := [parameter for layer in layers(model) for parameter in layer.fsdp_cannot_shard()]:
+    left_out = [parameter for layer in layers(model) for parameter in layer.fsdp_cannot_shard()]
+    if left_out := [*left_out, *frozen_correction_biases(model)]:
         options["ignored_params"] = {*left_out, *(options.get("ignored_params") or ())}
     for module in _of_other_dtypes(model, options):
         fully_shard(module, mesh=dense_mesh, **_for_inner_unit(options))
@@ -124,6 +126,8 @@ def _shard_layer(layer: ExpertLayer, topology: Topology, device_type: str, optio
         fully_shard(part, mesh=topology.stage_mesh(device_type), **_for_inner_unit(options))
 
     layer.prepare_for_fsdp()
+    if not isinstance(layer.experts, nn.ModuleList):
+        guard_state_dicts(layer)
     for module in () if isinstance(layer.experts, nn.ModuleList) else layer.experts.modules():
         for name, parameter in list(module.named_parameters(recurse=False)):
             if parameter not in left_out:

@@ -1,5 +1,6 @@
 """Stops tools that take sharded experts for replicated ones, before they lose any."""
 
+import os
 import time
 from contextlib import suppress
 from typing import Any, NoReturn, Self
@@ -14,19 +15,20 @@ from torch.nn.parallel import DistributedDataParallel
 from ..layer.base import ExpertLayer
 from .groups import Group
 
-PATIENCE_SECONDS = 20
+_WAIT_VARIABLE, _WAIT_SECONDS = "MOE_COMM_SAVE_WAIT", 20
 _REMEDY = (
     "call moe_comm.save_checkpoint or moe_comm.hf.save_pretrained on every rank, or see moe_comm.integrations for "
     "accelerate and Lightning"
 )
 
 
-def guarded(whole: Tensor, group: Group) -> Tensor:
-    """Has a DTensor of all experts refuse the writers that would keep this rank's part alone."""
-    if isinstance(whole, DTensor) and group.size > 1:
-        vars(whole)["_moe_comm_guard"] = _PicklingGuard(group)
-        vars(whole.untyped_storage())["data_ptr"] = _refuse_address  # It fails anyway, but does not say why.
-    return whole
+def guarded(entry: Tensor, group: Group) -> Tensor:
+    """Has experts in a state dict refuse the writers that would keep this rank's part alone."""
+    if group.size > 1:
+        vars(entry)["_moe_comm_guard"] = _PicklingGuard(group)
+        if isinstance(entry, DTensor):
+            vars(entry.untyped_storage())["data_ptr"] = _refuse_address  # It fails anyway, but does not say why.
+    return entry
 
 
 def _refuse_address() -> NoReturn:
@@ -47,8 +49,10 @@ class _PicklingGuard:
 
 def require_all_ranks(group: Group) -> None:
     """Raises unless the others save their parts too. A collective would hang, or meet a barrier of theirs."""
+    if not (seconds := _seconds_to_wait()):
+        return
     process_group: Any = group.process_group
-    store, deadline = process_group.get_group_store(), time.monotonic() + PATIENCE_SECONDS
+    store, deadline = process_group.get_group_store(), time.monotonic() + seconds
     arrived = store.add("moe_comm saves", 1)
     wanted = -(-arrived // group.size) * group.size
     with suppress(dist.DistError):  # The store's host has saved its part, and left.
@@ -57,10 +61,17 @@ def require_all_ranks(group: Group) -> None:
                 store.add("moe_comm saves", -1)
                 raise RuntimeError(
                     f"rank {group.ranks[group.rank]} alone is saving, but holds only its own experts, and the others' "
-                    f"would be lost: {_REMEDY}"
+                    f"would be lost: {_REMEDY}. If they save over {seconds:g} s later, set {_WAIT_VARIABLE}=0"
                 )
             time.sleep(0.005)
             arrived = store.add("moe_comm saves", 0)
+
+
+def _seconds_to_wait() -> float:
+    try:
+        return float(os.environ.get(_WAIT_VARIABLE) or _WAIT_SECONDS)
+    except ValueError:
+        raise ValueError(f"{_WAIT_VARIABLE} must be a number of seconds, not {os.environ[_WAIT_VARIABLE]!r}") from None
 
 
 def check_is_own_part(whole: DTensor, own_mesh: Any) -> None:

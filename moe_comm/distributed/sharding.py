@@ -16,7 +16,7 @@ from ..stored import FilePath
 from .discovery import Model, Parallelism, named_layers, parallelism_of, refuse_hosted, topology_of
 from .groups import world_group
 from .optimizers import watch_optimizer
-from .shards import shards_of, show_whole_in_state_dicts
+from .shards import guard_state_dicts, shards_of, show_whole_in_state_dicts
 from .topology import Topology
 
 
@@ -83,6 +83,8 @@ def shard(layer: ExpertLayer, layout: Layout, topology: Topology) -> None:
     Parallelism(topology).mark(layer)
     layer.set_layout(layout)
     if isinstance(layer.experts, nn.ModuleList):
+        if layout.ranks > 1 and all(any(True for _ in expert.parameters()) for expert in layer.experts.children()):
+            guard_state_dicts(layer)
         # The rest keep their numbers, and so their names in a state dict.
         for expert in set(range(layer.num_experts)) - set(layout.local_experts):
             layer.experts.register_module(str(expert), None)

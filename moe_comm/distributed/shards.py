@@ -43,6 +43,10 @@ class ExpertShards:
             return False
         return value.shape == parameter.shape if self.interleaved else value.shape[:1] == parameter.shape[:1]
 
+    def is_whole(self, value: Tensor, parameter: Tensor) -> bool:
+        """Whether `value` is as large as `parameter` is over all experts."""
+        return value.numel() * self.layout.experts_per_rank == parameter.numel() * self.layout.num_experts
+
     def check_state(self, optimizer: torch.optim.Optimizer, parameter: Tensor) -> None:
         """State that mixes a rank's experts cannot follow them to another layout."""
         for key, value in optimizer.state.get(parameter, {}).items():
@@ -136,14 +140,30 @@ class _StateDictHook:
         for name, parameter in owner.named_parameters(prefix.removesuffix(".")):
             if parameter not in shards or name not in state:
                 continue
-            value, layout = state[name], self.layer.layout
             if not self.loads:
-                state[name] = shards[parameter].whole(value)
-            elif value.numel() * layout.experts_per_rank == parameter.numel() * layout.num_experts:
-                state[name] = shards[parameter].local(value)
+                state[name] = shards[parameter].whole(state[name])
+            elif shards[parameter].is_whole(state[name], parameter):
+                state[name] = shards[parameter].local(state[name])
 
 
 def show_whole_in_state_dicts(layer: ExpertLayer) -> None:
     """Without this, a distributed save would take the ranks' slices for copies, and keep only one."""
     layer.state_owner.register_state_dict_post_hook(_StateDictHook(layer, loads=False))
     layer.state_owner.register_load_state_dict_pre_hook(_StateDictHook(layer, loads=True))
+
+
+@dataclass(eq=False)
+class _GuardHook:
+    layer: ExpertLayer
+
+    def __call__(self, owner: nn.Module, state: dict[str, Any], prefix: str, *_: object) -> None:
+        experts = set(self.layer.experts.parameters())
+        names = (name for name, own in owner.named_parameters(prefix.removesuffix(".")) if own in experts)
+        # Only one, since the ranks count their arrivals, and modules may differ in their number of parameters.
+        if name := next((name for name in names if name in state), None):
+            state[name] = guarded(state[name].detach(), self.layer.layout.hierarchy.flat)
+
+
+def guard_state_dicts(layer: ExpertLayer) -> None:
+    """For experts that are a list of modules, or that FSDP holds: their state dicts need no converting."""
+    layer.state_owner.register_state_dict_post_hook(_GuardHook(layer))

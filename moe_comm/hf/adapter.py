@@ -95,7 +95,7 @@ class ExpertsAdapter(ExpertLayer):
         block = self._block_in(model)
         tensors = (*block.named_buffers(), *block.named_parameters())
         biases = (t for name, t in tensors if name.endswith(_CORRECTION_BIASES) and not isinstance(t, DTensor))
-        return self._load, next((bias.view(-1) for bias in biases if bias.numel() == self.num_experts), None)
+        return self._load, next((bias for bias in biases if bias.numel() == self.num_experts), None)
 
     def watch_routes(self, note: Callable[[Tensor], None]) -> RemovableHandle:
         return self.register_forward_hook(torch.compiler.disable(lambda _, args, __: note(args[1])))

@@ -26,6 +26,13 @@ def use_experts_implementation(config: Any, name: str) -> None:
     config._experts_implementation = name
 
 
+def attends_eagerly(decoder: Any) -> bool:
+    if not hasattr(decoder, "config"):
+        return True
+    require(decoder.config, "_attn_implementation")
+    return decoder.config._attn_implementation == "eager"
+
+
 def gated_activation(experts: Any) -> Callable[[Tensor], Tensor]:
     require(experts, "_apply_gate")
     return experts._apply_gate

@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch.distributed.fsdp import FSDPModule
 
 from ..distributed.discovery import topology_of
+from ..routing.replay import idle_passes
 
 
 def adapt_methods(model: Any) -> None:
@@ -37,7 +38,7 @@ def _generate(model: Any, *args: Any, **kwargs: Any) -> Any:
     # transformers' own synced_gpus would repeat this rank's last pass, which overruns a static cache.
     with model.register_forward_pre_hook(announce, prepend=True):
         result = generate(model, *args, **{**kwargs, "synced_gpus": False})
-    with torch.no_grad():
+    with torch.no_grad(), idle_passes():
         while count_busy(False):
             model(input_ids=torch.zeros(1, 1, dtype=torch.long, device=topology.device), use_cache=False)
     return result

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..torch_compat import is_recomputing, running_module_calls
+from .compat import attends_eagerly
 
 _KEYWORD, _IGNORED_LABEL = "moe_comm_mask", -100
 
@@ -78,4 +79,9 @@ def _add_mask(decoder: nn.Module, args: tuple, kwargs: dict[str, Any]) -> tuple[
             counted = labels.to(real.device) != _IGNORED_LABEL
             real = real | ((counted | F.pad(counted[:, 1:], (0, 1))) & ~real).any(1, keepdim=True)
             break
+    else:
+        # A loss outside the model may read the position before a sequence's first token. That attends to nothing,
+        # but for eager attention, where it attends to all.
+        before = F.pad(real[:, 1:], (0, 1)) & ~real
+        real = real | (before.any(1, keepdim=True) if attends_eagerly(decoder) else before)
     return args, {**kwargs, _KEYWORD: real}

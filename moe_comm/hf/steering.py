@@ -19,14 +19,20 @@ class _GivenTopK(TorchFunctionMode):
 
     def __init__(self, ids: Tensor, num_experts: int) -> None:
         self.ids, self._num_experts, self.was_asked = ids, num_experts, False
+        self._masked: Tensor | None = None
+        self._unmasked: Tensor | None = None
 
     def __torch_function__(self, function: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
         result = function(*args, **(kwargs or {}))
+        if function in (torch.masked_fill, Tensor.masked_fill):
+            self._masked, self._unmasked = result, args[0]
         is_choice = function in (torch.topk, Tensor.topk) and args[0].shape[-1] == self._num_experts
         if not is_choice or result.indices.shape[-1] != self.ids.shape[1] or result.indices.numel() != self.ids.numel():
             return result
         self.was_asked, indices = True, self.ids.clamp(min=0).view(result.indices.shape)
-        return type(result)((args[0].gather(-1, indices), indices))
+        # A router that limits its groups masks the others' scores, and the given experts may be among those.
+        scores: Any = self._unmasked if args[0] is self._masked else args[0]
+        return type(result)((scores.gather(-1, indices), indices))
 
 
 def steer(block: nn.Module, layer: Any, choose: Callable[[Tensor], Tensor | None]) -> list[RemovableHandle]:

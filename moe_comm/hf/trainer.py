@@ -17,7 +17,7 @@ from ..distributed.sharding import shard_all
 from ..distributed.topology import Topology
 from ..integrations.accelerate import adapt_gradients
 from ..layer.moe import MoE
-from ..routing.training import attach_aux_loss, update_routers
+from ..routing.training import attach_aux_loss, require_correction_biases, update_routers
 from .compat import TrainerOverrides
 from .conversion import convert
 from .fsdp_arguments import apply_fsdp, hidden_from_accelerate
@@ -69,18 +69,24 @@ class ExpertParallelMixin(TrainerOverrides):
         adapt_gradients(self.accelerator, lambda: [self.model])  # Wherever else a Trainer clips.
         self._uses_fsdp = fsdp is not None
         # A subclass may have added adapters. After this, Trainer's own DDP wrap is safe.
-        for own in (
-            self.model,
-            *([self._reference] if self._reference is not None and layers(self._reference) else []),
-        ):
-            if fsdp is None:
-                parallelize(own, self._topology, data_parallel=None, placement=self._placement)
-            else:
-                apply_fsdp(own, self._topology, fsdp, self.accelerator.mixed_precision)
-                self.leave_wrapping_to_us()
+        self._parallelize(self.model, fsdp)
+        if self._reference is not None and layers(self._reference):
+            if fsdp is not None:  # It needs no master weights, and has no backward pass to reshard it.
+                self._reference.requires_grad_(False)
+                fsdp = fsdp | {"reshard_after_forward": True}
+            self._parallelize(self._reference, fsdp)
+        if bias_update_rate:
+            require_correction_biases(self.model)
         self._has_own_routers = any(isinstance(layer, MoE) for layer in layers(model))
         if self._has_own_routers or bias_update_rate:
             self.add_callback(_RouterUpdate(bias_update_rate))
+
+    def _parallelize(self, model: nn.Module, fsdp: dict[str, Any] | None) -> None:
+        if fsdp is None:
+            parallelize(model, self._topology, data_parallel=None, placement=self._placement)
+        else:
+            apply_fsdp(model, self._topology, fsdp, self.accelerator.mixed_precision)
+            self.leave_wrapping_to_us()
 
     @property
     def ref_model(self) -> nn.Module | None:
@@ -217,5 +223,7 @@ def _check(model: nn.Module, args: Any, options: dict[str, Any]) -> None:
     for name in ("deepspeed", "parallelism_config", "auto_find_batch_size"):
         if getattr(args, name, None):
             raise ValueError(f"TrainingArguments.{name} does not work with sharded experts: leave it out")
+    if getattr(args, "precompute_ref_log_probs", False) and args.world_size > 1:
+        raise ValueError("TRL's precompute_ref_log_probs hashes the weights, which are sharded: leave it out")
     if args.n_gpu > 1:
         raise ValueError(f"one process sees {args.n_gpu} GPUs: start one for each, with torchrun --nproc-per-node gpu")

@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,18 @@ from torch import Tensor, nn
 from ..distributed.discovery import Model, named_layers, stages, unconverted_experts
 from ..layer.base import ExpertLayer
 from ..torch_compat import is_recomputing, is_reentrant_first_pass
+
+_is_idle = ContextVar("moe_comm_is_idle", default=False)
+
+
+@contextmanager
+def idle_passes() -> Iterator[None]:
+    """Passes that only serve other ranks' tokens are neither recorded nor replayed."""
+    token = _is_idle.set(True)
+    try:
+        yield
+    finally:
+        _is_idle.reset(token)
 
 
 @contextmanager
@@ -23,13 +36,14 @@ def record_routes(model: Model) -> Iterator[dict[str, list[Tensor]]]:
 
     Yields:
         By layer name, a list that gets the expert ids of each forward pass: `[..., k]`, for an `x` of `[..., hidden]`.
+        A transformers model gives `[tokens, k]`.
 
     Raises:
         ValueError: If it is a transformers model that has not been converted.
     """
 
     def note(passes: list[Tensor], ids: Tensor) -> None:
-        if not is_recomputing():
+        if not (is_recomputing() or _is_idle.get()):
             passes.append(ids)
 
     found = _layers(model)
@@ -113,6 +127,8 @@ class _Replay:
             handle.remove()
 
     def __call__(self, x: Tensor) -> Tensor | None:
+        if _is_idle.get():
+            return None
         has_backward = torch.is_grad_enabled() or is_reentrant_first_pass()
         if is_recomputing():
             if len(self._awaiting_backward) != 1:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from ..distributed.discovery import Model, layers, named, named_layers, stages, topology_of, unconverted_experts
+from ..distributed.groups import Group
 from ..layer.base import ExpertLayer
 from ..layer.moe import MoE
 from ..validation import require_non_negative
@@ -115,37 +116,47 @@ def update_routers(model: Model, *, bias_update_rate: float = 0.0) -> dict[str, 
         int64 `[num_experts]`, over all ranks.
 
     Raises:
-        ValueError: Before anything moves, if `bias_update_rate` is given but a layer has no such bias.
+        ValueError: Before anything moves, if `bias_update_rate` is given but a layer has no such bias, or the model
+            has PEFT adapters.
     """
     require_non_negative(bias_update_rate=bias_update_rate)
-    routers, whole = dict(named(model, LinearRouter)), nn.ModuleList(stages(model))
-    hosts = {
-        name: layer.hosts_router(whole) for name, layer in named_layers(model).items() if not isinstance(layer, MoE)
-    }
+    routers, hosts = dict(named(model, LinearRouter)), _hosts_routers(model)
     if bias_update_rate:
-        _require_biases(model, hosts)
+        require_correction_biases(model)
     loads = {name: found[0] for name, found in hosts.items() if found is not None}
     for name in hosts.keys() - loads.keys():
         warnings.warn(f"update_routers leaves {name!r} to its host, which balances it", stacklevel=2)
 
-    local = [router.load for router in routers.values() if not router.load_is_global] + list(loads.values())
-    if local and (topology := topology_of(model)) is not None and topology.stage.flat.size > 1:
-        total = torch.cat([load.to(topology.device) for load in local])
-        dist.all_reduce(total, group=topology.stage.flat.process_group)
-        for load, summed in zip(local, total.split([len(load) for load in local]), strict=True):
-            load.copy_(summed)
+    if local := [router for router in routers.values() if router.group.size > 1 and not router.load_is_global]:
+        _add_up([router.load for router in local], local[0].group, local[0].load.device)
+    if loads and (topology := topology_of(model)) is not None and topology.stage.flat.size > 1:
+        _add_up(list(loads.values()), topology.stage.flat, topology.device)
     result = {name: router.end_step() for name, router in routers.items()}
     for name, load in loads.items():
         result[name], bias = load.clone(), (hosts[name] or (None, None))[1]
         if bias_update_rate and bias is not None:
-            bias.add_((load.sum() - load * len(load)).sign().to(bias), alpha=bias_update_rate)
+            bias.view(-1).add_((load.sum() - load * len(load)).sign().to(bias), alpha=bias_update_rate)
         load.zero_()
     return result
 
 
-def _require_biases(model: Model, hosts: dict[str, tuple[Tensor, Tensor | None] | None]) -> None:
-    if not hosts:
+def _add_up(loads: list[Tensor], group: Group, device: torch.device) -> None:
+    total = torch.cat([load.to(device) for load in loads])
+    dist.all_reduce(total, group=group.process_group)
+    for load, summed in zip(loads, total.split([len(load) for load in loads]), strict=True):
+        load.copy_(summed)
+
+
+def _hosts_routers(model: Model) -> dict[str, tuple[Tensor, Tensor | None] | None]:
+    whole = nn.ModuleList(stages(model))
+    return {name: own.hosts_router(whole) for name, own in named_layers(model).items() if not isinstance(own, MoE)}
+
+
+def require_correction_biases(model: Model) -> None:
+    if not (hosts := _hosts_routers(model)):
         raise ValueError(unconverted_experts(model) or "built-in routers take bias_update_rate when they are built")
+    if any(getattr(stage, "peft_config", None) for stage in stages(model)):
+        raise ValueError("saved adapters would not hold the moved correction biases: leave bias_update_rate out")
     for name, found in hosts.items():
         if found is None or found[1] is None:
             raise ValueError(f"the router of {name!r} has no correction bias: leave bias_update_rate out")

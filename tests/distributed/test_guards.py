@@ -1,6 +1,7 @@
 """Tools that take every parameter for a replicated one either work, or are stopped before experts are lost."""
 
 import copy
+import os
 import warnings
 from unittest import mock
 
@@ -17,7 +18,6 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
 
 import moe_comm as mc
-from moe_comm.distributed import guards
 
 pytestmark = pytest.mark.slow
 
@@ -63,11 +63,12 @@ def test_wrappers_keep_the_experts_or_are_stopped():
         ranks.run(wrappers_keep_the_experts)
 
 
-def optimizers_that_assume_replicas():
+def optimizers_that_assume_replicas(modules):
     from torch.distributed.algorithms.model_averaging.averagers import PeriodicModelAverager
     from torch.distributed.optim import PostLocalSGDOptimizer, ZeroRedundancyOptimizer
 
-    model = sharded(data_parallel="ddp")
+    model = sharded(data_parallel="ddp", modules=modules)
+    before = [parameter.clone() for parameter in model.parameters()]
     task_loss(model(batch(0, 0)[0]), batch(0, 0)[1]).backward()
     for build in (
         lambda: ZeroRedundancyOptimizer(model.parameters(), torch.optim.SGD, lr=1.0),
@@ -75,14 +76,19 @@ def optimizers_that_assume_replicas():
     ):
         with pytest.raises(RuntimeError, match="expert_parameters"):
             build().step()
-        assert_unharmed(model)
+        assert_close(list(model.parameters()), before)
     experts = set(mc.expert_parameters(model))
     ZeroRedundancyOptimizer([p for p in model.parameters() if p not in experts], torch.optim.SGD, lr=1.0).step()
-    assert not torch.equal(model.module.head.weight, Model().head.weight)
+    assert not torch.equal(model.module.head.weight, Model(modules=modules).head.weight)
 
 
-def test_optimizers_that_assume_replicas_are_stopped_and_the_remedy_works(two_ranks):
-    two_ranks.run(optimizers_that_assume_replicas)
+@pytest.mark.parametrize("modules", [False, True])
+def test_optimizers_that_assume_replicas_are_stopped_and_the_remedy_works(two_ranks, modules):
+    two_ranks.run(optimizers_that_assume_replicas, modules)
+
+
+def waiting(seconds):
+    return mock.patch.dict(os.environ, MOE_COMM_SAVE_WAIT=seconds)
 
 
 def one_rank_saves(folder):
@@ -93,7 +99,7 @@ def one_rank_saves(folder):
     states = model.state_dict(), optimizer.state_dict()
     if dist.get_rank() == 0:
         for state in states:
-            with mock.patch.object(guards, "PATIENCE_SECONDS", 0.1), pytest.raises(RuntimeError, match="alone is sav"):
+            with waiting("0.1"), pytest.raises(RuntimeError, match="alone is sav"):
                 torch.save(state, folder / "alone.pt")
         with pytest.raises(RuntimeError, match="save_checkpoint"):
             save_file(states[0], folder / "alone.safetensors")
@@ -111,6 +117,67 @@ def one_rank_saves(folder):
 
 def test_a_file_for_each_rank_works_and_one_for_all_is_refused(two_ranks, tmp_path):
     two_ranks.run(one_rank_saves, tmp_path)
+
+
+def saves_alone_together_and_in_turn(folder, **options):
+    state, rank = sharded(**options).state_dict(), dist.get_rank()
+    if rank == 0:
+        with waiting("0.1"), pytest.raises(RuntimeError, match=r"alone is saving.*MOE_COMM_SAVE_WAIT=0"):
+            torch.save(state, folder / "alone.pt")
+        with waiting("soon"), pytest.raises(ValueError, match="number of seconds"):
+            torch.save(state, folder / "alone.pt")
+    for turn in range(2):
+        if turn == rank:
+            with waiting("0"):
+                torch.save(state, folder / f"in turn {rank}.pt")
+        dist.barrier()
+    torch.save(state, folder / f"together {rank}.pt")
+    for name in ("in turn", "together"):
+        resumed = sharded(seed=1, **options)
+        resumed.load_state_dict(torch.load(folder / f"{name} {rank}.pt"))
+        assert_close(whole_state(resumed), whole_state(sharded(**options)))
+
+
+@pytest.mark.parametrize("options", [{}, {"modules": True}, {"data_parallel": "fsdp"}])
+def test_one_rank_may_save_alone_only_if_told_that_the_others_follow(two_ranks, tmp_path, options):
+    two_ranks.run(saves_alone_together_and_in_turn, tmp_path, **options)
+
+
+def resumes_from_one_process():
+    alone, resumed = Model(), sharded(seed=1, data_parallel="ddp")
+    optimizer, resumed_optimizer = optimizer_for(alone), optimizer_for(resumed)
+    train(alone, optimizer, range(1), alone=True)
+    resumed.module.load_state_dict(alone.state_dict())
+    resumed_optimizer.load_state_dict(copy.deepcopy(optimizer.state_dict()))
+    expected = train(alone, optimizer, range(1, 3), alone=True)
+    assert_close(train(resumed, resumed_optimizer, range(1, 3)), expected, **CLOSE)
+
+
+def test_state_dicts_of_one_process_load_into_a_sharded_run(two_ranks):
+    two_ranks.run(resumes_from_one_process)
+
+
+def shows_state_that_mixes_experts():
+    layer = mc.MoE(mc.TopKRouter(16, 4, 2), mc.Experts(16, 8, 4, bias=True))
+    mc.parallelize(layer, topology(), data_parallel=None)(torch.randn(8, 16)).sum().backward()
+    (optimizer := torch.optim.Adafactor(layer.parameters())).step()
+    with pytest.warns(UserWarning, match="one rank's state only.*col_var"):
+        optimizer.state_dict()
+
+
+def test_optimizer_state_that_cannot_be_split_by_expert_gets_a_warning(two_ranks):
+    two_ranks.run(shows_state_that_mixes_experts)
+
+
+def loads_of_a_bare_router():
+    model = sharded()
+    model(batch(0, dist.get_rank())[0])
+    (load,) = mc.update_routers(model.blocks["0"].moe.router).values()
+    return load.sum().item()
+
+
+def test_a_router_that_is_updated_on_its_own_still_counts_all_ranks(two_ranks):
+    assert two_ranks.run(loads_of_a_bare_router) == [2 * 2 * batch(0, 0)[0].numel()] * 2
 
 
 def resumes_from_plain_optimizer_state():

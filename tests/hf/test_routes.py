@@ -128,3 +128,40 @@ def test_generation_from_padded_prompts_equals_the_originals():
     options = {"attention_mask": (torch.arange(8) >= torch.tensor([[3], [0]])).long(), "max_new_tokens": 4}
     original, model = small_model("qwen3_moe"), mc.hf.convert(small_model("qwen3_moe"))
     assert_close(model.generate(ids, **options), original.generate(ids, **options))
+
+
+@pytest.mark.parametrize("attention", ["sdpa", "eager"])
+def test_a_loss_outside_the_model_may_read_the_position_before_the_first_token(attention):
+    ids, mask = token_ids(0, 8), (torch.arange(8) >= torch.tensor([[3], [0]])).long()
+    logits = []
+    for model in (small_model("qwen3_moe"), mc.hf.convert(small_model("qwen3_moe"))):
+        model.set_attn_implementation(attention)
+        logits.append(model(ids, attention_mask=mask).logits[:, :-1][mask[:, 1:] == 1])
+    assert_close(*logits, **CLOSE)
+
+
+def test_a_replayed_expert_keeps_its_gate_outside_the_groups_that_the_router_would_choose():
+    settings = FAMILIES["deepseek_v3"] | {"n_shared_experts": 1}
+    limited, free = (
+        mc.hf.convert(small_model("deepseek_v2", **settings, topk_method=method))
+        for method in ("group_limited_greedy", "greedy")
+    )
+    ids = token_ids(0)
+    with mc.replay_routes(limited, recorded(free, ids)):
+        assert_close(limited(ids).logits, free(ids).logits)
+    assert not torch.allclose(limited(ids).logits, free(ids).logits)
+
+
+def passes_of_generation():
+    model = mc.parallelize(mc.hf.convert(small_model("qwen3_moe")), topology(), data_parallel=None)
+    lengths = dict.fromkeys(("min_new_tokens", "max_new_tokens"), 2 + 2 * dist.get_rank())
+    with mc.record_routes(model) as routes:
+        generated = model.generate(token_ids(0)[:1], **lengths)
+    with mc.replay_routes(model, routes):
+        assert_close(model.generate(token_ids(0)[:1], **lengths), generated)
+    return {len(passes) for passes in routes.values()}
+
+
+@pytest.mark.slow
+def test_a_rank_that_finishes_generating_early_records_and_replays_only_its_own_passes(two_ranks):
+    assert two_ranks.run(passes_of_generation) == [{2}, {4}]

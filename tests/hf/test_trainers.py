@@ -94,6 +94,39 @@ def test_fsdp_in_bf16_with_an_fp32_gate_follows_ddp(two_ranks, tmp_path, dtype, 
     assert_close(fsdp, ddp, rtol=0.03, atol=0)
 
 
+def ernie():
+    sizes = {"moe_num_experts": 8, "moe_k": 2, "moe_intermediate_size": 16, "moe_layer_start_index": 1}
+    return mc.hf.convert(small_model("ernie4_5_moe", **sizes))
+
+
+def biases_after_training(folder, resume, fsdp):
+    with as_under_torchrun():
+        args = arguments(folder, **fsdp_settings(fsdp))
+        trainer = mc.hf.Trainer(ernie(), args, train_dataset=sequences(), bias_update_rate=0.01)
+        trainer.train(resume_from_checkpoint=resume)
+    return trainer.model.model.layers[1].mlp.gate.moe_statics.e_score_correction_bias.detach()
+
+
+@pytest.mark.parametrize("fsdp", [None, {}])
+def test_correction_biases_that_are_frozen_parameters_move_and_resume(two_ranks, tmp_path, fsdp):
+    unbroken = two_ranks.run(biases_after_training, tmp_path / "a", None, fsdp)
+    assert unbroken[0].abs().max() > 0.025
+    assert_close(two_ranks.run(biases_after_training, tmp_path / "b", str(tmp_path / "a/checkpoint-2"), fsdp), unbroken)
+
+
+def test_a_checkpoint_without_frozen_correction_biases_loads_as_in_the_first_release(tmp_path):
+    with mock.patch("moe_comm.checkpoint.state.frozen_correction_biases", return_value=[]):
+        mc.save_checkpoint(tmp_path, ernie(), frozen=False)
+    (model := ernie()).lm_head.weight.detach().zero_()
+    mc.load_checkpoint(tmp_path, model, frozen=False)
+    assert_close(model.state_dict(), ernie().state_dict())
+
+
+def test_moving_the_biases_beside_adapters_is_refused(tmp_path):
+    with pytest.raises(ValueError, match="adapters would not hold"):
+        mc.hf.Trainer(with_lora(ernie()), arguments(tmp_path), bias_update_rate=0.01)
+
+
 def refuses(folder, config):
     with as_under_torchrun(), pytest.raises(ValueError) as refusal:  # noqa: PT011
         mc.hf.Trainer(mc.hf.convert(small_model("mixtral")), arguments(folder, **fsdp_settings(config)))
@@ -164,6 +197,7 @@ def trl_run(folder, resume, source, method, fsdp=None, lora=False, **settings):
     if dist.is_initialized() and method != "SFT" and not lora:
         held = mc.expert_parameters(trainer.ref_model)[0]
         assert len(held.to_local() if isinstance(held, DTensor) else held) == 4
+        assert fsdp is None or not held.requires_grad, "it would get master weights"
     return logged(trainer)
 
 
@@ -173,7 +207,7 @@ def trl_run(folder, resume, source, method, fsdp=None, lora=False, **settings):
         ("SFT", {}),
         ("SFT", {"fsdp": {}, "lora": True}),
         ("DPO", {}),
-        ("DPO", {"fsdp": {}, "sync_ref_model": True, "ref_model_sync_steps": 3}),
+        ("DPO", {"fsdp": {"reshard_after_forward": False}, "sync_ref_model": True, "ref_model_sync_steps": 3}),
         ("DPO", {"lora": True}),
         ("GRPO", {}),
         ("GRPO", {"fsdp": {}}),
@@ -182,3 +216,13 @@ def trl_run(folder, resume, source, method, fsdp=None, lora=False, **settings):
 def test_trl_follows_one_process_and_resumes(two_ranks, tmp_path, method, options):
     small_model("qwen3_moe", router_aux_loss_coef=0.0).save_pretrained(tmp_path / "model")
     assert_follows_and_resumes(two_ranks, trl_run, tmp_path, tmp_path / "model", method, **options)
+
+
+def precomputes(folder):
+    with pytest.raises(ValueError, match=r"precompute_ref_log_probs.*leave it out"):
+        trl_run(folder, None, folder / "model", "DPO", precompute_ref_log_probs=True)
+
+
+def test_precomputed_reference_figures_are_refused(two_ranks, tmp_path):
+    small_model("qwen3_moe").save_pretrained(tmp_path / "model")
+    two_ranks.run(precomputes, tmp_path)
