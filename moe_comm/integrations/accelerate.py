@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from ..checkpoint.state import load_checkpoint, save_checkpoint
 from ..distributed.discovery import expert_parameters, layers
 from ..distributed.gradients import GradScaler, clip_grad_norm_
+from .accelerate_compat import prepared, seeing_only
 
 A = TypeVar("A")
 
@@ -30,7 +31,7 @@ def adapt(accelerator: A) -> A:
         ValueError: If it uses FSDP, DeepSpeed or Megatron-LM.
     """
     own: Any = accelerator
-    adapt_gradients(own, lambda: own._models)
+    adapt_gradients(own, lambda: prepared(own)[0])
     for verb, function in (("save", save_checkpoint), ("load", load_checkpoint)):
         setattr(own, f"{verb}_state", functools.partial(_with_checkpoints, own, verb, function))
     return accelerator
@@ -61,16 +62,17 @@ def adapt_gradients(accelerator: Any, models: Callable[[], Iterable[nn.Module]])
 
 
 def _with_checkpoints(accelerator: Any, verb: str, function: Any, *args: Any, **kwargs: Any) -> Any:
-    """accelerate sees to the rest. Its hooks can take models out of its hands, but not optimizers."""
-    models, optimizers, folders = accelerator._models, accelerator._optimizers, []
+    """Saves or loads the models with experts, and their optimizers. accelerate sees to the rest."""
+    models, optimizers = prepared(accelerator)
     sharded = {model: [o for o in optimizers if _trains(o, model)] for model in models if layers(model)}
-    accelerator._models = [model for model in models if model not in sharded]
-    accelerator._optimizers = [o for o in optimizers if not any(o in own for own in sharded.values())]
-    try:
-        with getattr(accelerator, f"register_{verb}_state_pre_hook")(lambda *given: folders.append(given[-1])):
-            result = getattr(type(accelerator), f"{verb}_state")(accelerator, *args, **kwargs)
-    finally:
-        accelerator._models, accelerator._optimizers = models, optimizers
+    other_models = [model for model in models if model not in sharded]
+    other_optimizers = [o for o in optimizers if not any(o in own for own in sharded.values())]
+    folders = []
+    with (
+        seeing_only(accelerator, other_models, other_optimizers),
+        getattr(accelerator, f"register_{verb}_state_pre_hook")(lambda *given: folders.append(given[-1])),
+    ):
+        result = getattr(type(accelerator), f"{verb}_state")(accelerator, *args, **kwargs)
     for number, (model, own) in enumerate(sharded.items()):
         function(Path(folders[0], f"moe_comm-{number}"), model, [optimizer.optimizer for optimizer in own])
     return result

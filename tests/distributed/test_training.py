@@ -321,9 +321,13 @@ def test_expert_buckets_are_reduced_during_backward_and_not_under_no_sync(four_r
 
 
 def ddp_around_a_parent():
-    parent = DistributedDataParallel(nn.Sequential(mc.parallelize(small_layer(), topology(), data_parallel=None)))
-    with pytest.raises(RuntimeError, match="parallelize on the very module that DDP wraps"):
-        parent(own_tokens(3, 16))
+    refused = functools.partial(pytest.raises, RuntimeError, match="parallelize on the very module that DDP wraps")
+    with refused():
+        DistributedDataParallel(nn.Sequential(mc.parallelize(small_layer(), topology(), data_parallel=None)))
+    wrapped_first = DistributedDataParallel(nn.Sequential(small_layer()))
+    mc.parallelize(wrapped_first.module[0], topology(), data_parallel=None)
+    with refused():
+        wrapped_first(own_tokens(3, 16))
 
 
 def test_a_ddp_wrap_that_would_mix_experts_is_refused(two_ranks):

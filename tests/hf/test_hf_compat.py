@@ -1,6 +1,7 @@
 """What happens when transformers changes something that moe_comm relies on."""
 
 import inspect
+import re
 import warnings
 
 import pytest
@@ -26,7 +27,7 @@ def trainer(folder):
 
 @pytest.mark.parametrize("name", OVERRIDES)
 def test_trainer_still_calls_each_override_and_its_loss_is_an_error(monkeypatch, tmp_path, name):
-    assert f"self.{name}(" in inspect.getsource(inspect.getmodule(transformers.Trainer))
+    assert re.search(rf"self\.{name}\b", inspect.getsource(inspect.getmodule(transformers.Trainer)))
     monkeypatch.delattr(transformers.Trainer, name)
     with pytest.raises(RuntimeError, match=rf"moe_comm needs Trainer\.{name}, which transformers"):
         trainer(tmp_path)

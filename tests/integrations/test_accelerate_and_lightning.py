@@ -1,5 +1,7 @@
 """accelerate and Lightning with sharded experts, against the stock tools in one process."""
 
+import inspect
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -17,6 +19,7 @@ lightning = pytest.importorskip("pytorch_lightning")
 from pytorch_lightning.plugins.environments import TorchElasticEnvironment  # noqa: E402
 
 from moe_comm.integrations.accelerate import adapt  # noqa: E402
+from moe_comm.integrations.accelerate_compat import prepared  # noqa: E402
 from moe_comm.integrations.lightning import ExpertParallelStrategy  # noqa: E402
 
 pytestmark = pytest.mark.slow
@@ -122,3 +125,11 @@ def test_lightning_follows_one_process_and_resumes_under_another_layout(four_ran
     assert_close(resumed, (curve[2:], state), **CLOSE)
     mc.load_checkpoint(tmp_path / "best/last.ckpt", task := Task(seed=1))
     assert_close(whole_state(task), state, **CLOSE)
+
+
+@pytest.mark.parametrize(("name", "other"), [("_models", "_optimizers"), ("_optimizers", "_models")])
+def test_accelerate_still_saves_and_loads_by_its_private_lists_and_their_loss_is_an_error(name, other):
+    for method in (accelerate.Accelerator.save_state, accelerate.Accelerator.load_state):
+        assert f"self.{name}" in inspect.getsource(method)
+    with pytest.raises(RuntimeError, match=rf"moe_comm needs Accelerator\.{name}"):
+        prepared(SimpleNamespace(**{other: []}))
