@@ -1,6 +1,7 @@
 """Real processes in a gloo group that stay up and run one function after another."""
 
 import functools
+import gc
 import multiprocessing
 import os
 import tempfile
@@ -28,6 +29,7 @@ def topology(expert_parallel=None, ranks_per_node=None):
 
 
 def _serve(rank, size, store, timeout, pipe):
+    gc.freeze()  # A full collection would walk, and so copy, all that the server has imported.
     torch.set_num_threads(1)
     warnings.filterwarnings("ignore", module="triton")
     dist.init_process_group(
