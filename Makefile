@@ -6,7 +6,7 @@ TRITON ?= triton==3.7.1
 BIN := $(VENV)/bin
 BUILD_INPUTS := pyproject.toml $(wildcard csrc/*)
 
-.PHONY: install demo quick test lint format sanitize gpu
+.PHONY: install demo quick test thorough lint format sanitize gpu
 
 install: $(VENV)/installed
 
@@ -41,6 +41,9 @@ quick: lint
 
 test: lint
 	$(BIN)/pytest --numprocesses 2 --dist worksteal $(ARGS)
+
+thorough:
+	THOROUGH=1 $(MAKE) test
 
 lint: $(VENV)/tools
 	$(BIN)/ruff check .

@@ -1,4 +1,5 @@
 import importlib.util
+import os
 from contextlib import contextmanager
 from unittest import mock
 
@@ -11,6 +12,8 @@ import moe_comm as mc
 from moe_comm.dispatch.exchange import Exchange
 from moe_comm.testing.parity import Trial
 
+#: `make thorough` tries more cases than fit into the time that CI has.
+THOROUGH = os.environ.get("THOROUGH") == "1"
 FP8 = torch.float8_e4m3fn
 HAS_CPP = importlib.util.find_spec("moe_comm._native") is not None
 HAS_TRITON = importlib.util.find_spec("triton") is not None

@@ -19,7 +19,9 @@ import moe_comm as mc
 
 # Forked from a server that has imported torch once, ranks start in a fraction of a second.
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(["moe_comm", "pytest", "hypothesis", "torch._dynamo", "moe_comm.hf", "peft"])
+CONTEXT.set_forkserver_preload(
+    ["moe_comm", "pytest", "hypothesis", "torch._inductor.compile_fx", "moe_comm.hf", "peft"]
+)
 
 
 @functools.cache

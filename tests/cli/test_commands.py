@@ -12,7 +12,7 @@ from pathlib import Path
 from unittest import mock
 
 import pytest
-from helpers import as_under_torchrun, needs_interpreter
+from helpers import THOROUGH, as_under_torchrun, needs_interpreter
 
 from moe_comm.cli import main
 from moe_comm.experts.blocked import BlockedExperts
@@ -72,10 +72,11 @@ def test_the_gpu_driver_runs_on_a_cpu_and_outlives_a_failure(tmp_path):
 
     assert drive("check-2", "--seconds", "0.5")[0] == 1
     (tmp_path / "tuning.json").write_text("{")
-    status, results = drive("tune", "check-4-hierarchical", "tests", "graph-2", "bench")
+    parts = ["tune", "graph-2", "bench", *(["check-4-hierarchical", "tests"] if THOROUGH else ["check-1"])]
+    status, results = drive(*parts)
     failures = {name: result["status"] for name, result in results.items() if result["status"] != "passed"}
-    assert (status, len(results), failures) == (1, 6, {"check-2": "timed out", "tune": "failed"}), results
-    assert any(re.match("ok +as if 2 nodes", line) for line in results["check-4-hierarchical"]["output"])
+    assert (status, len(results), failures) == (1, len(parts) + 1, {"check-2": "timed out", "tune": "failed"}), results
+    assert any(re.match("ok +(as if 2 nodes|one rank)", line) for line in results[parts[3]]["output"])
     assert results["bench"]["figures"]["output_difference"] < 1e-5
     (tmp_path / "tuning.json").unlink()
     assert drive("tune", "bench-tuned")[0] == 0

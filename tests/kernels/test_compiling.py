@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import FP8, needs_triton
+from helpers import FP8, THOROUGH, needs_triton
 
 import moe_comm as mc
 from moe_comm.testing.dry_run import fake_job, logged_step, meta_layer
@@ -48,13 +48,18 @@ def compile_everything(architecture):
             config = mc.DispatchConfig(**options)
             logged_step(meta_layer(PRESETS["deepseek-v3"], torch.bfloat16, config, topology), 4096)
     with fake_job(2) as topology, recorded_launches(architecture) as narrow:
-        if architecture in odd:
+        if architecture in odd and (THOROUGH or architecture == 80):
             odd_step(topology, *odd[architecture])
 
     aligned = specialisations(wide, architecture)
     if architecture == 90:
         assert {name for name, *_ in aligned} == set(_KERNELS)
-    for key, (source, target, options, arguments) in (specialisations(narrow, architecture) | aligned).items():
+    variants = specialisations(narrow, architecture) | aligned
+    if not THOROUGH and architecture != 90:
+        # Only the GEMMs have tiles for each GPU. Of the others, take one variant with FP8 operands and one without.
+        kinds = {key if "BLOCK_K" in variants[key][-1] else (key[0], "fp8" in key[1]): key for key in variants}
+        variants = {key: variants[key] for key in kinds.values()}
+    for key, (source, target, options, arguments) in variants.items():
         (binary, _, spilled), is_gemm = compiled(source, target, options), "BLOCK_K" in arguments
         assert binary.metadata.shared <= SHARED_KB[architecture] * 1024, key
         assert spilled == 0, (spilled, key)

@@ -6,7 +6,7 @@ from unittest import mock
 
 import pytest
 import torch
-from helpers import FP8, assert_matches_reference, needs_interpreter, needs_triton
+from helpers import FP8, THOROUGH, assert_matches_reference, needs_interpreter, needs_triton
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from operands import ACCELERATOR, activations, seeds, wire_rows
@@ -59,7 +59,7 @@ def assert_near(actual, expected, dtype):
     assert (actual.double() - expected).norm() <= tolerance * (expected.double().norm() + 1)
 
 
-@settings(max_examples=25)
+@settings(max_examples=25 if THOROUGH else 12)
 @given(seeds, loads, widths, widths, dtypes, wires, activations, st.booleans())
 def test_up_projection(fused, seed, counts, hidden, ffn, dtype, wire, activation, has_bias):
     torch.manual_seed(seed)
@@ -73,7 +73,7 @@ def test_up_projection(fused, seed, counts, hidden, ffn, dtype, wire, activation
     assert torch.equal(fused.project_up(*arguments, activation, keeps_pre=False)[1][:-3], actual[1][:-3])
 
 
-@settings(max_examples=25)
+@settings(max_examples=25 if THOROUGH else 12)
 @given(seeds, loads, widths, widths, dtypes, wires, st.booleans(), st.booleans(), st.booleans())
 def test_plain_gemm(fused, seed, counts, k, n, dtype, wire, transposed, gathers, has_bias):
     torch.manual_seed(seed)
@@ -83,7 +83,7 @@ def test_plain_gemm(fused, seed, counts, k, n, dtype, wire, transposed, gathers,
     assert_near(fused.gemm(*arguments)[:-3], unfused_gemms.gemm(*arguments)[:-3], dtype)
 
 
-@settings(max_examples=25)
+@settings(max_examples=25 if THOROUGH else 12)
 @given(seeds, loads, widths, widths, dtypes, wires, activations)
 def test_backward_of_the_down_projection(fused, seed, counts, hidden, ffn, dtype, wire, activation):
     torch.manual_seed(seed)
@@ -94,7 +94,7 @@ def test_backward_of_the_down_projection(fused, seed, counts, hidden, ffn, dtype
         assert_near(ours[:-3], twins[:-3], dtype)
 
 
-@settings(max_examples=25)
+@settings(max_examples=25 if THOROUGH else 12)
 @given(seeds, loads, widths, widths, dtypes, wires, st.sampled_from([1, 2, 5]), st.booleans())
 def test_weight_gradients_over_chunks(fused, seed, counts, hidden, ffn, dtype, wire, chunks, rows_first):
     torch.manual_seed(seed)

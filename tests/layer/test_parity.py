@@ -4,7 +4,7 @@ import dataclasses
 
 import pytest
 import torch
-from helpers import FP8, HAS_CPP, assert_matches_reference, needs_interpreter
+from helpers import FP8, HAS_CPP, THOROUGH, assert_matches_reference, needs_interpreter
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
@@ -115,7 +115,8 @@ any_case = st.builds(
 )
 
 
-@settings(max_examples=250, phases=[Phase.generate])  # Shrinking would restart the ranks at each failure.
+# Shrinking would restart the ranks at each failure.
+@settings(max_examples=250 if THOROUGH else 80, phases=[Phase.generate])
 @given(st.sampled_from(list(LAYOUTS)), any_case, any_options())
 @pytest.mark.slow
 def test_any_shape_layout_and_options(pools, layout, case, options):

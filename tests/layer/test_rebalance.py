@@ -11,6 +11,7 @@ import torch.distributed as dist
 from helpers import (
     FP8,
     HAS_CPP,
+    THOROUGH,
     empty_means_nan,
     exchange_log,
     in_flight,
@@ -81,7 +82,8 @@ any_case = st.builds(
 def test_any_loads_layout_and_options_match_the_reference_with_the_same_bits_twice(pools):
     lent = []
 
-    @settings(max_examples=150, phases=[Phase.generate])  # Shrinking would restart the ranks at each failure.
+    # Shrinking would restart the ranks at each failure.
+    @settings(max_examples=150 if THOROUGH else 40, phases=[Phase.generate])
     @given(st.sampled_from(LAYOUTS), any_case, any_config)
     def check(layout, case, options):
         ranks, expert_parallel, per_node, hierarchical = layout
