@@ -32,6 +32,8 @@ def topology(expert_parallel=None, ranks_per_node=None):
 
 def _serve(rank, size, store, timeout, pipe):
     gc.freeze()  # A full collection would walk, and so copy, all that the server has imported.
+    if hasattr(os, "SCHED_BATCH"):  # With more ranks than cores, gloo's threads would preempt them at each message.
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     torch.set_num_threads(1)
     warnings.filterwarnings("ignore", module="triton")
     dist.init_process_group(
