@@ -122,7 +122,7 @@ def update_routers(model: Model, *, bias_update_rate: float = 0.0) -> dict[str, 
     require_non_negative(bias_update_rate=bias_update_rate)
     routers, hosts = dict(named(model, LinearRouter)), _hosts_routers(model)
     if bias_update_rate:
-        require_correction_biases(model)
+        _require_biases(model, hosts)
     loads = {name: found[0] for name, found in hosts.items() if found is not None}
     for name in hosts.keys() - loads.keys():
         warnings.warn(f"update_routers leaves {name!r} to its host, which balances it", stacklevel=2)
@@ -153,7 +153,11 @@ def _hosts_routers(model: Model) -> dict[str, tuple[Tensor, Tensor | None] | Non
 
 
 def require_correction_biases(model: Model) -> None:
-    if not (hosts := _hosts_routers(model)):
+    _require_biases(model, _hosts_routers(model))
+
+
+def _require_biases(model: Model, hosts: dict[str, tuple[Tensor, Tensor | None] | None]) -> None:
+    if not hosts:
         raise ValueError(unconverted_experts(model) or "built-in routers take bias_update_rate when they are built")
     if any(getattr(stage, "peft_config", None) for stage in stages(model)):
         raise ValueError("saved adapters would not hold the moved correction biases: leave bias_update_rate out")
