@@ -72,11 +72,12 @@ def test_the_gpu_driver_runs_on_a_cpu_and_outlives_a_failure(tmp_path):
 
     assert drive("check-2", "--seconds", "0.5")[0] == 1
     (tmp_path / "tuning.json").write_text("{")
-    parts = ["tune", "graph-2", "bench", *(["check-4-hierarchical", "tests"] if THOROUGH else ["check-1"])]
+    check, layout = ("check-4-hierarchical", "as if 2 nodes") if THOROUGH else ("check-1", "one rank")
+    parts = ["tune", check, "graph-2", "bench", *(["tests"] if THOROUGH else [])]
     status, results = drive(*parts)
     failures = {name: result["status"] for name, result in results.items() if result["status"] != "passed"}
     assert (status, len(results), failures) == (1, len(parts) + 1, {"check-2": "timed out", "tune": "failed"}), results
-    assert any(re.match("ok +(as if 2 nodes|one rank)", line) for line in results[parts[3]]["output"])
+    assert any(re.match(f"ok +{layout}", line) for line in results[check]["output"])
     assert results["bench"]["figures"]["output_difference"] < 1e-5
     (tmp_path / "tuning.json").unlink()
     assert drive("tune", "bench-tuned")[0] == 0
