@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cmath>
+#include <optional>
 
 #include "matrix.h"
 #include "parallel.h"
@@ -65,24 +66,62 @@ inline float sum_in_lanes(const float* values, int64_t count) {
   return lanes[0];
 }
 
-template <Function function, bool gated>
+// An activation of two inputs, and its slope for each.
+struct Product {
+  float value, by_first, by_second;
+};
+
+template <Function function, bool is_gated>
+struct Plain {
+  static constexpr bool gated = is_gated, interleaved = false;
+
+  Product operator()(float first, float second) const {
+    const auto [value, slope] = evaluate<function>(first);
+    return {value * second, second * slope, value};
+  }
+};
+
+struct Clamp {
+  float limit, alpha, offset;
+  bool interleaved;
+};
+
+template <bool is_interleaved>
+struct ClampedSwiglu {
+  static constexpr bool gated = true, interleaved = is_interleaved;
+  float limit, alpha, offset;
+
+  Product operator()(float first, float second) const {
+    // In this order, a NaN stays one.
+    const float g = first > limit ? limit : first;
+    const float u = (second > limit ? limit : second < -limit ? -limit : second) + offset;
+    const float sigmoid = logistic(alpha * g), slope = sigmoid * (1 + alpha * g * (1 - sigmoid));
+    return {g * sigmoid * u, first <= limit ? u * slope : 0.0f, std::fabs(second) <= limit ? g * sigmoid : 0.0f};
+  }
+};
+
+template <class Rule>
 struct Activation {
-  static void forward(Cpu cpu, Matrix pre, const float* gates, Matrix hidden, int64_t ffn) {
-    const int64_t wide = gated ? 2 * ffn : ffn;
-    for_each_row(cpu, pre.rows, wide + ffn, [=](int64_t row, float* scratch) {
+  static constexpr bool gated = Rule::gated;
+  static constexpr int64_t step = Rule::interleaved ? 2 : 1;
+  Rule rule;
+
+  void forward(Cpu cpu, Matrix pre, const float* gates, Matrix hidden, int64_t ffn) const {
+    const int64_t wide = gated ? 2 * ffn : ffn, apart = Rule::interleaved ? 1 : ffn;
+    for_each_row(cpu, pre.rows, wide + ffn, [=, rule = rule](int64_t row, float* scratch) {
       const float* in = pre.read(row, wide, scratch);
       float* out = hidden.draft(row, scratch + wide);
       const float gate = gates[row];
 #pragma omp simd
-      for (int64_t i = 0; i < ffn; ++i) out[i] = evaluate<function>(in[i]).value * (gated ? in[ffn + i] : 1.0f) * gate;
+      for (int64_t i = 0; i < ffn; ++i) out[i] = rule(in[step * i], gated ? in[step * i + apart] : 1.0f).value * gate;
       hidden.write(row, ffn, out);
     });
   }
 
-  static void backward(Cpu cpu, Matrix grad, Matrix pre, const float* gates, Matrix grad_pre, Matrix hidden,
-                       float* grad_gates, int64_t ffn) {
-    const int64_t wide = gated ? 2 * ffn : ffn;
-    for_each_row(cpu, pre.rows, 2 * wide + 3 * ffn, [=](int64_t row, float* scratch) {
+  void backward(Cpu cpu, Matrix grad, Matrix pre, const float* gates, Matrix grad_pre, Matrix hidden, float* grad_gates,
+                int64_t ffn) const {
+    const int64_t wide = gated ? 2 * ffn : ffn, apart = Rule::interleaved ? 1 : ffn;
+    for_each_row(cpu, pre.rows, 2 * wide + 3 * ffn, [=, rule = rule](int64_t row, float* scratch) {
       const float* in = pre.read(row, wide, scratch);
       float* grad_in = grad_pre.draft(row, scratch + wide);
       const float* upstream = grad.read(row, ffn, scratch + 2 * wide);
@@ -91,12 +130,12 @@ struct Activation {
       const float gate = gates[row];
 #pragma omp simd
       for (int64_t i = 0; i < ffn; ++i) {
-        const auto [value, slope] = evaluate<function>(in[i]);
-        const float up = gated ? in[ffn + i] : 1.0f, weighted = upstream[i] * gate;
-        grad_in[i] = weighted * up * slope;
-        if (gated) grad_in[ffn + i] = weighted * value;
-        out[i] = value * up * gate;
-        products[i] = value * up * upstream[i];
+        const auto [value, by_first, by_second] = rule(in[step * i], gated ? in[step * i + apart] : 1.0f);
+        const float weighted = upstream[i] * gate;
+        grad_in[step * i] = weighted * by_first;
+        if (gated) grad_in[step * i + apart] = weighted * by_second;
+        out[i] = value * gate;
+        products[i] = value * upstream[i];
       }
       grad_gates[row] = sum_in_lanes(products, ffn);
       grad_pre.write(row, wide, grad_in);
@@ -107,15 +146,21 @@ struct Activation {
 
 // Calls `use` with the Activation that the run-time arguments name.
 template <class Use>
-void with_activation(int function, bool gated, const Use& use) {
-  if (function == kSilu)
-    gated ? use(Activation<kSilu, true>{}) : use(Activation<kSilu, false>{});
+void with_activation(int function, bool gated, std::optional<Clamp> clamp, const Use& use) {
+  const auto with = [&](auto rule) { use(Activation<decltype(rule)>{rule}); };
+  if (clamp && (function != kSilu || !gated)) throw std::invalid_argument("only SwiGLU can be clamped");
+  if (clamp && clamp->interleaved)
+    with(ClampedSwiglu<true>{clamp->limit, clamp->alpha, clamp->offset});
+  else if (clamp)
+    with(ClampedSwiglu<false>{clamp->limit, clamp->alpha, clamp->offset});
+  else if (function == kSilu)
+    gated ? with(Plain<kSilu, true>{}) : with(Plain<kSilu, false>{});
   else if (function == kGelu)
-    gated ? use(Activation<kGelu, true>{}) : use(Activation<kGelu, false>{});
+    gated ? with(Plain<kGelu, true>{}) : with(Plain<kGelu, false>{});
   else if (function == kRelu)
-    gated ? use(Activation<kRelu, true>{}) : use(Activation<kRelu, false>{});
+    gated ? with(Plain<kRelu, true>{}) : with(Plain<kRelu, false>{});
   else if (function == kGeluTanh)
-    gated ? use(Activation<kGeluTanh, true>{}) : use(Activation<kGeluTanh, false>{});
+    gated ? with(Plain<kGeluTanh, true>{}) : with(Plain<kGeluTanh, false>{});
   else
     throw std::invalid_argument("unknown activation " + std::to_string(function));
 }

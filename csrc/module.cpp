@@ -1,5 +1,6 @@
 // Python bindings. Tensors arrive as addresses; kernels/cpp_kernels.py checks their shapes and types.
 #include <nanobind/nanobind.h>
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
@@ -17,6 +18,7 @@ using Address = uintptr_t;
 using CpuArg = std::tuple<int, int>;
 using MatrixArg = std::tuple<Address, int64_t, int64_t, int>;
 using BucketsArg = std::tuple<int64_t, int64_t, int64_t, int64_t>;
+using ActivationArg = std::tuple<int, bool, std::optional<std::tuple<float, float, float, bool>>>;
 
 template <class T>
 T* at(Address address) {
@@ -34,6 +36,14 @@ Buckets unpack(const BucketsArg& arg) {
   const auto [first, width, count, skip] = arg;
   if (width < 1 || count < 1) throw std::invalid_argument("buckets need a positive width and count");
   return {first, width, count, skip};
+}
+
+template <class Use>
+void with_activation(const ActivationArg& arg, const Use& use) {
+  const auto& [function, gated, given] = arg;
+  std::optional<Clamp> clamp;
+  if (given) clamp = std::apply([](auto... fields) { return Clamp{fields...}; }, *given);
+  moe_comm::with_activation(function, gated, clamp, use);
 }
 
 }  // namespace
@@ -78,17 +88,17 @@ NB_MODULE(_native, module) {
       without_gil);
   module.def(
       "activate",
-      [](CpuArg cpu, int function, bool gated, MatrixArg pre, Address gates, MatrixArg hidden, int64_t ffn) {
-        with_activation(function, gated, [&](auto activation) {
+      [](CpuArg cpu, ActivationArg arg, MatrixArg pre, Address gates, MatrixArg hidden, int64_t ffn) {
+        with_activation(arg, [&](auto activation) {
           activation.forward(unpack(cpu), unpack(pre), at<float>(gates), unpack(hidden), ffn);
         });
       },
       without_gil);
   module.def(
       "activate_backward",
-      [](CpuArg cpu, int function, bool gated, MatrixArg grad, MatrixArg pre, Address gates, MatrixArg grad_pre,
+      [](CpuArg cpu, ActivationArg arg, MatrixArg grad, MatrixArg pre, Address gates, MatrixArg grad_pre,
          MatrixArg hidden, Address grad_gates, int64_t ffn) {
-        with_activation(function, gated, [&](auto activation) {
+        with_activation(arg, [&](auto activation) {
           activation.backward(unpack(cpu), unpack(grad), unpack(pre), at<float>(gates), unpack(grad_pre),
                               unpack(hidden), at<float>(grad_gates), ffn);
         });

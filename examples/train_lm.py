@@ -5,6 +5,7 @@ torchrun --nproc-per-node 2 examples/train_lm.py --steps 200
 
 import argparse
 import codecs
+import functools
 import math
 import os
 import sys
@@ -24,6 +25,12 @@ from torch import Tensor, nn
 import moe_comm as mc
 
 WIRE_DTYPES = {"bf16": torch.bfloat16, "fp8": torch.float8_e4m3fn}
+BALANCING = {
+    "loss": {"balance_loss": 0.02},
+    "bias": {"score": "sigmoid", "bias_update_rate": 0.003},
+    "quantile": {"score": "sigmoid", "quantile_balancing": True},
+    "none": {},
+}
 HEAD_SIZE = 32
 
 
@@ -33,12 +40,18 @@ class Block(nn.Module):
         self.attention_norm, self.moe_norm = nn.RMSNorm(args.hidden), nn.RMSNorm(args.hidden)
         self.qkv = nn.Linear(args.hidden, 3 * args.hidden, bias=False)
         self.out = nn.Linear(args.hidden, args.hidden, bias=False)
-        balancing = {"loss": {"balance_loss": 0.02}, "bias": {"score": "sigmoid", "bias_update_rate": 0.003}}
+        scoring = {"score": args.score} if args.score else {}
+        width, projections = args.latent or args.hidden, {}
+        if args.latent:
+            projections["to_latent"] = nn.Linear(args.hidden, width, bias=False)
+            projections["from_latent"] = nn.Linear(width, args.hidden, bias=False)
+        init = args.init_std and functools.partial(nn.init.normal_, std=args.init_std)
         self.moe = mc.MoE(
-            mc.TopKRouter(args.hidden, args.experts, args.top_k, **balancing.get(args.balance, {})),
-            mc.Experts(args.hidden, args.hidden // 2, args.experts),
+            mc.TopKRouter(args.hidden, args.experts, args.top_k, init=init, **BALANCING[args.balance] | scoring),
+            mc.Experts(width, args.hidden // 2, args.experts, activation=args.activation, init=init),
             shared_expert=mc.GatedMLP(args.hidden, args.hidden),
             dispatch=dispatch,
+            **projections,
         )
 
     def forward(self, x: Tensor) -> Tensor:
@@ -76,6 +89,15 @@ def build_model(args: argparse.Namespace) -> nn.Module:
     )
 
 
+def build_optimizers(model: nn.Module, args: argparse.Namespace) -> list[torch.optim.Optimizer]:
+    """Muon takes the blocks' matrices but for the routers', and AdamW the rest."""
+    blocks = [module for module in model.modules() if isinstance(module, Block) and args.optimizer == "muon"]
+    matrices = [p for block in blocks for name, p in block.named_parameters() if p.dim() > 1 and "router" not in name]
+    others = [p for p in model.parameters() if p not in set(matrices)]
+    adamw = torch.optim.AdamW(others, lr=args.lr, betas=(0.9, 0.95), fused=True)
+    return [adamw, mc.Muon(matrices, weight_decay=0.01, adjust_lr_fn="match_rms_adamw")] if matrices else [adamw]
+
+
 def read_text(path: Path | None, context: int) -> Tensor:
     """The text as UTF-8 bytes, whatever byte-order mark and line endings it was saved with."""
     data = "\n".join(topics.values()).encode() if path is None else path.read_bytes()
@@ -103,7 +125,7 @@ def train(args: argparse.Namespace) -> None:
     for block in model[1:-2] if args.compile else ():
         block.compile()
     model = mc.parallelize(model, topology, data_parallel=args.data_parallel, placement=args.placement)
-    optimizer = torch.optim.AdamW(model.parameters(), lr=args.lr, betas=(0.9, 0.95), fused=True)
+    optimizers = build_optimizers(model, args)
 
     losses: list[Tensor] = []
 
@@ -116,7 +138,7 @@ def train(args: argparse.Namespace) -> None:
 
     first = 0
     if args.checkpoint and (args.checkpoint / ".metadata").exists():
-        first = mc.load_checkpoint(args.checkpoint, model, optimizer)["step"]
+        first = mc.load_checkpoint(args.checkpoint, model, optimizers)["step"]
         console.print(f"resumed from step {first}")
 
     columns = BarColumn(20), MofNCompleteColumn(), TimeRemainingColumn(), TextColumn("{task.description}")
@@ -125,12 +147,13 @@ def train(args: argparse.Namespace) -> None:
         bar = progress.add_task("", total=args.steps, completed=first)
         loads, started = [], time.perf_counter()
         for step in range(first, args.steps):
-            optimizer.param_groups[0]["lr"] = args.lr * min((step + 1) / 10, 1, 3 * (1 - step / args.steps))
             batch = draw_batch(text, step, args, topology)
             mc.accumulate_gradients(model, batch.chunk(args.micro_batches), loss_of)
             mc.clip_grad_norm_(model, 1.0)
-            optimizer.step()
-            optimizer.zero_grad()
+            for optimizer in optimizers:
+                optimizer.param_groups[0]["lr"] = args.lr * min((step + 1) / 10, 1, 3 * (1 - step / args.steps))
+                optimizer.step()
+                optimizer.zero_grad()
             loads.append(torch.stack(list(mc.update_routers(model).values())))
             if recorder is not None:
                 recorder.step()
@@ -143,7 +166,7 @@ def train(args: argparse.Namespace) -> None:
                 console.print(f"step {done:>5}  {line}", soft_wrap=True)
                 losses[:], loads, started = [], [], time.perf_counter()
             if args.checkpoint and (done % args.save_every == 0 or done == args.steps):
-                mc.save_checkpoint(args.checkpoint, model, optimizer, extra={"step": done})
+                mc.save_checkpoint(args.checkpoint, model, optimizers, extra={"step": done})
 
 
 def summary(losses: list[Tensor], loads: list[Tensor], tokens_per_step: int, started: float) -> str:
@@ -180,7 +203,17 @@ def parse_arguments() -> argparse.Namespace:
     add("--layers", type=positive, default=3, help="transformer blocks")
     add("--experts", type=positive, help="per layer; by default about 16, to suit the ranks")
     add("--top-k", type=positive, default=4, help="experts per token")
-    add("--balance", choices=("loss", "bias", "none"), default="loss", help="how to even out the experts' load")
+    add("--balance", choices=BALANCING, default="loss", help="how to even out the experts' load")
+    add("--score", choices=("softmax", "sigmoid", "sqrtsoftplus"), help="by default sigmoid with a bias, else softmax")
+    add(
+        "--activation",
+        choices=("swiglu", "clamped_swiglu", "geglu", "gelu", "relu"),
+        default="swiglu",
+        help="of experts",
+    )
+    add("--latent", type=positive, metavar="WIDTH", help="project tokens down to this before they travel")
+    add("--init-std", type=float, help="draw routers and experts from a normal distribution of this spread")
+    add("--optimizer", choices=("adamw", "muon"), default="adamw", help="for the blocks' matrices")
     add("--lr", type=float, default=4e-3, help="peak learning rate")
     add("--seed", type=int, default=0, help="for weights and batches")
     add("--bf16", action=argparse.BooleanOptionalAction, default=torch.cuda.is_available(), help="autocast")

@@ -1,6 +1,6 @@
-"""Turns a dense model's MLPs into MoE layers, and fine-tunes it with the experts spread over the ranks.
+"""Turns a dense model's MLPs into MoE layers, fine-tunes it with the experts spread over the ranks, and exports it.
 
-torchrun --nproc-per-node 2 examples/upcycle.py
+torchrun --nproc-per-node 2 examples/upcycle.py --output smol-moe
 """
 
 import argparse
@@ -9,7 +9,7 @@ from pydoc_data.topics import topics
 
 import torch
 import torch.distributed as dist
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerBase
 
 import moe_comm as mc
 
@@ -34,7 +34,7 @@ def fine_tune(args: argparse.Namespace) -> None:
     def held_out_loss(model: torch.nn.Module) -> float:
         return model.eval()(held_out, labels=held_out).loss.item()
 
-    model = AutoModelForCausalLM.from_pretrained(args.model).to(topology.device)
+    model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32).to(topology.device)
     say(f"dense       held-out loss {held_out_loss(model):.4f}", flush=True)
     torch.manual_seed(0)
     model = mc.hf.upcycle(model, args.experts or max(4, topology.world_size), args.top_k, balance_loss=0.01)
@@ -54,19 +54,33 @@ def fine_tune(args: argparse.Namespace) -> None:
             say(f"step {step:>5}  training loss {mean_over_ranks(loss):.4f}", flush=True)
     say(f"fine-tuned  held-out loss {held_out_loss(model):.4f}", flush=True)
     if args.output:
-        mc.save_checkpoint(args.output, model)
+        export(model, tokenizer, args.output, topology)
+
+
+def export(model: torch.nn.Module, tokenizer: PreTrainedTokenizerBase, folder: str, topology: mc.Topology) -> None:
+    mc.save_checkpoint(folder, model)  # This loads into the upcycled model again, whatever its family.
+    try:
+        mc.hf.save_pretrained(model, folder)
+        outcome = "AutoModelForCausalLM.from_pretrained loads it"
+    except ValueError as problem:
+        outcome = f"it is only a checkpoint, since {problem}"
+    if topology.rank == 0:
+        tokenizer.save_pretrained(folder)
+        print(f"saved to {folder}: {outcome}", flush=True)
 
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
-    parser.add_argument("--model", default="distilbert/distilgpt2", help="a dense causal model's name or folder")
+    parser.add_argument(
+        "--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a dense causal model's name or folder"
+    )
     parser.add_argument("--experts", type=int, help="per layer; by default 4, or one for each rank")
     parser.add_argument("--top-k", type=int, default=2, help="experts per token")
     parser.add_argument("--steps", type=int, default=20, help="optimizer steps on Python's own manual")
     parser.add_argument("--batch", type=int, default=2, help="sequences per rank")
     parser.add_argument("--context", type=int, default=64, help="tokens per sequence")
     parser.add_argument("--lr", type=float, default=1e-4, help="learning rate")
-    parser.add_argument("--output", metavar="FOLDER", help="save a checkpoint here")
+    parser.add_argument("--output", metavar="FOLDER", help="save the model here, as its MoE family")
     return parser.parse_args()
 
 

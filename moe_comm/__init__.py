@@ -11,6 +11,7 @@ from .distributed.accumulation import accumulate_gradients
 from .distributed.discovery import expert_parameters
 from .distributed.gradients import GradScaler, clip_grad_norm_
 from .distributed.initialisation import materialize
+from .distributed.muon import Muon
 from .distributed.parallelize import parallelize
 from .distributed.pipelines import prepare_schedule
 from .distributed.sharding import move_experts
@@ -42,6 +43,7 @@ __all__ = [
     "GradScaler",
     "LinkProfile",
     "MoE",
+    "Muon",
     "Placement",
     "Routing",
     "SinkhornRouter",

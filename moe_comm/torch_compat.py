@@ -35,6 +35,7 @@ def _private(name: str) -> Any:
 assert_async = _private("torch:_assert_async")
 foreach_norm = _private("torch:_foreach_norm")
 foreach_mul_ = _private("torch:_foreach_mul_")
+muon_step = _private("torch.optim._muon:muon")
 stall_gpu = _private("torch.cuda:_sleep")
 is_profiling = _private("torch.autograd:_profiler_enabled")
 register_pytree_node = _private("torch.utils._pytree:register_pytree_node")
@@ -223,6 +224,12 @@ def uncompiled(module: nn.Module) -> nn.Module:
     return module._orig_mod if isinstance(module, _CompiledModule) else module
 
 
+def unwrapped(module: nn.Module) -> Any:
+    """Out of its compiled and checkpoint wrappers."""
+    inner = next((child for name, child in module.named_children() if name in WRAPPER_NAMES), None)
+    return module if inner is None else unwrapped(inner)
+
+
 def initialiser_of(module: nn.Module) -> Callable[[], None] | None:
     """`nn.MultiheadAttention` and `nn.Transformer` keep theirs under a private name."""
     return getattr(module, "reset_parameters", None) or getattr(module, "_reset_parameters", None)
@@ -365,6 +372,13 @@ class FsdpUnits:
     def manage(self, parameter: Tensor) -> bool:
         own = (own for group in self._groups for own in group.fsdp_params)
         return any(parameter is getattr(each, "_unsharded_param", None) for each in own)
+
+    def mend_empty_shards(self) -> None:
+        """FSDP empties the dimension that it cuts a tensor without elements along, and then refuses the result."""
+        for own in (own for group in self._groups for own in group.fsdp_params):
+            if own.fsdp_placement.dim != 0 and own.sharded_size.numel() == 0:
+                local = own.sharded_param._local_tensor = own._sharded_param_data.view(own.padded_sharded_param_size)
+                own.sharded_size, own.contiguous_sharded_stride = local.shape, local.stride()
 
     def forget_step(self) -> None:
         for module, state in zip(self._modules, self._states, strict=True):

@@ -21,3 +21,10 @@ def require_non_negative(**settings: Any) -> None:
 def require_one_of(name: str, value: Any, choices: Collection[Any]) -> None:
     if not any(value is choice or (type(value) is type(choice) and value == choice) for choice in choices):
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")
+
+
+def require_callable(**values: object) -> None:
+    """None passes too."""
+    for name, value in values.items():
+        if value is not None and not callable(value):
+            raise TypeError(f"{name} must be a function, not {value!r}")

@@ -41,6 +41,8 @@ def run_page(page, folder):
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page) and page != "gpus.md"])  # `make gpu` runs its.
 @pytest.mark.slow
 def test_the_examples_run(two_ranks, tmp_path, page):
+    if page == "pretraining.md":
+        pytest.importorskip("transformers")
     if page in ("transformers.md", "trainers.md"):
         pytest.importorskip("trl" if page == "transformers.md" else "pytorch_lightning")
         from hf_models import small_model

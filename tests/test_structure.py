@@ -29,7 +29,7 @@ collectives/steps
 kernels placement distributed/topology distributed/lockstep
 distributed/groups
 links derivatives
-stored units validation torch_compat
+stored drawing units validation torch_compat
 """
 LEVEL = {part: level for level, line in enumerate(LEVELS.splitlines()) for part in line.split()}
 

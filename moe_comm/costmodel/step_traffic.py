@@ -33,7 +33,7 @@ def stage_parameters(model: Model, layout: Strategy) -> tuple[float, float]:
     """A rank's dense and expert parameters, before FSDP shards them."""
     layers, embeddings = math.ceil(model.layers / layout.pipeline), 2 if layout.pipeline == 1 else 1
     dense = (layers * model.dense_per_layer + embeddings * model.per_embedding) / layout.tensor
-    return dense, layers * model.experts * model.per_expert / layout.expert
+    return dense, layers * math.ceil(model.experts / layout.expert) * model.per_expert
 
 
 def step_traffic(model: Model, batch: Batch, cluster: Cluster, layout: Strategy) -> Iterator[Traffic]:
@@ -91,7 +91,7 @@ def _dispatch(model: Model, cluster: Cluster, layout: Strategy, size: float, cal
     same_node = node[:, None] == node
 
     def share_for_one_of(places: int) -> float:
-        elsewhere = model.experts - model.experts // places
+        elsewhere = model.experts - math.ceil(model.experts / places)
         return 1 - math.comb(elsewhere, model.top_k) / math.comb(model.experts, model.top_k)
 
     to_rank = size * share_for_one_of(layout.expert)

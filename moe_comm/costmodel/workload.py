@@ -116,7 +116,7 @@ class Strategy:
             f"data x tensor x pipeline must be the {cluster.ranks} ranks": stage * self.pipeline == cluster.ranks,
             f"tensor must divide the {model.heads} heads": model.heads % self.tensor == 0,
             f"pipeline must not exceed the {model.layers} layers": self.pipeline <= model.layers,
-            f"expert must divide the {model.experts} experts": max(model.experts, 1) % self.expert == 0,
+            f"expert must be at most the {model.experts} experts": self.expert <= max(model.experts, 1),
             f"expert must divide the {stage} ranks of a stage": stage % self.expert == 0,
             f"data x micro-batch, {passing}, must divide the batch of {batch.sequences}": batch.sequences % passing
             == 0,

@@ -234,6 +234,6 @@ class AllToAll:
             by_hop += indices(sum(hop.send), held, hop.level.group.size)
             held += sum(hop.receive)
         received = self.wire.to_experts(with_metadata=True).empty(chunk.received_rows, self.device)
-        by_expert = indices(chunk.expert_rows, held, self.layout.experts_per_rank)
+        by_expert = indices(chunk.expert_rows, held, self.layout.own_experts.count)
         gates = torch.empty(chunk.expert_rows, dtype=self.wire.gate_dtype, device=self.device)
         return self.restore(chunk, [received, *by_hop, *by_expert, gates])

@@ -34,12 +34,6 @@ class Layout:
     key: str = field(init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
-        if self.num_experts % self.ranks:
-            divisors = [n for n in range(1, self.ranks) if self.num_experts % n == 0 == self.ranks % n]
-            raise ValueError(
-                f"{self.name}: {self.num_experts} experts do not divide among {self.ranks} ranks: "
-                f"use a multiple of {self.ranks} experts, or Topology(expert_parallel={divisors[-1]})"
-            )
         if self.config.hierarchical and len(set(self.hierarchy.node_sizes)) > 1:
             raise ValueError(
                 f"{self.name}: hierarchical=True needs as many ranks of the expert-parallel group on each node, "
@@ -75,7 +69,14 @@ class Layout:
 
     @property
     def experts_per_rank(self) -> int:
-        return len(self.expert_map[0]) if self.expert_map else self.num_experts // self.ranks
+        """The most on any rank. Where the experts do not divide evenly, the last ranks' slots are not all used."""
+        return len(self.expert_map[0]) if self.expert_map else -(-self.num_experts // self.ranks)
+
+    @property
+    def held_experts(self) -> int:
+        """This rank's, which may be none."""
+        most = self.experts_per_rank
+        return most if self.expert_map else max(min(most, self.num_experts - self.hierarchy.flat.rank * most), 0)
 
     @property
     def physical_experts(self) -> int:
@@ -95,7 +96,7 @@ class Layout:
 
     @property
     def has_redundant_experts(self) -> bool:
-        return self.physical_experts > self.num_experts
+        return self.expert_map is not None and self.physical_experts > self.num_experts
 
     @property
     def experts_by_rank(self) -> ExpertMap:
@@ -114,7 +115,8 @@ class Layout:
 
     @property
     def own_experts(self) -> Buckets:
-        return Buckets(self.hierarchy.flat.rank * self.slots_per_rank, 1, self.experts_per_rank)
+        """Kernels need at least one. On a rank that holds none, it gets no rows."""
+        return Buckets(self.hierarchy.flat.rank * self.slots_per_rank, 1, max(self.held_experts, 1))
 
     @property
     def borrowed_experts(self) -> Buckets:

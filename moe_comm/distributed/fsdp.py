@@ -19,13 +19,13 @@ from ..torch_compat import FsdpUnits, is_in_backward, tree_map_only
 from .discovery import frozen_correction_biases, layers
 from .groups import Group
 from .lockstep import check_in_step
-from .shards import guard_state_dicts
+from .shards import from_uneven_parts, guard_state_dicts
 from .topology import Topology
 
 Units = Collection[nn.Module | type[nn.Module]] | Callable[[nn.Module], bool]
 
 
-def check_layers(layouts: dict[ExpertLayer, Layout], options: dict[str, Any]) -> None:
+def check_layers(layouts: dict[ExpertLayer, Layout], replicas: int, options: dict[str, Any]) -> None:
     for layer, layout in layouts.items():
         if layout.expert_map is not None:
             raise ValueError(
@@ -33,19 +33,32 @@ def check_layers(layouts: dict[ExpertLayer, Layout], options: dict[str, Any]) ->
                 "use data_parallel='ddp'"
             )
         own, left_out = set(layer.experts.parameters()), set(layer.fsdp_cannot_shard())
+        if layer.num_experts % layout.ranks and not isinstance(layer.experts, nn.ModuleList):
+            for stack in (p for p in layer.experts.parameters() if p not in left_out):
+                if len(stack) != layer.layout.held_experts or not _inner_dimensions(stack, replicas):
+                    raise ValueError(
+                        f"{layout.name}: {layer.num_experts} experts do not divide among {layout.ranks} ranks, so FSDP "
+                        f"must cut each expert's {list(stack.shape[1:])} into {replicas} equal parts, and cannot: "
+                        "change expert_parallel, or use data_parallel='ddp'"
+                    )
         if left_out and any(parameter.requires_grad for parameter in own - left_out):
             raise ValueError(f"{layout.name}: under FSDP, experts that have adapters must be frozen")
         if not own.isdisjoint(options.get("ignored_params") or ()):
             raise ValueError(f"{layout.name}: FSDP cannot ignore experts, which it reduces: use data_parallel=None")
         if any(isinstance(parameter, DTensor) for part in _dense_parts(layer) for parameter in part.parameters()):
             raise ValueError(
-                f"{layout.name}: the router and the shared expert see each rank's own tokens, "
+                f"{layout.name}: the router, the shared expert and latent projections see each rank's own tokens, "
                 "so tensor parallelism must leave them out"
             )
 
 
+def _inner_dimensions(stack: Tensor, replicas: int) -> list[int]:
+    """Those that FSDP can cut a stack along, if the ranks hold different numbers of experts."""
+    return [dim for dim in range(1, stack.dim()) if stack.shape[dim] % replicas == 0]
+
+
 def _dense_parts(layer: ExpertLayer) -> list[nn.Module]:
-    parts = (layer.router, layer.shared_expert) if isinstance(layer, MoE) else ()
+    parts = (layer.router, layer.shared_expert, layer.to_latent, layer.from_latent) if isinstance(layer, MoE) else ()
     return [part for part in parts if part is not None and any(True for _ in part.parameters())]
 
 
@@ -75,6 +88,9 @@ def shard_fully(model: nn.Module, topology: Topology, *, units: Units | None = N
     for layer in layers(model):
         unit: Any = layer.fsdp_unit
         layer.order.fsdp = FsdpUnits([unit])
+        if not layer.layout.held_experts:
+            layer.order.fsdp.mend_empty_shards()
+            unit.register_forward_pre_hook(_EmptyStacks(layer))
         inner = [module for module in unit.modules() if isinstance(module, FSDPModule)]
         after = ordered[ordered.index(inner[-1]) + 1 :][:1]
         unit.set_modules_to_forward_prefetch([*inner[1:], *after])
@@ -84,6 +100,25 @@ def shard_fully(model: nn.Module, topology: Topology, *, units: Units | None = N
             module.register_forward_pre_hook(check, prepend=True)
     model.register_forward_pre_hook(_give_inputs_gradients, prepend=True, with_kwargs=True)
     return model
+
+
+class _EmptyStacks:
+    """FSDP cannot reduce a gradient without elements. So on a rank that has no experts, theirs go round it."""
+
+    def __init__(self, layer: ExpertLayer) -> None:
+        self._layer, self._sharded = layer, list(layer.experts.parameters())
+        self._sharded_by_gathered: dict[Tensor, Tensor] = {}
+
+    @torch.compiler.disable
+    def __call__(self, *_: object) -> None:
+        for gathered, sharded in zip(self._layer.experts.parameters(), self._sharded, strict=True):
+            if gathered.requires_grad and gathered not in self._sharded_by_gathered:
+                self._sharded_by_gathered[gathered] = sharded
+                gathered.register_post_accumulate_grad_hook(self._hand_over)
+
+    def _hand_over(self, gathered: Tensor) -> None:
+        sharded = self._sharded_by_gathered[gathered]
+        gathered.grad, sharded.grad = None, torch.zeros_like(sharded)
 
 
 @torch.compiler.disable
@@ -131,11 +166,14 @@ def _shard_layer(layer: ExpertLayer, topology: Topology, device_type: str, optio
     for module in () if isinstance(layer.experts, nn.ModuleList) else layer.experts.modules():
         for name, parameter in list(module.named_parameters(recurse=False)):
             if parameter not in left_out:
-                whole = DTensor.from_local(parameter.detach(), mesh["expert"], [Shard(0)])
+                rows = layer.num_experts * (len(parameter) // held if (held := layer.layout.held_experts) else 1)
+                whole = from_uneven_parts(parameter.detach(), mesh["expert"], [Shard(0)], rows)
                 module.register_parameter(name, nn.Parameter(whole, parameter.requires_grad))
 
     def placement(parameter: nn.Parameter) -> Shard:
         """Along the first dimension that divides evenly: a rank may well hold fewer experts than replicas."""
+        if isinstance(parameter, DTensor) and layer.num_experts % layer.layout.ranks:
+            return Shard(_inner_dimensions(parameter, mesh.size(0))[0])
         shape = (parameter.to_local() if isinstance(parameter, DTensor) else parameter).shape
         return Shard(next((dim for dim, size in enumerate(shape) if size % mesh.size(0) == 0), 0))
 

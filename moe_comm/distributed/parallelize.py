@@ -26,9 +26,8 @@ from .discovery import (
     refuse_hosted,
     unconverted_experts,
 )
-from .equal_draws import warn_of_equal_draws
 from .fsdp import check_layers, shard_fully
-from .initialisation import materialize
+from .initialisation import materialize_for_ddp
 from .lockstep import connect_hosts, number_model
 from .recovery import Recovery
 from .sharding import equalise, plan_layouts, shard
@@ -64,8 +63,8 @@ def parallelize(
         The module to call: under `"ddp"` a wrapper that has `model` as its `module`, and otherwise `model` itself.
 
     Raises:
-        ValueError: If ranks differ in their layers or settings, the experts do not divide among them, the placement
-            does not fit, or the model has been parallelized already.
+        ValueError: If ranks differ in their layers or settings, the placement does not fit, or the model has been
+            parallelized already.
         TypeError: If an argument is of the wrong kind, or `options` come with `data_parallel=None`.
     """
     require_one_of("data_parallel", data_parallel, ("ddp", "fsdp", None))
@@ -86,9 +85,8 @@ def parallelize(
     _compare_settings(model, topology, {"data_parallel": data_parallel, "placement": placement, "reduction": reduction})
     layouts = plan_layouts(model, topology, placement)
     if data_parallel == "fsdp":
-        check_layers(layouts, options)
+        check_layers(layouts, topology.replicas.flat.size, options)
 
-    warn_of_equal_draws([layer for layer in layouts if parallelism_of(layer) is not None])
     for mark in marks:
         mark.retire()
     for layer, layout in layouts.items():
@@ -111,7 +109,7 @@ def parallelize(
             parallelism.averager = ReplicaAverager(left_out, BucketAverager(topology.replicas, None), None)
         return model
     if data_parallel == "ddp" and any(parameter.is_meta for parameter in model.parameters()):
-        materialize(model, topology.device)  # DDP cannot wrap a model that has no values.
+        materialize_for_ddp(model, topology.device)
 
     own_state = [buffer for router in routers for buffer in router.buffers(recurse=False)]
     own_state += [buffer for layer in layouts for buffer in layer.experts.buffers()]
@@ -147,6 +145,10 @@ def _connect(model: nn.Module, topology: Topology, data_parallel: str | None) ->
     for name, router in named(model, LinearRouter):
         router.group, router.title = stage, f"router {name!r} of model {number}"
         router.checked_groups = (experts.flat,) if experts.flat.size == stage.size else (experts.flat, stage)
+        router.sequence_group = topology.sequence
+        if router.joins_sequences:
+            topology.sequence.connect()
+            connect_hosts(topology.sequence)
 
 
 def _check_dense_parameters(model: nn.Module, topology: Topology, data_parallel: str | None) -> None:
@@ -169,7 +171,8 @@ def _compare_settings(model: nn.Module, topology: Topology, settings: dict[str, 
             own.update({f"{part}.{key}": value for key, value in _plain_attributes(getattr(layer, part)).items()})
         holds_its_own = isinstance(layer.experts, nn.ModuleList) and layer.layout.ranks > 1
         for key, parameter in () if holds_its_own else layer.experts.named_parameters("experts"):
-            own[f"{key}.dtype"], own[f"{key}.shape"] = parameter.dtype, tuple(parameter.shape)
+            is_uneven = layer.num_experts % layer.layout.ranks
+            own[f"{key}.dtype"], own[f"{key}.shape"] = parameter.dtype, None if is_uneven else tuple(parameter.shape)
             own[f"{key}.requires_grad"] = parameter.requires_grad
         settings.update({f"{name}.{key}".lstrip("."): value for key, value in own.items()})
     topology.stage.flat.require_same("parallelize", settings)

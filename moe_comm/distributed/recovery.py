@@ -27,12 +27,27 @@ from ..torch_compat import (
 from .groups import Group
 
 
+class _Loads:
+    """What the routers had counted before a pass."""
+
+    def __init__(self, routers: Sequence[LinearRouter]) -> None:
+        self._routers, self._joined = routers, torch.cat([router.load.to(routers[0].load.device) for router in routers])
+        self._calls = [(router.margins, len(router.margins.calls)) for router in routers if router.margins is not None]
+
+    def restore(self) -> None:
+        for router, load in zip(self._routers, self._joined.split([r.num_experts for r in self._routers]), strict=True):
+            # Not a copy: several forward passes may be undone, in any order.
+            torch.minimum(router.load, load.to(router.load.device), out=router.load)
+        for margins, count in self._calls:
+            del margins.calls[count:]
+
+
 class Recovery:
     """Hooks on a model. They do nothing in a graph that is compiled, or in a recomputation."""
 
     def __init__(self, layers: Sequence[ExpertLayer], routers: Sequence[LinearRouter], dense: Group) -> None:
         self._layers, self._routers, self._dense = layers, routers, dense
-        self._before: tuple[Tensor | None, Any] | None = None  # the loads, and DDP, while a forward pass is under way
+        self._before: tuple[_Loads | None, Any] | None = None  # the loads, and DDP, while a forward pass is under way
         self._must_drain_ddp = self._is_beyond_repair = False
 
     def watch(self, model: nn.Module) -> list[RemovableHandle]:
@@ -59,7 +74,7 @@ class Recovery:
             dist.barrier(ddp.process_group)
             self._must_drain_ddp = False
         counts_load = self._routers and torch.is_grad_enabled()
-        self._before = _joined_loads(self._routers) if counts_load else None, ddp and weakref.ref(ddp)
+        self._before = _Loads(self._routers) if counts_load else None, ddp and weakref.ref(ddp)
 
     def _watch_backward(self, model: nn.Module, inputs: object, output: object) -> None:
         if torch.compiler.is_compiling() or is_in_backward() or self._before is None:
@@ -83,27 +98,21 @@ class Recovery:
             self._undo_forward(model, loads)
 
     @torch.no_grad()
-    def _undo_forward(self, model: nn.Module | None, loads: Tensor | None) -> None:
+    def _undo_forward(self, model: nn.Module | None, loads: _Loads | None) -> None:
         for layer in self._layers:
             layer.router_loss.forget()
         if loads is not None:
-            for router, load in zip(self._routers, loads.split([r.num_experts for r in self._routers]), strict=True):
-                # Not a copy: several forward passes may be undone, in any order.
-                torch.minimum(router.load, load.to(router.load.device), out=router.load)
+            loads.restore()
         if isinstance(model, FSDPModule):
             if hasattr(model, "reset_iter_state"):
                 model.reset_iter_state()
             else:
                 self._is_beyond_repair = True
 
-    def _undo_backward(self, model: nn.Module | None, loads: Tensor | None, ddp: Any) -> None:
+    def _undo_backward(self, model: nn.Module | None, loads: _Loads | None, ddp: Any) -> None:
         self._undo_forward(model, loads)
         if ddp is not None:
             forget_backward(ddp)
             self._must_drain_ddp = True
         if isinstance(model, FSDPModule) and not self._is_beyond_repair:
             drop_unreduced_gradients(model)
-
-
-def _joined_loads(routers: Sequence[LinearRouter]) -> Tensor:
-    return torch.cat([router.load.to(routers[0].load.device) for router in routers])

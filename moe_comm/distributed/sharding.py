@@ -14,6 +14,7 @@ from ..layer.base import ExpertLayer
 from ..placement.placement import Placement, as_placement
 from ..stored import FilePath
 from .discovery import Model, Parallelism, named_layers, parallelism_of, refuse_hosted, topology_of
+from .equal_draws import watch_draws
 from .groups import world_group
 from .optimizers import watch_optimizer
 from .shards import guard_state_dicts, shards_of, show_whole_in_state_dicts
@@ -65,13 +66,25 @@ def _check_experts(layer: ExpertLayer, layout: Layout) -> None:
                 "and cannot be redundant"
             )
         return
-    held = layer.layout.experts_per_rank
+    held = layer.layout.held_experts
     for key, parameter in layer.experts.named_parameters():
-        if not layer.interleaves_experts(parameter) and (parameter.dim() == 0 or len(parameter) % held):
+        is_stack = parameter.shape[:1] == (held,) and not layer.interleaves_experts(parameter)
+        if not is_stack:
+            require_experts_on_all_ranks(layout, f"experts.{key}")
+        if not (is_stack or layer.interleaves_experts(parameter)) and (parameter.dim() == 0 or len(parameter) % held):
             raise ValueError(
                 f"{layout.name}: experts.{key} has shape {list(parameter.shape)}, but a parameter of stacked "
                 f"experts needs a first dimension of {held}, to be sharded along"
             )
+
+
+def require_experts_on_all_ranks(layout: Layout, name: str) -> None:
+    """For a parameter that has several rows or columns for each expert, whose number an empty part would not tell."""
+    if not all(layout.experts_by_rank):
+        raise ValueError(
+            f"{layout.name}: {name} needs an expert on every rank, but {layout.num_experts} experts leave the last of "
+            f"{layout.ranks} ranks without one: use a smaller expert_parallel"
+        )
 
 
 def shard(layer: ExpertLayer, layout: Layout, topology: Topology) -> None:
@@ -83,7 +96,11 @@ def shard(layer: ExpertLayer, layout: Layout, topology: Topology) -> None:
     Parallelism(topology).mark(layer)
     layer.set_layout(layout)
     if isinstance(layer.experts, nn.ModuleList):
-        if layout.ranks > 1 and all(any(True for _ in expert.parameters()) for expert in layer.experts.children()):
+        if (
+            all(layout.experts_by_rank)
+            and layout.ranks > 1
+            and all(any(True for _ in expert.parameters()) for expert in layer.experts.children())
+        ):
             guard_state_dicts(layer)
         # The rest keep their numbers, and so their names in a state dict.
         for expert in set(range(layer.num_experts)) - set(layout.local_experts):
@@ -92,6 +109,7 @@ def shard(layer: ExpertLayer, layout: Layout, topology: Topology) -> None:
         show_whole_in_state_dicts(layer)
     for parameter, shards in shards_of(layer).items() if is_whole and layout.ranks > 1 else ():
         replace_data(parameter, shards.local(parameter.detach()))
+    watch_draws(layer, topology)
     if topology.tensor_parallel > 1:
         _add_up_over_tensor_ranks(layer, topology.tensor_parallel)
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from ..dispatch.layout import Layout
@@ -15,6 +16,16 @@ from ..placement.migration import migrate
 from .discovery import parallelism_of
 from .guards import check_is_own_part, guarded
 from .topology import Topology
+
+_COPIES: list[Any] = [Replicate(), Replicate()]
+
+
+def from_uneven_parts(part: Tensor, mesh: DeviceMesh, placements: list[Any], experts: int) -> DTensor:
+    """The last of `placements` cuts the dimension of all `experts`, whose size no one rank's part tells."""
+    shape = list(part.shape)
+    shape[placements[-1].dim] = experts
+    whole = torch.empty(shape, device="meta")
+    return DTensor.from_local(part, mesh, placements, shape=whole.shape, stride=whole.stride())
 
 
 @dataclass(frozen=True)
@@ -34,6 +45,10 @@ class ExpertShards:
         return contiguous_map(self.layout.num_experts, self.layout.ranks)
 
     @property
+    def _contiguous_count(self) -> int:
+        return len(self._contiguous[self.layout.hierarchy.flat.rank])
+
+    @property
     def _placements(self) -> list[Any]:
         return [Replicate(), Shard(2 if self.interleaved else 0)]
 
@@ -45,7 +60,9 @@ class ExpertShards:
 
     def is_whole(self, value: Tensor, parameter: Tensor) -> bool:
         """Whether `value` is as large as `parameter` is over all experts."""
-        return value.numel() * self.layout.experts_per_rank == parameter.numel() * self.layout.num_experts
+        if not (held := self.layout.held_experts):
+            return value.shape[:1] == (self.layout.num_experts,)
+        return value.numel() * held == parameter.numel() * self.layout.num_experts
 
     def check_state(self, optimizer: torch.optim.Optimizer, parameter: Tensor) -> None:
         """State that mixes a rank's experts cannot follow them to another layout."""
@@ -68,7 +85,7 @@ class ExpertShards:
         """A view of `tensor` with one of its `experts` at each index of the first dimension."""
         if self.interleaved:
             return tensor.unflatten(1, (-1, experts)).movedim(2, 0)
-        return tensor.unflatten(0, (experts, -1))
+        return tensor.unflatten(0, (experts, -1 if experts else 1))
 
     def _merged(self, by_expert: Tensor) -> Tensor:
         return (by_expert.movedim(0, 2).flatten(1) if self.interleaved else by_expert.flatten(0, 1)).contiguous()
@@ -77,7 +94,8 @@ class ExpertShards:
         if old == new:
             return local
         span = Span(self.layout.name, Activity.EXPERTS, "changing ranks", None)
-        return self._merged(migrate(self.by_expert(local, len(old[0])), old, new, self.layout.hierarchy.flat, span))
+        group = self.layout.hierarchy.flat
+        return self._merged(migrate(self.by_expert(local, len(old[group.rank])), old, new, group, span))
 
     def whole(self, local: Tensor) -> Tensor:
         """A DTensor of all experts. Without a placement, it shares `local`'s memory."""
@@ -85,21 +103,29 @@ class ExpertShards:
             return local
         return self._shown(self.moved(local, self.layout.experts_by_rank, self._contiguous))
 
-    def _shown(self, part: Tensor) -> Tensor:
+    def _shown(self, part: Tensor) -> Any:
+        """`part` has this rank's contiguous experts."""
+        group, experts, held = self.layout.hierarchy.flat, self.layout.num_experts, self._contiguous_count
         if self.interleaved:
-            part = part.unflatten(1, (-1, len(self._contiguous[0])))
+            part = part.unflatten(1, (-1, held))
         if not self.topology.is_distributed:
             return part
         mesh = self.topology.expert_mesh(self.topology.device.type if part.is_meta else part.device.type)
-        return guarded(DTensor.from_local(part, mesh, self._placements), self.layout.hierarchy.flat)
+        if self.interleaved or len(part) == held:
+            return guarded(from_uneven_parts(part, mesh, self._placements, experts), group)
+        if experts % group.size == 0:
+            return guarded(DTensor.from_local(part, mesh, self._placements), group)
+        # With several rows for each expert, DTensor would cut elsewhere than between the ranks' experts.
+        return guarded(self._shown(part.unflatten(0, (held, -1))).redistribute(mesh, _COPIES).flatten(0, 1), group)
 
     def empty_whole(self, parameter: Tensor, size: torch.Size, dtype: torch.dtype) -> Tensor | None:
         """A place to load optimizer state of the whole `size` into, if that runs over `parameter`'s experts."""
-        ranks, layout = self.layout.ranks, self.layout
+        held, experts = self._contiguous_count, self.layout.num_experts
         if self.interleaved and len(size) == 3:
-            return self._shown(parameter.new_empty(size[0], size[1] * size[2] // ranks, dtype=dtype))
-        if not self.interleaved and size[0] * layout.experts_per_rank == len(parameter) * layout.num_experts:
-            return self._shown(parameter.new_empty(size[0] // ranks, *size[1:], dtype=dtype))
+            return self._shown(parameter.new_empty(size[0], size[1] * held, dtype=dtype))
+        rows = 1 if self.interleaved else self.by_expert(parameter, self.layout.held_experts).shape[1]
+        if not self.interleaved and size[0] == rows * experts:
+            return self._shown(parameter.new_empty(rows * held, *size[1:], dtype=dtype))
         return None
 
     def local(self, whole: Tensor) -> Tensor:
@@ -108,7 +134,7 @@ class ExpertShards:
             mesh = self.topology.expert_mesh(whole.device_mesh.device_type)
             if whole.device_mesh.mesh_dim_names == mesh.mesh_dim_names and whole.device_mesh.shape == mesh.shape:
                 check_is_own_part(whole, mesh)
-            if whole.device_mesh == mesh:
+            if whole.device_mesh == mesh and list(whole.placements) != _COPIES:
                 part = whole.redistribute(mesh, self._placements).to_local()
                 return self.moved(
                     part.flatten(1) if self.interleaved else part, self._contiguous, self.layout.experts_by_rank

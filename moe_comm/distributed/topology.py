@@ -5,7 +5,7 @@ import math
 import os
 import warnings
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, Self
 
 import torch
@@ -32,6 +32,7 @@ class Topology:
     Args:
         expert_parallel: The ranks that one copy of the experts is spread over. By default, all.
         ranks_per_node: By default, torchrun's `LOCAL_WORLD_SIZE`.
+        context_parallel: So many consecutive ranks each bring a part of the same sequences.
         links: A `LinkProfile` or the path of one, from which algorithms, hops and chunks are chosen.
         pg_options: The back end's options for the process groups, such as `ProcessGroupNCCL.Options`. A dict gives
             them to some groups only, by the keys `"experts"`, `"replicas"`, `"stage"` and `"all_ranks"`.
@@ -43,7 +44,7 @@ class Topology:
         all_ranks: The ranks of all pipeline stages. The collectives take any of these four in place of a topology.
 
     Raises:
-        ValueError: On every rank, if the ranks pass different values, `expert_parallel` does not divide their
+        ValueError: On every rank, if the ranks pass different values, a size does not divide their
             number, or the link profile cannot be read.
     """
 
@@ -52,21 +53,18 @@ class Topology:
         expert_parallel: int | None = None,
         ranks_per_node: int | None = None,
         *,
+        context_parallel: int = 1,
         links: LinkProfile | FilePath | None = None,
         pg_options: Any = None,
     ) -> None:
         world = world_group()
         if world.process_group is None and os.environ.get("WORLD_SIZE", "1") != "1":
             warnings.warn("this Topology is one rank: call torch.distributed.init_process_group first", stacklevel=2)
-        world.require_same("Topology", {"expert_parallel": expert_parallel, "ranks_per_node": ranks_per_node})
-        size = world.size if expert_parallel is None else expert_parallel
-        if not isinstance(size, int) or size < 1 or world.size % size:
-            divisors = [n for n in range(1, world.size + 1) if world.size % n == 0]
-            hint = "" if dist.is_initialized() else " (torch.distributed is not initialised)"
-            raise ValueError(
-                f"expert_parallel={size!r} does not divide the {world.size} ranks{hint}: use one of {divisors}"
-            )
-        self._build(torch.arange(world.size, device="cpu").view(1, -1, size), ranks_per_node, links, pg_options)
+        sizes = {"expert_parallel": expert_parallel, "context_parallel": context_parallel}
+        world.require_same("Topology", {**sizes, "ranks_per_node": ranks_per_node})
+        ranks = torch.arange(world.size, device="cpu")
+        experts, sequences = (ranks.view(-1, _divisor(name, size, world.size)) for name, size in sizes.items())
+        self._build(experts[None], sequences, ranks_per_node, links, pg_options)
 
     @classmethod
     def from_mesh(
@@ -77,6 +75,7 @@ class Topology:
         replica: Dimensions | None = None,
         pipeline: Dimensions | None = None,
         tensor: str | None = None,
+        context: Dimensions | None = None,
         ranks_per_node: int | None = None,
         links: LinkProfile | FilePath | None = None,
         pg_options: Any = None,
@@ -90,6 +89,8 @@ class Topology:
             pipeline: Those along which ranks run different layers.
             tensor: The tensor-parallel dimension, which may repeat one of `expert` or `replica`. Its ranks share
                 one loss, and each brings a slice of the sequence.
+            context: Any other dimensions along which sequences are split, as by context parallelism. They may repeat
+                some of `expert` or `replica`. Their ranks' gradients are averaged.
             ranks_per_node, links, pg_options: As for `Topology`.
 
         Returns:
@@ -99,31 +100,42 @@ class Topology:
             ValueError: If a name is not the mesh's, a dimension has two roles, or the mesh lacks some ranks.
         """
         names = mesh.mesh_dim_names or ()
-        along_expert, along_replica, along_pipeline, along_tensor = (
+        along_expert, along_replica, along_pipeline, along_tensor, along_context = (
             [] if given is None else [given] if isinstance(given, str) else list(given)
-            for given in (expert, replica, pipeline, tensor)
+            for given in (expert, replica, pipeline, tensor, context)
         )
-        roles = along_expert + along_replica + along_pipeline
-        if not set(roles + along_tensor) <= set(names):
-            raise ValueError(f"the mesh's dimensions are {names}, not {sorted(set(roles + along_tensor) - set(names))}")
-        if len(set(roles)) < len(roles) or tensor in along_pipeline:
-            raise ValueError(f"a mesh dimension has two roles: {expert=}, {replica=}, {pipeline=}, {tensor=}")
+        roles, splits = along_expert + along_replica + along_pipeline, {*along_tensor, *along_context}
+        if unknown := {*roles, *splits} - set(names):
+            raise ValueError(f"the mesh's dimensions are {names}, not {sorted(unknown)}")
+        if len(set(roles)) < len(roles) or not splits.isdisjoint(along_pipeline):
+            raise ValueError(
+                f"a mesh dimension has two roles: {expert=}, {replica=}, {pipeline=}, {tensor=}, {context=}"
+            )
         if mesh.mesh.flatten().tolist() != list(range(dist.get_world_size())):
             raise ValueError(f"the mesh must hold all {dist.get_world_size()} ranks in order, not {mesh.mesh.tolist()}")
         along_replica = [name for name in names if name not in along_expert + along_pipeline]
-        axes = [sorted(map(names.index, along)) for along in (along_pipeline, along_replica, along_expert)]
-        sizes = [math.prod(mesh.shape[axis] for axis in group) for group in axes]
-        topology = cls.__new__(cls)
-        topology._build(mesh.mesh.permute(*itertools.chain(*axes)).reshape(sizes), ranks_per_node, links, pg_options)
+
+        def arranged(*alongs: Collection[str]) -> torch.Tensor:
+            axes = [sorted(map(names.index, along)) for along in alongs]
+            sizes = [math.prod(mesh.shape[axis] for axis in group) for group in axes]
+            return mesh.mesh.permute(*itertools.chain(*axes)).reshape(sizes)
+
+        topology, grid = cls.__new__(cls), arranged(along_pipeline, along_replica, along_expert)
+        topology._build(grid, arranged(set(names) - splits, splits), ranks_per_node, links, pg_options)
         if tensor is not None and mesh.size(names.index(tensor)) > 1:
             topology.tensor_parallel = mesh.size(names.index(tensor))
             topology._data_dimensions = mesh, tuple(n for n in names if n != tensor and n not in along_pipeline)
         return topology
 
     def _build(
-        self, grid: torch.Tensor, ranks_per_node: int | None, links: LinkProfile | FilePath | None, pg_options: Any
+        self,
+        grid: torch.Tensor,
+        sequences: torch.Tensor,
+        ranks_per_node: int | None,
+        links: LinkProfile | FilePath | None,
+        pg_options: Any,
     ) -> None:
-        """`grid` holds the ranks as [pipeline stage, replica, expert shard]."""
+        """`grid` holds the ranks as [pipeline stage, replica, expert shard], and `sequences` as [batch, part]."""
         forget_destroyed_groups()
         self.world = world_group()
         self.node_of_rank = _nodes(self.world, ranks_per_node)
@@ -133,6 +145,7 @@ class Topology:
         self.replicas = self._hierarchy("replicas", rearrange(grid, "stage replica shard -> (stage shard) replica"))
         self.stage = self._hierarchy("stage", rearrange(grid, "stage replica shard -> stage (replica shard)"))
         self.all_ranks = self._hierarchy("all_ranks", grid.reshape(1, -1))
+        self.sequence = self._group("stage.sequence", sequences)
         self._grid = next(stage for stage in grid if self.rank in stage)
         self._meshes: dict[tuple[str, str], Any] = {}
         self.tensor_parallel = 1
@@ -140,9 +153,9 @@ class Topology:
 
         # Whatever all ranks use together is made on first use. A part of the job may be alone in using its group,
         # and could not make it then.
-        for hierarchy in (self.experts, self.replicas, self.stage):
-            if 1 < hierarchy.flat.size < self.world_size:
-                hierarchy.flat.connect()
+        for group in (self.experts.flat, self.replicas.flat, self.stage.flat, self.sequence):
+            if 1 < group.size < self.world_size:
+                group.connect()
         if self.expert_parallel < self.world_size and self.experts.has_two_hops:
             self.experts.across_nodes.connect()
             self.experts.inside_node.connect()
@@ -247,6 +260,15 @@ class Topology:
             f"Topology(world_size={self.world_size}, expert_parallel={self.expert_parallel}, "
             f"ranks_per_node={self.ranks_per_node})"
         )
+
+
+def _divisor(name: str, size: int | None, ranks: int) -> int:
+    size = ranks if size is None and name == "expert_parallel" else size
+    if not isinstance(size, int) or size < 1 or ranks % size:
+        divisors = [n for n in range(1, ranks + 1) if ranks % n == 0]
+        hint = "" if dist.is_initialized() else " (torch.distributed is not initialised)"
+        raise ValueError(f"{name}={size!r} does not divide the {ranks} ranks{hint}: use one of {divisors}")
+    return size
 
 
 def _numbered_options(world: Group, pg_options: Any) -> dict[str, int]:

@@ -5,13 +5,16 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from ..kernels import Activation
-from ..validation import require_one_of, require_positive_int
+from ..drawing import Initialiser, fill_matrix, own_random_state
+from ..kernels import Activation, Clamp
+from ..validation import require_callable, require_one_of, require_positive_int
 from .standalone import apply_experts
 from .weights import ExpertWeights
 
+GPT_OSS = Clamp(limit=7.0, alpha=1.702, offset=1.0)
 ACTIVATIONS = {
     "swiglu": Activation("silu", gated=True),
+    "clamped_swiglu": Activation("silu", gated=True, clamp=GPT_OSS),
     "geglu": Activation("gelu", gated=True),
     "gelu": Activation("gelu", gated=False),
     "gelu_tanh": Activation("gelu_tanh", gated=False),
@@ -30,21 +33,38 @@ class Experts(nn.Module):
         hidden_size: The width of a token.
         ffn_size: The width between an expert's two layers.
         num_experts: Over all ranks.
-        activation: `"swiglu"` or `"geglu"`, which are gated, or `"gelu"`, `"gelu_tanh"` or `"relu"`.
+        activation: `"swiglu"`, `"clamped_swiglu"` or `"geglu"`, which are gated, or `"gelu"`, `"gelu_tanh"` or
+            `"relu"`. `"clamped_swiglu"` is gpt-oss's: `gate * sigmoid(1.702 * gate) * (up + 1)`, with a limit of 7.
         bias: Whether each of the two stacks has a `..._bias` beside it.
+        limit: For either SwiGLU, clamps `gate` to at most this, and `up` to within this on both sides.
+        init: Fills one expert's matrix in place, as the functions of `torch.nn.init` do. By default, as `nn.Linear`.
+        down_init: The same for `down_proj`, if that is to differ.
 
     Raises:
-        ValueError: If a size is not a positive integer, or the activation is unknown.
+        ValueError: If a size is not a positive integer, the activation is unknown, or `limit` does not fit it.
+        TypeError: If an initialiser cannot be called.
     """
 
     def __init__(
-        self, hidden_size: int, ffn_size: int, num_experts: int, *, activation: str = "swiglu", bias: bool = False
+        self,
+        hidden_size: int,
+        ffn_size: int,
+        num_experts: int,
+        *,
+        activation: str = "swiglu",
+        bias: bool = False,
+        limit: float | None = None,
+        init: Initialiser | None = None,
+        down_init: Initialiser | None = None,
     ) -> None:
         super().__init__()
         require_positive_int(hidden_size=hidden_size, ffn_size=ffn_size, num_experts=num_experts)
         require_one_of("activation", activation, ACTIVATIONS)
+        require_callable(init=init, down_init=down_init)
+        if limit is not None and not (activation.endswith("swiglu") and isinstance(limit, int | float) and limit > 0):
+            raise ValueError(f"limit must be a positive number, beside a SwiGLU, not {limit!r} beside {activation!r}")
         self.hidden_size, self.ffn_size, self.num_experts = hidden_size, ffn_size, num_experts
-        self.activation = activation
+        self.activation, self.limit, self._initialisers = activation, limit, (init, down_init or init)
         self.local_experts = list(range(num_experts))
         gated = ACTIVATIONS[activation].gated
         self._names = ("gate_up_proj" if gated else "up_proj", "down_proj")
@@ -75,7 +95,14 @@ class Experts(nn.Module):
         arguments = batch if weights is None else (*batch, weights)
         if len(batch) < 2 or len(arguments) > 3:
             raise TypeError("call experts as experts(x, counts), or as experts(x, counts, weights)")
-        return apply_experts(self.weights(), ACTIVATIONS[self.activation], *arguments)
+        return apply_experts(self.weights(), self.kernel_activation(), *arguments)
+
+    def kernel_activation(self) -> Activation:
+        """`activation` and `limit`, as the kernels take them."""
+        function, gated, clamp = ACTIVATIONS[self.activation]
+        if self.limit is not None:
+            clamp = Clamp(self.limit) if clamp is None else Clamp(self.limit, clamp.alpha, clamp.offset)
+        return Activation(function, gated, clamp)
 
     def weights(self) -> ExpertWeights:
         """Read by attribute at each call, so that parametrizations and adapters take effect."""
@@ -84,22 +111,22 @@ class Experts(nn.Module):
 
     @torch.no_grad()
     def reset_parameters(self) -> None:
-        """Draws weights as `nn.Linear` does, and sets biases to zero.
+        """Draws the weights, and sets biases to zero.
 
-        Each expert has a generator of its own, so that it gets the same values whichever rank holds it.
+        Each expert has a seed of its own, so that it gets the same values whichever rank holds it.
         """
         up, down, *biases = self.weights()
         if up.is_meta:
             return
         seed = int(torch.randint(2**30, (), device="cpu"))
-        generator = torch.Generator(up.device)
-        for number, stack in enumerate((up, down)):
+        for number, (stack, init) in enumerate(zip((up, down), self._initialisers, strict=True)):
             local = stack
             if isinstance(stack, DTensor):  # FSDP has cut this rank's experts up among their replicas.
                 local = stack.to_local().new_empty(len(self.local_experts), *stack.shape[1:])
-            bound = stack.shape[2] ** -0.5
-            for matrix, expert in zip(local, self.local_experts, strict=True):
-                matrix.uniform_(-bound, bound, generator=generator.manual_seed(seed + 2 * expert + number))
+            with own_random_state(up.device) as reseed:
+                for matrix, expert in zip(local, self.local_experts, strict=True):
+                    reseed(seed + 2 * expert + number)
+                    fill_matrix(matrix, init)
             if isinstance(stack, DTensor):
                 replicas, replica = stack.device_mesh.size(0), stack.device_mesh.get_local_rank(0)
                 parts = local.chunk(replicas, stack.placements[0].dim)  # type: ignore[attr-defined]

@@ -7,6 +7,7 @@ if importlib.util.find_spec("transformers") is None:
 
 from .backend import ep_implementation
 from .conversion import convert
+from .exporting import export
 from .loading import from_pretrained
 from .saving import save_pretrained
 from .trainer import ExpertParallelMixin, Trainer
@@ -17,6 +18,7 @@ __all__ = [
     "Trainer",
     "convert",
     "ep_implementation",
+    "export",
     "from_pretrained",
     "save_pretrained",
     "upcycle",

@@ -45,7 +45,7 @@ class ExpertsAdapter(ExpertLayer):
         experts, width, hidden = (up.mT if host.is_transposed else up).shape
         super().__init__(experts, hidden, dispatch)
         self._place = block, attribute  # In a tuple, the block does not become a child.
-        self._known = known_activation(_activation(host), width, host.has_gate)
+        self._known = known_activation(_activation(host), width, host.has_gate, host)
         # Not a buffer, which transformers would take for one that it must load, and DDP would broadcast.
         self._load = torch.zeros(experts, dtype=torch.int64, device="cpu")
         self._gathered: dict[str, Tensor] = {}
@@ -77,9 +77,9 @@ class ExpertsAdapter(ExpertLayer):
         return wrappers
 
     def forward(self, x: Tensor, ids: Tensor, gates: Tensor, shared: SharedExpert) -> Tensor:
-        run, mask = compiled.forward if self.compiles_whole() else forward, self.real_tokens.of(x)
-        out = run(self, x, mask, lambda: Routing(ids.flatten(0, -2), gates.flatten(0, -2)), shared)
-        self.count_load(ids, mask)
+        run, masks = compiled.forward if self.compiles_whole() else forward, self.real_tokens.of(x)
+        out = run(self, x, masks.computed, lambda: Routing(ids.flatten(0, -2), gates.flatten(0, -2)), shared)
+        self.count_load(ids, masks.counted)
         return out
 
     def count_load(self, ids: Tensor, mask: Tensor | None = None) -> None:

@@ -51,7 +51,8 @@ def convert(model: M, dispatch: DispatchConfig = DispatchConfig()) -> M:
         _host(host, layer.train(host.training))
         if not overlap_shared_expert(layer.state_owner, layer.hidden_size or 0):
             warn_of_no_overlap(type(layer.state_owner).__name__)
-    pass_masks_down(model, {name: getattr(host, IMPLEMENTATION).real_tokens for name, host in hosts.items()})
+    for name, reader in pass_masks_down(model, hosts).items():
+        getattr(hosts[name], IMPLEMENTATION).real_tokens = reader
     adapt_methods(model)
     return model
 

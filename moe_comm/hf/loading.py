@@ -1,6 +1,5 @@
 """Loading a published checkpoint, of whose experts each rank reads only its own."""
 
-import re
 import warnings
 from collections import defaultdict
 from collections.abc import Iterator
@@ -8,6 +7,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 import transformers
 from safetensors import SafetensorError, safe_open
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
@@ -20,6 +20,7 @@ from ..placement.placement import Placement
 from ..stored import FilePath
 from .compat import classes_by_config, with_own_state
 from .conversion import convert
+from .writing import in_numeric_order
 
 _HUB_OPTIONS = (
     "revision",
@@ -129,23 +130,26 @@ def _own_part(model: Any, tensors: dict[str, Any], rules: list[Any], topology: T
     renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
     converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
     sources = defaultdict(list)  # of each of the model's tensors, by the rule that takes them there
-    for key in sorted(tensors, key=_in_numeric_order):
+    for key in sorted(tensors, key=in_numeric_order):
         sources[rename_source_key(key, renamings, converters, model.base_model_prefix, whole)].append(key)
 
     layouts = {}
     for layer, planned in plan_layouts(model, topology, Placement({})).items():
         layer.set_layout(planned)
         for parameter in layer.experts.parameters():
-            parameter.data, layouts[parameter] = parameter.data[: planned.experts_per_rank], planned
+            parameter.data, layouts[parameter] = parameter.data[: planned.held_experts], planned
     by_name = {name: layouts[parameter] for name, parameter in model.named_parameters() if parameter in layouts}
     own = dict(tensors)
     for (target, _), keys in sources.items():
         if (layout := by_name.get(target)) is None:
             continue
-        own_experts = slice(layout.local_experts[0], layout.local_experts[-1] + 1)
+        first = min(layout.local_experts, default=0)
+        own_experts = slice(first, first + layout.held_experts)
         if len(keys) == layout.num_experts:
             for key in set(keys) - set(keys[own_experts]):
                 del own[key]
+            if not layout.held_experts:  # transformers would report it as missing.
+                own[target] = torch.empty(0, *whole[target].shape[1:], dtype=whole[target].dtype)
         elif len(keys) == 1 and tensors[keys[0]].get_shape()[:1] == [layout.num_experts]:
             own[keys[0]] = _Rows(tensors[keys[0]], own_experts)
         else:
@@ -154,10 +158,6 @@ def _own_part(model: Any, tensors: dict[str, Any], rules: list[Any], topology: T
                 f"as {keys[0]} of shape {tensors[keys[0]].get_shape()}: expected one for each expert, or one stack"
             )
     return own
-
-
-def _in_numeric_order(key: str) -> str:
-    return re.sub(r"\d+", lambda number: number[0].zfill(9), key)
 
 
 @dataclass

@@ -7,13 +7,13 @@ from torch.distributed.tensor import DTensor
 from torch.nn.modules.module import register_module_module_registration_hook
 
 from ..distributed.discovery import parallelism_of
-from ..distributed.sharding import replace_data
+from ..distributed.sharding import replace_data, require_experts_on_all_ranks
 from ..distributed.shards import ExpertShards
 
 
 def fit_wrapper(wrapper: Any, layer: Any) -> None:
     """Tells PEFT's wrapper of the experts how many this rank has."""
-    wrapper.num_experts = layer.layout.experts_per_rank
+    wrapper.num_experts = layer.layout.held_experts
     # PEFT takes a single expert for a plain Linear, whose matrix may lie the other way round.
     wrapper.fan_in_fan_out = wrapper.num_experts == 1 and layer.host.is_transposed
     wrapper.update_layer = functools.partial(_add_adapter, wrapper, layer)
@@ -57,6 +57,7 @@ def _on_new_child(parent: Any, name: str, child: Any) -> None:
         layer.check_wrapper(parent)
     elif name == "base_layer" and hasattr(parent, "parameter_name") and (layer := _sharded_layer(child)) is not None:
         _refuse_fsdp(weight := getattr(layer.host, parent.parameter_name))
+        require_experts_on_all_ranks(layer.layout, "LoRA on the experts")
         if weight.dim() == 3:
             weight.ds_shape = (layer.num_experts, *weight.shape[1:])  # Where PEFT looks for a sharded weight's shape.
     elif hasattr(child, "parameter_name") and (layer := _sharded_layer(child)) is not None:

@@ -1,14 +1,18 @@
 """The two methods of a transformers model that cannot stay as they are once its experts are sharded."""
 
 import functools
+import warnings
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch.distributed.fsdp import FSDPModule
 
-from ..distributed.discovery import topology_of
+from ..distributed.discovery import layers, topology_of
+from ..layer.moe import MoE
 from ..routing.replay import idle_passes
+from .exporting import export_upcycled
+from .families import NotExpressibleError
 
 
 def adapt_methods(model: Any) -> None:
@@ -44,11 +48,18 @@ def _generate(model: Any, *args: Any, **kwargs: Any) -> Any:
     return result
 
 
-def _save_pretrained(model: Any, *args: Any, **kwargs: Any) -> Any:
+def _save_pretrained(model: Any, save_directory: Any, *args: Any, **kwargs: Any) -> Any:
     """Scripts call this on rank 0 alone, so gathering the experts here would hang."""
     topology = topology_of(model)
     if topology is not None and topology.is_distributed:
         raise RuntimeError(
             "this model's experts are sharded: call moe_comm.hf.save_pretrained(model, path) on every rank"
         )
-    return type(model).save_pretrained(model, *args, **kwargs)
+    if any(isinstance(layer, MoE) for layer in layers(model)):  # transformers would load random MLPs from its own.
+        try:
+            if dist.is_initialized() and dist.get_world_size() > 1:
+                raise NotExpressibleError("only moe_comm.hf.save_pretrained, on every rank, converts it in this job")
+            return export_upcycled(model, save_directory)
+        except NotExpressibleError as problem:
+            warnings.warn(f"from_pretrained will not load this model's experts, since {problem}", stacklevel=2)
+    return type(model).save_pretrained(model, save_directory, *args, **kwargs)

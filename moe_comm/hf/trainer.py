@@ -1,6 +1,7 @@
 """transformers' Trainer, where it assumes that every rank holds the same parameters."""
 
 import functools
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,7 @@ from ..layer.moe import MoE
 from ..routing.training import attach_aux_loss, require_correction_biases, update_routers
 from .compat import TrainerOverrides
 from .conversion import convert
+from .families import NotExpressibleError
 from .fsdp_arguments import apply_fsdp, hidden_from_accelerate
 from .saving import check_adapters, save_pretrained
 
@@ -159,9 +161,11 @@ class ExpertParallelMixin(TrainerOverrides):
     def _export(self, output_dir: str) -> None:
         folder = Path(output_dir)
         if self._has_own_routers:
-            save_checkpoint(folder, self.model)
-        else:
+            save_checkpoint(folder, self.model)  # It alone loads into the upcycled model, and takes any setting.
+        try:
             save_pretrained(self.model, folder)
+        except NotExpressibleError as problem:
+            warnings.warn(f"{folder} is for moe_comm.load_checkpoint only, since {problem}", stacklevel=2)
         if self.args.should_save:
             torch.save(self.args, folder / "training_args.bin")
             processor = self.processing_class or getattr(self.data_collator, "tokenizer", None)

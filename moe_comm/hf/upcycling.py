@@ -16,6 +16,7 @@ from ..routing.top_k import TopKRouter
 from .activations import known_activation
 from .conversion import without_hub_kernels
 from .methods import adapt_methods
+from .padding import mask_layer, pass_masks_down
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -59,14 +60,18 @@ def upcycle(
         raise ValueError(f"{type(model).__name__} has no module called {missing}: name its MLPs with mlps=[...]")
     if sparse := [name for name in names if any(hasattr(part, "experts") for part in modules[name].modules())]:
         raise ValueError(f"{sparse[0]} has experts already: use moe_comm.hf.convert, or name dense MLPs with mlps=")
+    if any(parameter.is_meta for name in names for parameter in modules[name].parameters()):
+        raise ValueError("upcycling copies the MLPs' values, but they are on the meta device: load the model first")
     hidden, options = model.config.get_text_config().hidden_size, {"normalize": True, **router_options}  # type: ignore[union-attr, operator]
     routers = [TopKRouter(hidden, num_experts, top_k, **options) for _ in names]
     without_hub_kernels(model)
+    readers = pass_masks_down(model, names)
     for name, router in zip(names, routers, strict=True):
         mlp = modules.pop(name)
         weight, training = next(mlp.parameters()), mlp.training
         experts, dropout = _stacked(mlp, num_experts) or ([copy.deepcopy(mlp) for _ in range(num_experts)], None)
-        layer: nn.Module = MoE(router.to(weight.device, weight.dtype), experts, dispatch=dispatch)
+        layer: Any = MoE(router.to(weight.device, weight.dtype), experts, dispatch=dispatch)
+        mask_layer(layer, readers[name])
         if dropout is not None:
             layer = nn.Sequential(OrderedDict(moe=layer, dropout=dropout))
         model.set_submodule(name, layer.train(training))

@@ -1,7 +1,6 @@
 """moe_comm as a back end of torchtitan, which then owns sharding, clipping and saving."""
 
 import dataclasses
-import functools
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,8 +20,9 @@ from torchtitan.protocols.module import Module
 
 from ..dispatch.config import DispatchConfig
 from ..distributed.hosted import plan_for_hosts_experts, serve_host, shared_topology
-from ..experts.modules import ACTIVATIONS
+from ..experts.modules import ACTIVATIONS, GPT_OSS
 from ..experts.weights import AnyActivation, ExpertWeights
+from ..kernels import Activation
 from ..layer import compiled
 from ..layer.base import ExpertLayer
 from ..layer.forward import forward
@@ -52,8 +52,9 @@ class _Layer(ExpertLayer, Module):
         return ExpertWeights(torch.cat([own["w1_EFD"], own["w3_EFD"]], dim=1), own["w2_EDF"])
 
     def activation(self) -> AnyActivation:
-        limit = getattr(self.experts, "swiglu_limit", None)
-        return ACTIVATIONS["swiglu"] if limit is None else functools.partial(gpt_oss.swiglu, limit=limit)
+        if (limit := getattr(self.experts, "swiglu_limit", None)) is None:
+            return ACTIVATIONS["swiglu"]
+        return Activation("silu", True, GPT_OSS._replace(limit=limit, interleaved=True))
 
 
 class TokenDispatcher(BaseEPTokenDispatcher, Module):

@@ -13,6 +13,7 @@ from .expert_input import ExpertInput, dense_rows
 from .interface import (
     Activation,
     Buckets,
+    Clamp,
     GateSum,
     Kernels,
     MetadataGather,
@@ -25,6 +26,7 @@ from .interface import (
 __all__ = [
     "Activation",
     "Buckets",
+    "Clamp",
     "ExpertInput",
     "GateSum",
     "Kernels",

@@ -144,8 +144,7 @@ def activate(activation: Activation, pre: Tensor, gates: Tensor) -> Tensor:
     hidden = pre.new_empty(height, ffn)
     native.activate(
         _cpu(),
-        activation.code,
-        activation.gated,
+        (activation.code, activation.gated, activation.clamp),
         _matrix(pre, pre.shape[1]),
         _address(gates, torch.float32, height),
         _matrix(hidden, ffn),
@@ -164,8 +163,7 @@ def activate_backward(
     grad_gates = gates.new_empty(height)
     native.activate_backward(
         _cpu(),
-        activation.code,
-        activation.gated,
+        (activation.code, activation.gated, activation.clamp),
         _matrix(grad, ffn, height),
         _matrix(pre, wide),
         _address(gates, torch.float32, height),

@@ -68,7 +68,17 @@ class TopK(NamedTuple):
     partitions: bool
 
 
+SCORES = ("softmax", "sigmoid", "sqrtsoftplus")
 FUNCTIONS = ("silu", "gelu", "relu", "gelu_tanh")
+
+
+class Clamp(NamedTuple):
+    """Turns SwiGLU into `g * sigmoid(alpha * g) * (u + offset)`, with `g` at most `limit`, and `u` within `+-limit`."""
+
+    limit: float
+    alpha: float = 1.0
+    offset: float = 0.0
+    interleaved: bool = False  # Whether `g` and `u` take turns along a row. If not, they are its halves.
 
 
 class Activation(NamedTuple):
@@ -76,6 +86,7 @@ class Activation(NamedTuple):
 
     function: str
     gated: bool
+    clamp: Clamp | None = None  # for gated silu only
 
     @property
     def code(self) -> int:

@@ -2,13 +2,23 @@
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from . import fp8
-from .interface import Activation, Buckets, GateSum, MetadataGather, Permutation, RoutingMetadata, accumulation_dtype
+from .interface import (
+    Activation,
+    Buckets,
+    Clamp,
+    GateSum,
+    MetadataGather,
+    Permutation,
+    RoutingMetadata,
+    accumulation_dtype,
+)
 
 NAME = "torch"
 
@@ -157,30 +167,43 @@ def merge(
     out[row + (ends[:chunk].sum(0) + starts[chunk + 1 :].sum(0))[expert]] = (values * scale).to(out.dtype)
 
 
-def _halves(activation: Activation, pre: Tensor) -> tuple[Tensor, Tensor | None]:
-    pre = pre.to(accumulation_dtype(pre.dtype))
-    width = activation.output_width(pre)
+def _halves(activation: Activation, pre: Tensor) -> tuple[Tensor, Any]:
+    pre, width = pre.to(accumulation_dtype(pre.dtype)), activation.output_width(pre)
+    if activation.clamp is not None and activation.clamp.interleaved:
+        return pre[:, ::2], pre[:, 1::2]
     return pre[:, :width], pre[:, width:] if activation.gated else None
 
 
+def _clamped(clamp: Clamp | None, first: Tensor, up: Any) -> tuple[Tensor, Any]:
+    """What plain SwiGLU must be given, since `g * sigmoid(alpha * g)` is `silu(alpha * g) / alpha`."""
+    if clamp is None:
+        return first, up
+    limit, alpha, offset, _ = clamp
+    return first.clamp(max=limit) * alpha, (up.clamp(-limit, limit) + offset) / alpha
+
+
 def activate(activation: Activation, pre: Tensor, gates: Tensor) -> Tensor:
-    first_half, up = _halves(activation, pre)
-    value = _FUNCTIONS[activation.function](first_half)
+    first, up = _clamped(activation.clamp, *_halves(activation, pre))
+    value = _FUNCTIONS[activation.function](first)
     return ((value if up is None else value * up) * gates[:, None]).to(pre.dtype)
 
 
 def activate_backward(
     activation: Activation, grad: Tensor, pre: Tensor, gates: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
-    first_half, up = _halves(activation, pre)
-    value = _FUNCTIONS[activation.function](first_half)
+    halves, clamp = _halves(activation, pre), activation.clamp
+    first, up = _clamped(clamp, *halves)
+    value = _FUNCTIONS[activation.function](first)
     backward = _BACKWARDS[activation.function]
     weighted = grad * gates[:, None]
     if up is None:
-        grad_pre = backward(weighted, first_half)
+        grad_pre = backward(weighted, first)
     else:
-        grad_pre = torch.cat([backward(weighted * up, first_half), weighted * value], dim=1)
-        value = value * up
+        parts, value = [backward(weighted * up, first), weighted * value], value * up
+        if clamp is not None:
+            parts[0] = (parts[0] * clamp.alpha).where(halves[0] <= clamp.limit, 0)
+            parts[1] = (parts[1] / clamp.alpha).where(halves[1].abs() <= clamp.limit, 0)
+        grad_pre = torch.stack(parts, dim=2 if clamp is not None and clamp.interleaved else 1).flatten(1)
     return grad_pre.to(pre.dtype), (value * grad).sum(1), (value * gates[:, None]).to(pre.dtype)
 
 

@@ -27,12 +27,27 @@ _layers: weakref.WeakSet["ExpertLayer"] = weakref.WeakSet()
 _by_address: weakref.WeakValueDictionary[int, "ExpertLayer"] = weakref.WeakValueDictionary()
 
 
+class FirstStep:
+    """Something to do round a layer's first training call."""
+
+    def before(self) -> None:
+        raise NotImplementedError
+
+    def after(self) -> None:
+        raise NotImplementedError
+
+    def accept(self) -> None:
+        """The experts have been given values that the user chose."""
+        raise NotImplementedError
+
+
 class ExpertLayer(ConvertibleModule):
     """The base of `MoE`, and of the adapters that `hf.convert` puts into a transformers model."""
 
     #: Holds every parameter that is sharded by expert, and no other.
     experts: nn.Module
     has_builtin_router = False
+    first_step: FirstStep | None = None
     replays = 0  # contexts of `replay_routes` that it is in
 
     def __init__(self, num_experts: int, hidden_size: int | None, dispatch: DispatchConfig) -> None:
@@ -45,6 +60,7 @@ class ExpertLayer(ConvertibleModule):
         self.label: str | None = None  # Stands for the layer's path in the model, where wrappers may change that.
         self.on_new_parameters: Callable[[ExpertLayer], None] | None = None
         self.register_load_state_dict_post_hook(_announce_new_parameters)
+        self.register_load_state_dict_post_hook(_accept_values)
         _layers.add(self)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -100,8 +116,22 @@ class ExpertLayer(ConvertibleModule):
         """For a router that is not ours: its load since the last `update_routers`, and any correction bias."""
         return None
 
+    @contextmanager
+    def in_call(self, trains: bool) -> Iterator[None]:
+        """Round each call, outside any compiled graph."""
+        if not trains or (first_step := self.first_step) is None:
+            yield
+            return
+        self.first_step = None
+        first_step.before()
+        yield
+        first_step.after()
+
     def set_layout(self, layout: Layout) -> None:
         self.layout = layout
+        if not layout.held_experts:  # An empty stack has no address to be known by.
+            device = self.device_or(None)
+            self._spare_mark = torch.empty(1, device=_CPU if device.type == "meta" else device)
 
     @contextmanager
     def while_converting(self) -> Iterator[None]:
@@ -127,7 +157,7 @@ class ExpertLayer(ConvertibleModule):
 
     def mark(self) -> Tensor:
         """A tensor by which a compiled operation finds this layer. Layers that are alike share their graph."""
-        parameter = next(self.experts.parameters())
+        parameter = next(self.experts.parameters()) if self.layout.held_experts else self._spare_mark
         return (parameter.to_local() if isinstance(parameter, DTensor) else parameter).detach()
 
     def device_or(self, x: object) -> torch.device:
@@ -136,6 +166,14 @@ class ExpertLayer(ConvertibleModule):
         if isinstance(parameter, DTensor) and parameter.is_cpu and parameter.device_mesh.device_type == "cuda":
             return torch.device("cuda", torch.cuda.current_device())  # FSDP has offloaded it.
         return getattr(x if parameter is None else parameter, "device", _CPU)
+
+    def before_dispatch(self, x: Tensor, mask: Tensor | None) -> Tensor:
+        """What travels in place of `x`."""
+        return x
+
+    def after_combine(self, out: Tensor, mask: Tensor | None) -> Tensor:
+        """The routed output, from what has come back."""
+        return out
 
     def checked_tokens(self, x: Tensor, mask: Tensor | None) -> Tensor:
         """`x` as `[tokens, hidden]`, in the dtype that the experts compute in."""
@@ -155,11 +193,16 @@ class ExpertLayer(ConvertibleModule):
             if weights.up.device_mesh.mesh_dim_names != ("expert",):
                 raise TypeError("the experts' weights are DTensors: shard experts with moe_comm.parallelize only")
             weights = weights.map(DTensor.to_local)  # type: ignore[arg-type]
-        if weights.up.shape[0] != self.layout.experts_per_rank:
-            raise ValueError(
-                f"this rank should hold {self.layout.experts_per_rank} experts, but holds {weights.up.shape[0]}"
-            )
+        if weights.up.shape[0] != (held := self.layout.held_experts):
+            raise ValueError(f"this rank should hold {held} experts, but holds {weights.up.shape[0]}")
+        if held == 0:  # GEMMs need an expert. This one is all zeros, and leads gradients to the empty stacks.
+            weights = weights.map(lambda stack: stack.sum(0, keepdim=True))
         return weights.for_tokens(tokens), self.activation()
+
+
+def all_layers() -> list[ExpertLayer]:
+    """Those in this process."""
+    return list(_layers)
 
 
 def spread_layers() -> list[ExpertLayer]:
@@ -190,3 +233,8 @@ def layer_marked_by(mark: Tensor) -> ExpertLayer | None:
 def _announce_new_parameters(layer: ExpertLayer, *_: object) -> None:
     if layer.on_new_parameters is not None:
         layer.on_new_parameters(layer)
+
+
+def _accept_values(layer: ExpertLayer, *_: object) -> None:
+    if layer.first_step is not None:
+        layer.first_step.accept()

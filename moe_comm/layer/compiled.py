@@ -6,6 +6,7 @@ schedule, or give two ranks different orders.
 
 import weakref
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -17,7 +18,7 @@ from ..dispatch.all_to_all import AllToAll
 from ..dispatch.layout import Layout
 from ..dispatch.plan import Choices, Needs
 from ..dispatch.planner import check_alone, choose, static_plan
-from ..kernels import Activation
+from ..kernels import Activation, Clamp
 from ..routing.routing import Routing
 from ..torch_compat import assert_async, without_autocast
 from .backward import backward_pass
@@ -56,11 +57,13 @@ def forward(
     if trains and layout.ranks > 1 and (is_idle or not any(tensor.requires_grad for tensor in floats)):
         floats[0] = floats[0] + _anchors[_make_anchor(tokens.device)]
     ids = F.pad(ids, padding, value=-1)
-    out = _forward(floats, ids, mark, count, layout.key, activation.function, activation.gated, trains)[0]
+    clamp = None if activation.clamp is None else [float(field) for field in activation.clamp]
+    out = _forward(floats, ids, mark, count, layout.key, activation.function, activation.gated, trains, clamp)[0]
     if is_idle:
         assert_async(out[0, 0] == 0, "moe_comm: padding has a result")
     # Not a slice, which would fail in tracing on too many tokens, before the operation could say why.
-    out, shared_out = F.pad(out, (0, 0, 0, -padding[3])).view(x.shape), shared()
+    out = F.pad(out, (0, 0, 0, -padding[3])).view(*x.shape[:-1], tokens.shape[1])
+    out, shared_out = layer.after_combine(out, mask), shared()
     return out.clone() if shared_out is None else out + shared_out  # Not a view. `Graph.finish` says why.
 
 
@@ -70,6 +73,11 @@ def _make_anchor(device: torch.device) -> str:
     if str(device) not in _anchors:
         _anchors[str(device)] = torch.zeros((), device=device, requires_grad=True)
     return str(device)
+
+
+def _activation(function: str, gated: bool, clamp: list[float] | None) -> Activation:
+    """An operation takes only plain values."""
+    return Activation(function, gated, None if clamp is None else Clamp(clamp[0], clamp[1], clamp[2], bool(clamp[3])))
 
 
 def _call(
@@ -96,7 +104,15 @@ def _layout_and_order(key: str, layer: ExpertLayer | None) -> tuple[Layout, Call
 
 @torch.library.custom_op("moe_comm::routed_experts", mutates_args=())
 def _forward(
-    floats: list[Tensor], ids: Tensor, mark: Tensor, count: int, key: str, function: str, gated: bool, trains: bool
+    floats: list[Tensor],
+    ids: Tensor,
+    mark: Tensor,
+    count: int,
+    key: str,
+    function: str,
+    gated: bool,
+    trains: bool,
+    clamp: list[float] | None = None,
 ) -> list[Tensor]:
     """Returns the output, a ticket that stands for this call, and what the chunks have saved."""
     layer = layer_marked_by(mark)
@@ -105,11 +121,12 @@ def _forward(
     if turn.cached is not None and turn.cached.is_filled:
         turn, outputs = turn.cached.plan, [tensor.clone() for tensor in turn.cached.output]
     else:
-        turn.check()
+        with nullcontext() if layer is None else layer.in_call(trains):
+            turn.check()
         if layer is not None:
             layer.router_loss.count_compiled_call()
         check_alone(layout, ids, count)
-        call = _call(layout, floats, Activation(function, gated), trains, (), turn.step)
+        call = _call(layout, floats, _activation(function, gated, clamp), trains, (), turn.step)
         with without_autocast(ids.device):
             out, saved = run_to_end(forward_pass(call, _inputs(floats, choose(layout, ids, floats[1], count))))
         outputs = [out, ids.new_empty(1), *(tensor for tensors in saved for tensor in tensors if tensor is not None)]
@@ -121,9 +138,20 @@ def _forward(
 
 @_forward.register_fake
 def _forward_shapes(
-    floats: list[Tensor], ids: Tensor, mark: Tensor, count: int, key: str, function: str, gated: bool, trains: bool
+    floats: list[Tensor],
+    ids: Tensor,
+    mark: Tensor,
+    count: int,
+    key: str,
+    function: str,
+    gated: bool,
+    trains: bool,
+    clamp: list[float] | None = None,
 ) -> list[Tensor]:
-    call, (tokens, _, up, *_) = _call(Layout.from_key(key), floats, Activation(function, gated), trains, (), 0), floats
+    call, (tokens, _, up, *_) = (
+        _call(Layout.from_key(key), floats, _activation(function, gated, clamp), trains, (), 0),
+        floats,
+    )
     outputs = [tokens.new_empty(tokens.shape), ids.new_empty(1)]
     for chunk in call.plan.chunks if call.policy else ():
         outputs += [tokens.new_empty(chunk.expert_rows, up.shape[1]), *call.backend.empty_handle(chunk).tensors()]
@@ -141,6 +169,7 @@ def _backward(
     key: str,
     function: str,
     gated: bool,
+    clamp: list[float] | None,
     trainable: list[bool],
 ) -> list[Tensor]:
     """Returns the gradients of the tokens and the gates, and then those of the trainable weights."""
@@ -148,7 +177,7 @@ def _backward(
     # Offloading moves the ticket, on all ranks alike.
     turn = _turns.get(ticket.untyped_storage()) or Turn(order, layout, ids.device, "forward pass", 0)
     step = turn.check_backward()
-    call = _call(layout, floats, Activation(function, gated), True, trainable, step)
+    call = _call(layout, floats, _activation(function, gated, clamp), True, trainable, step)
     share = len(saved) // len(call.plan.chunks)
     by_chunk: list[Tensors] = [saved[number * share :][:share] for number in range(len(call.plan.chunks))]
     choices = Choices(ids) if call.policy else choose(layout, ids, floats[1], count)
@@ -164,7 +193,8 @@ def _backward_shapes(grad: Tensor, floats: list[Tensor], *arguments: Any) -> lis
 
 
 def _set_up_backward(ctx: Any, inputs: tuple, output: list[Tensor]) -> None:
-    floats, ids, mark, *ctx.settings, _ = inputs
+    floats, ids, mark, *settings, _, clamp = inputs
+    ctx.settings = *settings, clamp
     ctx.trainable = [tensor.requires_grad for tensor in floats[2:]]
     ctx.mark_non_differentiable(*output[1:])
     ctx.set_materialize_grads(False)
@@ -177,7 +207,7 @@ def _differentiate(ctx: Any, grad_outputs: list[Tensor]) -> tuple:
     with torch.no_grad():
         found = _backward(grad_outputs[0], floats, saved, ids, mark, *ctx.settings, ctx.trainable)
     grads = iter(first_order_only(found, [grad_outputs[0], *floats]))
-    return [next(grads) if wants else None for wants in wanted], *[None] * 7
+    return [next(grads) if wants else None for wants in wanted], *[None] * (len(ctx.needs_input_grad) - 1)
 
 
 _forward.register_autograd(_differentiate, setup_context=_set_up_backward)

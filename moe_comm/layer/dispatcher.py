@@ -65,13 +65,13 @@ class Dispatcher:
     Every rank must build it, and make the same calls on it in the same order. Begin each batch with `plan`.
 
     Args:
-        num_experts: Over all ranks of an expert-parallel group. Each holds an equal, contiguous share.
+        num_experts: Over all ranks of an expert-parallel group. Each holds a contiguous share, `local_experts`.
         topology: Says which ranks those are.
         config: How tokens travel. A batch comes whole, so `chunks` has no effect, and `max_rows` is refused.
             So is `rebalance=True`, as the weights are yours.
 
     Raises:
-        ValueError: If the ranks pass different values, or the experts do not divide among them.
+        ValueError: If the ranks pass different values.
     """
 
     def __init__(self, num_experts: int, topology: Topology, config: DispatchConfig = DispatchConfig()) -> None:
@@ -96,8 +96,8 @@ class Dispatcher:
     @property
     def local_experts(self) -> range:
         """The experts whose rows this rank receives."""
-        own = self._layout.own_experts
-        return range(own.first, own.first + own.count)
+        first = self._layout.own_experts.first
+        return range(first, first + self._layout.held_experts)
 
     @torch.compiler.disable
     def plan(self, routing: Routing) -> "DispatchPlan":
@@ -187,7 +187,7 @@ class DispatchPlan:
                 handles.append(handle.without_rows())
                 self._arrived, offsets = (handles[0], x.dtype, x.shape[:-1]), rows.offsets.long()
                 gathered, gates = graph.finish([rows.gather(), rows.gates.clone()])
-            return ExpertBatch(gathered, gates, offsets.diff(prepend=offsets.new_zeros(1)))
+            return ExpertBatch(gathered, gates, offsets.diff(prepend=offsets.new_zeros(1))[: turn.layout.held_experts])
 
         return Pending(batch)
 

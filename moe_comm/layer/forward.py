@@ -51,7 +51,9 @@ def forward(
     instead_of_router: Callable[[], None] | None = None,
 ) -> Tensor:
     """The sum of the routed experts' weighted results and the shared expert's, shaped like `x`."""
-    out, shared_out = dispatch_and_combine(layer, route(layer, x, mask, router, instead_of_router), x.shape, shared)
+    routed = route(layer, x, mask, router, instead_of_router)
+    out, shared_out = dispatch_and_combine(layer, routed, (*x.shape[:-1], routed.tokens.shape[1]), shared)
+    out = layer.after_combine(out, mask)
     return out if shared_out is None else out + shared_out
 
 
@@ -67,7 +69,7 @@ def route(
     If the call is too faulty to route, `instead_of_router` makes the collectives that other ranks' routers wait in.
     """
     try:
-        tokens = layer.checked_tokens(x, mask)
+        tokens = layer.checked_tokens(layer.before_dispatch(x, mask), mask)
         stacked = layer.checked_experts(tokens)
         instead_of_router = None
         routing = router()
@@ -84,7 +86,7 @@ def route(
 
 @torch.compiler.disable
 def dispatch_and_combine(
-    layer: ExpertLayer, routed: Routed, shape: torch.Size, shared: SharedExpert
+    layer: ExpertLayer, routed: Routed, shape: tuple[int, ...], shared: SharedExpert
 ) -> tuple[Tensor, Tensor | None]:
     """The routed experts' output, and the shared expert's."""
     tokens, device = routed.tokens, routed.tokens.device
@@ -102,7 +104,7 @@ def dispatch_and_combine(
         if needs.experts or not torch.is_grad_enabled():  # Then no other rank's word can change the order.
             shared_outs.append(shared())
 
-    with closing(graph):
+    with closing(graph), layer.in_call(bool(needs.experts)):
         if cached is not None and cached.is_filled:  # A recomputation under `keep_exchanged_rows` sends nothing.
             call, choices = cached.plan
         else:
@@ -190,7 +192,7 @@ def _experts(
             trainable = plan.needs.of_weights(len(weights))
         return stacked_experts_for(layer.layout, activation, trainable, policy, routed.tokens.device)
     assert isinstance(layer.experts, nn.ModuleList)
-    modules = [module for module in layer.experts if module is not None]
+    modules = [module for module in layer.experts if module is not None] or [nn.Identity()]
     autograd = graph.for_modules(recomputes=policy != SavePolicy.ACTIVATIONS)
     experts = ModuleExperts(modules, gradient_scale(layer.layout), autocast_dtype(routed.tokens.device), autograd)
     return lambda _: experts

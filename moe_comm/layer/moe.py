@@ -10,10 +10,10 @@ from torch.utils.hooks import RemovableHandle
 
 from ..dispatch.config import DispatchConfig
 from ..dispatch.layout import Layout
-from ..experts.modules import ACTIVATIONS, Experts
+from ..experts.modules import Experts
 from ..experts.weights import ExpertWeights
 from ..kernels import Activation
-from ..routing.base import LinearRouter
+from ..routing.base import LinearRouter, check_tokens
 from ..routing.routing import Routing
 from ..routing.top_k import TopKRouter
 from . import compiled
@@ -31,11 +31,13 @@ class MoE(ExpertLayer):
         experts: `Experts`, or a list with a module for each expert that maps `[rows, hidden]` to `[rows, hidden]`.
         shared_expert: Any module that keeps the shape of `x`. It sees every token, while the routed ones travel.
         dispatch: How tokens travel.
+        to_latent, from_latent: For latent experts: modules, such as `nn.Linear`, that take tokens down to the experts'
+            width before they travel, and the weighted sum back up. The router and the shared expert see `x` itself.
 
     Raises:
         TypeError: If `experts` or `dispatch` is of another kind.
-        ValueError: If the router and the experts differ in `num_experts` or `hidden_size`, or modules come with
-            `rebalance=True`.
+        ValueError: If the router and the experts differ in `num_experts` or `hidden_size`, modules come with
+            `rebalance=True`, or only one of the two projections is given.
     """
 
     experts: Experts | nn.ModuleList
@@ -46,6 +48,9 @@ class MoE(ExpertLayer):
         experts: Experts | nn.ModuleList | Sequence[nn.Module],
         shared_expert: nn.Module | None = None,
         dispatch: DispatchConfig = DispatchConfig(),
+        *,
+        to_latent: nn.Module | None = None,
+        from_latent: nn.Module | None = None,
     ) -> None:
         if isinstance(experts, list | tuple):
             experts = nn.ModuleList(experts)
@@ -61,12 +66,16 @@ class MoE(ExpertLayer):
                     "use moe_comm.Experts, or leave rebalance out"
                 )
         self.router, self.experts, self.shared_expert = router, experts, shared_expert
+        if not all(isinstance(part, nn.Module) for part in (to_latent, from_latent)) and (to_latent or from_latent):
+            raise ValueError("latent experts need two modules, to_latent and from_latent")
+        self.to_latent, self.from_latent = to_latent, from_latent
         if isinstance(router, TopKRouter):
             router.kernels = dispatch.kernels
-        for field in ("num_experts", "hidden_size"):
+        for field in ("num_experts", "hidden_size") if to_latent is None else ("num_experts",):
             ours, routers = getattr(self, field), getattr(router, field, None)
             if None not in (ours, routers) and ours != routers:
-                raise ValueError(f"{field} is {routers} in the router but {ours} in the experts")
+                remedy = ": for latent experts, give to_latent and from_latent" if field == "hidden_size" else ""
+                raise ValueError(f"{field} is {routers} in the router but {ours} in the experts{remedy}")
 
     def forward(self, x: Tensor, *, mask: Tensor | None = None, routing: Routing | None = None) -> Tensor:
         """Every rank of the expert-parallel group calls it, if only with no tokens, and later its backward pass.
@@ -95,6 +104,21 @@ class MoE(ExpertLayer):
             instead_of_router=self._route_nothing if routing is None else None,
         )
 
+    def before_dispatch(self, x: Tensor, mask: Tensor | None) -> Tensor:
+        if self.to_latent is None:
+            return x
+        check_tokens(x, mask, getattr(self.router, "hidden_size", None))
+        latent = self.to_latent(_without_padding(x, mask))  # A NaN in padding must not reach the weight's gradient.
+        if latent.shape[:-1] != x.shape[:-1] or self.hidden_size not in (None, latent.shape[-1]):
+            raise ValueError(
+                f"to_latent must turn {list(x.shape)} into rows of the experts' hidden_size={self.hidden_size}, "
+                f"but gave {list(latent.shape)}"
+            )
+        return latent
+
+    def after_combine(self, out: Tensor, mask: Tensor | None) -> Tensor:
+        return out if self.from_latent is None else _without_padding(self.from_latent(out), mask)
+
     @property
     def has_builtin_router(self) -> bool:  # type: ignore[override]
         return isinstance(self.router, LinearRouter)
@@ -122,7 +146,7 @@ class MoE(ExpertLayer):
 
     def _route_nothing(self) -> None:
         router = self.router
-        if isinstance(router, LinearRouter) and router.load_is_global:
+        if isinstance(router, LinearRouter) and (router.load_is_global or router.joins_sequences):
             router(router.load.new_empty(0, router.hidden_size, dtype=router.weight.dtype))
 
     def stacked(self) -> ExpertWeights:
@@ -131,9 +155,13 @@ class MoE(ExpertLayer):
 
     def activation(self) -> Activation:
         assert isinstance(self.experts, Experts)
-        return ACTIVATIONS[self.experts.activation]
+        return self.experts.kernel_activation()
 
     def set_layout(self, layout: Layout) -> None:
         super().set_layout(layout)
         if isinstance(self.experts, Experts):
             self.experts.local_experts = list(layout.local_experts)
+
+
+def _without_padding(rows: Tensor, mask: Tensor | None) -> Tensor:
+    return rows if mask is None else rows.masked_fill(~mask[..., None], 0)

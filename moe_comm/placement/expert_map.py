@@ -1,7 +1,8 @@
 """The expert map: which rank holds which expert, and so which physical expert serves a choice.
 
 A router chooses logical experts. One that several ranks hold is redundant, and each instance of it is a physical
-expert. Every rank has equally many, numbered through the ranks. After `to_physical`, dispatch knows only those.
+expert. Every rank has equally many slots for them, numbered through the ranks.
+After `to_physical`, dispatch knows only those.
 """
 
 import functools
@@ -15,8 +16,9 @@ ExpertMap = tuple[tuple[int, ...], ...]
 
 
 def contiguous_map(num_experts: int, ranks: int) -> ExpertMap:
-    count = num_experts // ranks
-    return tuple(tuple(range(rank * count, (rank + 1) * count)) for rank in range(ranks))
+    """As DTensor and FSDP cut a dimension, so the last ranks may have fewer experts, or none."""
+    count = -(-num_experts // ranks)
+    return tuple(tuple(range(num_experts)[rank * count : (rank + 1) * count]) for rank in range(ranks))
 
 
 def instances(expert_map: ExpertMap) -> Counter[int]:

@@ -28,6 +28,7 @@ def migrate(stack: Tensor, old: ExpertMap, new: ExpertMap, group: Group, span: S
     incoming = stack.new_empty(len(new[me]), *stack.shape[1:])
     if stack.is_meta:
         return incoming
-    rows = [tensor.view(len(tensor), stack[0].numel()).view(torch.uint8) for tensor in (incoming, outgoing)]
+    rows = [tensor.view(len(tensor), stack.shape[1:].numel()).view(torch.uint8) for tensor in (incoming, outgoing)]
     Exchange(group, rows[0], list(map(len, arriving)), span).start(rows[1], list(map(len, leaving))).wait()
-    return incoming[torch.tensor([index for indices in arriving for index in indices], device=stack.device).argsort()]
+    order = [index for indices in arriving for index in indices]
+    return incoming[sorted(range(len(order)), key=order.__getitem__)]

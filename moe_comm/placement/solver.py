@@ -39,7 +39,7 @@ def place_experts(
         A `Placement` with every layer of the trace.
 
     Raises:
-        ValueError: If the trace cannot be read, or its experts do not divide among the cluster's ranks.
+        ValueError: If the trace cannot be read, or `expert_parallel` does not fit the cluster.
     """
     with open_trace(trace, steps) as opened:
         cluster = TargetCluster.for_trace(opened, nodes, ranks_per_node, expert_parallel)
@@ -63,7 +63,7 @@ def place_layers(summary: Summary, cluster: TargetCluster, spare_slots: int | No
 def place(load: np.ndarray, routes: np.ndarray, node_of_rank: np.ndarray, spare_slots: int | None) -> ExpertMap:
     """A pure function of each expert's load and of some tokens' routes, `[tokens, k]`."""
     ranks, load = len(node_of_rank), load + 1e-9
-    own = len(load) // ranks
+    own = -(-len(load) // ranks)  # Any slots that are left over hold redundant experts.
     limit = (1 + _TOLERANCE) * load.sum() / ranks
     choices = range(-(-own // 2) + 1) if spare_slots is None else [spare_slots]
     best = None

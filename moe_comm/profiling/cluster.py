@@ -30,7 +30,7 @@ class TargetCluster:
     def for_trace(
         cls, trace: Trace, nodes: int | None, ranks_per_node: int | None, expert_parallel: int | None
     ) -> Self:
-        """What is not given is as recorded. On another cluster, experts spread over as many ranks as they can."""
+        """What is not given is as recorded. On another cluster, experts spread over the most ranks that divide them."""
         recorded, group = trace.node_of_rank, trace.headers[0].group
         if (nodes, ranks_per_node, expert_parallel) == (None, None, None) and len(group) > 1:
             sizes = [len(list(run)) for _, run in itertools.groupby(group, recorded.__getitem__)]
@@ -43,13 +43,14 @@ class TargetCluster:
         require_positive_int(nodes=nodes, ranks_per_node=per_node)
         if nodes * per_node > MOST_RANKS:
             raise ValueError(f"a cluster may have up to {MOST_RANKS:,} ranks, not {nodes} x {per_node}")
-        common = math.gcd(nodes * per_node, *trace.layers.values())
-        divisors = [n for n in range(1, common + 1) if common % n == 0 and (n % per_node == 0 or per_node % n == 0)]
-        if expert_parallel is not None and expert_parallel not in divisors:
+        ranks = nodes * per_node
+        sizes = [n for n in range(1, ranks + 1) if ranks % n == 0 and (n % per_node == 0 or per_node % n == 0)]
+        if expert_parallel is not None and expert_parallel not in sizes:
             raise ValueError(
-                f"expert_parallel={expert_parallel} must divide the {nodes * per_node} ranks and the "
-                f"{max(trace.layers.values())} experts, and divide or fill nodes: use one of {divisors}"
+                f"expert_parallel={expert_parallel} must divide the {ranks} ranks, and divide or fill nodes: "
+                f"use one of {sizes}"
             )
+        divisors = [n for n in sizes if math.gcd(*trace.layers.values()) % n == 0]
         return cls(nodes, per_node, expert_parallel or divisors[-1])
 
     @property

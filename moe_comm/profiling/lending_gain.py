@@ -46,6 +46,7 @@ def loads_by_call(layout: Layout, samples: Sequence[Sequence[Sample]], tokens: i
     """`[call, source rank, physical expert]`. All ranks sample the same calls, and members take their loads in turn."""
     calls = min(*map(len, samples), max(_MOST_LOADS // layout.ranks, 1))
     loads = np.array([[s.load * ((tokens or s.tokens) / s.tokens) for s in own[:calls]] for own in samples])
-    physical = np.ravel(layout.experts_by_rank)
+    physical = np.concatenate(layout.experts_by_rank).astype(int)
     shares = loads[np.arange(layout.ranks) % len(samples)][:, :, physical] / np.bincount(physical)[physical]
+    shares = np.pad(shares, [(0, 0), (0, 0), (0, layout.physical_experts - len(physical))])  # for unused slots
     return shares.swapaxes(0, 1).round().astype(np.int64)

@@ -154,7 +154,7 @@ def _parameters_per_expert(layer: ExpertLayer) -> int:
 
 
 def _experts_in(layer: ExpertLayer, parameters: Sequence[Tensor]) -> int:
-    return layer.num_experts if isinstance(next(iter(parameters), None), DTensor) else layer.layout.experts_per_rank
+    return layer.num_experts if isinstance(next(iter(parameters), None), DTensor) else max(layer.layout.held_experts, 1)
 
 
 _COUNTED = ("load", "kept", "work", "padding")  # on the device

@@ -4,10 +4,12 @@ import torch
 from torch import Tensor, nn
 
 from ..distributed.groups import Group
+from ..drawing import Initialiser, fill_matrix
 from ..torch_compat import ConvertibleModule, is_in_backward, is_reentrant_first_pass
-from ..validation import require_non_negative, require_positive_int
+from ..validation import require_callable, require_non_negative, require_positive_int
 from .logits import router_logits
 from .losses import expert_counts
+from .quantiles import Margins
 from .routing import Routing
 
 
@@ -18,24 +20,27 @@ class LinearRouter(ConvertibleModule):
     """
 
     load: Tensor
+    margins: Margins | None = None  # under quantile balancing
 
-    def __init__(self, hidden_size: int, num_experts: int, top_k: int, jitter: float) -> None:
+    def __init__(self, hidden_size: int, num_experts: int, top_k: int, jitter: float, init: Initialiser | None) -> None:
         super().__init__()
         require_positive_int(hidden_size=hidden_size, num_experts=num_experts, top_k=top_k)
         require_non_negative(jitter=jitter)
+        require_callable(init=init)
         if top_k > num_experts:
             raise ValueError(f"top_k={top_k} is more than num_experts={num_experts}")
         self.hidden_size, self.num_experts, self.top_k, self.jitter = hidden_size, num_experts, top_k, jitter
-        self.weight = nn.Parameter(torch.empty(num_experts, hidden_size))
+        self.weight, self._init = nn.Parameter(torch.empty(num_experts, hidden_size)), init
         self.register_buffer("load", torch.zeros(num_experts, dtype=torch.int64), persistent=False)
         self.group = Group()  # The ranks whose tokens make up the global batch. `parallelize` sets it.
+        self.sequence_group = Group()  # Those that hold the other parts of this rank's sequences.
         # Before it counts with those, it checks that they are in step: first the ones that may be in a layer's check.
         self.checked_groups: tuple[Group, ...] = ()
         self.title = "a router"  # for errors
         self.register_load_state_dict_post_hook(_restart_load)
 
     def reset_parameters(self) -> None:
-        nn.init.uniform_(self.weight, -(self.hidden_size**-0.5), self.hidden_size**-0.5)
+        fill_matrix(self.weight, self._init)
         for buffer in self.buffers(recurse=False):
             buffer.zero_()
 
@@ -67,6 +72,11 @@ class LinearRouter(ConvertibleModule):
         """Whether `load` counts all ranks' tokens already."""
         return False
 
+    @property
+    def joins_sequences(self) -> bool:
+        """Whether its loss takes in other ranks' parts of each sequence."""
+        return False
+
     def end_step(self) -> Tensor:
         """Returns the load, which the caller has summed over the ranks, and starts it again."""
         load = self.load.clone()
@@ -82,6 +92,8 @@ def _restart_load(router: LinearRouter, *_: object) -> None:
     if router.load.is_meta:
         router.load = torch.empty_like(router.load, device=router.weight.device)
     router.load.zero_()
+    if router.margins is not None:
+        router.margins.calls = []
 
 
 def count_once(load: Tensor, counts: Tensor) -> None:

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from ..drawing import Initialiser
 from ..validation import require_positive_int
 from . import losses
 from .base import LinearRouter
@@ -21,15 +22,23 @@ class ExpertChoiceRouter(LinearRouter):
         top_k: The experts that a token has on average.
         max_per_token: A token keeps its best so many, since their ids travel with it. By default, `4 * top_k`.
         jitter: In training, multiplies the input by uniform noise within `1 +- jitter`.
+        init: Fills the weight, `[experts, hidden]`, in place, as the functions of `torch.nn.init` do.
 
     Raises:
         ValueError: If a value is out of range, or `top_k` is more than there are experts to choose from.
     """
 
     def __init__(
-        self, hidden_size: int, num_experts: int, top_k: int, *, max_per_token: int | None = None, jitter: float = 0.0
+        self,
+        hidden_size: int,
+        num_experts: int,
+        top_k: int,
+        *,
+        max_per_token: int | None = None,
+        jitter: float = 0.0,
+        init: Initialiser | None = None,
     ) -> None:
-        super().__init__(hidden_size, num_experts, top_k, jitter)
+        super().__init__(hidden_size, num_experts, top_k, jitter, init)
         max_per_token = 4 * top_k if max_per_token is None else max_per_token
         require_positive_int(max_per_token=max_per_token)
         self.max_per_token = min(max_per_token, num_experts)

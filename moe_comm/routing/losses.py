@@ -1,9 +1,12 @@
 """Auxiliary router losses. Masked tokens add nothing, and with no real token each loss is 0."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
+
+from ..distributed.groups import Group
 
 
 def expert_counts(ids: Tensor, num_experts: int) -> Tensor:
@@ -18,29 +21,71 @@ def scores_of(scores: Tensor, ids: Tensor) -> Tensor:
     return scores.gather(1, ids.clamp(min=0)).masked_fill(ids < 0, 0)
 
 
-def balance_loss(coefficient: float, sums: Tensor, counts: Tensor, mask: Tensor | None, tokens: int) -> Tensor:
+class Totals(NamedTuple):
+    """Sums over the real tokens, from which the losses are made. Those that no loss needs are None."""
+
+    lengths: Any  # how many there are: [sequences, 1], or one number for every sequence
+    counts: Any  # [sequences, experts]: of the choices
+    sums: Any  # [sequences, experts]: of the probabilities
+    squares: Any  # a scalar: of the log-partitions
+
+
+def totals(
+    counts: Tensor | None,
+    sums: Tensor | None,
+    partitions: Tensor | None,
+    mask: Tensor | None,
+    sequences: int,
+    tokens: int,
+) -> Totals:
+    length, squares = tokens // max(sequences, 1), None
+    if partitions is not None:
+        squares = (partitions.square() if mask is None else partitions.square().masked_fill(~mask, 0)).sum()
+    lengths = length if mask is None else mask.view(sequences, length).sum(1, keepdim=True)
+    return Totals(lengths, None if sums is None else counts, sums, squares)
+
+
+def over_ranks(own: Totals, sequences: int, group: Group) -> Totals:
+    """Adds up the parts of split sequences, in one all-reduce.
+
+    Every rank then has the whole loss, but the gradient of its own part alone. That is taken `group.size` times, since
+    the ranks' gradients are averaged.
+    """
+    like = own.squares if own.sums is None else own.sums
+    if not isinstance(own.lengths, Tensor):
+        own = own._replace(lengths=like.new_full((sequences, 1), own.lengths))
+    present = [part.to(like.dtype) for part in own if part is not None]
+    flat = torch.cat([part.flatten() for part in present])
+    whole = flat.detach().clone()
+    dist.all_reduce(whole, group=group.process_group)
+    parts = iter((whole + (flat - flat.detach()) * group.size).split([part.numel() for part in present]))
+    lengths, counts, sums, squares = (None if part is None else next(parts).view(part.shape) for part in own)
+    return Totals(lengths.detach(), None if counts is None else counts.detach(), sums, squares)  # type: ignore[union-attr]
+
+
+def balance_loss(coefficient: float, totals: Totals, global_counts: Tensor | None) -> Tensor:
     """The Switch Transformer loss, which is `coefficient` when choices or probabilities are uniform.
 
-    `sums`, of the probabilities, and `counts` are `[sequences, experts]`. It is the mean over sequences with choices.
+    It is the mean over the sequences that have choices.
     """
+    sums, counts = totals.sums, totals.counts if global_counts is None else global_counts
     (sequences, experts), choices = sums.shape, counts.sum(1, keepdim=True, dtype=sums.dtype)
-    length = tokens // max(sequences, 1)
     shares, constant = counts / choices.clamp(min=1), coefficient * experts
-    if mask is None:
-        constant = constant / max(length, 1)
+    if isinstance(totals.lengths, Tensor):
+        shares = shares / totals.lengths.clamp(min=1)
     else:
-        shares = shares / mask.view(sequences, length).sum(1, keepdim=True).clamp(min=1)
+        constant = constant / max(totals.lengths, 1)
     if sequences > 1:
         shares = shares / choices.count_nonzero().clamp(min=1)
     shares = shares * constant
     return (sums * shares).sum() if torch.compiler.is_compiling() else _DotConstant.apply(sums, shares)
 
 
-def z_loss(partitions: Tensor, mask: Tensor | None) -> Tensor:
+def z_loss(totals: Totals, sequences: int) -> Tensor:
     """The mean squared log-partition, which keeps logits small."""
-    if mask is None:
-        return partitions.square().sum() / max(partitions.shape[0], 1)
-    return partitions.square().masked_fill(~mask, 0).sum() / mask.sum().clamp(min=1)
+    if isinstance(totals.lengths, Tensor):
+        return totals.squares / totals.lengths.sum().clamp(min=1)
+    return totals.squares / max(totals.lengths * sequences, 1)
 
 
 class _DotConstant(torch.autograd.Function):

@@ -37,11 +37,9 @@ def score(
     if fused is not None:
         return Scored(*_Fused.apply(logits, rule, bias, mask, sequences, fused))
 
-    # Normalising goes through logarithms, since scores that are too small for a float still have a ratio.
-    is_softmax = rule.score == "softmax"
-    scores, logs = (logits.softmax(1), logits) if is_softmax else (logits.sigmoid(), F.logsigmoid(logits))
+    scores, logs = scores_and_logs(logits, rule.score)
     if ids is None:
-        ids = _choose(scores.detach() if bias is None else scores.detach() + bias, rule)
+        ids = _choose(logits.detach(), logs.detach(), None if bias is None else scores.detach() + bias, rule)
         gates = logs.gather(1, ids).softmax(1) if rule.normalize else scores.gather(1, ids)
     else:
         gates = (logs if rule.normalize else scores).gather(1, ids.clamp(min=0))
@@ -53,7 +51,7 @@ def score(
 
     shape, sums = (sequences, logits.shape[0] // max(sequences, 1)), None
     if rule.sums:
-        probabilities = scores if is_softmax else logs.softmax(1)
+        probabilities = scores if rule.score == "softmax" else logs.softmax(1)
         sums = (
             (probabilities if mask is None else probabilities.masked_fill(~mask[:, None], 0)).unflatten(0, shape).sum(1)
         )
@@ -62,14 +60,27 @@ def score(
     return Scored(ids, gates if rule.scale == 1 else gates * rule.scale, counts, sums, partitions)
 
 
-def _choose(scores: Tensor, rule: TopK) -> Tensor:
+def scores_and_logs(logits: Tensor, kind: str) -> tuple[Tensor, Tensor]:
+    """The scores, and their logarithms up to a constant: scores that are too small for a float still have a ratio."""
+    if kind == "softmax":
+        return logits.softmax(1), logits
+    if kind == "sigmoid":
+        return logits.sigmoid(), F.logsigmoid(logits)
+    # Further down, softplus is the exponential, even in fp64.
+    logs = torch.where(logits < -40, logits, F.softplus(logits.clamp(min=-40), threshold=40).log()) / 2
+    return logs.exp(), logs
+
+
+def _choose(logits: Tensor, logs: Tensor, biased: Tensor | None, rule: TopK) -> Tensor:
+    """Without a bias, the logits have the scores' order, and keep it where those have saturated."""
+    keys = logits if biased is None else biased
     if rule.groups is not None and rule.top_groups is not None:
-        by_group = scores.unflatten(1, (rule.groups, -1))
+        by_group = (logs.softmax(1) if biased is None else biased).unflatten(1, (rule.groups, -1))
         best = by_group.topk(min(2, by_group.shape[2])).values.sum(2).topk(rule.top_groups).indices
         left_out = torch.ones_like(by_group[:, :, 0], dtype=torch.bool).scatter(1, best, False)
         # Not 0, which would beat scores that the bias has made negative.
-        scores = by_group.masked_fill(left_out[:, :, None], -torch.inf).flatten(1)
-    return scores.topk(rule.top_k).indices
+        keys = keys.unflatten(1, (rule.groups, -1)).masked_fill(left_out[:, :, None], -torch.inf).flatten(1)
+    return keys.topk(rule.top_k).indices
 
 
 class _Fused(torch.autograd.Function):

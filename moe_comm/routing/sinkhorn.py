@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from ..drawing import Initialiser
 from ..validation import require_positive_int
 from . import losses
 from .base import LinearRouter
@@ -21,15 +22,23 @@ class SinkhornRouter(LinearRouter):
         top_k: The experts for each token.
         iterations: How often the scores are rescaled.
         jitter: In training, multiplies the input by uniform noise within `1 +- jitter`.
+        init: Fills the weight, `[experts, hidden]`, in place, as the functions of `torch.nn.init` do.
 
     Raises:
         ValueError: If a value is out of range, or `top_k` is more than there are experts to choose from.
     """
 
     def __init__(
-        self, hidden_size: int, num_experts: int, top_k: int, *, iterations: int = 20, jitter: float = 0.0
+        self,
+        hidden_size: int,
+        num_experts: int,
+        top_k: int,
+        *,
+        iterations: int = 20,
+        jitter: float = 0.0,
+        init: Initialiser | None = None,
     ) -> None:
-        super().__init__(hidden_size, num_experts, top_k, jitter)
+        super().__init__(hidden_size, num_experts, top_k, jitter, init)
         require_positive_int(iterations=iterations)
         self.iterations = iterations  # Fixed, since testing for convergence would read the device.
         self.reset_parameters()

@@ -1,20 +1,24 @@
 """The token-choice router."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from ..distributed.groups import Group
 from ..distributed.lockstep import check_in_step
+from ..drawing import Initialiser
 from ..kernels import TopK
+from ..kernels.interface import SCORES
 from ..torch_compat import is_recomputing
 from ..validation import require_non_negative, require_one_of, require_positive_int
 from . import losses
-from .base import LinearRouter
+from .base import LinearRouter, check_tokens
+from .quantiles import Margins
 from .routing import Routing
-from .scores import score
+from .scores import Scored, score, scores_and_logs
 
 
 class TopKRouter(LinearRouter):
@@ -24,7 +28,7 @@ class TopKRouter(LinearRouter):
         hidden_size: The width of a token.
         num_experts: Over all ranks.
         top_k: The experts for each token.
-        score: `"softmax"` or `"sigmoid"`.
+        score: `"softmax"`, `"sigmoid"` or `"sqrtsoftplus"`.
         normalize: Make the chosen weights sum to 1. `None` does so when `top_k > 1`: a single weight of 1
             would leave the router without a gradient.
         scale: Multiplies the weights.
@@ -32,10 +36,13 @@ class TopKRouter(LinearRouter):
             best `top_groups`, ranked by the sum of their two highest scores.
         bias_update_rate: Above 0, a `bias` steers the choice but not the weights, and `update_routers` moves
             it by this much towards an even load.
+        quantile_balancing: In place of a rate: `update_routers` sets the bias that would have evened out the step's
+            tokens. Until then, the router keeps 4 bytes for each token and expert.
         balance_loss, z_loss: Coefficients of the two auxiliary losses.
         balance_over: The tokens that the balance loss wants spread evenly: those of a `"micro_batch"`, of each
             `"sequence"`, or of the `"global_batch"`, which is all ranks' since the last `update_routers`.
         jitter: In training, multiplies the input by uniform noise within `1 +- jitter`.
+        init: Fills the weight, `[experts, hidden]`, in place, as the functions of `torch.nn.init` do.
 
     Raises:
         ValueError: If a value is out of range, or `top_k` is more than there are experts to choose from.
@@ -56,31 +63,43 @@ class TopKRouter(LinearRouter):
         groups: int | None = None,
         top_groups: int | None = None,
         bias_update_rate: float = 0.0,
+        quantile_balancing: bool = False,
         balance_loss: float = 0.0,
         z_loss: float = 0.0,
         balance_over: str = "micro_batch",
         jitter: float = 0.0,
+        init: Initialiser | None = None,
     ) -> None:
-        super().__init__(hidden_size, num_experts, top_k, jitter)
-        require_one_of("score", score, ("softmax", "sigmoid"))
+        super().__init__(hidden_size, num_experts, top_k, jitter, init)
+        require_one_of("score", score, SCORES)
         require_one_of("normalize", normalize, (None, False, True))
         require_one_of("balance_over", balance_over, ("micro_batch", "sequence", "global_batch"))
         require_non_negative(scale=scale, bias_update_rate=bias_update_rate, balance_loss=balance_loss, z_loss=z_loss)
         _check_groups(num_experts, top_k, groups, top_groups)
+        require_one_of("quantile_balancing", quantile_balancing, (False, True))
+        if quantile_balancing and (bias_update_rate or groups is not None or top_k == num_experts):
+            raise ValueError(
+                "quantile_balancing sets the bias itself, and ranks all experts together: leave bias_update_rate and "
+                "groups out, and keep top_k below num_experts"
+            )
         self.score, self.scale, self.groups, self.top_groups = score, scale, groups, top_groups
         self.normalize = top_k > 1 if normalize is None else normalize
         self.bias_update_rate, self.balance_loss, self.z_loss = bias_update_rate, balance_loss, z_loss
-        self.balance_over = balance_over
-        self.register_buffer("bias", torch.zeros(num_experts, dtype=torch.float32) if bias_update_rate else None)
+        self.balance_over, self.quantile_balancing = balance_over, quantile_balancing
+        self.margins, has_bias = Margins() if quantile_balancing else None, bias_update_rate or quantile_balancing
+        self.register_buffer("bias", torch.zeros(num_experts, dtype=torch.float32) if has_bias else None)
         self.reset_parameters()
 
-    def forward(self, x: Tensor, mask: Tensor | None = None, *, expert_ids: Tensor | None = None) -> Routing:
+    def forward(
+        self, x: Tensor, mask: Tensor | None = None, *, expert_ids: Tensor | None = None, counted: Tensor | None = None
+    ) -> Routing:
         """Chooses each token's experts, in at least fp32.
 
         Args:
             x: `[..., hidden]`.
             mask: Bool `[...]`, true for real tokens. The others get no expert, and count for nothing.
             expert_ids: `[tokens, k]`, in place of the choice. The weights still come from the scores.
+            counted: Bool `[...]`, if only some of the tokens that get experts are to count in losses and loads.
 
         Returns:
             A `Routing` of `[tokens, top_k]`, with the leading dimensions of `x` flattened.
@@ -92,18 +111,37 @@ class TopKRouter(LinearRouter):
         sequences = x.shape[:-2].numel() if self.balance_loss and self.balance_over == "sequence" else 1
         wanted = bool(self.balance_loss) or self.training, bool(self.balance_loss), bool(self.z_loss)
         rule = TopK(self.top_k, self.score, self.normalize, self.scale, self.groups, self.top_groups, *wanted)
-        ids, weights, counts, sums, partitions = score(
-            logits, rule, self.bias, mask, sequences, expert_ids, self.kernels
-        )
+        scored = totals = score(logits, rule, self.bias, mask, sequences, expert_ids, self.kernels)
+        if counted is not None and any(wanted):
+            check_tokens(x, counted, None)
+            mask = counted.flatten() if mask is None else counted.flatten() & mask
+            totals = score(logits, rule, self.bias, mask, sequences, expert_ids, self.kernels)
+        if self.margins is not None and self.bias is not None and self.is_training_pass():
+            self.margins.add(scores_and_logs(logits.detach(), self.score)[0], self.bias, self.top_k, mask, self.load)
+        return Routing(scored.ids, scored.gates, self._loss(totals, mask, sequences))
 
+    def _loss(self, scored: Scored, mask: Tensor | None, sequences: int) -> Tensor | None:
+        """Also counts the load."""
+        ids, _, counts, sums, partitions = scored
+        global_counts = None if counts is None else self._count(counts)
+        if sums is None and partitions is None:
+            return None
+        totals = losses.totals(counts, sums, partitions, mask, sequences, ids.shape[0])
+        if self.joins_sequences:
+            if not torch.compiler.is_compiling():
+                self._check("the loss", self.checked_groups[:1], ids.device)
+                self._check(f"the loss of {sequences} split sequences", [self.sequence_group], ids.device)
+            totals = losses.over_ranks(totals, sequences, self.sequence_group)
         terms = []
-        if counts is not None:
-            counts = self._count(counts)
-        if counts is not None and sums is not None:
-            terms.append(losses.balance_loss(self.balance_loss, sums, counts, mask, logits.shape[0]))
-        if partitions is not None:
-            terms.append(self.z_loss * losses.z_loss(partitions, mask))
-        return Routing(ids, weights, sum(terms[1:], terms[0]) if terms else None)
+        if totals.sums is not None:
+            terms.append(losses.balance_loss(self.balance_loss, totals, global_counts))
+        if totals.squares is not None:
+            terms.append(self.z_loss * losses.z_loss(totals, sequences))
+        return sum(terms[1:], terms[0])
+
+    @property
+    def joins_sequences(self) -> bool:
+        return self.sequence_group.size > 1 and bool(self.balance_loss or self.z_loss)
 
     @property
     def load_is_global(self) -> bool:
@@ -111,21 +149,24 @@ class TopKRouter(LinearRouter):
 
     def end_step(self) -> Tensor:
         load = super().end_step()
-        if self.bias is not None:
+        if self.bias is not None and self.bias_update_rate:
             self.bias += self.bias_update_rate * (load.sum() - load * self.num_experts).sign()
         return load
 
-    def _count(self, counts: Tensor) -> Tensor:
-        """Adds `[sequences, experts]` to the load, and returns the counts that the balance loss is to use."""
+    def _count(self, counts: Tensor) -> Tensor | None:
+        """Adds `[sequences, experts]` to the load, and returns the global batch's, if the loss is to use those."""
         if not (self.load_is_global and self.is_training_pass()):
             self.add_load(counts[0] if counts.shape[0] == 1 else counts.sum(0))
-            return counts
+            return None
         if self.group.size > 1 and not is_recomputing():
-            for group in () if torch.compiler.is_compiling() else self.checked_groups:
-                check_in_step(group, f"the count of the global batch by {self.title}", counts.device)
+            self._check("the count of the global batch", self.checked_groups, counts.device)
             dist.all_reduce(counts, group=self.group.process_group)
         self.add_load(counts[0])
         return self.load[None]
+
+    def _check(self, doing: str, groups: Sequence[Group], device: torch.device) -> None:
+        for group in () if torch.compiler.is_compiling() or is_recomputing() else groups:
+            check_in_step(group, f"{doing} by {self.title}", device)
 
     @contextmanager
     def while_converting(self) -> Iterator[None]:

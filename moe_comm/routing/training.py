@@ -14,6 +14,7 @@ from ..layer.base import ExpertLayer
 from ..layer.moe import MoE
 from ..validation import require_non_negative
 from .base import LinearRouter
+from .quantiles import update_biases
 from .router_loss import latest_losses
 
 
@@ -131,6 +132,8 @@ def update_routers(model: Model, *, bias_update_rate: float = 0.0) -> dict[str, 
         _add_up([router.load for router in local], local[0].group, local[0].load.device)
     if loads and (topology := topology_of(model)) is not None and topology.stage.flat.size > 1:
         _add_up(list(loads.values()), topology.stage.flat, topology.device)
+    if by_quantile := [(r.margins, r.get_buffer("bias"), r.top_k) for r in routers.values() if r.margins is not None]:
+        update_biases(by_quantile, next(iter(routers.values())).group)
     result = {name: router.end_step() for name, router in routers.items()}
     for name, load in loads.items():
         result[name], bias = load.clone(), (hosts[name] or (None, None))[1]

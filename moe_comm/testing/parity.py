@@ -27,10 +27,13 @@ class Case:
     hidden: int = 32
     ffn: int = 16
     experts_per_rank: int = 4
+    fewer_experts: int = 0  # than fill all ranks
+    latent: int | None = None  # the experts' width, if it is not `hidden`
     top_k: int = 3
     dtype: torch.dtype = torch.float32
     autocast: bool = False  # fp32 weights and inputs, computed in `dtype`
     activation: str = "swiglu"  # or "modules", for a list of MLPs
+    limit: float | None = None
     bias: bool = False
     shared: bool = True
     masked: bool = False
@@ -55,13 +58,14 @@ class Trial:
         self.case, self.topology, self.device = case, topology, topology.device
         stored = torch.float32 if case.autocast else case.dtype
         torch.manual_seed(case.seed)
-        self.layer = _build(case, case.experts_per_rank * topology.expert_parallel).to(stored)
+        num_experts = max(case.experts_per_rank * topology.expert_parallel - case.fewer_experts, 1)
+        self.layer = _build(case, num_experts).to(stored)
         self.whole = copy.deepcopy(self.layer).double()
         parallelize(
             self.layer.to(self.device),
             topology,
             data_parallel=None,
-            placement=_placement(case, topology.expert_parallel),
+            placement=_placement(case, num_experts, topology.expert_parallel),
         )
 
         noise = torch.Generator().manual_seed(case.seed + 1 + topology.rank)
@@ -118,10 +122,10 @@ class Trial:
         return total.cpu()
 
 
-def _placement(case: Case, ranks: int) -> Placement | None:
+def _placement(case: Case, num_experts: int, ranks: int) -> Placement | None:
     if case.spare_slots is None:
         return None
-    order = torch.randperm(ranks * case.experts_per_rank, generator=torch.Generator().manual_seed(case.seed))
+    order = torch.randperm(num_experts, generator=torch.Generator().manual_seed(case.seed))
     per_rank = min(case.experts_per_rank + case.spare_slots * (case.activation != "modules"), len(order))
     return Placement({"": [order.roll(-rank * case.experts_per_rank)[:per_rank].tolist() for rank in range(ranks)]})
 
@@ -136,11 +140,14 @@ def _build(case: Case, num_experts: int) -> MoE:
     top_k = min(case.top_k, num_experts)
     router = TopKRouter(case.hidden, num_experts, top_k, balance_loss=0.1, z_loss=0.01)
     experts: Experts | nn.ModuleList
+    width = case.latent or case.hidden
     if case.activation == "modules":
-        experts = nn.ModuleList(GatedMLP(case.hidden, case.ffn) for _ in range(num_experts))
+        experts = nn.ModuleList(GatedMLP(width, case.ffn) for _ in range(num_experts))
     else:
-        experts = Experts(case.hidden, case.ffn, num_experts, activation=case.activation, bias=case.bias)
-    layer = MoE(router, experts, GatedMLP(case.hidden, case.ffn) if case.shared else None, case.dispatch)
+        experts = Experts(width, case.ffn, num_experts, activation=case.activation, bias=case.bias, limit=case.limit)
+    latent = {"to_latent": (case.hidden, width), "from_latent": (width, case.hidden)} if case.latent else {}
+    projections = {name: nn.Linear(*sizes) for name, sizes in latent.items()}
+    layer = MoE(router, experts, GatedMLP(case.hidden, case.ffn) if case.shared else None, case.dispatch, **projections)
     with torch.no_grad():
         if case.skew:
             router.weight[:, 0].normal_(std=case.skew / 4)

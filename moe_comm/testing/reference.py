@@ -17,7 +17,8 @@ def reference_forward(
     """The output and the router's loss of a layer that holds all its experts, for one rank's batch."""
     if routing is None:
         routing = moe.router(x, mask=mask)
-    tokens = x.reshape(x.shape[:-1].numel(), x.shape[-1])
+    latent = x if moe.to_latent is None else moe.to_latent(x)
+    tokens = latent.reshape(x.shape[:-1].numel(), latent.shape[-1])
     real = [True] * len(tokens) if mask is None else mask.flatten().tolist()
 
     queues: list[dict[int, Tensor]] = [{} for _ in range(moe.num_experts)]  # token -> weight, for each expert
@@ -30,7 +31,9 @@ def reference_forward(
     for expert, queue in enumerate(queues):
         for token in _accepted(queue, moe, len(tokens), routing.expert_ids.shape[1]):
             outputs[token] = outputs[token] + queue[token] * _expert(moe, expert, tokens[token])
-    y = (torch.stack(outputs) if outputs else torch.zeros_like(tokens)).to(x.dtype).view(x.shape)
+    y = (torch.stack(outputs) if outputs else torch.zeros_like(tokens)).to(x.dtype).view(latent.shape)
+    if moe.from_latent is not None:
+        y = moe.from_latent(y) * (1 if mask is None else mask[..., None])
     return y if moe.shared_expert is None else y + moe.shared_expert(x), routing.loss
 
 
@@ -47,8 +50,13 @@ def _expert(moe: MoE, expert: int, token: Tensor) -> Tensor:
         return moe.experts[expert](token[None])[0]
     up, down, up_bias, down_bias = moe.experts.weights().map(lambda stack: stack[expert])
     hidden = F.linear(token, up, up_bias)
-    if moe.experts.activation in ("swiglu", "geglu"):
+    if moe.experts.activation == "clamped_swiglu":
+        (gate, value), limit = hidden.chunk(2), moe.experts.limit or 7
+        hidden = gate.clamp(max=limit) * (1.702 * gate.clamp(max=limit)).sigmoid() * (value.clamp(-limit, limit) + 1)
+    elif moe.experts.activation in ("swiglu", "geglu"):
         gate, value = hidden.chunk(2)
+        if limit := moe.experts.limit or 0:
+            gate, value = gate.clamp(max=limit), value.clamp(-limit, limit)
         hidden = (F.silu(gate) if moe.experts.activation == "swiglu" else F.gelu(gate)) * value
     elif moe.experts.activation == "relu":
         hidden = F.relu(hidden)

@@ -52,9 +52,7 @@ class Tuner:
         self, shape: Shape, dtype: torch.dtype, wire_dtype: torch.dtype | None, ranks: int, device: torch.device
     ) -> None:
         require_positive_int(**shape._asdict(), ranks=ranks)
-        if shape.experts % ranks:
-            raise ValueError(f"{shape.experts} experts do not divide among {ranks} ranks")
-        self._shape, self._ranks, self._device, self._groups = shape, ranks, device, shape.experts // ranks
+        self._shape, self._ranks, self._device, self._groups = shape, ranks, device, -(-shape.experts // ranks)
         self._kernels: Any = select_kernels("triton", device)
         self._wire = Wire(dtype, shape.hidden, shape.top_k, torch.float32, wire_dtype)
         self._random = functools.partial(torch.randn, dtype=dtype, device=device)

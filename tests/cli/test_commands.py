@@ -131,6 +131,13 @@ def test_the_example_learns_with_dispatch_options(two_ranks):
     assert "tokens/s" in output
 
 
+def test_the_example_learns_with_the_recipes(two_ranks):
+    options = ["--optimizer", "muon", "--latent", 16, "--balance", "quantile", "--score", "sqrtsoftplus"]
+    options += ["--activation", "clamped_swiglu", "--init-std", 0.05, "--experts", 7]
+    losses = figures(two_ranks.run(run_example, "--steps", 60, *options)[0], "loss")
+    assert losses[-1] < 0.7 * losses[0]
+
+
 def interrupted(folder):
     save = load_example().mc.save_checkpoint
 
@@ -182,20 +189,22 @@ def test_torchrun_restarts_a_killed_job_from_its_last_checkpoint(two_ranks, tmp_
 
 def upcycle_example(folder):
     example, arguments = load_example("upcycle"), ["--model", str(folder), "--context", "16", "--lr", "1e-2"]
+    arguments += ["--output", str(folder / "out")]
     with mock.patch.object(sys, "argv", ["upcycle.py", *arguments]), redirect_stdout(io.StringIO()) as output:
         example.fine_tune(example.parse_arguments())
     return output.getvalue()
 
 
 def test_the_upcycling_example_starts_at_the_dense_loss_and_learns(two_ranks, tmp_path):
-    pytest.importorskip("transformers")
+    transformers = pytest.importorskip("transformers")
     from hf_models import letter_tokenizer, small_model
 
-    small_model("gpt2", vocab_size=384, n_inner=24).save_pretrained(tmp_path)
+    small_model("llama", vocab_size=384).save_pretrained(tmp_path)
     letter_tokenizer().save_pretrained(tmp_path)
     dense, upcycled, tuned = figures(two_ranks.run(upcycle_example, tmp_path)[0], "held-out loss")
     assert upcycled == pytest.approx(dense, abs=2e-4)
     assert tuned < 0.7 * dense
+    assert transformers.pipeline("text-generation", str(tmp_path / "out")).model.config.model_type == "mixtral"
 
 
 def finetune_example(folder, *flags):

@@ -245,12 +245,12 @@ def warnings_after_adding(modules, draw):
         holder.added = nn.Parameter(draw(shape))
     with warnings.catch_warnings(record=True) as seen:
         warnings.simplefilter("always")
-        mc.parallelize(model, topology(), data_parallel=None)
+        mc.parallelize(model, topology(), data_parallel=None)(batch(0, 0)[0])
     return [str(warning.message) for warning in seen]
 
 
 @pytest.mark.parametrize("modules", [False, True])
 def test_parameters_that_all_ranks_drew_alike_after_sharding_get_a_warning(two_ranks, modules):
     for (message,) in two_ranks.run(warnings_after_adding, modules, torch.randn):
-        assert "'blocks.1.moe': every rank has drawn the same values for its experts' added" in message
+        assert "'blocks.1.moe': ranks have drawn the same values for their experts' added" in message
     assert two_ranks.run(warnings_after_adding, modules, torch.zeros) == [[], []]

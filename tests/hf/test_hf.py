@@ -293,7 +293,7 @@ def test_upcycling_names_what_it_cannot_do(tmp_path):
     with pytest.raises(ValueError, match=r"has no module called \['ffn'\]"):
         mc.hf.upcycle(small_model("llama"), 4, 2, mlps=["ffn"])
     with pytest.raises(ValueError, match="save_checkpoint"):
-        mc.hf.save_pretrained(mc.hf.upcycle(small_model("llama"), 4, 2), tmp_path)
+        mc.hf.save_pretrained(mc.hf.upcycle(small_model("gpt2"), 4, 2), tmp_path)
 
 
 def trainer_run(folder, lora, upcycled=False, resume=None):
@@ -350,6 +350,8 @@ def test_trainer_follows_one_process_and_resumes(two_ranks, tmp_path, lora, upcy
         return model
 
     same_logits(final("resumed"), final("alone"))
+    if upcycled:
+        same_logits(transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "resumed/final"), final("alone"))
 
 
 def gradients_seen_by_a_subclass(folder):

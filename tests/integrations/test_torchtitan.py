@@ -55,3 +55,16 @@ def test_a_pipeline_follows_torchtitans_own(four_ranks, tmp_path):
     pipeline = ["--parallelism.pipeline_parallel_degree", "2", "--parallelism.pipeline_parallel_schedule", "1F1B"]
     ours = four_ranks.run(train, tmp_path / "ours", [*flags(2, expert_parallel=2), *pipeline])[-1][0]
     assert_close(ours, four_ranks.run(train, tmp_path / "own", [*flags(2)[:2], *pipeline])[-1][0], **CLOSE)
+
+
+def materialised(*args):
+    import titan_job
+
+    return titan_job.materialised(*args)
+
+
+def test_a_model_materialises_alike_under_every_layout(pools, tmp_path):
+    expected = pools[1].run(materialised, tmp_path / "alone", flags(1))[0]
+    assert all(own.any() for name, own in expected.items() if "rope" in name or "experts" in name)
+    for size in (2, 4):
+        assert_close(pools[4].run(materialised, tmp_path / str(size), flags(size))[0], expected, atol=0, rtol=0)

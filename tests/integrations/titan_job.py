@@ -4,12 +4,13 @@ import dataclasses
 import functools
 import os
 import sys
+import warnings
 from unittest import mock
 
 import torch
 import torch.distributed as dist
 from helpers import as_under_torchrun, exchange_log, started
-from models import VOCABULARY, batch
+from models import VOCABULARY, batch, whole
 from torch.distributed.checkpoint.state_dict import StateDictOptions, set_model_state_dict
 from torch.distributed.fsdp import FSDPModule
 from torchtitan.tools import utils
@@ -125,3 +126,24 @@ def train(folder, flags=(), dispatcher_alone=False):
             curve.pop()
         trainer.close()
     return torch.tensor(curve), row_bytes
+
+
+def materialised(folder, flags):
+    """The state, with the computed buffers, of a model that torchtitan has built on the meta device and sharded."""
+    states = []
+
+    def materialise(model, **_):
+        torch.manual_seed(0)
+        with warnings.catch_warnings(action="error"):
+            mc.materialize(model, "cpu")
+        states.append(
+            {name: whole(own).detach().clone() for name, own in (*model.named_parameters(), *model.named_buffers())}
+        )
+
+    with (
+        mock.patch.object(qwen3.Qwen3Model, "to_empty"),
+        mock.patch.object(titan.Trainer, "train"),
+        mock.patch.object(qwen3.Qwen3Model, "init_weights", materialise),
+    ):
+        train(folder, flags)
+    return {name.replace("._checkpoint_wrapped_module", ""): own for name, own in states[0].items()}

@@ -4,12 +4,21 @@ import torch
 from hypothesis import strategies as st
 
 from moe_comm.dispatch.wire import RowFormat
-from moe_comm.kernels import Activation, torch_kernels
+from moe_comm.kernels import Activation, Clamp, torch_kernels
 
 ACCELERATOR = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 seeds = st.integers(0, 2**31)
-activations = st.builds(Activation, st.sampled_from(["silu", "gelu", "relu", "gelu_tanh"]), st.booleans())
+activations = st.builds(
+    Activation, st.sampled_from(["silu", "gelu", "relu", "gelu_tanh"]), st.booleans(), st.none()
+) | st.builds(
+    Activation,
+    st.just("silu"),
+    st.just(True),
+    st.builds(
+        Clamp, st.sampled_from([0.5, 7.0]), st.sampled_from([1.0, 1.702]), st.sampled_from([0.0, 1.0]), st.booleans()
+    ),
+)
 
 
 def wire_rows(values, dtype):

@@ -5,12 +5,15 @@ import re
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 from helpers import FP8, THOROUGH, needs_triton
 
 import moe_comm as mc
+from moe_comm.experts.modules import GPT_OSS
+from moe_comm.kernels import Activation
 from moe_comm.testing.dry_run import fake_job, logged_step, meta_layer
 from moe_comm.testing.layer_bench import PRESETS, Shape
 
@@ -36,6 +39,19 @@ def odd_step(topology, dtype, activation):
     logged_step(mc.parallelize(layer, topology, data_parallel=None), 500)
 
 
+def clamped_step(topology):
+    """gpt-oss's experts, as transformers lays them out, behind DeepSeek-V4's score."""
+    for gemm in ("fused", "grouped_mm"):
+        with torch.device("meta"):
+            experts = mc.Experts(2880, 2880, 128, bias=gemm == "fused")
+            router = mc.TopKRouter(2880, 128, 4, score="sqrtsoftplus", balance_loss=0.1)
+            layer = mc.MoE(router, experts, dispatch=mc.DispatchConfig(kernels="triton", gemm=gemm)).bfloat16()
+        with mock.patch.object(
+            layer, "activation", return_value=Activation("silu", True, GPT_OSS._replace(interleaved=True))
+        ):
+            logged_step(mc.parallelize(layer, topology, data_parallel=None), 4096)
+
+
 def compile_everything(architecture):
     from compiling import SHARED_KB, compiled, recorded_launches, specialisations
 
@@ -47,6 +63,8 @@ def compile_everything(architecture):
         for options in ({"gemm": "fused"}, {"gemm": "fused", "wire_dtype": FP8}, {"gemm": "grouped_mm"}):
             config = mc.DispatchConfig(**options)
             logged_step(meta_layer(PRESETS["deepseek-v3"], torch.bfloat16, config, topology), 4096)
+        if THOROUGH or architecture == 90:
+            clamped_step(topology)
     with fake_job(2) as topology, recorded_launches(architecture) as narrow:
         if architecture in odd and (THOROUGH or architecture == 80):
             odd_step(topology, *odd[architecture])

@@ -11,6 +11,7 @@ from operands import ACCELERATOR, seeds
 from torch.testing import assert_close
 
 from moe_comm.kernels import TopK
+from moe_comm.kernels.interface import SCORES
 from moe_comm.routing.routing import Routing, distinct_choices
 from moe_comm.routing.scores import score
 
@@ -28,7 +29,7 @@ def rules(draw):
     groups, size = draw(st.sampled_from([(None, 1), (None, 8), (None, 60), (3, 5), (8, 4), (4, 1)]))
     top_groups = groups and draw(st.integers(1, groups))
     top_k = draw(st.integers(1, min(size * (top_groups or 1), 6)))
-    kind, wanted = draw(st.sampled_from(["softmax", "sigmoid"])), draw(st.tuples(*[st.booleans()] * 3))
+    kind, wanted = draw(st.sampled_from(SCORES)), draw(st.tuples(*[st.booleans()] * 3))
     return size * (groups or 1), TopK(top_k, kind, draw(st.booleans()), 2.5, groups, top_groups, *wanted)
 
 
@@ -48,7 +49,7 @@ def test_both_passes_of_the_router(seed, case, shape, has_bias, has_mask):
     assert_close(*results, rtol=1e-4, atol=1e-5)
 
 
-@pytest.mark.parametrize("kind", ["softmax", "sigmoid"])
+@pytest.mark.parametrize("kind", SCORES)
 @pytest.mark.parametrize("value", [math.nan, math.inf, -math.inf, 0.0, -200.0])
 def test_any_logits_give_distinct_experts_that_exist(kind, value):
     logits = torch.full((2, 15), value)

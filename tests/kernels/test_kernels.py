@@ -328,7 +328,7 @@ def test_cpp_releases_the_gil(cpp):
     """With thread switches turned off, another thread can only run while the kernel does."""
     pre, weights, ran = torch.ones(4000, 1024), torch.ones(4000), []
     hidden = torch.empty_like(pre)
-    arguments = ((1, 0), 0, False, cpp._matrix(pre, 1024), weights.data_ptr(), cpp._matrix(hidden, 1024), 1024)
+    arguments = ((1, 0), (0, False, None), cpp._matrix(pre, 1024), weights.data_ptr(), cpp._matrix(hidden, 1024), 1024)
     go = threading.Event()
     other = threading.Thread(target=lambda: ran.append(go.wait()))
     other.start()

@@ -155,10 +155,6 @@ def test_layers_that_share_experts_are_refused():
 
 
 def things_that_do_not_divide():
-    layer = small_layer(num_experts=6)
-    with pytest.raises(ValueError, match=r"6 experts do not divide among 4 ranks.*expert_parallel=2"):
-        mc.parallelize(layer, topology())
-    mc.parallelize(layer, topology(2))  # The error left it whole.
     with pytest.raises(ValueError, match=r"expert_parallel=3 does not divide the 4 ranks: use one of \[1, 2, 4\]"):
         mc.Topology(3)
     with pytest.raises(ValueError, match=r"they hold \[3, 1\].*hierarchical=None"):

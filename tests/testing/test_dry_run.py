@@ -85,7 +85,7 @@ def test_the_command(command):
     assert result["sent_gb"] == pytest.approx(4 * 4096 * 11 / 14 * 4096 * 2 / 1e9, rel=0.03)
     assert "not measured" in command("bench", "layer", "--dry-run", "--padded", "--ranks", 2)
     assert "goes with --dry-run" in command("bench", "layer", "--ranks", 2, fails=True)
-    assert "do not divide among 3" in command("bench", "layer", "--dry-run", "--ranks", 3, fails=True)
+    assert "operations" in command("bench", "layer", "--dry-run", "--ranks", 3)
     assert "ranks must be" in command("bench", "layer", "--dry-run", "--ranks", 0, fails=True)
 
 

@@ -31,25 +31,99 @@ def value_and_slope(x: tl.tensor, FUNCTION: tl.constexpr) -> tuple[tl.tensor, tl
 
 
 @triton.jit
+def product_and_slopes(
+    first: tl.tensor, second: tl.tensor, FUNCTION: tl.constexpr, GATED: tl.constexpr, CLAMP: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The activation, and its slopes for `first` and for `second`, which counts only if `GATED`."""
+    first, second = first.to(tl.float32), second.to(tl.float32)
+    if CLAMP is not None:
+        limit: tl.constexpr = CLAMP[0]
+        alpha: tl.constexpr = CLAMP[1]
+        # Not `minimum`, which would swallow a NaN.
+        value, slope = value_and_slope(tl.where(first > limit, limit, first) * alpha, FUNCTION)
+        up = tl.where(second > limit, limit, tl.where(second < -limit, -limit, second)) + CLAMP[2]
+        value *= 1 / alpha
+        product, by_first = value * up, tl.where(first <= limit, slope * up, 0.0)
+        by_second = tl.where(tl.abs(second) <= limit, value, 0.0)
+    else:
+        by_second, by_first = value_and_slope(first, FUNCTION)
+        product = by_second
+        if GATED:
+            product, by_first = product * second, by_first * second
+    return product, by_first, by_second
+
+
+@triton.jit
+def _load_inputs(
+    rows: tl.tensor,  # [rows, 1]: points at the start of each
+    real: tl.tensor,
+    start: tl.tensor,
+    COLUMNS: tl.constexpr,
+    GATED: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
+    FFN: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """The two inputs of `COLUMNS` outputs. Interleaved ones are read as they lie, so that loads stay wide."""
+    if INTERLEAVED:
+        column = (2 * start + tl.arange(0, 2 * COLUMNS))[None, :]
+        first, second = pairs_of(tl.load(rows + column, real & (column < 2 * FFN), other=0.0))
+    else:
+        column = (start + tl.arange(0, COLUMNS))[None, :]
+        first = tl.load(rows + column, real & (column < FFN), other=0.0)
+        second = tl.load(rows + FFN + column, real & (column < FFN), other=0.0) if GATED else first
+    return first, second
+
+
+@triton.jit
+def pairs_of(tile: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The even columns and the odd ones."""
+    return tl.split(tl.reshape(tile, (tile.shape[0], tile.shape[1] // 2, 2)))
+
+
+@triton.jit
+def store_inputs(
+    rows: tl.tensor,
+    real: tl.tensor,
+    start: tl.tensor,
+    first: tl.tensor,
+    second: tl.tensor,
+    GATED: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
+    FFN: tl.constexpr,
+) -> None:
+    """The inverse of `_load_inputs`."""
+    if INTERLEAVED:
+        column = (2 * start + tl.arange(0, 2 * first.shape[1]))[None, :]
+        dtype: tl.constexpr = rows.dtype.element_ty
+        tl.store(rows + column, tl.interleave(first.to(dtype), second.to(dtype)), real & (column < 2 * FFN))
+    else:
+        column = (start + tl.arange(0, first.shape[1]))[None, :]
+        if GATED:
+            tl.store(rows + FFN + column, second, real & (column < FFN))
+        tl.store(rows + column, first, real & (column < FFN))
+
+
+@triton.jit
 def activate_tile_backward(
     upstream: tl.tensor,
     gate: tl.tensor,
-    pre: tl.tensor,  # These three point at the tile's cells, in the first half if gated.
+    pre: tl.tensor,  # These three point at the starts of the tile's rows.
     grad_pre: tl.tensor,
     hidden: tl.tensor,
-    inside: tl.tensor,
+    real: tl.tensor,
+    start: tl.tensor,  # the tile's first column
     FUNCTION: tl.constexpr,
     GATED: tl.constexpr,
+    CLAMP: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
     FFN: tl.constexpr,
 ) -> tl.tensor:
     """Stores the gradient of `pre`, and the output once more. Returns terms that add up to the gate's gradient."""
-    value, slope = value_and_slope(tl.load(pre, inside, other=0.0).to(tl.float32), FUNCTION)
-    if GATED:
-        up = tl.load(pre + FFN, inside, other=0.0).to(tl.float32)
-        tl.store(grad_pre + FFN, upstream * gate * value, inside)
-        value, slope = value * up, slope * up
-    tl.store(grad_pre, upstream * gate * slope, inside)
-    tl.store(hidden, value * gate, inside)
+    first, second = _load_inputs(pre, real, start, upstream.shape[1], GATED, INTERLEAVED, FFN)
+    value, by_first, by_second = product_and_slopes(first, second, FUNCTION, GATED, CLAMP)
+    weighted, column = upstream * gate, (start + tl.arange(0, upstream.shape[1]))[None, :]
+    store_inputs(grad_pre, real, start, weighted * by_first, weighted * by_second, GATED, INTERLEAVED, FFN)
+    tl.store(hidden + column, value * gate, real & (column < FFN))
     return value * upstream
 
 
@@ -61,6 +135,8 @@ def activate_kernel(
     rows: int,
     FUNCTION: tl.constexpr,
     GATED: tl.constexpr,
+    CLAMP: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
     FFN: tl.constexpr,
     PRE_STRIDE: tl.constexpr,
     ROWS: tl.constexpr,
@@ -68,12 +144,11 @@ def activate_kernel(
 ) -> None:
     tiles: tl.constexpr = (FFN + COLUMNS - 1) // COLUMNS
     row = ((tl.program_id(0) // tiles).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
-    column = (tl.program_id(0) % tiles * COLUMNS + tl.arange(0, COLUMNS))[None, :]
+    start = tl.program_id(0) % tiles * COLUMNS
+    column = (start + tl.arange(0, COLUMNS))[None, :]
     inside = (row < rows) & (column < FFN)
-    first_half = pre + row * PRE_STRIDE + column
-    value, _ = value_and_slope(tl.load(first_half, inside, other=0.0).to(tl.float32), FUNCTION)
-    if GATED:
-        value *= tl.load(first_half + FFN, inside, other=0.0).to(tl.float32)
+    first, second = _load_inputs(pre + row * PRE_STRIDE, row < rows, start, COLUMNS, GATED, INTERLEAVED, FFN)
+    value, _, _ = product_and_slopes(first, second, FUNCTION, GATED, CLAMP)
     tl.store(hidden + row * FFN + column, value * tl.load(gates + row, row < rows, other=0.0), inside)
 
 
@@ -89,6 +164,8 @@ def activate_backward_kernel(
     GRAD_STRIDE: tl.constexpr,
     FUNCTION: tl.constexpr,
     GATED: tl.constexpr,
+    CLAMP: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
     FFN: tl.constexpr,
     PRE_STRIDE: tl.constexpr,
     ROWS: tl.constexpr,
@@ -103,17 +180,25 @@ def activate_backward_kernel(
         column = (start + tl.arange(0, COLUMNS))[None, :]
         inside = (row < rows) & (column < FFN)
         upstream = tl.load(grad + row * GRAD_STRIDE + column, inside, other=0.0).to(tl.float32)
-        at_pre, at_hidden = pre + row * PRE_STRIDE + column, hidden + row * FFN + column
-        at_grad = grad_pre + row * (2 * FFN if GATED else FFN) + column
-        products += activate_tile_backward(upstream, gate, at_pre, at_grad, at_hidden, inside, FUNCTION, GATED, FFN)
+        at_pre, at_hidden = pre + row * PRE_STRIDE, hidden + row * FFN
+        at_grad = grad_pre + row * (2 * FFN if GATED else FFN)
+        products += activate_tile_backward(
+            upstream, gate, at_pre, at_grad, at_hidden, row < rows, start, FUNCTION, GATED, CLAMP, INTERLEAVED, FFN
+        )
     tl.store(grad_gates + number, tl.sum(products, 1), number < rows)
+
+
+def constants_of(activation: Activation | None) -> dict:
+    function, gated, clamp = activation or ("", False, None)
+    settings = {"CLAMP": clamp and tuple(map(float, clamp[:3])), "INTERLEAVED": bool(clamp and clamp.interleaved)}
+    return {"FUNCTION": function, "GATED": gated, **settings}
 
 
 def _constants(activation: Activation, pre: Tensor) -> dict:
     ffn = activation.output_width(pre)
     columns = power_of_two(ffn, 16, 512)
     shape = {"FFN": ffn, "PRE_STRIDE": row_stride(pre), "ROWS": _TILE // columns, "COLUMNS": columns}
-    return {"FUNCTION": activation.function, "GATED": activation.gated, **shape}
+    return constants_of(activation) | shape
 
 
 def activate(activation: Activation, pre: Tensor, gates: Tensor) -> Tensor:

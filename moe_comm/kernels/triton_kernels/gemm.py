@@ -11,7 +11,7 @@ from ..expert_input import ExpertInput
 from ..gpu import gpu_of, grid_size
 from ..interface import Activation
 from ..tiles import BATCHES, Problem, batch_of, tile_for
-from .activation import activate_tile_backward, value_and_slope
+from .activation import activate_tile_backward, constants_of, pairs_of, product_and_slopes, store_inputs
 from .launching import cdiv, groups_block, launch, power_of_two, row_stride
 from .operands import load_rows
 from .products import add_product, compile_options, halves_of, quarters_of, tile_of
@@ -40,6 +40,8 @@ def gemm_kernel(
     KIND: tl.constexpr,
     FUNCTION: tl.constexpr,
     GATED: tl.constexpr,
+    CLAMP: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
     GROUPS_BLOCK: tl.constexpr,
     K: tl.constexpr,
     N: tl.constexpr,
@@ -65,7 +67,7 @@ def gemm_kernel(
         row = tl.load(offsets + group - 1, group > 0, other=0) + within * BLOCK_M + tl.arange(0, BLOCK_M)
         real = row < tl.load(offsets + group)
         source = tl.where(real, row, -1) if index is None else tl.load(index + row, real, other=-1)
-        if KIND == "up" and GATED:  # A tile takes the same columns of both halves.
+        if KIND == "up" and GATED and not INTERLEAVED:  # A tile takes the same columns of both halves.
             column = column_tile * (BLOCK_N // 2) + tl.arange(0, BLOCK_N) % (BLOCK_N // 2)
             exists = (column < N // 2)[None, :]
             column = (column + tl.arange(0, BLOCK_N) // (BLOCK_N // 2) * (N // 2))[None, :]
@@ -82,26 +84,27 @@ def gemm_kernel(
             b = tl.load(cells, exists & (inner < K) if K % BLOCK_K else exists, other=0.0)
             total = add_product(total, a, b, PRECISION)
 
-        gate, row = tl.load(gates + row, real, other=0.0)[:, None], row.to(tl.int64)
+        gate, row, real = tl.load(gates + row, real, other=0.0)[:, None], row.to(tl.int64)[:, None], real[:, None]
         if bias is not None:
             addend = tl.load(bias + group * N + column, exists, other=0.0).to(tl.float32)
             total += addend if KIND == "up" else gate * addend
         if KIND == "up":
-            _activate(total.to(dtype), gate, out, hidden, row[:, None], real[:, None], column_tile, FUNCTION, GATED, N)
+            _activate(
+                total.to(dtype), gate, out, hidden, row, real, column_tile, FUNCTION, GATED, CLAMP, INTERLEAVED, N
+            )
         elif KIND == "down backward":
             part = tl.zeros((BLOCK_M,), tl.float32)
             quarters = quarters_of(total.to(dtype))
             for quarter in tl.static_range(4):
-                at = (column_tile * BLOCK_N + quarter * (BLOCK_N // 4) + tl.arange(0, BLOCK_N // 4))[None, :]
-                cell, at_hidden = row[:, None] * (2 * N if GATED else N) + at, hidden + row[:, None] * N + at
-                upstream, inside = quarters[quarter].to(tl.float32), real[:, None] & (at < N)
+                at, upstream = column_tile * BLOCK_N + quarter * (BLOCK_N // 4), quarters[quarter].to(tl.float32)
+                cell, at_hidden = row * (2 * N if GATED else N), hidden + row * N
                 terms = activate_tile_backward(
-                    upstream, gate, pre + cell, out + cell, at_hidden, inside, FUNCTION, GATED, N
+                    upstream, gate, pre + cell, out + cell, at_hidden, real, at, FUNCTION, GATED, CLAMP, INTERLEAVED, N
                 )
                 part += tl.sum(terms, 1)
-            tl.store(gate_parts + row * tiles_across + column_tile, part, real)
+            tl.store(gate_parts + row * tiles_across + column_tile, part[:, None], real)
         else:
-            tl.store(out + row[:, None] * N + column, total, real[:, None] & exists)
+            tl.store(out + row * N + column, total, real & exists)
 
 
 @triton.jit
@@ -115,25 +118,24 @@ def _activate(
     column_tile: tl.tensor,
     FUNCTION: tl.constexpr,
     GATED: tl.constexpr,
+    CLAMP: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
     N: tl.constexpr,
 ) -> None:
     ffn: tl.constexpr = N // 2 if GATED else N
     width: tl.constexpr = pre.shape[1] // 2 if GATED else pre.shape[1]
     column = (column_tile * width + tl.arange(0, width))[None, :]
-    inside = real & (column < ffn)
-    if GATED:
+    if INTERLEAVED:
+        first, second = pairs_of(pre)
+    elif GATED:
         first, second = halves_of(pre)
     else:
-        first = pre
+        first, second = pre, pre
     if out is not None:
-        tl.store(out + row * N + column, first, inside)
-        if GATED:
-            tl.store(out + row * N + ffn + column, second, inside)
+        store_inputs(out + row * N, real, column_tile * width, first, second, GATED, INTERLEAVED, ffn)
     if hidden is not None:
-        value, _ = value_and_slope(first.to(tl.float32), FUNCTION)
-        if GATED:
-            value *= second.to(tl.float32)
-        tl.store(hidden + row * ffn + column, value * gate, inside)
+        value, _, _ = product_and_slopes(first, second, FUNCTION, GATED, CLAMP)
+        tl.store(hidden + row * ffn + column, value * gate, real & (column < ffn))
 
 
 def _run(
@@ -154,8 +156,8 @@ def _run(
         raise ValueError(f"an expert's matrix must have fewer than 2^31 elements, but is {k} x {n}: use more experts")
     own, received, index = (rows.own, rows.received, rows.gather_index) if left is None else (left, None, None)
     problem = Problem(kind, weights.dtype, (own if received is None else received).dtype, (k, n))
-    bias, (function, gated) = None if bias is None else bias.contiguous(), activation or ("", False)
-    shape = {"KIND": kind, "FUNCTION": function, "GATED": gated, "GROUPS_BLOCK": groups_block(groups), "K": k, "N": n}
+    bias = None if bias is None else bias.contiguous()
+    shape = {"KIND": kind, **constants_of(activation), "GROUPS_BLOCK": groups_block(groups), "K": k, "N": n}
     strides = {
         "OWN_STRIDE": row_stride(own),
         "RECEIVED_STRIDE": row_stride(received),

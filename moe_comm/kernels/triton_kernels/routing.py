@@ -16,15 +16,30 @@ _MOST_BLOCKS = 512  # in all, if the sequences are fewer
 
 
 @triton.jit
-def _scores(logits: tl.tensor, SIGMOID: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+def _scores(logits: tl.tensor, SCORE: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """The scores' logarithms, the scores over their sum, and the logits' log-partition."""
     probabilities, partition = _softmax(logits)
-    if SIGMOID:
-        log_scores = tl.minimum(logits, 0.0) - tl.log(1 + tl.exp(-tl.abs(logits)))
-        probabilities, _ = _softmax(log_scores)
-    else:
+    if SCORE == "softmax":
         log_scores = logits - partition
+    else:
+        log_scores = _log_sigmoid(logits) if SCORE == "sigmoid" else _log_softplus(logits) / 2
+        probabilities, _ = _softmax(log_scores)
     return log_scores, probabilities, partition
+
+
+@triton.jit
+def _log_sigmoid(x: tl.tensor) -> tl.tensor:
+    return tl.minimum(x, 0.0) - tl.log(1 + tl.exp(-tl.abs(x)))
+
+
+@triton.jit
+def _log_softplus(x: tl.tensor) -> tl.tensor:
+    """With `e = exp(-|x|)`, `log(1 + e) / e` is taken from a series, since `1 + e` would round a small `e` away."""
+    e = tl.exp(-tl.abs(x))
+    z = e / (2 + e)
+    z *= z
+    ratio = 2 / (2 + e) * (1 + z * (1 / 3 + z * (1 / 5 + z * (1 / 7 + z * (1 / 9 + z * (1 / 11 + z / 13))))))
+    return tl.where(x < 0, x + tl.log(ratio), tl.log(x + e * ratio))
 
 
 @triton.jit
@@ -80,7 +95,7 @@ def router_kernel(
     length: int,
     blocks: int,
     scale: float,
-    SIGMOID: tl.constexpr,
+    SCORE: tl.constexpr,
     NORMALIZE: tl.constexpr,
     EXPERTS: tl.constexpr,
     TOP_K: tl.constexpr,
@@ -101,11 +116,13 @@ def router_kernel(
         row, inside = (tl.program_id(0) // blocks).to(tl.int64) * length + within, within < length
         real = inside if mask is None else tl.load(mask + row, inside, other=0) != 0
         x = tl.where(exists, tl.load(logits + row * EXPERTS + expert, inside & exists, other=0.0), -float("inf"))
-        log_scores, probabilities, partition = _scores(x, SIGMOID)
-        scores = 1 / (1 + tl.exp(-x)) if SIGMOID else probabilities
+        log_scores, probabilities, partition = _scores(x, SCORE)
+        scores = probabilities
         if bias is not None:
+            if SCORE != "softmax":
+                scores = 1 / (1 + tl.exp(-x)) if SCORE == "sigmoid" else tl.exp(log_scores)
             scores += tl.load(bias + expert, exists, other=0.0).to(tl.float32)
-        keys = tl.where(exists, _sort_key(scores), _LOWEST)
+        keys = tl.where(exists, _sort_key(x if bias is None else scores), _LOWEST)
         if TOP_GROUPS:
             keys = tl.where(_in_best_groups(scores, exists, GROUPS, SIZE, TOP_GROUPS), keys, _LOWEST)
 
@@ -147,7 +164,7 @@ def router_backward_kernel(
     rows: int,
     length: int,
     scale: float,
-    SIGMOID: tl.constexpr,
+    SCORE: tl.constexpr,
     NORMALIZE: tl.constexpr,
     EXPERTS: tl.constexpr,
     TOP_K: tl.constexpr,
@@ -158,7 +175,7 @@ def router_backward_kernel(
     expert = tl.arange(0, COLUMNS)[None, :]
     inside = (row < rows) & (expert < EXPERTS)
     x = tl.where(expert < EXPERTS, tl.load(logits + row * EXPERTS + expert, inside, other=0.0), -float("inf"))
-    log_scores, probabilities, partition = _scores(x, SIGMOID)
+    log_scores, probabilities, partition = _scores(x, SCORE)
 
     grad = tl.zeros((ROWS, COLUMNS), tl.float32)  # of the scores' logarithms
     if grad_gates is not None:
@@ -175,8 +192,10 @@ def router_backward_kernel(
     if grad_sums is not None:
         slope = tl.load(grad_sums + row // length * EXPERTS + expert, inside, other=0.0)
         grad += probabilities * (slope - tl.sum(probabilities * slope, 1, keep_dims=True))
-    if SIGMOID:
+    if SCORE == "sigmoid":
         grad /= 1 + tl.exp(x)
+    elif SCORE == "sqrtsoftplus":
+        grad *= tl.where(x < -40, 1.0, tl.exp(_log_sigmoid(x) - 2 * log_scores)) / 2
     else:
         grad -= probabilities * tl.sum(grad, 1, keep_dims=True)
     if grad_partitions is not None:
@@ -219,7 +238,7 @@ def distinct_kernel(
 
 def _constants(logits: Tensor, rule: TopK, columns: int) -> dict:
     shape = {"EXPERTS": logits.shape[1], "TOP_K": rule.top_k, "ROWS": min(max(1024 // columns, 1), 64)}
-    return {"SIGMOID": rule.score == "sigmoid", "NORMALIZE": rule.normalize, "COLUMNS": columns, **shape}
+    return {"SCORE": rule.score, "NORMALIZE": rule.normalize, "COLUMNS": columns, **shape}
 
 
 def _dense(tensor: Tensor | None) -> Tensor | None:

@@ -1,0 +1,140 @@
+"""Writing a folder that transformers or PEFT loads, one layer at a time, by one rank of each pipeline stage."""
+
+import copy
+import json
+import re
+import shutil
+import uuid
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+from torch import Tensor
+from torch.distributed.tensor import DTensor, Replicate, Shard
+from transformers.core_model_loading import revert_weight_conversion
+
+from ..checkpoint.folder import CheckpointError, agree
+from ..distributed.gathering import gathered
+from ..distributed.groups import Group, world_group
+from ..distributed.topology import Topology
+from ..stored import FilePath
+
+#: Gives a whole tensor on the rank that writes. Every rank of its stage calls it.
+Source = Callable[[], Tensor | None]
+
+_INDEX = "model.safetensors.index.json"
+_WEIGHT_FILE = re.compile(r"model(-\d+-of-\d+)?\.safetensors")
+
+
+def in_numeric_order(key: str) -> str:
+    return re.sub(r"\d+", lambda number: number[0].zfill(9), key)
+
+
+def on_first_rank(group: Group, action: Any, *args: Any, **kwargs: Any) -> Any:
+    def attempt() -> Any:
+        try:
+            return action(*args, **kwargs) if group.rank == 0 else None
+        except (SafetensorError, ValueError, RuntimeError) as error:
+            raise CheckpointError(f"could not save the model: {error}") from error
+
+    return agree(group, attempt)
+
+
+class Writer:
+    """Every rank makes one, and takes each of its steps."""
+
+    def __init__(self, topology: Topology | None) -> None:
+        self.world = world_group()
+        self._stage = topology.stage.flat if topology is not None and topology.is_distributed else self.world
+
+    def gather(self, tensor: Tensor) -> Tensor | None:
+        """The whole tensor in the writing rank's host memory. A stack of experts never lies whole on a device."""
+        writes = self._stage.rank == 0
+        if not isinstance(tensor, DTensor):
+            return tensor.cpu() if writes else None
+        mesh, last = tensor.device_mesh, tensor.placements[-1]
+        if mesh.mesh_dim_names != ("replica", "expert") or not isinstance(last, Shard):
+            whole = gathered(tensor, by_expert=False)
+            return whole.cpu() if writes else None
+        on_device: Any = tensor.to(mesh.device_type)  # FSDP may have offloaded it.
+        own, group = on_device.redistribute(mesh, [Replicate(), last]).to_local(), mesh.get_group("expert")
+        if self._stage.ranks[0] not in dist.get_process_group_ranks(group):
+            return None
+        whole = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu" if writes else "meta")
+        for source, target in enumerate(whole.chunk(group.size(), last.dim)):
+            part = own.contiguous() if source == group.rank() else own.new_empty(target.shape)
+            dist.broadcast(part, group=group, group_src=source)
+            target.copy_(part)
+        return whole if writes else None
+
+    @contextmanager
+    def draft(self, path: FilePath) -> Iterator[Path]:
+        """A folder to write into. What is in `path` stays whole until all has been written."""
+        draft = Path(path) / self.world.gather_objects(f".draft-{uuid.uuid4().hex}")[0]
+        on_first_rank(self.world, draft.mkdir, parents=True)
+        try:
+            yield draft
+            on_first_rank(self.world, _move_in, draft)
+        finally:
+            if self.world.rank == 0:
+                shutil.rmtree(draft, ignore_errors=True)
+
+    def write_model(
+        self, path: FilePath, model: Any, sources: dict[str, Source], dtype: torch.dtype, *, is_untied: bool = False
+    ) -> None:
+        """`model` gives the config and the published layout, and need have no values."""
+        by_layer: dict[str, list[str]] = defaultdict(list)  # A published layout may merge tensors of one layer.
+        for name in sources:
+            by_layer[layer[0] if (layer := re.match(r".*?\.\d+\.", name)) else ""].append(name)
+        counts = self.world.gather_objects(len(by_layer) * (self._stage.rank == 0))
+        written: dict[str, tuple[str, int]] = {}  # each tensor's file and size
+
+        def write(tensors: dict[str, Any], file: Path) -> None:
+            published, seen = revert_weight_conversion(model, tensors), set()
+            for key, value in published.items():  # safetensors refuses weights that are tied but not declared so.
+                published[key] = value.contiguous().clone() if value.data_ptr() in seen else value.contiguous()
+                seen.add(value.data_ptr())
+            save_file(published, file, metadata={"format": "pt"})
+            written.update({key: (file.name, tensor.nbytes) for key, tensor in published.items()})
+
+        def write_stage(draft: Path) -> None:
+            for number, names in enumerate(by_layer.values(), 1 + sum(counts[: self.world.rank])):
+                file = draft / f"model-{number:05}-of-{sum(counts):05}.safetensors"
+                on_first_rank(self._stage, write, {name: sources[name]() for name in names}, file)
+
+        with self.draft(path) as draft:
+            agree(self.world, lambda: write_stage(draft))
+            entries = {key: entry for theirs in self.world.gather_objects(written) for key, entry in theirs.items()}
+            on_first_rank(self.world, _write_settings, model, draft, entries, dtype, is_untied)
+
+
+def _write_settings(
+    model: Any, draft: Path, entries: dict[str, tuple[str, int]], dtype: torch.dtype, is_untied: bool
+) -> None:
+    config = copy.deepcopy(model.config)
+    config.architectures, config.dtype = [type(model).__name__.removeprefix("FSDP")], dtype
+    for part in (config, config.get_text_config()) if is_untied else ():
+        part.tie_word_embeddings = False
+    config.save_pretrained(draft)
+    if model.can_generate():
+        model.generation_config.save_pretrained(draft)
+    files, size = {key: file for key, (file, _) in entries.items()}, sum(size for _, size in entries.values())
+    (draft / _INDEX).write_text(json.dumps({"metadata": {"total_size": size}, "weight_map": files}, indent=2))
+
+
+def _move_in(draft: Path) -> None:
+    new = sorted(
+        (file.relative_to(draft) for file in draft.rglob("*") if file.is_file()), key=lambda f: f.name == _INDEX
+    )
+    for file in new:
+        (draft.parent / file).parent.mkdir(exist_ok=True)
+        (draft / file).replace(draft.parent / file)
+    for file in draft.parent.iterdir() if Path(_INDEX) in new else ():
+        if _WEIGHT_FILE.fullmatch(file.name) and Path(file.name) not in new:
+            file.unlink()  # transformers would prefer an older single file to the index.
