@@ -10,24 +10,19 @@ import argparse
 from pathlib import Path
 from pydoc_data.topics import topics
 
-import charset_normalizer
 import peft
 import torch
 import torch.distributed as dist
 import transformers
 
 import moe_comm as mc
+from moe_comm import stored
 
 HELD_OUT = 8  # sequences
 
 
 def read_text(path: Path | None) -> str:
-    if path is None:
-        return "\n".join(dict.fromkeys(topics.values()))
-    found = charset_normalizer.from_path(path.expanduser(), cp_isolation=["utf_8", "utf_16", "cp1252"]).best()
-    if found is None:
-        raise ValueError(f"{path} is not text in UTF-8, UTF-16 or cp1252")
-    return "\n".join(str(found).splitlines())
+    return "\n".join(dict.fromkeys(topics.values())) if path is None else stored.read_text(path)
 
 
 def sequences(args: argparse.Namespace, tokenizer: transformers.PreTrainedTokenizerBase) -> list[dict]:

@@ -4,7 +4,6 @@ torchrun --nproc-per-node 2 examples/train_lm.py --steps 200
 """
 
 import argparse
-import codecs
 import functools
 import math
 import os
@@ -23,6 +22,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from torch import Tensor, nn
 
 import moe_comm as mc
+from moe_comm import stored
 
 WIRE_DTYPES = {"bf16": torch.bfloat16, "fp8": torch.float8_e4m3fn}
 BALANCING = {
@@ -99,11 +99,8 @@ def build_optimizers(model: nn.Module, args: argparse.Namespace) -> list[torch.o
 
 
 def read_text(path: Path | None, context: int) -> Tensor:
-    """The text as UTF-8 bytes, whatever byte-order mark and line endings it was saved with."""
-    data = "\n".join(topics.values()).encode() if path is None else path.read_bytes()
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        data = data.decode("utf-16").encode()
-    data = data.removeprefix(codecs.BOM_UTF8).replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+    """The text as UTF-8 bytes, whatever encoding and line endings it was saved with."""
+    data = ("\n".join(topics.values()) if path is None else stored.read_text(path)).encode()
     if len(data) <= context:
         raise ValueError(f"{path} has {len(data)} bytes of text, but --context {context} needs {context + 1}")
     return torch.frombuffer(bytearray(data), dtype=torch.uint8)
@@ -136,9 +133,12 @@ def train(args: argparse.Namespace) -> None:
         losses.append(loss.detach())
         return (loss + mc.aux_loss(model)) / args.micro_batches
 
-    first = 0
-    if args.checkpoint and (args.checkpoint / ".metadata").exists():
+    first, series = 0, args.checkpoint and args.keep and mc.Checkpoints(args.checkpoint, keep=args.keep)
+    if series:
+        first = series.resume(model, optimizers)
+    if not first and args.checkpoint and (args.checkpoint / ".metadata").exists():
         first = mc.load_checkpoint(args.checkpoint, model, optimizers)["step"]
+    if first:
         console.print(f"resumed from step {first}")
 
     columns = BarColumn(20), MofNCompleteColumn(), TimeRemainingColumn(), TextColumn("{task.description}")
@@ -166,7 +166,11 @@ def train(args: argparse.Namespace) -> None:
                 console.print(f"step {done:>5}  {line}", soft_wrap=True)
                 losses[:], loads, started = [], [], time.perf_counter()
             if args.checkpoint and (done % args.save_every == 0 or done == args.steps):
-                mc.save_checkpoint(args.checkpoint, model, optimizers, extra={"step": done})
+                if series:
+                    series.save(done, model, optimizers)
+                else:
+                    mc.save_checkpoint(args.checkpoint, model, optimizers, extra={"step": done})
+    mc.wait_for_checkpoint()
 
 
 def summary(losses: list[Tensor], loads: list[Tensor], tokens_per_step: int, started: float) -> str:
@@ -194,7 +198,9 @@ def parse_arguments() -> argparse.Namespace:
 
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
     add = parser.add_argument
-    add("--data", type=Path, metavar="FILE", help="text that fits in memory; by default, Python's own manual")
+    add(
+        "--data", type=stored.resolved, metavar="FILE", help="text that fits in memory; by default, Python's own manual"
+    )
     add("--steps", type=positive, default=300, help="optimizer steps")
     add("--batch", type=positive, default=8, help="sequences per rank")
     add("--micro-batches", type=positive, default=1, help="parts of the batch, whose passes overlap")
@@ -220,11 +226,12 @@ def parse_arguments() -> argparse.Namespace:
     add("--compile", action="store_true", help="torch.compile each block")
     add("--expert-parallel", type=positive, help="ranks per copy of the experts; by default all")
     add("--data-parallel", choices=("ddp", "fsdp"), default="ddp", help="for everything but the experts")
-    add("--checkpoint", type=Path, metavar="FOLDER", help="save here, and resume from here")
-    add("--trace", type=Path, metavar="FOLDER", help="record token traffic here, for `moe-comm report`")
-    add("--placement", type=Path, metavar="FILE", help="from `moe-comm place`")
-    add("--links", type=Path, metavar="FILE", help="from `moe-comm bench collectives --save`")
+    add("--checkpoint", type=stored.resolved, metavar="FOLDER", help="save here, and resume from here")
+    add("--trace", type=stored.resolved, metavar="FOLDER", help="record token traffic here, for `moe-comm report`")
+    add("--placement", type=stored.resolved, metavar="FILE", help="from `moe-comm place`")
+    add("--links", type=stored.resolved, metavar="FILE", help="from `moe-comm bench collectives --save`")
     add("--save-every", type=positive, default=100, help="steps")
+    add("--keep", type=positive, metavar="N", help="save in the background, and keep the last N in subfolders")
     add("--log-every", type=positive, default=20, help="steps")
     add = parser.add_argument_group("dispatch options, as in DispatchConfig").add_argument
     add("--capacity-factor", type=float)

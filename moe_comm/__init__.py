@@ -4,7 +4,9 @@ import importlib
 from types import ModuleType
 
 from . import collectives
-from .checkpoint.folder import CheckpointError
+from .checkpoint.background import wait_for_checkpoint
+from .checkpoint.errors import CheckpointError
+from .checkpoint.series import Checkpoints
 from .checkpoint.state import load_checkpoint, save_checkpoint
 from .dispatch.config import DispatchConfig
 from .distributed.accumulation import accumulate_gradients
@@ -35,6 +37,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "CheckpointError",
+    "Checkpoints",
     "DispatchConfig",
     "Dispatcher",
     "ExpertChoiceRouter",
@@ -67,6 +70,7 @@ __all__ = [
     "replay_routes",
     "save_checkpoint",
     "update_routers",
+    "wait_for_checkpoint",
 ]
 
 

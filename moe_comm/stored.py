@@ -1,32 +1,66 @@
-"""Versioned JSON files: written whole or not at all, and read back after a person has edited them."""
+"""Paths, text, and versioned JSON files: written whole or not at all, and read back after a person has edited them."""
 
-import codecs
+import errno
 import json
 import os
 import re
 import uuid
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 FilePath = str | os.PathLike[str]
 
-_STRING = r'("(?:[^"\\]|\\.)*")'
-_COMMENT = re.compile(_STRING + r"|(?://|#)[^\n]*|/\*[\s\S]*?\*/")
-_TRAILING_COMMA = re.compile(_STRING + r"|,(?=\s*[}\]])")
+_ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be", "cp1252"]
+_SAMPLE_BYTES = 2**20
+
+
+def resolved(path: FilePath) -> Path:
+    """Every path from a user goes through here. It is absolute, so that a later change of directory does no harm."""
+    return Path(path).expanduser().absolute()
+
+
+def files_with(suffix: str, path: Path) -> list[Path]:
+    """Those that `path` is or holds, whatever the letter case of their suffix."""
+    files = sorted(path.iterdir()) if path.is_dir() else [path]
+    return [file for file in files if file.suffix.lower() == suffix and file.is_file()]
+
+
+def cause_of(error: BaseException) -> str:
+    """In words. Libraries in other languages give the system's error as text alone."""
+    words = (error.strerror if isinstance(error, OSError) else None) or str(error) or repr(error)
+    is_full = any(os.strerror(number) in words for number in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG))
+    return f"the disk is full, or a limit on its use is reached ({words})" if is_full else words
+
+
+def flush_to_disk(*paths: Path) -> None:
+    """Files or folders. A rename that reached the disk before them would expose holes after a power cut."""
+    for path in paths:
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def open_text(path: FilePath, sample: int = _SAMPLE_BYTES) -> TextIO:
+    """In whichever encoding an editor gave the file. Its first `sample` bytes decide, or all of them for -1."""
+    import chardet  # Not at the top, so that a bare source tree can train.
+
+    try:
+        with resolved(path).open("rb") as file:
+            start = file.read(sample)
+    except OSError as error:
+        raise ValueError(f"cannot read {path}: {cause_of(error).lower()}") from error
+    encoding = chardet.detect(start, max_bytes=len(start) + 1, include_encodings=_ENCODINGS)["encoding"]
+    if encoding is None:
+        raise ValueError(f"{path} is not text in UTF-8, UTF-16 or cp1252")
+    return resolved(path).open(encoding=encoding, errors="replace")
 
 
 def read_text(path: FilePath) -> str:
-    """The file's text, whichever encoding and line ends an editor gave it."""
-    try:
-        data = Path(path).expanduser().read_bytes()
-    except OSError as error:
-        raise ValueError(f"cannot read {path}: {(error.strerror or str(error)).lower()}") from error
-    try:
-        text = data.decode(json.detect_encoding(data))  # It knows UTF-8, 16 and 32, with or without a mark.
-    except UnicodeDecodeError:
-        text = data.removeprefix(codecs.BOM_UTF8).decode("cp1252", errors="replace")
-    return re.sub(r"\r+\n|\r", "\n", text).lstrip("\ufeff").rstrip("\x1a")
+    with open_text(path, -1) as file:
+        return file.read().strip("\ufeff\x1a")
 
 
 def read_versioned(path: FilePath, kind: str, newest: int) -> dict[str, Any]:
@@ -48,7 +82,7 @@ def write_versioned(path: FilePath, kind: str, version: int, content: Mapping[st
     """A reader, or a crash, finds the old file or the new one and never a part. Missing folders are made."""
     fields = {"format": f"moe_comm {kind}", "version": version, **content}
     lines = [f"  {json.dumps(key)}: {json.dumps(value)}" for key, value in fields.items()]
-    target = Path(path).expanduser().resolve()
+    target = resolved(path).resolve()
     target.parent.mkdir(parents=True, exist_ok=True)
     draft = target.with_name(f".{target.name}.{uuid.uuid4().hex}")
     try:
@@ -62,6 +96,8 @@ def write_versioned(path: FilePath, kind: str, version: int, content: Mapping[st
 
 
 def _parse(text: str, path: FilePath) -> Any:
+    import hjson
+
     def without_conflicts(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         fields: dict[str, Any] = {}
         for key, value in pairs:
@@ -72,13 +108,7 @@ def _parse(text: str, path: FilePath) -> Any:
     if not text.strip():
         raise ValueError(f"{path} is empty")
     try:
-        return json.loads(text, object_pairs_hook=without_conflicts)
-    except json.JSONDecodeError:
-        for extra in (_COMMENT, _TRAILING_COMMA):  # Blanked, so that errors keep their line and column.
-            text = extra.sub(lambda match: match[1] or re.sub(r"[^\n]", " ", match[0]), text)
-    try:
-        return json.loads(text, object_pairs_hook=without_conflicts)
-    except json.JSONDecodeError as error:
-        is_cut = text.lstrip().startswith("{") and text.count("{") > text.count("}")
-        cause = "is truncated, or lacks a closing brace" if is_cut else "is not valid JSON"
+        return hjson.loads(text, object_pairs_hook=without_conflicts)
+    except hjson.HjsonDecodeError as error:
+        cause = "is truncated, or lacks a closing brace" if error.pos >= len(text.rstrip()) else "is not valid JSON"
         raise ValueError(f"{path} {cause}: line {error.lineno}, column {error.colno}: {error.msg}") from None

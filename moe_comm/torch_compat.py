@@ -41,6 +41,9 @@ is_profiling = _private("torch.autograd:_profiler_enabled")
 register_pytree_node = _private("torch.utils._pytree:register_pytree_node")
 tree_flatten = _private("torch.utils._pytree:tree_flatten")
 tree_unflatten = _private("torch.utils._pytree:tree_unflatten")
+tree_flatten_with_path = _private("torch.utils._pytree:tree_flatten_with_path")
+tree_map_with_path = _private("torch.utils._pytree:tree_map_with_path")
+keystr = _private("torch.utils._pytree:keystr")
 tree_leaves = _private("torch.utils._pytree:tree_leaves")
 tree_map_only = _private("torch.utils._pytree:tree_map_only")
 FakeTensor = _private("torch._subclasses:FakeTensor")
@@ -294,9 +297,13 @@ def join_fake_job(rank: int, world_size: int) -> None:
     dist.init_process_group("fake", rank=rank, world_size=world_size, store=store)
 
 
+def ignored_in_ddp(model: nn.Module) -> Collection[str]:
+    return getattr(model, "_ddp_params_and_buffers_to_ignore", ())
+
+
 def ignore_in_ddp(model: nn.Module, names: Collection[str]) -> None:
     """Adds to the parameters and buffers that a DDP wrapper of `model`, compiled or not, will leave alone."""
-    names = {*getattr(model, "_ddp_params_and_buffers_to_ignore", ()), *names}
+    names = {*ignored_in_ddp(model), *names}
     _ignore_in_ddp(model, sorted({*names, *(f"_orig_mod.{name}" for name in names)}))
 
 

@@ -1,108 +1,153 @@
-"""A `torch.distributed.checkpoint` folder that is replaced in one step, and checked before it is read.
+"""A `torch.distributed.checkpoint` folder that is replaced in one step.
 
 Each save writes its data into a new subfolder. One rename then points `.metadata` at it, and only after that
 are the older subfolders removed. So a process may be killed at any moment.
 """
 
 import os
-import pickle
 import re
-import shutil
 import uuid
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
+import torch
 import torch.distributed.checkpoint as dcp
+from torch import Tensor
+from torch.distributed.checkpoint.filesystem import FileSystem
+from torch.distributed.checkpoint.storage import WriteResult
 
 from ..distributed.groups import Group
+from ..stored import cause_of, flush_to_disk
+from .checksums import SummingFile, Sums, sealed
+from .errors import CheckpointError, DamagedCheckpointError, agree
 
-T = TypeVar("T")
-
-_INDEX = ".metadata"
+INDEX = ".metadata"
+ONE_PROCESS = "torch.distributed is disabled"  # how torch's warning begins
 _DATA_FOLDER = re.compile(r"shards-[0-9a-f]{32}")
 
 
-class CheckpointError(RuntimeError):
-    """A checkpoint cannot be written, is damaged, or does not fit the model."""
+class _SummingFileSystem(FileSystem):
+    def __init__(self) -> None:
+        self.sums: dict[str, Sums] = {}
+
+    @contextmanager
+    def create_stream(self, path: Any, mode: str) -> Any:
+        with SummingFile(path) as file:
+            try:
+                yield file
+            except RuntimeError as error:
+                raise file.failure or error from None
+        self.sums[f"{path.parent.name}/{path.name}"] = file.sums
 
 
-def agree(group: Group, action: Callable[[], T]) -> T:
-    """Runs `action` on every rank. If it fails on any, all raise, so that none is left waiting."""
-    problem = None
-    try:
-        result = action()
-    except (CheckpointError, OSError) as error:
-        problem = str(error)
-    for theirs in group.gather_objects(problem):
-        if theirs is not None:
-            raise CheckpointError(theirs)
-    return result
+@dataclass(frozen=True)
+class _Written(WriteResult):
+    sums: dict[str, Sums]
 
 
-def write(path: Path, state: dict[str, Any], world: Group) -> None:
-    data = path / world.gather_objects(f"shards-{uuid.uuid4().hex}")[0]
-    agree(world, lambda: data.mkdir(parents=True, exist_ok=True))
-    with _plain_errors(f"could not write {path}"):
-        dcp.save(state, checkpoint_id=data)
-    agree(world, lambda: _commit(data) if world.rank == 0 else None)
+class FolderWriter(dcp.FileSystemWriter):
+    """One save. Every rank makes it, and torch then runs all of it, at once or in the background.
+
+    `afterwards` is called on rank 0, once the save is whole.
+    """
+
+    def __init__(self, path: Path, world: Group, afterwards: Callable[[], None]) -> None:
+        data = path / world.gather_objects(f"shards-{uuid.uuid4().hex}")[0]
+        super().__init__(data)
+        self.fs = self._files = _SummingFileSystem()
+        self._data, self._is_first, self._afterwards = data, world.rank == 0, afterwards
+        self._is_new = not os.path.exists(path)
+        if self._is_first:
+            remove_debris(path)  # A killed save may be what fills the disk.
+
+    def stage(self, state_dict: Any) -> Any:
+        def copy(tensor: Tensor) -> Tensor:
+            return tensor.detach().to("cpu", copy=True, non_blocking=True)  # From a GPU, into pinned memory.
+
+        staged = {key: copy(value) if isinstance(value, Tensor) else value for key, value in state_dict.items()}
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
+        self.per_thread_copy_ahead = 0
+        return staged
+
+    def write_data(self, plan: Any, planner: Any) -> Any:
+        results = super().write_data(plan, planner).wait()
+        done: torch.futures.Future = torch.futures.Future()
+        done.set_result([_Written(**vars(result), sums=self._files.sums) for result in results])
+        return done
+
+    def finish(self, metadata: Any, results: list[list[Any]]) -> None:
+        data, sums = self._data, {name: own for written in results if written for name, own in written[0].sums.items()}
+        super().finish(metadata, results)
+        metadata.storage_meta = None  # It holds this machine's path, which a moved checkpoint has no use for.
+        for place in metadata.storage_data.values():
+            place.relative_path = f"{data.name}/{place.relative_path}"
+        require_sizes(data.parent, {name: own.size for name, own in sums.items()})
+        (data / INDEX).write_bytes(sealed(metadata, sums))
+        flush_to_disk(data / INDEX, data, data.parent)
+        os.replace(data / INDEX, data.parent / INDEX)
+        flush_to_disk(data.parent)
+        remove_debris(data.parent)
+        self._afterwards()
+
+    def failed(self, error: BaseException) -> CheckpointError:
+        """Removes what was written, and returns the error to raise."""
+        if self._is_first:
+            remove_debris(self._data.parent)
+        if self._is_first and self._is_new:
+            with suppress(OSError):
+                self._data.parent.rmdir()
+        rank, cause = first_failure(error)
+        where = "" if rank is None else f"on rank {rank}, "
+        return CheckpointError(f"could not write {self._data.parent}: {where}{cause_of(cause)}")
 
 
-def _commit(data: Path) -> None:
-    metadata: Any = dcp.FileSystemReader(data).read_metadata()
-    metadata.storage_meta = None  # It holds this machine's path, which a moved checkpoint has no use for.
-    for place in metadata.storage_data.values():
-        place.relative_path = f"{data.name}/{place.relative_path}"
-    _check_files(data.parent, metadata)  # Fails where the ranks do not share a file system.
-    with open(data / _INDEX, "wb") as file:
-        pickle.dump(metadata, file)
-        file.flush()
-        os.fsync(file.fileno())
-    os.replace(data / _INDEX, data.parent / _INDEX)
-    for other in data.parent.iterdir():
-        if other != data and _DATA_FOLDER.fullmatch(other.name):
-            shutil.rmtree(other, ignore_errors=True)
+def write(writer: FolderWriter, state: dict[str, Any], world: Group) -> None:
+    def save() -> None:
+        try:
+            with without_warning_of_one_process():
+                dcp.save(state, storage_writer=writer)
+        except dcp.CheckpointException as error:
+            raise writer.failed(error) from error
+
+    agree(world, save)  # So that no rank goes on before rank 0 has tidied up.
 
 
-def read_entries(path: Path) -> dict[str, Any]:
-    """What the checkpoint holds, by name, once all of it has been found on disk."""
-    if not (path / _INDEX).is_file():
-        reason = f"it has no {_INDEX}, so no save to it has finished" if path.is_dir() else "there is no such folder"
-        raise CheckpointError(f"{path} is not a checkpoint: {reason}")
-    try:
-        metadata = dcp.FileSystemReader(path).read_metadata()
-        entries = metadata.state_dict_metadata
-    except Exception as error:  # Unpickling damaged bytes can raise anything.
-        raise CheckpointError(f"{path / _INDEX} is truncated or damaged: {error!r}") from error
-    _check_files(path, metadata)
-    return entries
+def remove_debris(path: Path) -> None:
+    """The data of every save but the one that `.metadata` names. Files of other kinds stay."""
+    with suppress(OSError):
+        index = (path / INDEX).read_bytes() if (path / INDEX).exists() else b""
+        for data in path.iterdir():
+            if _DATA_FOLDER.fullmatch(data.name) and data.name.encode() not in index:
+                with suppress(OSError):
+                    for file in (*data.glob("__*.distcp"), data / INDEX, data / f"{INDEX}.tmp"):
+                        file.unlink(missing_ok=True)
+                    data.rmdir()
 
 
-def _check_files(path: Path, metadata: Any) -> None:
-    sizes: dict[Path, int] = {}
-    for place in metadata.storage_data.values():
-        file = path / place.relative_path
-        sizes[file] = max(sizes.get(file, 0), place.offset + place.length)
-    for file, size in sizes.items():
-        if not file.is_file():
-            raise CheckpointError(f"{file} is missing: a checkpoint needs a folder that all ranks share")
-        if file.stat().st_size < size:
-            raise CheckpointError(f"{file} is truncated: it has {file.stat().st_size} of {size} bytes")
+def require_sizes(path: Path, sizes: dict[str, int]) -> None:
+    for name, size in sizes.items():
+        if not (file := path / name).is_file():
+            raise DamagedCheckpointError(f"{file} is missing: a checkpoint needs a folder that all ranks share")
+        if (found := file.stat().st_size) != size:
+            fault = "truncated" if found < size else "damaged"
+            raise DamagedCheckpointError(f"{file} is {fault}: it has {found} of {size} bytes")
 
 
-def read(path: Path, state: dict[str, Any]) -> None:
-    with _plain_errors(f"{path} is damaged"):
-        dcp.load(state, checkpoint_id=path)
+def first_failure(error: BaseException) -> tuple[int | None, BaseException]:
+    """Torch's own is no `Exception`, and has pages of every rank's traceback."""
+    if not isinstance(error, dcp.CheckpointException):
+        return None, error
+    rank, (cause, _) = next(iter(error.failures.items()))
+    return rank, cause
 
 
 @contextmanager
-def _plain_errors(problem: str) -> Iterator[None]:
+def without_warning_of_one_process() -> Iterator[None]:
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "torch.distributed is disabled")
-        try:
-            yield
-        except dcp.CheckpointException as error:  # Not an Exception, and pages of every rank's traceback.
-            rank, (cause, _) = next(iter(error.failures.items()))
-            raise CheckpointError(f"{problem}: on rank {rank}, {cause!r}") from error
+        warnings.filterwarnings("ignore", ONE_PROCESS)
+        yield

@@ -6,13 +6,11 @@ A checkpoint is a `torch.distributed.checkpoint` folder with these entries:
     model.NAME                      the state dict, with experts whole
     optimizer.NAME/state/KEY        each parameter's optimizer state, with experts whole
     optimizer.NAME/settings         the settings of the parameter group that it is in
-    extra                           the caller's values
+    extra, extra.*, layout          the caller's values, as `extras.py` describes
 """
 
-import os
-import warnings
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -31,14 +29,18 @@ from ..distributed.discovery import (
     stages,
     topology_of,
 )
-from ..distributed.groups import Group, world_group
+from ..distributed.groups import world_group
 from ..distributed.optimizers import watch_optimizer
 from ..distributed.shards import ExpertShards, shards_of
-from . import folder
-from .folder import CheckpointError
+from ..stored import FilePath, resolved
+from .background import wait_for_checkpoint, write_in_background
+from .errors import CheckpointError, DamagedCheckpointError, agree
+from .extras import SavedExtras, extra_entries
+from .folder import INDEX, FolderWriter, write
 from .pickling import pickled, unpickled
+from .reading import Checkpoint
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 Optimizers = Optimizer | Sequence[Optimizer] | None
 
 # These say how this process computes a step, not what the step is, so the loading optimizer keeps its own.
@@ -46,12 +48,13 @@ _LOCAL_SETTINGS = ("params", "param_names", "foreach", "fused", "capturable", "d
 
 
 def save_checkpoint(
-    path: str | os.PathLike,
+    path: FilePath,
     model: Model,
     optimizer: Optimizers = None,
     *,
     extra: dict[str, Any] | None = None,
     frozen: bool = True,
+    background: bool = False,
 ) -> None:
     """Writes a run so that it loads under any layout. Every rank calls it.
 
@@ -61,36 +64,74 @@ def save_checkpoint(
         path: A folder that all ranks share.
         model: A module, or a list of the pipeline stages that this rank holds.
         optimizer: One optimizer or a list.
-        extra: Any values that can be pickled. One that has a `state_dict()`, such as a scheduler, is saved as that.
+        extra: Any values that can be pickled. One that has a `state_dict()`, such as a scheduler or an averaged copy
+            of the model, is saved as that.
         frozen: If false, parameters that need no gradient are left out, as when only adapters train. Routers'
             correction biases are always kept.
+        background: Return once this rank's state has been copied to host memory, and write it in a thread. If that
+            fails, the next save, load or `wait_for_checkpoint` raises.
 
     Raises:
-        CheckpointError: If the folder cannot be written, an optimizer has a parameter that the model lacks, or two
-            pipeline stages use one name.
+        CheckpointError: If the folder cannot be written, a value cannot be saved whole, an optimizer has a parameter
+            that the model lacks, or two pipeline stages use one name.
         ValueError: If an optimizer's state cannot be split by expert.
     """
+    save(resolved(path), model, optimizer, extra, frozen, background)
+
+
+def save(
+    path: Path,
+    model: Model,
+    optimizer: Optimizers,
+    extra: dict[str, Any] | None,
+    frozen: bool,
+    background: bool,
+    afterwards: Callable[[], None] = lambda: None,
+) -> None:
     refuse_hosted(model, "use the host's checkpoints")
-    world = world_group()
-    state = _model_state(model, frozen)
+    wait_for_checkpoint()
+    world, state = world_group(), _model_state(model, frozen)
     _check_stages_differ(model, list(state))
-    for name, parameter, shards, owner, group in _optimized(model, optimizer):
-        state[f"optimizer.{name}/settings"] = pickled({k: v for k, v in group.items() if k not in _LOCAL_SETTINGS})
+    optimized, others = agree(world, lambda: _optimized(model, optimizer)), {}
+    for name, parameter, shards, owner, group in optimized:
+        others[f"optimizer.{name}/settings"] = {k: v for k, v in group.items() if k not in _LOCAL_SETTINGS}
         if shards is not None:
             shards.check_state(owner, parameter)
         for key, value in sorted(owner.state.get(parameter, {}).items(), key=lambda item: str(item[0])):
             if shards is not None and shards.covers(value, parameter):
                 value = shards.whole(value)
-            state[f"optimizer.{name}/state/{key}"] = value if isinstance(value, Tensor) else pickled(value)
-    values = {key: pickled(v.state_dict() if _is_stateful(v) else v) for key, v in (extra or {}).items()}
-    gathered = world.gather_objects(values)
-    state["extra"] = pickled(gathered if any(theirs != values for theirs in gathered) else [values])
-    state["format"] = torch.tensor(FORMAT_VERSION)
-    folder.write(Path(path), state, world)
+            (state if isinstance(value, Tensor) else others)[f"optimizer.{name}/state/{key}"] = value
+    state |= agree(world, lambda: _checked(state, optimized, others))
+    state |= extra_entries(extra or {}, model, world) | {"format": torch.tensor(FORMAT_VERSION)}
+    (write_in_background if background else write)(FolderWriter(path, world, afterwards), state, world)
+
+
+def _checked(state: dict[str, Any], optimized: list[Any], others: dict[str, Any]) -> dict[str, bytes]:
+    """Refuses what could be written but not loaded again, and returns `others` as pickles."""
+    if empty := [key for key, value in state.items() if isinstance(value, Tensor) and value.is_meta]:
+        raise CheckpointError(f"{empty[0]} is on the meta device, and has no values to save: call materialize first")
+    for name, parameter, _, owner, _ in optimized:
+        for key, value in owner.state.get(parameter, {}).items() if isinstance(parameter, DTensor) else ():
+            if (
+                isinstance(value, Tensor)
+                and value.dim()
+                and not (isinstance(value, DTensor) and value.shape == parameter.shape)
+            ):
+                raise CheckpointError(
+                    f"{type(owner).__name__}'s {key} of {name} is not sharded as FSDP shards the parameter, so it "
+                    "could not be loaded: use an optimizer such as AdamW"
+                )
+    pickles = {}
+    for key, value in others.items():
+        try:
+            pickles[key] = pickled(value)
+        except Exception as error:  # Pickling runs the value's own code.
+            raise CheckpointError(f"{key} cannot be saved: {error}") from error
+    return pickles
 
 
 def load_checkpoint(
-    path: str | os.PathLike,
+    path: FilePath,
     model: Model,
     optimizer: Optimizers = None,
     *,
@@ -110,35 +151,53 @@ def load_checkpoint(
         The saved `extra`, in the given dict if there is one.
 
     Raises:
-        CheckpointError: Before anything is changed, if the checkpoint is incomplete, newer, or does not fit.
+        CheckpointError: Before anything is changed, if the checkpoint is damaged, incomplete or newer, does not
+            fit, or is not the one that the other ranks load.
     """
     refuse_hosted(model, "use the host's checkpoints")
-    path, world = Path(path), world_group()
-    entries = folder.agree(world, lambda: folder.read_entries(path))
-    if "format" not in entries:
-        raise CheckpointError(f"{path} was not written by save_checkpoint: use torch.distributed.checkpoint.load")
-    header: dict[str, Any] = {"format": torch.tensor(0), "extra": b""}
-    folder.read(path, header)
-    if header["format"] > FORMAT_VERSION:
-        raise CheckpointError(
-            f"{path} has format {int(header['format'])}, but this moe_comm reads up to {FORMAT_VERSION}: upgrade it"
-        )
+    wait_for_checkpoint()
+    path, world = resolved(path), world_group()
+    checkpoint = Checkpoint(path, world)
+    entries = checkpoint.entries
+    _check_format(checkpoint)
 
     frozen_keys = _frozen_keys(model)
     # The first release left frozen correction biases out.
     state = {k: v for k, v in _model_state(model, frozen).items() if frozen or k in entries or k not in frozen_keys}
     held = {key for keys in world.gather_objects([*state, *frozen_keys]) for key in keys}
-    folder.agree(world, lambda: _check_fit(path, state, held, entries))
-    optimizer_state = folder.agree(world, lambda: _empty_optimizer_state(path, model, optimizer, entries))
-    state.update(optimizer_state)
-    folder.read(path, state)
+    agree(world, lambda: _check_fit(path, state, held, entries))
+    optimizer_state = agree(world, lambda: _empty_optimizer_state(path, model, optimizer, entries))
+    extras = SavedExtras(checkpoint, {} if extra is None else extra, model, world)
+    checkpoint.read(optimizer_state)
+    optimizer_state = agree(world, lambda: _unpickled_values(path, optimizer_state))
 
+    checkpoint.read(state)  # The first change, now that nothing can be refused.
     for stage in stages(model):
         keys = {key: f"model.{plain_name(key)}" for key in stage.state_dict()}
         stage.load_state_dict({key: state[stored] for key, stored in keys.items() if stored in state}, strict=frozen)
     for owner in _as_list(optimizer):
-        _restore(owner, model, state)
-    return _restore_extra(unpickled(header["extra"]), {} if extra is None else extra, world)
+        _restore(owner, model, optimizer_state)
+    return extras.restore()
+
+
+def _check_format(checkpoint: Checkpoint) -> None:
+    path, version = checkpoint.path, torch.tensor(0)
+    if "format" not in checkpoint.entries:
+        raise CheckpointError(f"{path} was not written by save_checkpoint: use torch.distributed.checkpoint.load")
+    checkpoint.read({"format": version})
+    if version > FORMAT_VERSION:
+        raise CheckpointError(
+            f"{path} has format {int(version)}, but this moe_comm reads up to {FORMAT_VERSION}: upgrade it"
+        )
+    if version != 1 and not checkpoint.has_checksums:
+        raise DamagedCheckpointError(f"{path / INDEX} has lost its checksums, so the checkpoint cannot be verified")
+
+
+def _unpickled_values(path: Path, state: dict[str, Any]) -> dict[str, Any]:
+    try:
+        return {key: unpickled(value) if isinstance(value, bytes) else value for key, value in state.items()}
+    except Exception as error:  # Unpickling runs the values' own code.
+        raise CheckpointError(f"the optimizer's state in {path} cannot be loaded: {error!r}") from error
 
 
 def _model_state(model: Model, frozen: bool = True) -> dict[str, Any]:
@@ -245,30 +304,10 @@ def _restore(optimizer: Optimizer, model: Model, state: dict[str, Any]) -> None:
     places = [(group, index) for group in restored["param_groups"] for index in group["params"]]
     restored["state"] = {}
     for (name, _, shards, _, _), (group, index) in zip(_optimized(model, optimizer), places, strict=True):
-        group.update(unpickled(state[f"optimizer.{name}/settings"]))
+        group.update(state[f"optimizer.{name}/settings"])
         for key, value in sorted(loaded.get(name, {}).items()):
             is_whole = isinstance(value, DTensor) or (shards and shards.interleaved and getattr(value, "ndim", 0) == 3)
             if shards is not None and is_whole:
                 value = shards.local(value)
-            restored["state"].setdefault(index, {})[key] = unpickled(value) if isinstance(value, bytes) else value
+            restored["state"].setdefault(index, {})[key] = value
     optimizer.load_state_dict(restored)
-
-
-def _restore_extra(gathered: list[dict[str, bytes]], extra: dict[str, Any], world: Group) -> dict[str, Any]:
-    if len(gathered) not in (1, world.size):
-        differing = [key for key, value in gathered[0].items() if any(e.get(key) != value for e in gathered)]
-        warnings.warn(
-            f"extra {differing} differed among the {len(gathered)} ranks that saved, and there are now "
-            f"{world.size}: every rank gets rank 0's",
-            stacklevel=3,
-        )
-    for key, value in gathered[world.rank if len(gathered) == world.size else 0].items():
-        if _is_stateful(extra.get(key)):
-            extra[key].load_state_dict(unpickled(value))
-        else:
-            extra[key] = unpickled(value)
-    return extra
-
-
-def _is_stateful(value: Any) -> bool:
-    return hasattr(value, "state_dict") and hasattr(value, "load_state_dict")

@@ -8,6 +8,7 @@ from typing import Any
 from ..profiling.exports import write_alltoallv, write_csv
 from ..profiling.findings import findings
 from ..profiling.summary import Summary
+from ..stored import resolved
 from ..units import format_size, format_time
 from .common import console, printable, table
 from .trace_options import add_trace, print_gaps, trace_of
@@ -20,9 +21,9 @@ def add_to(commands: Any) -> None:
     parser = commands.add_parser("report", help="say where a trace's tokens went, and what held them up")
     add_trace(parser)
     parser.add_argument("--json", action="store_true", help="print one JSON object, with totals over the recording")
-    parser.add_argument("--html", type=Path, metavar="FILE", help="write one self-contained page")
-    parser.add_argument("--csv", type=Path, metavar="FILE", help="write each layer's bytes from rank to rank")
-    parser.add_argument("--alltoallv", type=Path, metavar="FILE", help="write a mean dispatch, for nccl-tests")
+    parser.add_argument("--html", type=resolved, metavar="FILE", help="write one self-contained page")
+    parser.add_argument("--csv", type=resolved, metavar="FILE", help="write each layer's bytes from rank to rank")
+    parser.add_argument("--alltoallv", type=resolved, metavar="FILE", help="write a mean dispatch, for nccl-tests")
     parser.set_defaults(run=run)
 
 

@@ -2,13 +2,13 @@
 
 import argparse
 import time
-from pathlib import Path
 from typing import Any
 
 import torch
 
 from ..kernels import select_kernels
 from ..kernels.tuning import Tuning, trying, tuning_path
+from ..stored import resolved
 from ..testing.tune import Tuner
 from ..units import format_time
 from .common import WIRE_DTYPES, add_shape_options, console, shape_and_dtype
@@ -21,7 +21,7 @@ def add_to(commands: Any) -> None:
     parser.add_argument("--wire-dtype", choices=WIRE_DTYPES)
     parser.add_argument("--rounds", type=int, default=5, help="timed runs of each choice")
     parser.add_argument("--seconds", type=float, default=300, help="after which it starts on no further GEMM")
-    parser.add_argument("--output", type=Path, metavar="FILE", help="default: the file that layers read")
+    parser.add_argument("--output", type=resolved, metavar="FILE", help="default: the file that layers read")
     parser.set_defaults(run=run)
 
 
@@ -29,7 +29,7 @@ def run(options: argparse.Namespace) -> int:
     device, out = torch.device("cuda" if torch.cuda.is_available() else "cpu"), console()
     if device.type == "cpu" and not getattr(select_kernels("triton", torch.device("meta")), "INTERPRETED", False):
         raise ValueError("tuning needs a GPU, and torch finds none: a CPU has nothing to tune")
-    path = (options.output or tuning_path()).expanduser()
+    path = options.output or tuning_path()
     tuning, deadline = Tuning.load(path) if path.exists() else Tuning(), time.monotonic() + options.seconds
     tuner = Tuner(*shape_and_dtype(options, on_gpu=True), WIRE_DTYPES.get(options.wire_dtype), options.ranks, device)
     with trying(Tuning()):

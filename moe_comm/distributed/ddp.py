@@ -1,5 +1,6 @@
 """Data parallelism by replication: DDP for the dense parameters, and averaging for the experts' replicas."""
 
+import copy
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -8,12 +9,22 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
+from torch.nn.parallel import DistributedDataParallel
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ..collectives import BucketAverager
+from ..collectives import BucketAverager, ReductionConfig, ddp_hook
 from ..layer.base import ExpertLayer
-from ..torch_compat import FsdpUnits, active_ddp, after_backward, ignore_in_ddp, parameters_in_ddp, running_module_calls
+from ..torch_compat import (
+    FsdpUnits,
+    active_ddp,
+    after_backward,
+    ignore_in_ddp,
+    ignored_in_ddp,
+    parameters_in_ddp,
+    running_module_calls,
+)
 from .lockstep import check_in_step
+from .topology import Topology
 
 DEFAULT_BUCKET_MB = 25
 
@@ -36,6 +47,26 @@ class Unreplicated(nn.Module):
             yield
         finally:
             self.require_backward_grad_sync = before
+
+
+class CopyableDDP(DistributedDataParallel):
+    """A deep copy of torch's own would lose its hook, and fail on any group but the default one."""
+
+    def __init__(
+        self, module: nn.Module, topology: Topology, reduction: ReductionConfig | None, options: dict[str, Any]
+    ) -> None:
+        super().__init__(module, **{"process_group": topology.stage.flat.process_group, **options})
+        self._arguments = topology, reduction, options
+        # DDP takes one hook only, so its place stays free for the caller's unless ours has something to add.
+        if "process_group" not in options and (reduction is not None or topology.links is not None):
+            self.register_comm_hook(BucketAverager(topology.stage, reduction), ddp_hook)
+
+    def __deepcopy__(self, memo: dict) -> nn.Module:
+        topology, reduction, options = self._arguments
+        twin = CopyableDDP(copy.deepcopy(self.module, memo), topology, reduction, options | {"init_sync": False})
+        twin.training = self.training
+        ignore_in_ddp(twin, ignored_in_ddp(self))
+        return twin
 
 
 def hide_from_ddp(model: nn.Module, tensors: Iterable[Tensor]) -> None:

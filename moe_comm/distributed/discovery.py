@@ -1,6 +1,6 @@
 """Finding the MoE layers, the expert parameters and the topology in a model."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TypeVar
 
@@ -63,6 +63,16 @@ def _unwrap(module: nn.Module) -> nn.Module:
 def plain_name(name: str) -> str:
     """A module's or parameter's name, as it was before any compiling or checkpoint wrapping."""
     return ".".join(part for part in name.split(".") if part not in WRAPPER_NAMES)
+
+
+def plain_state_names(module: nn.Module, keys: Iterable[str]) -> dict[str, str]:
+    """Those of `keys` of its state dict, which also leave out data-parallel wrappers at any depth."""
+    wrappers = [name for name, own in module.named_modules() if isinstance(own, DistributedDataParallel | Unreplicated)]
+    names = {key: plain_name(key) for key in keys}
+    for outer in (f"{plain_name(wrapper)}.".lstrip(".") for wrapper in reversed(wrappers)):
+        inner = f"{outer}module."
+        names = {key: name.replace(inner, outer, 1) if name.startswith(inner) else name for key, name in names.items()}
+    return names
 
 
 def named(model: Model, kind: type[M]) -> Iterator[tuple[str, M]]:

@@ -34,6 +34,7 @@ class GroupState:
 
     backlog: Backlog = field(default_factory=Backlog)
     twin: Any = None  # See `Group.twin`.
+    for_saving: Any = None  # See `checkpoint/background.py`.
     lockstep: Any = None  # See `lockstep.py`.
 
 

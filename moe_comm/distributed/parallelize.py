@@ -6,9 +6,8 @@ from typing import Any
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.tensor import DTensor
-from torch.nn.parallel import DistributedDataParallel
 
-from ..collectives import BucketAverager, ReductionConfig, ddp_hook
+from ..collectives import BucketAverager, ReductionConfig
 from ..layer.moe import MoE
 from ..layer.order import CallOrder
 from ..placement.placement import Placement, as_placement
@@ -16,7 +15,7 @@ from ..routing.base import LinearRouter
 from ..routing.training import ModelCalls
 from ..stored import FilePath
 from ..validation import require_one_of
-from .ddp import ReplicaAverager, Unreplicated, hide_from_ddp
+from .ddp import CopyableDDP, ReplicaAverager, Unreplicated, hide_from_ddp
 from .discovery import (
     Parallelism,
     expert_parameters,
@@ -191,8 +190,4 @@ def _wrap_in_ddp(
     dense = set(model.parameters()) - set(expert_parameters(model))
     if not (dist.is_initialized() and any(parameter.requires_grad for parameter in dense)):
         return Unreplicated(model)
-    ddp = DistributedDataParallel(model, **{"process_group": topology.stage.flat.process_group, **options})
-    # DDP takes one hook only, so its place stays free for the caller's unless ours has something to add.
-    if "process_group" not in options and (reduction is not None or topology.links is not None):
-        ddp.register_comm_hook(BucketAverager(topology.stage, reduction), ddp_hook)
-    return ddp
+    return CopyableDDP(model, topology, reduction, options)

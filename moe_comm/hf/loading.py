@@ -17,7 +17,7 @@ from ..distributed.parallelize import parallelize
 from ..distributed.sharding import plan_layouts
 from ..distributed.topology import Topology
 from ..placement.placement import Placement
-from ..stored import FilePath
+from ..stored import FilePath, resolved
 from .compat import classes_by_config, with_own_state
 from .conversion import convert
 from .writing import in_numeric_order
@@ -59,6 +59,7 @@ def from_pretrained(
         ValueError: If `convert` refuses the model, a file is damaged, or it is quantised by other than FP8 or MXFP4.
         OSError: If transformers cannot find it.
     """
+    path = resolved(path) if str(path).startswith("~") else path  # Anything else may be a name on the hub.
     if not isinstance(config := options.get("config"), transformers.PreTrainedConfig):
         hub_options = {name: options[name] for name in _HUB_OPTIONS if name in options}
         config = transformers.AutoConfig.from_pretrained(config or path, **hub_options)

@@ -19,6 +19,7 @@ from ..distributed.topology import Topology
 from ..integrations.accelerate import adapt_gradients
 from ..layer.moe import MoE
 from ..routing.training import attach_aux_loss, require_correction_biases, update_routers
+from ..stored import resolved
 from .compat import TrainerOverrides
 from .conversion import convert
 from .families import NotExpressibleError
@@ -159,7 +160,7 @@ class ExpertParallelMixin(TrainerOverrides):
         return clip_grad_norm_(self.model, max_norm)
 
     def _export(self, output_dir: str) -> None:
-        folder = Path(output_dir)
+        folder = resolved(output_dir)
         if self._has_own_routers:
             save_checkpoint(folder, self.model)  # It alone loads into the upcycled model, and takes any setting.
         try:

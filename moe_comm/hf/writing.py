@@ -19,17 +19,20 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor, Replicate, Shard
 from transformers.core_model_loading import revert_weight_conversion
 
-from ..checkpoint.folder import CheckpointError, agree
+from ..checkpoint.errors import CheckpointError, agree
 from ..distributed.gathering import gathered
 from ..distributed.groups import Group, world_group
 from ..distributed.topology import Topology
-from ..stored import FilePath
+from ..stored import FilePath, cause_of, flush_to_disk, resolved
 
 #: Gives a whole tensor on the rank that writes. Every rank of its stage calls it.
 Source = Callable[[], Tensor | None]
 
 _INDEX = "model.safetensors.index.json"
-_WEIGHT_FILE = re.compile(r"model(-\d+-of-\d+)?\.safetensors")
+_WEIGHT_FILE = re.compile(r"model(-\d{5}-of-\d{5}(-[0-9a-f]{8})?)?\.safetensors")
+_DRAFT = re.compile(r"\.draft-[0-9a-f]{32}")
+#: A loader finds a model through these, so they are the last to arrive.
+_ENTRY_FILES = (_INDEX, "adapter_model.safetensors")
 
 
 def in_numeric_order(key: str) -> str:
@@ -40,8 +43,8 @@ def on_first_rank(group: Group, action: Any, *args: Any, **kwargs: Any) -> Any:
     def attempt() -> Any:
         try:
             return action(*args, **kwargs) if group.rank == 0 else None
-        except (SafetensorError, ValueError, RuntimeError) as error:
-            raise CheckpointError(f"could not save the model: {error}") from error
+        except (SafetensorError, OSError, ValueError, RuntimeError) as error:
+            raise CheckpointError(f"could not save the model: {cause_of(error)}") from error
 
     return agree(group, attempt)
 
@@ -76,8 +79,8 @@ class Writer:
     @contextmanager
     def draft(self, path: FilePath) -> Iterator[Path]:
         """A folder to write into. What is in `path` stays whole until all has been written."""
-        draft = Path(path) / self.world.gather_objects(f".draft-{uuid.uuid4().hex}")[0]
-        on_first_rank(self.world, draft.mkdir, parents=True)
+        draft = resolved(path) / self.world.gather_objects(f".draft-{uuid.uuid4().hex}")[0]
+        on_first_rank(self.world, _begin, draft)
         try:
             yield draft
             on_first_rank(self.world, _move_in, draft)
@@ -103,13 +106,15 @@ class Writer:
             save_file(published, file, metadata={"format": "pt"})
             written.update({key: (file.name, tensor.nbytes) for key, tensor in published.items()})
 
-        def write_stage(draft: Path) -> None:
+        def write_stage(draft: Path, suffix: str) -> None:
             for number, names in enumerate(by_layer.values(), 1 + sum(counts[: self.world.rank])):
-                file = draft / f"model-{number:05}-of-{sum(counts):05}.safetensors"
+                file = draft / f"model-{number:05}-of-{sum(counts):05}{suffix}.safetensors"
                 on_first_rank(self._stage, write, {name: sources[name]() for name in names}, file)
 
         with self.draft(path) as draft:
-            agree(self.world, lambda: write_stage(draft))
+            # New weights lie beside any old ones for a moment, under other names.
+            is_taken = self.world.gather_objects(any(draft.parent.glob("model-*.safetensors")))[0]
+            agree(self.world, lambda: write_stage(draft, f"-{draft.name[-8:]}" * is_taken))
             entries = {key: entry for theirs in self.world.gather_objects(written) for key, entry in theirs.items()}
             on_first_rank(self.world, _write_settings, model, draft, entries, dtype, is_untied)
 
@@ -128,13 +133,35 @@ def _write_settings(
     (draft / _INDEX).write_text(json.dumps({"metadata": {"total_size": size}, "weight_map": files}, indent=2))
 
 
+def _begin(draft: Path) -> None:
+    for other in draft.parent.glob(".draft-*"):
+        if _DRAFT.fullmatch(other.name):  # Its process was killed.
+            shutil.rmtree(other, ignore_errors=True)
+    draft.mkdir(parents=True)
+
+
 def _move_in(draft: Path) -> None:
-    new = sorted(
-        (file.relative_to(draft) for file in draft.rglob("*") if file.is_file()), key=lambda f: f.name == _INDEX
-    )
-    for file in new:
-        (draft.parent / file).parent.mkdir(exist_ok=True)
-        (draft / file).replace(draft.parent / file)
-    for file in draft.parent.iterdir() if Path(_INDEX) in new else ():
-        if _WEIGHT_FILE.fullmatch(file.name) and Path(file.name) not in new:
+    """If the settings are the same, one rename turns the old model into the new. If not, there is none in between."""
+    folder, new = draft.parent, [file.relative_to(draft) for file in draft.rglob("*") if file.is_file()]
+    entries, weights = [f for f in new if f.name in _ENTRY_FILES], [f for f in new if _WEIGHT_FILE.fullmatch(f.name)]
+    others = [file for file in new if file not in (*entries, *weights)]
+    flush_to_disk(*(draft / file for file in new))
+
+    def move(files: list[Path]) -> None:
+        for file in files:
+            (folder / file).parent.mkdir(exist_ok=True)
+            (draft / file).replace(folder / file)
+        flush_to_disk(folder)
+
+    def is_changed(file: Path) -> bool:
+        return not (folder / file).is_file() or (folder / file).read_bytes() != (draft / file).read_bytes()
+
+    move(weights)
+    if len(entries) > 1 or any(is_changed(file) for file in others if file.suffix == ".json"):
+        for file in (*entries, *[Path("model.safetensors")] * bool(weights)):
+            (folder / file).unlink(missing_ok=True)
+    move(others)
+    move(entries)
+    for file in folder.iterdir() if weights else ():
+        if _WEIGHT_FILE.fullmatch(file.name) and Path(file.name) not in weights:
             file.unlink()  # transformers would prefer an older single file to the index.

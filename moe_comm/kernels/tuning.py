@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Self
 
 import torch
 
-from ..stored import FilePath, read_versioned, write_versioned
+from ..stored import FilePath, read_versioned, resolved, write_versioned
 
 GEMMS = ("fused", "grouped_mm")
 _KIND, _VERSION = "tuning", 1
@@ -72,7 +72,7 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 
 def tuning_path() -> Path:
-    return Path(os.environ.get("MOE_COMM_TUNING") or "~/.cache/moe_comm/tuning.json").expanduser()
+    return resolved(os.environ.get("MOE_COMM_TUNING") or "~/.cache/moe_comm/tuning.json")
 
 
 _on_trial: list[Tuning] = []

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..stored import open_text
 from .records import MOST_EXPERTS, Header, TraceWriter, sampled_tokens
 
 
@@ -16,13 +17,6 @@ class _Call(NamedTuple):
     step: int
     layer: tuple[str, int, int]  # block, place among the multi-token heads or -1, number
     ids: np.ndarray
-
-
-def router_traces(path: Path) -> list[Path]:
-    """The JSON Lines files that `path` is or holds."""
-    return (
-        sorted(path.glob("*.jsonl")) if path.is_dir() else [path] if path.is_file() and path.suffix == ".jsonl" else []
-    )
 
 
 def rewrite(files: list[Path], folder: Path, experts: int | None) -> list[str]:
@@ -80,9 +74,7 @@ def _write_rank(folder: Path, header: Header, calls: Iterator[_Call], layers: li
 
 
 def _calls(file: Path, cut: list[str]) -> Iterator[_Call]:
-    with file.open("rb") as start:
-        encoding = json.detect_encoding(start.read(4))
-    with file.open(encoding=encoding, errors="replace") as lines:
+    with open_text(file) as lines:
         for number, line in enumerate(lines, 1):
             if not line.strip("\ufeff\x1a \t\n"):
                 continue

@@ -5,16 +5,16 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from ..stored import FilePath
+from ..stored import FilePath, files_with, resolved
 from . import megatron
-from .trace import Trace
+from .trace import Trace, header_files
 
 
 @contextmanager
 def open_trace(path: FilePath, steps: range | None = None, experts: int | None = None) -> Iterator[Trace]:
     """`experts` is for Megatron-Core's traces, which do not say how many there are."""
-    folder = Path(path).expanduser()
-    files = [] if any(folder.glob("rank-?????.json")) else megatron.router_traces(folder)
+    folder = resolved(path)
+    files = [] if header_files(folder) else files_with(".jsonl", folder)
     if not files:
         yield Trace(folder, steps)
         return

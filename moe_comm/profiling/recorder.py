@@ -2,7 +2,8 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterator, Sequence
+import warnings
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any
@@ -20,7 +21,7 @@ from ..distributed.groups import Group, world_group
 from ..distributed.topology import Topology
 from ..kernels import Buckets, select_kernels
 from ..layer.base import ExpertLayer
-from ..stored import FilePath
+from ..stored import FilePath, cause_of, resolved
 from ..torch_compat import is_recomputing, is_reentrant_first_pass
 from ..validation import require_positive_int
 from .clock import Clock, CudaClock
@@ -35,6 +36,8 @@ _PLACE = {activity: place for place, activity in enumerate(Activity)}
 def record_traffic(model: Model, path: FilePath, *, steps_per_record: int = 1) -> Iterator["Recorder"]:
     """A context that writes a trace of every pass inside it, for `moe-comm report`. It calls no collective.
 
+    If the trace cannot be written, it warns once and stops, and the run goes on.
+
     Args:
         model: One with MoE layers, a list of pipeline stages, or a transformers model that has not been converted.
         path: The folder. An earlier recording there moves into a subfolder.
@@ -45,7 +48,6 @@ def record_traffic(model: Model, path: FilePath, *, steps_per_record: int = 1) -
 
     Raises:
         ValueError: If the model has no layer to record, or is being recorded already.
-        OSError: If the folder cannot be written.
     """
     require_positive_int(steps_per_record=steps_per_record)
     layers: dict[str, ExpertLayer] = named_layers(model) or {**routing_probes(model)}
@@ -53,7 +55,7 @@ def record_traffic(model: Model, path: FilePath, *, steps_per_record: int = 1) -
         raise ValueError("the model has no MoE layer, and no experts module that is called with each token's ids")
     if any(layer.layout.meter is not None for layer in layers.values()):
         raise ValueError("this model's traffic is being recorded already")
-    recorder = Recorder(layers, topology_of(model), Path(path), steps_per_record)
+    recorder = Recorder(layers, topology_of(model), resolved(path), steps_per_record)
     for layer, meter in zip(layers.values(), recorder._meters, strict=True):
         layer.layout = dataclasses.replace(layer.layout, meter=meter)
     watchers = [layer for layer in layers.values() if isinstance(layer, RoutingProbe)]
@@ -86,7 +88,12 @@ class Recorder:
             steps_per_record=steps_per_record,
         )
         self._type = self._header.step_type
-        self._writer: TraceWriter | None = TraceWriter(folder, self._header)
+        self._folder = folder
+        self._writer: TraceWriter | None = None
+        try:
+            self._writer = TraceWriter(folder, self._header)
+        except OSError as error:
+            self._stop(error)
         self._clock = CudaClock(self._device) if self._device.type == "cuda" else Clock()
         self._meters = [_LayerMeter(self, number, layer) for number, layer in enumerate(layers.values())]
         self._step = 0
@@ -104,6 +111,19 @@ class Recorder:
         """This rank's figures for the latest step that the device has finished. Empty until there is one."""
         self._clock.catch_up()
         return {} if self._latest is None else step_metrics(self._header, self._latest)
+
+    def _write(self, method: Callable[..., None], *arguments: Any) -> None:
+        try:
+            if self._writer is not None:
+                method(self._writer, *arguments)
+        except OSError as error:
+            self._stop(error)
+
+    def _stop(self, error: OSError) -> None:
+        writer, self._writer = self._writer, None
+        if writer is not None:
+            writer.abandon(cause_of(error))
+        warnings.warn(f"recording has stopped, since {self._folder} cannot be written: {cause_of(error)}", stacklevel=2)
 
     def _open_record(self) -> None:
         self._record, self._since = np.zeros(1, self._type), self._clock.now()
@@ -123,8 +143,7 @@ class Recorder:
             for target, values in zip(targets, np.split(counts, ends[:-1], axis=1), strict=True):
                 target[:] = values
             self._latest = record
-            if self._writer is not None:
-                self._writer.write_step(record)
+            self._write(TraceWriter.write_step, record)
 
         record["steps"] = steps
         self._clock.add_time(record["seconds"], 0, self._since)
@@ -136,9 +155,8 @@ class Recorder:
         if self._record["layers"]["calls"].any() or self._record["layers"]["bytes"].any():
             self._end_record(left or 1)
         self._clock.catch_up(wait=True)
-        writer, self._writer = self._writer, None
-        assert writer is not None
-        writer.close()
+        self._write(TraceWriter.close)
+        self._writer = None
 
 
 def _trainable_bytes_per_expert(layer: ExpertLayer) -> int:
@@ -209,7 +227,9 @@ class _LayerMeter:
         if writer is not None and (slot := writer.draw_slot(self.number)) is not None:
             count, start, stride = sampled_tokens(len(ids), ids.shape[1], step)
             chosen = ids[(start + stride * torch.arange(count, device=ids.device)) % len(ids)]
-            write = functools.partial(writer.write_sample, self.number, slot, step, len(ids))
+            write = functools.partial(
+                self._recorder._write, TraceWriter.write_sample, self.number, slot, step, len(ids)
+            )
             self._clock.when_ready(write, chosen, load)
 
     def padded(self, index: Tensor) -> None:

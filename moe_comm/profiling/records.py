@@ -5,6 +5,7 @@ import itertools
 import random
 import time
 import zlib
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -38,6 +39,7 @@ class Header:
     ended: float | None = None  # None while it runs, or if it was killed
     records: int | None = None
     expert_parameters: list[int] | None = None  # of one expert, in each layer
+    stopped: str | None = None  # why writing failed, if there was room to say
     version: int = VERSION
 
     @property
@@ -102,7 +104,7 @@ def sampled_tokens(tokens: int, top_k: int, call: int) -> tuple[int, int, int]:
 
 
 class TraceWriter:
-    """Writes unbuffered, so that a killed process loses only the step that it was in."""
+    """Flushes each write, so that a killed process loses only the step that it was in."""
 
     def __init__(self, folder: Path, header: Header) -> None:
         if max(header.layers.values()) > MOST_EXPERTS:
@@ -111,8 +113,12 @@ class TraceWriter:
         _set_aside(folder, header.rank)
         self._folder, self._records = folder, 0
         self._header = dataclasses.replace(header, started=time.time())
-        self._steps, self._routes = (file_of(folder, header.rank, s).open("wb", 0) for s in ("steps", "routes"))
-        self._write_header()
+        with ExitStack() as files:
+            self._steps, self._routes = (
+                files.enter_context(file_of(folder, header.rank, kind).open("wb")) for kind in ("steps", "routes")
+            )
+            self._write_header()
+            self._files = files.pop_all()
         self._calls = [0] * len(header.layers)
         self._luck = random.Random(0)
 
@@ -122,6 +128,7 @@ class TraceWriter:
     def write_step(self, record: np.ndarray) -> None:
         record["checksum"] = checksum(record)
         self._steps.write(record.tobytes())
+        self._steps.flush()
         self._records += 1
 
     def draw_slot(self, layer: int) -> int | None:
@@ -138,12 +145,20 @@ class TraceWriter:
         sample["checksum"] = checksum(sample)
         self._routes.seek((slot * len(self._calls) + layer) * sample.itemsize)
         self._routes.write(sample.tobytes())
+        self._routes.flush()
 
     def close(self) -> None:
-        self._steps.close()
-        self._routes.close()
+        self._files.close()
         self._header = dataclasses.replace(self._header, ended=time.time(), records=self._records)
         self._write_header()
+
+    def abandon(self, reason: str) -> None:
+        """If even this cannot be written, the header still has no end, which marks the trace as partial too."""
+        with suppress(OSError):
+            self._files.close()
+        self._header = dataclasses.replace(self._header, ended=time.time(), records=None, stopped=reason)
+        with suppress(OSError):
+            self._write_header()
 
 
 def _set_aside(folder: Path, rank: int) -> None:

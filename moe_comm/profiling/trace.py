@@ -1,13 +1,14 @@
 """Reading a trace a part at a time, and noting whatever is missing from it."""
 
 import dataclasses
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..stored import read_versioned
+from ..stored import files_with, read_versioned
 from .records import KIND, SAMPLES_PER_LAYER, VERSION, Header, checksum, file_of, upgraded
 
 _CLOCK_SKEW_SECONDS = 60
@@ -31,6 +32,9 @@ class Trace:
         self._gaps: dict[str, set[int]] = {}
         self.remarks: list[str] = []
         self.headers = self._read_headers()
+        self._files = {
+            (file.stem, kind): file for kind in ("steps", "routes") for file in files_with(f".{kind}", folder)
+        }
         self.node_of_rank = self.headers[0].node_of_rank
         self.layers: dict[str, int] = {}
         for header in self.headers:
@@ -56,7 +60,7 @@ class Trace:
                 f"{self.folder} is not a trace: {'it is no' if self.folder.exists() else 'no such'} folder"
             )
         headers, problems = [], []
-        for file in sorted(self.folder.glob("rank-?????.json")):
+        for file in header_files(self.folder):
             try:
                 headers.append(_header(read_versioned(file, KIND, VERSION), file))
             except ValueError as error:
@@ -76,11 +80,17 @@ class Trace:
             self._note("missing; copy every node's files into one folder", rank)
         return headers
 
+    def _file(self, rank: int, kind: str) -> Path:
+        usual = file_of(self.folder, rank, kind)
+        return self._files.get((usual.stem, kind), usual)
+
     def _length(self, header: Header) -> int:
-        file = file_of(self.folder, header.rank, "steps")
+        file = self._file(header.rank, "steps")
         length = (file.stat().st_size if file.exists() else 0) // header.stored_type(header.version).itemsize
-        if header.records is None:
-            self._note("the recording is still running, or was killed", header.rank)
+        if header.stopped is not None:
+            self._note(f"the recording stopped early: {header.stopped}", header.rank)
+        elif header.records is None:
+            self._note("the recording is still running, was killed, or ran out of room", header.rank)
         elif length < header.records:
             self._note("the file of steps is truncated", header.rank)
         return length
@@ -90,7 +100,7 @@ class Trace:
         result = np.zeros(len(records), header.stored_type(header.version))
         present = max(min(records.stop, self._lengths[header.rank]) - records.start, 0)
         if present:
-            with file_of(self.folder, header.rank, "steps").open("rb") as file:
+            with self._file(header.rank, "steps").open("rb") as file:
                 file.seek(records.start * result.itemsize)
                 file.readinto(result[:present].view(np.uint8).data)
         for number in range(present):
@@ -107,7 +117,7 @@ class Trace:
 
     def _samples(self, header: Header, layer: str) -> Iterator[Sample]:
         path, number, kind = (
-            file_of(self.folder, header.rank, "routes"),
+            self._file(header.rank, "routes"),
             list(header.layers).index(layer),
             header.sample_type,
         )
@@ -121,9 +131,14 @@ class Trace:
                 yield Sample(ids, int(sample["tokens"]), sample["load"][: header.layers[layer]])
 
 
+def header_files(folder: Path) -> list[Path]:
+    return [file for file in files_with(".json", folder) if folder.is_dir() and re.fullmatch(r"rank-\d{5}", file.stem)]
+
+
 def _header(content: dict[str, Any], file: Path) -> Header:
     if content["version"] == 1:
         content = {**content, "expert_parameters": None}
+    content = {"stopped": None, **content}
     try:
         header = Header(**{f.name: content[f.name] for f in dataclasses.fields(Header)})
         ranks = range(len(header.node_of_rank))
@@ -137,7 +152,7 @@ def _header(content: dict[str, Any], file: Path) -> Header:
         fits &= header.started + (header.ended or 0) + (header.records or 0) >= 0
     except (KeyError, TypeError, AttributeError) as error:
         raise ValueError(f"{file} is damaged: {error!r}") from None
-    if not fits or file != file_of(file.parent, header.rank, "json"):
+    if not fits or file.stem != file_of(file.parent, header.rank, "json").stem:
         raise ValueError(f"{file} is damaged: its ranks or its layers make no sense")
     return header
 

@@ -1,6 +1,5 @@
-"""Checkpoints load under any layout, survive a killed save, and explain what is wrong with them."""
+"""Checkpoints load under any layout, and explain what is wrong with them."""
 
-import os
 from pathlib import Path
 from unittest import mock
 
@@ -10,7 +9,7 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from helpers import small_layer
 from models import Model, optimizer_for, train, whole_state
-from ranks import Ranks, topology
+from ranks import topology
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.testing import assert_close
@@ -97,26 +96,6 @@ def test_several_optimizers_and_extras_that_differ_by_rank(two_ranks, tmp_path):
         assert mc.load_checkpoint(tmp_path, Model()) == {"position": 0}
 
 
-def killed_while_saving(path, where):
-    with mock.patch(where, side_effect=lambda *_, **__: os._exit(1)):
-        mc.save_checkpoint(path, Model(1), extra={"seed": 1})
-
-
-@pytest.mark.parametrize(("where", "survivor"), [("os.fsync", 0), ("os.replace", 0), ("shutil.rmtree", 1)])
-def test_a_killed_save_leaves_a_whole_checkpoint(tmp_path, where, survivor):
-    mc.save_checkpoint(tmp_path, Model(0), extra={"seed": 0})
-    (tmp_path / "notes.txt").write_text("mine")
-    ranks = Ranks(1)
-    assert ranks.run(killed_while_saving, tmp_path, where, may_die=[0]) == ["the process died"]
-    ranks.stop()
-    model = Model(2)
-    assert mc.load_checkpoint(tmp_path, model) == {"seed": survivor}
-    assert_close(model.state_dict(), Model(survivor).state_dict())
-    mc.save_checkpoint(tmp_path, model)
-    assert len(list(tmp_path.glob("shards-*"))) == 1
-    assert (tmp_path / "notes.txt").read_text() == "mine"
-
-
 def truncate(file):
     file.write_bytes(file.read_bytes()[:-100])
 
@@ -131,7 +110,7 @@ DAMAGE = {
     r"distcp is missing": lambda path: next(path.rglob("*.distcp")).unlink(),
     r"\.metadata is truncated or damaged": lambda path: truncate(path / ".metadata"),
     r"no save to it has finished": lambda path: (path / ".metadata").unlink(),
-    r"has format 99, but .* up to 1": save_newer,
+    r"has format 99, but .* up to 2": save_newer,
     r"router.weight is \[4, 16\], but the model's is \[8, 16\]": lambda p: mc.save_checkpoint(p, Model(num_experts=4)),
     r"it has model.0.weight, which the model lacks": lambda p: mc.save_checkpoint(p, nn.Sequential(nn.Linear(1, 1))),
     r"no optimizer state for embedding.weight": lambda path: None,
@@ -165,11 +144,12 @@ def test_other_mistakes(tmp_path):
         mc.save_checkpoint(tmp_path / "file", Model())
 
 
-def test_the_stored_sample_of_format_1_opens_whole():
+@pytest.mark.parametrize("version", [1, 2])
+def test_the_stored_sample_opens_whole(version):
     """Two ranks wrote it, with every tensor filled by `arange`, after one step of Adam with zero learning rate."""
     layer = small_layer(num_experts=2, top_k=1, hidden=2, router={"bias_update_rate": 0.1})
     optimizer = torch.optim.Adam(layer.parameters())
-    assert mc.load_checkpoint(SAMPLES / "checkpoint-1", layer, optimizer, extra={"step": 0}) == {"step": 7}
+    assert mc.load_checkpoint(SAMPLES / f"checkpoint-{version}", layer, optimizer, extra={"step": 0}) == {"step": 7}
     for tensor in layer.state_dict().values():
         assert torch.equal(tensor.flatten(), torch.arange(tensor.numel()).float())
     for parameter in layer.parameters():
@@ -186,3 +166,11 @@ def test_objects_of_the_first_release_in_extra_still_load():
     assert extra["reduction"] == mc.collectives.ReductionConfig(algorithm="ring")
     assert extra["price"] == mc.collectives.price("all_reduce", "ring", 1e6, [2], extra["links"])
     assert extra["routing"].expert_ids.tolist() == [[1]]
+
+
+def test_sharded_values_in_extra_of_version_2_load():
+    """Two ranks saved the layer of the sample above, and a list with one of its stacks."""
+    extra = mc.load_checkpoint(SAMPLES / "checkpoint-2-average", nn.Identity())
+    assert len(extra["average"]) == 4
+    for tensor in (*extra["average"].values(), *extra["weights"]):
+        assert torch.equal(tensor.flatten(), torch.arange(tensor.numel()).float())

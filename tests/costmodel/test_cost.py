@@ -94,7 +94,7 @@ def test_a_profile_survives_saving_and_editors(tmp_path):
         ('"version": 1', '"version": 2', "newer"),
         ("link profile", "placement", "is not a link profile file"),
         ("[8, 8]\n}", "[8", "truncated"),
-        ('"nccl",', '"nccl"', "not valid JSON: line 8"),
+        ('"nccl",', '"nccl"]', "not valid JSON: line 7"),
         (SAMPLE.read_text(), " ", "is empty"),
     ],
     ids=range(13),

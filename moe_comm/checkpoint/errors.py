@@ -1,0 +1,31 @@
+"""What can go wrong with a checkpoint, and how all ranks come to raise it together."""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+from ..distributed.groups import Group
+from ..stored import cause_of
+
+T = TypeVar("T")
+
+
+class CheckpointError(RuntimeError):
+    """A checkpoint cannot be written, is damaged, or does not fit the model."""
+
+
+class DamagedCheckpointError(CheckpointError):
+    """Its files are not those that were saved."""
+
+
+def agree(group: Group, action: Callable[[], T]) -> T:
+    """Runs `action` on every rank. If it fails on any, all raise, so that none is left waiting."""
+    problem: CheckpointError | None = None
+    try:
+        result = action()
+    except CheckpointError as error:
+        problem = error
+    except OSError as error:
+        problem = CheckpointError(f"{error.filename}: {cause_of(error)}" if error.filename else cause_of(error))
+    if first := next(filter(None, group.gather_objects(problem)), None):
+        raise problem or first
+    return result

@@ -1,0 +1,88 @@
+"""Opening a `torch.distributed.checkpoint` folder, of which nothing is unpickled before it has been verified."""
+
+import pickle
+from pathlib import Path
+from typing import Any
+
+import torch.distributed.checkpoint as dcp
+import xxhash
+
+from ..distributed.groups import Group
+from ..stored import cause_of
+from .checksums import Check, Sums, block_checks, unsealed, zip_checks
+from .errors import CheckpointError, DamagedCheckpointError, agree
+from .folder import INDEX, first_failure, require_sizes, without_warning_of_one_process
+
+
+class Checkpoint:
+    """Every rank opens it, and takes a share of the verifying."""
+
+    def __init__(self, path: Path, world: Group) -> None:
+        self.path, self._world = path, world
+        content, sums = agree(world, self._read_index)
+        saves, paths = zip(*world.gather_objects((xxhash.xxh3_64_hexdigest(content), path)), strict=True)
+        if other := next((rank for rank, save in enumerate(saves) if save != saves[0]), None):
+            raise CheckpointError(
+                f"all ranks must load the same save, but rank 0 has the one in {paths[0]}, and rank {other} another "
+                f"in {paths[other]}"
+            )
+        self.has_checksums = sums is not None
+        if sums is not None:
+            self._verify({name: own.size for name, own in sums.items()}, list(block_checks(path, sums)))
+        self._metadata, sizes = agree(world, lambda: self._unpickle(content))
+        if sums is None:
+            self._verify(sizes, list(zip_checks(path, self._metadata)))
+        #: What it holds, by name.
+        self.entries: dict[str, Any] = self._metadata.state_dict_metadata
+
+    def _read_index(self) -> tuple[bytes, dict[str, Sums] | None]:
+        path = self.path
+        if not (path / INDEX).is_file():
+            reason = f"it has no {INDEX}, so no save to it has finished" if path.is_dir() else "there is no such folder"
+            raise DamagedCheckpointError(f"{path} is not a checkpoint: {reason}")
+        content = (path / INDEX).read_bytes()
+        return content, unsealed(path / INDEX, content)
+
+    def _unpickle(self, content: bytes) -> tuple[Any, dict[str, int]]:
+        sizes: dict[str, int] = {}
+        try:
+            metadata = pickle.loads(content)
+            for place in metadata.storage_data.values():
+                sizes[place.relative_path] = max(sizes.get(place.relative_path, 0), place.offset + place.length)
+        except Exception as error:  # Unpickling damaged bytes can raise anything.
+            raise DamagedCheckpointError(f"{self.path / INDEX} is truncated or damaged: {error!r}") from error
+        return metadata, sizes
+
+    def _verify(self, sizes: dict[str, int], checks: list[Check]) -> None:
+        """Ranks share the work only if they see the very same files. Each node may have a copy of its own."""
+        world = self._world
+        agree(world, lambda: require_sizes(self.path, sizes))
+        first = agree(world, (self.path / min(sizes, default=INDEX)).stat)
+        copies = world.gather_objects((first.st_ino, first.st_ctime_ns))
+        sharing = [rank for rank, copy in enumerate(copies) if copy == copies[world.rank]]
+
+        def check_own_share() -> None:
+            for check in checks[sharing.index(world.rank) :: len(sharing)]:
+                check()
+
+        agree(world, check_own_share)
+
+    def read(self, state: dict[str, Any]) -> None:
+        """Fills the tensors of `state` in place, and replaces its other values."""
+        try:
+            with without_warning_of_one_process():
+                dcp.load(state, storage_reader=_Reader(self.path, self._metadata))
+        except dcp.CheckpointException as error:
+            rank, cause = first_failure(error)
+            raise CheckpointError(f"could not read {self.path}: on rank {rank}, {cause_of(cause)}") from error
+
+
+class _Reader(dcp.FileSystemReader):
+    """Goes by the metadata that was verified."""
+
+    def __init__(self, path: Path, metadata: Any) -> None:
+        super().__init__(path)
+        self._metadata = metadata
+
+    def read_metadata(self, *args: Any, **kwargs: Any) -> Any:
+        return self._metadata

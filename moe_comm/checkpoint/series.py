@@ -1,0 +1,119 @@
+"""A run's last few checkpoints, in one folder."""
+
+import re
+import warnings
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, Self
+
+from ..distributed.discovery import Model
+from ..distributed.groups import world_group
+from ..stored import FilePath, resolved
+from ..validation import require_positive_int
+from .background import wait_for_checkpoint
+from .errors import CheckpointError, DamagedCheckpointError, agree
+from .folder import INDEX, remove_debris
+from .state import Optimizers, load_checkpoint, save
+
+
+class Checkpoints:
+    """Saves a run as `step-N` folders, keeps the last few, and resumes from the newest one that is whole.
+
+    Every rank builds it, and makes each call. As a context manager, it waits for the last save at its end.
+
+    Args:
+        path: A folder that all ranks share.
+        keep: Once a save is whole, those before the last so many are removed. `None` keeps all.
+        background: Whether training goes on while a save is written, as for `save_checkpoint`.
+
+    Raises:
+        ValueError: If `keep` is not a positive integer.
+    """
+
+    def __init__(self, path: FilePath, *, keep: int | None = 3, background: bool = True) -> None:
+        require_positive_int(keep=1 if keep is None else keep)
+        self.path, self.keep, self.background = resolved(path), keep, background
+        self._damaged: set[int] = set()
+
+    def save(
+        self,
+        step: int,
+        model: Model,
+        optimizer: Optimizers = None,
+        *,
+        extra: dict[str, Any] | None = None,
+        frozen: bool = True,
+    ) -> None:
+        """Saves the run as it is after `step` steps.
+
+        Args:
+            model, optimizer, extra, frozen: As for `save_checkpoint`.
+
+        Raises:
+            CheckpointError: As `save_checkpoint` does.
+        """
+        world_group().require_same("Checkpoints.save", {"step": step})
+        if not re.fullmatch(r"0|[1-9]\d*", str(step)):
+            raise ValueError(f"step must be an integer, 0 or more, not {step!r}")
+        save(self._folder(step), model, optimizer, extra, frozen, self.background, lambda: self._prune(int(step)))
+
+    def resume(
+        self, model: Model, optimizer: Optimizers = None, *, extra: dict[str, Any] | None = None, frozen: bool = True
+    ) -> int:
+        """Loads the save with the highest step that is whole, and warns of each damaged one that it passes over.
+
+        Args:
+            model, optimizer, extra, frozen: As for `load_checkpoint`, which fills `extra` in.
+
+        Returns:
+            Its step, or 0 if nothing has been saved yet.
+
+        Raises:
+            CheckpointError: If that save does not fit the model, or if there are saves and all are damaged.
+        """
+        wait_for_checkpoint()
+        world = world_group()
+        steps = world.gather_objects(agree(world, self._finished))[0]
+        for step in reversed(steps):
+            try:
+                load_checkpoint(self._folder(step), model, optimizer, extra=extra, frozen=frozen)
+                return step
+            except DamagedCheckpointError as error:
+                self._damaged.add(step)
+                if step == steps[0]:
+                    raise CheckpointError(f"no save in {self.path} is whole. Of the oldest, {error}") from error
+                warnings.warn(f"passing over step {step}: {error}", stacklevel=2)
+        return 0
+
+    def wait(self) -> None:
+        """As `wait_for_checkpoint`."""
+        wait_for_checkpoint()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.wait()
+
+    def _folder(self, step: int) -> Path:
+        return self.path / f"step-{step}"
+
+    def _steps(self) -> list[int]:
+        found = (re.fullmatch(r"step-(0|[1-9]\d*)", folder.name) for folder in self.path.glob("step-*"))
+        return sorted(int(match[1]) for match in found if match)
+
+    def _finished(self) -> list[int]:
+        return [step for step in self._steps() if (self._folder(step) / INDEX).exists()]
+
+    def _prune(self, latest: int) -> None:
+        """Later steps stay: a run may have been taken back on purpose."""
+        self._damaged.discard(latest)
+        finished = self._finished()
+        whole = [step for step in finished if step <= latest and step not in self._damaged]
+        kept = {*whole[-(self.keep or len(whole)) :]}
+        for step in self._steps():
+            if step not in finished or (step < min(kept) and self.keep and any(self._folder(step).glob("shards-*"))):
+                with suppress(OSError):  # It may hold files of the user's.
+                    (self._folder(step) / INDEX).unlink(missing_ok=True)
+                    remove_debris(self._folder(step))
+                    self._folder(step).rmdir()
