@@ -10,8 +10,9 @@ import torch
 import torch.distributed as dist
 
 import moe_comm as mc
+from moe_comm.choices import PRESETS
 from moe_comm.testing.job import joined_job
-from moe_comm.testing.layer_bench import PRESETS, build_layer, training_step
+from moe_comm.testing.layer_bench import build_layer, training_step
 from moe_comm.testing.measure import largest, reuse_freed_memory
 
 FINE = PRESETS["small"]

@@ -6,8 +6,8 @@ import torch
 from common import FINE, benchmark, layer_and_tokens, report, step_of
 
 import moe_comm as mc
+from moe_comm.choices import Shape
 from moe_comm.testing.collective_bench import fitted_links, sizes_between, sweep, sweep_inside_nodes
-from moe_comm.testing.layer_bench import Shape
 from moe_comm.testing.measure import median_seconds
 
 parser = argparse.ArgumentParser(description=__doc__)

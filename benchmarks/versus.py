@@ -12,7 +12,8 @@ from peers import PEERS
 from transformers import Qwen3MoeConfig, Qwen3MoeForCausalLM
 
 import moe_comm as mc
-from moe_comm.testing.layer_bench import Shape, training_step
+from moe_comm.choices import Shape
+from moe_comm.testing.layer_bench import training_step
 from moe_comm.testing.measure import median_seconds
 
 SHAPES = {"fine": FINE, "coarse": Shape(2048, 512, 1024, 8, 2), "decode": FINE._replace(tokens=16)}

@@ -11,6 +11,7 @@ PACKAGE = Path(__file__).parent.parent / "moe_comm"
 #: only from its own entry and from later lines.
 LEVELS = """
 __init__ __main__
+public
 cli
 testing
 placement/solver hf
@@ -29,7 +30,7 @@ collectives/steps
 kernels placement distributed/topology distributed/lockstep
 distributed/groups
 links derivatives
-stored drawing units validation torch_compat
+choices lazy stored drawing units validation torch_compat
 """
 LEVEL = {part: level for level, line in enumerate(LEVELS.splitlines()) for part in line.split()}
 
@@ -60,3 +61,32 @@ def test_imports_point_down_and_make_no_cycle():
 def test_importing_the_package_leaves_slow_and_optional_libraries_alone():
     code = "import sys, moe_comm; print([name for name in ('transformers', 'peft', 'plotly') if name in sys.modules])"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout == "[]\n"
+
+
+def test_help_cost_and_report_run_without_torch(tmp_path):
+    trace = Path(__file__).parent / "samples" / "trace-1"
+    commands = [
+        *(
+            f"{command} --help"
+            for command in ("", "plan", "place", "check", "tune", "bench layer", "bench collectives")
+        ),
+        "cost all-reduce --size 1GB --ranks 8",
+        "cost step --model mixtral --ranks 64",
+        f"report {trace} --html {tmp_path / 'page.html'}",
+    ]
+    code = """if True:
+        import sys
+        from moe_comm.cli import main
+        for command in sys.argv[1:]:
+            try:
+                status = main(command.split())
+            except SystemExit as stop:
+                status = stop.code
+            assert status == 0 and "torch" not in sys.modules, command
+    """
+    subprocess.run([sys.executable, "-c", code, *commands], check=True)
+
+
+def test_submodules_and_public_names_come_on_first_use():
+    code = "import moe_comm as mc; mc.links.Link, mc.collectives.price, mc.MoE; assert not hasattr(mc, 'nothing')"
+    subprocess.run([sys.executable, "-c", code], check=True)

@@ -4,7 +4,7 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from . import bench_collectives, bench_layer, check, cost, plan, report, tune
+from . import cost, measuring_options, plan_options, report
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -12,11 +12,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         prog="moe-comm", epilog="On several ranks: torchrun --nproc-per-node N -m moe_comm COMMAND"
     )
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    check.add_to(commands)
-    benches = commands.add_parser("bench", help="measure speed").add_subparsers(required=True, metavar="WHAT")
-    bench_layer.add_to(benches)
-    bench_collectives.add_to(benches)
-    for command in (tune, cost, report, plan):
+    for command in (report, plan_options, cost, measuring_options):
         command.add_to(commands)
     options = parser.parse_args(arguments)
     try:

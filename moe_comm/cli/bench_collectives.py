@@ -18,27 +18,9 @@ from ..testing.collective_bench import (
 )
 from ..testing.job import describe, joined_job
 from ..testing.measure import reuse_freed_memory
-from ..units import format_rate, format_size, format_time, parse_size
-from .common import DTYPES, add_timeout, console, table
-from .link_options import quantity
-
-
-def add_to(benches: Any) -> None:
-    parser = benches.add_parser("collectives", help="time and check the collectives, and fit a link profile")
-    names = [name.replace("_", "-") for name in ALGORITHMS]
-    parser.add_argument("--collectives", nargs="+", choices=names, default=names, type=lambda s: s.replace("_", "-"))
-    parser.add_argument("--algorithms", nargs="+", choices=ALGORITHMS["all_reduce"], help="default: all but root")
-    parser.add_argument("--min-size", type=quantity(parse_size), default="4KiB", help="default: 4KiB")
-    parser.add_argument("--max-size", type=quantity(parse_size), help="default: 1GiB on a GPU, 16MiB on a CPU")
-    parser.add_argument("--factor", type=int, default=4, help="between one size and the next; default: 4")
-    parser.add_argument("--dtype", choices=DTYPES, default="fp32")
-    parser.add_argument("--rounds", type=int, default=3, help="timed runs, of which the median is shown")
-    profile = parser.add_mutually_exclusive_group()
-    profile.add_argument("--save", metavar="FILE", help="write the fitted link profile, on every node")
-    profile.add_argument("--links", metavar="FILE", help="compare with this profile's predictions, and fit none")
-    parser.add_argument("--json", action="store_true", help="print one JSON object, in bytes and seconds")
-    add_timeout(parser)
-    parser.set_defaults(run=run)
+from ..units import format_rate, format_size, format_time
+from .common import console, table
+from .torch_values import DTYPES
 
 
 def run(options: argparse.Namespace) -> int:

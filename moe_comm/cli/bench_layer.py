@@ -2,21 +2,13 @@
 
 import argparse
 import json
-from typing import Any
 
 from ..testing.dry_run import dry_run
 from ..testing.job import describe, joined_job
 from ..testing.layer_bench import bench_layer
 from ..testing.measure import reuse_freed_memory
-from .common import (
-    add_dispatch_options,
-    add_shape_options,
-    add_timeout,
-    console,
-    dispatch_config,
-    shape_and_dtype,
-    table,
-)
+from .common import console, table
+from .torch_values import dispatch_config, shape_and_dtype
 
 _FIGURES = {
     "dispatch_ms": "dispatch, ms",
@@ -37,20 +29,6 @@ _COUNTS = {
     "gb_outside_gemms": "GB moved outside the GEMMs",
     "peak_gb": "peak GB, with the weights' gradients",
 }
-
-
-def add_to(benches: Any) -> None:
-    parser = benches.add_parser("layer", help="time the layer beside a plain sort, all-to-all and grouped_mm")
-    add_shape_options(parser)
-    parser.add_argument("--rounds", type=int, default=9, help="timed runs, of which the median is shown")
-    parser.add_argument("--json", action="store_true", help="print one JSON object")
-    parser.add_argument("--liger", action="store_true", help="also time liger-kernel's fused MoE, on one GPU")
-    parser.add_argument("--dry-run", action="store_true", help="count what a step costs a GPU, without one")
-    parser.add_argument("--ranks", type=int, help="of a dry run; default: 1")
-    parser.add_argument("--ranks-per-node", type=int, default=8, help="of a dry run; default: 8")
-    add_timeout(parser)
-    add_dispatch_options(parser)
-    parser.set_defaults(run=run)
 
 
 def run(options: argparse.Namespace) -> int:

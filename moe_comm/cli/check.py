@@ -3,24 +3,15 @@
 import argparse
 import os
 from collections import Counter
-from typing import Any
 
 import torch
 
-from ..testing.check import LAYOUTS, run_checks
+from ..testing.check import run_checks
 from ..testing.job import describe, joined_job, run_on_ranks
 from ..testing.nccl import unsafe_settings
-from .common import add_timeout, console, printable
+from .common import console, printable
 
 _VERDICTS = {True: ("ok", "green"), False: ("FAILED", "bold red"), None: ("skipped", "yellow")}
-
-
-def add_to(commands: Any) -> None:
-    parser = commands.add_parser("check", help="test every mode against the reference, on these ranks")
-    parser.add_argument("--ranks", type=int, help="start this many here, which share GPUs if there are too few")
-    parser.add_argument("--layout", choices=LAYOUTS, help="check only this one")
-    add_timeout(parser)
-    parser.set_defaults(run=run)
 
 
 def run(options: argparse.Namespace) -> int:

@@ -1,56 +1,16 @@
-"""Options and output that several commands share."""
+"""What all commands share: their output, and putting off the import of torch."""
 
 import argparse
-import dataclasses
-from collections.abc import Iterable, Sequence
+import pkgutil
+from collections.abc import Callable, Iterable, Sequence
 
-import torch
 from rich.console import Console
 from rich.table import Table
 
-from ..dispatch.config import DispatchConfig
-from ..kernels.tuning import GEMMS
-from ..testing.layer_bench import PRESETS, Shape
 
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-WIRE_DTYPES = {"bf16": torch.bfloat16, "fp8": torch.float8_e4m3fn}
-
-
-def add_timeout(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--timeout", type=float, default=300, metavar="SECONDS", help="to wait for other ranks")
-
-
-def add_shape_options(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--preset", choices=PRESETS, help="default: fine-grained on a GPU, small on a CPU")
-    for field in Shape._fields:
-        parser.add_argument(f"--{field.replace('_', '-')}", type=int, help="overrides the preset's")
-    parser.add_argument("--dtype", choices=DTYPES, help="default: bf16 on a GPU, fp32 on a CPU")
-
-
-def shape_and_dtype(options: argparse.Namespace, *, on_gpu: bool) -> tuple[Shape, torch.dtype]:
-    preset, dtype = ("fine-grained", "bf16") if on_gpu else ("small", "fp32")
-    given = {field: value for field in Shape._fields if (value := getattr(options, field)) is not None}
-    return PRESETS[options.preset or preset]._replace(**given), DTYPES[options.dtype or dtype]
-
-
-def add_dispatch_options(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group("dispatch options, as in DispatchConfig")
-    group.add_argument("--capacity-factor", type=float)
-    group.add_argument("--padded", action="store_true")
-    group.add_argument("--max-tokens", type=int)
-    group.add_argument("--hierarchical", action=argparse.BooleanOptionalAction)
-    group.add_argument("--wire-dtype", choices=WIRE_DTYPES)
-    group.add_argument("--chunks", type=int)
-    group.add_argument("--kernels", choices=("torch", "cpp", "triton"))
-    group.add_argument("--max-rows", type=int)
-    group.add_argument("--gemm", choices=GEMMS)
-    group.add_argument("--rebalance", action=argparse.BooleanOptionalAction)
-    group.add_argument("--max-borrowed", type=int)
-
-
-def dispatch_config(options: argparse.Namespace) -> DispatchConfig:
-    settings = {field.name: getattr(options, field.name) for field in dataclasses.fields(DispatchConfig)}
-    return DispatchConfig(**{**settings, "wire_dtype": WIRE_DTYPES.get(options.wire_dtype)})
+def imported_when_run(name: str) -> Callable[[argparse.Namespace], int]:
+    """The function `module:name` of this package, for a command that needs torch."""
+    return lambda options: pkgutil.resolve_name(f"{__package__}.{name}")(options)
 
 
 def console(rank: int = 0) -> Console:

@@ -5,7 +5,9 @@ import dataclasses
 import json
 from typing import Any
 
-from ..collectives import ALGORITHMS, choose, price
+from ..collectives.algorithms import ALGORITHMS
+from ..collectives.choice import choose
+from ..costmodel.alpha_beta import price
 from ..costmodel.step_cost import StepPrice, rank_layouts
 from ..costmodel.workload import MODELS, Batch, Cluster, Model, Strategy
 from ..links import LinkProfile

@@ -8,36 +8,20 @@ from ..dispatch.config import DispatchConfig
 from ..links import LinkProfile
 from ..placement.placement import Placement, as_placement
 from ..placement.solver import place_layers
+from ..profiling.cluster import TargetCluster
 from ..profiling.lending_gain import LendingGain
 from ..profiling.prediction import Prediction, Predictor
 from ..profiling.summary import Summary
 from ..profiling.trace import Trace
 from ..units import format_rate, format_size, format_time
-from .common import DTYPES, console, table
-from .link_options import add_link_options, links_of
-from .trace_options import add_cluster, add_trace, cluster_of, positive, print_gaps, trace_of
+from .common import console, table
+from .link_options import links_of
+from .torch_values import DTYPES
+from .trace_options import print_gaps, trace_of
 
 
-def add_to(commands: Any) -> None:
-    parser = commands.add_parser("plan", help="predict a trace's bytes and time on a cluster, under each setting")
-    add_trace(parser)
-    add_cluster(parser)
-    parser.add_argument("--placement", metavar="FILE", help="from `moe-comm place`; default: contiguous experts")
-    parser.add_argument("--capacity-factor", type=float, default=1.25, help="to try; default: 1.25")
-    parser.add_argument("--tokens", type=positive, help="for each rank and call; default: as recorded")
-    parser.add_argument("--hidden", type=positive, help="default: as recorded")
-    parser.add_argument("--ffn", type=positive, help="of gated experts, to price lending; default: as recorded")
-    parser.add_argument("--dtype", choices=DTYPES, help="default: as recorded, or else bf16")
-    parser.add_argument("--json", action="store_true", help="print one JSON object, in bytes and seconds a step")
-    add_link_options(parser.add_argument_group("the links; default: the recorded job's profile, or else presets"))
-    parser.set_defaults(run=run_plan)
-
-    parser = commands.add_parser("place", help="compute from a trace where experts should live")
-    add_trace(parser)
-    add_cluster(parser)
-    parser.add_argument("--output", "-o", required=True, metavar="FILE", help="for parallelize(placement=FILE)")
-    parser.add_argument("--spare-slots", type=int, metavar="N", help="redundant experts a rank; default: the fewest")
-    parser.set_defaults(run=run_place)
+def cluster_of(options: argparse.Namespace, trace: Trace) -> TargetCluster:
+    return TargetCluster.for_trace(trace, options.nodes, options.ranks_per_node, options.expert_parallel)
 
 
 def _recorded_links(trace: Trace) -> LinkProfile | None:

@@ -4,7 +4,6 @@ import argparse
 import re
 from contextlib import AbstractContextManager
 
-from ..profiling.cluster import TargetCluster
 from ..profiling.opening import open_trace
 from ..profiling.trace import Trace
 from .common import console
@@ -37,10 +36,6 @@ def add_cluster(parser: argparse.ArgumentParser) -> None:
 
 def trace_of(options: argparse.Namespace) -> AbstractContextManager[Trace]:
     return open_trace(options.trace, options.steps, options.experts)
-
-
-def cluster_of(options: argparse.Namespace, trace: Trace) -> TargetCluster:
-    return TargetCluster.for_trace(trace, options.nodes, options.ranks_per_node, options.expert_parallel)
 
 
 def print_gaps(trace: Trace) -> None:

@@ -2,27 +2,15 @@
 
 import argparse
 import time
-from typing import Any
 
 import torch
 
 from ..kernels import select_kernels
 from ..kernels.tuning import Tuning, trying, tuning_path
-from ..stored import resolved
 from ..testing.tune import Tuner
 from ..units import format_time
-from .common import WIRE_DTYPES, add_shape_options, console, shape_and_dtype
-
-
-def add_to(commands: Any) -> None:
-    parser = commands.add_parser("tune", help="measure the GEMMs' tiles on this GPU, and store the fastest")
-    add_shape_options(parser)
-    parser.add_argument("--ranks", type=int, default=1, help="that will share the experts; only one GPU is used")
-    parser.add_argument("--wire-dtype", choices=WIRE_DTYPES)
-    parser.add_argument("--rounds", type=int, default=5, help="timed runs of each choice")
-    parser.add_argument("--seconds", type=float, default=300, help="after which it starts on no further GEMM")
-    parser.add_argument("--output", type=resolved, metavar="FILE", help="default: the file that layers read")
-    parser.set_defaults(run=run)
+from .common import console
+from .torch_values import WIRE_DTYPES, shape_and_dtype
 
 
 def run(options: argparse.Namespace) -> int:

@@ -1,24 +1,10 @@
 """The six collectives, their algorithms, and the model that prices them."""
 
-from ..costmodel.alpha_beta import Price, all_to_all_seconds, price
-from .algorithms import ALGORITHMS
-from .choice import choose
-from .gradients import BucketAverager, ReductionConfig, ddp_hook
-from .operations import all_gather, all_reduce, all_to_all, broadcast, reduce, reduce_scatter
+from typing import TYPE_CHECKING
 
-__all__ = [
-    "ALGORITHMS",
-    "BucketAverager",
-    "Price",
-    "ReductionConfig",
-    "all_gather",
-    "all_reduce",
-    "all_to_all",
-    "all_to_all_seconds",
-    "broadcast",
-    "choose",
-    "ddp_hook",
-    "price",
-    "reduce",
-    "reduce_scatter",
-]
+from ..lazy import on_first_use
+
+if TYPE_CHECKING:
+    from .public import *  # noqa: F403
+else:
+    __getattr__, __dir__ = on_first_use(__name__)

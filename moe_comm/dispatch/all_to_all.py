@@ -14,11 +14,11 @@ import torch
 from torch import Tensor
 
 from ..kernels import ExpertInput, GateSum, Kernels, MetadataGather, Permutation, RoutingMetadata, select_kernels
+from .activity import Activity
 from .backend import Check, Transfer, Work
 from .exchange import Exchange, beside_exchanges
 from .first_hop import FirstHop
 from .layout import Layout
-from .meter import Activity
 from .plan import Choices, Chunk, Hop, Needs, Plan
 from .planner import Request, make_plan
 from .rebalancing import with_borrowed_slots

@@ -6,7 +6,7 @@ from numbers import Real
 
 import torch
 
-from ..kernels.tuning import GEMMS
+from ..choices import GEMMS
 from ..validation import require_one_of, require_positive_int
 
 

@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 
 from ..kernels import Buckets, Kernels
+from .activity import Activity
 from .backend import Check, Work
 from .exchange import Exchange
 from .layout import Layout
-from .meter import Activity
 from .plan import Hop, Level, Needs
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)

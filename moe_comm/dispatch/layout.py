@@ -11,9 +11,10 @@ from ..distributed.groups import Group, HierarchicalGroup
 from ..kernels import Buckets
 from ..links import LinkProfile
 from ..placement.expert_map import ExpertMap, contiguous_map
+from .activity import Activity
 from .config import DispatchConfig
 from .defaults import wants_two_hops
-from .meter import Activity, Meter, Span
+from .meter import Meter, Span
 from .plan import Level
 from .wire import Wire
 

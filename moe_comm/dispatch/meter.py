@@ -1,6 +1,5 @@
-"""What dispatch tells a listener about itself, and the names that its activities have in errors and in profiles."""
+"""What dispatch tells a listener about itself."""
 
-import enum
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import NamedTuple, Protocol
@@ -10,24 +9,11 @@ from torch import Tensor
 
 from ..distributed.groups import Group
 from ..torch_compat import is_profiling
+from .activity import Activity
 from .plan import Plan
 from .wire import Wire
 
 _NOTHING = nullcontext()
-
-
-class Activity(enum.StrEnum):
-    """All but the last are exchanges."""
-
-    COUNTS = "exchanging counts"
-    DISPATCH = "dispatch"
-    COMBINE = "combine"
-    COMBINE_BACKWARD = "the backward of combine"
-    DISPATCH_BACKWARD = "the backward of dispatch"
-    REDUNDANT_GRADIENTS = "summing the gradients of redundant experts"
-    LENT_WEIGHTS = "lending experts"
-    LENT_GRADIENTS = "returning the gradients of borrowed experts"
-    EXPERTS = "experts"
 
 
 class Meter(Protocol):

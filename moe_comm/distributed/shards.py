@@ -8,8 +8,9 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
+from ..dispatch.activity import Activity
 from ..dispatch.layout import Layout
-from ..dispatch.meter import Activity, Span
+from ..dispatch.meter import Span
 from ..layer.base import ExpertLayer
 from ..placement.expert_map import ExpertMap, contiguous_map
 from ..placement.migration import migrate

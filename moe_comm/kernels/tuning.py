@@ -10,9 +10,9 @@ from typing import Any, NamedTuple, Self
 
 import torch
 
+from ..choices import GEMMS
 from ..stored import FilePath, read_versioned, resolved, write_versioned
 
-GEMMS = ("fused", "grouped_mm")
 _KIND, _VERSION = "tuning", 1
 _DTYPE_NAMES = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16", torch.uint8: "fp8"}
 

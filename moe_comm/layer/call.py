@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..dispatch.activity import Activity
 from ..dispatch.backend import Backend
 from ..dispatch.layout import Layout
-from ..dispatch.meter import Activity
 from ..dispatch.plan import Choices, Chunk, Plan
 from ..experts.choice import stacked_experts
 from ..experts.interface import LocalExperts

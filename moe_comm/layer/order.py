@@ -10,8 +10,8 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 import torch
 
+from ..dispatch.activity import Activity
 from ..dispatch.layout import Layout
-from ..dispatch.meter import Activity
 from ..distributed.lockstep import Checked, check_in_step
 from ..torch_compat import (
     FsdpUnits,

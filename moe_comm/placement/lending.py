@@ -9,9 +9,9 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from ..dispatch.activity import Activity
 from ..dispatch.exchange import Exchange
 from ..dispatch.layout import Layout
-from ..dispatch.meter import Activity
 from ..dispatch.plan import Lending
 from ..kernels import accumulation_dtype
 

@@ -7,9 +7,9 @@ from contextlib import ExitStack, closing
 import torch
 from torch import Tensor
 
+from ..dispatch.activity import Activity
 from ..dispatch.exchange import Exchange
 from ..dispatch.layout import Layout
-from ..dispatch.meter import Activity
 from .expert_map import ExpertMap, instances
 
 

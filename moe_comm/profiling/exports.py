@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ..dispatch.meter import Activity
+from ..dispatch.activity import Activity
 from .figures import ratio
 from .records import EXCHANGES
 from .summary import Summary

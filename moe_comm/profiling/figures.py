@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from ..dispatch.meter import Activity
+from ..dispatch.activity import Activity
 from .records import EXCHANGES, IN_FLIGHT, Header
 
 _DISPATCH, _COUNTS = EXCHANGES.index(Activity.DISPATCH), EXCHANGES.index(Activity.COUNTS)

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from ..dispatch.meter import Activity
+from ..dispatch.activity import Activity
 from ..dispatch.plan import Plan
 from ..dispatch.wire import Wire
 from ..distributed.discovery import Model, named_layers, topology_of

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from ..dispatch.meter import Activity
+from ..dispatch.activity import Activity
 from ..stored import write_versioned
 
 KIND, VERSION = "trace", 2

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ..dispatch.meter import Activity
+from ..dispatch.activity import Activity
 from .figures import layer_totals, ratio
 from .records import EXCHANGES, Header
 from .trace import Trace

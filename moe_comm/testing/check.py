@@ -12,8 +12,6 @@ from ..kernels import select_kernels
 from . import streams
 from .parity import Case, Trial
 
-LAYOUTS = ("flat", "hierarchical", "replicas")
-
 
 class Finding(NamedTuple):
     layout: str
@@ -23,7 +21,7 @@ class Finding(NamedTuple):
 
 
 def run_checks(topology: Topology, only: str | None = None) -> Iterator[Finding]:
-    """Every rank gets the same findings. `only` is one of `LAYOUTS`."""
+    """Every rank gets the same findings. `only` is one of `choices.LAYOUTS`."""
     layouts = _layouts(topology)
     if only is not None and only not in layouts:
         raise ValueError(f"{topology.world_size} ranks have no layout {only!r}: use an even number of at least 4")

@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from ..choices import PRESETS, Shape
 from ..dispatch.config import DispatchConfig
 from ..dispatch.counts import DTYPES, CallInfo, count_message
 from ..dispatch.layout import Layout
@@ -30,7 +31,6 @@ from ..routing.top_k import TopKRouter
 from ..routing.training import aux_loss
 from ..torch_compat import join_fake_job
 from ..validation import require_positive_int
-from .layer_bench import PRESETS, Shape
 from .measure import LiveBytes
 from .operations import OperationLog
 

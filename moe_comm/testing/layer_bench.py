@@ -3,11 +3,12 @@
 import dataclasses
 import os
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from ..choices import Shape
 from ..dispatch.config import DispatchConfig
 from ..distributed.initialisation import materialize
 from ..distributed.parallelize import parallelize
@@ -19,23 +20,6 @@ from ..routing.top_k import TopKRouter
 from ..validation import require_positive_int
 from .baseline import PlainPlan, plain_forward
 from .measure import Step, largest, median_seconds, peak_bytes
-
-
-class Shape(NamedTuple):
-    tokens: int  # per rank
-    hidden: int
-    ffn: int
-    experts: int
-    top_k: int
-
-
-PRESETS = {
-    "small": Shape(2048, 512, 128, 64, 8),
-    "mixtral": Shape(4096, 4096, 14336, 8, 2),
-    "qwen3-moe": Shape(4096, 2048, 768, 128, 8),
-    "deepseek-v3": Shape(4096, 7168, 2048, 256, 8),
-    "fine-grained": Shape(24576, 1536, 256, 128, 8),
-}
 
 
 def build_layer(shape: Shape, dtype: torch.dtype, config: DispatchConfig, topology: Topology) -> MoE:

@@ -8,16 +8,17 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..choices import GEMMS, Shape
 from ..dispatch.wire import Wire
 from ..experts.choice import shape_key, stacked_experts
 from ..experts.weights import ExpertWeights
 from ..kernels import Activation, Buckets, ExpertInput, select_kernels, unfused_gemms
 from ..kernels.gpu import gpu_of
 from ..kernels.tiles import BATCHES, Problem, batch_of, default_tile
-from ..kernels.tuning import GEMMS, Tile, Tuning, trying
+from ..kernels.tuning import Tile, Tuning, trying
 from ..torch_compat import tree_leaves
 from ..validation import require_positive_int
-from .layer_bench import Shape, check_room
+from .layer_bench import check_room
 from .measure import median_seconds
 
 _SWIGLU = Activation("silu", True)

@@ -12,10 +12,10 @@ import torch
 from helpers import FP8, THOROUGH, needs_triton
 
 import moe_comm as mc
+from moe_comm.choices import PRESETS, Shape
 from moe_comm.experts.modules import GPT_OSS
 from moe_comm.kernels import Activation
 from moe_comm.testing.dry_run import fake_job, logged_step, meta_layer
-from moe_comm.testing.layer_bench import PRESETS, Shape
 
 pytestmark = [needs_triton, pytest.mark.slow]
 HERE = Path(__file__).parent

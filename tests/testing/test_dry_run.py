@@ -8,10 +8,10 @@ import torch
 from helpers import FP8, needs_triton
 
 import moe_comm as mc
+from moe_comm.choices import PRESETS
 from moe_comm.dispatch.exchange import Exchange
 from moe_comm.testing import operations
 from moe_comm.testing.dry_run import dry_run, fake_job, logged_step, meta_layer
-from moe_comm.testing.layer_bench import PRESETS
 
 pytestmark = needs_triton
 

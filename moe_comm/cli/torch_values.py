@@ -1,0 +1,25 @@
+"""Parsed options as torch's dtypes, and as the layer's shape and settings."""
+
+import argparse
+import dataclasses
+
+import torch
+
+from ..choices import DTYPES as DTYPE_NAMES
+from ..choices import PRESETS, Shape
+from ..choices import WIRE_DTYPES as WIRE_DTYPE_NAMES
+from ..dispatch.config import DispatchConfig
+
+DTYPES = {short: getattr(torch, name) for short, name in DTYPE_NAMES.items()}
+WIRE_DTYPES = {short: getattr(torch, name) for short, name in WIRE_DTYPE_NAMES.items()}
+
+
+def shape_and_dtype(options: argparse.Namespace, *, on_gpu: bool) -> tuple[Shape, torch.dtype]:
+    preset, dtype = ("fine-grained", "bf16") if on_gpu else ("small", "fp32")
+    given = {field: value for field in Shape._fields if (value := getattr(options, field)) is not None}
+    return PRESETS[options.preset or preset]._replace(**given), DTYPES[options.dtype or dtype]
+
+
+def dispatch_config(options: argparse.Namespace) -> DispatchConfig:
+    settings = {field.name: getattr(options, field.name) for field in dataclasses.fields(DispatchConfig)}
+    return DispatchConfig(**{**settings, "wire_dtype": WIRE_DTYPES.get(options.wire_dtype)})
