@@ -31,6 +31,8 @@ class Trace:
         #: Each way in which the trace is less than whole, with the ranks that it concerns.
         self._gaps: dict[str, set[int]] = {}
         self.remarks: list[str] = []
+        #: What a whole trace of this kind cannot tell, in sentences.
+        self.caveats: list[str] = []
         self.headers = self._read_headers()
         self._files = {
             (file.stem, kind): file for kind in ("steps", "routes") for file in files_with(f".{kind}", folder)
