@@ -1,11 +1,10 @@
-"""Recording, reporting and planning, against the bytes that really went into exchanges."""
+"""Recording and reporting, against the bytes that really went into exchanges."""
 
 import copy
 import csv
 import dataclasses
 import gc
 import itertools
-import json
 import os
 import shutil
 import signal
@@ -20,13 +19,10 @@ import torch
 import torch.distributed as dist
 from helpers import FP8, own_tokens, sharded_layer, small_layer
 from ranks import Ranks, topology
+from recordings import record, report
 from torch import nn
-from torch.distributed.device_mesh import init_device_mesh
-from torch.utils.checkpoint import checkpoint
 
 import moe_comm as mc
-from moe_comm.dispatch.exchange import Exchange
-from moe_comm.distributed.lockstep import Lockstep
 from moe_comm.profiling import summary
 from moe_comm.profiling.records import IN_FLIGHT, Header, TraceWriter
 
@@ -34,44 +30,6 @@ pytestmark = pytest.mark.slow
 
 SAMPLES = Path(__file__).parents[1] / "samples"
 HOSTILE = '=1+1</script><img src=x onerror="alert(1)"><b>é'
-
-
-def report(command, folder, *options):
-    return json.loads(command("report", folder, "--json", *options))
-
-
-def record(folder, ranks_per_node=2, expert_parallel=None, steps=3, tokens=300, recompute=False, **dispatch):
-    """Returns the bytes that this rank handed to exchanges, by receiver, and its experts' loads."""
-    layer = small_layer(16, 4, hidden=128, **dispatch)
-    mc.parallelize(layer, topology(expert_parallel, ranks_per_node), data_parallel=None)
-    sent, start = np.zeros(dist.get_world_size(), int), Exchange.start
-
-    def counted(self, outgoing, send):
-        sent[list(self._group.ranks)] += np.array(send) * outgoing.shape[1] * outgoing.itemsize
-        return start(self, outgoing, send)
-
-    def with_counts(self, group, claim, counts, tell_all=Lockstep.tell_all):
-        claims, received = tell_all(self, group, claim, counts)
-        sent[list(group.ranks)] += 0 if received is None else counts[0].nbytes
-        return claims, received
-
-    with (
-        mock.patch.object(Exchange, "start", counted),
-        mock.patch.object(Lockstep, "tell_all", with_counts),
-        mc.record_traffic(layer, folder) as recorder,
-    ):
-        for step in range(steps):
-            x = own_tokens(tokens, 128, seed=step).requires_grad_()
-            (checkpoint(layer, x, use_reentrant=False) if recompute else layer(x)).sum().backward()
-            recorder.step()
-        metrics = recorder.metrics()
-    sent[dist.get_rank()] = 0
-    assert metrics["moe/step"] == steps - 1
-    assert all(type(value) is float for value in metrics.values())
-    assert metrics["moe/inter_node_bytes"] + metrics["moe/intra_node_bytes"] == pytest.approx(
-        sent.sum() / steps, rel=0.2
-    )
-    return sent, layer.router.load.numpy()
 
 
 @pytest.mark.parametrize(
@@ -101,34 +59,6 @@ def test_a_report_has_every_byte_and_counts_each_token_once(four_ranks, tmp_path
         assert result["plain_inter_node_bytes"] == pytest.approx(4 * loads.sum() / 2 * 128 * 4, rel=0.05)
 
 
-SETTINGS = {
-    "flat": {"hierarchical": False},
-    "hierarchical": {},
-    "hierarchical, FP8 wire": {"wire_dtype": FP8},
-    "flat, padded": {"hierarchical": False, "padded": True, "max_tokens": 300},
-    "hierarchical, capacity 0.6": {"capacity_factor": 0.6},
-    "hierarchical, padded, capacity 0.6": {"capacity_factor": 0.6, "padded": True, "max_tokens": 300},
-}
-
-
-def test_a_one_node_trace_predicts_two_nodes_under_each_setting(four_ranks, tmp_path, command):
-    four_ranks.run(record, tmp_path / "one node", ranks_per_node=4)
-    cluster = ["--nodes", 2, "--ranks-per-node", 2, "--capacity-factor", 0.6, "--across", "ethernet-100g"]
-    plan = json.loads(command("plan", tmp_path / "one node", *cluster, "--json"))
-    predicted = {setting["name"]: setting for setting in plan["settings"]}
-    for name, options in SETTINGS.items():
-        four_ranks.run(record, tmp_path / name, **options)
-        actual = report(command, tmp_path / name)
-        for figure in ("inter_node_bytes", "intra_node_bytes"):
-            assert 3 * predicted[name][figure] == pytest.approx(actual[figure], rel=0.05), (name, figure)
-        assert predicted[name]["dropped_share"] == pytest.approx(actual["dropped_share"], abs=1e-3)
-    assert mc.DispatchConfig(**plan["recommended"]).hierarchical
-    assert "Recommended: DispatchConfig(" in command(
-        "plan", tmp_path / "one node", "--nodes", 128, "--ranks-per-node", 8
-    )
-    assert "up to 1,024 ranks" in command("plan", tmp_path / "one node", "--nodes", 1000, fails=True)
-
-
 def with_a_straggler(folder, expert_parallel=None):
     layer = mc.parallelize(small_layer(), topology(expert_parallel, 2), data_parallel=None)
     routing = mc.Routing(torch.tensor([[0, 1 + token % 6] for token in range(120)]), torch.ones(120, 2))
@@ -152,24 +82,6 @@ def test_findings_name_the_expert_and_the_rank_and_do_not_blame_the_link(four_ra
 def test_the_slowest_rank_is_found_among_several_groups(four_ranks, tmp_path, command):
     four_ranks.run(with_a_straggler, tmp_path, 2)
     assert "The slowest rank is 2, on node 1" in command("report", tmp_path)
-
-
-def staged_and_evaluated(folder):
-    """Each node holds one rank of both pipeline stages, and small evaluation batches follow each step."""
-    mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("ep", "pp"))
-    stage = nn.ModuleDict({f"layer{mesh.get_local_rank('pp')}": (layer := small_layer(hidden=128))})
-    mc.parallelize(stage, mc.Topology.from_mesh(mesh, expert="ep", pipeline="pp", ranks_per_node=2), data_parallel=None)
-    with mc.record_traffic(stage, folder):
-        layer(own_tokens(1000, 128).requires_grad_()).sum().backward()
-        for _ in range(3):
-            torch.no_grad()(layer)(own_tokens(50, 128))
-
-
-def test_plan_follows_the_recorded_groups_and_passes(four_ranks, tmp_path, command):
-    four_ranks.run(staged_and_evaluated, tmp_path)
-    predicted = json.loads(command("plan", tmp_path, "--json"))["settings"][0]
-    assert predicted["inter_node_bytes"] == pytest.approx(report(command, tmp_path)["inter_node_bytes"], rel=0.03)
-    assert predicted["inter_node_bytes"] > predicted["intra_node_bytes"] == 0
 
 
 def killed_in_mid_run(folder):
@@ -349,45 +261,3 @@ def test_exports(two_ranks, tmp_path, command):
     matrix = np.loadtxt(tmp_path / "matrix.txt", dtype=int)
     assert matrix.shape == (2, 2)
     assert 4 * matrix.sum() == pytest.approx(result["by_pass"]["dispatch"]["intra_node_bytes"], abs=4)
-
-
-def test_megatron_traces(tmp_path, command):
-    for rank in range(2):
-        lines = [
-            {"step": step, "stage": "pre_dispatch", "block": "decoder", "layer": 1, "rank": rank, **head}
-            | {"num_tokens": 3, "topk": 2, "top_indices": [[0, 1], [0, 2], [0, 3]]}
-            for step in (7, 5)
-            for head in ({}, {"block": "mtp", "mtp_idx": 0})
-        ]
-        text = "\n\n".join(map(json.dumps, lines))
-        (tmp_path / f"router_trace_rank{rank}.jsonl").write_text(text, ("utf-8-sig", "utf-16")[rank], newline="\r\n")
-    result = report(command, tmp_path, "--experts", 6)
-    assert (result["partial"], result["steps"], result["ranks"]) == (False, 2, 2)
-    loads = {layer["name"]: layer["load"] for layer in result["by_layer"]}
-    assert loads == dict.fromkeys(("decoder.1", "mtp.0.1"), [12, 4, 4, 4, 0, 0])  # noqa: RUF024
-
-    assert "give --hidden" in command("plan", tmp_path, fails=True)
-    plan = json.loads(command("plan", tmp_path, "--hidden", 4096, "--nodes", 2, "--ranks-per-node", 1, "--json"))
-    # In each of two layers, 2 + 3 tokens cross four times.
-    assert plan["settings"][0]["inter_node_bytes"] == pytest.approx(2 * 5 * 4 * 4096 * 2, rel=0.01)
-
-    file = tmp_path / "router_trace_rank1.jsonl"
-    file.write_text(text[:-20])
-    assert report(command, tmp_path)["gaps"] == ["router_trace_rank1.jsonl is truncated in line 7"]
-    file.write_text(text.replace('"topk"', '"k"'))
-    assert "line 1, is not a Megatron-Core router record: it lacks 'topk'" in command("report", tmp_path, fails=True)
-
-
-@pytest.mark.parametrize("converted", [False, True])
-def test_a_transformers_model_on_one_device_plans_a_cluster(tmp_path, command, converted):
-    pytest.importorskip("transformers")
-    from hf_models import small_model, token_ids
-
-    model = small_model("qwen3_moe").eval()
-    with mc.record_traffic(mc.hf.convert(model) if converted else model, tmp_path):
-        model.generate(token_ids(0), max_new_tokens=3, min_new_tokens=3)
-    loads = {layer["name"]: sum(layer["load"]) for layer in report(command, tmp_path)["by_layer"]}
-    assert loads == {f"model.layers.{number}.mlp.experts": 2 * (5 + 2) * 2 for number in range(2)}
-    plan = json.loads(command("plan", tmp_path, "--nodes", 2, "--ranks-per-node", 4, "--tokens", 4096, "--json"))
-    sent = {setting["name"]: setting["inter_node_bytes"] for setting in plan["settings"]}
-    assert 0 < sent["hierarchical, FP8 wire"] < sent["hierarchical"] < sent["flat"]
