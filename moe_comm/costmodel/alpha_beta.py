@@ -12,6 +12,7 @@ from ..collectives.algorithms import ALGORITHMS, segments_of, steps_of
 from ..collectives.steps import Nodes, node_of_each_rank, staggered
 from ..links import Link, LinkProfile
 from ..validation import require_non_negative, require_one_of, require_positive_int
+from .equal_nodes import rounds_on_equal_nodes
 
 #: Steps list every message, and so take time and memory that grow with the square of the rank count.
 MOST_RANKS = 4096
@@ -124,10 +125,16 @@ def all_to_all_seconds(sent: np.ndarray, node_of_rank: Sequence[int], links: Lin
     sent, node = np.asarray(sent), np.asarray(node_of_rank)
     if sent.shape != (len(node), len(node)):
         raise ValueError(f"sent must be [{len(node)}, {len(node)}], as node_of_rank is long, not {list(sent.shape)}")
-    if not ((sent >= 0) & (sent < np.inf)).all():
+    if not 0 <= sent.min(initial=0) <= sent.max(initial=0) < np.inf:
         raise ValueError("sent must hold finite numbers of bytes, 0 or more")
-    source, target = np.divmod(np.flatnonzero((sent > 0) & ~np.eye(len(node), dtype=bool)), max(len(node), 1))
-    return float(_peaks(_tally(source, target, sent[source, target], node), node).seconds(links))
+    # Sums along the matrix's axes, as listing its messages takes several times as long.
+    leaves = node[:, None] != node
+    tiers = np.stack([~leaves, leaves]) & (sent > 0)
+    np.fill_diagonal(tiers[0], False)
+    messages = [tiers.sum(axis, dtype=np.int32) for axis in (2, 1)]
+    sizes = np.multiply(tiers, sent, dtype=float)
+    ones = np.ones(len(node))
+    return float(_peaks(np.array([messages, [sizes @ ones, ones @ sizes]]), node).seconds(links))
 
 
 def bus_factor(collective: str, ranks: int) -> float:
@@ -140,8 +147,21 @@ def bus_factor(collective: str, ranks: int) -> float:
 @functools.lru_cache(maxsize=1024)
 def traffic_of(collective: str, algorithm: str, nodes: Nodes, segments: int) -> tuple[Loads, tuple[float, ...]]:
     """The loads for a buffer of one byte, and the three byte counts of a `Price` in blocks."""
+    totals: tuple[float, ...]
+    if (rounds := rounds_on_equal_nodes(collective, algorithm, nodes, segments)) is None:
+        rounds, totals = _counted(collective, algorithm, nodes, segments)
+    else:
+        _, inside, _, across, by_node = rounds.sum(0)
+        sent = len(rounds) if algorithm == "ring" else inside + across  # In a ring, a rank uses one tier only.
+        totals = sent, 2 * sent, by_node
+    parts = sum(nodes) * segments
+    return Loads(*(rounds / (1, parts, 1, parts, parts)).T), tuple(float(total / segments) for total in totals)
+
+
+def _counted(collective: str, algorithm: str, nodes: Nodes, segments: int) -> tuple[np.ndarray, tuple[float, ...]]:
+    """Each round's loads and the byte counts, in blocks of a segment, from the steps that the executor runs."""
     node, steps, peaks = node_of_each_rank(nodes), steps_of(collective, algorithm, nodes), []
-    blocks, parts = np.zeros((2, 2, len(node))), len(node) * segments
+    blocks = np.zeros((2, 2, len(node)))
 
     @functools.lru_cache(maxsize=segments)
     def tally_of(number: int) -> np.ndarray:
@@ -151,10 +171,8 @@ def traffic_of(collective: str, algorithm: str, nodes: Nodes, segments: int) -> 
         tally = functools.reduce(np.add, (tally_of(number) for _, number in together))
         peaks.append(_peaks(tally, node))
         blocks += tally[1]
-    blocks /= segments
-    per_byte = np.array(peaks).reshape(-1, len(Loads._fields)) / (1, parts, 1, parts, parts)
     totals = blocks[0].sum(0).max(), blocks.sum((0, 1)).max(), np.bincount(node, blocks[0, 1]).max()
-    return Loads(*per_byte.T), tuple(map(float, totals))
+    return np.array(peaks).reshape(-1, len(Loads._fields)), totals
 
 
 def _native_models(collective: str, backend: str) -> list[tuple[str, str]]:

@@ -17,6 +17,7 @@ from hypothesis import strategies as st
 
 from moe_comm.cli import main
 from moe_comm.collectives import ALGORITHMS, all_to_all_seconds, choose, executor, price
+from moe_comm.costmodel import alpha_beta
 from moe_comm.costmodel.fit import Timing, fit_links
 from moe_comm.costmodel.step_cost import price_step, rank_layouts
 from moe_comm.costmodel.workload import MODELS, Batch, Cluster, Model, Strategy
@@ -126,6 +127,19 @@ def test_on_one_tier_the_prices_are_the_textbook_formulas(n, size):
         ("all_to_all", "pairwise"): spread,
     }
     assert {key: price(*key, size, [n], SLOW_NETWORK).seconds for key in formulas} == pytest.approx(formulas)
+
+
+@given(st.integers(1, 5), st.integers(1, 5), st.sampled_from([1e3, 3.5e6]))
+def test_the_formulas_for_equal_nodes_give_what_counting_the_messages_gives(count, ranks, size):
+    cases = [(collective, name) for collective, names in ALGORITHMS.items() for name in names]
+
+    def prices():
+        alpha_beta.traffic_of.cache_clear()
+        return [dataclasses.astuple(price(*case, size, [ranks] * count, SLOW_NETWORK))[1:] for case in cases]
+
+    with mock.patch.object(alpha_beta, "rounds_on_equal_nodes", return_value=None):
+        counted = prices()
+    np.testing.assert_allclose(prices(), counted)
 
 
 def test_an_exchange_lasts_as_long_as_its_busiest_port():
