@@ -35,7 +35,6 @@ class Link:
             raise ValueError("bandwidth must be more than 0")
 
 
-#: Nominal rates in one direction, and round guesses at latency. NVLink is sold by the sum of both directions.
 LINK_PRESETS = {
     "nvlink": Link(2e-6, 400e9),
     "nvlink4": Link(2e-6, 450e9),
@@ -44,18 +43,23 @@ LINK_PRESETS = {
     "infiniband-ndr": Link(5e-6, 50e9),
     "ethernet-100g": Link(25e-6, 12e9),
 }
+"""A dict from the name of each preset to its `Link`.
+
+The bandwidths are nominal rates in one direction, and the latencies are round guesses. NVLink is sold by the sum of
+both directions.
+"""
 
 
 @dataclass(frozen=True)
 class LinkProfile:
-    """A cluster's two tiers of links.
+    """The speed of a cluster's links, inside a node and between nodes.
 
     Args:
-        inside_node: What each rank has to the other ranks of its node.
-        across_nodes: One network port. A rank uses one at a time.
+        inside_node: The `Link` that each rank has to the other ranks of its node.
+        across_nodes: The `Link` of one network port. A rank uses one port at a time.
         ports_per_node: How many ports a node's ranks share. With 1, `across_nodes.bandwidth` is the whole node's.
             `None` gives each rank a port of its own.
-        backend: Whose algorithms `native` stands for: "nccl" or "gloo".
+        backend: The back end, `"nccl"` or `"gloo"`, whose algorithms the name `native` stands for.
         overlap: The share of a step's latency, or of its transfer if that is shorter, that passes during the other.
             The textbook model has 0. Buffers on the way, such as a socket's, bring it towards 1.
         factors: Pairs such as `("all_reduce.ring", 1.05)`: the measured time per byte, over the modelled one.

@@ -34,7 +34,7 @@ def write_in_background(writer: FolderWriter, state: dict[str, Any], world: Grou
 def wait_for_checkpoint() -> None:
     """Waits until a save in the background has been written. Every rank calls it, before `destroy_process_group`.
 
-    The next save or load does so too.
+    The next save or load also waits for it.
 
     Raises:
         CheckpointError: If that save has failed.

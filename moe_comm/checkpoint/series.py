@@ -17,13 +17,13 @@ from .state import Optimizers, load_checkpoint, save
 
 
 class Checkpoints:
-    """Saves a run as `step-N` folders, keeps the last few, and resumes from the newest one that is whole.
+    """Saves a run in `step-N` folders, keeps the last few, and resumes from the newest one that is intact.
 
-    Every rank builds it, and makes each call. As a context manager, it waits for the last save at its end.
+    Every rank builds it, and makes each call. As a context manager, it waits for the last save when the block ends.
 
     Args:
         path: A folder that all ranks share.
-        keep: Once a save is whole, those before the last so many are removed. `None` keeps all.
+        keep: The number of saves to keep. Older ones are removed once a new one is complete. `None` keeps all.
         background: Whether training goes on while a save is written, as for `save_checkpoint`.
 
     Raises:
@@ -60,13 +60,13 @@ class Checkpoints:
     def resume(
         self, model: Model, optimizer: Optimizers = None, *, extra: dict[str, Any] | None = None, frozen: bool = True
     ) -> int:
-        """Loads the save with the highest step that is whole, and warns of each damaged one that it passes over.
+        """Loads the intact save with the highest step, and warns of each damaged one that it skips.
 
         Args:
             model, optimizer, extra, frozen: As for `load_checkpoint`, which fills `extra` in.
 
         Returns:
-            Its step, or 0 if nothing has been saved yet.
+            The step of that save, or 0 if nothing has been saved yet.
 
         Raises:
             CheckpointError: If that save does not fit the model, or if there are saves and all are damaged.
@@ -86,7 +86,7 @@ class Checkpoints:
         return 0
 
     def wait(self) -> None:
-        """As `wait_for_checkpoint`."""
+        """Waits for the save in progress, as `wait_for_checkpoint` does."""
         wait_for_checkpoint()
 
     def __enter__(self) -> Self:

@@ -56,20 +56,20 @@ def save_checkpoint(
     frozen: bool = True,
     background: bool = False,
 ) -> None:
-    """Writes a run so that it loads under any layout. Every rank calls it.
+    """Saves a model and its optimizers so that they load under any parallel layout. Every rank calls it.
 
-    A checkpoint that is already there stays whole until the new one is.
+    A checkpoint that is already in the folder stays intact until the new one is complete.
 
     Args:
         path: A folder that all ranks share.
         model: A module, or a list of the pipeline stages that this rank holds.
         optimizer: One optimizer or a list.
-        extra: Any values that can be pickled. One that has a `state_dict()`, such as a scheduler or an averaged copy
-            of the model, is saved as that.
+        extra: A dict of any values that can be pickled. For a value that has a `state_dict()`, such as a scheduler or
+            an averaged copy of the model, that state dict is saved.
         frozen: If false, parameters that need no gradient are left out, as when only adapters train. Routers'
             correction biases are always kept.
-        background: Return once this rank's state has been copied to host memory, and write it in a thread. If that
-            fails, the next save, load or `wait_for_checkpoint` raises.
+        background: If true, the call returns once this rank's state has been copied to host memory, and a thread writes
+            it. If the writing fails, the next save, load or `wait_for_checkpoint` raises.
 
     Raises:
         CheckpointError: If the folder cannot be written, a value cannot be saved whole, an optimizer has a parameter
@@ -138,21 +138,23 @@ def load_checkpoint(
     extra: dict[str, Any] | None = None,
     frozen: bool = True,
 ) -> dict[str, Any]:
-    """Loads what `save_checkpoint` wrote, in place. Every rank calls it. It holds pickles: load only trusted ones.
+    """Loads what `save_checkpoint` wrote, in place. Every rank calls it.
+
+    A checkpoint holds pickles, so load only those that you trust.
 
     Args:
         path: The checkpoint's folder.
         model: A module, or a list of the pipeline stages that this rank holds.
         optimizer: One optimizer or a list.
         extra: A dict to fill in. Those of its values that have a `load_state_dict` are loaded in place.
-        frozen: If false, parameters that need no gradient stay as they are, but for routers' correction biases.
+        frozen: If false, parameters that need no gradient are not loaded, except for the routers' correction biases.
 
     Returns:
         The saved `extra`, in the given dict if there is one.
 
     Raises:
-        CheckpointError: Before anything is changed, if the checkpoint is damaged, incomplete or newer, does not
-            fit, or is not the one that the other ranks load.
+        CheckpointError: If the checkpoint is damaged, incomplete or from a newer release, if it does not fit the model,
+            or if the other ranks are loading a different one. Nothing has changed by then.
     """
     refuse_hosted(model, "use the host's checkpoints")
     wait_for_checkpoint()

@@ -18,6 +18,7 @@ ALGORITHMS = {
     "reduce_scatter": ("native", "ring", "tree", "pairwise", "hierarchical"),
     "all_to_all": ("native", "pairwise", "hierarchical"),
 }
+"""A dict from the name of each collective to the names of its algorithms."""
 
 
 # A round of steps costs some 100 us of Python, in which a GPU's links carry a hundred times what a CPU's do.

@@ -14,12 +14,12 @@ CLEAR_GAIN = 1.2
 
 @functools.lru_cache(maxsize=4096)
 def choose(collective: str, size: int, nodes: Nodes, links: LinkProfile | None, *, narrow_wire: bool = False) -> str:
-    """What `algorithm="auto"` stands for.
+    """Picks the algorithm that a collective uses under `algorithm="auto"`.
 
     Args:
         collective: A key of `ALGORITHMS`.
         size, nodes: As for `price`, with `nodes` as a tuple.
-        links: The link profile. Without one, the back end's own algorithm serves.
+        links: The link profile. Without one, the back end's own algorithm is chosen.
         narrow_wire: Whether the call has a `wire_dtype`.
 
     Returns:

@@ -63,10 +63,10 @@ class BucketAverager:
 
 
 def ddp_hook(state: BucketAverager, bucket: dist.GradBucket) -> Future[Tensor]:
-    """For `ddp.register_comm_hook(BucketAverager(topology), ddp_hook)`.
+    """A communication hook for DDP. Register it with `ddp.register_comm_hook(BucketAverager(topology), ddp_hook)`.
 
     Args:
-        state: Says among which ranks, and how.
+        state: The `BucketAverager`, which says among which ranks to average, and how.
         bucket: DDP's flat buffer of gradients.
 
     Returns:

@@ -12,28 +12,31 @@ from ..validation import require_one_of, require_positive_int
 
 @dataclass(frozen=True, kw_only=True)
 class DispatchConfig:
-    """How tokens travel. Only `capacity_factor` and `wire_dtype` change results beyond rounding.
+    """The options of dispatch and combine. Only `capacity_factor` and `wire_dtype` change results beyond rounding.
 
     For `hierarchical`, `chunks`, `kernels`, `gemm` and `rebalance`, `None` lets the library choose.
 
     Args:
         capacity_factor: An expert takes at most `ceil(capacity_factor * tokens * top_k / num_experts)` of
             each rank's tokens, and drops those with the smallest weights. `None` is dropless.
-        padded: Send equal splits, sized for the worst case, in place of exact ones.
-        max_tokens: With `padded`, the most tokens that a rank may bring. Nothing is then read from the device.
-        hierarchical: Cross nodes once per token and node, then fan out inside the node.
-        wire_dtype: `torch.bfloat16`, or `torch.float8_e4m3fn` to the experts with bf16 back.
-        chunks: Split a batch, so that one part travels while another is computed.
-        kernels: Force `"torch"`, `"cpp"` or `"triton"`.
-        max_rows: The most rows (pairs of a token and an expert) that a rank's experts work on at once.
-            Above it the layer takes several rounds, and recomputes them in backward.
-        gemm: On a GPU, force the `"fused"` Triton GEMMs, or `"grouped_mm"` wherever that has a kernel.
-        rebalance: In each call, busy ranks lend hot experts' weights to idle ones, and the tokens follow. `None` does
-            so where that is predicted to save time, `True` whatever it costs, and `False` never.
+        padded: Sends equal splits that are sized for the worst case, in place of exact splits.
+        max_tokens: The most tokens that a rank may pass in one call. It needs `padded`, and makes all shapes static, so
+            that nothing is read back from the device.
+        hierarchical: Sends a token once to each node, which then passes it on to its ranks. If false, a token goes
+            straight to each rank.
+        wire_dtype: The dtype in which tokens travel. `torch.bfloat16` applies in both directions. With
+            `torch.float8_e4m3fn`, FP8 travels to the experts and bf16 travels back.
+        chunks: The number of parts that a batch is split into, so that one travels while another is computed.
+        kernels: Forces the `"torch"`, `"cpp"` or `"triton"` kernels.
+        max_rows: The most rows (pairs of a token and an expert) that a rank's experts work on at once. A call with more
+            rows runs in several rounds, which are recomputed in the backward pass.
+        gemm: On a GPU, forces the `"fused"` Triton GEMMs, or `"grouped_mm"` wherever torch has a kernel for it.
+        rebalance: Whether busy ranks lend copies of hot experts to idle ranks, for one call at a time. `None` lends
+            when that is predicted to save time, `True` lends whatever it costs, and `False` never lends.
         max_borrowed: The most copies of experts that a rank borrows in a call, and the most that it lends.
 
     Raises:
-        ValueError: If a value is out of range, or `max_tokens` comes without `padded` or with `rebalance=True`.
+        ValueError: If a value is out of range, or if `max_tokens` is given without `padded` or with `rebalance=True`.
     """
 
     capacity_factor: float | None = None

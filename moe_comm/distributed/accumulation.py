@@ -33,16 +33,18 @@ def accumulate_gradients(
     equally many micro-batches.
 
     Args:
-        model: All that `loss_fn` trains, as `parallelize` returned it, or in your own DDP wrapper.
+        model: Everything that `loss_fn` trains, as `parallelize` returned it or in your own DDP wrapper.
         micro_batches: Any iterable. It is read one item at a time.
-        loss_fn: Calls the model on one micro-batch, and returns its scalar loss with any scale and router loss in it.
-        sync_each_batch: Has FSDP reduce after every micro-batch. That sends more, but keeps no whole gradients.
+        loss_fn: A function that calls the model on one micro-batch and returns the scalar loss, including any scaling
+            and router losses.
+        sync_each_batch: Makes FSDP reduce after every micro-batch. That sends more bytes, but keeps no unsharded
+            gradients.
 
     Returns:
         What `loss_fn` returned for each micro-batch, detached.
 
     Raises:
-        TypeError: If `loss_fn` returns anything but a tensor. Any exception from either pass comes out as it is.
+        TypeError: If `loss_fn` returns anything but a tensor. An exception from either pass is passed on unchanged.
     """
     with closing(Accumulation(model, sync_each_batch=sync_each_batch)) as accumulation:
 

@@ -109,13 +109,13 @@ def unconverted_experts(model: Model) -> str | None:
 
 
 def expert_parameters(model: Model) -> list[nn.Parameter]:
-    """The parameters that are sharded by expert, as for an optimizer group of their own.
+    """Finds the parameters that are sharded by expert, for example to give them an optimizer group of their own.
 
     Args:
         model: A module, or a list of the pipeline stages that this rank holds.
 
     Returns:
-        Each of them once. After `parallelize`, a stack's first dimension runs over this rank's experts.
+        A list that has each of them once. After `parallelize`, a stack's first dimension runs over this rank's experts.
     """
     return list(dict.fromkeys(parameter for layer in layers(model) for parameter in layer.experts.parameters()))
 

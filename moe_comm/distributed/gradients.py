@@ -19,13 +19,13 @@ from .shards import shards_of
 
 @torch.no_grad()
 def clip_grad_norm_(model: Model, max_norm: float) -> Tensor:
-    """Scales all gradients down, in place, to a 2-norm over the whole model. Every rank calls it.
+    """Clips the gradients in place, by their 2-norm over the whole model on all ranks. Every rank calls it.
 
-    Torch's own would see only this rank's experts.
+    Torch's own function would see only this rank's experts.
 
     Args:
         model: A module, or a list of the pipeline stages that this rank holds.
-        max_norm: The largest norm to leave. With `math.inf`, it only measures.
+        max_norm: The largest norm to allow. With `math.inf`, the norm is measured and nothing is clipped.
 
     Returns:
         The norm before clipping: an fp32 scalar, the same on every rank.
@@ -100,14 +100,15 @@ def _local_part(parameter: Any) -> tuple[Tensor, int]:
 class GradScaler(OverflowAwareScaler):
     """Torch's loss scaler, except that an overflow on any rank makes every rank skip the step.
 
-    Torch's own looks only at this rank's gradients, and no other rank has these experts'. So every rank must call
-    `unscale_` or `step`. The methods and their errors are those of `torch.amp.GradScaler`.
+    Torch's own scaler looks only at this rank's gradients, so it misses an overflow in another rank's experts. Every
+    rank must call `unscale_` or `step`. The arguments, methods and errors are those of `torch.amp.GradScaler`.
 
     Args:
         device: `"cuda"` or `"cpu"`.
         init_scale: The first scale.
-        growth_factor, growth_interval: The scale grows by this factor after so many steps without an overflow.
-        backoff_factor: It shrinks by this one after an overflow.
+        growth_factor, growth_interval: The scale grows by `growth_factor` after `growth_interval` steps without an
+            overflow.
+        backoff_factor: The factor that multiplies the scale after an overflow.
         enabled: If false, the scaler does nothing.
     """
 

@@ -35,17 +35,18 @@ def materialize(
     `init`. One seed gives the same model under every layout. Tensors that had values keep them.
 
     Args:
-        model: Built on the meta device, and usually parallelized since.
-        device: Where its tensors are to be.
-        init: Called with each module, children first, as by `Module.apply`, to fill its tensors in place. It sees
-            sharded tensors whole, and stacks one expert at a time, so it may be called several times with a module.
+        model: A module that was built on the meta device, usually after `parallelize`.
+        device: The device to allocate the tensors on.
+        init: A function that fills a module's tensors in place. It is called with each module, children first, as by
+            `Module.apply`. It sees sharded tensors whole, and stacked experts one at a time, so it may be called
+            several times with the same module.
 
     Returns:
         `model`, changed in place.
 
     Raises:
-        ValueError: Before anything is changed, if nothing could give a meta tensor values, or if `init` is given but
-            the model was not built on the meta device. Afterwards, if `init` has replaced a parameter.
+        ValueError: If nothing could give a meta tensor values, or if `init` is given but the model was not built on the
+            meta device. Nothing has changed by then. It is also raised afterwards, if `init` has replaced a parameter.
     """
     require_callable(init=init)
     inner, device = stages(model)[0], torch.device(device)

@@ -20,11 +20,12 @@ class Muon(torch.optim.Muon):
     The result is the same under every layout. Under FSDP, a matrix that is cut among ranks is gathered for its update.
 
     Args:
-        params: Matrices and stacks, or groups of them. Give embeddings, norms and biases to another optimizer.
-        arguments, options: Those of `torch.optim.Muon`, such as `lr`.
+        params: Matrices and stacks of matrices, or parameter groups of them. Give embeddings, norms and biases to
+            another optimizer.
+        arguments, options: The other arguments of `torch.optim.Muon`, such as `lr`.
 
     Raises:
-        ValueError: For a parameter that is neither, and for the experts' biases and LoRA matrices.
+        ValueError: If a parameter is neither a matrix nor a stack, or is one of the experts' biases or LoRA matrices.
     """
 
     def __init__(self, params: ParamsT, *arguments: Any, **options: Any) -> None:

@@ -42,7 +42,7 @@ def parallelize(
     reduction: ReductionConfig | None = None,
     **options: Any,
 ) -> nn.Module:
-    """Shards every MoE layer of a model in place, and makes the rest data-parallel. Every rank calls it.
+    """Shards every MoE layer's experts in place, and makes the rest data-parallel. Every rank calls it.
 
     Move the model to its device first, and build the optimizer afterwards. After `data_parallel=None`, it may be
     called again, for instance once adapters have been added.
@@ -52,14 +52,17 @@ def parallelize(
         topology: The ranks to spread it over.
         data_parallel: `"ddp"` returns a DDP wrapper, `"fsdp"` applies FSDP2, and `None` leaves the dense
             parameters to the caller. Expert gradients are scaled and reduced in every case.
-        placement: Which experts each rank holds, or a file that says so. By default, contiguous ones.
-        reduction: The algorithm and the precision with which buckets of gradients are averaged, except under
-            FSDP. Without it or a link profile, the back end's own all-reduce serves.
-        options: Arguments for DDP or for `fully_shard`. FSDP also takes `units`: the modules whose parameters are
-            gathered together, or their classes, or a test for them.
+        placement: A `Placement`, or the path of one, which says which experts each rank holds. By default, each rank
+            holds a contiguous range.
+        reduction: A `collectives.ReductionConfig`, which chooses the algorithm and the precision for averaging gradient
+            buckets. FSDP does not take one. With neither this nor a link profile, the back end's own all-reduce is
+            used.
+        options: Further arguments for DDP or for `fully_shard`. FSDP also takes `units`, which names the modules whose
+            parameters are gathered together. Give the modules, their classes, or a function that tests a module.
 
     Returns:
-        The module to call: under `"ddp"` a wrapper that has `model` as its `module`, and otherwise `model` itself.
+        The module to call. Under `"ddp"` that is a wrapper whose `module` is `model`, and otherwise it is `model`
+        itself.
 
     Raises:
         ValueError: If ranks differ in their layers or settings, the placement does not fit, or the model has been

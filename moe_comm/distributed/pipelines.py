@@ -16,15 +16,15 @@ S = TypeVar("S")
 
 
 def prepare_schedule(schedule: S) -> S:
-    """Has a schedule of `torch.distributed.pipelining` overlap its paired passes, and reduce its split ones.
+    """Adapts a zero-bubble or DualPipeV schedule of `torch.distributed.pipelining` to MoE layers.
 
     In DualPipeV, a paired forward and backward pass then take turns, so that one computes while the other's tokens
     travel. Zero-bubble schedules bypass the hooks by which DDP and the experts' replicas average their gradients, so
-    this averages them at the end of a step. They also need FSDP's weights to stay gathered after the forward pass,
-    which this sets. A schedule with one stage on each rank is left as it is.
+    the prepared schedule averages them at the end of a step. It also keeps FSDP's weights gathered after the forward
+    pass, as those schedules need. A schedule with one stage on each rank is left as it is.
 
     Args:
-        schedule: One whose stages hold modules from `parallelize`.
+        schedule: A schedule whose stages hold modules from `parallelize`.
 
     Returns:
         The same schedule.

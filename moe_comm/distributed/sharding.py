@@ -137,16 +137,16 @@ def equalise(layer: ExpertLayer, topology: Topology) -> None:
 def move_experts(
     model: Model, placement: Placement | FilePath | None, optimizer: Optimizer | Sequence[Optimizer] | None
 ) -> None:
-    """Migrates a running job's experts, with their gradients and optimizer state. All ranks call it between steps.
+    """Moves a running job's experts, with their gradients and optimizer state. All ranks call it between steps.
 
     Args:
         model: A module, or a list of the pipeline stages that this rank holds.
         placement: A `Placement`, the path of one, or `None` for contiguous experts.
-        optimizer: One optimizer or a list. Pass `None` only if none has state for the experts.
+        optimizer: One optimizer or a list. Pass `None` only if no optimizer has state for the experts.
 
     Raises:
-        ValueError: Before anything has moved, if the model is not parallelized or is under FSDP, the placement does
-            not fit, or an optimizer's state cannot be split by expert.
+        ValueError: If the model is not parallelized or is under FSDP, if the placement does not fit, or if an
+            optimizer's state cannot be split by expert. Nothing has moved by then.
     """
     topology, placement = topology_of(model), as_placement(placement)
     if topology is None:

@@ -24,16 +24,17 @@ _PURPOSES = ("experts", "replicas", "stage", "all_ranks")
 
 
 class Topology:
-    """Splits the default process group: each `expert_parallel` consecutive ranks hold one copy of the experts.
+    """Describes the job's ranks. Each run of `expert_parallel` consecutive ranks holds one copy of the experts.
 
-    Every rank must build it, in the same order as its other process groups. With no default group, it is one rank.
-    Equal topologies share their process groups, which last until `torch.distributed.destroy_process_group`.
+    Every rank must build it, in the same order relative to its other process groups. If `torch.distributed` has not
+    been initialised, the topology is a single rank. Equal topologies share their process groups, which last until
+    `torch.distributed.destroy_process_group`.
 
     Args:
-        expert_parallel: The ranks that one copy of the experts is spread over. By default, all.
-        ranks_per_node: By default, torchrun's `LOCAL_WORLD_SIZE`.
-        context_parallel: So many consecutive ranks each bring a part of the same sequences.
-        links: A `LinkProfile` or the path of one, from which algorithms, hops and chunks are chosen.
+        expert_parallel: The number of ranks that one copy of the experts is spread over. By default, it is all ranks.
+        ranks_per_node: The number of ranks on each node. By default, it is torchrun's `LOCAL_WORLD_SIZE`.
+        context_parallel: The number of consecutive ranks that each hold a part of the same sequences.
+        links: A `LinkProfile` or the path of one. The library chooses algorithms, hops and chunks by it.
         pg_options: The back end's options for the process groups, such as `ProcessGroupNCCL.Options`. A dict gives
             them to some groups only, by the keys `"experts"`, `"replicas"`, `"stage"` and `"all_ranks"`.
 
@@ -44,8 +45,8 @@ class Topology:
         all_ranks: The ranks of all pipeline stages. The collectives take any of these four in place of a topology.
 
     Raises:
-        ValueError: On every rank, if the ranks pass different values, a size does not divide their
-            number, or the link profile cannot be read.
+        ValueError: On every rank, if the ranks pass different values, if a size does not divide the number of ranks, or
+            if the link profile cannot be read.
     """
 
     def __init__(
@@ -80,17 +81,17 @@ class Topology:
         links: LinkProfile | FilePath | None = None,
         pg_options: Any = None,
     ) -> Self:
-        """Takes the layout from the dimensions of a mesh of all ranks, each a name or a tuple of names.
+        """Builds a topology from a device mesh. Each role takes the name of a dimension, or a tuple of names.
 
         Args:
             mesh: A `DeviceMesh` with named dimensions, which holds all ranks in order.
             expert: The dimensions that experts are spread along.
-            replica: Those that they are replicated along, as they also are along any that is not named.
-            pipeline: Those along which ranks run different layers.
-            tensor: The tensor-parallel dimension, which may repeat one of `expert` or `replica`. Its ranks share
-                one loss, and each brings a slice of the sequence.
-            context: Any other dimensions along which sequences are split, as by context parallelism. They may repeat
-                some of `expert` or `replica`. Their ranks' gradients are averaged.
+            replica: The dimensions that experts are replicated along. A dimension with no role counts as one of these.
+            pipeline: The dimensions along which ranks run different layers.
+            tensor: The one tensor-parallel dimension, which may also be named in `expert` or `replica`. Its ranks share
+                one loss, and each passes a slice of the sequence to the layer.
+            context: Any other dimensions along which sequences are split, as in context parallelism. They may also be
+                named in `expert` or `replica`. Their ranks' gradients are averaged.
             ranks_per_node, links, pg_options: As for `Topology`.
 
         Returns:

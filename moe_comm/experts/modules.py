@@ -23,22 +23,25 @@ ACTIVATIONS = {
 
 
 class Experts(nn.Module):
-    """Two-layer MLPs, with all experts' weights stacked.
+    """A layer's experts, which are two-layer MLPs whose weights are stacked along a first dimension.
 
-    Gated experts hold `gate_up_proj` `[experts, 2 * ffn, hidden]`, whose first half goes through the activation. The
-    others hold `up_proj` `[experts, ffn, hidden]`. All hold `down_proj` `[experts, hidden, ffn]`. After
-    `parallelize`, they hold only the experts that `local_experts` lists.
+    Gated experts hold `gate_up_proj` of shape `[experts, 2 * ffn, hidden]`, whose first half goes through the
+    activation. Other experts hold `up_proj` of shape `[experts, ffn, hidden]`. Both kinds hold `down_proj` of shape
+    `[experts, hidden, ffn]`. These attributes are read at each call, so torch's parametrizations work on them.
+
+    After `parallelize`, the stacks hold only this rank's experts, whose ids are in the attribute `local_experts`.
 
     Args:
         hidden_size: The width of a token.
         ffn_size: The width between an expert's two layers.
-        num_experts: Over all ranks.
+        num_experts: The number of experts over all ranks.
         activation: `"swiglu"`, `"clamped_swiglu"` or `"geglu"`, which are gated, or `"gelu"`, `"gelu_tanh"` or
             `"relu"`. `"clamped_swiglu"` is gpt-oss's: `gate * sigmoid(1.702 * gate) * (up + 1)`, with a limit of 7.
-        bias: Whether each of the two stacks has a `..._bias` beside it.
-        limit: For either SwiGLU, clamps `gate` to at most this, and `up` to within this on both sides.
-        init: Fills one expert's matrix in place, as the functions of `torch.nn.init` do. By default, as `nn.Linear`.
-        down_init: The same for `down_proj`, if that is to differ.
+        bias: Whether each of the two stacks has a bias, which is named like the stack with `_bias` appended.
+        limit: With either SwiGLU, `gate` is clamped to at most `limit`, and `up` to between `-limit` and `limit`.
+        init: A function that fills one expert's matrix in place, like those of `torch.nn.init`. By default, the
+            matrices are drawn as in `nn.Linear`.
+        down_init: A separate function of that kind for `down_proj`.
 
     Raises:
         ValueError: If a size is not a positive integer, the activation is unknown, or `limit` does not fit it.
@@ -77,17 +80,18 @@ class Experts(nn.Module):
 
     @torch.compiler.disable
     def forward(self, *batch: Tensor, weights: Tensor | None = None) -> Tensor:
-        """Applies each of this rank's experts to its own rows, as those of a `Dispatcher`'s batch.
+        """Applies each of this rank's experts to its own rows. Call it as `experts(x, counts, weights=None)`.
 
-        `MoE` takes the same steps on rows that are still where they arrived, so it does not call this method.
+        This is for the batches that a `Dispatcher` delivers. `MoE` computes its experts without calling this method.
 
         Args:
-            batch: `x`, `counts` and, optionally, `weights`. `x` is `[rows, hidden]`, ordered by expert, and any rows
-                after the last expert's are padding. `counts` is `[local experts]`: how many rows each has.
-            weights: `[rows]`, which multiply the results. By default, ones.
+            batch: The tensors `x`, `counts` and, optionally, `weights`. `x` is `[rows, hidden]`, ordered by expert, and
+                any rows after the last expert's are padding. `counts` is `[local experts]`, and says how many rows each
+                expert has.
+            weights: A tensor `[rows]` that multiplies the results. By default, all are 1.
 
         Returns:
-            `[rows, hidden]`, with zeros for padding. It has first derivatives only.
+            A tensor `[rows, hidden]`, with zeros for the padding. It has first derivatives only.
 
         Raises:
             ValueError: If a shape, dtype or device does not fit the experts, or `counts` add up to over `rows`.

@@ -23,17 +23,19 @@ Links = LinkProfile | FilePath | None
 
 
 def ep_implementation(dispatch: DispatchConfig, links: Links = None) -> str:
-    """Registers a back end with these settings. The name `"moe_comm"` stands for the default ones.
+    """Registers moe_comm as an expert-parallel back end of transformers, with options of your choice.
+
+    The name `"moe_comm"` is registered already, with the default options.
 
     Args:
-        dispatch: How tokens travel.
+        dispatch: The dispatch options, as a `DispatchConfig`.
         links: A `LinkProfile` or the path of one.
 
     Returns:
         The name to give as `ep_implementation` in transformers' `DistributedConfig`.
 
     Raises:
-        TypeError: If `dispatch` is of another kind.
+        TypeError: If `dispatch` has the wrong type.
     """
     if not isinstance(dispatch, DispatchConfig):
         raise TypeError(f"dispatch must be a moe_comm.DispatchConfig, not {type(dispatch).__name__}")

@@ -18,17 +18,17 @@ M = TypeVar("M", bound=nn.Module)
 
 
 def convert(model: M, dispatch: DispatchConfig = DispatchConfig()) -> M:
-    """Readies a transformers MoE model for `parallelize`. It keeps its routers, losses and parameters' names.
+    """Prepares a transformers MoE model for `parallelize`. The model keeps its routers, losses and parameter names.
 
     Args:
-        model: A model, or a block of one, whose experts are behind transformers' experts interface.
-        dispatch: How tokens travel.
+        model: A model, or a block of one, whose experts use transformers' experts interface.
+        dispatch: The dispatch options, as a `DispatchConfig`.
 
     Returns:
         `model`, changed in place.
 
     Raises:
-        ValueError: If it has no such experts, is quantised, has adapters, or has been converted already.
+        ValueError: If the model has no such experts, is quantised, has adapters, or has been converted already.
     """
     refuse_hosted(model, "leave convert out")
     hosts = {name: module for name, module in model.named_modules() if has_experts_interface(module)}

@@ -27,14 +27,14 @@ _PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
 def export(model: Model, path: FilePath, config: Any, rename: Rename | None = None) -> None:
     """Writes a model that was built on `MoE` as a causal language model of a published family. Every rank calls it.
 
-    The MoE layers are converted, and checked against the family. That the rest of the model computes what the family
-    does is for you to see to. One rank of each pipeline stage writes, and holds one layer at a time.
+    The MoE layers are converted, and checked against the family. You must make sure that the rest of the model computes
+    what the family does. One rank of each pipeline stage writes, and holds one layer at a time.
 
     Args:
         model: A module, or a list of the pipeline stages that this rank holds.
         path: The folder.
-        config: transformers' config of Mixtral, Qwen2-MoE, Qwen3-MoE or DeepSeek-V3. Its MoE fields are filled in
-            from the layers where they are at their defaults, and must agree otherwise.
+        config: A transformers config of Mixtral, Qwen2-MoE, Qwen3-MoE or DeepSeek-V3. MoE fields that you left at their
+            defaults are filled in from the layers, and the others must agree with the layers.
         rename: Gives the family's name for each tensor outside the MoE layers. A dict holds regular expressions and
             their replacements, which are applied in order. A function may also return `None` to leave a tensor out,
             or several names to split its rows among, as for a fused QKV projection.

@@ -48,16 +48,17 @@ def from_pretrained(
     Args:
         path: A name on the hub, or a folder, with safetensors weights. Each rank reads its own experts only.
         topology: The ranks to spread the experts over.
-        dispatch: How tokens travel.
+        dispatch: The dispatch options, as a `DispatchConfig`.
         model_class: A model or auto class. By default, the one that the checkpoint names.
-        options: For transformers' `from_pretrained`, such as `dtype` or `revision`.
+        options: Further arguments for transformers' `from_pretrained`, such as `dtype` or `revision`.
 
     Returns:
         The model, which can run and generate. To train it, pass it to `parallelize` or to `Trainer`.
 
     Raises:
-        ValueError: If `convert` refuses the model, a file is damaged, or it is quantised by other than FP8 or MXFP4.
-        OSError: If transformers cannot find it.
+        ValueError: If `convert` refuses the model, if a file is damaged, or if the weights are quantised in a format
+            other than FP8 or MXFP4.
+        OSError: If transformers cannot find the model.
     """
     path = resolved(path) if str(path).startswith("~") else path  # Anything else may be a name on the hub.
     if not isinstance(config := options.get("config"), transformers.PreTrainedConfig):

@@ -20,13 +20,14 @@ def save_pretrained(model: nn.Module, path: FilePath) -> None:
     """Writes a folder that plain transformers or PEFT loads. Every rank calls it, and rank 0 writes.
 
     Args:
-        model: A converted model, in its DDP wrapper or not. Of a PEFT model, only the adapters are written. An
-            upcycled Llama or Mistral becomes a Mixtral, and an upcycled Qwen2 or Qwen3 its MoE family.
+        model: A converted model, with or without its DDP wrapper. For a PEFT model, only the adapters are written. An
+            upcycled Llama or Mistral is written as a Mixtral, and an upcycled Qwen2 or Qwen3 as its MoE family.
         path: The folder.
 
     Raises:
-        ValueError: If it has adapters from `add_adapter`, or is upcycled in a way that its family cannot express.
-        TypeError: If it is neither a transformers nor a PEFT model.
+        ValueError: If the model has adapters from `add_adapter`, or is upcycled in a way that its family cannot
+            express.
+        TypeError: If the model is neither a transformers nor a PEFT model.
         CheckpointError: On every rank, if the folder cannot be written.
     """
     refuse_hosted(model, "call its own save_pretrained on every rank")

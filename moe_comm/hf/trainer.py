@@ -32,16 +32,19 @@ _KNOWN_PACKAGES = ("moe_comm", "transformers", "trl")
 
 
 class ExpertParallelMixin(TrainerOverrides):
-    """Goes before `transformers.Trainer`, or any subclass of it, among a class's bases.
+    """Makes a subclass of `transformers.Trainer` expert-parallel. List it first among your class's bases.
 
-    It shards the model's experts, and makes clipping, saving and resuming take in those of all ranks. With
+    It shards the model's experts, and makes clipping, saving and resuming cover the experts of all ranks. With
     `gradient_accumulation_steps`, micro-batches overlap as in `accumulate_gradients`.
 
     Args:
-        model: From `convert`, `from_pretrained` or `upcycle`, with or without adapters, and in no DDP wrapper.
-        topology: The ranks to spread the experts over. By default the model's own, or else all.
-        bias_update_rate: For `update_routers`, which then moves the model's correction biases after each step.
-        more, options: As for the base class. With `fsdp=True` in its `args`, the model is sharded by FSDP2.
+        model: A model from `convert`, `from_pretrained` or `upcycle`. It may have adapters, but no DDP wrapper.
+        topology: The ranks to spread the experts over. By default, it is the topology that the model was loaded with,
+            or else all ranks.
+        bias_update_rate: If this is above 0, `update_routers` moves the model's correction biases by it after each
+            step.
+        more, options: The other arguments of the base class, such as `args` and `train_dataset`. With `fsdp=True` in
+            `args`, the model is sharded by FSDP2.
 
     Raises:
         ValueError: For any other model, and for `deepspeed`, `parallelism_config`, `auto_find_batch_size` or
@@ -195,13 +198,16 @@ class ExpertParallelMixin(TrainerOverrides):
 
 
 class Trainer(ExpertParallelMixin, transformers.Trainer):
-    """`transformers.Trainer` for expert-parallel models. It is that class under `ExpertParallelMixin`.
+    """`transformers.Trainer` with `ExpertParallelMixin` applied, for models whose experts are spread over ranks.
 
     Args:
-        model: From `convert`, `from_pretrained` or `upcycle`, with or without adapters, and in no DDP wrapper.
-        topology: The ranks to spread the experts over. By default the model's own, or else all.
-        bias_update_rate: For `update_routers`, which then moves the model's correction biases after each step.
-        more, options: As for the base class. With `fsdp=True` in its `args`, the model is sharded by FSDP2.
+        model: A model from `convert`, `from_pretrained` or `upcycle`. It may have adapters, but no DDP wrapper.
+        topology: The ranks to spread the experts over. By default, it is the topology that the model was loaded with,
+            or else all ranks.
+        bias_update_rate: If this is above 0, `update_routers` moves the model's correction biases by it after each
+            step.
+        more, options: The other arguments of the base class, such as `args` and `train_dataset`. With `fsdp=True` in
+            `args`, the model is sharded by FSDP2.
 
     Raises:
         ValueError: For any other model, and for `deepspeed`, `parallelism_config`, `auto_find_batch_size` or

@@ -38,20 +38,20 @@ def upcycle(
     dispatch: DispatchConfig = DispatchConfig(),
     **router_options: Any,
 ) -> M:
-    """Replaces a dense model's MLPs by MoE layers whose experts are copies of them, with weights that sum to 1.
+    """Replaces each MLP of a dense model by an MoE layer whose experts are copies of that MLP.
 
     Args:
         model: A transformers model.
-        num_experts, top_k: Of each new layer.
+        num_experts, top_k: The number of experts in each new layer, and the number that a token uses.
         mlps: The names of the modules to replace. By default, all that are called `mlp`.
-        dispatch: How tokens travel.
-        router_options: For each layer's `TopKRouter`.
+        dispatch: The dispatch options, as a `DispatchConfig`.
+        router_options: Further arguments for each layer's `TopKRouter`.
 
     Returns:
-        `model`, changed in place. It computes what it did before.
+        `model`, changed in place. It computes what it did before, since each token's router weights sum to 1.
 
     Raises:
-        ValueError: If a name is not the model's, a module has experts already, or a router's option is at fault.
+        ValueError: If a name is not in the model, if a module has experts already, or if a router option is wrong.
     """
     modules = dict(model.named_modules())
     names = [name for name in modules if name.rpartition(".")[2] == "mlp"] if mlps is None else list(mlps)

@@ -22,13 +22,13 @@ def adapt(accelerator: A) -> A:
     model and its optimizers with `save_checkpoint`, into a subfolder.
 
     Args:
-        accelerator: One that uses DDP, or a single process.
+        accelerator: An `Accelerator` that uses DDP, or runs in a single process.
 
     Returns:
         The same accelerator.
 
     Raises:
-        ValueError: If it uses FSDP, DeepSpeed or Megatron-LM.
+        ValueError: If the accelerator uses FSDP, DeepSpeed or Megatron-LM.
     """
     own: Any = accelerator
     adapt_gradients(own, lambda: prepared(own)[0])

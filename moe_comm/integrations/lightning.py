@@ -21,13 +21,13 @@ _DDPStrategy: Any = importlib.import_module(
 
 
 class ExpertParallelStrategy(_DDPStrategy):
-    """Lightning's DDP strategy, which also shards the experts, and clips, saves and resumes with those of all ranks.
+    """Lightning's DDP strategy, extended to shard the experts, and to clip, save and resume across all ranks.
 
     A checkpoint is a folder that `load_checkpoint` reads too. Import Lightning before this module.
 
     Args:
-        expert_parallel: The ranks that one copy of the experts is spread over. By default, all.
-        options: For `DDPStrategy`.
+        expert_parallel: The number of ranks that one copy of the experts is spread over. By default, it is all ranks.
+        options: Further arguments for `DDPStrategy`.
     """
 
     restore_checkpoint_after_setup = True  # when the experts are sharded, and the optimizers are there

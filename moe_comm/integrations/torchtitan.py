@@ -58,7 +58,7 @@ class _Layer(ExpertLayer, Module):
 
 
 class TokenDispatcher(BaseEPTokenDispatcher, Module):
-    """Sends each token once to each destination, and leaves the experts to torchtitan.
+    """A token dispatcher for torchtitan that sends each token once to each destination. It computes no experts.
 
     Args:
         config: A `TokenDispatcher.Config`. Beside `num_experts` and `top_k`, it takes `dispatch`, a `DispatchConfig`,
@@ -103,7 +103,9 @@ class TokenDispatcher(BaseEPTokenDispatcher, Module):
 
 
 class RoutedExperts(moe.RoutedExperts):
-    """Also computes the experts, where they are torchtitan's plain or gpt-oss ones. That allows chunks and lending.
+    """torchtitan's routed experts, dispatched and computed by moe_comm, which allows chunks and lending.
+
+    torchtitan still computes experts that are neither its plain ones nor those of gpt-oss.
 
     Args:
         config: A `RoutedExperts.Config`, whose `token_dispatcher` is a `TokenDispatcher.Config`.
@@ -135,10 +137,10 @@ class RoutedExperts(moe.RoutedExperts):
 
 @override(target=moe.RoutedExperts.Config, exact=True, description="Dispatch and compute the experts with moe_comm.")
 def use_moe_comm(config: Any, *, links: str | None = None, expert_parallel: int | None = None, **dispatch: Any) -> Any:
-    """An override, which torchtitan takes as `moe_comm.integrations.torchtitan.use_moe_comm`.
+    """The override to name in torchtitan's `--override.imports`. It puts in `RoutedExperts` and `TokenDispatcher`.
 
     Args:
-        config: That of a model's routed experts.
+        config: The config of a model's routed experts, which torchtitan passes in.
         links, expert_parallel: As for `TokenDispatcher`.
         dispatch: The arguments of `DispatchConfig`. `wire_dtype` may be a name, such as `"bfloat16"`.
 
@@ -146,7 +148,7 @@ def use_moe_comm(config: Any, *, links: str | None = None, expert_parallel: int 
         The config of `RoutedExperts`.
 
     Raises:
-        ValueError: If the model has another dispatcher than the standard one, as quantised experts need.
+        ValueError: If the model does not use torchtitan's standard dispatcher, as is the case with quantised experts.
     """
     old = config.token_dispatcher
     if type(old) is not AllToAllTokenDispatcher.Config:

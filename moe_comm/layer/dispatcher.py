@@ -65,10 +65,11 @@ class Dispatcher:
     Every rank must build it, and make the same calls on it in the same order. Begin each batch with `plan`.
 
     Args:
-        num_experts: Over all ranks of an expert-parallel group. Each holds a contiguous share, `local_experts`.
-        topology: Says which ranks those are.
-        config: How tokens travel. A batch comes whole, so `chunks` has no effect, and `max_rows` is refused.
-            So is `rebalance=True`, as the weights are yours.
+        num_experts: The number of experts over all ranks of an expert-parallel group. Each rank holds a contiguous
+            range of them, which `local_experts` gives.
+        topology: The `Topology` that defines those groups.
+        config: The dispatch options. A batch is delivered in one piece, so `chunks` has no effect and `max_rows` is
+            refused. `rebalance=True` is refused too, because a dispatcher never sees the experts' weights.
 
     Raises:
         ValueError: If the ranks pass different values.

@@ -22,22 +22,24 @@ from .forward import forward
 
 
 class MoE(ExpertLayer):
-    """Routes each token to some experts, and sums their weighted results and the shared expert's.
+    """A Mixture-of-Experts layer: it sums the weighted results of each token's experts, and of a shared expert.
 
-    It works as it is in one process. `parallelize` spreads its experts over the ranks.
+    The layer works as it is in a single process. `parallelize` spreads its experts over the ranks.
 
     Args:
         router: Any module that is called as `router(x, mask=None)` and returns a `Routing`.
         experts: `Experts`, or a list with a module for each expert that maps `[rows, hidden]` to `[rows, hidden]`.
-        shared_expert: Any module that keeps the shape of `x`. It sees every token, while the routed ones travel.
-        dispatch: How tokens travel.
-        to_latent, from_latent: For latent experts: modules, such as `nn.Linear`, that take tokens down to the experts'
-            width before they travel, and the weighted sum back up. The router and the shared expert see `x` itself.
+        shared_expert: Any module that keeps the shape of `x`. It runs on every token while the tokens travel to the
+            routed experts.
+        dispatch: The dispatch options, as a `DispatchConfig`.
+        to_latent, from_latent: Modules, such as `nn.Linear`, for latent experts. The first projects tokens down to the
+            experts' width before they travel, and the second projects the weighted sum back up. The router and the
+            shared expert see `x` itself.
 
     Raises:
-        TypeError: If `experts` or `dispatch` is of another kind.
-        ValueError: If the router and the experts differ in `num_experts` or `hidden_size`, modules come with
-            `rebalance=True`, or only one of the two projections is given.
+        TypeError: If `experts` or `dispatch` has the wrong type.
+        ValueError: If the router and the experts differ in `num_experts` or `hidden_size`, if a list of modules is
+            combined with `rebalance=True`, or if only one of the two latent projections is given.
     """
 
     experts: Experts | nn.ModuleList
@@ -78,19 +80,21 @@ class MoE(ExpertLayer):
                 raise ValueError(f"{field} is {routers} in the router but {ours} in the experts{remedy}")
 
     def forward(self, x: Tensor, *, mask: Tensor | None = None, routing: Routing | None = None) -> Tensor:
-        """Every rank of the expert-parallel group calls it, if only with no tokens, and later its backward pass.
+        """Applies the layer. Every rank of the expert-parallel group must run both passes, even with no tokens.
 
         Args:
-            x: `[..., hidden]`, in the experts' dtype unless under autocast. Ranks' token counts may differ.
-            mask: Bool `[...]`, true for real tokens. The others are not sent, and their routed output is 0.
-            routing: Stands in for the router's result.
+            x: The tokens, `[..., hidden]`, in the experts' dtype unless autocast is on. Ranks may have different
+                numbers of tokens.
+            mask: A bool tensor `[...]` that is true for real tokens. The others are not sent, and their routed output
+                is 0.
+            routing: A `Routing` to use in place of the router's result.
 
         Returns:
-            `[..., hidden]`, which may be changed in place. It has first derivatives, in reverse mode.
+            A tensor `[..., hidden]`, which you may change in place. It has first derivatives, in reverse mode.
 
         Raises:
-            ValueError: On every rank, if one's shapes, dtypes or expert ids are at fault, or the ranks are out of step.
-                With `max_tokens`, a fault in the arguments is raised on its own rank only.
+            ValueError: On every rank, if any rank has wrong shapes, dtypes or expert ids, or if the ranks are out of
+                step. With `max_tokens`, only the rank that has the wrong arguments raises.
             RuntimeError: For a second or forward-mode derivative, or under a transform of `torch.func`.
             torch.distributed.DistError: If a rank has died, or did not arrive in time.
         """

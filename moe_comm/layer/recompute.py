@@ -19,9 +19,10 @@ _ACTIVE: ContextVar[tuple["RecomputeCache", ...]] = ContextVar("moe_comm_recompu
 def keep_exchanged_rows() -> tuple[AbstractContextManager, AbstractContextManager]:
     """A `context_fn` for `torch.utils.checkpoint.checkpoint(..., use_reentrant=False)`.
 
-    The MoE layers and dispatchers in the region then keep the rows that they received, and their routed output, so
-    that recomputation sends no tokens. Everything else is recomputed. A layer that is compiled whole also keeps its
-    experts' pre-activations. Where regions are nested, give it to each: one without it sends its tokens again.
+    The MoE layers and dispatchers in the checkpointed region then keep the rows that they received, and their routed
+    output, so that the recomputation sends no tokens. Everything else is recomputed. A layer that is compiled without a
+    graph break also keeps its experts' pre-activations. If regions are nested, pass this to each of them, since a
+    region without it sends its tokens again.
 
     Returns:
         The contexts for the first pass and for the recomputation.

@@ -18,9 +18,10 @@ class ExpertChoiceRouter(LinearRouter):
 
     Args:
         hidden_size: The width of a token.
-        num_experts: Over all ranks.
-        top_k: The experts that a token has on average.
-        max_per_token: A token keeps its best so many, since their ids travel with it. By default, `4 * top_k`.
+        num_experts: The number of experts over all ranks.
+        top_k: The number of experts that a token has on average.
+        max_per_token: The most experts that a token keeps, best first. A bound is needed because the ids travel with
+            the token. By default, it is `4 * top_k`.
         jitter: In training, multiplies the input by uniform noise within `1 +- jitter`.
         init: Fills the weight, `[experts, hidden]`, in place, as the functions of `torch.nn.init` do.
 

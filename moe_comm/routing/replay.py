@@ -29,17 +29,17 @@ def idle_passes() -> Iterator[None]:
 
 @contextmanager
 def record_routes(model: Model) -> Iterator[dict[str, list[Tensor]]]:
-    """A context in which the experts that every MoE layer chooses are noted, for `replay_routes`.
+    """A context manager that records which experts every MoE layer chooses, for `replay_routes`.
 
     Args:
         model: A module, or a list of the pipeline stages that this rank holds.
 
     Yields:
-        By layer name, a list that gets the expert ids of each forward pass: `[..., k]`, for an `x` of `[..., hidden]`.
-        A transformers model gives `[tokens, k]`.
+        A dict from layer names to lists. Each forward pass appends its expert ids, which are `[..., k]` for an `x` of
+        `[..., hidden]`, and `[tokens, k]` in a transformers model.
 
     Raises:
-        ValueError: If it is a transformers model that has not been converted.
+        ValueError: If `model` is a transformers model that has not been converted.
     """
 
     def note(passes: list[Tensor], ids: Tensor) -> None:
@@ -56,20 +56,22 @@ def record_routes(model: Model) -> Iterator[dict[str, list[Tensor]]]:
 
 @contextmanager
 def replay_routes(model: Model, routes: Mapping[str, Sequence[Tensor] | Tensor] | Any) -> Iterator[None]:
-    """A context in which each forward pass takes the next of the recorded routes.
+    """A context manager in which each forward pass takes the next of the recorded routes.
 
     The routers still compute the weights, and so get their gradients.
 
     Args:
         model: A module, or a list of the pipeline stages that this rank holds.
-        routes: By layer name, expert ids `[..., k]`: a list with a tensor for each pass, or one tensor for one pass.
-            Or, as inference servers give them, an array `[..., tokens, layers, k]` for one pass, or a list of such.
+        routes: A dict from layer names to expert ids `[..., k]`, as `record_routes` gives it. Each value is a list with
+            a tensor for each pass, or a single tensor for one pass. It may also be an array `[..., tokens, layers, k]`
+            for one pass, as inference servers return it, or a list of such arrays.
 
     Yields:
         Nothing.
 
     Raises:
-        ValueError: If the names are not the model's. In a pass, if the routes have run out or do not fit.
+        ValueError: If the layer names are not the model's. A forward pass raises it if the routes have run out or do
+            not fit.
         TypeError: If a router of your own takes no `expert_ids`.
         RuntimeError: If a checkpointed layer is recomputed while several of its passes await their backward.
     """

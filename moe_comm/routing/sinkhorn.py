@@ -18,8 +18,8 @@ class SinkhornRouter(LinearRouter):
 
     Args:
         hidden_size: The width of a token.
-        num_experts: Over all ranks.
-        top_k: The experts for each token.
+        num_experts: The number of experts over all ranks.
+        top_k: The number of experts for each token.
         iterations: How often the scores are rescaled.
         jitter: In training, multiplies the input by uniform noise within `1 +- jitter`.
         init: Fills the weight, `[experts, hidden]`, in place, as the functions of `torch.nn.init` do.

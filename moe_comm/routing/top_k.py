@@ -26,21 +26,22 @@ class TopKRouter(LinearRouter):
 
     Args:
         hidden_size: The width of a token.
-        num_experts: Over all ranks.
-        top_k: The experts for each token.
-        score: `"softmax"`, `"sigmoid"` or `"sqrtsoftplus"`.
-        normalize: Make the chosen weights sum to 1. `None` does so when `top_k > 1`: a single weight of 1
-            would leave the router without a gradient.
-        scale: Multiplies the weights.
-        groups, top_groups: Split the experts into `groups` contiguous groups, and choose only within a token's
-            best `top_groups`, ranked by the sum of their two highest scores.
-        bias_update_rate: Above 0, a `bias` steers the choice but not the weights, and `update_routers` moves
-            it by this much towards an even load.
-        quantile_balancing: In place of a rate: `update_routers` sets the bias that would have evened out the step's
-            tokens. Until then, the router keeps 4 bytes for each token and expert.
-        balance_loss, z_loss: Coefficients of the two auxiliary losses.
-        balance_over: The tokens that the balance loss wants spread evenly: those of a `"micro_batch"`, of each
-            `"sequence"`, or of the `"global_batch"`, which is all ranks' since the last `update_routers`.
+        num_experts: The number of experts over all ranks.
+        top_k: The number of experts for each token.
+        score: The function that turns logits into scores: `"softmax"`, `"sigmoid"` or `"sqrtsoftplus"`.
+        normalize: Whether the weights of a token's experts are scaled to sum to 1. `None` does so when `top_k > 1`,
+            since a single weight of 1 would leave the router without a gradient.
+        scale: A factor that multiplies the weights.
+        groups, top_groups: The experts are split into `groups` contiguous groups, and a token chooses only within its
+            best `top_groups`. Groups are ranked by the sum of their two highest scores.
+        bias_update_rate: If this is above 0, the router has a `bias` that steers the choice but not the weights.
+            `update_routers` moves each expert's bias by this amount towards an even load.
+        quantile_balancing: An alternative to `bias_update_rate`, in which `update_routers` sets the bias that would
+            have evened out the step's tokens. Until then, the router keeps 4 bytes for each token and expert.
+        balance_loss, z_loss: The coefficients of the load-balancing loss and of the router z-loss.
+        balance_over: The tokens over which the balance loss measures the load. They are those of the `"micro_batch"`,
+            of each `"sequence"`, or of the `"global_batch"`, which means all ranks' tokens since the last
+            `update_routers`.
         jitter: In training, multiplies the input by uniform noise within `1 +- jitter`.
         init: Fills the weight, `[experts, hidden]`, in place, as the functions of `torch.nn.init` do.
 
@@ -96,10 +97,13 @@ class TopKRouter(LinearRouter):
         """Chooses each token's experts, in at least fp32.
 
         Args:
-            x: `[..., hidden]`.
-            mask: Bool `[...]`, true for real tokens. The others get no expert, and count for nothing.
-            expert_ids: `[tokens, k]`, in place of the choice. The weights still come from the scores.
-            counted: Bool `[...]`, if only some of the tokens that get experts are to count in losses and loads.
+            x: The tokens, `[..., hidden]`.
+            mask: A bool tensor `[...]` that is true for real tokens. The others get no expert, and count in no loss or
+                load.
+            expert_ids: Ids `[tokens, k]` to use in place of the router's choice. The weights still come from the
+                scores.
+            counted: A bool tensor `[...]` that says which of the routed tokens count in losses and loads. By default,
+                all do.
 
         Returns:
             A `Routing` of `[tokens, top_k]`, with the leading dimensions of `x` flattened.

@@ -19,10 +19,10 @@ from .router_loss import latest_losses
 
 
 def aux_loss(model: Model) -> Tensor:
-    """The sum of the router losses from the latest call of the model. Add it to the task's loss.
+    """Sums the router losses from the latest call of the model. Add the result to your training loss.
 
-    A layer that this call went through several times counts each time. Once a backward pass has used up the graph,
-    the result is a figure without a gradient.
+    A layer that ran several times in that call counts each time. Once a backward pass has freed the graph, the result
+    is a plain value without a gradient.
 
     Args:
         model: A module, or a list of pipeline stages. If only its parts are ever called, as with a `ModuleList`,
@@ -86,14 +86,15 @@ class ModelCalls:
 
 
 def attach_aux_loss(model: Model, scale: float | Tensor | None) -> None:
-    """Makes each layer add the gradient of its router loss in backward, for where `aux_loss` has no graph.
+    """Makes each layer add the gradient of its router loss by itself, during the backward pass.
 
-    That is so in pipeline stages, and under reentrant or compiled checkpointing. `aux_loss` then gives only a figure.
+    Use it where `aux_loss` has no autograd graph: in pipeline stages, and under reentrant or compiled activation
+    checkpointing. `aux_loss` then returns a value for logging only.
 
     Args:
         model: A module, or a list of the pipeline stages that this rank holds.
-        scale: Whatever multiplies the task's loss before backward, such as one over the number of micro-batches, or
-            a loss scaler's scale. A number or a scalar tensor. `None` undoes the attachment.
+        scale: The factor that multiplies your training loss before the backward pass, such as one over the number of
+            micro-batches, or a loss scaler's scale. It is a number or a scalar tensor. `None` undoes the attachment.
     """
     _warn_of_hosts_losses(model)
     for layer in layers(model):
@@ -109,16 +110,16 @@ def update_routers(model: Model, *, bias_update_rate: float = 0.0) -> dict[str, 
 
     Args:
         model: A module, or a list of the pipeline stages that this rank holds.
-        bias_update_rate: For a transformers model: how far each expert's correction bias moves towards an even load.
-            Built-in routers have a rate of their own.
+        bias_update_rate: How far each correction bias of a transformers model moves towards an even load. A
+            `TopKRouter` uses its own rate instead.
 
     Returns:
-        By the name of each built-in router, and of each layer of a transformers model, its tokens since the last call:
-        int64 `[num_experts]`, over all ranks.
+        A dict with an entry for each built-in router, and for each MoE layer of a transformers model, by name. Each
+        entry is an int64 tensor `[num_experts]` that counts the tokens of all ranks since the last call.
 
     Raises:
-        ValueError: Before anything moves, if `bias_update_rate` is given but a layer has no such bias, or the model
-            has PEFT adapters.
+        ValueError: If `bias_update_rate` is given but a layer has no correction bias, or the model has PEFT adapters.
+            No bias has moved by then.
     """
     require_non_negative(bias_update_rate=bias_update_rate)
     routers, hosts = dict(named(model, LinearRouter)), _hosts_routers(model)
