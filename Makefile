@@ -6,7 +6,7 @@ TRITON ?= triton==3.7.1
 BIN := $(VENV)/bin
 BUILD_INPUTS := pyproject.toml $(wildcard csrc/*)
 
-.PHONY: install demo quick test thorough lint format sanitize gpu
+.PHONY: install demo quick test thorough lint format docs sanitize gpu
 
 install: $(VENV)/installed
 
@@ -55,6 +55,9 @@ format: $(VENV)/tools
 	$(BIN)/ruff format .
 	$(BIN)/ruff check --fix .
 	$(BIN)/clang-format -i csrc/*.h csrc/*.cpp
+
+docs: $(VENV)/tools
+	$(BIN)/python docs/generate_api.py
 
 # Builds a second copy of the package, whose kernels the tests then import in place of the installed ones.
 sanitize: $(VENV)/tools

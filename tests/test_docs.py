@@ -1,10 +1,11 @@
-"""Each page's Python blocks, in order on two ranks, with its `moe-comm` lines between them."""
+"""The manual: its examples run, its links lead somewhere, and its API page matches the docstrings."""
 
 import contextlib
 import importlib.util
 import inspect
 import os
 import re
+import runpy
 import shlex
 from pathlib import Path
 from unittest import mock
@@ -19,6 +20,7 @@ from moe_comm.layer.dispatcher import DispatchPlan
 from moe_comm.links import Link
 
 ROOT = Path(__file__).parent.parent
+HAS_TRANSFORMERS = importlib.util.find_spec("transformers") is not None
 PAGES = {page.name: page for page in (*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md")))}
 
 
@@ -27,6 +29,7 @@ def blocks(page):
 
 
 def run_page(page, folder):
+    """Runs the page's Python blocks in order, with its `moe-comm` lines between them."""
     names = {}
     with contextlib.chdir(folder), as_under_torchrun(), mock.patch.object(dist, "init_process_group"):
         for language, text in blocks(page):
@@ -62,17 +65,37 @@ def test_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles]
 
 
-@pytest.mark.parametrize("name", mc.__all__)
-def test_the_api_page_has_every_name_and_argument(name):
-    text, thing = PAGES["api.md"].read_text(), getattr(mc, name)
-    assert f"`{name}" in text
-    if listed := re.search(rf"`{name}\(([^`]*)\)`", text):
-        where = text if "..." in listed[1] else listed[1]
-        assert [argument for argument in inspect.signature(thing).parameters if argument not in where] == []
+def test_the_api_page_is_current():
+    pytest.importorskip("griffe")
+    generator = runpy.run_path(str(ROOT / "docs/generate_api.py"))
+    assert PAGES["api.md"].read_text() == generator["page"](), "run `make docs`"
+
+
+def test_the_api_page_has_every_name():
+    modules = {"": mc, "collectives.": mc.collectives} | ({"hf.": mc.hf} if HAS_TRANSFORMERS else {})
+    exported = {prefix + name for prefix, module in modules.items() for name in module.__all__} - {"collectives"}
+    listed = set(re.findall(r"^### `(.*)`", PAGES["api.md"].read_text(), re.MULTILINE))
+    assert exported - listed == set(), "add them to docs/generate_api.py"
+
+
+def test_the_api_page_has_every_command(capsys):
+    with pytest.raises(SystemExit):
+        main(["--help"])
+    commands = re.findall(r"^    (\w+)  ", capsys.readouterr().out, re.MULTILINE)
+    assert "report" in commands
+    assert [name for name in commands if f"| `moe-comm {name}" not in PAGES["api.md"].read_text()] == []
+
+
+def test_the_api_page_loses_no_word_of_a_docstring():
+    """The parser takes what comes before a colon for a name or a type, and passes over lines that it cannot split."""
+    words = " ".join(re.findall(r"\w+", PAGES["api.md"].read_text()))
+    for name, thing in public_callables().items():
+        own = re.findall(r"\w+", inspect.getdoc(thing).replace("Args:", "Arguments"))
+        assert " ".join(own) in words, name
 
 
 def public_callables():
-    modules = [mc, mc.collectives, *([mc.hf] if importlib.util.find_spec("transformers") else [])]
+    modules = [mc, mc.collectives, *([mc.hf] if HAS_TRANSFORMERS else [])]
     found = {name: getattr(module, name) for module in modules for name in module.__all__}
     found |= {"Link": Link, "DispatchPlan": DispatchPlan}
     for name, thing in list(found.items()):
