@@ -14,6 +14,8 @@ import moe_comm as mc
 from moe_comm.dispatch.exchange import Exchange
 from moe_comm.distributed.lockstep import Lockstep
 
+HOSTILE = '=1+1</script><img src=x onerror="alert(1)"><b>é'
+
 
 def report(command, folder, *options):
     return json.loads(command("report", folder, "--json", *options))

@@ -2,81 +2,193 @@
 
 import argparse
 import json
+import textwrap
+from collections.abc import Callable
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
+from ..profiling.comparison import Comparison
 from ..profiling.exports import write_alltoallv, write_csv
-from ..profiling.findings import findings
+from ..profiling.figures import ratio
+from ..profiling.labels import duration, short_names
 from ..profiling.summary import Summary
+from ..profiling.timeline import MOST_STEPS, timelines, write_perfetto
+from ..profiling.trace import MOST_EXPERTS_IN_ALL, MOST_RANKS
+from ..profiling.verdict import Verdict
 from ..stored import resolved
-from ..units import format_size, format_time
+from ..units import format_size
 from .common import console, printable, table
-from .trace_options import add_trace, print_gaps, trace_of
+from .trace_options import add_trace, trace_of
 
-_LAYERS_SHOWN = 12
-_TIMES = ("compute", "transfer", "waiting")
+_LAYERS_SHOWN = 8
 
 
 def add_to(commands: Any) -> None:
-    parser = commands.add_parser("report", help="say where a trace's tokens went, and what held them up")
+    parser = commands.add_parser(
+        "report",
+        help="say where a step's time goes and what to change, or compare two runs",
+        epilog=f"A trace can have {MOST_RANKS:,} ranks, and {MOST_EXPERTS_IN_ALL:,} experts over all its layers.",
+    )
     add_trace(parser)
-    parser.add_argument("--json", action="store_true", help="print one JSON object, with totals over the recording")
+    parser.add_argument("other", nargs="?", help="a second trace, to compare with the first")
+    parser.add_argument("--json", action="store_true", help="print one JSON object, with the verdict and all totals")
     parser.add_argument("--html", type=resolved, metavar="FILE", help="write one self-contained page")
+    parser.add_argument("--perfetto", type=resolved, metavar="FILE", help="write the timeline, for ui.perfetto.dev")
+    parser.add_argument(
+        "--timeline",
+        type=_steps,
+        metavar="STEP,STEP",
+        help=f"up to {MOST_STEPS} steps for the page and Perfetto; default: a typical one, and the slowest odd one",
+    )
     parser.add_argument("--csv", type=resolved, metavar="FILE", help="write each layer's bytes from rank to rank")
     parser.add_argument("--alltoallv", type=resolved, metavar="FILE", help="write a mean dispatch, for nccl-tests")
     parser.set_defaults(run=run)
 
 
+def _steps(text: str) -> list[int]:
+    try:
+        return [int(step) for step in text.split(",")]
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"must be steps with commas between them, as in 5,6, not {text!r}") from None
+
+
 def run(options: argparse.Namespace) -> int:
-    with trace_of(options) as trace:
-        summary = Summary(trace)
-    files = [(options.html, _write_page), (options.csv, write_csv), (options.alltoallv, write_alltoallv)]
-    for path, write in files:
+    if options.timeline and not (options.html or options.perfetto):
+        raise ValueError("--timeline chooses the steps for --html or --perfetto: give one of those too")
+    paths = [path for path in (options.trace, options.other) if path is not None]
+    for name in ("perfetto", "timeline", "csv", "alltoallv") if len(paths) > 1 else ():
+        if getattr(options, name) is not None:
+            raise ValueError(f"--{name} is for one trace, and two were given: run it on each of them")
+    with ExitStack() as opened:
+        verdicts = []
+        for path in paths:
+            trace = opened.enter_context(trace_of(argparse.Namespace(**{**vars(options), "trace": path})))
+            trace.path = Path(path)
+            verdicts.append(Verdict(Summary(trace)))
+        _report(verdicts[0], options) if len(verdicts) == 1 else _compare(Comparison(*verdicts), options)
+    for path in (options.html, options.perfetto, options.csv, options.alltoallv) if not options.json else ():
         if path is not None:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            write(summary, path)
-    result = {**summary.as_dict(), "findings": findings(summary)}
-    if options.json:
-        print(json.dumps(result))
-        return 0
-    print_gaps(trace)
-    _print_summary(result)
-    for path in (path for path, _ in files if path is not None):
-        console().print(f"Wrote {path}")
+            _say(f"Wrote {path}")
     return 0
 
 
-def _write_page(summary: Summary, path: Path) -> None:
-    from ..profiling.page import write_page  # Every other command runs without plotly.
+def _write(path: Path | None, write: Callable[..., None], *arguments: Any) -> None:
+    if path is not None:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write(*arguments, path)
 
-    write_page(summary, path)
 
+def _report(verdict: Verdict, options: argparse.Namespace) -> None:
+    summary = verdict.summary
+    chosen = timelines(verdict, options.timeline) if options.html or options.perfetto else []
+    _write(options.perfetto, write_perfetto, summary.trace, chosen)
+    _write(options.csv, write_csv, summary)
+    _write(options.alltoallv, write_alltoallv, summary)
+    if options.html:
+        from ..profiling.page import write_page  # Everything else runs without Jinja and Plotly.
 
-def _print_summary(result: dict[str, Any]) -> None:
-    out, steps, layers = console(), result["steps"], result["by_layer"]
-    between, inside = (format_size(result[f"{hop}_node_bytes"] / steps) for hop in ("inter", "intra"))
-    out.print(f"Steps: {steps:,}. Layers: {len(layers)}. Ranks: {result['ranks']}. Nodes: {result['nodes']}.")
-    out.print(f"A step sends {between} between nodes and {inside} inside them.\n")
-    if len(layers) > _LAYERS_SHOWN:
-        out.print(f"The {_LAYERS_SHOWN} slowest layers; --json and --html have all.")
-        slowest = sorted(
-            layers, key=lambda layer: (sum(layer[f"{t}_seconds"] for t in _TIMES), layer["busiest_expert"])
-        )
-        layers = slowest[::-1][:_LAYERS_SHOWN]
-    busiest = {"busiest_expert": "top expert", "busiest_rank": "top rank"}
-    if result["lent_bytes"]:
-        busiest["busiest_rank_before"] = "before lending"
-    rows = [
-        [
-            printable(layer["name"] or "MoE"),
-            *(f"{layer[of]:.2f}x" for of in busiest),
-            f"{layer['dropped'] / max(sum(layer['load']), 1):.1%}",
-            format_size((layer["inter_node_bytes"] + layer["intra_node_bytes"]) / steps),
-            *(format_time(layer[f"{time}_seconds"] / steps) for time in _TIMES),
+        _write(options.html, write_page, verdict, chosen)
+    if options.json:
+        print(json.dumps(_as_dict(verdict)))
+        return
+    _print_gaps(verdict)
+    _say(verdict.headline, "bold")
+    if verdict.parts:
+        rows = [
+            [
+                part.label + (f" (unexplained: {part.contents})" if part.contents else ""),
+                duration(part.seconds),
+                f"{part.share:.0%}",
+            ]
+            for part in verdict.parts
         ]
-        for layer in layers
-    ]
-    out.print(table(["in a step", *busiest.values(), "dropped", "sent", "experts", "transfer", "waiting"], rows))
-    out.print()
-    for finding in result["findings"]:
-        out.print(f"- {finding}", soft_wrap=True)
+        console().print("", table(["Where it goes", "time", "share"], rows))
+    _print_changes(verdict, "What to change")
+    _print_list("Steps set apart", verdict.odd_steps_in_words)
+    _print_list("Also worth knowing", verdict.findings)
+    _print_list("What this trace cannot tell", verdict.caveats)
+    _say("")
+    _say(f"The trace has {verdict.scope}")
+    _print_layers(verdict)
+
+
+def _compare(comparison: Comparison, options: argparse.Namespace) -> None:
+    runs = {"A": comparison.a, "B": comparison.b}
+    if options.html:
+        from ..profiling.page import write_comparison
+
+        _write(options.html, write_comparison, comparison)
+    if options.json:
+        print(
+            json.dumps({"comparison": comparison.as_dict(), "a": _as_dict(comparison.a), "b": _as_dict(comparison.b)})
+        )
+        return
+    for name, verdict in runs.items():
+        _print_gaps(verdict, f" {name}")
+    _say(comparison.headline, "bold")
+    _say("")
+    for name, verdict in runs.items():
+        _say(f"{name} is {verdict.summary.trace.path}: {verdict.scope}")
+    console().print("", table(["", "A", "B", "change"], [row.cells for row in comparison.rows]))
+    _print_changes(comparison.b, "What to change in B")
+    _print_list("Steps set apart", [f"{name}: {line}" for name, run in runs.items() for line in run.odd_steps_in_words])
+    _print_list("What these traces cannot tell", [f"{n}: {line}" for n, run in runs.items() for line in run.caveats])
+
+
+def _as_dict(verdict: Verdict) -> dict[str, Any]:
+    return {**verdict.as_dict(), **verdict.summary.as_dict()}
+
+
+def _say(text: str, style: str | None = None) -> None:
+    console().print(printable(text), style=style, soft_wrap=True)
+
+
+def _print_gaps(verdict: Verdict, name: str = "") -> None:
+    for gap in (*verdict.summary.trace.gaps, *verdict.summary.trace.remarks):
+        _say(f"PARTIAL TRACE{name}: {gap}", "yellow")
+
+
+def _print_list(title: str, lines: list[str]) -> None:
+    if lines:
+        _say("")
+        _say(title, "bold")
+        for line in lines:
+            _say(f"- {line}")
+
+
+def _print_changes(verdict: Verdict, title: str) -> None:
+    if verdict.changes:
+        _say("")
+        _say(title, "bold")
+    told = set()
+    for number, change in enumerate(verdict.changes, 1):
+        _say(f"{number}. {change.title}. {verdict.saving(change)}.")
+        _say(f"   {change.action}" if change.evidence in told else f"   {change.evidence} {change.action}")
+        for line in textwrap.indent(change.line, " " * 7).split("\n"):
+            _say(line, "cyan")
+        told.add(change.evidence)
+
+
+def _print_layers(verdict: Verdict) -> None:
+    """A column that would say nothing is left out."""
+    summary, totals = verdict.summary, verdict.summary.totals
+    times = {} if verdict.times is None or verdict.routes_only else verdict.times.by_layer()
+    sent = ratio(totals["inter_node_bytes"] + totals["intra_node_bytes"], summary.steps).sum(1)
+    over_mean = "{:.2f}x".format
+    columns: dict[str, tuple[Any, Callable[[float], str]]] = {
+        "busiest expert": (summary.imbalance("busiest_expert"), over_mean),
+        "busiest rank": (summary.imbalance("busiest_rank") * sent.any(), over_mean),
+        "before lending": (summary.imbalance("busiest_rank_before") * summary.lent.any(), over_mean),
+        "dropped": (ratio(totals["dropped"].sum(1), totals["choices"].sum(1)), "{:.1%}".format),
+        "sent": (sent, format_size),
+        **{name: (seconds, duration) for name, seconds in times.items()},
+    }
+    shown = {title: column for title, column in columns.items() if column[0].any()}
+    names, weight = short_names(summary.names), sum(times.values()) if times else columns["busiest expert"][0]
+    layers = sorted(sorted(range(len(names)), key=lambda layer: -weight[layer])[:_LAYERS_SHOWN])
+    if len(layers) < len(names):
+        _say(f"These are the {len(layers)} {'slowest' if times else 'least even'} layers. --json and --html have all.")
+    rows = [[printable(names[n]), *(show(values[n]) for values, show in shown.values())] for n in layers]
+    if shown:
+        console().print(table(["", *shown], rows))

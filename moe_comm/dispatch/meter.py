@@ -19,6 +19,12 @@ _NOTHING = nullcontext()
 class Meter(Protocol):
     """Listens to one layer. It may launch work on the device, but never waits for it."""
 
+    def entered(self) -> None:
+        """A forward or a backward pass has reached the layer."""
+
+    def left(self) -> None:
+        """That pass goes on with the rest of the model."""
+
     def planned(self, plan: Plan, wire: Wire, ids: Tensor, kept: Tensor) -> None:
         """A call, with its expert ids before and after drops, and before any lending."""
 

@@ -105,6 +105,8 @@ class _BackwardPass:
                 "a schedule that splits the backward pass cannot find weights that FSDP has sharded again: "
                 "call moe_comm.prepare_schedule(schedule), or pass reshard_after_forward=False"
             )
+        if (meter := self.turn.layout.meter) is not None:
+            meter.entered()
         step = self.turn.check_backward(", for the inputs only," if options and self.sends_weight_gradients else "")
         steps = self._steps = self.make(step, saved, grads, **options)
 
@@ -128,6 +130,8 @@ class _BackwardPass:
             if self._steps is None:
                 return self._finish_later(vars(grad_ticket).get(__name__), len(node.needs_input_grad[4:]))
             found = run_to_end(self._steps)
+        if (meter := self.turn.layout.meter) is not None:
+            meter.left()
         if self._postponed:
             vars(grad_ticket)[__name__] = [self._postponed.pop()]
         return found

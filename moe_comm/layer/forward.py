@@ -89,7 +89,9 @@ def dispatch_and_combine(
     layer: ExpertLayer, routed: Routed, shape: tuple[int, ...], shared: SharedExpert
 ) -> tuple[Tensor, Tensor | None]:
     """The routed experts' output, and the shared expert's."""
-    tokens, device = routed.tokens, routed.tokens.device
+    tokens, device, meter = routed.tokens, routed.tokens.device, layer.layout.meter
+    if meter is not None:
+        meter.entered()
     gates = layer.router_loss.record(routed.loss, routed.gates, shares_graph=layer.has_builtin_router)
     weights: Tensors = () if routed.stacked is None else routed.stacked[0]
     refuse_transforms([tokens, gates, *weights])
@@ -134,7 +136,10 @@ def dispatch_and_combine(
             with without_autocast(device):
                 out, saved = run_to_end(steps)
             (out,) = graph.finish([out.view(shape)], (inputs, saved))
-    return out, shared_outs[0] if shared_outs else shared()
+    shared_out = shared_outs[0] if shared_outs else shared()
+    if meter is not None:
+        meter.left()
+    return out, shared_out
 
 
 def forward_pass(call: LayerCall, inputs: Inputs) -> Pass[tuple[Tensor, list[Tensors]]]:

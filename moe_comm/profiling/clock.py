@@ -2,14 +2,14 @@
 
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-_QUEUE_LOOKED_AT_EVERY = 256
+_QUEUE_LOOKED_AT_EVERY = 16
 
 
 class Clock:
@@ -18,11 +18,12 @@ class Clock:
     def now(self) -> Any:
         return time.perf_counter()
 
-    def add_time(self, total: np.ndarray, index: int, since: Any) -> None:
-        total[index] += time.perf_counter() - since
+    def when_reached(self, action: Callable[[np.ndarray], None], origin: Any, moments: Sequence[Any]) -> None:
+        """Calls `action` with the seconds from `origin` to each of `moments`, after every earlier action."""
+        action(np.array(moments) - origin)
 
     def when_ready(self, action: Callable[..., None], *tensors: Tensor) -> None:
-        """Calls `action` with `tensors` as arrays, after every earlier time and action has been taken in."""
+        """Calls `action` with `tensors` as arrays, after every earlier action."""
         action(*(tensor.cpu().numpy() for tensor in tensors))
 
     def catch_up(self, wait: bool = False) -> None:
@@ -34,33 +35,29 @@ class CudaClock(Clock):
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._queue: deque[tuple[Any, Callable[[], None]]] = deque()
+        self._queue: deque[tuple[list[Any], Callable[[], None]]] = deque()
 
     def now(self) -> Any:
         event = torch.cuda.Event(enable_timing=True)
         event.record(torch.cuda.current_stream(self._device))
         return event
 
-    def add_time(self, total: np.ndarray, index: int, since: Any) -> None:
-        until = self.now()
-
-        def add() -> None:
-            total[index] += since.elapsed_time(until) / 1e3
-
-        self._enqueue(until, add)
+    def when_reached(self, action: Callable[[np.ndarray], None], origin: Any, moments: Sequence[Any]) -> None:
+        self._enqueue([origin, *moments], lambda: action(np.array([origin.elapsed_time(m) for m in moments]) / 1e3))
 
     def when_ready(self, action: Callable[..., None], *tensors: Tensor) -> None:
         copies = [tensor.to("cpu", non_blocking=True) for tensor in tensors]  # Into pinned memory, on the stream.
-        self._enqueue(self.now(), lambda: action(*(copy.numpy() for copy in copies)))
+        self._enqueue([self.now()], lambda: action(*(copy.numpy() for copy in copies)))
 
-    def _enqueue(self, event: Any, action: Callable[[], None]) -> None:
-        self._queue.append((event, action))
+    def _enqueue(self, events: list[Any], action: Callable[[], None]) -> None:
+        self._queue.append((events, action))
         if len(self._queue) % _QUEUE_LOOKED_AT_EVERY == 0:
             self.catch_up()
 
     def catch_up(self, wait: bool = False) -> None:
-        while self._queue and (wait or self._queue[0][0].query()):
-            event, action = self._queue.popleft()
-            if wait:
+        # Every event, since they may be on several streams. The last is the likeliest to be pending.
+        while self._queue and (wait or all(event.query() for event in reversed(self._queue[0][0]))):
+            events, action = self._queue.popleft()
+            for event in events if wait else ():
                 event.synchronize()
             action()

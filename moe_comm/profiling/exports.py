@@ -8,7 +8,6 @@ import numpy as np
 
 from ..dispatch.activity import Activity
 from .figures import ratio
-from .records import EXCHANGES
 from .summary import Summary
 
 
@@ -33,5 +32,5 @@ def _as_text(name: str) -> str:
 def write_alltoallv(summary: Summary, path: Path) -> None:
     """The mean dispatch of one call, which is the one exchange that nccl-tests can repeat."""
     calls = (summary.totals["calls"] + summary.totals["recomputed"]).sum(0)
-    mean = ratio(summary.bytes[EXCHANGES.index(Activity.DISPATCH)], calls[:, None])
+    mean = ratio(summary.byte_matrix(Activity.DISPATCH), calls[:, None])
     np.savetxt(path, mean.round(), fmt="%d")

@@ -1,10 +1,16 @@
-"""Stand-ins for the layers of a transformers model that has not been converted. They only watch its routes."""
+"""Stand-ins for the MoE layers of a model that does not use ours. They only watch its routes."""
 
+import fnmatch
 import inspect
+import operator
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+from torch.utils.hooks import RemovableHandle
 
 from ..dispatch.config import DispatchConfig
 from ..dispatch.plan import Needs, Plan
@@ -12,33 +18,108 @@ from ..dispatch.wire import Wire
 from ..distributed.discovery import Model, named
 from ..layer.base import ExpertLayer
 from ..routing.routing import Routing, distinct_choices
+from ..torch_compat import tree_flatten
+from ..validation import require_positive_int
+
+#: Where torchtitan, Megatron-Core and transformers keep these numbers in a router.
+_NUM_EXPERTS = ("num_experts", "n_routed_experts", "config.num_moe_experts")
+_TOP_K = ("top_k", "topk")
 
 
 class RoutingProbe(ExpertLayer):
-    """`watch` is a forward pre-hook for `experts`, which is called with tokens, their expert ids and their weights."""
+    """Watches `module`: the ids in its arguments if it holds the experts, or in its result if it is a router."""
 
-    def __init__(self, experts: Any) -> None:
-        super().__init__(experts.num_experts, None, DispatchConfig())
-        self.experts = experts
+    def __init__(
+        self, name: str, module: nn.Module, num_experts: int, is_router: bool, expert_ids: Callable | None = None
+    ) -> None:
+        super().__init__(num_experts, None, DispatchConfig())
+        self._name, self._module, self._is_router, self._expert_ids = name, module, is_router, expert_ids
+        self.experts = nn.Module() if is_router else module
 
-    def watch(self, experts: nn.Module, args: tuple, kwargs: dict[str, Any]) -> None:
-        x, *rest = (value for value in (*args, *kwargs.values()) if isinstance(value, Tensor))
-        ids = next((value for value in rest if not value.is_floating_point()), None)
-        if ids is None or ids.shape[:-1].numel() != x.shape[:-1].numel():
-            raise ValueError(f"{type(experts).__name__} is not given each token's expert ids, so cannot be recorded")
-        ids = ids.flatten(0, -2)
+    def device_or(self, x: object) -> torch.device:
+        return super().device_or(next(self._module.parameters(), x))
+
+    def attach(self) -> RemovableHandle:
+        return self._module.register_forward_hook(torch.compiler.disable(self._watch), with_kwargs=True)
+
+    def _watch(self, module: nn.Module, args: tuple, kwargs: dict[str, Any], result: Any) -> None:
+        if (meter := self.layout.meter) is None or module is not self._module:  # A copy of the model has the hook too.
+            return
+        meter.entered()
+        x, *rest = _tensors((args, kwargs))
+        given = result if self._expert_ids is None else self._expert_ids(result)
+        ids = self._ids_among(_tensors(given) if self._is_router else rest, x.shape[:-1].numel())
         ids, _ = distinct_choices(Routing(ids, torch.ones_like(ids, dtype=torch.float32)))
-        needs = Needs(x.requires_grad, experts=any(p.requires_grad for p in experts.parameters()))
-        assert self.layout.meter is not None
+        needs = Needs(x.requires_grad, experts=any(p.requires_grad for p in module.parameters()))
         plan = Plan([], needs if torch.is_grad_enabled() else Needs())
-        self.layout.meter.planned(plan, Wire(x.dtype, x.shape[-1], ids.shape[1], torch.float32), ids, ids.int())
+        meter.planned(plan, Wire(x.dtype, x.shape[-1], ids.shape[1], torch.float32), ids, ids.int())
+        meter.left()
+
+    def _ids_among(self, tensors: list[Tensor], tokens: int) -> Tensor:
+        """`[tokens, k]`, from ids or from a routing map. Scores would not do: a bias or groups may steer the choice."""
+        found = [t for t in tensors if not t.is_floating_point() and t.dim() > 1 and t.shape[:-1].numel() == tokens]
+        if not self._is_router and not found:
+            raise ValueError(f"{self._name!r} is not given each token's expert ids: name the model's routers=")
+        if self._is_router and len(found) != 1:
+            shapes = ", ".join(f"{t.dtype} {list(t.shape)}" for t in tensors) or "no tensor"
+            raise ValueError(
+                f"the router {self._name!r} gives {shapes}, and not one tensor of ids for its {tokens} tokens: "
+                "pass expert_ids=, a function from the router's result to integers [tokens, k]"
+            )
+        ids = found[0].flatten(0, -2)
+        if not self._is_router:
+            return ids.masked_fill(ids == self.num_experts, -1)  # transformers' way to say "no expert"
+        if ids.dtype != torch.bool:
+            return ids
+        if ids.shape[1] != self.num_experts or (top_k := _number(self._module, _TOP_K)) is None:
+            raise ValueError(
+                f"the routing map of {self._name!r} needs {self.num_experts} columns, and its router a top_k: "
+                "pass expert_ids=, a function from the router's result to integers [tokens, k]"
+            )
+        is_chosen, ids = ids.to(torch.int8).topk(top_k)
+        return ids.masked_fill(is_chosen == 0, -1)
 
 
-def routing_probes(model: Model) -> dict[str, RoutingProbe]:
+def experts_probes(model: Model) -> dict[str, RoutingProbe]:
+    """For a transformers model."""
     return {
-        name: RoutingProbe(module)
+        name: RoutingProbe(name, module, experts, is_router=False)
         for name, module in named(model, nn.Module)
         if name.rpartition(".")[2] == "experts"
-        and isinstance(getattr(module, "num_experts", None), int)
+        and isinstance(experts := getattr(module, "num_experts", None), int)
         and len(inspect.signature(module.forward).parameters) >= 3
     }
+
+
+def router_probes(
+    model: Model, routers: str | Sequence[str], num_experts: int | None, expert_ids: Callable | None
+) -> dict[str, RoutingProbe]:
+    patterns = [routers] if isinstance(routers, str) else list(routers)
+    if not patterns or not all(isinstance(pattern, str) for pattern in patterns):
+        raise TypeError(f"routers must be a module's name, such as 'layers.*.moe.router', or a list, not {routers!r}")
+    modules, matches = dict(named(model, nn.Module)), set()
+    for pattern in patterns:
+        if not (found := [name for name in modules if fnmatch.fnmatchcase(name, pattern)]):
+            likely = [name for name in modules if name.rpartition(".")[2] in ("router", "gate")] or list(modules)
+            raise ValueError(f"no module is named like routers={pattern!r}. The model has {likely[-3:]}, among others")
+        matches.update(found)
+    probes: dict[str, RoutingProbe] = {}
+    for name, module in modules.items():
+        if name in matches and not any(name.startswith(f"{outer}.") for outer in probes):
+            if (experts := _number(module, _NUM_EXPERTS) if num_experts is None else num_experts) is None:
+                raise ValueError(f"the router {name!r} does not say how many experts it has: pass num_experts=")
+            require_positive_int(num_experts=experts)
+            probes[name] = RoutingProbe(name, module, experts, True, expert_ids)
+    return probes
+
+
+def _tensors(tree: Any) -> list[Tensor]:
+    leaves = tree_flatten(tree)[0]
+    return [leaf.to_local() if isinstance(leaf, DTensor) else leaf for leaf in leaves if isinstance(leaf, Tensor)]
+
+
+def _number(module: nn.Module, paths: Sequence[str]) -> int | None:
+    for path in paths:
+        with suppress(AttributeError, TypeError):
+            return operator.index(operator.attrgetter(path)(module))
+    return None

@@ -1,10 +1,10 @@
 """Recording a running model's token traffic."""
 
 import dataclasses
-import functools
+import socket
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -13,35 +13,43 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from ..dispatch.activity import Activity
-from ..dispatch.plan import Plan
-from ..dispatch.wire import Wire
 from ..distributed.discovery import Model, named_layers, topology_of
-from ..distributed.groups import Group, world_group
-from ..distributed.topology import Topology
-from ..kernels import Buckets, select_kernels
+from ..distributed.groups import world_group
 from ..layer.base import ExpertLayer
 from ..stored import FilePath, cause_of, resolved
-from ..torch_compat import is_recomputing, is_reentrant_first_pass
 from ..validation import require_positive_int
 from .clock import Clock, CudaClock
 from .figures import step_metrics
-from .probes import RoutingProbe, routing_probes
-from .records import IN_FLIGHT, Header, TraceWriter, sampled_tokens
-
-_PLACE = {activity: place for place, activity in enumerate(Activity)}
+from .layer_meter import COUNTED, LayerMeter
+from .probes import RoutingProbe, experts_probes, router_probes
+from .records import Header, TraceWriter, sampled_tokens
+from .setups import nodes_by_launcher, setup_of
+from .stopwatch import Step, Stopwatch
 
 
 @contextmanager
-def record_traffic(model: Model, path: FilePath, *, steps_per_record: int = 1) -> Iterator["Recorder"]:
+def record_traffic(
+    model: Model,
+    path: FilePath,
+    *,
+    steps_per_record: int = 1,
+    routers: str | Sequence[str] | None = None,
+    num_experts: int | None = None,
+    expert_ids: Callable[[Any], Tensor] | None = None,
+) -> Iterator["Recorder"]:
     """A context that writes a trace of every pass inside it, for `moe-comm report`. It calls no collective.
 
     If the trace cannot be written, it warns once and stops, and the run goes on.
 
     Args:
-        model: One with MoE layers, a list of pipeline stages, or a transformers model that has not been converted.
+        model: A module with MoE layers, a list of pipeline stages, or a transformers model that has not been
+            converted. With `routers`, it can be any model.
         path: The folder. An earlier recording there moves into a subfolder.
         steps_per_record: Adds so many steps up into one record, for a smaller trace.
+        routers: For a model that does not use moe_comm, the names of its router modules, in which `*` matches
+            anything: `"layers.*.moe.router"`. Each must return its tokens' expert ids, or a boolean routing map.
+        num_experts: How many experts such a router chooses from, if it has no attribute that says so.
+        expert_ids: A function from such a router's result to the ids, `[tokens, k]`, if it returns neither form.
 
     Yields:
         A recorder. Call its `step()` after each step. Its `metrics()` has this rank's latest figures.
@@ -50,16 +58,19 @@ def record_traffic(model: Model, path: FilePath, *, steps_per_record: int = 1) -
         ValueError: If the model has no layer to record, or is being recorded already.
     """
     require_positive_int(steps_per_record=steps_per_record)
-    layers: dict[str, ExpertLayer] = named_layers(model) or {**routing_probes(model)}
-    if not layers:
-        raise ValueError("the model has no MoE layer, and no experts module that is called with each token's ids")
+    layers: dict[str, ExpertLayer]
+    if routers is not None:
+        layers = {**router_probes(model, routers, num_experts, expert_ids)}
+    elif num_experts is not None or expert_ids is not None:
+        raise ValueError("num_experts and expert_ids describe another library's routers: name those with routers=")
+    elif not (layers := named_layers(model) or {**experts_probes(model)}):
+        raise ValueError("the model has no MoE layer that moe_comm knows: name its routers, as in routers='*.router'")
     if any(layer.layout.meter is not None for layer in layers.values()):
         raise ValueError("this model's traffic is being recorded already")
-    recorder = Recorder(layers, topology_of(model), resolved(path), steps_per_record)
+    recorder = Recorder(model, layers, resolved(path), steps_per_record)
     for layer, meter in zip(layers.values(), recorder._meters, strict=True):
         layer.layout = dataclasses.replace(layer.layout, meter=meter)
-    watchers = [layer for layer in layers.values() if isinstance(layer, RoutingProbe)]
-    hooks = [layer.experts.register_forward_pre_hook(layer.watch, with_kwargs=True) for layer in watchers]
+    hooks = [layer.attach() for layer in layers.values() if isinstance(layer, RoutingProbe)]
     try:
         yield recorder
     finally:
@@ -71,21 +82,22 @@ def record_traffic(model: Model, path: FilePath, *, steps_per_record: int = 1) -
 
 
 class Recorder:
-    def __init__(
-        self, layers: dict[str, ExpertLayer], topology: Topology | None, folder: Path, steps_per_record: int
-    ) -> None:
-        first, world = next(iter(layers.values())), world_group()
+    def __init__(self, model: Model, layers: dict[str, ExpertLayer], folder: Path, steps_per_record: int) -> None:
+        first, world, topology = next(iter(layers.values())), world_group(), topology_of(model)
+        is_watched = isinstance(first, RoutingProbe)
         self._device = first.device_or(topology)
         self._header = Header(
             rank=world.rank,
-            node_of_rank=[0] * world.size if topology is None else topology.node_of_rank,
-            group=[world.rank] if topology is None else list(topology.experts.flat.ranks),
+            node_of_rank=nodes_by_launcher(world.size) if topology is None else topology.node_of_rank,
+            group=[world.rank] if topology is None or is_watched else list(topology.experts.flat.ranks),
             layers={name: layer.num_experts for name, layer in layers.items()},
             expert_bytes=list(map(_trainable_bytes_per_expert, layers.values())),
             expert_parameters=list(map(_parameters_per_expert, layers.values())),
             device=self._device.type,
             links=None if topology is None or topology.links is None else topology.links.as_dict(),
             steps_per_record=steps_per_record,
+            host=socket.gethostname(),
+            setups=[setup_of(layer, model) for layer in layers.values()],
         )
         self._type = self._header.step_type
         self._folder = folder
@@ -93,19 +105,26 @@ class Recorder:
         try:
             self._writer = TraceWriter(folder, self._header)
         except OSError as error:
-            self._stop(error)
+            self._stop_for(error)
         self._clock = CudaClock(self._device) if self._device.type == "cuda" else Clock()
-        self._meters = [_LayerMeter(self, number, layer) for number, layer in enumerate(layers.values())]
+        self._stopwatch = Stopwatch(self._clock)
+        self._meters = [
+            LayerMeter(number, layer, self._header.group, self._stopwatch, self._sample)
+            for number, layer in enumerate(layers.values())
+        ]
         self._step = 0
         self._latest: np.ndarray | None = None
         self._open_record()
+        self._start_step()
 
     def step(self) -> None:
         """Ends a step."""
+        self._stopwatch.stop()
         self._step += 1
         if self._step % self._header.steps_per_record == 0:
             self._end_record(self._header.steps_per_record)
         self._clock.catch_up()
+        self._start_step()
 
     def metrics(self) -> dict[str, float]:
         """This rank's figures for the latest step that the device has finished. Empty until there is one."""
@@ -117,18 +136,40 @@ class Recorder:
             if self._writer is not None:
                 method(self._writer, *arguments)
         except OSError as error:
-            self._stop(error)
+            self._stop_for(error)
 
-    def _stop(self, error: OSError) -> None:
+    def _stop_for(self, error: OSError) -> None:
+        self._stop(cause_of(error), f"{self._folder} cannot be written: {cause_of(error)}")
+
+    def _stop(self, cause: str, explanation: str) -> None:
         writer, self._writer = self._writer, None
         if writer is not None:
-            writer.abandon(cause_of(error))
-        warnings.warn(f"recording has stopped, since {self._folder} cannot be written: {cause_of(error)}", stacklevel=2)
+            writer.abandon(cause)
+        warnings.warn(f"recording has stopped, since {explanation}", stacklevel=2)
+
+    def _sample(self, layer: int, ids: Tensor, load: Tensor) -> None:
+        if self._writer is None or (slot := self._writer.draw_slot(layer)) is None:
+            return
+        step, tokens = self._step, len(ids)
+
+        def write(chosen: np.ndarray, load: np.ndarray) -> None:
+            if self._writer is not None and chosen.max() >= len(load):
+                cause = f"a router chose expert {chosen.max()} of {len(load)}: pass the right num_experts"
+                self._stop(cause, cause)
+            self._write(TraceWriter.write_sample, layer, slot, step, tokens, chosen, load)
+
+        count, start, stride = sampled_tokens(tokens, ids.shape[1], step)
+        self._clock.when_ready(write, ids[(start + stride * torch.arange(count, device=ids.device)) % tokens], load)
+
+    def _start_step(self) -> None:
+        """A record has the timeline of its last step, which is the least likely to be a warm-up."""
+        self._times = Step(self._record, keeps_spans=(self._step + 1) % self._header.steps_per_record == 0)
+        self._stopwatch.start(self._times)
 
     def _open_record(self) -> None:
-        self._record, self._since = np.zeros(1, self._type), self._clock.now()
+        self._record = np.zeros(1, self._type)
         self._record["step"] = self._step
-        self._counts = [self._record["layers"][field][0].reshape(len(self._meters), -1) for field in _COUNTED]
+        self._counts = [self._record["layers"][field][0].reshape(len(self._meters), -1) for field in COUNTED]
         widths = [counts.shape[1] for counts in self._counts]
         with torch.inference_mode(False):
             self._on_device = torch.zeros(len(self._meters), sum(widths), dtype=torch.int64, device=self._device)
@@ -136,23 +177,23 @@ class Recorder:
             meter.figures, meter.counts = self._record["layers"][0, meter.number], row.split(widths)
 
     def _end_record(self, steps: int) -> None:
-        record, targets = self._record, self._counts
+        record, targets, times = self._record, self._counts, self._times
 
         def write(counts: np.ndarray) -> None:
             ends = np.cumsum([target.shape[1] for target in targets])
             for target, values in zip(targets, np.split(counts, ends[:-1], axis=1), strict=True):
                 target[:] = values
             self._latest = record
-            self._write(TraceWriter.write_step, record)
+            self._write(TraceWriter.write_step, record, times.spans)
 
         record["steps"] = steps
-        self._clock.add_time(record["seconds"], 0, self._since)
         self._clock.when_ready(write, self._on_device)
         self._open_record()
 
     def _close(self) -> None:
         left = self._step % self._header.steps_per_record
         if self._record["layers"]["calls"].any() or self._record["layers"]["bytes"].any():
+            self._stopwatch.stop()
             self._end_record(left or 1)
         self._clock.catch_up(wait=True)
         self._write(TraceWriter.close)
@@ -173,95 +214,3 @@ def _parameters_per_expert(layer: ExpertLayer) -> int:
 
 def _experts_in(layer: ExpertLayer, parameters: Sequence[Tensor]) -> int:
     return layer.num_experts if isinstance(next(iter(parameters), None), DTensor) else max(layer.layout.held_experts, 1)
-
-
-_COUNTED = ("load", "kept", "work", "padding")  # on the device
-
-
-class _LayerMeter:
-    """One layer's `Meter`. It adds to `figures`, its part of the open record, and to `counts` on the device."""
-
-    figures: Any
-    counts: Sequence[Tensor]
-
-    def __init__(self, recorder: Recorder, number: int, layer: ExpertLayer) -> None:
-        self._recorder, self.number, self._layer, self._clock = recorder, number, layer, recorder._clock
-        self._place_of = {rank: place for place, rank in enumerate(recorder._header.group)}
-        self._in_flight = 0
-
-    def planned(self, plan: Plan, wire: Wire, ids: Tensor, kept: Tensor) -> None:
-        figures, layout, tokens = self.figures, self._layer.layout, len(ids)
-        if is_recomputing():
-            figures["recomputed"] += 1
-            return
-        figures["calls"] += 1
-        if any(plan.needs) or is_reentrant_first_pass():
-            figures["trained"] += 1
-            figures["trained_tokens"] += tokens
-        figures["returned"] += plan.needs.tokens or is_reentrant_first_pass()
-        figures["tokens"] += tokens
-        figures["longest"] = max(figures["longest"], tokens)
-        figures["top_k"], figures["hidden"], figures["itemsize"] = wire.top_k, wire.hidden, wire.dtype.itemsize
-        if plan.lending is not None:
-            figures["moved"] += np.array(plan.lending.moved, np.int32)
-            np.add.at(figures["lent"], [layout.local_experts[expert] for expert in plan.lending.lent], 1)
-        if tokens == 0:
-            return
-
-        def count(ids: Tensor, width: int, buckets: int) -> Tensor:
-            kernels = select_kernels(layout.config.kernels, ids.device)
-            return kernels.count(ids, Buckets(0, width, buckets), tokens, 1)[0, 1].to(self._recorder._device)
-
-        ids, experts = ids.int().contiguous(), layout.num_experts
-        load = served = count(ids, 1, experts)
-        if layout.config.capacity_factor is not None:
-            served = count(ids.masked_fill(kept < 0, -1), 1, experts)
-        for total, part in zip(
-            self.counts, (load, served, count(kept, layout.experts_per_rank, layout.ranks)), strict=False
-        ):
-            total[: len(part)].add_(part)
-        self._sample(ids, load)
-
-    def _sample(self, ids: Tensor, load: Tensor) -> None:
-        writer, step = self._recorder._writer, self._recorder._step
-        if writer is not None and (slot := writer.draw_slot(self.number)) is not None:
-            count, start, stride = sampled_tokens(len(ids), ids.shape[1], step)
-            chosen = ids[(start + stride * torch.arange(count, device=ids.device)) % len(ids)]
-            write = functools.partial(
-                self._recorder._write, TraceWriter.write_sample, self.number, slot, step, len(ids)
-            )
-            self._clock.when_ready(write, chosen, load)
-
-    def padded(self, index: Tensor) -> None:
-        self.counts[-1].add_((index < 0).sum().to(self._recorder._device))
-
-    def started(self, activity: Activity, group: Group, send: Sequence[int], row_bytes: int) -> None:
-        rows, size = self.figures["rows"][_PLACE[activity]], self.figures["bytes"][_PLACE[activity]]
-        places, sent = [self._place_of[rank] for rank in group.ranks], np.array(send, dtype=np.uint64)
-        sent[group.rank] = 0
-        rows[places] += sent
-        size[places] += sent * np.uint64(row_bytes)
-        if not self._in_flight:
-            self._since = self._clock.now()
-        self._in_flight += 1
-
-    def finished(self) -> None:
-        self._in_flight -= 1
-        if not self._in_flight:
-            self._clock.add_time(self.figures["seconds"], IN_FLIGHT, self._since)
-
-    def timing(self, activity: Activity) -> AbstractContextManager:
-        return _Timing(self._clock, self.figures["seconds"], _PLACE[activity])
-
-
-@dataclasses.dataclass
-class _Timing(AbstractContextManager):
-    clock: Clock
-    seconds: np.ndarray
-    place: int
-
-    def __enter__(self) -> None:
-        self._since = self.clock.now()
-
-    def __exit__(self, *exception: object) -> None:
-        self.clock.add_time(self.seconds, self.place, self._since)

@@ -1,6 +1,7 @@
-"""The files of a trace, and their writer. Each rank has three, and `docs/formats.md` describes them."""
+"""The files of a trace, and their writer. Each rank has four, and `docs/trace-format.md` describes them."""
 
 import dataclasses
+import enum
 import itertools
 import random
 import time
@@ -15,12 +16,33 @@ import numpy as np
 from ..dispatch.activity import Activity
 from ..stored import write_versioned
 
-KIND, VERSION = "trace", 2
+KIND, VERSION = "trace", 3
 EXCHANGES = [activity for activity in Activity if activity != Activity.EXPERTS]
-IN_FLIGHT = len(Activity)  # The place in `seconds` after the activities'.
 _EXCHANGES_IN_VERSION_1 = 6
 SAMPLES_PER_LAYER, IDS_PER_SAMPLE = 32, 8192
 MOST_EXPERTS = np.iinfo(np.int16).max
+MOST_SPANS = 32768  # in the timeline of a rank's step
+SPAN = np.dtype([("start", "<f4"), ("end", "<f4"), ("layer", "<u2"), ("stage", "u1"), ("is_backward", "u1")])
+_DATA_FILES = ("steps", "routes", "spans")
+
+
+class Stage(enum.IntEnum):
+    """What time goes to, by its number in a trace. The first are the layer's activities, in their order."""
+
+    COUNTS = 0
+    DISPATCH = 1
+    COMBINE = 2
+    COMBINE_BACKWARD = 3
+    DISPATCH_BACKWARD = 4
+    REDUNDANT_GRADIENTS = 5
+    LENT_WEIGHTS = 6
+    LENT_GRADIENTS = 7
+    EXPERTS = 8
+    IN_FLIGHT = 9  # Any exchange is under way. This alone overlaps the others.
+    OTHER = 10  # in the layer: planning, permuting, and the shared expert
+    BEFORE_LAYERS = 11  # up to a forward pass's first MoE layer
+    BETWEEN_LAYERS = 12
+    AFTER_LAYERS = 13  # up to the end of the step
 
 
 @dataclass(frozen=True)
@@ -40,6 +62,8 @@ class Header:
     records: int | None = None
     expert_parameters: list[int] | None = None  # of one expert, in each layer
     stopped: str | None = None  # why writing failed, if there was room to say
+    host: str | None = None
+    setups: list[dict[str, Any]] | None = None  # how each layer was set up, so that advice fits it
     version: int = VERSION
 
     @property
@@ -61,11 +85,14 @@ class Header:
             ("padding", "<u4"),
             ("rows", "<u4", (exchanges, peers)),
             ("bytes", "<u8", (exchanges, peers)),
-            ("seconds", "<f4", (exchanges + 2,)),
+            ("seconds", "<f4", (exchanges + (3 if version > 2 else 2),)),
             *([("lent", "<u4", (experts,)), ("moved", "<i4", (peers,))] if version > 1 else []),
+            *([("interleaved", "<u4")] if version > 2 else []),
         ]
         whole = [("step", "<u4"), ("steps", "<u4"), ("seconds", "<f4"), ("layers", layer, (len(self.layers),))]
-        return np.dtype([("checksum", "<u4"), *whole])
+        timeline = [("started", "<f8"), ("offset", "<u8"), ("spans", "<u4"), ("checksum", "<u4")]
+        later = [("outside", "<f4", (3,)), ("timeline", timeline)] if version > 2 else []
+        return np.dtype([("checksum", "<u4"), *whole, *later])
 
     @property
     def sample_type(self) -> np.dtype:
@@ -74,7 +101,7 @@ class Header:
 
 
 def upgraded(header: Header, stored: np.ndarray) -> np.ndarray:
-    """Records of the header's version as those of this one. Version 1 knew no lending."""
+    """Records of the header's version as those of this one. Time that it did not place is between the layers."""
     if header.version == VERSION:
         return stored
     records, old = np.zeros(len(stored), header.step_type), stored["layers"]
@@ -83,9 +110,11 @@ def upgraded(header: Header, stored: np.ndarray) -> np.ndarray:
         records[name] = stored[name]
     for name in set(old.dtype.names or ()) - {"rows", "bytes", "seconds"}:
         new[name] = old[name]
+    exchanges = old["rows"].shape[2]
     for name in ("rows", "bytes", "seconds"):
-        new[name][:, :, :_EXCHANGES_IN_VERSION_1] = old[name][:, :, :_EXCHANGES_IN_VERSION_1]
-    new["seconds"][:, :, -2:] = old["seconds"][:, :, -2:]
+        new[name][:, :, :exchanges] = old[name][:, :, :exchanges]
+    new["seconds"][:, :, [Stage.EXPERTS, Stage.IN_FLIGHT]] = old["seconds"][:, :, -2:]
+    records["outside"][:, 1] = stored["seconds"] - old["seconds"][:, :, :-1].sum((1, 2))
     return records
 
 
@@ -114,8 +143,8 @@ class TraceWriter:
         self._folder, self._records = folder, 0
         self._header = dataclasses.replace(header, started=time.time())
         with ExitStack() as files:
-            self._steps, self._routes = (
-                files.enter_context(file_of(folder, header.rank, kind).open("wb")) for kind in ("steps", "routes")
+            self._steps, self._routes, self._spans = (
+                files.enter_context(file_of(folder, header.rank, kind).open("wb")) for kind in _DATA_FILES
             )
             self._write_header()
             self._files = files.pop_all()
@@ -125,7 +154,16 @@ class TraceWriter:
     def _write_header(self) -> None:
         write_versioned(file_of(self._folder, self._header.rank, "json"), KIND, VERSION, vars(self._header))
 
-    def write_step(self, record: np.ndarray) -> None:
+    def write_step(self, record: np.ndarray, spans: np.ndarray | None = None) -> None:
+        if spans is not None:
+            timeline, data = record["timeline"][0], spans.tobytes()
+            timeline["offset"], timeline["spans"], timeline["checksum"] = (
+                self._spans.tell(),
+                len(spans),
+                zlib.crc32(data),
+            )
+            self._spans.write(data)
+            self._spans.flush()
         record["checksum"] = checksum(record)
         self._steps.write(record.tobytes())
         self._steps.flush()
@@ -163,7 +201,7 @@ class TraceWriter:
 
 def _set_aside(folder: Path, rank: int) -> None:
     """Moves this rank's earlier recording into a subfolder, since a job that restarts comes back to its path."""
-    files = [file for suffix in ("json", "steps", "routes") if (file := file_of(folder, rank, suffix)).exists()]
+    files = [file for suffix in ("json", *_DATA_FILES) if (file := file_of(folder, rank, suffix)).exists()]
     if files:
         places = (folder / f"earlier-{number}" for number in itertools.count(1))
         place = next(place for place in places if not (place / files[0].name).exists())

@@ -1,4 +1,4 @@
-"""A whole trace added up, in memory that does not grow with its length."""
+"""A whole trace added up, a block at a time."""
 
 from collections import defaultdict
 from typing import Any
@@ -13,9 +13,10 @@ from .trace import Trace
 _PASS_KEYS = {Activity.REDUNDANT_GRADIENTS: "copies"}  # Programs read reports by this key.
 _BLOCK_BYTES = 16 << 20
 _MOST_PERIODS = 200
+_HOPS, _UNITS = ("inter_node", "intra_node"), ("rows", "bytes")
 _BUSIEST = ("busiest_expert", "busiest_rank", "busiest_rank_before")
 _SUMMED, _LARGEST = (
-    ("calls", "recomputed", "trained", "returned", "tokens", "trained_tokens"),
+    ("calls", "recomputed", "trained", "returned", "tokens", "trained_tokens", "interleaved"),
     ("top_k", "hidden", "itemsize", "longest"),
 )
 
@@ -32,8 +33,11 @@ class Summary:
         #: Each [layer, rank]: those of `layer_totals`, the counters of a record, "work" and "transfer_seconds".
         self.totals: dict[str, np.ndarray] = defaultdict(lambda: np.zeros((layers, ranks)))
         self.sent_by_layer = np.zeros((layers, ranks, peers), np.int64)  # to each member of the sender's group
-        self.bytes, self.rows = np.zeros((2, len(EXCHANGES), ranks, ranks), np.int64)
+        self._sent = np.zeros((len(EXCHANGES), ranks, peers), np.int64)
+        self._by_pass = np.zeros((len(EXCHANGES), len(_HOPS), len(_UNITS)), np.int64)
         self.steps, self.seconds = np.zeros((2, ranks))
+        #: For each record, a step's time on the rank that took longest. It is 0 where no time is known.
+        self.step_seconds = np.zeros(len(trace.records))
 
         periods = min(len(trace.records), _MOST_PERIODS)
         self._period_of = np.arange(len(trace.records)) * periods // len(trace.records)
@@ -65,6 +69,7 @@ class Summary:
                 records = self.trace.read(header, block)
                 figures = records["layers"]
                 self._add_rank(header, own, records)
+                np.fmax(self.step_seconds[part], ratio(records["seconds"], records["steps"]), self.step_seconds[part])
                 load[:, own, : figures["load"].shape[2]] += figures["load"]
                 kept[:, own] += figures["kept"].sum(2)
                 group_work += figures["work"]
@@ -103,8 +108,26 @@ class Summary:
             total[own, : figures[name].shape[2]] += figures[name].sum(0, dtype=np.int64)
         sent = figures["bytes"].sum(0, dtype=np.int64)
         self.sent_by_layer[own, rank, : len(header.group)] += sent.sum(1)
-        self.bytes[:, rank, header.group] += sent.sum(0)
-        self.rows[:, rank, header.group] += figures["rows"].sum((0, 1), dtype=np.int64)
+        self._sent[:, rank, : len(header.group)] += sent.sum(0)
+        is_remote = self.nodes[header.group] != self.nodes[rank]
+        both = np.stack([figures["rows"].sum((0, 1), dtype=np.int64), sent.sum(0)], 2)
+        self._by_pass += np.stack([both[:, is_remote].sum(1), both[:, ~is_remote].sum(1)], 1)
+
+    def byte_matrix(self, exchange: Activity | None = None) -> np.ndarray:
+        """[from rank, to rank], over the recording: of one exchange, or of all."""
+        sent = self._sent.sum(0) if exchange is None else self._sent[EXCHANGES.index(exchange)]
+        matrix = np.zeros((len(self.nodes), len(self.nodes)), np.int64)
+        for header in self.trace.headers:
+            matrix[header.rank, header.group] = sent[header.rank, : len(header.group)]
+        return matrix
+
+    def sent(self, exchange: Activity, unit: str = "bytes") -> int:
+        """Over the recording, in "rows" or in "bytes"."""
+        return int(self._by_pass[EXCHANGES.index(exchange), :, _UNITS.index(unit)].sum())
+
+    def per_step(self, name: str) -> float:
+        """One of `totals`, over all layers and ranks."""
+        return float(ratio(self.totals[name].sum(0), self.steps).sum())
 
     @property
     def late_seconds(self) -> np.ndarray:
@@ -124,11 +147,8 @@ class Summary:
     def as_dict(self) -> dict[str, Any]:
         """Bytes and seconds are totals over the recording. A layer's seconds are the mean over its ranks."""
         sizes = [name for name in self.totals if name.endswith("_bytes")]
-        across, holders = self.nodes[:, None] != self.nodes, (self.totals["calls"] > 0).sum(1)
-        exact = {
-            "inter_node_bytes": int(self.bytes[:, across].sum()),
-            "intra_node_bytes": int(self.bytes[:, ~across].sum()),
-        }
+        holders = (self.totals["calls"] > 0).sum(1)
+        exact = {f"{hop}_bytes": int(self._by_pass[:, place, 1].sum()) for place, hop in enumerate(_HOPS)}
         total, times = {name: round(self.totals[name].sum()) for name in sizes} | exact, self.times
         layers = [
             {
@@ -157,9 +177,9 @@ class Summary:
             "dropped_share": float(ratio(self.totals["dropped"].sum(), self.totals["choices"].sum())),
             "by_pass": {
                 _PASS_KEYS.get(exchange, exchange.name.lower()): {
-                    f"{hop}_{unit}": int(matrix[number][mask].sum())
-                    for hop, mask in (("inter_node", across), ("intra_node", ~across))
-                    for unit, matrix in (("rows", self.rows), ("bytes", self.bytes))
+                    f"{hop}_{unit}": int(self._by_pass[number, row, column])
+                    for row, hop in enumerate(_HOPS)
+                    for column, unit in enumerate(_UNITS)
                 }
                 for number, exchange in enumerate(EXCHANGES)
             },
@@ -168,5 +188,5 @@ class Summary:
                 {"rank": int(rank), **{key: values[rank].item() for key, values in by_rank.items()}}
                 for rank in np.flatnonzero(self.recorded)
             ],
-            "byte_matrix": self.bytes.sum(0).tolist(),
+            "byte_matrix": self.byte_matrix().tolist(),
         }

@@ -2,15 +2,18 @@
 
 import dataclasses
 import re
-from collections.abc import Iterator
+import zlib
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..stored import files_with, read_versioned
-from .records import KIND, SAMPLES_PER_LAYER, VERSION, Header, checksum, file_of, upgraded
+from .labels import listed
+from .records import KIND, MOST_EXPERTS, SAMPLES_PER_LAYER, SPAN, VERSION, Header, checksum, file_of, upgraded
 
+MOST_RANKS, MOST_EXPERTS_IN_ALL, MOST_LAYER_LINKS = 8192, 2**20, 2**27
 _CLOCK_SKEW_SECONDS = 60
 _MOST_SAMPLED_RANKS = 64
 
@@ -31,16 +34,18 @@ class Trace:
         #: Each way in which the trace is less than whole, with the ranks that it concerns.
         self._gaps: dict[str, set[int]] = {}
         self.remarks: list[str] = []
+        self.path = folder  # that the user gave, if `folder` has another program's files rewritten
         #: What a whole trace of this kind cannot tell, in sentences.
         self.caveats: list[str] = []
         self.headers = self._read_headers()
         self._files = {
-            (file.stem, kind): file for kind in ("steps", "routes") for file in files_with(f".{kind}", folder)
+            (file.stem, kind): file for kind in ("steps", "routes", "spans") for file in files_with(f".{kind}", folder)
         }
         self.node_of_rank = self.headers[0].node_of_rank
         self.layers: dict[str, int] = {}
         for header in self.headers:
             self.layers |= {name: max(count, self.layers.get(name, 0)) for name, count in header.layers.items()}
+        self._check_size()
         self._lengths = {header.rank: self._length(header) for header in self.headers}
         every = self.headers[0].steps_per_record
         self.records = range(self.steps.start // every, min(-(-self.steps.stop // every), max(self._lengths.values())))
@@ -51,7 +56,7 @@ class Trace:
 
     @property
     def gaps(self) -> list[str]:
-        return [f"{_ranks_in_words(sorted(ranks))}: {gap}" for gap, ranks in self._gaps.items()]
+        return [f"{listed(sorted(ranks), 'rank')}: {gap}" for gap, ranks in self._gaps.items()]
 
     def _note(self, gap: str, rank: int) -> None:
         self._gaps.setdefault(gap, set()).add(rank)
@@ -82,6 +87,17 @@ class Trace:
             self._note("missing; copy every node's files into one folder", rank)
         return headers
 
+    def _check_size(self) -> None:
+        ranks, layers, peers = len(self.node_of_rank), len(self.layers), max(len(h.group) for h in self.headers)
+        for found, limit, what in (
+            (ranks, MOST_RANKS, "ranks"),
+            (max(self.layers.values()), MOST_EXPERTS, "experts in a layer"),
+            (layers * max(self.layers.values()), MOST_EXPERTS_IN_ALL, "layers times experts"),
+            (layers * ranks * peers, MOST_LAYER_LINKS, "layers times ranks times expert_parallel"),
+        ):
+            if found > limit:
+                raise ValueError(f"a trace can have {limit:,} {what}, but this one has {found:,}: record a smaller job")
+
     def _file(self, rank: int, kind: str) -> Path:
         usual = file_of(self.folder, rank, kind)
         return self._files.get((usual.stem, kind), usual)
@@ -97,19 +113,31 @@ class Trace:
             self._note("the file of steps is truncated", header.rank)
         return length
 
-    def read(self, header: Header, records: range) -> np.ndarray:
-        """One rank's `records`. Those that are missing or damaged are zeros."""
+    def read(self, header: Header, records: Sequence[int]) -> np.ndarray:
+        """One rank's `records`, which ascend. Those that are missing or damaged are zeros."""
         result = np.zeros(len(records), header.stored_type(header.version))
-        present = max(min(records.stop, self._lengths[header.rank]) - records.start, 0)
-        if present:
+        if present := [number for number in records if number < self._lengths[header.rank]]:
             with self._file(header.rank, "steps").open("rb") as file:
-                file.seek(records.start * result.itemsize)
-                file.readinto(result[:present].view(np.uint8).data)
-        for number in range(present):
-            if checksum(record := result[number : number + 1]) != record["checksum"][0]:
-                record.view(np.uint8)[:] = 0
-                self._note("damaged steps were left out", header.rank)
+                for place, number in enumerate(present):
+                    record = result[place : place + 1]
+                    file.seek(number * result.itemsize)
+                    file.readinto(record.view(np.uint8).data)
+                    if checksum(record) != record["checksum"][0]:
+                        record.view(np.uint8)[:] = 0
+                        self._note("damaged steps were left out", header.rank)
         return upgraded(header, result)
+
+    def spans(self, header: Header, record: np.void) -> np.ndarray:
+        """The timeline of one rank's record. It is empty if there is none, or if it is damaged."""
+        path, timeline, data = self._file(header.rank, "spans"), record["timeline"], b""
+        if timeline["spans"] and path.exists():
+            data = np.fromfile(
+                path, np.uint8, int(timeline["spans"]) * SPAN.itemsize, offset=timeline["offset"]
+            ).tobytes()
+        if zlib.crc32(data) != timeline["checksum"]:
+            self._note("missing or damaged timelines were left out", header.rank)
+            data = b""
+        return np.frombuffer(data, SPAN)
 
     def samples(self, layer: str) -> list[list[Sample]]:
         """For each rank that has some, or for 64 of them."""
@@ -118,19 +146,20 @@ class Trace:
         return [samples for header in chosen if (samples := list(self._samples(header, layer)))]
 
     def _samples(self, header: Header, layer: str) -> Iterator[Sample]:
-        path, number, kind = (
-            self._file(header.rank, "routes"),
-            list(header.layers).index(layer),
-            header.sample_type,
-        )
-        for slot in range(SAMPLES_PER_LAYER) if path.exists() else ():
-            offset = (slot * len(header.layers) + number) * kind.itemsize
-            if offset + kind.itemsize > path.stat().st_size:
-                return
-            (sample,) = found = np.fromfile(path, kind, 1, offset=offset)
-            if sample["sampled"] and checksum(found) == sample["checksum"] and int(sample["step"]) in self.steps:
-                ids = sample["ids"][: sample["sampled"] * sample["top_k"]].reshape(sample["sampled"], -1)
-                yield Sample(ids, int(sample["tokens"]), sample["load"][: header.layers[layer]])
+        """A sample without ids has loads alone."""
+        path, kind, experts = self._file(header.rank, "routes"), header.sample_type, header.layers[layer]
+        if not path.exists():
+            return
+        found, number = np.zeros(SAMPLES_PER_LAYER, kind), list(header.layers).index(layer)
+        data, loads, ids = found.view(np.uint8).reshape(len(found), -1), found["load"][:, :experts], found["ids"]
+        with path.open("rb", buffering=0) as file:
+            for slot, own in enumerate(data):
+                file.seek((slot * len(header.layers) + number) * kind.itemsize)
+                if file.readinto(own.data) != kind.itemsize:
+                    return
+                expected, step, tokens, top_k, sampled = own[:20].view("<u4").tolist()
+                if step in self.steps and (sampled or not top_k) and zlib.crc32(own[4:].data) == expected:
+                    yield Sample(ids[slot, : sampled * top_k].reshape(sampled, top_k), tokens, loads[slot])
 
 
 def header_files(folder: Path) -> list[Path]:
@@ -140,7 +169,7 @@ def header_files(folder: Path) -> list[Path]:
 def _header(content: dict[str, Any], file: Path) -> Header:
     if content["version"] == 1:
         content = {**content, "expert_parameters": None}
-    content = {"stopped": None, **content}
+    content = {"stopped": None, "host": None, "setups": None, **content}
     try:
         header = Header(**{f.name: content[f.name] for f in dataclasses.fields(Header)})
         ranks = range(len(header.node_of_rank))
@@ -149,16 +178,13 @@ def _header(content: dict[str, Any], file: Path) -> Header:
         fits &= bool(header.layers) and all(type(count) is int and count > 0 for count in counts)
         fits &= all(type(node) is int and node in ranks for node in header.node_of_rank)
         fits &= all(
-            len(own or header.layers) == len(header.layers) for own in (header.expert_bytes, header.expert_parameters)
+            len(own or header.layers) == len(header.layers)
+            for own in (header.expert_bytes, header.expert_parameters, header.setups)
         )
+        fits &= all(isinstance(setup, dict) for setup in header.setups or ())
         fits &= header.started + (header.ended or 0) + (header.records or 0) >= 0
     except (KeyError, TypeError, AttributeError) as error:
         raise ValueError(f"{file} is damaged: {error!r}") from None
     if not fits or file.stem != file_of(file.parent, header.rank, "json").stem:
         raise ValueError(f"{file} is damaged: its ranks or its layers make no sense")
     return header
-
-
-def _ranks_in_words(ranks: list[int]) -> str:
-    more = f" and {len(ranks) - 8} more" if len(ranks) > 8 else ""
-    return f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks[:8]))}{more}"

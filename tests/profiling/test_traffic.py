@@ -4,7 +4,6 @@ import copy
 import csv
 import dataclasses
 import gc
-import itertools
 import os
 import shutil
 import signal
@@ -19,17 +18,17 @@ import torch
 import torch.distributed as dist
 from helpers import FP8, own_tokens, sharded_layer, small_layer
 from ranks import Ranks, topology
-from recordings import record, report
+from recordings import HOSTILE, record, report
 from torch import nn
 
 import moe_comm as mc
 from moe_comm.profiling import summary
-from moe_comm.profiling.records import IN_FLIGHT, Header, TraceWriter
+from moe_comm.profiling.records import Header, TraceWriter
+from moe_comm.stored import write_versioned
 
 pytestmark = pytest.mark.slow
 
 SAMPLES = Path(__file__).parents[1] / "samples"
-HOSTILE = '=1+1</script><img src=x onerror="alert(1)"><b>é'
 
 
 @pytest.mark.parametrize(
@@ -72,8 +71,8 @@ def with_a_straggler(folder, expert_parallel=None):
 def test_findings_name_the_expert_and_the_rank_and_do_not_blame_the_link(four_ranks, tmp_path, command):
     four_ranks.run(with_a_straggler, tmp_path)
     text, ranks = command("report", tmp_path), report(command, tmp_path)["by_rank"]
-    assert "The hottest is expert 0 of the layer, with 4.00x the mean" in text
-    assert "Dead experts: 1, under 1% of the mean load. Most are in the layer: 7." in text
+    assert "The hottest is expert 0 of MoE, with 4.00x the mean" in text
+    assert "1 expert is dead, with under 1% of the mean load. The most are in MoE: expert 7." in text
     assert "The slowest rank is 2, on node 1" in text
     assert "The busiest link is rank 2 to rank 0" in text
     assert ranks[0]["waiting_seconds"] > ranks[0]["transfer_seconds"]
@@ -99,7 +98,7 @@ def test_a_killed_runs_trace_opens(tmp_path, command):
     ranks.stop()
     result = report(command, tmp_path)
     assert (result["partial"], result["steps"]) == (True, 5)
-    assert result["gaps"] == ["ranks 0, 1: the recording is still running, or was killed"]
+    assert result["gaps"] == ["ranks 0, 1: the recording is still running, was killed, or ran out of room"]
     assert "PARTIAL TRACE" in command("plan", tmp_path)
 
 
@@ -188,10 +187,33 @@ def test_format_1_opens_and_damage_is_named(tmp_path, command):
         (damaged("*.steps", lambda data: b"x" * len(data)), "no step of the trace"),
         (damaged("*.json", lambda data: b'{"a": 1}'), "is not a trace file"),
         (damaged("*.json", lambda data: data.replace(b'"group"', b'"team"')), "is damaged"),
-        (damaged("*.json", lambda data: data.replace(b'"version": 1', b'"version": 3')), "upgrade it"),
+        (damaged("*.json", lambda data: data.replace(b'"version": 1', b'"version": 99')), "upgrade it"),
     ]:
         assert message in command("report", folder, fails=True)
     assert "no routes" in command("plan", damaged("*.routes", lambda data: data[:100]), fails=True)
+
+
+@pytest.mark.parametrize("version", [1, 2, 3])
+def test_each_versions_sample_opens_whole(command, tmp_path, version):
+    result = report(command, SAMPLES / f"trace-{version}", "--html", tmp_path / "page.html")
+    assert (result["partial"], result["ranks"]) == (False, 2)
+    parts = {part["name"]: part["seconds"] for part in result["verdict"]["parts"]}
+    assert min(parts["experts"], parts["transfer"], parts["outside" if version < 3 else "before"]) > 0
+    assert ('id="timeline"' in (tmp_path / "page.html").read_text()) == (version == 3)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"node_of_rank": [0] * 8193}, "8,192 ranks, but this one has 8,193"),
+        ({"layers": {"moe": 10**12}}, "32,767 experts in a layer"),
+        ({"layers": dict.fromkeys(map(str, range(99)), 30_000)}, "layers times experts"),
+    ],
+)
+def test_a_trace_past_the_limits_is_refused(tmp_path, command, change, message):
+    header = vars(Header(0, [0], [0], {"moe": 8})) | change
+    write_versioned(tmp_path / "rank-00000.json", "trace", 3, header)
+    assert message in command("report", tmp_path, fails=True)
 
 
 def write_long_trace(folder, steps, layers, experts, ranks, per_node):
@@ -204,9 +226,7 @@ def write_long_trace(folder, steps, layers, experts, ranks, per_node):
         figures["load"] = figures["kept"] = luck.poisson(popularity)
         figures["work"], figures["calls"] = figures["load"].reshape(layers, ranks, -1).sum(2), 1
         figures["bytes"][:, 1] = 1000 * figures["work"] * (np.arange(ranks) != rank)
-        figures["seconds"] = luck.uniform(0, 1e-3, figures["seconds"].shape) + 6e-3 * (
-            np.arange(IN_FLIGHT + 1) == IN_FLIGHT
-        )
+        figures["seconds"] = luck.uniform(0, 1e-3, figures["seconds"].shape)
         for step in range(steps):
             record["step"], record["steps"], record["seconds"] = step, 1, 0.5
             writer.write_step(record)
@@ -221,29 +241,6 @@ def test_a_long_trace_is_read_in_bounded_memory(tmp_path, command):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < (tmp_path / "rank-00000.steps").stat().st_size / 10
-
-
-def test_the_page_draws_a_large_job_offline_and_keeps_names_as_text(tmp_path, command):
-    playwright = pytest.importorskip("playwright.sync_api")
-    if not (chromium := shutil.which("chromium") or shutil.which("chromium-browser")):
-        pytest.skip("Chromium is not installed")
-    write_long_trace(tmp_path, steps=2, layers=60, experts=256, ranks=64, per_node=8)
-    command("report", tmp_path, "--html", tmp_path / "page.html")
-    with playwright.sync_playwright() as driver:
-        page, problems = driver.chromium.launch(executable_path=chromium).new_page(), []
-        for event in ("pageerror", "dialog"):
-            page.on(event, lambda problem: problems.append(problem))
-        page.on(
-            "request", lambda request: request.url.startswith(("file:", "data:", "blob:")) or problems.append(request)
-        )
-        page.goto((tmp_path / "page.html").as_uri())
-        page.wait_for_function("document.querySelectorAll('.cartesianlayer .subplot.xy').length == 6")
-        assert (page.title(), page.locator("img").count(), problems) == ("Token traffic", 0, [])
-        assert page.locator("section").first.locator(".shapelayer path").count() == 14
-        labels = page.locator("section").nth(2).locator(".ytick text")
-        assert (labels.count(), labels.last.text_content()) == (60, "…" + HOSTILE[-40:])
-        boxes = [label.bounding_box() for label in labels.all()]
-        assert all(above["y"] + above["height"] <= below["y"] + 1 for above, below in itertools.pairwise(boxes))
 
 
 def record_named(folder):

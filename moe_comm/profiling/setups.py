@@ -1,0 +1,44 @@
+"""What a trace notes of how a layer was set up, so that the report's advice fits the model."""
+
+import dataclasses
+import os
+from typing import Any
+
+from torch import nn
+
+from ..dispatch.config import DispatchConfig
+from ..distributed.discovery import Model, parallelism_of, stages
+from ..layer.base import ExpertLayer
+from ..routing.top_k import TopKRouter
+from .probes import RoutingProbe
+
+
+def setup_of(layer: ExpertLayer, model: Model) -> dict[str, Any]:
+    setup: dict[str, Any] = {"balancing": _balancing(layer, model)}
+    if isinstance(layer, RoutingProbe):
+        return setup | {"routes_only": True}
+    marks = (parallelism_of(module) for module in (layer, *stages(model)))
+    settings = {field.name: getattr(layer.dispatch, field.name) for field in dataclasses.fields(DispatchConfig)}
+    return setup | {
+        # As Python source, ready to be pasted.
+        "dispatch": {name: repr(value) for name, value in settings.items() if value != getattr(DispatchConfig, name)},
+        "data_parallel": next((mark.data_parallel for mark in marks if mark is not None and mark.data_parallel), None),
+        "stacked": not isinstance(layer.experts, nn.ModuleList),
+    }
+
+
+def _balancing(layer: ExpertLayer, model: Model) -> dict[str, float]:
+    """The settings by which this model can even out its router, with their values."""
+    if isinstance(router := getattr(layer, "router", None), TopKRouter):
+        names = ("balance_loss",) if router.quantile_balancing else ("balance_loss", "bias_update_rate")
+        return {name: float(getattr(router, name)) for name in names}
+    config = getattr(stages(model)[0], "config", None)
+    if isinstance(coefficient := getattr(config, "router_aux_loss_coef", None), float):
+        return {"router_aux_loss_coef": coefficient * bool(getattr(config, "output_router_logits", False))}
+    return {}
+
+
+def nodes_by_launcher(ranks: int) -> list[int]:
+    """Each rank's node, for a job that has no `Topology`. Without torchrun's word, there is one node."""
+    size = int(os.environ.get("LOCAL_WORLD_SIZE", ranks))
+    return [rank // size if ranks % size == 0 else 0 for rank in range(ranks)]

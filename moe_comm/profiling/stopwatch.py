@@ -1,0 +1,94 @@
+"""Cuts a rank's steps into spans with no gap or overlap, so that every moment has one owner."""
+
+import time
+from typing import Any
+
+import numpy as np
+
+from .clock import Clock
+from .records import MOST_SPANS, SPAN, Stage
+
+_MOST_PENDING = 2048  # A step can be of any length, and memory must not follow it.
+
+
+class Step:
+    """The times of one step, which go into `record` once the device has reached them."""
+
+    def __init__(self, record: np.ndarray, keeps_spans: bool) -> None:
+        self.record, self._room, self._spans = record, MOST_SPANS * keeps_spans, [np.zeros(0, SPAN)]
+        if keeps_spans:
+            record["timeline"]["started"] = time.time()
+
+    def add(self, seconds: np.ndarray, marks: np.ndarray, flights: np.ndarray) -> None:
+        """Each row of `marks` and `flights` is a layer, a stage, whether in backward, and two places in `seconds`."""
+        layer, stage, is_backward, first, last = np.concatenate([marks, flights]).T
+        start, end, layers = seconds[first], seconds[last], self.record["layers"]["seconds"][0]
+        totals = np.bincount(layer * len(Stage) + stage, end - start, len(layers) * len(Stage)).reshape(len(layers), -1)
+        layers += totals[:, : Stage.BEFORE_LAYERS]
+        self.record["outside"] += totals[:, Stage.BEFORE_LAYERS :].sum(0)
+        self.record["seconds"] += end[len(marks) - 1] - start[0]
+        if self._room:
+            spans = np.empty(len(layer), SPAN)
+            for name, values in zip(SPAN.names or (), (start, end, layer, stage, is_backward), strict=True):
+                spans[name] = values
+            self._spans.append(spans if len(spans) <= self._room else np.sort(spans, order="start")[: self._room])
+            self._room -= len(self._spans[-1])
+
+    @property
+    def spans(self) -> np.ndarray:
+        return np.concatenate(self._spans)
+
+
+class Stopwatch:
+    """While the model runs it only notes moments. The arithmetic is done for many of them at once."""
+
+    def __init__(self, clock: Clock) -> None:
+        self._clock, self._now = clock, clock.now
+        self._first_layer: int | None = None
+        self._in_flight_since: dict[int, Any] = {}
+
+    def start(self, step: Step) -> None:
+        self._step, self._origin = step, self._now()
+        self._moments: list[Any] = [self._origin]
+        self._marks: list[tuple[int, int, bool]] = [(0, Stage.BETWEEN_LAYERS, False)]
+        self._flights: list[tuple[int, bool, Any, Any]] = []
+
+    def mark(self, layer: int, stage: int, is_backward: bool) -> None:
+        """From now on, until the next mark."""
+        self._moments.append(self._now())
+        self._marks.append((layer, stage, is_backward))
+        if len(self._marks) > _MOST_PENDING:
+            self._hand_in()
+
+    def enter(self, layer: int, is_backward: bool) -> None:
+        """What came before was outside the layers, even if another micro-batch's pass had paused inside one."""
+        if self._first_layer is None:
+            self._first_layer = layer
+        starts_batch = layer == self._first_layer and not is_backward
+        self._marks[-1] = (layer, Stage.BEFORE_LAYERS if starts_batch else Stage.BETWEEN_LAYERS, is_backward)
+        self.mark(layer, Stage.OTHER, is_backward)
+
+    def start_flight(self, layer: int) -> None:
+        self._in_flight_since[layer] = self._now()
+
+    def end_flight(self, layer: int, is_backward: bool) -> None:
+        self._flights.append((layer, is_backward, self._in_flight_since.pop(layer), self._now()))
+
+    def stop(self) -> None:
+        self._marks[-1] = (0, Stage.AFTER_LAYERS, False)
+        self._moments.append(self._now())
+        self._marks.append(self._marks[-1])
+        self._hand_in()
+
+    def _hand_in(self) -> None:
+        """All but the last mark, whose span has not ended."""
+        step, count = self._step, len(self._marks) - 1
+        marks = np.empty((count, 5), np.intp)
+        marks[:, :3], marks[:, 3], marks[:, 4] = self._marks[:-1], np.arange(count), np.arange(1, count + 1)
+        moments, rows = self._moments, []
+        self._moments, self._marks = moments[-1:], self._marks[-1:]
+        for layer, is_backward, start, end in self._flights:
+            rows.append((layer, Stage.IN_FLIGHT, is_backward, len(moments), len(moments) + 1))
+            moments += start, end
+        self._flights, flights = [], np.array(rows, np.intp).reshape(-1, 5)
+        self._clock.when_reached(lambda seconds: step.add(seconds, marks, flights), self._origin, moments)
