@@ -35,6 +35,20 @@ def parse_time(text: str) -> float:
     return number / _SECONDS.get(unit, 1)
 
 
+def parse_share(text: str) -> float:
+    """A part of a whole, from `10%` or `0.1`."""
+    number, unit = _split(text, "a share, such as 10% or 0.1")
+    if unit not in ("", "%") or (not unit and number >= 1):
+        raise ValueError(f"{text!r} is not a share: write it as in 10% or 0.1")
+    return number / 100 if unit else number
+
+
+def format_count(count: float) -> str:
+    """As models' sizes are given: `30.53B`."""
+    power = min(int(math.log10(max(float(f"{count:.4g}"), 1)) // 3), 4)
+    return f"{count / 1000**power:.4g}{('', 'k', 'M', 'B', 'T')[power]}"
+
+
 def format_size(size: float) -> str:
     power = min(int(math.log10(max(float(f"{size:.4g}"), 1)) // 3), 5)
     return f"{size / 1000**power:.4g} {('B', 'kB', 'MB', 'GB', 'TB', 'PB')[power]}"

@@ -13,9 +13,7 @@ from ..collectives.steps import Nodes, node_of_each_rank, staggered
 from ..links import Link, LinkProfile
 from ..validation import require_non_negative, require_one_of, require_positive_int
 from .equal_nodes import rounds_on_equal_nodes
-
-#: Steps list every message, and so take time and memory that grow with the square of the rank count.
-MOST_RANKS = 4096
+from .limits import MOST_RANKS
 
 # What gloo runs. Its reduce-scatter is a whole all-reduce.
 _GLOO = {

@@ -1,104 +1,145 @@
-"""The time and memory of a training step under a layout, and the layouts in order of speed."""
+"""The time of a training step under a layout: its compute, and the traffic that does not hide behind that."""
 
-import itertools
-import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from ..units import format_size
-from ..validation import require_positive_int
-from .alpha_beta import MOST_RANKS
-from .step_traffic import ITEM_BYTES, Traffic, stage_parameters, step_traffic
-from .workload import Batch, Cluster, Model, Strategy
-
-_STATE_BYTES = 16  # for a parameter: itself and its gradient in bf16, and a master copy and two moments in fp32
+from .stage import Stage
+from .step_memory import Memory, step_memory
+from .step_traffic import Traffic, step_traffic
+from .workload import Job, Strategy
 
 
 @dataclass(frozen=True)
 class StepPrice:
     layout: Strategy
     seconds: float  # with no overlap
-    seconds_overlapped: float  # with all the overlap that is possible inside a micro-batch
+    seconds_overlapped: float  # with the overlap inside a micro-batch, as in a plain loop
     seconds_interleaved: float  # and between them, by `accumulate_gradients` or DualPipeV
-    compute_seconds: float
+    compute_seconds: float  # of the forward and backward passes
+    optimizer_seconds: float
     bubble: float  # the share of the passes' time in which a pipeline stage is idle
     memory: float  # bytes on a rank
+    memory_parts: Memory
     traffic: list[Traffic]
 
 
-def price_step(model: Model, batch: Batch, cluster: Cluster, layout: Strategy) -> StepPrice:
-    if fault := layout.fault(model, batch, cluster):
-        raise ValueError(f"{layout}: {fault}")
-    layers, passes = math.ceil(model.layers / layout.pipeline), batch.sequences // (layout.data * batch.micro)
-    # Six operations for each token and parameter, and as many for each earlier token in causal attention.
-    per_parameter = 6 * passes * batch.micro * batch.length / layout.tensor / cluster.flops
-    in_experts = per_parameter * layers * model.top_k * model.per_expert
-    dense = layers * (model.dense_per_layer + batch.length * model.hidden) + model.per_embedding / layout.pipeline
-    compute = in_experts + per_parameter * dense
+class _Work(NamedTuple):
+    """The seconds that a part of the model takes in all of a step's passes."""
 
-    traffic = list(step_traffic(model, batch, cluster, layout))
-    tensor, pipeline, expert, fsdp, data = (
+    forward: float
+    recomputed: float
+    input_gradients: float
+    weight_gradients: float
+
+    @property
+    def backward(self) -> float:
+        return sum(self[1:])
+
+
+def price_step(job: Job, layout: Strategy) -> StepPrice:
+    if fault := layout.fault(job):
+        raise ValueError(f"{layout}: {fault}")
+    stage, is_cpu = Stage(job, layout), job.cluster.is_cpu
+    experts, shared, rest = _work(stage)
+    compute, backward = sum((*experts, *shared, *rest)), experts.backward + shared.backward + rest.backward
+    # Clipping reads the gradients twice and writes them. Adam reads four tensors, and writes three.
+    optimizer = 10 * job.training.state_bytes * stage.trained_after_sharding / job.cluster.memory_bandwidth
+
+    traffic = list(step_traffic(stage))
+    tensor, pipeline, exchanges, fsdp, data = (
         sum(item.seconds for item in traffic if item.parallelism.startswith(kind))
         for kind in ("tensor", "pipeline", "expert", "fsdp", "data")
     )
-    # Tensor traffic is always waited for. Dispatch can hide behind the experts, and the rest behind any compute,
-    # except that gradients are only averaged during the last backward pass.
-    busy, stretch = compute + tensor + pipeline + expert + fsdp, (passes + layout.pipeline - 1) / passes
+    # Between the ranks of one node, a CPU moves data with the cores that would compute, so nothing hides.
+    can_hide = [item for item in traffic if item.crosses_nodes or not is_cpu]
+    chunked = paired = in_last_pass = 0.0
+    for item in can_hide:
+        if item.parallelism == "expert":
+            chunked, in_backward = _hidden_in_a_micro_batch(stage, item, experts, shared)
+            paired, in_last_pass = _hidden_in_pairs(stage, item, experts, shared, rest), in_backward / stage.passes
 
-    def seconds(hidden_dispatch: float) -> float:
-        hidden = min(hidden_dispatch + pipeline + fsdp, compute)
-        return (busy - hidden) * stretch + data - min(data, 2 / 3 * compute / passes, compute - hidden)
+    # Buckets of gradients travel during the last backward pass, while tokens do not. The last bucket is too late.
+    buckets = [item for item in can_hide if item.parallelism.startswith("data")]
+    idle, count = backward / stage.passes - in_last_pass, sum(item.calls for item in buckets)
+    early = sum(item.seconds * (1 - 1 / item.calls) for item in buckets)
+    exposed = data - min(early, idle * (1 - 1 / max(count, 1)))
 
-    # A pair of passes waits four times in a layer. Two exchanges hide behind the dense part's forward and backward
-    # passes, and two behind the experts. Only the passes that begin and end a step, or fill a pipeline, have no pair.
-    in_dense, share = compute - in_experts, max(passes - layout.pipeline, 0) / passes
-    paired = min(expert / 4, in_dense / 3) + min(expert / 4, 2 * in_dense / 3) + min(expert / 2, in_experts)
-    chunked = min(expert, in_experts)
-    times = busy * stretch + data, seconds(chunked), seconds(chunked + share * max(paired - chunked, 0))
-    return StepPrice(layout, *times, compute, 1 - 1 / stretch, memory(model, batch, layout), traffic)
+    # In a pipeline, FSDP's traffic comes once in a step, and so is not stretched by the bubble.
+    once, each_pass = (fsdp, 0.0) if layout.pipeline > 1 else (0.0, fsdp)
+    busy, stretch = (
+        compute + tensor + pipeline + exchanges + each_pass,
+        (stage.passes + layout.pipeline - 1) / stage.passes,
+    )
 
+    # FSDP runs one layer ahead, so all but the first gather and the last reduction hide. A CPU has no streams for it.
+    prefetched = 0 if is_cpu else each_pass * (1 - 1 / (stage.layers * stage.passes))
 
-def memory(model: Model, batch: Batch, layout: Strategy) -> float:
-    """A rough figure for the first pipeline stage, with Adam and no recomputation."""
-    layers, passes = math.ceil(model.layers / layout.pipeline), batch.sequences // (layout.data * batch.micro)
-    dense, experts = stage_parameters(model, layout)
-    state = (dense + experts) * _STATE_BYTES
-    if layout.fsdp:  # Two layers are whole at a time, with their gradients.
-        state = (dense / layout.data + experts / layout.replicas) * _STATE_BYTES
-        state += 4 * (dense + experts) / layers * ITEM_BYTES
-    kept = (8 + model.top_k) * model.hidden + 2 * (model.dense_ffn + model.top_k * model.expert_ffn)  # by a token
-    tokens = min(passes, layout.pipeline) * batch.micro * batch.length / layout.tensor
-    return state + layers * tokens * kept * ITEM_BYTES
+    def seconds(hidden_exchanges: float) -> float:
+        hidden = min(hidden_exchanges + pipeline + prefetched, compute)  # Tensor traffic is always waited for.
+        return (busy - hidden) * stretch + once + exposed + optimizer
 
-
-def rank_layouts(model: Model, batch: Batch, cluster: Cluster, **fixed: int) -> list[StepPrice]:
-    """The layouts that fit in memory and have the `fixed` fields, fastest first when interleaved."""
-    require_positive_int(**{name: value for name, value in fixed.items() if name != "fsdp"})
-    divisors = [n for n in range(1, cluster.ranks + 1) if cluster.ranks % n == 0]
-    choices = [[fixed[name]] if name in fixed else divisors for name in ("tensor", "pipeline", "expert")]
-    layouts = [
-        Strategy(fixed.get("data", max(cluster.ranks // (tensor * pipeline), 1)), tensor, pipeline, expert, fsdp)
-        for tensor, pipeline, expert in itertools.product(*choices)
-        for fsdp in ([bool(fixed["fsdp"])] if "fsdp" in fixed else [False, True])
-    ]
-    faults = {
-        layout: layout.fault(model, batch, cluster)
-        or (_widest(model, layout) > MOST_RANKS and f"the cost model takes groups of up to {MOST_RANKS} ranks")
-        for layout in layouts
-        if "fsdp" in fixed or not layout.fsdp or _widest(model, layout) > 1
-    }
-    needs = {layout: memory(model, batch, layout) for layout, fault in faults.items() if not fault}
-    if not needs:
-        # The nearest miss is one that at least uses all ranks.
-        nearest = min(faults, key=lambda layout: layout.data * layout.tensor * layout.pipeline != cluster.ranks)
-        raise ValueError(f"no layout is possible. For {nearest}: {faults[nearest]}")
-    if min(needs.values()) > cluster.memory:
-        leanest = min(needs, key=needs.__getitem__)
-        room, need = format_size(cluster.memory), format_size(needs[leanest])
-        raise ValueError(f"no layout fits in {room}: the leanest, {leanest}, needs {need}")
-    prices = [price_step(model, batch, cluster, layout) for layout, need in needs.items() if need <= cluster.memory]
-    return sorted(prices, key=lambda found: (round(found.seconds_interleaved, 9), found.seconds))
+    # The passes that begin and end a step, or fill a pipeline, have no pair.
+    pairs = (layout.pipeline == 1 and not stage.runs_passes_in_turn) or stage.is_dual_pipe
+    share = pairs * max(stage.passes - layout.pipeline, 0) / stage.passes
+    unhidden, memory = busy * stretch + once + data + optimizer, step_memory(stage)
+    times = unhidden, seconds(chunked), seconds(chunked + share * max(paired - chunked, 0))
+    return StepPrice(layout, *times, compute, optimizer, 1 - 1 / stretch, memory.peak, memory, traffic)
 
 
-def _widest(model: Model, layout: Strategy) -> int:
-    """The most ranks that hold the same parameters."""
-    return max(layout.data, layout.replicas if model.experts else 1)
+def _work(stage: Stage) -> tuple[_Work, _Work, _Work]:
+    """That of the routed experts, of the shared ones, and of everything else."""
+    model, training, length = stage.job.model, stage.job.training, stage.job.batch.length
+    # A sweep takes two operations for each token and parameter.
+    each = 2 * stage.passes * stage.tokens / stage.job.cluster.flops
+    again, trains = training.recomputes, not training.lora_rank
+
+    # PEFT trains the experts' adapters through the gradient of the whole stack, so LoRA saves no work there. It
+    # adds that of forming the adapters' product in each pass.
+    merging = (training.lora_rank or 0) * stage.experts.count / stage.tokens
+    routed = each * (stage.moe_layers * stage.expert_rows * model.per_expert + merging)
+    shared = each * stage.moe_layers * 3 * model.hidden * model.dense_ffn
+    frozen = each * stage.in_layers * stage.layout.tensor - shared
+    adapters = 0 if trains else each * stage.dense.trained * stage.layout.tensor
+    head = each * model.per_embedding / stage.layout.pipeline
+
+    # Attention's two products each count as a matrix with a row for every token that is attended to.
+    window = min(model.window, length)
+    attended = (1 - model.windowed_share) * length / 2 + model.windowed_share * window * (1 - window / (2 * length))
+    always = each * stage.layers * 2 * attended * (model.attention_width or model.hidden) + adapters
+    rest = frozen + always + head
+    return (
+        _Work(routed, again * routed, routed, routed),
+        _Work(shared, again * shared, shared, trains * shared),
+        _Work(rest, again * (frozen + always), rest, rest if trains else always),
+    )
+
+
+def _hidden_in_a_micro_batch(stage: Stage, exchanges: Traffic, experts: _Work, shared: _Work) -> tuple[float, float]:
+    """The seconds of the exchanges that hide behind their own layer: in both passes, and in backward alone."""
+    sweeps, chunks = exchanges.calls / (2 * stage.moe_layers * stage.passes), _chunks(stage, exchanges)
+    both = exchanges.seconds / sweeps
+
+    def hidden(before: float, between: float, after: float) -> float:
+        """The first chunk's way out and the last one's way back hide only behind work that does not need them."""
+        end = both / 2 / chunks
+        return min(before + (chunks > 1) * between + after, both - 2 * end + min(before, end) + min(after, end))
+
+    forward = hidden(shared.forward, experts.forward, 0)
+    backward = hidden(sum(shared[2:]), experts.input_gradients, experts.weight_gradients) + (sweeps - 2) * forward
+    return forward + backward, backward
+
+
+def _hidden_in_pairs(stage: Stage, exchanges: Traffic, experts: _Work, shared: _Work, rest: _Work) -> float:
+    """A pair of passes waits four times in a layer: behind each pass's attention, and twice behind the experts."""
+    quarter = exchanges.seconds / 4
+    return min(quarter, rest.forward) + min(quarter, rest.backward) + min(2 * quarter, sum((*experts, *shared)))
+
+
+def _chunks(stage: Stage, exchanges: Traffic) -> int:
+    """As `dispatch/defaults.py` chooses them, which cannot be imported without torch."""
+    job, seconds = stage.job, exchanges.seconds / exchanges.calls
+    least_rows, least_bytes, overhead = (64, 512 << 10, 3e-3) if job.cluster.is_cpu else (512, 4 << 20, 3e-4)
+    rows = stage.tokens * job.model.top_k / stage.held_experts
+    size = stage.tokens * job.model.hidden * job.training.item_bytes
+    limit = min(rows / least_rows, size / least_bytes, (2 * seconds / overhead) ** 0.5)
+    return max(chunks for chunks in (1, 2, 4, 8) if chunks <= max(limit, 1))

@@ -19,11 +19,9 @@ from moe_comm.cli import main
 from moe_comm.collectives import ALGORITHMS, all_to_all_seconds, choose, executor, price
 from moe_comm.costmodel import alpha_beta
 from moe_comm.costmodel.fit import Timing, fit_links
-from moe_comm.costmodel.step_cost import price_step, rank_layouts
-from moe_comm.costmodel.workload import MODELS, Batch, Cluster, Model, Strategy
 from moe_comm.links import LINK_PRESETS, Link, LinkProfile
 from moe_comm.testing import collective_bench
-from moe_comm.units import format_size, format_time, parse_rate, parse_size, parse_time
+from moe_comm.units import format_size, format_time, parse_rate, parse_share, parse_size, parse_time
 
 pytestmark = pytest.mark.slow
 
@@ -37,7 +35,8 @@ def test_quantities_are_read_as_people_type_them():
     sizes = {"500MB": 5e8, "1.5 GiB": 1.5 * 2**30, "4096": 4096, "1e6": 1e6, "1,5 kB": 1500, "1,000,000 bytes": 1e6}
     rates = {"50GB/s": 5e10, "400gbit": 5e10, "400 Gb/s": 5e10, "400Gbps": 5e10, "1 MiB/sec": 2**20, ".5 GBps": 5e8}
     times = {"5us": 5e-6, "5\N{NO-BREAK SPACE}\N{MICRO SIGN}s": 5e-6, "1.5 msec": 1.5e-3, "2 seconds": 2, "0": 0}
-    for parse, expected in ((parse_size, sizes), (parse_rate, rates), (parse_time, times)):
+    shares = {"10%": 0.1, "12,5 %": 0.125, "0.2": 0.2, "0": 0}
+    for parse, expected in ((parse_size, sizes), (parse_rate, rates), (parse_time, times), (parse_share, shares)):
         assert {text: parse(text) for text in expected} == expected
 
 
@@ -51,6 +50,7 @@ def test_quantities_are_read_as_people_type_them():
         (parse_size, ["5us", "5GB/s"], "unknown unit"),
         (parse_size, ["", "-1MB", "nan", "1.2.3MB", "1 2 MB"], "is not a size"),
         (parse_size, ["1e999"], "too large"),
+        (parse_share, ["10", "8GB", "-5%"], "is not a share"),
     ],
 )
 def test_doubtful_quantities_are_refused(parse, texts, message):
@@ -183,48 +183,6 @@ def test_the_fit_finds_the_links_that_made_the_times(changes):
     assert found.factor("all_reduce", "native", (4, 4)) == pytest.approx(1.4, rel=0.01)
 
 
-def test_a_step_has_the_traffic_that_its_layout_implies():
-    model = Model(layers=4, hidden=100, heads=4, dense_ffn=50, experts=4, top_k=1, expert_ffn=10, vocabulary=1000)
-    batch, cluster = Batch(sequences=6, length=10), Cluster(2, 4, LinkProfile.preset(), memory=1e9, flops=1e9)
-    plain, sharded = (price_step(model, batch, cluster, Strategy(2, 2, 2, 2, fsdp)) for fsdp in (False, True))
-    activation, dense = 10 * 100 * 2, (2 * (4 * 100 * 100 + 3 * 100 * 50 + 400) + 100_000) // 2 * 2
-    passes, layers, experts = 3, 2, 2 * 2 * 3000 * 2
-    assert {item[:2]: (item.bytes_per_rank, item.crosses_nodes) for item in plain.traffic} == {
-        ("tensor", "all_reduce"): (4 * layers * passes * activation, False),
-        ("tensor", "all_gather"): (2 * layers * passes * activation / 2, False),
-        ("pipeline", "send_receive"): (2 * passes * activation / 2, True),
-        ("expert", "all_to_all"): (4 * layers * passes * activation / 4, False),
-        ("data, dense", "all_reduce"): (dense, False),
-        ("data, experts", "all_reduce"): (experts, False),
-    }
-    fsdp_bytes = sum(item.bytes_per_rank for item in sharded.traffic if "fsdp" in item.parallelism)
-    assert fsdp_bytes == 1.5 * passes * (dense + experts)
-    assert plain.bubble == pytest.approx(1 / 4)
-    assert plain.compute_seconds < plain.seconds_overlapped < plain.seconds
-    with pytest.raises(ValueError, match="must be the 8 ranks"):
-        price_step(model, batch, cluster, Strategy(3))
-
-
-def test_interleaving_hides_exchanges_only_when_a_pass_has_a_pair():
-    cluster = Cluster(2, 8, LinkProfile.preset(across_nodes="ethernet-100g"), memory=80e9, flops=4e14)
-    one, many = (
-        price_step(MODELS["qwen3-moe"], Batch(16 * passes, 4096), cluster, Strategy(16, expert=16)) for passes in (1, 8)
-    )
-    exchanges = sum(item.seconds for item in many.traffic if item.parallelism == "expert")
-    assert one.seconds_interleaved == one.seconds_overlapped
-    assert max(many.compute_seconds, exchanges) < many.seconds_interleaved < many.seconds_overlapped
-
-
-def test_on_a_slow_network_the_best_layout_keeps_tokens_inside_nodes():
-    cluster = Cluster(4, 8, LinkProfile.preset(across_nodes="ethernet-100g"), memory=80e9, flops=4e14)
-    prices = rank_layouts(MODELS["mixtral"], Batch(128, 4096), cluster)
-    assert MODELS["mixtral"].parameters == pytest.approx(46.7e9, rel=0.01)
-    assert all(found.memory <= 80e9 for found in prices)
-    assert (np.diff([found.seconds_interleaved for found in prices]) > -1e-9).all()
-    assert not any(item.crosses_nodes for item in prices[0].traffic if item.parallelism in ("tensor", "expert"))
-    assert any(item.crosses_nodes for item in prices[-1].traffic if item.parallelism == "tensor")
-
-
 def command(line):
     """The exit status, and what was printed."""
     with contextlib.redirect_stdout(io.StringIO()) as out, contextlib.redirect_stderr(out):
@@ -244,14 +202,6 @@ def test_cost_prices_a_ring_and_a_single_root():
     assert json.loads(command(f"{line} --json")[1])["bytes_per_node"] == 25e6
 
 
-def test_cost_step_ranks_layouts_and_says_what_crosses_nodes():
-    line = f"cost step --model mixtral --nodes 4 --links {SAMPLE} --tp 1 --pp 4 --no-fsdp"
-    best = json.loads(command(f"{line} --json")[1])["layouts"][0]
-    assert (best["layout"]["data"], best["layout"]["pipeline"]) == (8, 4)
-    assert [item["parallelism"] for item in best["traffic"] if item["crosses_nodes"]] == ["pipeline"]
-    assert "dp8 tp1 pp4 ep8  pipeline" in command(line)[1]
-
-
 @pytest.mark.parametrize(
     ("line", "message"),
     [
@@ -261,10 +211,6 @@ def test_cost_step_ranks_layouts_and_says_what_crosses_nodes():
         ("cost all-reduce --ranks 100000 --size 1MB", "up to 4096 ranks"),
         ("cost all-reduce --size 1MB", "give --ranks"),
         ("cost all-reduce --ranks 2 --size 1MB --links nowhere.json", "cannot read nowhere.json"),
-        ("cost step --ranks 8", "give --model"),
-        ("cost step --ranks 8 --model deepseek-v3", "no layout fits in 80 GB"),
-        ("cost step --ranks 8 --model mixtral --ep 3", "expert must divide the 8 experts"),
-        ("cost step --ranks 8 --model mixtral --top-k 9", "more than the 8 experts"),
         ("bench collectives --save links.json", "2 or more ranks"),
         ("bench collectives --min-size 2MB --max-size 1MB", "sizes cannot rise"),
         ("bench collectives --collectives all-to-all --algorithms ring", "all_to_all has no algorithm ring"),

@@ -1,0 +1,204 @@
+"""The Python code that trains a job in one layout, in the way that the prediction assumes."""
+
+import json
+import textwrap
+from collections.abc import Iterator
+
+from .source import Source
+from .stage import Stage
+from .workload import Job, Strategy
+
+_DTYPES = {"bf16": "torch.bfloat16", "fp32": "torch.float32"}
+
+
+def builds_model(source: Source | None, layout: Strategy) -> bool:
+    """Whether the code is whole. How to cut a model into stages, or along its heads, depends on the model's code."""
+    if source is None or source.config is None or not source.architecture.model.moe_layers:
+        return False
+    return layout.tensor == layout.pipeline == 1 and not source.architecture.is_nested
+
+
+def code_for(job: Job, layout: Strategy, source: Source | None, links: str | None) -> str:
+    """`source` is None if no config describes the model. `links` is the path of a link profile."""
+    stage = Stage(job, layout)
+    if not builds_model(source, layout):
+        source = None
+    if layout.pipeline > 1:
+        parts = [_pipeline(stage)]
+    else:
+        parts = [_from_transformers(job, source) if source else _own_model(stage, ""), _parallelize(stage, source)]
+        parts.append(_accumulation(stage, source))
+    body = "\n".join(line for part in (_topology(layout, links), *parts) for line in part)
+    return "\n".join([*_imports(body), "", body, ""])
+
+
+def _imports(body: str) -> Iterator[str]:
+    yield from (f"import {name}" for name in ("functools", "os") if f"{name}." in body)
+    yield ""
+    yield from (f"import {name}" for name in ("peft", "torch", "transformers") if f"{name}." in body)
+    needs = {
+        "pipelining.": "from torch.distributed import pipelining",
+        "init_device_mesh(": "from torch.distributed.device_mesh import init_device_mesh",
+        "MixedPrecisionPolicy(": "from torch.distributed.fsdp import MixedPrecisionPolicy",
+        "partial(checkpoint": "from torch.utils.checkpoint import checkpoint",
+    }
+    yield from (line for use, line in needs.items() if use in body)
+    yield from ("", "import moe_comm as mc")
+
+
+def _literal(text: str) -> str:
+    """A user's path stays text, in Python and on a terminal."""
+    return json.dumps(text) if text.isascii() else ascii(text)
+
+
+def _topology(layout: Strategy, links: str | None) -> Iterator[str]:
+    yield "if torch.cuda.is_available():"
+    yield '    torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))'
+    yield "torch.distributed.init_process_group()"
+    profile = f", links={_literal(links)}" if links else ""
+    if layout.tensor == layout.pipeline == 1:
+        yield f"topology = mc.Topology(expert_parallel={layout.expert}{profile})"
+        return
+    sharing = max(layout.expert // layout.tensor, 1)  # data-parallel ranks in one group of experts
+    sizes = {"pp": layout.pipeline, "dp": layout.data // sharing, "ep": sharing, "tp": layout.tensor}
+    sizes = {name: size for name, size in sizes.items() if size > 1 or name == "dp"}
+    along = [name for name in ("ep", "tp") if name in sizes and layout.expert > 1]
+    roles = "".join(f', {role}="{name}"' for role, name in (("pipeline", "pp"), ("tensor", "tp")) if name in sizes)
+    yield 'device_type = "cuda" if torch.cuda.is_available() else "cpu"'
+    yield f"mesh = init_device_mesh(device_type, {tuple(sizes.values())}, mesh_dim_names={_tuple(list(sizes))})"
+    yield f"topology = mc.Topology.from_mesh(mesh, expert={_tuple(along)}{roles}{profile})"
+
+
+def _tuple(names: list[str]) -> str:
+    return str(tuple(names)).replace("'", '"')
+
+
+def _checkpoint_options(job: Job) -> str:
+    return "use_reentrant=False" + ", context_fn=mc.keep_exchanged_rows" * (job.training.recompute == "keep-rows")
+
+
+def _from_transformers(job: Job, source: Source) -> Iterator[str]:
+    training, dtype = job.training, _DTYPES[job.training.weights]
+    yield "torch.manual_seed(0)"
+    if source.weights:
+        yield f"model = mc.hf.from_pretrained({_literal(source.weights)}, topology, dtype={dtype}).train()"
+    else:
+        yield "# There are no weights beside this config, so the model starts from random ones."
+        yield f"config = transformers.AutoConfig.from_pretrained({_literal(source.config or '')})"
+        yield 'with torch.device("meta"):'
+        yield f"    model = mc.hf.convert(transformers.AutoModelForCausalLM.from_config(config, dtype={dtype}))"
+    if training.recomputes:
+        yield f"model.gradient_checkpointing_enable(dict({_checkpoint_options(job)}))"
+    if training.lora_rank:
+        if not source.weights:
+            yield "mc.materialize(mc.parallelize(model, topology, data_parallel=None), topology.device)"
+        yield f"attention = {json.dumps(source.architecture.projections)}"
+        yield 'experts = ["experts.gate_up_proj", "experts.down_proj"]'
+        yield f"lora = peft.LoraConfig(r={training.lora_rank}, target_modules=attention, target_parameters=experts)"
+        yield f"model = peft.get_peft_model(model, lora, autocast_adapter_dtype={training.is_mixed})"
+
+
+def _own_model(stage: Stage, place: str) -> Iterator[str]:
+    training, batch = stage.job.training, stage.job.batch
+    wishes = "build_model returns your model, which maps token ids to logits, and a list of its transformer blocks."
+    if place:
+        wishes = (
+            "build_model returns that stage of your model, a list of its transformer blocks, and examples of the "
+            f"stage's input and output for {batch.micro} x {batch.length} tokens. The last stage gives logits."
+        )
+    if stage.layout.tensor > 1:
+        wishes += ' The model is split over mesh["tp"], and gives each MoE layer this rank\'s slice of the sequence.'
+    if training.lora_rank:
+        wishes += f" It is frozen, in {training.dtype}, but for LoRA's adapters, in {training.optimizer_precision}."
+    else:
+        wishes += f" Its weights are in {training.optimizer_precision}, on topology.device or on the meta device."
+    yield from textwrap.wrap(wishes, 100, initial_indent="# ", subsequent_indent="# ")
+    arguments = [place] * bool(place) + ['tensor_mesh=mesh["tp"]'] * (stage.layout.tensor > 1)
+    yield f"model, blocks{', examples' * bool(place)} = build_model({', '.join(arguments)})"
+    if training.recomputes:
+        yield "for block in blocks:"
+        yield f"    block.forward = functools.partial(checkpoint, block.forward, {_checkpoint_options(stage.job)})"
+
+
+def _parallelize(stage: Stage, source: Source | None) -> Iterator[str]:
+    training, layout = stage.job.training, stage.layout
+    if not layout.fsdp:
+        yield "model = mc.parallelize(model, topology, gradient_as_bucket_view=True)"
+    else:
+        options = (
+            ', data_parallel="fsdp"' + ", units=blocks" * (source is None) + ", mp_policy=policy" * training.is_mixed
+        )
+        if training.is_mixed:
+            yield "policy = MixedPrecisionPolicy(torch.bfloat16, torch.float32, cast_forward_inputs=False)"
+        if layout.pipeline > 1:
+            yield from ("model = mc.parallelize(", f"    model, topology{options}, reshard_after_forward=False", ")")
+        else:
+            yield f"model = mc.parallelize(model, topology{options})"
+    if source is None or not (source.weights or training.lora_rank):
+        yield "mc.materialize(model, topology.device)"
+
+
+def _optimizer(stage: Stage, parameters: str) -> str:
+    # FSDP leaves the experts' adapters plain tensors, which torch cannot update in one call with sharded ones.
+    kind = "foreach=False" if stage.layout.fsdp and stage.job.training.lora_rank else "fused=True"
+    return f"optimizer = torch.optim.AdamW([p for {parameters} if p.requires_grad], {kind})"
+
+
+def _autocast(stage: Stage, *lines: str) -> list[str]:
+    """FSDP casts the weights itself."""
+    if stage.layout.fsdp or not stage.job.training.is_mixed:
+        return list(lines)
+    return ["    with torch.autocast(topology.device.type, torch.bfloat16):", *(f"    {line}" for line in lines)]
+
+
+def _step(stage: Stage, model: str, passes: list[str], result: str) -> Iterator[str]:
+    shape = [stage.passes * stage.job.batch.micro, stage.job.batch.length]
+    yield from ("", "", "def train_step(inputs, targets):")
+    yield f'    """Takes this rank\'s token ids, and those that follow them. Each has the shape {shape}."""'
+    yield from passes
+    yield f"    mc.clip_grad_norm_({model}, 1.0)"
+    yield from ("    optimizer.step()", "    optimizer.zero_grad()", f"    mc.update_routers({model})")
+    yield f"    return {result}"
+
+
+_CROSS_ENTROPY = "torch.nn.functional.cross_entropy(logits.float().flatten(0, 1), targets.flatten())"
+
+
+def _accumulation(stage: Stage, source: Source | None) -> Iterator[str]:
+    call = "model(inputs, use_cache=False).logits" if source else "model(inputs)"
+    micro, sync = stage.job.batch.micro, ", sync_each_batch=True" * stage.layout.fsdp
+    yield from (_optimizer(stage, "p in model.parameters()"), "", "", "def loss_of(micro_batch):")
+    yield "    inputs, targets = micro_batch"
+    yield from _autocast(stage, f"    logits = {call}")
+    yield f"    loss = {_CROSS_ENTROPY}"
+    yield f"    return {'loss' if source else '(loss + mc.aux_loss(model))'} / {stage.passes}"
+    passes = [
+        f"    micro_batches = zip(inputs.split({micro}), targets.split({micro}))",
+        f"    losses = mc.accumulate_gradients(model, micro_batches, loss_of{sync})",
+    ]
+    yield from _step(stage, "model", passes, "sum(losses)")
+
+
+def _pipeline(stage: Stage) -> Iterator[str]:
+    count = stage.layout.pipeline * (1 + stage.is_dual_pipe)
+    # 1F1B needs a micro-batch for each stage.
+    schedule = "DualPipeV" if stage.is_dual_pipe else "1F1B" if stage.passes >= count else "GPipe"
+    yield 'place, group, parts, stages = mesh.get_local_rank("pp"), mesh.get_group("pp"), [], []'
+    yield f"for number in {f'(place, {count - 1} - place)' if stage.is_dual_pipe else '[place]'}:"
+    lines = [*_own_model(stage, f"stage=number, stages={count}"), *_parallelize(stage, None)]
+    lines += [
+        f"stage = pipelining.PipelineStage(model, number, {count}, topology.device, *examples, group=group)",
+        "parts.append(model)",
+        "stages.append(stage)",
+    ]
+    yield from (f"    {line}" for line in lines)
+    yield from ("mc.attach_aux_loss(parts, 1.0)", _optimizer(stage, "part in parts for p in part.parameters()"))
+    yield from ("", "", "def loss_of(logits, targets):", f"    return {_CROSS_ENTROPY}", "", "")
+    own = "stages" if stage.is_dual_pipe else "stage"
+    yield f"schedule = mc.prepare_schedule(pipelining.Schedule{schedule}({own}, {stage.passes}, loss_fn=loss_of))"
+    passes = [
+        "    first, losses = [inputs] if stages[0].is_first else [], []",
+        "    last = dict(target=targets, losses=losses) if stages[-1].is_last else {}",
+        *_autocast(stage, "    schedule.step(*first, **last, return_outputs=False)"),
+    ]
+    yield from _step(stage, "parts", passes, f"sum(losses) / {stage.passes}  # 0 on all but the last stage")
