@@ -25,7 +25,11 @@ def write_in_background(writer: FolderWriter, state: dict[str, Any], world: Grou
         world.state.for_saving = dist.new_group(backend="gloo", timeout=default_timeout(), group_desc="moe_comm.saving")
     outcome: Future[CheckpointError | None] = Future()
     saving: Any = dcp.async_save(
-        state, storage_writer=writer, process_group=world.state.for_saving, no_dist=world.size == 1
+        state,
+        storage_writer=writer,
+        planner=writer.planner,
+        process_group=world.state.for_saving,
+        no_dist=world.size == 1,
     )
     saving.add_done_callback(lambda _: outcome.set_result(saving.exception() and writer.failed(saving.exception())))
     _pending.append(outcome)

@@ -1,6 +1,7 @@
 """What can go wrong with a checkpoint, and how all ranks come to raise it together."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import TypeVar
 
 from ..distributed.groups import Group
@@ -19,13 +20,22 @@ class DamagedCheckpointError(CheckpointError):
 
 def agree(group: Group, action: Callable[[], T]) -> T:
     """Runs `action` on every rank. If it fails on any, all raise, so that none is left waiting."""
-    problem: CheckpointError | None = None
+    problem: Exception | None = None
     try:
         result = action()
-    except CheckpointError as error:
+    except (CheckpointError, ValueError) as error:
         problem = error
     except OSError as error:
         problem = CheckpointError(f"{error.filename}: {cause_of(error)}" if error.filename else cause_of(error))
     if first := next(filter(None, group.gather_objects(problem)), None):
         raise problem or first
     return result
+
+
+@contextmanager
+def refusing(what: str) -> Iterator[None]:
+    """Round code that is the user's own, as pickling and `load_state_dict` are, and so may raise anything."""
+    try:
+        yield
+    except Exception as error:
+        raise CheckpointError(f"{what}: {type(error).__name__}: {error}") from error

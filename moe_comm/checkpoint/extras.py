@@ -4,8 +4,9 @@ Each is pickled: once, or for each rank if they differ. Tensors that are spread 
 that they load under any layout, and the pickle only names them.
 """
 
+import itertools
 import warnings
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,7 +20,7 @@ from ..distributed.discovery import Model, layers, plain_state_names, topology_o
 from ..distributed.gathering import own_part
 from ..distributed.groups import Group
 from ..torch_compat import keystr, tree_flatten_with_path, tree_map_with_path
-from .errors import CheckpointError, agree
+from .errors import CheckpointError, agree, refusing
 from .pickling import pickled, unpickled
 from .reading import Checkpoint
 
@@ -44,16 +45,25 @@ def extra_entries(extra: dict[str, Any], model: Model, world: Group) -> dict[str
     states = {key: _state_of(value) for key, value in extra.items()}
 
     def pickle_one(key: str) -> bytes:
-        try:
+        with refusing(f"extra[{key!r}] cannot be saved"):
             unpickled(content := pickled(_taken_apart(f"extra.{key!r}", extra[key], states[key], entries)))
-        except Exception as error:  # Pickling runs the value's own code.
-            raise CheckpointError(f"extra[{key!r}] cannot be saved: {error}") from error
         return content
 
     values = agree(world, lambda: {key: pickle_one(key) for key in extra})
+    _check_stages_differ(model, [name for name, value in entries.items() if isinstance(value, DTensor)])
     sums = world.gather_objects({key: xxhash.xxh3_64_digest(content) for key, content in values.items()})
     by_rank = world.gather_objects(values) if any(theirs != sums[0] for theirs in sums) else [values]
     return entries | {"extra": pickled(by_rank), "layout": pickled(_layout(model, world))}
+
+
+def _check_stages_differ(model: Model, names: list[str]) -> None:
+    topology = topology_of(model)
+    by_stage = [] if topology is None else topology.gather_by_stage(names)
+    if repeated := [name for name, count in Counter(itertools.chain(*by_stage)).items() if count > 1]:
+        raise CheckpointError(
+            f"two pipeline stages both have a sharded tensor at {repeated[0]}, and one would be lost: keep such "
+            "tensors in a dict, under the whole model's names"
+        )
 
 
 def _taken_apart(prefix: str, value: Any, state: Any, entries: dict[str, Any]) -> Any:
@@ -87,48 +97,48 @@ def _layout(model: Model, world: Group) -> list[Any]:
 
 
 class SavedExtras:
-    """Reads and checks them without changing anything, until `restore`. Every rank takes each step."""
+    """Reads and checks them without changing anything, until `load_objects`. Every rank takes each step."""
 
     def __init__(self, checkpoint: Checkpoint, given: dict[str, Any], model: Model, world: Group) -> None:
         self._checkpoint, self._given = checkpoint, given
-        header: dict[str, Any] = {name: b"" for name in ("extra", "layout") if name in checkpoint.entries}
-        checkpoint.read(header)
-        by_rank = unpickled(header["extra"])
-        is_moved = "layout" in header and unpickled(header["layout"]) != _layout(model, world)
-        differing = [key for key, value in by_rank[0].items() if any(own.get(key) != value for own in by_rank)]
-        if len(by_rank) not in (1, world.size):
-            warnings.warn(
-                f"extra {differing} differed among the {len(by_rank)} ranks that saved, and there are now "
-                f"{world.size}: every rank gets rank 0's",
-                stacklevel=3,
-            )
-        own = by_rank[world.rank if len(by_rank) == world.size else 0]
-        self._values = agree(world, lambda: {key: self._unpickle(key, content) for key, content in own.items()})
-        if (
-            len(by_rank) == world.size
-            and is_moved
-            and (of_tensors := [k for k in differing if _has_weights(self._values.get(k))])
-        ):
-            warnings.warn(
-                f"each rank gets its own tensors of extra {of_tensors} back, but holds other experts now: keep a copy "
-                "of weights as a module, or as the result of state_dict()",
-                stacklevel=3,
-            )
-        self._targets: dict[str, Any] = {key: _state_of(given.get(key)) for key in own}
+        self._values = self._own_values(model, world)
+        self._targets = {key: _state_of(given.get(key)) for key, v in self._values.items() if _may_be_sharded(v)}
         self._new: dict[str, Any] = {}  # places to read into
         self._in_place: dict[str, Any] = {}  # the given modules' own tensors
-        held = agree(world, lambda: [name for key in self._values for name in self._prepare(key)])
+        held = agree(world, lambda: [name for key in self._targets for name in self._prepare(key)])
         everywhere = {name for names in world.gather_objects(held) for name in names}
         prefixes = tuple(value.prefix for value in self._values.values() if isinstance(value, ModuleState))
         if lacking := [name for name in checkpoint.entries if name.startswith(prefixes) and name not in everywhere]:
             raise CheckpointError(f"{checkpoint.path} has {lacking[0]}, which the module in extra lacks")
         checkpoint.read(self._new)
 
+    def _own_values(self, model: Model, world: Group) -> dict[str, Any]:
+        """This rank's pickles, with a warning for those that were another rank's, or suited other experts."""
+        header: dict[str, Any] = {name: b"" for name in ("extra", "layout") if name in self._checkpoint.entries}
+        self._checkpoint.read(header)
+        by_rank = unpickled(header["extra"])
+        own = by_rank[world.rank if len(by_rank) == world.size else 0]
+        values = agree(world, lambda: {key: self._unpickle(key, content) for key, content in own.items()})
+        is_moved = "layout" in header and unpickled(header["layout"]) != _layout(model, world)
+        keys = dict.fromkeys(itertools.chain(*by_rank))
+        differing = [key for key in keys if any(theirs.get(key) != own.get(key) for theirs in by_rank)]
+        if len(by_rank) not in (1, world.size):
+            warnings.warn(
+                f"extra {differing} differed among the {len(by_rank)} ranks that saved, and there are now "
+                f"{world.size}: every rank gets rank 0's",
+                stacklevel=4,
+            )
+        elif is_moved and (of_weights := [key for key in differing if _has_weights(values.get(key))]):
+            warnings.warn(
+                f"each rank gets its own tensors of extra {of_weights} back, but holds other experts now: keep a copy "
+                "of weights as a module",
+                stacklevel=4,
+            )
+        return values
+
     def _unpickle(self, key: str, content: bytes) -> Any:
-        try:
+        with refusing(f"extra[{key!r}] of {self._checkpoint.path} cannot be loaded"):
             return unpickled(content)
-        except Exception as error:  # Unpickling runs the value's own code.
-            raise CheckpointError(f"extra[{key!r}] of {self._checkpoint.path} cannot be loaded: {error!r}") from error
 
     def _prepare(self, key: str) -> list[str]:
         """Returns the entries of a module that this rank reads."""
@@ -137,13 +147,13 @@ class SavedExtras:
             likes = _leaves(target)
             for path, leaf in _leaves(value).items():
                 if isinstance(leaf, Entry):
-                    self._new[leaf.name] = self._empty(leaf.name, likes.get(path))
-            if isinstance(self._given.get(key), nn.Module):
+                    self._new[leaf.name] = self._checkpoint.empty(leaf.name, likes.get(path))
+            if isinstance(self._given.get(key), nn.Module) and isinstance(value, dict):
                 self._require_fit(key, {k: getattr(v, "shape", None) for k, v in value.items()}, target)
             return []
         if not isinstance(module := self._given.get(key), nn.Module):
             names = [name for name in entries if name.startswith(value.prefix)]
-            self._new |= {name: self._empty(name, None) for name in names}
+            self._new |= {name: self._checkpoint.empty(name) for name in names}
             return names
         own = {value.prefix + name: target[k] for k, name in plain_state_names(module, target).items()}
         self._require_fit(key, {name: getattr(entry, "size", None) for name, entry in entries.items()}, own)
@@ -157,33 +167,41 @@ class SavedExtras:
                     f"{self._checkpoint.path} does not fit extra[{key!r}]: it has no {name} of {list(tensor.shape)}"
                 )
 
-    def _empty(self, name: str, like: Any) -> Any:
-        """Sharded as the caller's own tensor is, or else whole."""
-        entry = self._checkpoint.entries[name]
-        if not hasattr(entry, "size"):
-            return b""
-        if isinstance(like, Tensor) and like.shape == entry.size:
-            return torch.empty_like(like, dtype=entry.properties.dtype)
-        return torch.empty(entry.size, dtype=entry.properties.dtype, device="cpu")
-
-    def restore(self) -> dict[str, Any]:
-        self._checkpoint.read(self._in_place)
-        read = {name: unpickled(v) if isinstance(v, bytes) else v for name, v in (self._new | self._in_place).items()}
+    def load_objects(self) -> None:
+        """All but the modules that are read in place. Their `load_state_dict` may yet refuse, so they come first."""
+        read = _unpickled_values(self._new)
         for key, value in self._values.items():
-            given, target = self._given.get(key), self._targets[key]
-            if isinstance(value, ModuleState) and isinstance(given, nn.Module):
-                value = {k: read[value.prefix + name] for k, name in plain_state_names(given, target).items()}
-            elif isinstance(value, ModuleState):
-                value = {
-                    name.removeprefix(value.prefix): v for name, v in read.items() if name.startswith(value.prefix)
-                }
-            else:
-                value = _put_together(value, read, _leaves(target))
-            if _is_stateful(given):
-                given.load_state_dict(value)  # type: ignore[union-attr]
-            else:
+            given = self._given.get(key)
+            if not isinstance(value, ModuleState):
+                value = _put_together(value, read, _leaves(self._targets.get(key)))
+            elif not isinstance(given, nn.Module):
+                value = {n.removeprefix(value.prefix): v for n, v in read.items() if n.startswith(value.prefix)}
+            if _is_stateful(given) and not isinstance(value, ModuleState):
+                with refusing(f"{self._checkpoint.path} does not fit extra[{key!r}]"):
+                    given.load_state_dict(value)  # type: ignore[union-attr]
+            self._values[key] = value
+
+    def load_modules(self) -> dict[str, Any]:
+        """Returns the given dict, with all values in it."""
+        self._checkpoint.read(self._in_place)
+        read = _unpickled_values(self._in_place)
+        for key, value in self._values.items():
+            if isinstance(value, ModuleState):
+                names = plain_state_names(self._given[key], self._targets[key])
+                self._given[key].load_state_dict({own: read[value.prefix + name] for own, name in names.items()})
+            elif not _is_stateful(self._given.get(key)):
                 self._given[key] = value
         return self._given
+
+
+def _unpickled_values(read: dict[str, Any]) -> dict[str, Any]:
+    return {name: unpickled(value) if isinstance(value, bytes) else value for name, value in read.items()}
+
+
+def _may_be_sharded(value: Any) -> bool:
+    """Only then is the given value asked for its state dict: a data loader would start its workers to answer."""
+    leaves = _leaves(value).values()
+    return any(isinstance(x, Entry | ModuleState) or (isinstance(x, Tensor) and x.is_floating_point()) for x in leaves)
 
 
 def _put_together(value: Any, read: dict[str, Any], likes: dict[str, Any]) -> Any:

@@ -10,6 +10,7 @@ import uuid
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from copy import deepcopy
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -56,23 +57,30 @@ class FolderWriter(dcp.FileSystemWriter):
     """
 
     def __init__(self, path: Path, world: Group, afterwards: Callable[[], None]) -> None:
+        self._is_new = not os.path.exists(path)
+        if world.rank == 0:  # A killed save may be what fills the disk. The others wait, so theirs is not taken for it.
+            remove_debris(path)
         data = path / world.gather_objects(f"shards-{uuid.uuid4().hex}")[0]
         super().__init__(data)
         self.fs = self._files = _SummingFileSystem()
-        self._data, self._is_first, self._afterwards = data, world.rank == 0, afterwards
-        self._is_new = not os.path.exists(path)
-        if self._is_first:
-            remove_debris(path)  # A killed save may be what fills the disk.
+        self._data, self._ranks, self._is_first, self._afterwards = data, world.size, world.rank == 0, afterwards
+        # Every value is one entry. Torch would split a dict up, which only a dict with the same keys could load.
+        self.planner = dcp.DefaultSavePlanner(flatten_state_dict=False, flatten_sharded_tensors=False)
 
     def stage(self, state_dict: Any) -> Any:
         def copy(tensor: Tensor) -> Tensor:
             return tensor.detach().to("cpu", copy=True, non_blocking=True)  # From a GPU, into pinned memory.
 
-        staged = {key: copy(value) if isinstance(value, Tensor) else value for key, value in state_dict.items()}
+        staged = {key: (copy if isinstance(value, Tensor) else deepcopy)(value) for key, value in state_dict.items()}
         if torch.cuda.is_initialized():
             torch.cuda.synchronize()
         self.per_thread_copy_ahead = 0
         return staged
+
+    def prepare_global_plan(self, plans: Any) -> Any:
+        if len(plans) != self._ranks:  # Torch would go on as if this rank's part were the whole model.
+            raise CheckpointError("the process group was destroyed during the save: call wait_for_checkpoint first")
+        return super().prepare_global_plan(plans)
 
     def write_data(self, plan: Any, planner: Any) -> Any:
         results = super().write_data(plan, planner).wait()
@@ -84,6 +92,7 @@ class FolderWriter(dcp.FileSystemWriter):
         data, sums = self._data, {name: own for written in results if written for name, own in written[0].sums.items()}
         super().finish(metadata, results)
         metadata.storage_meta = None  # It holds this machine's path, which a moved checkpoint has no use for.
+        metadata.planner_data = {key: (key,) for key in metadata.state_dict_metadata}  # Torch's converters need it.
         for place in metadata.storage_data.values():
             place.relative_path = f"{data.name}/{place.relative_path}"
         require_sizes(data.parent, {name: own.size for name, own in sums.items()})
@@ -110,7 +119,7 @@ def write(writer: FolderWriter, state: dict[str, Any], world: Group) -> None:
     def save() -> None:
         try:
             with without_warning_of_one_process():
-                dcp.save(state, storage_writer=writer)
+                dcp.save(state, storage_writer=writer, planner=writer.planner)
         except dcp.CheckpointException as error:
             raise writer.failed(error) from error
 

@@ -4,6 +4,7 @@ import pickle
 from pathlib import Path
 from typing import Any
 
+import torch
 import torch.distributed.checkpoint as dcp
 import xxhash
 
@@ -66,6 +67,15 @@ class Checkpoint:
                 check()
 
         agree(world, check_own_share)
+
+    def empty(self, name: str, like: Any = None) -> Any:
+        """A place to read an entry into. A tensor is sharded as `like` is, or else whole."""
+        entry = self.entries[name]
+        if not isinstance(entry, dcp.TensorStorageMetadata):
+            return b""
+        if isinstance(like, torch.Tensor) and like.shape == entry.size:
+            return torch.empty_like(like, dtype=entry.properties.dtype)
+        return torch.empty(entry.size, dtype=entry.properties.dtype, device="cpu")
 
     def read(self, state: dict[str, Any]) -> None:
         """Fills the tensors of `state` in place, and replaces its other values."""

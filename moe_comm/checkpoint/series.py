@@ -13,7 +13,8 @@ from ..validation import require_positive_int
 from .background import wait_for_checkpoint
 from .errors import CheckpointError, DamagedCheckpointError, agree
 from .folder import INDEX, remove_debris
-from .state import Optimizers, load_checkpoint, save
+from .optimizers import Optimizers
+from .state import load_checkpoint, save
 
 
 class Checkpoints:
@@ -73,7 +74,13 @@ class Checkpoints:
         """
         wait_for_checkpoint()
         world = world_group()
-        steps = world.gather_objects(agree(world, self._finished))[0]
+        begun, steps = world.gather_objects(agree(world, lambda: (self._steps(), self._finished())))[0]
+        for step in (step for step in begun if step > max(steps, default=-1)):
+            warnings.warn(
+                f"passing over step {step}: {self._folder(step)} has no {INDEX}, so its save did not finish, or a copy "
+                "has left that hidden file out",
+                stacklevel=2,
+            )
         for step in reversed(steps):
             try:
                 load_checkpoint(self._folder(step), model, optimizer, extra=extra, frozen=frozen)
@@ -112,8 +119,10 @@ class Checkpoints:
         whole = [step for step in finished if step <= latest and step not in self._damaged]
         kept = {*whole[-(self.keep or len(whole)) :]}
         for step in self._steps():
-            if step not in finished or (step < min(kept) and self.keep and any(self._folder(step).glob("shards-*"))):
+            folder = self._folder(step)
+            is_old = self.keep is not None and step < min(kept) and any(folder.glob("shards-*"))
+            if (is_old or step not in finished) and not folder.is_symlink():  # A link leads to the user's own save.
                 with suppress(OSError):  # It may hold files of the user's.
-                    (self._folder(step) / INDEX).unlink(missing_ok=True)
-                    remove_debris(self._folder(step))
-                    self._folder(step).rmdir()
+                    (folder / INDEX).unlink(missing_ok=True)
+                    remove_debris(folder)
+                    folder.rmdir()

@@ -6,45 +6,38 @@ A checkpoint is a `torch.distributed.checkpoint` folder with these entries:
     model.NAME                      the state dict, with experts whole
     optimizer.NAME/state/KEY        each parameter's optimizer state, with experts whole
     optimizer.NAME/settings         the settings of the parameter group that it is in
+    optimizer.NAME/shared           any state of its optimizer that belongs to no parameter
     extra, extra.*, layout          the caller's values, as `extras.py` describes
 """
 
 from collections import Counter
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.distributed.checkpoint.metadata import TensorStorageMetadata
+from torch import Tensor
 from torch.distributed.tensor import DTensor
-from torch.optim import Optimizer
 
 from ..distributed.discovery import (
     Model,
     frozen_correction_biases,
-    layers,
     plain_name,
     refuse_hosted,
     stages,
     topology_of,
 )
 from ..distributed.groups import world_group
-from ..distributed.optimizers import watch_optimizer
-from ..distributed.shards import ExpertShards, shards_of
 from ..stored import FilePath, resolved
 from .background import wait_for_checkpoint, write_in_background
-from .errors import CheckpointError, DamagedCheckpointError, agree
+from .errors import CheckpointError, DamagedCheckpointError, agree, refusing
 from .extras import SavedExtras, extra_entries
 from .folder import INDEX, FolderWriter, write
-from .pickling import pickled, unpickled
+from .optimizers import Optimizers, SavedOptimizers, optimizer_entries
+from .pickling import pickled
 from .reading import Checkpoint
 
 FORMAT_VERSION = 2
-Optimizers = Optimizer | Sequence[Optimizer] | None
-
-# These say how this process computes a step, not what the step is, so the loading optimizer keeps its own.
-_LOCAL_SETTINGS = ("params", "param_names", "foreach", "fused", "capturable", "differentiable")
 
 
 def save_checkpoint(
@@ -90,44 +83,24 @@ def save(
 ) -> None:
     refuse_hosted(model, "use the host's checkpoints")
     wait_for_checkpoint()
-    world, state = world_group(), _model_state(model, frozen)
+    world, topology = world_group(), topology_of(model)
+    if topology is not None and topology.world_size > world.size:  # Torch would take this rank's part for the whole.
+        raise CheckpointError("the model is spread over ranks that are gone: save it before destroy_process_group")
+    state = _model_state(model, frozen)
     _check_stages_differ(model, list(state))
-    optimized, others = agree(world, lambda: _optimized(model, optimizer)), {}
-    for name, parameter, shards, owner, group in optimized:
-        others[f"optimizer.{name}/settings"] = {k: v for k, v in group.items() if k not in _LOCAL_SETTINGS}
-        if shards is not None:
-            shards.check_state(owner, parameter)
-        for key, value in sorted(owner.state.get(parameter, {}).items(), key=lambda item: str(item[0])):
-            if shards is not None and shards.covers(value, parameter):
-                value = shards.whole(value)
-            (state if isinstance(value, Tensor) else others)[f"optimizer.{name}/state/{key}"] = value
-    state |= agree(world, lambda: _checked(state, optimized, others))
-    state |= extra_entries(extra or {}, model, world) | {"format": torch.tensor(FORMAT_VERSION)}
+    state |= optimizer_entries(model, optimizer, world) | extra_entries(extra or {}, model, world)
+    agree(world, lambda: _check_values(state))
+    state["format"] = torch.tensor(FORMAT_VERSION)
     (write_in_background if background else write)(FolderWriter(path, world, afterwards), state, world)
 
 
-def _checked(state: dict[str, Any], optimized: list[Any], others: dict[str, Any]) -> dict[str, bytes]:
-    """Refuses what could be written but not loaded again, and returns `others` as pickles."""
-    if empty := [key for key, value in state.items() if isinstance(value, Tensor) and value.is_meta]:
-        raise CheckpointError(f"{empty[0]} is on the meta device, and has no values to save: call materialize first")
-    for name, parameter, _, owner, _ in optimized:
-        for key, value in owner.state.get(parameter, {}).items() if isinstance(parameter, DTensor) else ():
-            if (
-                isinstance(value, Tensor)
-                and value.dim()
-                and not (isinstance(value, DTensor) and value.shape == parameter.shape)
-            ):
-                raise CheckpointError(
-                    f"{type(owner).__name__}'s {key} of {name} is not sharded as FSDP shards the parameter, so it "
-                    "could not be loaded: use an optimizer such as AdamW"
-                )
-    pickles = {}
-    for key, value in others.items():
-        try:
-            pickles[key] = pickled(value)
-        except Exception as error:  # Pickling runs the value's own code.
-            raise CheckpointError(f"{key} cannot be saved: {error}") from error
-    return pickles
+def _check_values(state: dict[str, Any]) -> None:
+    for key, value in state.items():
+        if isinstance(value, Tensor) and value.is_meta:
+            raise CheckpointError(f"{key} is on the meta device, and has no values to save: call materialize first")
+        if not isinstance(value, Tensor | bytes):
+            with refusing(f"{key} cannot be saved"):
+                pickled(value)
 
 
 def load_checkpoint(
@@ -167,19 +140,26 @@ def load_checkpoint(
     # The first release left frozen correction biases out.
     state = {k: v for k, v in _model_state(model, frozen).items() if frozen or k in entries or k not in frozen_keys}
     held = {key for keys in world.gather_objects([*state, *frozen_keys]) for key in keys}
-    agree(world, lambda: _check_fit(path, state, held, entries))
-    optimizer_state = agree(world, lambda: _empty_optimizer_state(path, model, optimizer, entries))
+    objects = {key: checkpoint.empty(key) for key, value in state.items() if key in entries and _is_object(key, value)}
+    tensors = {key: value for key, value in state.items() if key not in objects}
+    agree(world, lambda: _check_fit(path, tensors, held, entries))
+    optimizers = SavedOptimizers(checkpoint, model, optimizer, world)
     extras = SavedExtras(checkpoint, {} if extra is None else extra, model, world)
-    checkpoint.read(optimizer_state)
-    optimizer_state = agree(world, lambda: _unpickled_values(path, optimizer_state))
+    checkpoint.read(objects)
+    with optimizers.restoring():
+        agree(world, extras.load_objects)
 
-    checkpoint.read(state)  # The first change, now that nothing can be refused.
+    checkpoint.read(tensors)  # The first change to the model, now that nothing can be refused.
+    state = tensors | objects
     for stage in stages(model):
         keys = {key: f"model.{plain_name(key)}" for key in stage.state_dict()}
         stage.load_state_dict({key: state[stored] for key, stored in keys.items() if stored in state}, strict=frozen)
-    for owner in _as_list(optimizer):
-        _restore(owner, model, optimizer_state)
-    return extras.restore()
+    return extras.load_modules()
+
+
+def _is_object(key: str, value: Any) -> bool:
+    """What `get_extra_state` returns is not read in place, since it may have been saved with any type and size."""
+    return not isinstance(value, Tensor) or (key.endswith("._extra_state") and not isinstance(value, DTensor))
 
 
 def _check_format(checkpoint: Checkpoint) -> None:
@@ -193,13 +173,6 @@ def _check_format(checkpoint: Checkpoint) -> None:
         )
     if version != 1 and not checkpoint.has_checksums:
         raise DamagedCheckpointError(f"{path / INDEX} has lost its checksums, so the checkpoint cannot be verified")
-
-
-def _unpickled_values(path: Path, state: dict[str, Any]) -> dict[str, Any]:
-    try:
-        return {key: unpickled(value) if isinstance(value, bytes) else value for key, value in state.items()}
-    except Exception as error:  # Unpickling runs the values' own code.
-        raise CheckpointError(f"the optimizer's state in {path} cannot be loaded: {error!r}") from error
 
 
 def _model_state(model: Model, frozen: bool = True) -> dict[str, Any]:
@@ -229,8 +202,6 @@ def _check_stages_differ(model: Model, keys: list[str]) -> None:
 def _check_fit(path: Path, state: dict[str, Any], held: set[str], entries: dict[str, Any]) -> None:
     problems = [f"it has {key}, which the model lacks" for key in entries if key[:6] == "model." and key not in held]
     for key, value in state.items():
-        if not isinstance(value, Tensor):
-            continue
         if key not in entries:
             problems.append(f"it lacks {key}")
         elif entries[key].size != value.shape:
@@ -240,76 +211,3 @@ def _check_fit(path: Path, state: dict[str, Any], held: set[str], entries: dict[
     if problems:
         more = f"; and {len(problems) - 3} more" if len(problems) > 3 else ""
         raise CheckpointError(f"{path} does not fit this model: {'; '.join(problems[:3])}{more}")
-
-
-def _as_list(optimizer: Optimizers) -> list[Optimizer]:
-    return [] if optimizer is None else list(optimizer) if isinstance(optimizer, Sequence) else [optimizer]
-
-
-def _optimized(
-    model: Model, optimizer: Optimizers
-) -> list[tuple[str, nn.Parameter, ExpertShards | None, Optimizer, dict[str, Any]]]:
-    """Each optimized parameter, with its name, how it is sharded if that is not in its type, and its group."""
-    names = {p: plain_name(name) for stage in stages(model) for name, p in stage.named_parameters()}
-    shards = {p: own for layer in layers(model) for p, own in shards_of(layer).items()}
-    found = []
-    for owner in _as_list(optimizer):
-        watch_optimizer(owner)
-        for group in owner.param_groups:
-            for parameter in group["params"]:
-                if parameter not in names:
-                    raise CheckpointError(
-                        f"the optimizer has a parameter of shape {list(parameter.shape)} that the model lacks: "
-                        "build the optimizer after parallelize"
-                    )
-                found.append((names[parameter], parameter, shards.get(parameter), owner, group))
-    return found
-
-
-def _empty_optimizer_state(path: Path, model: Model, optimizer: Optimizers, entries: dict[str, Any]) -> dict[str, Any]:
-    """A place for each saved value. A new optimizer has no state of its own to load into."""
-    saved = _state_by_parameter(entries)
-    state: dict[str, Any] = {}
-    for name, parameter, shards, owner, _ in _optimized(model, optimizer):
-        if f"optimizer.{name}/settings" not in entries:
-            raise CheckpointError(f"{path} has no optimizer state for {name}: load it without the optimizer")
-        state[f"optimizer.{name}/settings"] = b""
-        for key, entry in saved.get(name, {}).items():
-            empty = _empty(entry, parameter, shards) if isinstance(entry, TensorStorageMetadata) else b""
-            if empty is None:
-                raise CheckpointError(f"{type(owner).__name__}'s {key} of {name} cannot be sharded as FSDP needs")
-            state[f"optimizer.{name}/state/{key}"] = empty
-    return state
-
-
-def _state_by_parameter(entries: dict[str, Any]) -> dict[str, dict[str, Any]]:
-    found: dict[str, dict[str, Any]] = {}
-    for entry, value in entries.items():
-        if entry.startswith("optimizer.") and "/state/" in entry:
-            name, key = entry.removeprefix("optimizer.").split("/state/", 1)
-            found.setdefault(name, {})[key] = value
-    return found
-
-
-def _empty(entry: TensorStorageMetadata, parameter: Tensor, shards: ExpertShards | None) -> Tensor | None:
-    size, dtype = entry.size, entry.properties.dtype
-    if not size:
-        return torch.empty((), dtype=dtype)
-    if isinstance(parameter, DTensor):
-        return torch.empty_like(parameter, dtype=dtype) if size == parameter.shape else None
-    whole = None if shards is None else shards.empty_whole(parameter, size, dtype)
-    return parameter.new_empty(size, dtype=dtype) if whole is None else whole
-
-
-def _restore(optimizer: Optimizer, model: Model, state: dict[str, Any]) -> None:
-    loaded, restored = _state_by_parameter(state), optimizer.state_dict()
-    places = [(group, index) for group in restored["param_groups"] for index in group["params"]]
-    restored["state"] = {}
-    for (name, _, shards, _, _), (group, index) in zip(_optimized(model, optimizer), places, strict=True):
-        group.update(state[f"optimizer.{name}/settings"])
-        for key, value in sorted(loaded.get(name, {}).items()):
-            is_whole = isinstance(value, DTensor) or (shards and shards.interleaved and getattr(value, "ndim", 0) == 3)
-            if shards is not None and is_whole:
-                value = shards.local(value)
-            restored["state"].setdefault(index, {})[key] = value
-    optimizer.load_state_dict(restored)

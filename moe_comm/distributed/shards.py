@@ -14,6 +14,7 @@ from ..dispatch.meter import Span
 from ..layer.base import ExpertLayer
 from ..placement.expert_map import ExpertMap, contiguous_map
 from ..placement.migration import migrate
+from ..torch_compat import tree_leaves
 from .discovery import parallelism_of
 from .guards import check_is_own_part, guarded
 from .topology import Topology
@@ -68,10 +69,11 @@ class ExpertShards:
     def check_state(self, optimizer: torch.optim.Optimizer, parameter: Tensor) -> None:
         """State that mixes a rank's experts cannot follow them to another layout."""
         for key, value in optimizer.state.get(parameter, {}).items():
-            is_mixed = isinstance(value, Tensor) and value.numel() > 1 and not self.covers(value, parameter)
-            if is_mixed and self.layout.ranks > 1:
+            tensors = [own for own in tree_leaves(value) if isinstance(own, Tensor) and own.numel() > 1]
+            if tensors and not self.covers(value, parameter) and self.layout.ranks > 1:
+                shape = list(tensors[0].shape)
                 raise ValueError(
-                    f"{self.layout.name}: {type(optimizer).__name__}'s {key} of shape {list(value.shape)} cannot be "
+                    f"{self.layout.name}: {type(optimizer).__name__}'s {key} of shape {shape} cannot be "
                     "split by expert: use an optimizer whose state has the parameters' shape, such as AdamW"
                 )
 

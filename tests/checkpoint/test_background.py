@@ -2,12 +2,14 @@
 
 import shutil
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import pytest
 import torch
+import torch.distributed as dist
 from models import Model, optimizer_for, train, whole_state
-from ranks import topology
+from ranks import Ranks, topology
 from torch.testing import assert_close
 
 import moe_comm as mc
@@ -34,6 +36,29 @@ def test_it_holds_the_state_as_it_was_at_the_call(two_ranks, tmp_path, data_para
     two_ranks.run(trains_while_it_is_written, tmp_path, data_parallel)
 
 
+def leaves_without_waiting(path):
+    mc.save_checkpoint(path, model := mc.parallelize(Model(), topology(), data_parallel="fsdp"), extra={"step": 1})
+    has_left, submit = threading.Event(), ThreadPoolExecutor.submit
+
+    def submit_late(executor, function, *arguments, **options):
+        return submit(executor, lambda: has_left.wait(60) and function(*arguments, **options))
+
+    with mock.patch.object(ThreadPoolExecutor, "submit", submit_late):
+        mc.save_checkpoint(path, model, extra={"step": 2}, background=True)
+    dist.barrier(), dist.destroy_process_group(), has_left.set()
+    with pytest.raises(mc.CheckpointError, match="destroyed during the save"):
+        mc.wait_for_checkpoint()
+    with pytest.raises(mc.CheckpointError, match="before destroy_process_group"):
+        mc.save_checkpoint(path, model)
+
+
+def test_a_save_that_outlives_the_process_group_leaves_the_old_one_whole(tmp_path):
+    with Ranks(2) as ranks:
+        ranks.run(leaves_without_waiting, tmp_path)
+    extra = mc.load_checkpoint(tmp_path, model := Model(1))
+    assert_close((extra, model.state_dict()), ({"step": 1}, Model().state_dict()))
+
+
 def run_to(path, steps, keep=2):
     model = mc.parallelize(Model(), topology())
     optimizer = optimizer_for(model)
@@ -54,12 +79,48 @@ def test_the_last_few_are_kept_and_the_newest_whole_one_resumes(two_ranks, tmp_p
     assert (first, names(tmp_path)) == (0, ["step-10", "step-9"])
     next((tmp_path / "step-10").rglob("__1_0.distcp")).write_bytes(b"")
     shutil.copytree(tmp_path / "step-9", tmp_path / "step-11", ignore=shutil.ignore_patterns(".metadata"))
-    with pytest.warns(UserWarning, match=r"passing over step 10: .*__1_0\.distcp is truncated"):
+    with (
+        pytest.warns(UserWarning, match=r"passing over step 11: .* has no \.metadata"),
+        pytest.warns(UserWarning, match=r"passing over step 10: .*__1_0\.distcp is truncated"),
+    ):
         assert mc.Checkpoints(tmp_path).resume(Model()) == 9
     (tmp_path / "step-9/notes.txt").write_text("mine")
     first, resumed = two_ranks.run(run_to, tmp_path, 10, 1)[0]
     assert_close((first, resumed), (9, unbroken))
     assert (names(tmp_path), names(tmp_path / "step-9")) == (["step-10", "step-9"], ["notes.txt"])
+
+
+def test_a_save_that_is_only_linked_into_the_run_is_never_removed(tmp_path):
+    mc.save_checkpoint(tmp_path / "base", model := torch.nn.Linear(1, 1), extra={"step": 1})
+    (tmp_path / "step-1").symlink_to(tmp_path / "base")
+    mc.Checkpoints(tmp_path, keep=1, background=False).save(2, model)
+    assert mc.load_checkpoint(tmp_path / "base", model) == {"step": 1}
+
+
+class WithExtraState(torch.nn.Module):
+    def __init__(self, value):
+        super().__init__()
+        self.value = value
+
+    def get_extra_state(self):
+        return self.value
+
+    def set_extra_state(self, value):
+        self.value = value
+
+
+def test_a_modules_extra_state_is_copied_too_and_comes_back_in_any_shape(tmp_path):
+    def values():
+        return [{"seen": [torch.zeros(2)]}, {}, torch.ones(3), 7]
+
+    saved, loaded = (torch.nn.Sequential(*map(WithExtraState, own)) for own in (values(), [None, 1, torch.ones(1), {}]))
+    has_changed, write = threading.Event(), FolderWriter.prepare_local_plan
+    with mock.patch.object(FolderWriter, "prepare_local_plan", lambda *given: has_changed.wait(60) and write(*given)):
+        mc.save_checkpoint(tmp_path, saved, background=True)
+        saved[0].value["seen"][0] += 1
+        has_changed.set()
+        mc.load_checkpoint(tmp_path, loaded)
+    assert_close([module.value for module in loaded], values())
 
 
 def test_a_run_never_starts_afresh_or_further_back_in_silence(tmp_path):

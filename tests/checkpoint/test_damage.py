@@ -108,3 +108,15 @@ def test_a_value_that_no_longer_loads_changes_nothing(tmp_path, monkeypatch):
     with pytest.raises(mc.CheckpointError, match=r"extra\['gone'\] .* cannot be loaded"):
         mc.load_checkpoint(tmp_path, model := Model(1))
     assert_close(model.state_dict(), Model(1).state_dict())
+
+
+@pytest.mark.parametrize("refuser", ["AdamW cannot load", r"does not fit extra\['head'\]"])
+def test_a_refusal_by_load_state_dict_leaves_the_model_and_the_optimizer_alone(tmp_path, refuser):
+    train(model := Model(), optimizer := torch.optim.SGD(model.parameters(), 0.1, 0.9), range(1), parts=1, alone=True)
+    mc.save_checkpoint(tmp_path, model, optimizer, extra={"head": torch.nn.Linear(2, 2)})
+    model = Model(1)
+    optimizer = (torch.optim.AdamW if "AdamW" in refuser else torch.optim.SGD)(model.parameters(), 0.5)
+    with pytest.raises(mc.CheckpointError, match=refuser):
+        mc.load_checkpoint(tmp_path, model, optimizer, extra={"head": torch.nn.Linear(2, 2, bias=False)})
+    assert_close(model.state_dict(), Model(1).state_dict(), rtol=0, atol=0)
+    assert (len(optimizer.state), optimizer.param_groups[0]["lr"]) == (0, 0.5)

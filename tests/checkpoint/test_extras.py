@@ -3,10 +3,12 @@
 import copy
 import warnings
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
+from helpers import small_layer
 from models import Model, batch, optimizer_for, train, whole, whole_state
 from ranks import topology
 from torch.distributed.device_mesh import init_device_mesh
@@ -96,11 +98,37 @@ def refusals(path):
     (optimizer := optimizer_for(model)).state[model.head.weight]["factor"] = torch.ones(3)
     with pytest.raises(mc.CheckpointError, match=r"factor of head\.weight is not sharded as FSDP"):
         mc.save_checkpoint(path, model, optimizer)
+    optimizer = optimizer_for(model := mc.parallelize(Model(), topology()))
+    optimizer.state[mc.expert_parameters(model)[0]]["factors"] = [torch.ones(4, 3)] if dist.get_rank() else []
+    with pytest.raises(ValueError, match=r"factors of shape \[4, 3\] cannot be split by expert"):
+        mc.save_checkpoint(path, model, optimizer)
     assert not path.exists()
 
 
 def test_what_could_not_be_loaded_is_refused_when_saving(two_ranks, tmp_path):
     two_ranks.run(refusals, tmp_path / "run")
+
+
+def lists_in_two_stages(path):
+    mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("pp", "ep"))
+    stage = torch.nn.ModuleDict({str(dist.get_rank() // 2): small_layer()})
+    mc.parallelize(stage, mc.Topology.from_mesh(mesh, expert="ep", pipeline="pp"), data_parallel=None)
+    with pytest.raises(mc.CheckpointError, match=r"two pipeline stages both have a sharded tensor at extra.'w'\[1\]"):
+        mc.save_checkpoint(path, stage, extra={"w": list(stage.state_dict().values())})
+    mc.save_checkpoint(path, stage, extra={"w": stage.state_dict()})
+    assert_close(mc.load_checkpoint(path, stage)["w"], whole_state(stage))
+
+
+def test_pipeline_stages_never_overwrite_each_others_tensors(four_ranks, tmp_path):
+    four_ranks.run(lists_in_two_stages, tmp_path)
+
+
+def test_an_optimizers_state_of_no_parameter_comes_back_and_a_loader_is_not_started(tmp_path):
+    (optimizer := optimizer_for(model := torch.nn.Linear(1, 1))).state["steps"] = 3
+    mc.save_checkpoint(tmp_path, model, optimizer, extra={"loader": {"position": 5}})
+    mc.load_checkpoint(tmp_path, model, optimizer := optimizer_for(model), extra={"loader": (loader := mock.Mock())})
+    assert optimizer.state["steps"] == 3
+    assert loader.mock_calls == [mock.call.load_state_dict({"position": 5})]
 
 
 def plain_copies(path):
