@@ -7,22 +7,28 @@ It also takes every flag of transformers' TrainingArguments, such as --fsdp or -
 """
 
 import argparse
+import io
 from pathlib import Path
 from pydoc_data.topics import topics
 
+import chardet
 import peft
 import torch
 import torch.distributed as dist
 import transformers
 
 import moe_comm as mc
-from moe_comm import stored
 
+ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"]
 HELD_OUT = 8  # sequences
 
 
 def read_text(path: Path | None) -> str:
-    return "\n".join(dict.fromkeys(topics.values())) if path is None else stored.read_text(path)
+    if path is None:
+        return "\n".join(dict.fromkeys(topics.values()))
+    content = path.expanduser().read_bytes()
+    encoding = chardet.detect(content, max_bytes=len(content) + 1, include_encodings=ENCODINGS)["encoding"]
+    return io.TextIOWrapper(io.BytesIO(content), encoding or "utf-8", "replace").read()
 
 
 def sequences(args: argparse.Namespace, tokenizer: transformers.PreTrainedTokenizerBase) -> list[dict]:

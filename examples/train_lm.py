@@ -5,6 +5,7 @@ torchrun --nproc-per-node 2 examples/train_lm.py --steps 200
 
 import argparse
 import functools
+import io
 import math
 import os
 import sys
@@ -13,6 +14,7 @@ from contextlib import nullcontext
 from pathlib import Path
 from pydoc_data.topics import topics
 
+import chardet
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
@@ -22,8 +24,8 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from torch import Tensor, nn
 
 import moe_comm as mc
-from moe_comm import stored
 
+ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"]
 WIRE_DTYPES = {"bf16": torch.bfloat16, "fp8": torch.float8_e4m3fn}
 BALANCING = {
     "loss": {"balance_loss": 0.02},
@@ -98,9 +100,15 @@ def build_optimizers(model: nn.Module, args: argparse.Namespace) -> list[torch.o
     return [adamw, mc.Muon(matrices, weight_decay=0.01, adjust_lr_fn="match_rms_adamw")] if matrices else [adamw]
 
 
+def decoded(content: bytes) -> str:
+    """Whatever encoding and line endings the text was saved with."""
+    encoding = chardet.detect(content, max_bytes=len(content) + 1, include_encodings=ENCODINGS)["encoding"]
+    return io.TextIOWrapper(io.BytesIO(content), encoding or "utf-8", "replace").read()
+
+
 def read_text(path: Path | None, context: int) -> Tensor:
-    """The text as UTF-8 bytes, whatever encoding and line endings it was saved with."""
-    data = ("\n".join(topics.values()) if path is None else stored.read_text(path)).encode()
+    """The text as UTF-8 bytes."""
+    data = ("\n".join(topics.values()) if path is None else decoded(path.read_bytes())).encode()
     if len(data) <= context:
         raise ValueError(f"{path} has {len(data)} bytes of text, but --context {context} needs {context + 1}")
     return torch.frombuffer(bytearray(data), dtype=torch.uint8)
@@ -196,11 +204,12 @@ def parse_arguments() -> argparse.Namespace:
             raise argparse.ArgumentTypeError(f"must be at least 1, not {text}")
         return int(text)
 
+    def path(text: str) -> Path:
+        return Path(text).expanduser()
+
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
     add = parser.add_argument
-    add(
-        "--data", type=stored.resolved, metavar="FILE", help="text that fits in memory; by default, Python's own manual"
-    )
+    add("--data", type=path, metavar="FILE", help="text that fits in memory; by default, Python's own manual")
     add("--steps", type=positive, default=300, help="optimizer steps")
     add("--batch", type=positive, default=8, help="sequences per rank")
     add("--micro-batches", type=positive, default=1, help="parts of the batch, whose passes overlap")
@@ -226,10 +235,10 @@ def parse_arguments() -> argparse.Namespace:
     add("--compile", action="store_true", help="torch.compile each block")
     add("--expert-parallel", type=positive, help="ranks per copy of the experts; by default all")
     add("--data-parallel", choices=("ddp", "fsdp"), default="ddp", help="for everything but the experts")
-    add("--checkpoint", type=stored.resolved, metavar="FOLDER", help="save here, and resume from here")
-    add("--trace", type=stored.resolved, metavar="FOLDER", help="record token traffic here, for `moe-comm report`")
-    add("--placement", type=stored.resolved, metavar="FILE", help="from `moe-comm place`")
-    add("--links", type=stored.resolved, metavar="FILE", help="from `moe-comm bench collectives --save`")
+    add("--checkpoint", type=path, metavar="FOLDER", help="save here, and resume from here")
+    add("--trace", type=path, metavar="FOLDER", help="record token traffic here, for `moe-comm report`")
+    add("--placement", type=path, metavar="FILE", help="from `moe-comm place`")
+    add("--links", type=path, metavar="FILE", help="from `moe-comm bench collectives --save`")
     add("--save-every", type=positive, default=100, help="steps")
     add("--keep", type=positive, metavar="N", help="save in the background, and keep the last N in subfolders")
     add("--log-every", type=positive, default=20, help="steps")

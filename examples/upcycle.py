@@ -72,7 +72,10 @@ def export(model: torch.nn.Module, tokenizer: PreTrainedTokenizerBase, folder: s
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
     parser.add_argument(
-        "--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a dense causal model's name or folder"
+        "--model",
+        type=os.path.expanduser,
+        default="HuggingFaceTB/SmolLM2-135M-Instruct",
+        help="a dense causal model's name or folder",
     )
     parser.add_argument("--experts", type=int, help="per layer; by default 4, or one for each rank")
     parser.add_argument("--top-k", type=int, default=2, help="experts per token")
@@ -80,7 +83,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--batch", type=int, default=2, help="sequences per rank")
     parser.add_argument("--context", type=int, default=64, help="tokens per sequence")
     parser.add_argument("--lr", type=float, default=1e-4, help="learning rate")
-    parser.add_argument("--output", metavar="FOLDER", help="save the model here, as its MoE family")
+    parser.add_argument("--output", type=os.path.expanduser, metavar="FOLDER", help="save it here, as its MoE family")
     return parser.parse_args()
 
 

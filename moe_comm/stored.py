@@ -1,11 +1,14 @@
 """Paths, text, and versioned JSON files: written whole or not at all, and read back after a person has edited them."""
 
 import errno
+import glob
+import io
 import json
 import os
 import re
 import uuid
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -13,11 +16,12 @@ FilePath = str | os.PathLike[str]
 
 _ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be", "cp1252"]
 _SAMPLE_BYTES = 2**20
+_END_OF_FILE = "\x1a"  # as DOS tools mark it
 
 
 def resolved(path: FilePath) -> Path:
     """Every path from a user goes through here. It is absolute, so that a later change of directory does no harm."""
-    return Path(path).expanduser().absolute()
+    return Path(os.path.expanduser(path)).absolute()  # `Path.expanduser` raises for a name such as ~draft.json.
 
 
 def files_with(suffix: str, path: Path) -> list[Path]:
@@ -43,24 +47,33 @@ def flush_to_disk(*paths: Path) -> None:
             os.close(descriptor)
 
 
-def open_text(path: FilePath, sample: int = _SAMPLE_BYTES) -> TextIO:
-    """In whichever encoding an editor gave the file. Its first `sample` bytes decide, or all of them for -1."""
-    import chardet  # Not at the top, so that a bare source tree can train.
-
-    try:
-        with resolved(path).open("rb") as file:
-            start = file.read(sample)
-    except OSError as error:
-        raise ValueError(f"cannot read {path}: {cause_of(error).lower()}") from error
-    encoding = chardet.detect(start, max_bytes=len(start) + 1, include_encodings=_ENCODINGS)["encoding"]
-    if encoding is None:
-        raise ValueError(f"{path} is not text in UTF-8, UTF-16 or cp1252")
-    return resolved(path).open(encoding=encoding, errors="replace")
+def open_text(path: FilePath) -> TextIO:
+    """For a file that may not fit in memory. Its first megabyte tells which encoding an editor gave it."""
+    return resolved(path).open(encoding=_encoding_of(_read_bytes(path, _SAMPLE_BYTES), path), errors="replace")
 
 
 def read_text(path: FilePath) -> str:
-    with open_text(path, -1) as file:
-        return file.read().strip("\ufeff\x1a")
+    """In whichever encoding an editor gave the file. It is read only once, so it may be a pipe."""
+    content = _read_bytes(path)
+    text = io.TextIOWrapper(io.BytesIO(content), _encoding_of(content, path), "replace").read()
+    return text.lstrip("\ufeff").rstrip(_END_OF_FILE)
+
+
+def _read_bytes(path: FilePath, most: int = -1) -> bytes:
+    try:
+        with resolved(path).open("rb") as file:
+            return file.read(most)
+    except OSError as error:
+        raise ValueError(f"cannot read {path}: {cause_of(error).lower()}") from error
+
+
+def _encoding_of(content: bytes, path: FilePath) -> str:
+    import chardet  # Not at the top, so that a bare source tree can train.
+
+    text = content.replace(_END_OF_FILE.encode(), b" ")  # In a short file, one such byte would pass for binary data.
+    if encoding := chardet.detect(text, max_bytes=len(text) + 1, include_encodings=_ENCODINGS)["encoding"]:
+        return encoding
+    raise ValueError(f"{path} is not text in UTF-8, UTF-16 or cp1252")
 
 
 def read_versioned(path: FilePath, kind: str, newest: int) -> dict[str, Any]:
@@ -82,17 +95,29 @@ def write_versioned(path: FilePath, kind: str, version: int, content: Mapping[st
     """A reader, or a crash, finds the old file or the new one and never a part. Missing folders are made."""
     fields = {"format": f"moe_comm {kind}", "version": version, **content}
     lines = [f"  {json.dumps(key)}: {json.dumps(value)}" for key, value in fields.items()]
-    target = resolved(path).resolve()
+    _replace(resolved(path).resolve(), "{\n" + ",\n".join(lines) + "\n}\n")
+
+
+def _replace(target: Path, text: str) -> None:
+    """Several ranks may do so at once. Then the first to finish wins, and removes the others' drafts."""
     target.parent.mkdir(parents=True, exist_ok=True)
     draft = target.with_name(f".{target.name}.{uuid.uuid4().hex}")
+    file = draft.open("w", encoding="utf-8")
     try:
-        with draft.open("w", encoding="utf-8") as file:
-            file.write("{\n" + ",\n".join(lines) + "\n}\n")
+        with file:
+            file.write(text)
             file.flush()
             os.fsync(file.fileno())
         draft.replace(target)
+    except OSError:
+        if draft.exists() or not target.exists():
+            raise
+        return
     finally:
         draft.unlink(missing_ok=True)
+    for other in target.parent.glob(f".{glob.escape(target.name)}.{'[0-9a-f]' * 32}"):  # A kill leaves one too.
+        with suppress(OSError):
+            other.unlink()
 
 
 def _parse(text: str, path: FilePath) -> Any:
@@ -112,3 +137,7 @@ def _parse(text: str, path: FilePath) -> Any:
     except hjson.HjsonDecodeError as error:
         cause = "is truncated, or lacks a closing brace" if error.pos >= len(text.rstrip()) else "is not valid JSON"
         raise ValueError(f"{path} {cause}: line {error.lineno}, column {error.colno}: {error.msg}") from None
+    except IndexError:  # Hjson looks for the end beyond the text.
+        raise ValueError(f"{path} is truncated, or has a comment or a string that does not end") from None
+    except (OverflowError, RecursionError):
+        raise ValueError(f"{path} has a number that is too large, or brackets that are nested too deeply") from None

@@ -1,11 +1,13 @@
 """Files as people save them, and paths as they type them."""
 
 import json
+import os
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 from helpers import small_layer
-from hypothesis import given
+from hypothesis import assume, given
 from hypothesis import strategies as st
 
 import moe_comm as mc
@@ -22,11 +24,42 @@ EDITED = """// {note}
     st.text("ab ,'é€µß“±§", max_size=30),
     st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]),
     st.sampled_from(["\n", "\r\n", "\r"]),
+    st.sampled_from(["", "\x1a"]),
 )
-def test_comments_commas_encodings_and_line_ends(tmp_path, name, note, encoding, newline):
-    text = EDITED.format(name=json.dumps(name, ensure_ascii=False), note=note)
+def test_comments_commas_encodings_and_line_ends(tmp_path, name, note, encoding, newline, end):
+    text = EDITED.format(name=json.dumps(name, ensure_ascii=False), note=note) + end
+    # Some cp1252, such as "ß§", is valid UTF-8 too, and is then read as that.
+    assume(encoding != "cp1252" or text.isascii() or "\ufffd" in text.encode(encoding).decode(errors="replace"))
     (tmp_path / "p.json").write_text(text, encoding, newline=newline)
     assert mc.Placement.load(tmp_path / "p.json") == mc.Placement({name: [[0, 1], [2, 3]]})
+
+
+PLACEMENT = mc.Placement({"": [[0]]})
+TINY = '{"format":"moe_comm placement","version":1,"layers":{"":[[0]]}}'
+
+
+def test_a_tiny_file_from_a_pipe():
+    source, sink = os.pipe()
+    with open(source), open(sink, "w") as file:
+        file.write(TINY + "\x1a")
+        file.close()
+        assert mc.Placement.load(f"/dev/fd/{source}") == PLACEMENT
+
+
+@pytest.mark.parametrize("text", [TINY + " /* no end", TINY.replace("0", "1e999"), "[" * 5000], ids=range(3))
+def test_what_the_parser_stumbles_over_is_refused_by_name(tmp_path, text):
+    (tmp_path / "p.json").write_text(text)
+    with pytest.raises(ValueError, match=r"p\.json (is truncated|has a number)"):
+        mc.Placement.load(tmp_path / "p.json")
+
+
+def test_writers_at_the_same_time_leave_one_file_and_no_killed_ones_draft(tmp_path):
+    for name in (f".p[1].json.{'a' * 32}", ".p[1].json.mine"):
+        (tmp_path / name).touch()
+    with ThreadPoolExecutor(4) as threads:
+        list(threads.map(PLACEMENT.save, [tmp_path / "p[1].json"] * 40))
+    assert sorted(os.listdir(tmp_path)) == [".p[1].json.mine", "p[1].json"]
+    assert mc.Placement.load(tmp_path / "p[1].json") == PLACEMENT
 
 
 def test_a_tilde_and_capitals_work_everywhere(tmp_path, monkeypatch, command):
