@@ -1,129 +1,81 @@
-"""`moe-comm plan` and `moe-comm place`."""
+"""`moe-comm plan`."""
 
 import argparse
 import json
+from collections.abc import Iterator
 from typing import Any
 
-from ..dispatch.config import DispatchConfig
-from ..links import LinkProfile
-from ..placement.placement import Placement, as_placement
-from ..placement.solver import place_layers
-from ..profiling.cluster import TargetCluster
+from ..placement.placement import as_placement
+from ..profiling.calls import asking_for
+from ..profiling.layer_cost import Prediction
 from ..profiling.lending_gain import LendingGain
-from ..profiling.prediction import Prediction, Predictor
-from ..profiling.summary import Summary
-from ..profiling.trace import Trace
-from ..units import format_rate, format_size, format_time
+from ..profiling.prediction import Comparison, Predictor, fastest_plain
+from ..units import format_size, format_time
+from . import predictions as shown
 from .common import console, table
-from .link_options import links_of
-from .torch_values import DTYPES
 from .trace_options import print_gaps, trace_of
 
 
-def cluster_of(options: argparse.Namespace, trace: Trace) -> TargetCluster:
-    return TargetCluster.for_trace(trace, options.nodes, options.ranks_per_node, options.expert_parallel)
-
-
-def _recorded_links(trace: Trace) -> LinkProfile | None:
-    links = trace.headers[0].links
-    return None if links is None else LinkProfile.from_dict(links)
-
-
 def run_plan(options: argparse.Namespace) -> int:
+    given, placement = shown.overrides_of(options), as_placement(options.placement)
     with trace_of(options) as trace:
-        cluster, links = cluster_of(options, trace), links_of(options, _recorded_links(trace))
-        sizes = options.tokens, options.hidden, DTYPES.get(options.dtype), options.ffn
-        predictor = Predictor(
-            Summary(trace), cluster, links, as_placement(options.placement), options.capacity_factor, *sizes
-        )
-        predictions, gains = predictor.predict(), predictor.lending_gains()
-    recommended, out = predictor.recommend(predictions), console()
+        predictor = shown.predictor_of(options, trace, given, placement)
+        found = predictor.compare(predictor.settings(options.capacity_factor))
+    best = predictor.recommend(found.settings)
+    warnings = list(_warnings(best, found, predictor))
     if options.json:
         result = {
-            "partial": bool(trace.gaps or trace.remarks),
-            **vars(cluster),
-            "steps": int(predictor.summary.steps.max()),
-            "links": links.as_dict(),
-            "settings": [_as_dict(prediction) for prediction in predictions],
-            "rebalance": list(map(vars, gains)),
-            "recommended": _arguments(recommended),
+            **shown.common_fields(predictor),
+            "settings": [shown.fields_of(prediction, predictor) for prediction in found.settings],
+            "rebalance": list(map(vars, found.lending)),
+            "contiguous": shown.fields_of(fastest_plain(found.contiguous), predictor) if found.contiguous else None,
+            "recommended": shown.arguments_of(best.config),
+            "warnings": warnings,
         }
         print(json.dumps(result, default=str))
         return 0
     print_gaps(trace)
-    out.print(
-        f"Predicted for a step on {cluster.nodes} x {cluster.ranks_per_node} ranks, expert_parallel="
-        f"{cluster.expert_parallel}, at {format_rate(links.inside_node.bandwidth)} inside a node and "
-        f"{format_rate(links.across_nodes.bandwidth)} a port:\n",
-        soft_wrap=True,
-    )
-    out.print(_table({prediction.name + " *" * (not prediction.is_exact): prediction for prediction in predictions}))
-    arguments = ", ".join(f"{key}={value}" for key, value in _arguments(recommended).items())
-    out.print("\n* changes the model's results. Times are on the wire, before any is hidden.")
-    if gains:
-        out.print("\nThose rows lend no experts. Call by call, lending would give:\n", _lending_table(gains), "")
-    elif cluster.expert_parallel > 1:
-        out.print("This trace does not say how large an expert is. Give --ffn to see what rebalance would gain.")
-    out.print(f"Recommended: DispatchConfig({arguments})")
+    shown.say(*trace.caveats, shown.assumptions(predictor), "")
+    console().print(shown.table_of(found.settings, predictor))
+    shown.say("\n* changes the model's results. Times are those of the MoE layers, as if no exchange were hidden.")
+    if predictor.unknown:
+        shown.say(f"To price the experts' compute, their memory and lending: this trace {asking_for(['--ffn'])}.")
+    if found.lending:
+        shown.say("\nBusy ranks can lend experts to idle ones. The bytes above leave that out. Call by call, it gives:")
+        console().print(_lending_table(found.lending))
+    if found.contiguous:
+        before, after = (format_time(fastest_plain(own).total_seconds) for own in (found.contiguous, found.settings))
+        shown.say(f"\nA step takes {after} with this placement, and {before} with contiguous experts.")
+    if best.redundant_experts:
+        shown.say(shown.added_memory(best, predictor))
+    arguments = ", ".join(f"{key}={value}" for key, value in shown.arguments_of(best.config).items())
+    shown.say(f"\nRecommended: DispatchConfig({arguments})")
+    shown.warn(warnings)
     return 0
 
 
-def run_place(options: argparse.Namespace) -> int:
-    with trace_of(options) as trace:
-        cluster, summary = cluster_of(options, trace), Summary(trace)
-        placement = place_layers(summary, cluster, options.spare_slots)
-        placement.save(options.output)
-        print_gaps(trace)
-        redundant = sum(sum(map(len, held)) - trace.layers[name] for name, held in placement.layers.items())
-        console().print(f"Wrote {options.output}, for expert_parallel={cluster.expert_parallel}.")
-        if redundant:
-            console().print(
-                f"Its {redundant} redundant experts exchange their gradients in every backward pass. "
-                "--spare-slots 0 forbids them."
-            )
-        if summary.totals["hidden"].any():
-            links, outcomes = _recorded_links(trace) or LinkProfile.preset(), {}
-            for name, tried in (("contiguous", Placement({})), ("placed", placement)):
-                outcomes[name] = Predictor(summary, cluster, links, tried).predict({name: DispatchConfig()})[0]
-            console().print("\nPredicted for a step, on the routes that it was computed from:", _table(outcomes))
-    return 0
-
-
-def _table(predictions: dict[str, Prediction]) -> Any:
-    rows = [
-        [
-            name,
-            *map(format_size, (p.inter_node_bytes, p.intra_node_bytes)),
-            format_time(p.seconds),
-            f"{p.dropped / max(p.choices, 1):.1%}",
-            f"{p.busiest_rank:.2f}x",
-        ]
-        for name, p in predictions.items()
-    ]
-    return table(["", "between nodes", "inside nodes", "time", "dropped", "top rank"], rows)
+def _warnings(best: Prediction, found: Comparison, predictor: Predictor) -> Iterator[str]:
+    plain = fastest_plain(found.settings)
+    if best.config.max_tokens is not None:
+        source = "what --tokens says" if predictor.given.tokens else "the longest call in this trace"
+        added = format_size(max(best.buffer_bytes - plain.buffer_bytes, 0))
+        yield (
+            f"max_tokens={best.config.max_tokens} is {source}. A call with more tokens on a rank raises an error, as "
+            "a longer prompt or a larger evaluation batch may. To plan for those, give the largest as --tokens. "
+            f"Padding adds {'over ' * bool(predictor.unknown)}{added} of buffers to each rank, and rules out lending."
+        )
+    if found.contiguous and plain.total_seconds > fastest_plain(found.contiguous).total_seconds * (1 + 1e-9):
+        yield "this placement is predicted to be slower than contiguous experts. Leave it out, or run `place` again."
 
 
 def _lending_table(gains: list[LendingGain]) -> Any:
     rows = [
         [
-            f"rebalance={gain.rebalance}",
+            f"rebalance={gain.rebalance}" + ", the default" * (gain.rebalance is None),
             *(f"{busiest:.2f}x" for busiest in (gain.busiest_rank_before, gain.busiest_rank)),
             format_size(gain.lent_bytes),
             f"{format_time(abs(gain.seconds_saved))} {'more' if gain.seconds_saved < 0 else 'less'}",
         ]
         for gain in gains
     ]
-    return table(["", "top rank before", "after", "weights sent", "time"], rows)
-
-
-def _arguments(config: DispatchConfig) -> dict[str, Any]:
-    return {key: value for key, value in vars(config).items() if value != getattr(DispatchConfig(), key)}
-
-
-def _as_dict(prediction: Prediction) -> dict[str, Any]:
-    figures = {key: value for key, value in vars(prediction).items() if key not in ("choices", "dropped")}
-    return {
-        **figures,
-        "config": _arguments(prediction.config),
-        "dropped_share": prediction.dropped / max(prediction.choices, 1),
-    }
+    return table(["", "busiest rank before", "after", "weights sent", "the experts' time"], rows)

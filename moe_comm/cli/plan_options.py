@@ -1,30 +1,72 @@
 """Options of `moe-comm plan` and `moe-comm place`."""
 
+import argparse
 from typing import Any
 
 from ..choices import DTYPES
+from ..profiling import limits
 from .common import imported_when_run
 from .link_options import add_link_options
 from .trace_options import add_cluster, add_trace, positive
 
+_LIMITS = f"A cluster can have up to {limits.MOST_RANKS:,} ranks, and a trace up to {limits.MOST_LAYERS:,} layers."
+
 
 def add_to(commands: Any) -> None:
-    parser = commands.add_parser("plan", help="predict a trace's bytes and time on a cluster, under each setting")
+    parser = commands.add_parser(
+        "plan",
+        help="predict a trace's bytes, time and memory on a cluster, under each setting",
+        description="Predicts the bytes, time and memory of a trace's MoE layers on a cluster under each dispatch "
+        f"setting, and recommends the fastest that leaves the model's results as they are. {_LIMITS}",
+    )
     add_trace(parser)
-    add_cluster(parser)
     parser.add_argument("--placement", metavar="FILE", help="from `moe-comm place`; default: contiguous experts")
-    parser.add_argument("--capacity-factor", type=float, default=1.25, help="to try; default: 1.25")
-    parser.add_argument("--tokens", type=positive, help="for each rank and call; default: as recorded")
-    parser.add_argument("--hidden", type=positive, help="default: as recorded")
-    parser.add_argument("--ffn", type=positive, help="of gated experts, to price lending; default: as recorded")
-    parser.add_argument("--dtype", choices=DTYPES, help="default: as recorded, or else bf16")
-    parser.add_argument("--json", action="store_true", help="print one JSON object, in bytes and seconds a step")
-    add_link_options(parser.add_argument_group("the links; default: the recorded job's profile, or else presets"))
+    parser.add_argument(
+        "--capacity-factor", type=float, default=1.25, help=f"to try, {_span(limits.CAPACITY_FACTORS)}; default: 1.25"
+    )
+    _add_job(parser)
     parser.set_defaults(run=imported_when_run("plan:run_plan"))
 
-    parser = commands.add_parser("place", help="compute from a trace where experts should live")
+    parser = commands.add_parser(
+        "place",
+        help="compute from a trace where experts should live",
+        description="Computes which rank should hold which expert. A layer keeps contiguous experts unless another "
+        f"placement is predicted to be faster. {_LIMITS} A layer can have up to {limits.MOST_PLACED_EXPERTS:,} "
+        f"experts, or {limits.MOST_PHYSICAL_EXPERTS:,} with the redundant ones.",
+    )
     add_trace(parser)
-    add_cluster(parser)
-    parser.add_argument("--output", "-o", required=True, metavar="FILE", help="for parallelize(placement=FILE)")
-    parser.add_argument("--spare-slots", type=int, metavar="N", help="redundant experts a rank; default: the fewest")
-    parser.set_defaults(run=imported_when_run("plan:run_place"))
+    add = parser.add_argument
+    add("--output", "-o", required=True, metavar="FILE", help="the placement, as JSON")
+    add(
+        "--format",
+        choices=("moe_comm", "sglang"),
+        default="moe_comm",
+        help="for parallelize(placement=FILE), which is the default, or for SGLang's --init-expert-location",
+    )
+    add("--model-layers", type=positive, metavar="N", help="for SGLang: the model's layers, with the dense ones")
+    add("--spare-slots", type=int, metavar="N", help="redundant experts on each rank; default: as many as pay off")
+    add("--within-nodes", action="store_true", help="keep every expert on the node that it has by default")
+    _add_job(parser)
+    parser.set_defaults(run=imported_when_run("place:run_place"))
+
+
+def _add_job(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print one JSON object, in bytes and seconds a step")
+    cluster = parser.add_argument_group("the cluster")
+    add_cluster(cluster)
+    speeds = "default: 500 for 16-bit dtypes on a GPU, 100 for fp32, and 0.05 on a CPU"
+    cluster.add_argument("--tflops", type=float, help=f"that a rank sustains, {_span(limits.TFLOPS)}; {speeds}")
+    job = parser.add_argument_group("the job; default: as recorded")
+    passes, add = job.add_mutually_exclusive_group(), job.add_argument
+    passes.add_argument("--training", action="store_true", default=None, help="predict training, from any trace")
+    passes.add_argument("--inference", action="store_false", dest="training", help="predict forward passes alone")
+    add("--tokens", type=positive, help=f"on each rank in one call, up to {limits.MOST_TOKENS:,}")
+    add("--hidden", type=positive, help=f"the width of a token, up to {limits.MOST_WIDTH:,}")
+    add("--ffn", type=positive, help=f"the inner width of a gated expert, up to {limits.MOST_WIDTH:,}")
+    add("--top-k", type=positive, metavar="K", help=f"for SGLang's dumps, up to {limits.MOST_TOP_K}")
+    add("--dtype", choices=DTYPES, help="of tokens and weights; bf16 if none was recorded")
+    add_link_options(parser.add_argument_group("the links; default: the recorded job's profile, or else a guess"))
+
+
+def _span(bounds: tuple[float, float]) -> str:
+    return f"from {bounds[0]:g} to {bounds[1]:,.0f}"

@@ -3,32 +3,45 @@
 import argparse
 import re
 from contextlib import AbstractContextManager
+from typing import Any
 
+from ..profiling import limits
 from ..profiling.opening import open_trace
+from ..profiling.records import MOST_EXPERTS
 from ..profiling.trace import Trace
+from ..units import format_size
 from .common import console
+
+_KINDS = (
+    "a folder from record_traffic, or another program's file or folder of files: Megatron-Core's router traces "
+    "(.jsonl), vLLM's routed experts (.npy), or SGLang's expert loads (.json of up to "
+    f"{format_size(limits.MOST_JSON_BYTES)}, or .pt of up to {format_size(limits.MOST_TORCH_BYTES)}). Those can have "
+    f"up to {limits.MOST_STEPS:,} steps, {limits.MOST_LAYERS:,} layers, {limits.MOST_RECORDED_RANKS:,} ranks and "
+    f"top-{limits.MOST_TOP_K}, and ranks x steps x layers x experts can be up to {limits.MOST_COUNTS:,}"
+)
 
 
 def positive(text: str) -> int:
-    if not text.isdigit() or int(text) < 1:
+    if not text.isdecimal() or len(text) > 100 or int(text) < 1:
         raise argparse.ArgumentTypeError(f"must be a positive integer, not {text!r}")
     return int(text)
 
 
 def _steps(text: str) -> range:
-    bounds = re.fullmatch(r"(\d*):(\d*)", text.strip())
+    bounds = re.fullmatch(r"(\d{0,18}):(\d{0,18})", text.strip())
     if bounds is None:
         raise argparse.ArgumentTypeError(f"must be FIRST:END, such as 100:200, 100: or :200, not {text!r}")
     return range(int(bounds[1] or 0), int(bounds[2] or 2**32))
 
 
 def add_trace(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("trace", help="a folder from record_traffic, or Megatron-Core's router traces")
+    parser.add_argument("trace", help=_KINDS)
     parser.add_argument("--steps", type=_steps, metavar="FIRST:END", help="counted from the start of the recording")
-    parser.add_argument("--experts", type=positive, help="for Megatron-Core's traces; default: the highest id + 1")
+    experts = f"for Megatron-Core's and vLLM's files, up to {MOST_EXPERTS:,}; default: the highest id + 1"
+    parser.add_argument("--experts", type=positive, help=experts)
 
 
-def add_cluster(parser: argparse.ArgumentParser) -> None:
+def add_cluster(parser: Any) -> None:
     parser.add_argument("--nodes", type=positive, metavar="N", help="default: as recorded")
     parser.add_argument("--ranks-per-node", type=positive, metavar="R", help="default: as recorded")
     parser.add_argument("--expert-parallel", type=positive, metavar="N", help="ranks for one copy of the experts")

@@ -1,38 +1,75 @@
 """What swapping two physical experts between their homes, nodes or ranks, would gain for a sample of tokens."""
 
+import itertools
+
 import numpy as np
+
+_PART = 32768  # choices at a time, whose pairs then fit in the cache
+
+
+def physical_routes(expert_of_slot: np.ndarray, routes: np.ndarray) -> np.ndarray:
+    """`routes` is `[tokens, k]`, with -1 for no expert. An expert's instances take tokens in turn, as in the layer."""
+    instances = np.append(np.bincount(expert_of_slot), 1).astype(np.int32)  # The last entries serve the id -1.
+    slots = np.append(np.argsort(expert_of_slot, kind="stable"), -1).astype(np.int32)
+    first, routes = instances.cumsum() - instances, routes.astype(np.intp)
+    if instances.max() == 1:
+        return slots.take(routes)
+    return slots.take(first.take(routes) + np.arange(len(routes), dtype=np.int32)[:, None] % instances.take(routes))
 
 
 class ExpertAffinity:
-    """`routes` is `[tokens, k]` of `count` physical experts, or -1. Gains are `[count, count]`, given their homes."""
+    """`routes` is `[tokens, k]` of `count` physical experts, or -1.
 
-    def __init__(self, routes: np.ndarray, count: int) -> None:
-        self._count, self._shape = count, routes.shape
-        self._token, self._column = np.nonzero(routes >= 0)
-        self._expert = routes[self._token, self._column]
-        # For each choice, its cells with each choice of the same token. A last column takes the -1s.
-        self._pairs = self._expert[:, None] * (count + 1) + routes[self._token] % (count + 1)
-        self._together = self._by_pair(self._pairs) * (1 - np.eye(count))
+    Gains are `[movable, movable]`, given the `home` of all physical experts.
+    """
 
-    def _by_pair(self, pairs: np.ndarray, weights: np.ndarray | None = None) -> np.ndarray:
-        cells = np.bincount(pairs.ravel(), weights, self._count * (self._count + 1))
-        return cells.reshape(self._count, -1)[:, :-1]
+    def __init__(self, routes: np.ndarray, count: int, movable: np.ndarray) -> None:
+        # Throughout, a last entry takes the -1s, and the experts that cannot move.
+        self._routes, self._count, self._movable = np.ascontiguousarray(routes.T % (count + 1)), count, movable
+        place = np.full(count + 1, len(movable), np.int32)
+        place[movable] = np.arange(len(movable))
+        self._places = place.take(self._routes)
+        #: [physical, movable]: the tokens that choose both
+        self._together = self._tally(np.arange(self._routes.size))
+        self._tokens_of = self._together[movable, np.arange(len(movable))]
+
+    def _tally(self, choices: np.ndarray) -> np.ndarray:
+        """`[physical, movable]`: how often one of `choices` is the first, and its token also chooses the second."""
+        width, cells = len(self._movable) + 1, np.zeros((self._count + 1) * (len(self._movable) + 1), np.float32)
+        rows, tokens = self._routes.take(choices) * width, choices % max(self._routes.shape[1], 1)
+        for start in range(0, len(choices), _PART):
+            part = slice(start, start + _PART)
+            cells += np.bincount((rows[part] + self._places.take(tokens[part], 1)).ravel(), minlength=len(cells))
+        return cells.reshape(-1, width)[:-1, :-1]
+
+    def _tally_where(self, mask: np.ndarray) -> np.ndarray:
+        """With many homes nearly every choice is alone in its home, and with few nearly none. The fewer are counted."""
+        if np.count_nonzero(mask) > mask.size / 2:
+            return self._together - self._tally(np.flatnonzero(~mask))
+        return self._tally(np.flatnonzero(mask))
 
     def pairs_joined(self, home: np.ndarray) -> np.ndarray:
         """How many more pairs of one token's choices would share a home."""
-        pull = self._together @ np.eye(home.max() + 1)[home]
-        gain = pull[:, home] - pull[np.arange(self._count), home, None] - self._together
+        pull, own = _by_home(self._together, home), home[self._movable]
+        staying = pull[own, np.arange(len(own))] - self._tokens_of
+        gain = pull[own] - staying - self._together[self._movable]
         return gain + gain.T
 
     def visits_saved(self, home: np.ndarray) -> np.ndarray:
         """How many fewer homes the tokens would visit."""
-        cell = self._token * (home.max() + 1) + home[self._expert]
-        company = np.bincount(cell)[cell]  # the token's choices in the same home, this one included
-        shares = np.zeros(self._shape)
-        shares[self._token, self._column] = 1 / company  # They add up to 1 for each home that a token visits.
-        visiting = self._by_pair(self._pairs, shares[self._token].ravel()) @ np.eye(home.max() + 1)[home]
-        newcomers = np.bincount(self._expert, minlength=self._count)[:, None] - visiting
-        freed = np.bincount(self._expert[company == 1], minlength=self._count)
-        # A token that has both physical experts of a swap is not freed by it.
-        gain = freed[:, None] - newcomers[:, home] - self._by_pair(self._pairs[company == 1])
+        visited = np.append(home, -1).astype(np.int16).take(self._routes)
+        has_company, is_repeat = np.zeros((2, *visited.shape), bool)
+        for earlier, later in itertools.combinations(range(len(visited)), 2):
+            same = visited[earlier] == visited[later]
+            has_company[earlier] |= same
+            is_repeat[later] |= same
+        newcomers = self._tokens_of - _by_home(self._tally_where(~is_repeat), home)
+        alone = self._tally_where(~(has_company | is_repeat))[self._movable]
+        # An expert frees the tokens that it alone brought to its home, but not those that also have the other expert.
+        gain = alone.diagonal()[:, None] - alone - newcomers[home[self._movable]]
         return gain + gain.T
+
+
+def _by_home(figures: np.ndarray, home: np.ndarray) -> np.ndarray:
+    """Sums rows by their home. All homes are equally full."""
+    return figures[np.argsort(home, kind="stable")].reshape(home.max() + 1, -1, figures.shape[1]).sum(1)

@@ -1,19 +1,33 @@
-"""Where experts should live: with an even load, redundant hot experts, and high affinity inside nodes."""
+"""Where experts should live. A few packings of each layer are priced, and none is taken that loses to the default."""
 
-from collections.abc import Callable
-from typing import Any
+import functools
+import operator
+import warnings
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
+import torch
 
-from ..profiling.cluster import TargetCluster
+from ..costmodel.limits import require_usable_links
+from ..dispatch.config import DispatchConfig
+from ..links import LinkProfile
+from ..profiling import limits
+from ..profiling.calls import Overrides
+from ..profiling.cluster import TargetCluster, default_links
+from ..profiling.layer_cost import Prediction
 from ..profiling.opening import open_trace
+from ..profiling.prediction import Predictor, Progress, silently
 from ..profiling.summary import Summary
+from ..profiling.trace import Sample, Trace
 from ..stored import FilePath
-from .affinity import ExpertAffinity
-from .expert_map import ExpertMap
+from .expert_map import ExpertMap, contiguous_map
+from .packing import TOLERANCE, busiest_share, pack, pack_within_nodes
 from .placement import Placement
 
-_TOLERANCE = 0.03  # How far over the mean a rank's load may be, to spare redundant experts or to save bytes.
+_LEAST_GAIN = 0.01  # for which experts move
+_PRICE_OF_MEMORY = 0.1  # To double its experts' memory, a layer must save this share of its time.
 _MOST_TOKENS = 16384
 
 
@@ -25,130 +39,191 @@ def place_experts(
     expert_parallel: int | None = None,
     spare_slots: int | None = None,
     steps: range | None = None,
+    within_nodes: bool = False,
+    links: LinkProfile | None = None,
+    training: bool | None = None,
+    tokens: int | None = None,
+    hidden: int | None = None,
+    ffn: int | None = None,
+    top_k: int | None = None,
+    experts: int | None = None,
+    dtype: torch.dtype | None = None,
+    tflops: float | None = None,
 ) -> Placement:
     """Computes a placement that evens out a trace's load, and keeps experts that are chosen together on one node.
 
+    A layer keeps contiguous experts unless another placement is predicted to be faster, counting the busiest rank's
+    compute and the time on the wire. `moe-comm place` does the same, and prints the prediction.
+
     Args:
-        trace: The folder that `record_traffic` wrote, or one of Megatron-Core's router traces.
-        nodes, ranks_per_node, expert_parallel: The cluster to place for. By default, the recorded one.
-        spare_slots: The redundant experts that each rank has room for. By default, a layer gets the fewest that even
-            out its load, up to half as many again as a rank's own experts.
-        steps: The steps of the trace to go by. By default, all.
+        trace: The folder that `record_traffic` wrote, Megatron-Core's router traces, SGLang's dump of expert loads,
+            or vLLM's routes as `.npy` files.
+        nodes, ranks_per_node, expert_parallel: The cluster to place for. The default is the recorded one.
+        spare_slots: The number of redundant experts on each rank. It is obeyed, with a warning if the result is
+            predicted to be slower. By default, a layer gets as many as pay for their memory, which are none if the
+            experts' size is unknown.
+        steps: The steps of the trace to go by. The default is all of them.
+        within_nodes: Keeps every expert on the node that it has by default.
+        links: The cluster's links. The default is the recorded job's profile, or else a guess.
+        training: Whether to price training or inference. The default is what was recorded.
+        tokens, hidden, ffn, dtype: A rank's tokens in one call, their width, the inner width of a gated expert, and
+            the tokens' dtype. The default is what was recorded. Other programs' files do not hold these.
+        top_k: The number of experts that a token chooses, for SGLang's dumps.
+        experts: The number of experts, for files of routes. The default is one more than the highest id.
+        tflops: The rate at which a rank computes. The default is a guess for a recent GPU, or for a CPU core.
 
     Returns:
-        A `Placement` with every layer of the trace.
+        A `Placement` with every layer of the trace, except one that keeps contiguous experts which do not divide
+        evenly among the ranks.
 
     Raises:
-        ValueError: If the trace cannot be read, or `expert_parallel` does not fit the cluster.
+        ValueError: If the trace cannot be read, `expert_parallel` does not fit the cluster, or a size is out of range.
     """
-    with open_trace(trace, steps) as opened:
+    given = Overrides(tokens, hidden, ffn, top_k, dtype, training, tflops)
+    if not isinstance(links, LinkProfile | None):
+        raise ValueError(f"links must be a LinkProfile, not {links!r}: use LinkProfile.load for a file")
+    if links is not None:
+        require_usable_links(links)
+    with open_trace(trace, steps, experts) as opened:
         cluster = TargetCluster.for_trace(opened, nodes, ranks_per_node, expert_parallel)
-        return place_layers(Summary(opened), cluster, spare_slots)
+        search = Search(spare_slots, within_nodes)
+        search.check(opened, cluster)
+        predictor = Predictor(Summary(opened), cluster, links or default_links(opened, cluster), given=given)
+        outcome = search.run(predictor)
+    if outcome.is_slower:
+        warnings.warn(f"spare_slots={spare_slots} is predicted to be slower than contiguous experts", stacklevel=2)
+    return outcome.placement
 
 
-def place_layers(summary: Summary, cluster: TargetCluster, spare_slots: int | None) -> Placement:
-    if spare_slots is not None and (not isinstance(spare_slots, int) or spare_slots < 0):
-        raise ValueError(f"spare_slots must be 0 or more, not {spare_slots!r}")
-    layers = {}
-    for name, experts, load in zip(summary.names, summary.experts, summary.kept, strict=True):
-        samples = [sample.ids for own in summary.trace.samples(name) for sample in own]
-        same_k = [ids for ids in samples if ids.shape[1] == samples[0].shape[1]]
-        routes = np.concatenate(same_k) if samples else np.empty((0, 1), int)
-        layers[name] = place(
-            load[:experts], routes[:: max(-(-len(routes) // _MOST_TOKENS), 1)], cluster.node_of_member, spare_slots
+class Outcome(NamedTuple):
+    placement: Placement
+    contiguous: Prediction
+    placed: Prediction
+    moved: int  # layers
+    is_slower: bool  # It can be, only if redundant experts were asked for.
+
+
+class _Option(NamedTuple):
+    expert_map: ExpertMap | None  # None for contiguous experts
+    cost: Prediction
+
+
+@dataclass(frozen=True)
+class Search:
+    spare_slots: int | None = None
+    within_nodes: bool = False
+    for_sglang: bool = False  # It gives every layer equally many slots, and lends no experts.
+
+    def check(self, trace: Trace, cluster: TargetCluster) -> None:
+        spare, ranks = self.spare_slots, cluster.expert_parallel
+        if spare is not None and (not isinstance(spare, int) or spare < 0):
+            raise ValueError(f"spare_slots must be 0 or more, not {spare!r}")
+        for experts in set(trace.layers.values()):
+            limits.require_count("the number of experts to place in a layer", experts, limits.MOST_PLACED_EXPERTS)
+            slots = ranks * min(-(-experts // ranks) + (spare or 0), experts)
+            limits.require_count("a layer's experts with the redundant ones", slots, limits.MOST_PHYSICAL_EXPERTS)
+            if self.within_nodes and experts % ranks:
+                raise ValueError(f"to stay within their nodes, {experts} experts must divide among the {ranks} ranks")
+        if self.for_sglang and len(set(trace.layers.values())) > 1:
+            raise ValueError("SGLang needs equally many experts in every layer, but this trace's layers differ")
+
+    def run(self, predictor: Predictor) -> Outcome:
+        trace, ranks = predictor.summary.trace, predictor.cluster.expert_parallel
+        # A job without a link profile takes two hops wherever it can.
+        route = None if trace.headers[0].links else predictor.largest.wire.top_k > 1
+        config = DispatchConfig(hierarchical=route, rebalance=False if self.for_sglang else None)
+        names, chosen, contiguous = predictor.summary.names, [], []
+        together = [names] if self.for_sglang else predictor.progress([[name] for name in names], "Placing layers")
+        for group in together:
+            layers = [_Layer(predictor, name, config, self) for name in group]
+            chosen += self._choose(layers, predictor.progress if self.for_sglang else silently)
+            contiguous += [layer.contiguous for layer in layers]
+        maps = {
+            name: option.expert_map or contiguous_map(trace.layers[name], ranks)
+            for name, option in zip(names, chosen, strict=True)
+            if option.expert_map or trace.layers[name] % ranks == 0
+        }
+        before, after = _total(contiguous), _total(chosen)
+        is_slower = _score(after, before, not predictor.unknown) > 1 + 1e-9
+        return Outcome(Placement(maps), before, after, sum(bool(option.expert_map) for option in chosen), is_slower)
+
+    def _choose(self, layers: list["_Layer"], progress: Progress) -> list[_Option]:
+        """All `layers` get equally many spare slots."""
+        first, contiguous = layers[0], _total(layer.contiguous for layer in layers)
+        best: list[_Option] = []
+        least = np.inf
+        for spare in [self.spare_slots] if self.spare_slots is not None else range(first.most_spare + 1):
+            tried = [layer.best(spare) for layer in progress(layers, f"Placing layers with {spare} spare slots")]
+            cost = _total(tried)
+            score = _score(cost, contiguous, first.is_priced) * (1 + _PRICE_OF_MEMORY * cost.redundant_share)
+            if best and score > least * (1 - _LEAST_GAIN):
+                break
+            best, least = tried, score
+            if all(layer.is_even(option) for layer, option in zip(layers, tried, strict=True)):
+                break
+        return best
+
+
+def _total(options: Iterable[_Option]) -> Prediction:
+    return functools.reduce(operator.add, (option.cost for option in options))
+
+
+def _score(cost: Prediction, contiguous: Prediction, is_priced: bool) -> float:
+    """Its time over that of contiguous experts. It is above 1 if it could be slower."""
+
+    def ratio(figure: float, before: float) -> float:
+        return figure / before if before else 1.0
+
+    if is_priced:
+        mean = ratio(cost.total_seconds, contiguous.total_seconds)
+        # Where compute hides the exchanges, or they hide it, only the longer of the two counts.
+        worst = ratio(*(max(p.seconds - p.wire_saved, p.compute_seconds - p.compute_saved) for p in (cost, contiguous)))
+    else:  # Without the sizes, neither can be traded for the other.
+        both = ratio(cost.busiest_rows, contiguous.busiest_rows), ratio(cost.seconds, contiguous.seconds)
+        mean, worst = sum(both) / 2, max(both)
+    return max(mean, worst) if worst > 1 + 1e-9 else mean
+
+
+class _Layer:
+    def __init__(self, predictor: Predictor, name: str, config: DispatchConfig, search: Search) -> None:
+        summary, number = predictor.summary, predictor.summary.names.index(name)
+        self._predictor, self._name, self._config, self._search = predictor, name, config, search
+        self._load, self._nodes = summary.kept[number, : summary.experts[number]], predictor.cluster.node_of_member
+        self._own, self.is_priced = -(-len(self._load) // len(self._nodes)), not predictor.unknown
+        room = limits.MOST_PHYSICAL_EXPERTS // len(self._nodes) - self._own
+        self.most_spare = min(-(-self._own // 2), room) if self.is_priced else 0
+        self._sampled, self._routes = None, np.empty((0, 1), int)
+        if self._load.any():
+            # If no call in the chosen steps happened to be sampled, their loads still say much.
+            samples = summary.trace.samples(name) or [[Sample(self._routes, 0, self._load)]]
+            self._sampled = predictor.sampled(name, samples)
+            if self._sampled.has_routes:
+                routes = self._sampled.routes.reshape(-1, self._sampled.routes.shape[2])
+                self._routes = routes[:: -(-len(routes) // _MOST_TOKENS)]
+        self.contiguous = self._priced(None)
+
+    def _priced(self, expert_map: ExpertMap | None) -> _Option:
+        if self._sampled is None:  # The layer had no tokens, so only its memory counts.
+            slots = len(expert_map[0]) if expert_map else self._own
+            cost = Prediction("", self._config, own_experts=self._own, redundant_experts=slots - self._own)
+            return _Option(expert_map, cost)
+        return _Option(
+            expert_map, self._predictor.cost(self._name, self._sampled, expert_map).predict("", self._config)
         )
-    return Placement(layers)
 
+    def is_even(self, option: _Option) -> bool:
+        return option.expert_map is not None and busiest_share(option.expert_map, self._load) <= 1 + TOLERANCE
 
-def place(load: np.ndarray, routes: np.ndarray, node_of_rank: np.ndarray, spare_slots: int | None) -> ExpertMap:
-    """A pure function of each expert's load and of some tokens' routes, `[tokens, k]`."""
-    ranks, load = len(node_of_rank), load + 1e-9
-    own = -(-len(load) // ranks)  # Any slots that are left over hold redundant experts.
-    limit = (1 + _TOLERANCE) * load.sum() / ranks
-    choices = range(-(-own // 2) + 1) if spare_slots is None else [spare_slots]
-    best = None
-    for spare in choices:
-        physical = _PhysicalExperts(load, ranks, min(own + spare, len(load)))
-        if best is None or physical.loads().max() < 0.99 * best.loads().max():
-            best = physical
-        if best.loads().max() <= limit:
-            break
-    assert best is not None
-    limit = max(limit, best.loads().max())
-    # On one node, experts that are chosen together still save rows by sharing a rank.
-    home_of_rank = node_of_rank if node_of_rank[-1] else np.arange(ranks)
-    before = best.rank.copy()
-    best.group_by_affinity(routes, home_of_rank, limit)
-    best.even_out(home_of_rank)
-    best.even_out(np.zeros(ranks, int), enough=limit)
-    rank = best.rank if best.loads().max() <= limit * (1 + 1e-9) else before
-    return tuple(tuple(sorted(best.expert[rank == holder].tolist())) for holder in range(ranks))
-
-
-class _PhysicalExperts:
-    """Each one's logical expert, share of the load and rank. Swapping two keeps the ranks equally full."""
-
-    def __init__(self, load: np.ndarray, ranks: int, per_rank: int) -> None:
-        self._ranks, self._instances = ranks, np.ones(len(load), int)
-        for _ in range(ranks * per_rank - len(load)):
-            self._instances[np.where(self._instances < ranks, load / self._instances, -1).argmax()] += 1
-        heaviest_first = np.argsort(-load / self._instances, kind="stable")
-        self.expert = np.repeat(heaviest_first, self._instances[heaviest_first])
-        self._share = (load / self._instances)[self.expert]
-        # An expert's instances are neighbours, so dealing them round puts no two on one rank.
-        self.rank = np.arange(len(self.expert)) % ranks
-        self.even_out(np.zeros(ranks, int))
-
-    def loads(self) -> np.ndarray:
-        return np.bincount(self.rank, self._share, self._ranks)
-
-    def _holds(self) -> np.ndarray:
-        holds = np.zeros((self._ranks, len(self._instances)), bool)
-        holds[self.rank, self.expert] = True
-        return holds
-
-    def even_out(self, home_of_rank: np.ndarray, enough: float = 0) -> None:
-        """Swaps within each home while that lightens its busiest rank, and that rank has more than `enough`."""
-        for home in np.unique(home_of_rank):
-            members = np.flatnonzero(home_of_rank == home)
-            while True:
-                loads, holds = self.loads(), self._holds()
-                busiest = members[loads[members].argmax()]
-                ours, theirs = np.flatnonzero(self.rank == busiest), np.flatnonzero(home_of_rank[self.rank] == home)
-                moved = self._share[ours, None] - self._share[theirs]
-                peak = np.maximum(loads[busiest] - moved, loads[self.rank[theirs]] + moved)
-                peak[holds[self.rank[theirs], self.expert[ours, None]] | holds[busiest, self.expert[theirs]]] = np.inf
-                if loads[busiest] <= enough or peak.min() >= loads[busiest] * (1 - 1e-4):
-                    break
-                a, b = np.unravel_index(peak.argmin(), peak.shape)
-                self._swap(ours[a], theirs[b])
-
-    def _swap(self, a: Any, b: Any) -> None:
-        self.rank[[a, b]] = self.rank[[b, a]]
-
-    def group_by_affinity(self, routes: np.ndarray, home_of_rank: np.ndarray, limit: float) -> None:
-        """Swaps between homes while that cuts the homes that tokens visit."""
-        first = np.zeros(len(self._instances), int)
-        first[self.expert[::-1]] = np.arange(len(self.expert))[::-1]
-        physical = first[routes] + np.arange(len(routes))[:, None] % self._instances[routes]
-        affinity = ExpertAffinity(np.where(routes >= 0, physical, -1), len(self.expert))
-        # One swap rarely frees a token from a home, so counting visits alone would stop on a plateau.
-        for gains in (affinity.pairs_joined, affinity.visits_saved):
-            self._descend(gains, home_of_rank, limit)
-
-    def _descend(self, gains: Callable[[np.ndarray], np.ndarray], home_of_rank: np.ndarray, limit: float) -> None:
-        homes, is_single = int(home_of_rank[-1]) + 1, self._instances[self.expert] == 1  # Redundant ones stay put.
-        # Half of the tolerance is kept for evening out the ranks inside a home.
-        room = limit * len(home_of_rank) / homes * (1 - _TOLERANCE / 2 * (homes < len(home_of_rank)))
-        for _ in range(2 * len(self.expert)):
-            home = home_of_rank[self.rank]
-            loads = np.bincount(home, self._share, homes)[home, None]
-            fits = loads - self._share[:, None] + self._share <= np.maximum(loads, room)
-            gain = gains(home) * (fits & fits.T & is_single & is_single[:, None] & (home[:, None] != home))
-            if gain.max() < 0.5:
-                return
-            while gain.max() >= 0.5:  # Swaps between other homes do not change each other's gains.
-                a, b = np.unravel_index(gain.argmax(), gain.shape)
-                self._swap(a, b)
-                touched = (home == home[a]) | (home == home[b])
-                gain[touched], gain[:, touched] = 0, 0
+    def best(self, spare: int) -> _Option:
+        experts, ranks, nodes = len(self._load), len(self._nodes), int(self._nodes[-1]) + 1
+        must_stay = self._search.within_nodes and nodes > 1
+        slots, options = min(self._own + spare, experts // nodes if must_stay else experts), []
+        if not must_stay:
+            options.append(self._priced(pack(self._load, self._routes, self._nodes, slots)))
+        # A router may limit a token to a few groups of experts, which contiguous experts keep on one node each.
+        crosses_more = must_stay or options[0].cost.inter_node_bytes > self.contiguous.cost.inter_node_bytes
+        if crosses_more and experts % ranks == 0 and slots <= experts // nodes:
+            options.append(self._priced(pack_within_nodes(self._load, self._nodes, slots)))
+        scores = [_score(option.cost, self.contiguous.cost, self.is_priced) for option in options]
+        may_stay = slots == self._own and not (self._search.for_sglang and experts % ranks)
+        return self.contiguous if may_stay and min(scores) > 1 - _LEAST_GAIN else options[int(np.argmin(scores))]

@@ -1,5 +1,6 @@
 """A cluster that exists only on paper, with the layouts that its ranks would have."""
 
+import dataclasses
 import itertools
 import math
 from dataclasses import dataclass
@@ -9,13 +10,13 @@ import numpy as np
 
 from ..dispatch.config import DispatchConfig
 from ..dispatch.layout import Layout
+from ..dispatch.rebalancing import _CPU_LINKS
 from ..distributed.groups import Group, HierarchicalGroup
 from ..links import LinkProfile
 from ..placement.expert_map import ExpertMap
 from ..validation import require_positive_int
+from .limits import MOST_RANKS, require_count
 from .trace import Trace
-
-MOST_RANKS = 1024
 
 
 @dataclass(frozen=True)
@@ -36,13 +37,17 @@ class TargetCluster:
             sizes = [len(list(run)) for _, run in itertools.groupby(group, recorded.__getitem__)]
             if len(set(sizes)) > 1:
                 raise ValueError(f"the recorded group has {sizes} ranks on its nodes: give the nodes and their size")
+            require_count("the ranks of an expert-parallel group", len(group), MOST_RANKS)
             stages = len({tuple(header.layers) for header in trace.headers})
             return cls(recorded[-1] + 1, recorded.count(0), len(group), recorded.count(0) // sizes[0], stages)
         nodes = recorded[-1] + 1 if nodes is None else nodes
         per_node = recorded.count(0) if ranks_per_node is None else ranks_per_node
-        require_positive_int(nodes=nodes, ranks_per_node=per_node)
+        require_positive_int(nodes=nodes, ranks_per_node=per_node, expert_parallel=expert_parallel or 1)
         if nodes * per_node > MOST_RANKS:
-            raise ValueError(f"a cluster may have up to {MOST_RANKS:,} ranks, not {nodes} x {per_node}")
+            raise ValueError(
+                f"a cluster may have up to {MOST_RANKS:,} ranks, not {nodes} x {per_node}: give the nodes of one "
+                "expert-parallel group, as all groups look alike"
+            )
         ranks = nodes * per_node
         sizes = [n for n in range(1, ranks + 1) if ranks % n == 0 and (n % per_node == 0 or per_node % n == 0)]
         if expert_parallel is not None and expert_parallel not in sizes:
@@ -79,3 +84,16 @@ class TargetCluster:
             inside = Group(tuple(range(member - local, member - local + per_node)), local)
         hierarchy = HierarchicalGroup(flat, across, inside, (per_node,) * (size // per_node), links)
         return Layout(experts, hierarchy, config, expert_map=expert_map)
+
+
+def default_links(trace: Trace, cluster: TargetCluster) -> LinkProfile:
+    """The recorded job's profile, or else what the layer itself would assume."""
+    header, recorded = trace.headers[0], trace.node_of_rank
+    if header.links is not None:
+        if not isinstance(header.links, dict):
+            raise ValueError(f"the trace is damaged: its links are {header.links!r}")
+        return LinkProfile.from_dict(header.links)
+    is_recorded = (cluster.nodes, cluster.ranks_per_node) == (recorded[-1] + 1, recorded.count(0))
+    if header.device == "cpu" and len(header.group) > 1 and is_recorded:
+        return dataclasses.replace(_CPU_LINKS, backend="gloo")
+    return LinkProfile.preset()

@@ -1,20 +1,17 @@
 """What `rebalance` would do for a trace's calls on another cluster, by the planner that runs."""
 
 import dataclasses
-from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 
 from ..dispatch.layout import Layout
 from ..dispatch.rebalancing import Compute, choose_moves
 from ..placement.balancing import Prices, predicted_rows
-from .trace import Sample
-
-_MOST_LOADS = 2048  # calls times ranks, in a layer
 
 
-@dataclass
+@dataclass(frozen=True)
 class LendingGain:
     """For one step. `seconds_saved` is the busiest ranks' compute, less the copies' time as if none were hidden."""
 
@@ -24,29 +21,37 @@ class LendingGain:
     lent_bytes: float = 0
     seconds_saved: float = 0
 
-    def add_layer(
-        self, layout: Layout, calls: np.ndarray, compute: Compute, top_k: int, times: float, groups: int
-    ) -> None:
-        """`calls` is `[call, source rank, physical expert]`, and a step makes `times` such calls in each group."""
-        layout = dataclasses.replace(layout, config=dataclasses.replace(layout.config, rebalance=self.rebalance))
-        hierarchy, totals = layout.hierarchy, np.zeros(4)
-        prices = compute.prices(hierarchy.links, max(hierarchy.node_sizes))
-        for loads in calls:
-            moves, by_rank = choose_moves(layout, loads, compute, top_k), loads.sum(0).reshape(layout.ranks, -1).sum(1)
-            plan = by_rank.tolist(), moves, layout.experts_per_rank, hierarchy.node_of_member
-            totals += by_rank.max(), predicted_rows(*plan, Prices()), predicted_rows(*plan, prices), len(moves)
-        (before, after, priced, copies), mean = totals / len(calls), max(calls.sum() / len(calls) / layout.ranks, 1)
-        self.busiest_rank_before = max(self.busiest_rank_before, before / mean)
-        self.busiest_rank = max(self.busiest_rank, after / mean)
-        self.lent_bytes += times * copies * compute.copy_bytes * groups
-        self.seconds_saved += times * (before - priced) * compute.seconds_per_row
+    def __add__(self, other: Self) -> Self:
+        return dataclasses.replace(
+            self,
+            busiest_rank_before=max(self.busiest_rank_before, other.busiest_rank_before),
+            busiest_rank=max(self.busiest_rank, other.busiest_rank),
+            lent_bytes=self.lent_bytes + other.lent_bytes,
+            seconds_saved=self.seconds_saved + other.seconds_saved,
+        )
 
 
-def loads_by_call(layout: Layout, samples: Sequence[Sequence[Sample]], tokens: int | None) -> np.ndarray:
-    """`[call, source rank, physical expert]`. All ranks sample the same calls, and members take their loads in turn."""
-    calls = min(*map(len, samples), max(_MOST_LOADS // layout.ranks, 1))
-    loads = np.array([[s.load * ((tokens or s.tokens) / s.tokens) for s in own[:calls]] for own in samples])
-    physical = np.concatenate(layout.experts_by_rank).astype(int)
-    shares = loads[np.arange(layout.ranks) % len(samples)][:, :, physical] / np.bincount(physical)[physical]
-    shares = np.pad(shares, [(0, 0), (0, 0), (0, layout.physical_experts - len(physical))])  # for unused slots
-    return shares.swapaxes(0, 1).round().astype(np.int64)
+def gain_in_a_call(
+    layout: Layout, calls: np.ndarray, compute: Compute, top_k: int, speed: float
+) -> tuple[LendingGain, np.ndarray]:
+    """The mean over `calls`, which is `[call, physical expert]`, and the rows that each rank then gains or loses.
+
+    Ranks compute `speed` times as fast as the layer assumes when it plans.
+    """
+    hierarchy, totals, sources = layout.hierarchy, np.zeros(4), np.arange(layout.ranks, dtype=np.int32)[:, None]
+    prices = Prices(*(rows * speed for rows in compute.prices(hierarchy.links, max(hierarchy.node_sizes))))
+    nodes, per_rank, moved = hierarchy.node_of_member, layout.experts_per_rank, [0] * layout.ranks
+    for load in calls.round().astype(np.int64):
+        # Which rank a row comes from only breaks ties, so all are taken to route alike.
+        each, left = np.divmod(load, layout.ranks)
+        moves = choose_moves(layout, each + (sources < left.astype(np.int32)), compute, top_k)
+        by_rank = load.reshape(layout.ranks, -1).sum(1).tolist()
+        plan = by_rank, moves, per_rank, nodes
+        totals += max(by_rank), predicted_rows(*plan, Prices()), predicted_rows(*plan, prices), len(moves)
+        for expert, target, rows in moves:
+            moved[expert // per_rank] -= rows
+            moved[target] += rows
+    (before, after, priced, copies), mean = totals / len(calls), max(calls.round().sum(1).mean() / layout.ranks, 1)
+    saved = (before - priced) * compute.seconds_per_row / speed
+    gain = LendingGain(layout.config.rebalance, before / mean, after / mean, copies * compute.copy_bytes, saved)
+    return gain, np.divide(moved, len(calls))

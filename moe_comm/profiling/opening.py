@@ -1,4 +1,4 @@
-"""Opening a trace of either kind."""
+"""Opening a trace of any kind."""
 
 import tempfile
 from collections.abc import Iterator
@@ -6,20 +6,22 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from ..stored import FilePath, files_with, resolved
-from . import megatron
+from . import megatron, sglang, vllm
+from .foreign import rewrite
 from .trace import Trace, header_files
+
+#: The first suffix that a folder has decides, since other files lie beside the traces: Megatron-Core's `.pt`, say.
+_READERS = {".jsonl": megatron.read, ".npy": vllm.read, ".pt": sglang.read, ".json": sglang.read}
 
 
 @contextmanager
 def open_trace(path: FilePath, steps: range | None = None, experts: int | None = None) -> Iterator[Trace]:
-    """`experts` is for Megatron-Core's traces, which do not say how many there are."""
-    folder = resolved(path)
-    files = [] if header_files(folder) else files_with(".jsonl", folder)
-    if not files:
-        yield Trace(folder, steps)
-        return
-    with tempfile.TemporaryDirectory() as scratch:
-        cut = megatron.rewrite(files, Path(scratch), experts)
-        trace = Trace(Path(scratch), steps)
-        trace.remarks += cut
-        yield trace
+    """`experts` is for Megatron-Core's and vLLM's files, which do not say how many there are."""
+    path = resolved(path)
+    is_ours = header_files(path) or files_with(".steps", path)
+    for suffix, read in {} if is_ours else _READERS.items():
+        if files := files_with(suffix, path):
+            with tempfile.TemporaryDirectory() as scratch:
+                yield rewrite(read(files), path, Path(scratch), steps, experts)
+            return
+    yield Trace(path, steps)

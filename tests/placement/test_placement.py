@@ -15,8 +15,9 @@ from ranks import topology
 from torch.testing import assert_close
 
 import moe_comm as mc
-from moe_comm.placement.expert_map import contiguous_map, instances
-from moe_comm.placement.solver import place
+from moe_comm.placement.affinity import ExpertAffinity, physical_routes
+from moe_comm.placement.expert_map import contiguous_map, instances, to_physical
+from moe_comm.placement.packing import pack, pack_within_nodes
 
 SAMPLE = Path(__file__).parents[1] / "samples/placement-1.json"
 SHUFFLED = mc.Placement({"blocks.1.moe": [[7, 0, 2, 5], [1, 3, 4, 6]]})
@@ -37,12 +38,14 @@ def draw_routes(scores, top_k, seed=0):
     return np.argsort(-(scores + np.random.default_rng(seed).gumbel(size=scores.shape)), axis=1)[:, :top_k]
 
 
-@pytest.mark.parametrize(("experts", "ranks", "per_node", "top_k"), [(64, 4, 2, 8), (16, 8, 8, 2), (256, 64, 8, 8)])
-def test_zipf_routing_is_evened_out_within_five_percent(experts, ranks, per_node, top_k):
+@pytest.mark.parametrize(
+    ("experts", "ranks", "per_node", "top_k", "slots"), [(64, 4, 2, 8, 16), (16, 8, 8, 2, 3), (256, 64, 8, 8, 5)]
+)
+def test_zipf_routing_is_evened_out_within_five_percent(experts, ranks, per_node, top_k, slots):
     scores = np.tile(-np.log(np.arange(1, experts + 1)), (8000, 1))
     routes, unseen = draw_routes(scores, top_k), draw_routes(scores, top_k, seed=1)
     load = np.bincount(routes.ravel(), minlength=experts)
-    expert_map = place(load, routes, np.arange(ranks) // per_node, None)
+    expert_map = pack(load, routes, np.arange(ranks) // per_node, slots)
     assert rank_loads(contiguous_map(experts, ranks), load).max() > 1.5 * load.sum() / ranks
     assert rank_loads(expert_map, load).max() < 1.05 * load.sum() / ranks
     mean = load.sum() / ranks
@@ -53,18 +56,44 @@ def test_zipf_routing_is_evened_out_within_five_percent(experts, ranks, per_node
 def test_experts_that_are_chosen_together_end_up_on_one_node():
     topics = np.random.default_rng(0).permutation(32) % 4
     routes = draw_routes(8.0 * (topics == np.arange(4000)[:, None] % 4), 4)
-    expert_map = place(np.bincount(routes.ravel()), routes, np.arange(8) // 2, None)
+    expert_map = pack(np.bincount(routes.ravel()), routes, np.arange(8) // 2, 4)
     assert nodes_visited(contiguous_map(32, 8), routes, 2) > 2.5
     assert nodes_visited(expert_map, routes, 2) < 1.05
 
 
-@given(st.integers(1, 3), st.integers(1, 3), st.integers(1, 4), st.none() | st.integers(0, 9), st.integers(0, 99))
+@given(st.integers(1, 3), st.integers(1, 3), st.integers(1, 4), st.integers(0, 9), st.integers(0, 99))
 def test_any_placement_is_valid(nodes, per_node, per_rank, spare, seed):
     ranks, luck = nodes * per_node, np.random.default_rng(seed)
     routes = np.minimum(luck.geometric(0.3, (seed, 2)) - 2, ranks * per_rank - 1)
     load = np.bincount(routes[routes >= 0], minlength=ranks * per_rank)
-    expert_map = place(load, routes, np.arange(ranks) // per_node, spare)
-    assert mc.Placement({"a": expert_map}).expert_map("a", ranks * per_rank, ranks) == expert_map
+    anywhere = pack(load, routes, np.arange(ranks) // per_node, min(per_rank + spare, len(load)))
+    within = pack_within_nodes(load, np.arange(ranks) // per_node, min(per_rank + spare, per_rank * per_node))
+    for expert_map in (anywhere, within):
+        assert mc.Placement({"a": expert_map}).expert_map("a", ranks * per_rank, ranks) == expert_map
+    assert all(
+        expert // (per_rank * per_node) == rank // per_node for rank, held in enumerate(within) for expert in held
+    )
+    as_in_the_layer = to_physical(anywhere, torch.from_numpy(routes), 0)
+    assert physical_routes(np.ravel(anywhere), routes).tolist() == as_in_the_layer.tolist()
+
+
+@given(st.integers(2, 6), st.integers(1, 3), st.integers(1, 4), st.integers(0, 99))
+def test_the_gain_of_a_swap_is_what_counting_again_gives(homes, per_home, top_k, seed):
+    count, luck = homes * per_home, np.random.default_rng(seed)
+    routes = draw_routes(np.zeros((30, count + 1)), top_k, seed) - 1
+    home, movable = luck.permutation(count) % homes, np.flatnonzero(luck.random(count) < 0.8)
+
+    def pairs_and_visits(home):
+        shares = np.array([np.bincount(home[route[route >= 0]], minlength=homes) for route in routes])
+        return np.array([(shares * (shares - 1)).sum() / 2, -np.count_nonzero(shares)])
+
+    if len(movable):
+        affinity = ExpertAffinity(routes, count, movable)
+        gains = np.stack([affinity.pairs_joined(home), affinity.visits_saved(home)], 2)
+        for a, b in np.argwhere(home[movable, None] != home[movable])[:8]:
+            swapped = home.copy()
+            swapped[movable[[a, b]]] = home[movable[[b, a]]]
+            assert gains[a, b].tolist() == (pairs_and_visits(swapped) - pairs_and_visits(home)).tolist()
 
 
 def trains_alike_while_experts_move(folder):
@@ -117,7 +146,8 @@ def places_from_its_own_trace(folder):
             outputs.append(layer(x, routing=routing))
             outputs[-1].sum().backward()
         dist.barrier()
-        mc.move_experts(layer, mc.place_experts(folder / "before"), optimizer=None)
+        placement = mc.place_experts(folder / "before", links=mc.LinkProfile.preset(), tflops=0.001)  # Copies then pay.
+        mc.move_experts(layer, placement, optimizer=None)
     assert_close(*outputs)
 
 
@@ -129,7 +159,8 @@ def test_a_job_evens_itself_out_from_its_own_trace(four_ranks, tmp_path, command
     assert after["by_layer"][0]["load"] == before["by_layer"][0]["load"]
 
     assert after["by_pass"]["copies"]["inter_node_bytes"] > 0.1 * after["inter_node_bytes"]
-    assert "placed" in command("place", tmp_path / "before", "-o", tmp_path / "placement.json")
+    prices = ["--inside", "nvlink4", "--tflops", 0.001]
+    assert "placed" in command("place", tmp_path / "before", "-o", tmp_path / "placement.json", *prices)
     plan = json.loads(command("plan", tmp_path / "before", "--placement", tmp_path / "placement.json", "--json"))
     predicted = next(setting for setting in plan["settings"] if setting["name"] == "hierarchical")
     assert predicted["inter_node_bytes"] == pytest.approx(after["inter_node_bytes"], rel=0.05)

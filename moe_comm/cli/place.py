@@ -1,0 +1,103 @@
+"""`moe-comm place`."""
+
+import argparse
+import dataclasses
+import json
+import shlex
+from collections.abc import Iterator
+
+from ..placement.placement import Placement
+from ..placement.solver import Outcome, Search
+from ..profiling import sglang
+from ..profiling.calls import asking_for
+from ..profiling.prediction import Predictor
+from ..stored import resolved
+from . import predictions as shown
+from .common import console
+from .trace_options import print_gaps, trace_of
+
+
+def run_place(options: argparse.Namespace) -> int:
+    for_sglang = options.format == "sglang"
+    _check_output(options, for_sglang)
+    given, search = shown.overrides_of(options), Search(options.spare_slots, options.within_nodes, for_sglang)
+    given = dataclasses.replace(given, training=False) if for_sglang else given
+    with trace_of(options) as trace:
+        search.check(trace, shown.cluster_of(options, trace))
+        rows = sglang.layer_rows(trace, options.model_layers) if for_sglang else None
+        predictor = shown.predictor_of(options, trace, given, Placement({}))
+        outcome = search.run(predictor)
+    flags = None
+    if rows is None:
+        outcome.placement.save(options.output)
+    else:
+        redundant = sglang.write_placement(options.output, outcome.placement.layers, rows)
+        flags = (
+            f"--init-expert-location {shlex.quote(str(resolved(options.output)))} "
+            f"--ep-size {predictor.cluster.expert_parallel} --ep-num-redundant-experts {redundant}"
+        )
+    compared = [dataclasses.replace(getattr(outcome, name), name=name) for name in ("contiguous", "placed")]
+    warnings = list(_warnings(outcome, predictor, options))
+    if options.json:
+        result = {
+            **shown.common_fields(predictor),
+            **{prediction.name: shown.fields_of(prediction, predictor) for prediction in compared},
+            "moved_layers": outcome.moved,
+            "sglang_flags": flags,
+            "warnings": warnings,
+        }
+        print(json.dumps(result, default=str))
+        return 0
+    print_gaps(trace)
+    shown.say(*trace.caveats)
+    if predictor.unknown:
+        shown.say(
+            f"To price time and memory, and to let redundant experts be chosen: this trace "
+            f"{asking_for(predictor.unknown)}."
+        )
+    else:
+        shown.say(shown.assumptions(predictor))
+    console().print("", shown.table_of(compared, predictor), "")
+    shown.say(f"Wrote {options.output}, for expert_parallel={predictor.cluster.expert_parallel}.")
+    shown.say(*_verdict(outcome, predictor))
+    if rows is not None:
+        shown.say(f"It is for a model of {len(rows)} layers, with the dense ones. Start SGLang with: {flags}")
+    shown.warn(warnings)
+    return 0
+
+
+def _check_output(options: argparse.Namespace, for_sglang: bool) -> None:
+    """Before the search, which may take a while."""
+    output = resolved(options.output)
+    if output.is_dir() or output.resolve() == resolved(options.trace).resolve():
+        raise ValueError(f"--output must name a file that is not the trace, but is {options.output}")
+    if for_sglang and not output.name.endswith(".json"):
+        raise ValueError(f"SGLang takes a placement only from a file that ends in .json, not from {options.output}")
+    if for_sglang and options.training:
+        raise ValueError("SGLang does not train: leave --training out")
+    if options.model_layers and not for_sglang:
+        raise ValueError("--model-layers is only for --format sglang")
+
+
+def _verdict(outcome: Outcome, predictor: Predictor) -> Iterator[str]:
+    layers = len(predictor.summary.names)
+    if not outcome.moved:
+        yield "It keeps contiguous experts, since no other placement is predicted to be faster. You do not need it."
+        return
+    change = outcome.placed.total_seconds / (outcome.contiguous.total_seconds or 1) - 1
+    effect = f" On this trace, the MoE layers take {abs(change):.0%} {'more' if change > 0 else 'less'} time."
+    yield f"It moves experts in {outcome.moved} of {layers} layers." + effect * (not predictor.unknown)
+    if outcome.placed.redundant_experts:
+        yield shown.added_memory(outcome.placed, predictor) + " --spare-slots 0 forbids them."
+    else:
+        yield "It adds no memory."
+
+
+def _warnings(outcome: Outcome, predictor: Predictor, options: argparse.Namespace) -> Iterator[str]:
+    if outcome.is_slower:
+        remedy = f"Leave --spare-slots {options.spare_slots} out, to get only the redundant experts that pay off."
+        yield "this placement is predicted to be slower than contiguous experts. " + remedy * bool(options.spare_slots)
+    if outcome.placed.redundant_experts and "--ffn" in predictor.unknown and predictor.is_training:
+        yield "the exchange of the redundant experts' gradients is not priced, and may make this placement slower."
+    if outcome.moved and not predictor.has_routes and predictor.cluster.node_of_member[-1] and not options.within_nodes:
+        yield "experts may have changed nodes. If the router limits a token to a few groups, add --within-nodes."

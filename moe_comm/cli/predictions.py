@@ -1,0 +1,132 @@
+"""What `plan` and `place` share: the predictor that their options describe, and how its results are shown."""
+
+import argparse
+from collections.abc import Sequence
+from typing import Any
+
+from rich.table import Table
+
+from ..dispatch.config import DispatchConfig
+from ..placement.placement import Placement
+from ..profiling.calls import Overrides
+from ..profiling.cluster import TargetCluster, default_links
+from ..profiling.layer_cost import Prediction
+from ..profiling.prediction import Predictor
+from ..profiling.summary import Summary
+from ..profiling.trace import Trace
+from ..units import format_rate, format_size, format_time
+from .common import console, table
+from .link_options import links_of
+from .progress import with_progress
+from .torch_values import DTYPES
+
+_INDEPENDENT = (
+    "The bytes and the time on the wire assume that a token chooses its experts independently. If the router limits a "
+    "token to a few groups of experts, as DeepSeek-V3's does, contiguous experts send fewer bytes between nodes."
+)
+
+
+def overrides_of(options: argparse.Namespace) -> Overrides:
+    sizes = options.tokens, options.hidden, options.ffn, options.top_k
+    return Overrides(*sizes, DTYPES.get(options.dtype), options.training, options.tflops)
+
+
+def cluster_of(options: argparse.Namespace, trace: Trace) -> TargetCluster:
+    return TargetCluster.for_trace(trace, options.nodes, options.ranks_per_node, options.expert_parallel)
+
+
+def predictor_of(options: argparse.Namespace, trace: Trace, given: Overrides, placement: Placement) -> Predictor:
+    cluster = cluster_of(options, trace)
+    means_gpus = (options.inside or options.across) and trace.headers[0].links is None
+    links = links_of(options, None if means_gpus else default_links(trace, cluster))
+    predictor = Predictor(Summary(trace), cluster, links, placement, given, with_progress)
+    trace.caveats += [_INDEPENDENT] * (not predictor.has_routes)
+    return predictor
+
+
+def say(*paragraphs: str, style: str | None = None) -> None:
+    for paragraph in paragraphs:
+        console().print(paragraph, style=style, soft_wrap=True)
+
+
+def warn(warnings: Sequence[str]) -> None:
+    say(*(f"Warning: {warning}" for warning in warnings), style="yellow")
+
+
+def assumptions(predictor: Predictor) -> str:
+    cluster, links, calls = predictor.cluster, predictor.links, predictor.largest
+    text = (
+        f"Predicted for a step of {'training' if predictor.is_training else 'inference'} on {cluster.nodes} x "
+        f"{cluster.ranks_per_node} ranks, with expert_parallel={cluster.expert_parallel} and {calls.tokens:,} tokens "
+        f"in {str(calls.wire.dtype).removeprefix('torch.')} on each rank.\nA rank is taken to compute "
+        f"{predictor.flops / 1e12:g} TFLOPS, with links of {format_rate(links.inside_node.bandwidth)} inside a node "
+        f"and {format_rate(links.across_nodes.bandwidth)} a port."
+    )
+    is_by_default = not predictor.is_training and predictor.given.training is None
+    return text + "\nThis trace has no backward passes. To predict training from it, add --training." * is_by_default
+
+
+def common_fields(predictor: Predictor) -> dict[str, Any]:
+    trace = predictor.summary.trace
+    return {
+        "partial": bool(trace.gaps or trace.remarks),
+        "gaps": [*trace.gaps, *trace.remarks],
+        "caveats": trace.caveats,
+        **vars(predictor.cluster),
+        "steps": int(predictor.summary.steps.max()),
+        "training": predictor.is_training,
+        "tokens": None if "--tokens" in predictor.unknown else predictor.largest.tokens,
+        "tflops": predictor.flops / 1e12,
+        "links": predictor.links.as_dict(),
+    }
+
+
+def arguments_of(config: DispatchConfig) -> dict[str, Any]:
+    return {key: value for key, value in vars(config).items() if value != getattr(DispatchConfig(), key)}
+
+
+def fields_of(prediction: Prediction, predictor: Predictor) -> dict[str, Any]:
+    """What the trace and the options do not tell is None."""
+    on_wire = "inter_node_bytes", "intra_node_bytes", "seconds"
+    of_experts = "compute_seconds", "lending_seconds_saved", "total_seconds", "buffer_bytes", "redundant_bytes"
+    knows_wire = predictor.unknown in ([], ["--ffn"])
+    return {
+        "name": prediction.name,
+        "config": arguments_of(prediction.config),
+        **{key: float(getattr(prediction, key)) if knows_wire else None for key in on_wire},
+        **{key: None if predictor.unknown else float(getattr(prediction, key)) for key in of_experts},
+        "busiest_rank": float(prediction.busiest_rank),
+        "dropped_share": float(prediction.dropped / max(prediction.choices, 1)),
+        "redundant_share": prediction.redundant_share,
+    }
+
+
+_COLUMNS = {
+    "inter_node_bytes": ("between nodes", format_size),
+    "intra_node_bytes": ("inside nodes", format_size),
+    "seconds": ("wire", format_time),
+    "compute_seconds": ("experts", format_time),
+    "lending_seconds_saved": ("lending saves", format_time),
+    "total_seconds": ("total", format_time),
+    "buffer_bytes": ("buffers", format_size),
+    "dropped_share": ("dropped", "{:.1%}".format),
+    "busiest_rank": ("busiest rank", "{:.2f}x".format),
+}
+
+
+def table_of(predictions: Sequence[Prediction], predictor: Predictor) -> Table:
+    """A column with nothing to say is left out."""
+    rows = [fields_of(prediction, predictor) for prediction in predictions]
+    columns = {key: column for key, column in _COLUMNS.items() if any(row[key] for row in rows)}
+    cells = [
+        [p.name + " *" * (not p.is_exact), *(show(max(row[key], 0)) for key, (_, show) in columns.items())]
+        for p, row in zip(predictions, rows, strict=True)
+    ]
+    return table(["", *(title for title, _ in columns.values())], cells)
+
+
+def added_memory(prediction: Prediction, predictor: Predictor) -> str:
+    size = f"{format_size(prediction.redundant_bytes)} of weights to each rank, which is " * (not predictor.unknown)
+    text = f"Redundant experts add {size}{prediction.redundant_share:.0%} more memory for experts."
+    trains = " Their gradients and optimizer state grow as much, and the gradients are exchanged in each backward pass."
+    return text + trains * any(calls.needs.experts for calls in predictor.calls.values())
