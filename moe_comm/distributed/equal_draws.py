@@ -42,7 +42,7 @@ class EqualDraws(FirstStep):
             if len(experts := sorted(set(map(int, self._store.get(key).split())))) > 1:
                 warnings.warn(
                     f"{self._layer.layout.name}: ranks have drawn the same values for their experts' {name}, so that "
-                    f"experts {experts[0]} and {experts[1]}, for two, are equal. Give your init function to "
+                    f"experts {experts[0]} and {experts[1]}, for example, are equal. Give your init function to "
                     "moe_comm.materialize or to Experts, or initialise before the first parallelize",
                     stacklevel=2,
                 )

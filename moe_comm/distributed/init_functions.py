@@ -5,6 +5,7 @@ stack by one expert. If it has touched a stack, it runs again for each of this r
 seeded by the tensor's name, so no draw depends on what else the rank holds.
 """
 
+import itertools
 import zlib
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable
@@ -27,15 +28,23 @@ Call = tuple[str, Callable[[], object]]
 
 class _StandIns(TorchFunctionMode):
     def __init__(
-        self, names: dict[Tensor, str], make: Callable[[Tensor], Tensor], reseed: Callable[[str], None]
+        self, names: dict[Tensor, str], make: Callable[[Tensor], Tensor], reseed: Callable[[str], None], title: str
     ) -> None:
-        self._names, self._make, self._reseed = names, make, reseed
+        self._names, self._make, self._reseed, self._title = names, make, reseed, title
         self.touched: dict[Tensor, Tensor] = {}
         self._visits: Counter[str] = Counter()
         self._latest: Tensor | None = None
+        self._start(title)
+
+    def _start(self, stream: str) -> None:
+        self._reseed(stream)
+        self._stream, self._draws = stream, itertools.count()
 
     def __torch_function__(self, function: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
         args, kwargs = tree_map_only(Tensor, self._stand_in, (args, kwargs or {}))
+        if (given := kwargs.get("generator")) is not None:  # Its state would depend on what else the rank has drawn.
+            seed = zlib.crc32(f"{given.initial_seed()} {self._stream} {next(self._draws)}".encode())
+            kwargs["generator"] = torch.Generator(given.device).manual_seed(seed)
         return function(*args, **kwargs)
 
     def _stand_in(self, tensor: Tensor) -> Tensor:
@@ -44,7 +53,7 @@ class _StandIns(TorchFunctionMode):
         if tensor is not self._latest:
             self._latest = tensor
             self._visits[name] += 1
-            self._reseed(f"{name} {self._visits[name]}")
+            self._start(f"{self._title}{name} {self._visits[name]}")
         if tensor not in self.touched:
             self.touched[tensor] = self._make(tensor)
         return self.touched[tensor]
@@ -77,11 +86,10 @@ def run_calls(
     def run(call: Call, expert: int | None, given: Callable[[Tensor], Tensor]) -> dict[Tensor, Tensor]:
         with own_random_state(device) as reseed:
 
-            def seed_for(what: str) -> None:
-                reseed(zlib.crc32(f"{seed} {call[0]} {expert} {what}".encode()))
+            def seed_for(stream: str) -> None:
+                reseed(zlib.crc32(f"{seed} {stream}".encode()))
 
-            seed_for("")
-            with _StandIns(names, given, seed_for) as mode:
+            with _StandIns(names, given, seed_for, f"{call[0]} {expert} ") as mode:
                 call[1]()
         return mode.touched
 

@@ -59,6 +59,12 @@ def _save_pretrained(model: Any, save_directory: Any, *args: Any, **kwargs: Any)
         try:
             if dist.is_initialized() and dist.get_world_size() > 1:
                 raise NotExpressibleError("only moe_comm.hf.save_pretrained, on every rank, converts it in this job")
+            # transformers' own Trainer passes `state_dict`, and resumes from these files by the model's own names.
+            if args or kwargs.keys() - {"safe_serialization", "max_shard_size"}:
+                raise NotExpressibleError(
+                    "a save with further arguments, as by transformers' own Trainer, keeps the upcycled model's names: "
+                    "use moe_comm.hf.save_pretrained, or moe_comm.hf.Trainer"
+                )
             return export_upcycled(model, save_directory)
         except NotExpressibleError as problem:
             warnings.warn(f"from_pretrained will not load this model's experts, since {problem}", stacklevel=2)

@@ -31,7 +31,8 @@ class RealTokens:
 
     def __init__(self) -> None:
         self._masks: dict[bool, Tensor | None] = {}  # by whether the pass is a recomputation
-        self.compiled: Tensor | None = None
+        self.compiled: Tensor | None = None  # The decoder sets it.
+        self._gets_keyword = True  # Older decoders, such as Falcon's, pass no keywords on to their layers.
 
     def of(self, x: Tensor) -> Masks:
         """For the experts' input `x`. A compiled decoder layer computes all tokens."""
@@ -44,7 +45,12 @@ class RealTokens:
 
     def take(self, block: nn.Module, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:
         if not torch.compiler.is_compiling():
-            self._masks[is_recomputing()] = kwargs.get(_KEYWORD)
+            if not is_recomputing():
+                self._masks[False] = kwargs.get(_KEYWORD, self.compiled)
+                if self._masks[False] is not None:
+                    self._gets_keyword = _KEYWORD in kwargs
+            else:
+                self._masks[True] = kwargs.get(_KEYWORD) if self._gets_keyword else self._masks.get(True)
         # The decoder has usually set it already, since a compiled checkpoint may not assign to an attribute.
         if self.compiled is not kwargs.get(_KEYWORD):
             self.compiled = kwargs.get(_KEYWORD)

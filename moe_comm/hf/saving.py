@@ -2,6 +2,7 @@
 
 import functools
 import shutil
+from pathlib import Path
 from typing import Any
 
 from torch import nn
@@ -71,6 +72,10 @@ def _write_adapters(model: Any, path: FilePath, writer: Writer) -> None:
             whole = writer.gather(state[name])
             state[name] = whole.flatten(1) if whole is not None and parameter in interleaved else whole
     with writer.draft(path) as draft:
-        if writer.world.rank == 0 and (card := draft.parent / "README.md").is_file():
-            shutil.copy(card, draft)  # PEFT adds to a model card that it finds, and otherwise writes a blank one.
-        on_first_rank(writer.world, model.save_pretrained, str(draft), state_dict=state)
+        on_first_rank(writer.world, _save_by_peft, model, state, draft)
+
+
+def _save_by_peft(model: Any, state: dict[str, Any], draft: Path) -> None:
+    if (card := draft.parent / "README.md").is_file():
+        shutil.copy(card, draft)  # PEFT adds to a model card that it finds, and otherwise writes a blank one.
+    model.save_pretrained(str(draft), state_dict=state)

@@ -5,14 +5,15 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-import torch
 import transformers
 from torch import Tensor, nn
 
+from ..checkpoint.pickling import pickled
 from ..checkpoint.state import load_checkpoint, save_checkpoint
 from ..distributed.accumulation import Accumulation, warn_of_plain_loop
 from ..distributed.discovery import layers, refuse_hosted, stages, topology_of, unconverted_experts
 from ..distributed.gradients import clip_grad_norm_
+from ..distributed.groups import world_group
 from ..distributed.parallelize import parallelize
 from ..distributed.sharding import shard_all
 from ..distributed.topology import Topology
@@ -25,6 +26,7 @@ from .conversion import convert
 from .families import NotExpressibleError
 from .fsdp_arguments import apply_fsdp, hidden_from_accelerate
 from .saving import check_adapters, save_pretrained
+from .writing import Writer, on_first_rank
 
 #: The subfolder of a Trainer's checkpoint that a run resumes from, under any layout.
 _RESUME = "moe_comm"
@@ -170,11 +172,14 @@ class ExpertParallelMixin(TrainerOverrides):
             save_pretrained(self.model, folder)
         except NotExpressibleError as problem:
             warnings.warn(f"{folder} is for moe_comm.load_checkpoint only, since {problem}", stacklevel=2)
-        if self.args.should_save:
-            torch.save(self.args, folder / "training_args.bin")
-            processor = self.processing_class or getattr(self.data_collator, "tokenizer", None)
-            if processor is not None:
-                processor.save_pretrained(folder)
+        with Writer(self._topology).draft(folder) as draft:
+            on_first_rank(world_group(), self._save_settings, draft)
+
+    def _save_settings(self, folder: Path) -> None:
+        (folder / "training_args.bin").write_bytes(pickled(self.args))
+        processor = self.processing_class or getattr(self.data_collator, "tokenizer", None)
+        if processor is not None:
+            processor.save_pretrained(folder)
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         super().save_model(output_dir, _internal_call)

@@ -13,7 +13,6 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Replicate, Shard
@@ -43,7 +42,7 @@ def on_first_rank(group: Group, action: Any, *args: Any, **kwargs: Any) -> Any:
     def attempt() -> Any:
         try:
             return action(*args, **kwargs) if group.rank == 0 else None
-        except (SafetensorError, OSError, ValueError, RuntimeError) as error:
+        except Exception as error:  # Libraries in Rust raise plain ones, and the other ranks must not be left waiting.
             raise CheckpointError(f"could not save the model: {cause_of(error)}") from error
 
     return agree(group, attempt)
@@ -58,6 +57,8 @@ class Writer:
 
     def gather(self, tensor: Tensor) -> Tensor | None:
         """The whole tensor in the writing rank's host memory. A stack of experts never lies whole on a device."""
+        if tensor.is_meta:
+            raise CheckpointError("the model is on the meta device, and has no values to save: call materialize first")
         writes = self._stage.rank == 0
         if not isinstance(tensor, DTensor):
             return tensor.cpu() if writes else None

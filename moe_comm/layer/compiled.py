@@ -148,10 +148,8 @@ def _forward_shapes(
     trains: bool,
     clamp: list[float] | None = None,
 ) -> list[Tensor]:
-    call, (tokens, _, up, *_) = (
-        _call(Layout.from_key(key), floats, _activation(function, gated, clamp), trains, (), 0),
-        floats,
-    )
+    call = _call(Layout.from_key(key), floats, _activation(function, gated, clamp), trains, (), 0)
+    tokens, _, up, *_ = floats
     outputs = [tokens.new_empty(tokens.shape), ids.new_empty(1)]
     for chunk in call.plan.chunks if call.policy else ():
         outputs += [tokens.new_empty(chunk.expert_rows, up.shape[1]), *call.backend.empty_handle(chunk).tensors()]

@@ -27,11 +27,8 @@ class Margins:
 
     def __init__(self) -> None:
         self.calls: list[Tensor] = []
-        number = next(_numbers)
-        _by_number[number], self._number = (
-            self,
-            torch.tensor(number, device="cpu"),
-        )  # As a tensor, layers share a graph.
+        _by_number[number := next(_numbers)] = self
+        self._number = torch.tensor(number, device="cpu")  # As a tensor, so that layers share a compiled graph.
 
     def __reduce__(self) -> tuple:
         return Margins, ()

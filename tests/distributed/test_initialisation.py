@@ -70,6 +70,23 @@ def test_an_init_function(four_ranks, init, modules, count):
         assert not state["embedding.weight"][3].any()
 
 
+def with_a_generator_of_its_own(layout):
+    generator = torch.Generator().manual_seed(1)
+
+    def init(module):
+        for parameter in module.parameters(recurse=False):
+            nn.init.normal_(parameter, generator=generator)
+
+    return whole_state(built(functools.partial(small_layer, 5, shared=True), layout, init))
+
+
+def test_an_init_function_with_a_generator_of_its_own(four_ranks):
+    state = four_ranks.run(with_a_generator_of_its_own, (4, "fsdp"))[0]
+    assert_close(state, with_a_generator_of_its_own(None), atol=0, rtol=0)
+    assert distinct(state["experts.down_proj"])
+    assert not torch.equal(state["shared_expert.up_proj.weight"], state["shared_expert.gate_proj.weight"])
+
+
 def with_initialisers():
     small = functools.partial(nn.init.normal_, std=0.01)
     return mc.MoE(mc.TopKRouter(16, 8, 2, init=small), mc.Experts(16, 16, 8, init=nn.init.orthogonal_, down_init=small))

@@ -1,10 +1,14 @@
 """Models on `MoE` become published families, which stock transformers loads."""
 
 import copy
+import errno
+import os
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
+from helpers import as_under_torchrun
 from ranks import topology
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
@@ -13,7 +17,7 @@ from torch.testing import assert_close
 import moe_comm as mc
 
 transformers = pytest.importorskip("transformers")
-from hf_models import small_model, token_ids  # noqa: E402
+from hf_models import arguments, letter_tokenizer, sequences, small_model, token_ids  # noqa: E402
 
 ROUTERS = {
     "mixtral": {},
@@ -204,3 +208,35 @@ def test_an_upcycled_model_that_its_family_cannot_express(tmp_path, family, sett
         mc.hf.save_pretrained(model, tmp_path)
     with pytest.warns(UserWarning, match=f"will not load this model's experts, since .*{message}"):
         model.save_pretrained(tmp_path)
+
+
+def test_the_stock_trainer_still_resumes_an_upcycled_model(tmp_path):
+    unbroken, resumed = (upcycled("llama", {}, {}) for _ in range(2))
+    with pytest.warns(UserWarning, match="keeps the upcycled model's names"):  # noqa: PT031
+        for model, checkpoint in ((unbroken, None), (resumed, str(tmp_path / "checkpoint-2"))):
+            transformers.Trainer(model, arguments(tmp_path), train_dataset=sequences()).train(checkpoint)
+    assert_close(resumed.state_dict(), unbroken.state_dict())
+
+
+def fails_on_the_writing_rank(folder):
+    import peft
+
+    with as_under_torchrun():
+        model = upcycled("llama", {}, {})
+        trainer = mc.hf.Trainer(model, arguments(folder), processing_class=(tokenizer := letter_tokenizer()))
+    full = OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+    with (
+        mock.patch.object(tokenizer, "save_pretrained", side_effect=full),
+        pytest.raises(mc.CheckpointError, match="is full"),
+    ):
+        trainer.save_model()
+    model = peft.get_peft_model(mc.hf.convert(small_model("mixtral")), peft.LoraConfig(target_modules=["o_proj"]))
+    with mock.patch("shutil.copy", side_effect=full), pytest.raises(mc.CheckpointError, match="is full"):
+        mc.hf.save_pretrained(model, folder)
+    with pytest.raises(mc.CheckpointError, match="no values to save"):
+        mc.hf.save_pretrained(upcycled("llama", {}, {}).to("meta"), folder)
+
+
+def test_a_failure_on_the_writing_rank_is_raised_on_all(two_ranks, tmp_path):
+    (tmp_path / "README.md").touch()
+    two_ranks.run(fails_on_the_writing_rank, tmp_path)

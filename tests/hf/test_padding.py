@@ -56,6 +56,11 @@ def test_losses_and_loads_do_not_depend_on_padding(kind, padding, how):
     assert_close(figures(kind, padding, how), figures(kind, (0, 0), ""), atol=1e-5, rtol=1e-4)
 
 
+@pytest.mark.parametrize("how", ["", "checkpointed"])
+def test_a_decoder_that_passes_no_keywords_on(how):
+    assert_close(figures("falcon", (0, 5), how), figures("falcon", (0, 0), ""), atol=1e-5, rtol=1e-4)
+
+
 def test_padding_that_the_loss_reads_is_still_computed():
     ids, dense = F.pad(torch.arange(3, 11)[None], (2, 3)), small_model("llama")
     arguments = {"attention_mask": (ids != 0).long(), "labels": ids}
