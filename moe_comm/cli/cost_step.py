@@ -6,7 +6,7 @@ import json
 from typing import Any
 
 from ..costmodel.limits import LIMITS, MOST_CONFIG_BYTES, MOST_LAYOUTS, MOST_RANKS, require_within_limits
-from ..costmodel.search import rank_layouts
+from ..costmodel.search import rank_layouts, with_least_recomputation
 from ..costmodel.source import PRESETS, Source, find_model
 from ..costmodel.step_code import builds_model, code_for
 from ..costmodel.step_cost import StepPrice
@@ -53,8 +53,11 @@ def add_to(subjects: Any) -> None:
     add_number(group, "--batch", "sequences in a step over all ranks, by default 4 for each rank")
     add_number(group, "--sequence-length", "tokens in a sequence", default=4096)
     add_number(group, "--micro-batch", "sequences in one forward pass", default=1)
-    text = "run each layer's forward pass again in backward; keep-rows does not send the tokens again (default: none)"
-    group.add_argument("--recompute", choices=RECOMPUTATIONS, nargs="?", const="full", default="none", help=text)
+    text = (
+        "run each layer's forward pass again in backward; keep-rows does not send the tokens again, and the flag "
+        "alone means full (default: the least with which a layout fits)"
+    )
+    group.add_argument("--recompute", choices=RECOMPUTATIONS, nargs="?", const="full", help=text)
     add_number(group, "--lora-rank", "train only adapters of this rank, on attention and the experts", "--lora")
     text = "of the weights that train, their gradients and AdamW's moments (default: fp32)"
     group.add_argument("--optimizer-precision", choices=BYTES, default="fp32", help=text)
@@ -92,7 +95,9 @@ def run(options: argparse.Namespace) -> int:
     job = Job(model, batch, cluster, training, loads_whole)
 
     degrees = {name: degree for name in _DEGREES if (degree := getattr(options, f"{name}_parallel"))}
-    prices = rank_layouts(job, **degrees, **given(options, "fsdp"))
+    fixed = degrees | given(options, "fsdp")
+    job = job if options.recompute else with_least_recomputation(job, **fixed)
+    prices = rank_layouts(job, **fixed)
     best, links = prices[0].layout, options.links and str(resolved(options.links))
     obstacle = best.obstacle(job) and f"moe_comm cannot run {best}: {best.obstacle(job)}"
     code = None if obstacle else code_for(job, best, source, links)
@@ -113,6 +118,8 @@ def run(options: argparse.Namespace) -> int:
         print(code, end="")
     else:
         _print_job(job, source)
+        if job.training.recomputes and not options.recompute:
+            print(f"No layout fits without recomputation, so this is for --recompute {job.training.recompute}.\n")
         _print_layouts(job, prices, options.top)
         print(f"\n{obstacle}." if obstacle else f"\n{_introduce_code(job, prices, source)}\n\n{code}".rstrip())
     return 0

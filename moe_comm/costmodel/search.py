@@ -3,14 +3,16 @@
 import dataclasses
 import itertools
 import math
+from collections.abc import Iterator
 
 from ..units import format_size
 from .limits import MOST_LAYOUTS, MOST_RANKS
 from .stage import Stage
 from .step_cost import StepPrice, price_step
 from .step_memory import step_memory
-from .workload import Job, Strategy
+from .workload import RECOMPUTATIONS, Job, Strategy
 
+_MOST_TRIED = 10 * MOST_LAYOUTS  # Most of them are found impossible, or too large, at once.
 _SAVINGS = {"--recompute full": {"recompute": "full"}, "--optimizer-precision bf16": {"optimizer_precision": "bf16"}}
 
 
@@ -30,28 +32,20 @@ def rank_layouts(job: Job, **fixed: int) -> list[StepPrice]:
     return sorted(prices, key=lambda found: (round(found.seconds_interleaved, 9), found.seconds))
 
 
+def with_least_recomputation(job: Job, **fixed: int) -> Job:
+    """The job with the cheapest kind of recomputation under which a layout fits, or else with the leanest."""
+    possible = _possible(job, fixed)
+    for recompute in RECOMPUTATIONS:
+        job = dataclasses.replace(job, training=dataclasses.replace(job.training, recompute=recompute))
+        if any(_need(job, layout) <= job.cluster.usable_memory for layout in possible):
+            break
+    return job
+
+
 def _possible(job: Job, fixed: dict[str, int]) -> list[Strategy]:
-    ranks, model = job.cluster.ranks, job.model
-    divisors = sorted(
-        {n for small in range(1, math.isqrt(ranks) + 1) if ranks % small == 0 for n in (small, ranks // small)}
-    )
-
-    def choices(name: str, most: int, multiple: int) -> list[int]:
-        return [fixed[name]] if name in fixed else [n for n in divisors if n <= most and multiple % n == 0]
-
-    layouts = (
-        Strategy(fixed.get("data", max(ranks // (tensor * pipeline), 1)), tensor, pipeline, expert, fsdp)
-        for tensor in choices("tensor", ranks, model.heads)
-        for pipeline in choices("pipeline", model.layers, max(ranks // tensor, 1))
-        if "data" not in fixed
-        or tensor == pipeline == 1
-        or fixed.keys() >= {"tensor", "pipeline"}
-        or fixed["data"] * tensor * pipeline == ranks
-        for expert in choices("expert", max(model.experts, 1), max(ranks // pipeline, 1))
-        for fsdp in ([bool(fixed["fsdp"])] if "fsdp" in fixed else [False, True][: 1 + (pipeline < ranks)])
-    )
-    faults = {layout: _fault(job, layout) for layout in itertools.islice(layouts, 10 * MOST_LAYOUTS + 1)}
-    if len(faults) > 10 * MOST_LAYOUTS:
+    ranks = job.cluster.ranks
+    faults = {layout: _fault(job, layout) for layout in itertools.islice(_candidates(job, fixed), _MOST_TRIED + 1)}
+    if len(faults) > _MOST_TRIED:
         raise ValueError(_too_many())
     if all(faults.values()):
         # The nearest miss is one that at least uses all ranks.
@@ -60,11 +54,29 @@ def _possible(job: Job, fixed: dict[str, int]) -> list[Strategy]:
     return [layout for layout, fault in faults.items() if not fault]
 
 
+def _candidates(job: Job, fixed: dict[str, int]) -> Iterator[Strategy]:
+    """The first is always given, so that an error can say what is wrong with it."""
+    ranks, model = job.cluster.ranks, job.model
+    small = [n for n in range(1, math.isqrt(ranks) + 1) if ranks % n == 0]
+    divisors = sorted({*small, *(ranks // n for n in small)})
+
+    def choices(name: str, most: int, multiple: int) -> list[int]:
+        return [fixed[name]] if name in fixed else [n for n in divisors if n <= max(most, 1) and multiple % n == 0]
+
+    pairs = itertools.product(choices("tensor", ranks, model.heads), choices("pipeline", model.layers, ranks))
+    for number, (tensor, pipeline) in enumerate(pairs):
+        data = fixed.get("data", max(ranks // (tensor * pipeline), 1))
+        if data * tensor * pipeline == ranks or number == 0:
+            for expert in choices("expert", model.experts, data * tensor):
+                for fsdp in [fixed["fsdp"]] if "fsdp" in fixed else [False, True][: 1 + (data * tensor > 1)]:
+                    yield Strategy(data, tensor, pipeline, expert, bool(fsdp))
+
+
 def _fault(job: Job, layout: Strategy) -> str | None:
+    if fault := layout.fault(job):
+        return fault
     widest = max(layout.data, layout.tensor, layout.expert, layout.replicas if job.model.experts else 1)
-    return layout.fault(job) or (
-        f"the cost model takes groups of up to {MOST_RANKS} ranks" if widest > MOST_RANKS else None
-    )
+    return f"the cost model takes groups of up to {MOST_RANKS} ranks" if widest > MOST_RANKS else None
 
 
 def _too_many() -> str:
@@ -77,9 +89,7 @@ def _need(job: Job, layout: Strategy) -> float:
 
 def _why_none_fits(job: Job, possible: list[Strategy]) -> str:
     cluster, leanest = job.cluster, min(possible, key=lambda layout: _need(job, layout))
-    remedy = "Use more ranks, a shorter sequence, a smaller micro-batch" + (
-        "" if job.training.lora_rank else ", or LoRA"
-    )
+    remedy = "Use more ranks, shorter sequences or a smaller micro-batch, or train fewer parameters with LoRA"
     for flags in (*([flag] for flag in _SAVINGS), list(_SAVINGS)):
         changes: dict = {name: value for flag in flags for name, value in _SAVINGS[flag].items()}
         if job.training.dtype == "bf16" or "optimizer_precision" not in changes:

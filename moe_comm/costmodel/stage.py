@@ -10,7 +10,7 @@ class Parameters(NamedTuple):
     """Of one kind, on a rank, before FSDP shards them."""
 
     name: str
-    count: float
+    total: float
     trained: float  # all of them, or their adapters
     ranks: int  # that hold the same ones
     stride: int  # from one of those ranks to the next

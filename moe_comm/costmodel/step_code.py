@@ -2,7 +2,7 @@
 
 import json
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from .source import Source
 from .stage import Stage
@@ -65,11 +65,11 @@ def _topology(layout: Strategy, links: str | None) -> Iterator[str]:
     along = [name for name in ("ep", "tp") if name in sizes and layout.expert > 1]
     roles = "".join(f', {role}="{name}"' for role, name in (("pipeline", "pp"), ("tensor", "tp")) if name in sizes)
     yield 'device_type = "cuda" if torch.cuda.is_available() else "cpu"'
-    yield f"mesh = init_device_mesh(device_type, {tuple(sizes.values())}, mesh_dim_names={_tuple(list(sizes))})"
+    yield f"mesh = init_device_mesh(device_type, {tuple(sizes.values())}, mesh_dim_names={_tuple(sizes)})"
     yield f"topology = mc.Topology.from_mesh(mesh, expert={_tuple(along)}{roles}{profile})"
 
 
-def _tuple(names: list[str]) -> str:
+def _tuple(names: Iterable[str]) -> str:
     return str(tuple(names)).replace("'", '"')
 
 
@@ -88,7 +88,7 @@ def _from_transformers(job: Job, source: Source) -> Iterator[str]:
         yield 'with torch.device("meta"):'
         yield f"    model = mc.hf.convert(transformers.AutoModelForCausalLM.from_config(config, dtype={dtype}))"
     if training.recomputes:
-        yield f"model.gradient_checkpointing_enable(dict({_checkpoint_options(job)}))"
+        yield f"model.activation_checkpointing_enable(dict({_checkpoint_options(job)}))"
     if training.lora_rank:
         if not source.weights:
             yield "mc.materialize(mc.parallelize(model, topology, data_parallel=None), topology.device)"

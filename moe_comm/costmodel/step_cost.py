@@ -95,7 +95,7 @@ def _work(stage: Stage) -> tuple[_Work, _Work, _Work]:
 
     # PEFT trains the experts' adapters through the gradient of the whole stack, so LoRA saves no work there. It
     # adds that of forming the adapters' product in each pass.
-    merging = (training.lora_rank or 0) * stage.experts.count / stage.tokens
+    merging = (training.lora_rank or 0) * stage.experts.total / stage.tokens
     routed = each * (stage.moe_layers * stage.expert_rows * model.per_expert + merging)
     shared = each * stage.moe_layers * 3 * model.hidden * model.dense_ffn
     frozen = each * stage.in_layers * stage.layout.tensor - shared

@@ -22,16 +22,16 @@ def step_memory(stage: Stage) -> Memory:
     item = job.training.item_bytes
     state = 4 * job.training.state_bytes * stage.trained_after_sharding
     if job.training.lora_rank:
-        state += item * sum(part.count / (part.ranks if stage.layout.fsdp else 1) for part in parts)
+        state += item * sum(part.total / (part.ranks if stage.layout.fsdp else 1) for part in parts)
     loads_whole = job.loads_whole and stage.layout.tensor == stage.layout.pipeline == 1
-    loading = loads_whole * BYTES[job.training.weights] * sum(part.count for part in parts)
+    loading = loads_whole * BYTES[job.training.weights] * sum(part.total for part in parts)
     return Memory(state, _working_copies(stage), _activations(stage), loading)
 
 
 def _working_copies(stage: Stage) -> float:
-    training, whole = stage.job.training, stage.dense.count + stage.experts.count
+    training, whole = stage.job.training, stage.dense.total + stage.experts.total
     item, state, trained = training.item_bytes, training.state_bytes, stage.dense.trained + stage.experts.trained
-    stack = stage.experts.count / max(stage.moe_layers, 1)
+    stack = stage.experts.total / max(stage.moe_layers, 1)
     layer = stage.in_layers / stage.layers + stack
     if training.lora_rank:
         # PEFT adds the adapters' product to a rank's whole stack of experts. Backward needs the sum, and forms its

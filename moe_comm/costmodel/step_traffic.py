@@ -15,7 +15,7 @@ from .stage import Parameters, Stage
 from .workload import Cluster
 
 _BUCKET_BYTES = 25 << 20
-_MOST_UNEQUAL_NODES = 32
+_MOST_RANKS_COUNTED = 64
 
 
 class Traffic(NamedTuple):
@@ -54,7 +54,7 @@ def step_traffic(stage: Stage) -> Iterator[Traffic]:
 
 def _weights_and_gradients(stage: Stage, part: Parameters, layers: int) -> Iterator[Traffic]:
     cluster, training, group = stage.job.cluster, stage.job.training, (part.ranks, part.stride)
-    weights, gradients = part.count * training.item_bytes, part.trained * training.state_bytes
+    weights, gradients = part.total * training.item_bytes, part.trained * training.state_bytes
     # A pipeline's schedule keeps the weights gathered and the gradients whole until the step ends.
     gathers, reductions = (1, 1) if stage.layout.pipeline > 1 else (2 * stage.passes, stage.passes)
     if stage.layout.fsdp:
@@ -92,8 +92,8 @@ def _placed(cluster: Cluster, ranks: int, stride: int) -> Nodes:
     starts = np.arange(0, cluster.ranks, ranks * stride)[:size]
     start = starts[np.argmax((starts + stride * (ranks - 1)) // size - starts // size)]
     counts = np.unique((start + stride * np.arange(ranks)) // size, return_counts=True)[1]
-    # Only equal nodes have formulas, and among so many it hardly matters that some hold a rank more.
-    return (ranks // len(counts),) * len(counts) if len(counts) > _MOST_UNEQUAL_NODES else tuple(counts.tolist())
+    # A large group is priced as if it filled its nodes evenly. Counting its messages would make a search take minutes.
+    return (ranks // len(counts),) * len(counts) if ranks > _MOST_RANKS_COUNTED else tuple(counts.tolist())
 
 
 def _pipeline(stage: Stage, size: float, calls: int) -> Traffic:

@@ -8,7 +8,7 @@ from ..validation import require_one_of, require_positive_int
 from .limits import require_within_limits
 
 BYTES = {"bf16": 2, "fp32": 4}
-RECOMPUTATIONS = ("none", "full", "keep-rows")
+RECOMPUTATIONS = ("none", "keep-rows", "full")  # from the fastest to the leanest
 
 
 @dataclass(frozen=True, kw_only=True)

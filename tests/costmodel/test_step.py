@@ -150,7 +150,7 @@ def test_on_a_slow_network_the_best_layout_keeps_tokens_inside_nodes():
 
 
 def test_cost_step_ranks_layouts_and_says_what_crosses_nodes(command):
-    line = f"cost step --model mixtral --nodes 4 --links {SAMPLE} --tp 1 --pp 4 --no-fsdp --recompute".split()
+    line = f"cost step --model mixtral --nodes 4 --links {SAMPLE} --tp 1 --pp 4 --no-fsdp".split()
     found = json.loads(command(*line, "--json"))
     best = found["layouts"][0]
     assert (best["layout"]["data"], best["layout"]["pipeline"]) == (8, 4)
@@ -162,8 +162,10 @@ def test_cost_step_ranks_layouts_and_says_what_crosses_nodes(command):
 def test_a_layout_must_leave_the_headroom_free(command):
     line = shlex.split("cost step --model qwen3-moe --nodes 4 --tp 1 --pp 1 --ep 32 --fsdp")
     need = json.loads(command(*line, "--json"))["layouts"][0]["memory"]
-    assert "One fits with --recompute full" in command(*line, "--memory", 1.05 * need, fails=True)
-    assert "with 4% headroom: 1." in command(*line, "--memory", 1.05 * need, "--headroom", "4%")
+    line += "--memory", 1.05 * need
+    assert "One fits with --recompute full" in command(*line, "--recompute", "none", fails=True)
+    assert "No layout fits without recomputation, so this is for --recompute keep-rows" in command(*line)
+    assert "with 4% headroom: 1." in command(*line, "--recompute", "none", "--headroom", "4%")
 
 
 def test_a_model_with_weights_must_fit_while_it_loads(command, tmp_path):
