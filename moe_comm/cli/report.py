@@ -94,7 +94,7 @@ def _report(verdict: Verdict, options: argparse.Namespace) -> None:
         return
     _print_gaps(verdict)
     _say(verdict.headline, "bold")
-    if verdict.parts:
+    if len(verdict.parts) > 1:
         rows = [
             [
                 part.label + (f" (unexplained: {part.contents})" if part.contents else ""),

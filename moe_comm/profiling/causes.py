@@ -44,7 +44,7 @@ class Causes:
         return self._headers[slow[0]].rank if slow else None
 
     def changes(self) -> list[Change]:
-        """By predicted saving. Unexplained time has none, and goes before the causes that cost under a fifth of it."""
+        """By predicted saving. Unexplained time has none, and goes before the changes that are small beside it."""
         found = [
             change
             for find in (self._late_ranks, self._input, self._load, self._link, self._outside)
@@ -54,8 +54,9 @@ class Causes:
         unexplained = max((change.seconds for change in found if change.cause == "outside_layers"), default=0)
 
         def place(change: Change) -> tuple[int, float]:
-            tier = 1 if change.cause == "outside_layers" else 0 if change.seconds > unexplained / 5 else 2
-            return tier, -(change.seconds_saved or 0)
+            saved = change.seconds_saved or 0
+            is_large = saved > unexplained / 5 or change.seconds > unexplained / 2
+            return 1 if change.cause == "outside_layers" else 0 if is_large else 2, -saved
 
         return sorted(found, key=place)
 
@@ -170,7 +171,7 @@ class Causes:
         times = self._times
         by_part = {part: _usual(times[part]) for part in OUTSIDE[1:]}
         seconds, part = sum(by_part.values()), max(by_part, key=by_part.__getitem__)
-        if seconds < _WORTH_PROFILING * self._step or self._routes_only:
+        if seconds < _WORTH_PROFILING * self._step or not times.mean("experts"):
             return
         evidence = f"The trace cannot explain {self._amount(seconds)}"
         if times.places_outside:
@@ -184,6 +185,6 @@ class Causes:
 
 
 def _usual(seconds: np.ma.MaskedArray) -> float:
-    """Of the rank in the middle, in the step in the middle. Of two ranks, the quicker counts."""
-    by_rank = np.ma.median(seconds, 0).compressed()
+    """The mean step of the rank in the middle. Of two ranks, the quicker counts."""
+    by_rank = seconds.mean(0).compressed()
     return float(np.quantile(by_rank, 0.5, method="lower")) if len(by_rank) else 0.0

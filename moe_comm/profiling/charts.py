@@ -24,7 +24,7 @@ PART_COLOURS = {
     "unmeasured": "#d5d9de",
 }
 _BLUES = [[0, "#f4f7fb"], [0.5, "#6baed6"], [1, "#08306b"]]
-_COLD_TO_HOT = [[0, "#2166ac"], [0.25, "#92c5de"], [0.5, "#f7f7f7"], [0.75, "#f4a582"], [1, "#b2182b"]]
+_COLD_TO_HOT = [[0, "#4393c3"], [0.25, "#b5d7e8"], [0.5, "#f7f7f7"], [0.75, "#f4a582"], [1, "#b2182b"]]
 _MOST_POINTS, _MOST_MATRIX_ROWS = 2000, 256
 _ROW_PIXELS = 14
 
@@ -42,11 +42,11 @@ def charts(verdict: Verdict) -> Iterator[Chart]:
     summary = verdict.summary
     yield from step_times({"": verdict})
     yield from _ranks(verdict)
+    yield from _layers(verdict)
     yield from _loads(summary)
     yield from _balance(summary)
     yield from _drops(summary)
     yield from _matrix(summary)
-    yield from _layers(verdict)
 
 
 def layer_labels(summary: Summary) -> list[str]:
@@ -87,11 +87,11 @@ def step_times(runs: dict[str, Verdict]) -> Iterator[Chart]:
                 data.append({**points, **style, "name": f"{name} {label}".strip(), "hovertemplate": hover})
     if data:
         is_log = bool(longest > 5 * typical)  # A long warm-up would flatten the rest.
-        scale = {"type": "log", "dtick": "D2", "tickformat": ",~r"} if is_log else {"rangemode": "tozero"}
+        scale = {"type": "log", "dtick": "D2"} if is_log else {"rangemode": "tozero"}
         steps = max(len(verdict.summary.step_seconds) for verdict in runs.values())
         layout = {
             "xaxis": _counting("step", steps),
-            "yaxis": {"title": {"text": "ms" + ", log scale" * is_log}, **scale},
+            "yaxis": {"title": {"text": "ms" + ", log scale" * is_log}, "tickformat": ",~r", **scale},
         }
         caption = "Warm-up and outlier steps play no part in the verdict."
         yield Chart("Step time over the run", caption, data, layout)
@@ -99,7 +99,7 @@ def step_times(runs: dict[str, Verdict]) -> Iterator[Chart]:
 
 def _ranks(verdict: Verdict) -> Iterator[Chart]:
     times, ranks = verdict.times, [header.rank for header in verdict.summary.trace.headers]
-    if times is not None and len(ranks) > 1:
+    if times is not None and len(ranks) > 1 and len(verdict.parts) > 1:
         data = [
             {
                 "type": "bar",
@@ -207,20 +207,18 @@ def _matrix(summary: Summary) -> Iterator[Chart]:
 
 
 def _layers(verdict: Verdict) -> Iterator[Chart]:
-    if verdict.times is not None and len(verdict.summary.names) > 1 and not verdict.routes_only:
+    names = layer_labels(verdict.summary)
+    if verdict.times is not None and len(names) > 1 and verdict.times.mean("experts"):
         data = [
             {
                 "type": "bar",
-                "orientation": "h",
-                "name": PART_LABELS[part],
-                "x": as_json(1e3 * seconds),
+                "x": names,
+                "y": as_json(1e3 * seconds),
                 "marker": {"color": PART_COLOURS[part]},
-                "hovertemplate": f"%{{y}}: %{{x:,.3r}} ms<extra>{PART_LABELS[part]}</extra>",
+                "hovertemplate": f"%{{x}}: %{{y:,.3r}} ms<extra>{PART_LABELS[part]}</extra>",
             }
             for part, seconds in verdict.times.by_layer().items()
         ]
-        layout = {**row_layout(layer_labels(verdict.summary)), "barmode": "stack", "xaxis": {"title": {"text": "ms"}}}
+        axes = {"xaxis": {"type": "category", "nticks": 16}, "yaxis": {"title": {"text": "ms"}}}
         caption = "Both passes, as the mean over ranks. The colours are those of the verdict."
-        yield Chart(
-            "A typical step in each layer", caption, data, {**layout, "showlegend": False}, len(data[0]["x"]) > 32
-        )
+        yield Chart("A typical step in each layer", caption, data, {**axes, "barmode": "stack", "showlegend": False})

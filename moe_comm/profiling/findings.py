@@ -30,7 +30,7 @@ def _experts(summary: Summary, names: list[str]) -> Iterator[str]:
         yield (
             f"{_subject(hot.sum(), 'expert')} hot, with {_HOT:g}x the mean load or more. The hottest is "
             f"expert {expert} of {names[layer]}, with {over[layer, expert]:.2f}x the mean."
-        ) + (f" Training would even that out with {line}." if line else "")
+        ) + (f" To have training even that out, try `{line}`." if line else "")
     if (dead := can_judge & (over < 0.01)).any():
         layer = dead.sum(1).argmax()
         yield (

@@ -16,7 +16,7 @@ from .probes import RoutingProbe
 def setup_of(layer: ExpertLayer, model: Model) -> dict[str, Any]:
     setup: dict[str, Any] = {"balancing": _balancing(layer, model)}
     if isinstance(layer, RoutingProbe):
-        return setup | {"routes_only": True}
+        return setup
     marks = (parallelism_of(module) for module in (layer, *stages(model)))
     settings = {field.name: getattr(layer.dispatch, field.name) for field in dataclasses.fields(DispatchConfig)}
     return setup | {

@@ -24,7 +24,7 @@ _STAGE_COLOURS = {
     Stage.AFTER_LAYERS: PART_COLOURS["after"],
 }
 _BACKWARD_EXPERTS = "#6baed6"
-_MOST_ROWS, _MOST_COLUMNS = 64, 4000
+_MOST_ROWS, _MOST_COLUMNS, _LEGIBLE_SPANS = 64, 4000, 250
 
 
 def timeline_chart(verdict: Verdict, timeline: Timeline) -> Chart:
@@ -78,6 +78,11 @@ def timeline_chart(verdict: Verdict, timeline: Timeline) -> Chart:
         "shapes": [{**gap, "y0": row + 0.5, "y1": row + 0.5} for row in range(len(ranks) - 1)],
     }
     layout["yaxis"]["fixedrange"] = True
+    if timeline.kind == "typical" and len(rows[0]) > _LEGIBLE_SPANS:
+        # The whole step would be stripes, so the view opens on its first layers, above a bar that has all of it.
+        shown = [0, 1e3 * float(rows[0]["end"][_LEGIBLE_SPANS // 2])]
+        layout["height"] += 60
+        layout["xaxis"] |= {"range": shown, "rangeslider": {"thickness": 40 / layout["height"]}}
     caption = "An exchange's colour shows while the rank waits for it. Drag to zoom, and double-click to go back."
     caption += f" {len(ranks)} of the {len(timeline.spans)} ranks are shown." * (len(ranks) < len(timeline.spans))
     caption += " The shortest stages are too thin to draw, but --perfetto writes them all." * is_sampled

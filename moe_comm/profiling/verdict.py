@@ -38,7 +38,7 @@ class Verdict:
     def __init__(self, summary: Summary) -> None:
         self.summary, trace = summary, summary.trace
         self.kinds = sort_steps(summary.step_seconds, starts_run=trace.records.start == 0)
-        self.routes_only = any(setup.get("routes_only") for setup in trace.headers[0].setups or ())
+        self.routes_only = bool(summary.load.any() and not summary.totals["compute_seconds"].any())
         self.seconds, self.slowest_rank, self.times = 0.0, None, None
         self.parts: list[Part] = []
         self.changes: list[Change] = []
@@ -88,7 +88,7 @@ class Verdict:
         trace, caveats = self.summary.trace, []
         if not self.summary.totals["calls"].any() and not self.summary.load.any():
             caveats.append("No layer ran in these steps. A compiled model must be recorded from its first call on.")
-        if self.routes_only:
+        if self.routes_only and self.times is not None:
             caveats.append(
                 "This model does not use moe_comm's layer, so its bytes and the time of its experts and exchanges "
                 "are not known. `moe-comm plan` predicts them from these routes."
@@ -122,7 +122,7 @@ class Verdict:
         text = f"A typical step takes {duration(self.seconds)}."
         if self.changes:
             return f"{text} {self.changes[0].title}."
-        return text if self.routes_only else f"{text} Nothing in it is worth changing."
+        return text if self.routes_only or not self.summary.load.any() else f"{text} Nothing in it is worth changing."
 
     @property
     def odd_steps_in_words(self) -> list[str]:

@@ -184,7 +184,7 @@ def test_torchrun_restarts_a_killed_job_from_its_last_checkpoint(two_ranks, tmp_
     assert "resumed from step 5" in output
     assert figures(output, "loss") == pytest.approx(figures(two_ranks.run(run_example, *steps)[0], "loss"), abs=2e-4)
     assert "PARTIAL TRACE" in command("report", tmp_path / "trace/earlier-1")
-    assert "Steps: 5." in command("report", tmp_path / "trace")
+    assert "The trace has 5 steps" in command("report", tmp_path / "trace")
 
 
 def upcycle_example(folder):

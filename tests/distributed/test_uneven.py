@@ -87,7 +87,7 @@ def recorded_and_placed(folder):
 
 def test_a_trace_is_read_and_its_placement_taken(four_ranks, tmp_path, command):
     four_ranks.run(recorded_and_placed, tmp_path)
-    assert "Steps: 1." in command("report", tmp_path, "--html", tmp_path / "page.html")
+    assert "The trace has 1 step " in command("report", tmp_path, "--html", tmp_path / "page.html")
     assert "rebalance" in command("plan", tmp_path, "--nodes", 2, "--ranks-per-node", 4, "--expert-parallel", 8)
 
 

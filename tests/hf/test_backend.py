@@ -79,7 +79,7 @@ def test_tokens_travel_once_in_the_wire_format_and_are_recorded(two_ranks, tmp_p
     small_model("qwen3_moe", num_experts_per_tok=6).save_pretrained(tmp_path / "model")
     assert two_ranks.run(rows_and_row_bytes, tmp_path, {}) == [(64, 4 * 32)] * 2
     assert two_ranks.run(rows_and_row_bytes, tmp_path, {"wire_dtype": torch.bfloat16}) == [(64, 2 * 32)] * 2
-    assert "model.layers.1.mlp.experts" in command("report", tmp_path / "trace-0")
+    assert "model.layers.1.mlp.experts" in command("report", tmp_path / "trace-0", "--json")
 
 
 def stock_trainer(folder, resume, source):

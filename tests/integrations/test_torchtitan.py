@@ -24,10 +24,21 @@ def flags(ranks, **options):
 
 
 @pytest.fixture(scope="module")
-def stock(pools, tmp_path_factory):
-    curve, _ = pools[1].run(train, tmp_path_factory.mktemp("stock"))[0]
+def stock_folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("stock")
+
+
+@pytest.fixture(scope="module")
+def stock(pools, stock_folder):
+    curve, _ = pools[1].run(train, stock_folder)[0]
     assert (curve[:, 1] > 0.5).all(), "clipping should take part"
     return curve
+
+
+def test_torchtitans_own_model_is_recorded_by_its_routers(stock, stock_folder, command):
+    layers = json.loads(command("report", stock_folder / "trace", "--json"))["by_layer"]
+    choices = 8 * 8 * 3  # sequences, their length, and top_k
+    assert {own["name"]: sum(own["load"]) for own in layers} == {f"layers.{n}.moe.router": choices for n in range(2)}
 
 
 @pytest.mark.parametrize(
@@ -45,7 +56,7 @@ def test_training_follows_one_process_resumes_and_is_recorded(
     curve, sent = pools[ranks].run(train, tmp_path, **options)[0]
     assert_close(curve, stock, **CLOSE)
     assert sent == {row_bytes}
-    assert "layers.1.moe" in command("report", tmp_path / "trace")
+    assert "layers.1.moe" in command("report", tmp_path / "trace", "--json")
     shutil.rmtree(tmp_path / "checkpoint/step-4")
     assert_close(pools[ranks].run(train, tmp_path, **options)[0][0], curve[2:])
 

@@ -119,8 +119,9 @@ def train(folder, flags=(), dispatcher_alone=False):
         with exchange_log() as events:
             trainer.train()
         row_bytes = {event[3] for event in started(events, "combine")}
-        if row_bytes and not trainer.parallel_dims.pp_enabled:
-            with mc.record_traffic(trainer.model_parts, os.path.join(folder, "trace")) as recorder:
+        if not trainer.parallel_dims.pp_enabled:
+            routers = None if row_bytes else "layers.*.moe.router"
+            with mc.record_traffic(trainer.model_parts, os.path.join(folder, "trace"), routers=routers) as recorder:
                 trainer.train_step(trainer.batch_generator(trainer.dataloader))
                 recorder.step()
             curve.pop()

@@ -298,7 +298,7 @@ def test_a_trace_has_what_was_lent_and_plan_predicts_it(four_ranks, tmp_path, co
     (layer,) = json.loads(command("report", tmp_path / "on", "--json"))["by_layer"]
     assert (layer["busiest_rank_before"], layer["busiest_rank"], layer["lent_bytes"]) == (4, 1, sent)
     assert [bool(copies) for copies in layer["lent"]] == [True] * 6 + [False] * 2
-    assert "4.00x the mean rows before, and 1.00x after" in command("report", tmp_path / "on")
+    assert "4.00x the mean load before, and 1.00x after" in command("report", tmp_path / "on")
 
     four_ranks.run(record, tmp_path / "off", False)
     default, forced = json.loads(command("plan", tmp_path / "off", "--json"))["rebalance"]

@@ -146,7 +146,7 @@ def test_the_page_draws_a_large_job_and_keeps_names_as_text(tmp_path, opened):
     boxes = [label.bounding_box() for label in labels.all()]
     assert all(above["y"] + above["height"] <= below["y"] + 1 for above, below in itertools.pairwise(boxes))
     page.get_by_role("button", name="Step 0 (warm-up)").click()
-    assert page.locator("#timeline .step:visible .ytick").count() == 64
+    assert page.locator("#timeline .step:visible .ytick text").count() == 64
 
 
 def test_a_page_has_only_the_charts_that_show_something(tmp_path, opened):
