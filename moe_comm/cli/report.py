@@ -8,6 +8,8 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from ..profiling.comparison import Comparison
 from ..profiling.exports import write_alltoallv, write_csv
 from ..profiling.figures import ratio
@@ -185,7 +187,10 @@ def _print_layers(verdict: Verdict) -> None:
         **{name: (seconds, duration) for name, seconds in times.items()},
     }
     shown = {title: column for title, column in columns.items() if column[0].any()}
-    names, weight = short_names(summary.names), sum(times.values()) if times else columns["busiest expert"][0]
+    names, weight = (
+        short_names(summary.names),
+        np.sum(list(times.values()), 0) if times else columns["busiest expert"][0],
+    )
     layers = sorted(sorted(range(len(names)), key=lambda layer: -weight[layer])[:_LAYERS_SHOWN])
     if len(layers) < len(names):
         _say(f"These are the {len(layers)} {'slowest' if times else 'least even'} layers. --json and --html have all.")

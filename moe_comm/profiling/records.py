@@ -17,7 +17,7 @@ from ..dispatch.activity import Activity
 from ..stored import write_versioned
 
 KIND, VERSION = "trace", 3
-EXCHANGES = [activity for activity in Activity if activity != Activity.EXPERTS]
+EXCHANGES: list[Activity] = [activity for activity in Activity if activity != Activity.EXPERTS]
 _EXCHANGES_IN_VERSION_1 = 6
 SAMPLES_PER_LAYER, IDS_PER_SAMPLE = 32, 8192
 MOST_EXPERTS = np.iinfo(np.int16).max

@@ -67,6 +67,7 @@ class Remedies:
             return Remedy(action, self.config(rebalance=None), seconds)
         if can_place and lasting > seconds / 2:
             action = "Compute a placement that spreads the load, and give it to parallelize as placement=."
+            action += "" if self._setup else " FSDP takes none."
             return Remedy(action, f"moe-comm place {self._trace} --output placement.json", lasting)
         if self.trains and (line := self.balancing()):
             return Remedy("Have the router learn to spread its tokens. This changes training.", line, seconds)
@@ -108,14 +109,20 @@ class Remedies:
         if dispatch.get("hierarchical") == "False" and (share := self._saved_by_hierarchy()):
             action = "Send each token to a node once, and pass it on inside the node."
             yield Remedy(action, self.config(hierarchical=None), on_the_wire * share)
-        if again := float(ratio(totals["recomputed"].sum(), (totals["calls"] + totals["recomputed"]).sum())):
+        again = float(ratio(totals["recomputed"].sum(), (totals["calls"] + totals["recomputed"]).sum()))
+        if again and (line := self._keeping_rows()):
             action = "Recomputation sends the tokens again. Keep the exchanged rows, which takes more memory."
-            line = "checkpoint(block, x, use_reentrant=False, context_fn=moe_comm.keep_exchanged_rows)"
             yield Remedy(action, line, again * times.mean(Stage.COUNTS.name, Stage.DISPATCH.name, Stage.COMBINE.name))
 
         # Between the CPUs of one node nothing can be hidden, as the cores that compute also move the rows.
         if self._on_gpu or totals["inter_node_bytes"].any():
             yield from self._for_overlap(times, tokens)
+
+    def _keeping_rows(self) -> str | None:
+        arguments = "use_reentrant=False, context_fn=moe_comm.keep_exchanged_rows"
+        if self._setup.get("transformers"):
+            return f"model.gradient_checkpointing_enable(gradient_checkpointing_kwargs=dict({arguments}))"
+        return None if self._setup.get("data_parallel") == "host" else f"checkpoint(block, x, {arguments})"
 
     def _for_overlap(self, times: StepTimes, exposed: float) -> Iterator[Remedy]:
         summary, layer = self._summary, self._layer

@@ -23,6 +23,7 @@ def setup_of(layer: ExpertLayer, model: Model) -> dict[str, Any]:
         # As Python source, ready to be pasted.
         "dispatch": {name: repr(value) for name, value in settings.items() if value != getattr(DispatchConfig, name)},
         "data_parallel": next((mark.data_parallel for mark in marks if mark is not None and mark.data_parallel), None),
+        "transformers": hasattr(stages(model)[0], "gradient_checkpointing_enable"),
         "stacked": not isinstance(layer.experts, nn.ModuleList),
     }
 

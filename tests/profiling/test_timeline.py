@@ -20,6 +20,8 @@ from torch.utils.checkpoint import checkpoint
 
 import moe_comm as mc
 from moe_comm.profiling import stopwatch
+from moe_comm.profiling.clock import CudaClock
+from moe_comm.profiling.records import Header, Stage
 
 pytestmark = pytest.mark.slow
 
@@ -99,6 +101,31 @@ def test_a_very_long_step_keeps_its_totals_and_the_start_of_its_timeline(tmp_pat
         Job().write(tmp_path)
     assert report(command, tmp_path)["verdict"]["typical_step_seconds"] == pytest.approx(0.0516)
     assert spans_by_rank(command, tmp_path)["rank 0 (node 0)"][1]["name"] == "Before the first MoE layer"
+
+
+def test_a_gpus_times_are_taken_in_once_every_event_has_passed_and_never_waited_for():
+    events = []
+
+    def event(enable_timing):
+        own = mock.Mock(ms=len(events), **{"query.return_value": False})
+        own.elapsed_time = lambda other: other.ms - own.ms
+        events.append(own)
+        return own
+
+    record = np.zeros(1, Header(0, [0], [0], {"moe": 2}).step_type)
+    with mock.patch.multiple(torch.cuda, Event=event, current_stream=mock.Mock()):
+        watch = stopwatch.Stopwatch(clock := CudaClock(torch.device("cuda")))
+        watch.start(stopwatch.Step(record, keeps_spans=False))
+        watch.enter(0, False)
+        watch.mark(0, Stage.EXPERTS, False)
+        watch.mark(0, Stage.BETWEEN_LAYERS, False)
+        watch.stop()
+    for own in reversed(events):
+        assert record["seconds"] == 0
+        own.query.return_value = True
+        clock.catch_up()
+    assert (record["seconds"][0], *record["outside"][0]) == pytest.approx((0.004, 0.001, 0, 0.001))
+    assert not any(own.synchronize.called for own in events)
 
 
 @pytest.fixture(scope="module")

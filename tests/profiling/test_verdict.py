@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
-from helpers import own_tokens
+from helpers import own_tokens, small_layer
 from hypothesis import given
 from hypothesis import strategies as st
 from ranks import topology
@@ -22,7 +22,10 @@ from torch import nn
 import moe_comm as mc
 from moe_comm.dispatch.exchange import Exchange
 from moe_comm.profiling.labels import short_names
+from moe_comm.profiling.remedies import Remedies
 from moe_comm.profiling.step_times import sort_steps
+from moe_comm.profiling.summary import Summary
+from moe_comm.profiling.trace import Trace
 
 SAMPLES = Path(__file__).parents[1] / "samples"
 HOT = np.array([900, *[100] * 7])
@@ -119,6 +122,9 @@ PADDED = {"padded": "True", "max_tokens": "512"}
         ({"link": 5}, {"dispatch": {"wire_dtype": "torch.float8_e4m3fn"}}, ["bench collectives"]),
         ({"link": 5, "figures": {"calls": 4, "trained": 4}}, {}, ["accumulate_gradients", "float8"]),
         ({"link": 5, "figures": {"calls": 4, "trained": 4, "interleaved": 3}}, {}, ["float8"]),
+        ({"link": 5, "figures": {"recomputed": 9}}, {}, ["checkpoint(block, x, use_reentrant=False", "float8"]),
+        ({"link": 5, "figures": {"recomputed": 9}}, {"transformers": True}, ["checkpointing_enable", "float8"]),
+        ({"link": 5, "figures": {"recomputed": 9}}, {"data_parallel": "host"}, ["float8"]),
         ({"link": 5}, {"dispatch": {"chunks": "1"}}, ["DispatchConfig()", "chunks=1, wire_dtype"]),
         ({"link": 5, "figures": {"padding": 300}}, {"dispatch": PADDED}, ["DispatchConfig()", "max_tokens=512, wire"]),
     ],
@@ -131,6 +137,22 @@ def test_advice_fits_the_model(command, tmp_path, job, setup, lines):
         assert expected in line
         if line.startswith("dispatch = "):
             exec(line, {"moe_comm": mc, "torch": torch})
+
+
+def test_a_real_models_settings_reach_the_trace(tmp_path):
+    layer = small_layer(router={"balance_loss": 0.02}, chunks=2, wire_dtype=torch.bfloat16, rebalance=False)
+    with mc.record_traffic(layer, tmp_path):
+        layer(torch.randn(9, 16))
+    remedies, names = Remedies(Summary(Trace(tmp_path)), 0), {"moe_comm": mc, "torch": torch}
+    exec(remedies.for_load(1, 1).line, names)
+    assert names["dispatch"] == dataclasses.replace(layer.dispatch, rebalance=None)
+    assert remedies.balancing() == "TopKRouter(..., balance_loss=0.04)"
+
+
+def test_a_recording_in_which_no_layer_ran_says_so(tmp_path, command):
+    with mc.record_traffic(small_layer(), tmp_path) as recorder:
+        recorder.step()
+    assert "No layer ran" in command("report", tmp_path, "--html", tmp_path / "page.html")
 
 
 def test_two_runs_are_compared(command, tmp_path):
