@@ -31,6 +31,7 @@ def write_trace(folder, ranks, steps, seed):
         pools.append(arrival.argpartition(TOP_K)[:, :TOP_K].astype(np.int16))
     layers, size = {f"model.layers.{3 + n}.mlp.experts": EXPERTS for n in range(LAYERS)}, 3 * HIDDEN * FFN
     sizes = {"expert_bytes": [2 * size] * LAYERS, "expert_parameters": [size] * LAYERS}
+    writers = []
     for rank in range(ranks):
         header = Header(rank, [n // 8 for n in range(ranks)], list(range(ranks)), layers, **sizes)
         writer, record = TraceWriter(folder, header), np.zeros(1, header.step_type)
@@ -47,6 +48,9 @@ def write_trace(folder, ranks, steps, seed):
                     writer.write_sample(layer, slot, step, TOKENS, ids[:SAMPLED], load)
             record["step"], record["steps"] = step, 1
             writer.write_step(record)
+        writer.close()
+        writers.append(writer)
+    for writer in writers:  # Once more, so that all ranks seem to have ended together.
         writer.close()
 
 
@@ -83,8 +87,8 @@ def judge(name, *words):
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--baseline", metavar="PYTHON", help="the interpreter of another installation")
 parser.add_argument("--nodes", type=int, default=32)
-parser.add_argument("--recorded-ranks", type=int, default=256)
-parser.add_argument("--steps", type=int, default=4)
+parser.add_argument("--recorded-ranks", type=int, default=16)
+parser.add_argument("--steps", type=int, default=32, help="32 fill the samples, as a real job does")
 parser.add_argument("--only", choices=("plan", "place", "judge"), help="one part; `judge` follows `place`")
 parser.add_argument("--folder", type=Path, help="keeps the traces and the placements between runs")
 parser.add_argument("--write", action="store_true", help=argparse.SUPPRESS)

@@ -7,7 +7,7 @@ import shlex
 from collections.abc import Iterator
 
 from ..placement.placement import Placement
-from ..placement.solver import Outcome, Search
+from ..placement.solver import Outcome, Search, setup_of
 from ..profiling import sglang
 from ..profiling.calls import asking_for
 from ..profiling.prediction import Predictor
@@ -97,6 +97,8 @@ def _warnings(outcome: Outcome, predictor: Predictor, options: argparse.Namespac
     if outcome.is_slower:
         remedy = f"Leave --spare-slots {options.spare_slots} out, to get only the redundant experts that pay off."
         yield "this placement is predicted to be slower than contiguous experts. " + remedy * bool(options.spare_slots)
+    if options.format != "sglang" and setup_of(predictor.summary.trace).get("data_parallel") == "fsdp":
+        yield "the recorded job uses FSDP, which takes no placement. It needs data_parallel='ddp' to use this one."
     if outcome.placed.redundant_experts and "--ffn" in predictor.unknown and predictor.is_training:
         yield "the exchange of the redundant experts' gradients is not priced, and may make this placement slower."
     if outcome.moved and not predictor.has_routes and predictor.cluster.node_of_member[-1] and not options.within_nodes:

@@ -40,7 +40,7 @@ def predictor_of(options: argparse.Namespace, trace: Trace, given: Overrides, pl
     means_gpus = (options.inside or options.across) and trace.headers[0].links is None
     links = links_of(options, None if means_gpus else default_links(trace, cluster))
     predictor = Predictor(Summary(trace), cluster, links, placement, given, with_progress)
-    trace.caveats += [_INDEPENDENT] * (not predictor.has_routes)
+    trace.caveats += [_INDEPENDENT] * (not predictor.has_routes and "--top-k" not in predictor.unknown)
     return predictor
 
 

@@ -1,10 +1,9 @@
 """What swapping two physical experts between their homes, nodes or ranks, would gain for a sample of tokens."""
 
 import itertools
+from collections.abc import Iterable
 
 import numpy as np
-
-_PART = 32768  # choices at a time, whose pairs then fit in the cache
 
 
 def physical_routes(expert_of_slot: np.ndarray, routes: np.ndarray) -> np.ndarray:
@@ -26,27 +25,26 @@ class ExpertAffinity:
     def __init__(self, routes: np.ndarray, count: int, movable: np.ndarray) -> None:
         # Throughout, a last entry takes the -1s, and the experts that cannot move.
         self._routes, self._count, self._movable = np.ascontiguousarray(routes.T % (count + 1)), count, movable
-        place = np.full(count + 1, len(movable), np.int32)
+        place = np.full(count + 1, len(movable))
         place[movable] = np.arange(len(movable))
         self._places = place.take(self._routes)
         #: [physical, movable]: the tokens that choose both
-        self._together = self._tally(np.arange(self._routes.size))
+        self._together = self._tally([slice(None)] * len(self._routes))
         self._tokens_of = self._together[movable, np.arange(len(movable))]
 
-    def _tally(self, choices: np.ndarray) -> np.ndarray:
-        """`[physical, movable]`: how often one of `choices` is the first, and its token also chooses the second."""
-        width, cells = len(self._movable) + 1, np.zeros((self._count + 1) * (len(self._movable) + 1), np.float32)
-        rows, tokens = self._routes.take(choices) * width, choices % max(self._routes.shape[1], 1)
-        for start in range(0, len(choices), _PART):
-            part = slice(start, start + _PART)
-            cells += np.bincount((rows[part] + self._places.take(tokens[part], 1)).ravel(), minlength=len(cells))
+    def _tally(self, tokens: Iterable[slice | np.ndarray]) -> np.ndarray:
+        """`[physical, movable]`: how often a token chooses both. `tokens` says whose first, second... choices count."""
+        width = len(self._movable) + 1
+        cells = np.zeros((self._count + 1) * width, np.int32)
+        for choices, own in zip(self._routes, tokens, strict=True):
+            np.add.at(cells, (choices[own] * width + self._places[:, own]).ravel(), np.int32(1))
         return cells.reshape(-1, width)[:-1, :-1]
 
     def _tally_where(self, mask: np.ndarray) -> np.ndarray:
         """With many homes nearly every choice is alone in its home, and with few nearly none. The fewer are counted."""
         if np.count_nonzero(mask) > mask.size / 2:
-            return self._together - self._tally(np.flatnonzero(~mask))
-        return self._tally(np.flatnonzero(mask))
+            return self._together - self._tally(map(np.flatnonzero, ~mask))
+        return self._tally(map(np.flatnonzero, mask))
 
     def pairs_joined(self, home: np.ndarray) -> np.ndarray:
         """How many more pairs of one token's choices would share a home."""
@@ -72,4 +70,4 @@ class ExpertAffinity:
 
 def _by_home(figures: np.ndarray, home: np.ndarray) -> np.ndarray:
     """Sums rows by their home. All homes are equally full."""
-    return figures[np.argsort(home, kind="stable")].reshape(home.max() + 1, -1, figures.shape[1]).sum(1)
+    return figures[np.argsort(home, kind="stable")].reshape(home.max() + 1, -1, figures.shape[1]).sum(1, np.int32)

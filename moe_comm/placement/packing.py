@@ -9,6 +9,7 @@ from .affinity import ExpertAffinity, physical_routes
 from .expert_map import ExpertMap
 
 TOLERANCE = 0.03  # How far over the mean a rank's load may be, to spare redundant experts or to save bytes.
+_LEAST_GAIN = 0.001  # visits for each token. Below it, another search would fit the sample's chance.
 
 
 def pack(load: np.ndarray, routes: np.ndarray, node_of_rank: np.ndarray, slots: int) -> ExpertMap:
@@ -99,11 +100,16 @@ class _PhysicalExperts:
         if len(movable) and home_of_rank[-1]:
             affinity = ExpertAffinity(physical_routes(self._expert, routes), len(self._expert), movable)
             # One swap rarely frees a token from a home, so counting visits alone would stop on a plateau.
-            for gains in (affinity.pairs_joined, affinity.visits_saved):
-                self._descend(gains, movable, home_of_rank, limit)
+            self._descend(affinity.pairs_joined, 0.5, movable, home_of_rank, limit)
+            self._descend(affinity.visits_saved, max(_LEAST_GAIN * len(routes), 0.5), movable, home_of_rank, limit)
 
     def _descend(
-        self, gains: Callable[[np.ndarray], np.ndarray], movable: np.ndarray, home_of_rank: np.ndarray, limit: float
+        self,
+        gains: Callable[[np.ndarray], np.ndarray],
+        least: float,
+        movable: np.ndarray,
+        home_of_rank: np.ndarray,
+        limit: float,
     ) -> None:
         homes, added = int(home_of_rank[-1]) + 1, self._share[movable] - self._share[movable, None]
         # Half of the tolerance is kept for evening out the ranks inside a home.
@@ -113,7 +119,7 @@ class _PhysicalExperts:
             home = every_home[movable]
             fits = added <= np.maximum(room - np.bincount(every_home, self._share, homes), 0)[home, None]
             gain = gains(every_home) * (fits & fits.T & (home[:, None] != home))
-            if gain.max() < 0.5:
+            if gain.max() < least:
                 return
             while gain.flat[best := int(gain.argmax())] >= 0.5:  # Swaps between other homes leave these gains alone.
                 a, b = divmod(best, len(home))

@@ -5,7 +5,7 @@ import operator
 import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -28,6 +28,7 @@ from .placement import Placement
 
 _LEAST_GAIN = 0.01  # for which experts move
 _PRICE_OF_MEMORY = 0.1  # To double its experts' memory, a layer must save this share of its time.
+_EVEN_NODES = 1.3  # the fullest one's load over the mean
 _MOST_TOKENS = 16384
 
 
@@ -118,6 +119,10 @@ class Search:
         spare, ranks = self.spare_slots, cluster.expert_parallel
         if spare is not None and (not isinstance(spare, int) or spare < 0):
             raise ValueError(f"spare_slots must be 0 or more, not {spare!r}")
+        if spare and not (self.for_sglang or _are_stacked(trace)):
+            raise ValueError(
+                "the recorded experts are a list of modules, which cannot be redundant: leave spare slots out"
+            )
         for experts in set(trace.layers.values()):
             limits.require_count("the number of experts to place in a layer", experts, limits.MOST_PLACED_EXPERTS)
             slots = ranks * min(-(-experts // ranks) + (spare or 0), experts)
@@ -129,9 +134,7 @@ class Search:
 
     def run(self, predictor: Predictor) -> Outcome:
         trace, ranks = predictor.summary.trace, predictor.cluster.expert_parallel
-        # A job without a link profile takes two hops wherever it can.
-        route = None if trace.headers[0].links else predictor.largest.wire.top_k > 1
-        config = DispatchConfig(hierarchical=route, rebalance=False if self.for_sglang else None)
+        config = self._config(predictor)
         names, chosen, contiguous = predictor.summary.names, [], []
         together = [names] if self.for_sglang else predictor.progress([[name] for name in names], "Placing layers")
         for group in together:
@@ -146,6 +149,18 @@ class Search:
         before, after = _total(contiguous), _total(chosen)
         is_slower = _score(after, before, not predictor.unknown) > 1 + 1e-9
         return Outcome(Placement(maps), before, after, sum(bool(option.expert_map) for option in chosen), is_slower)
+
+    def _config(self, predictor: Predictor) -> DispatchConfig:
+        """The route that the recorded job takes, and whether it lends experts. If it does, it needs less help."""
+        trace = predictor.summary.trace
+        options, links = setup_of(trace).get("dispatch"), trace.headers[0].links
+        options = options if isinstance(options, dict) else {}
+        # A job without a link profile takes two hops wherever it can.
+        route = options.get("hierarchical", None if links else str(predictor.largest.wire.top_k > 1))
+        lends = options.get("rebalance", str("padded" not in options)) == "True" and _are_stacked(trace)
+        return DispatchConfig(
+            hierarchical=route and route == "True", rebalance=None if lends and not self.for_sglang else False
+        )
 
     def _choose(self, layers: list["_Layer"], progress: Progress) -> list[_Option]:
         """All `layers` get equally many spare slots."""
@@ -162,6 +177,16 @@ class Search:
             if all(layer.is_even(option) for layer, option in zip(layers, tried, strict=True)):
                 break
         return best
+
+
+def setup_of(trace: Trace) -> dict[str, Any]:
+    """How the first layer was set up, if the trace says."""
+    return (trace.headers[0].setups or [{}])[0]
+
+
+def _are_stacked(trace: Trace) -> bool:
+    """Experts that are a list of modules can be neither lent nor redundant."""
+    return bool(setup_of(trace).get("stacked", True))
 
 
 def _total(options: Iterable[_Option]) -> Prediction:
@@ -191,7 +216,7 @@ class _Layer:
         self._load, self._nodes = summary.kept[number, : summary.experts[number]], predictor.cluster.node_of_member
         self._own, self.is_priced = -(-len(self._load) // len(self._nodes)), not predictor.unknown
         room = limits.MOST_PHYSICAL_EXPERTS // len(self._nodes) - self._own
-        self.most_spare = min(-(-self._own // 2), room) if self.is_priced else 0
+        self.most_spare = min(-(-self._own // 2), room) if self.is_priced and _are_stacked(summary.trace) else 0
         self._sampled, self._routes = None, np.empty((0, 1), int)
         if self._load.any():
             # If no call in the chosen steps happened to be sampled, their loads still say much.
@@ -214,15 +239,19 @@ class _Layer:
     def is_even(self, option: _Option) -> bool:
         return option.expert_map is not None and busiest_share(option.expert_map, self._load) <= 1 + TOLERANCE
 
+    def _staying_may_win(self, moved: _Option) -> bool:
+        """Gradients cross the network if copies do. So do more tokens, if the router limits each to a few groups."""
+        by_node = self._load.reshape(self._nodes[-1] + 1, -1).sum(1)
+        margin = 1 if by_node.max() <= _EVEN_NODES * by_node.mean() else 1.1  # Uneven nodes have more to make up for.
+        return moved.cost.inter_node_bytes > margin * self.contiguous.cost.inter_node_bytes
+
     def best(self, spare: int) -> _Option:
         experts, ranks, nodes = len(self._load), len(self._nodes), int(self._nodes[-1]) + 1
         must_stay = self._search.within_nodes and nodes > 1
         slots, options = min(self._own + spare, experts // nodes if must_stay else experts), []
         if not must_stay:
             options.append(self._priced(pack(self._load, self._routes, self._nodes, slots)))
-        # A router may limit a token to a few groups of experts, which contiguous experts keep on one node each.
-        crosses_more = must_stay or options[0].cost.inter_node_bytes > self.contiguous.cost.inter_node_bytes
-        if crosses_more and experts % ranks == 0 and slots <= experts // nodes:
+        if experts % ranks == 0 and slots <= experts // nodes and (must_stay or self._staying_may_win(options[0])):
             options.append(self._priced(pack_within_nodes(self._load, self._nodes, slots)))
         scores = [_score(option.cost, self.contiguous.cost, self.is_priced) for option in options]
         may_stay = slots == self._own and not (self._search.for_sglang and experts % ranks)

@@ -84,6 +84,9 @@ def describe(summary: Summary, layer: int, given: Overrides) -> Calls:
     hidden, itemsize, top_k = (int(totals[key].max()) for key in ("hidden", "itemsize", "top_k"))
     if top_k and given.top_k not in (None, top_k):
         raise ValueError(f"the trace has top-{top_k} routes, which cannot predict top-{given.top_k}: leave --top-k out")
+    share = summary.load[layer].max() / max(summary.load[layer].sum(), 1)
+    if not top_k and share * (given.top_k or 1) > 1.05:  # A dump may have been taken in the middle of a batch.
+        raise ValueError(f"an expert of {name} has {share:.0%} of the choices, which top-{given.top_k} cannot give")
     header = next(header for header in summary.trace.headers if name in header.layers)
     place = list(header.layers).index(name)
     parameters, trainable = (own[place] if own else None for own in (header.expert_parameters, header.expert_bytes))
@@ -111,12 +114,13 @@ def describe(summary: Summary, layer: int, given: Overrides) -> Calls:
     if trainable is None or (trainable and (given.hidden or given.ffn or given.dtype)):
         trainable = parameters * dtype.itemsize or trainable or 0
 
-    tokens = given.tokens or (round(totals["tokens"].sum() / totals["calls"].sum()) if top_k else _SOME_TOKENS)
+    mean = totals["tokens"].sum() / totals["calls"].sum()
+    tokens = given.tokens or (max(round(mean), int(mean > 0)) if top_k else _SOME_TOKENS)
     return Calls(
         Wire(dtype, width, top_k or given.top_k or 1, torch.promote_types(dtype, torch.float32)),
         tokens,
         given.tokens or int(totals["longest"].max()),
-        bool(given.tokens or not top_k),
+        given.tokens is not None,
         passes,
         parameters,
         trainable,

@@ -71,12 +71,14 @@ def rewrite(recording: Recording, path: Path, folder: Path, steps: range | None,
     experts = experts or needed
     check_size(path, len(layers), len(seen), len(set().union(*layers.values())), experts)
 
-    numbers = {step: number for number, step in enumerate(sorted(seen))}
+    numbers, writers = {step: number for number, step in enumerate(sorted(seen))}, []
     for rank, own in layers.items():
         names = {layer: ".".join(str(part) for part in layer if part != -1) for layer in sorted(own)}
         header = Header(rank, [0] * (max(layers) + 1), [rank], dict.fromkeys(names.values(), experts))
         calls = (call for part in sorted(parts_of[rank]) for call in recording.parts[part]() if call.rank == rank)
-        _write_rank(folder, header, calls, list(names), numbers, recording.is_training)
+        writers.append(_write_rank(folder, header, calls, list(names), numbers, recording.is_training))
+    for writer in writers[:-1]:  # Once more, since a rank that ended long before another began is from an earlier job.
+        writer.close()
     try:
         trace = ForeignTrace(folder, steps)
     except ValueError as error:
@@ -105,7 +107,7 @@ def check_size(path: Path, ranks: int, steps: int, layers: int, experts: int) ->
 
 def _write_rank(
     folder: Path, header: Header, calls: Iterator[Call], layers: list[Layer], steps: dict[int, int], is_training: bool
-) -> None:
+) -> TraceWriter:
     writer, experts = TraceWriter(folder, header), max(header.layers.values())
     # On disk, since calls may come in any order.
     records = np.asarray(np.memmap(folder / "scratch", header.step_type, "w+", shape=len(steps)))
@@ -131,6 +133,7 @@ def _write_rank(
     for number in range(len(records)):
         writer.write_step(np.array(records[number : number + 1]))
     writer.close()
+    return writer
 
 
 def _load(ids: np.ndarray, experts: int) -> np.ndarray:

@@ -59,7 +59,8 @@ class SampledCalls:
             sum(count * own[:common] for count, own in zip(members, figure, strict=True))
             for figure in (self._kept(factor), self._tokens)
         )
-        scale = self._calls.tokens * self._ranks / np.mean(tokens) if self._calls.is_resized else 1
+        is_recorded = self.has_routes and not self._calls.is_resized
+        scale = 1 if is_recorded else self._calls.tokens * self._ranks / np.mean(tokens)
         calls = max(_MOST_LOADS // self._ranks, 1)
         # A call with more tokens than were recorded is several recorded ones, which evens out their chance swings.
         parts = round(min(scale * (members.mean() if self.has_routes else 1), 1e9))
@@ -86,8 +87,6 @@ def _some_routes(sources: list[list[Sample]]) -> np.ndarray:
 def _independent_routes(load: np.ndarray, top_k: int) -> np.ndarray:
     """Tokens that choose `top_k` different experts, each as often as `load` says, and with no regard to the others."""
     odds = load * (top_k / load.sum())
-    if odds.max() > 1.05:  # A dump may have been taken in the middle of a batch.
-        raise ValueError(f"an expert has {odds.max() / top_k:.0%} of the choices, which top-{top_k} cannot give")
     luck, tokens = np.random.default_rng(0), max(_DRAWN_SCORES // len(load), 1)
     # Systematic sampling: with the odds laid end to end in any order, points that are 1 apart hit different experts.
     order = luck.permuted(np.tile(np.arange(len(load), dtype=np.int32), (tokens, 1)), axis=1).ravel()

@@ -1,9 +1,11 @@
 """The files of Megatron-Core, SGLang and vLLM."""
 
+import itertools
 import json
 import os
 import subprocess
 import sys
+import time
 
 import numpy as np
 import pytest
@@ -45,6 +47,12 @@ def test_megatron_traces(tmp_path, command):
 def megatron(**fields):
     record = {"step": 0, "layer": 1, "rank": 0, "num_tokens": 2, "topk": 2, "top_indices": [[0, 7], [2, 3]]}
     return json.dumps(record | fields) + "\n"
+
+
+def test_ranks_that_take_long_to_read_are_all_kept(tmp_path, command, monkeypatch):
+    (tmp_path / "ranks.jsonl").write_text("".join(megatron(rank=rank) for rank in range(3)))
+    monkeypatch.setattr(time, "time", itertools.count(step=100).__next__)
+    assert report(command, tmp_path)["gaps"] == []
 
 
 def test_without_sizes_a_placement_adds_no_experts_and_says_what_it_lacks(tmp_path, command):
@@ -219,7 +227,7 @@ def test_a_bad_file_is_named_with_its_fault(tmp_path, command, name, content, me
 
 def test_too_many_experts_to_place_are_refused_and_a_dump_is_not_overwritten(tmp_path, command):
     (file := tmp_path / "rank0.jsonl").write_text(megatron())
-    assert "up to 2,048" in command("place", file, "--experts", 32000, "-o", tmp_path / "p.json", fails=True)
+    assert "up to 1,024" in command("place", file, "--experts", 32000, "-o", tmp_path / "p.json", fails=True)
     assert "up to 32,767" in command("report", file, "--experts", 10**20, fails=True)
     assert "not the trace" in command("place", file, "-o", file, fails=True)
 

@@ -81,9 +81,13 @@ def test_a_transformers_model_on_one_device_plans_a_cluster(tmp_path, command, c
     assert 0 < sent["hierarchical, FP8 wire"] < sent["hierarchical"] < sent["flat"]
 
 
-def write_trace(folder, routes, experts, hidden=16, ffn=8, training=False):
+def write_trace(folder, routes, experts, hidden=16, ffn=8, training=False, **dispatch):
     """Of one layer in one process. `routes` is `[steps, tokens, k]`."""
-    layer = mc.MoE(mc.TopKRouter(hidden, experts, routes.shape[2]), mc.Experts(hidden, ffn, experts))
+    layer = mc.MoE(
+        mc.TopKRouter(hidden, experts, routes.shape[2]),
+        mc.Experts(hidden, ffn, experts),
+        dispatch=mc.DispatchConfig(**dispatch),
+    )
     with mc.record_traffic(layer, folder) as recorder, torch.set_grad_enabled(training):
         for ids in torch.from_numpy(routes):
             x = torch.ones(len(ids), hidden, requires_grad=training)
@@ -195,6 +199,23 @@ def test_redundant_experts_come_only_where_they_pay_and_their_memory_is_stated(t
     assert len(mc.place_experts(skewed, ranks_per_node=8, **sizes).layers[""][0]) == 2
     plan = as_json(command, "plan", *job[1:2], *job[4:], "--tokens", 64, "--placement", tmp_path / "p.json")
     assert "slower than contiguous experts" in plan["warnings"][-1]
+
+
+def test_a_placement_must_beat_lending_only_if_the_job_lends(tmp_path, command):
+    for rebalance in (None, False):
+        trace = write_trace(tmp_path / str(rebalance), np.zeros((1, 50, 1), int), 4, rebalance=rebalance)
+        job = ["--ranks-per-node", 4, *LARGE, "--tokens", 16384, "-o", tmp_path / "p.json"]
+        saved = as_json(command, "place", trace, *job)["contiguous"]["lending_seconds_saved"]
+        assert (saved > 0) == (rebalance is None)
+
+
+def test_steps_without_sampled_routes_are_placed_by_their_loads(tmp_path, command):
+    write_trace(tmp_path, drawn(-np.log(np.arange(1, 9)), 2), 8)
+    job = ["place", tmp_path, "--ranks-per-node", 4, "-o", tmp_path / "p.json"]
+    with_routes = as_json(command, *job)
+    (tmp_path / "rank-00000.routes").unlink()
+    for figure in ("compute_seconds", "seconds", "busiest_rank"):
+        assert as_json(command, *job)["placed"][figure] == pytest.approx(with_routes["placed"][figure], rel=0.05)
 
 
 def test_even_routing_keeps_contiguous_experts(tmp_path, command):
