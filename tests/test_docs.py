@@ -28,6 +28,11 @@ def blocks(page):
     return re.findall(r"^```(python|sh)\n(.*?)^```", PAGES[page].read_text(), re.MULTILINE | re.DOTALL)
 
 
+def prose(path):
+    """Without the code blocks, in which a call can look like a link, and a comment like a title."""
+    return re.sub(r"^```.*?^```", "", path.read_text(), flags=re.MULTILINE | re.DOTALL)
+
+
 def run_page(page, folder):
     """Runs the page's Python blocks in order, with its `moe-comm` lines between them."""
     names = {}
@@ -57,11 +62,11 @@ def test_the_examples_run(two_ranks, tmp_path, page):
 
 @pytest.mark.parametrize("page", PAGES)
 def test_links_lead_somewhere(page):
-    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", PAGES[page].read_text()):
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose(PAGES[page])):
         target = PAGES[page].parent / path if path else PAGES[page]
         assert os.path.exists(target), path
         if anchor:
-            titles = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            titles = re.findall(r"^#+ (.*)", prose(target), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles]
 
 
