@@ -82,6 +82,8 @@ def record_traffic(
 
 
 class Recorder:
+    """A recording that is under way. `record_traffic` makes it."""
+
     def __init__(self, model: Model, layers: dict[str, ExpertLayer], folder: Path, steps_per_record: int) -> None:
         first, world, topology = next(iter(layers.values())), world_group(), topology_of(model)
         is_watched = isinstance(first, RoutingProbe)
@@ -118,7 +120,7 @@ class Recorder:
         self._start_step()
 
     def step(self) -> None:
-        """Ends a step."""
+        """Ends a step. Call it once after each optimizer step, at the same place on every rank."""
         self._stopwatch.stop()
         self._step += 1
         if self._step % self._header.steps_per_record == 0:
