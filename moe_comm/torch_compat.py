@@ -53,6 +53,7 @@ else:
     TorchDispatchMode = _private("torch.utils._python_dispatch:TorchDispatchMode")
 
 _dispatch_mode_stack = _private("torch.utils._python_dispatch:_get_current_dispatch_mode_stack")
+_disable_modes = _private("torch.utils._python_dispatch:_disable_current_modes")
 _push_mode, _pop_mode = (_private(f"torch.utils._python_dispatch:_{verb}_mode") for verb in ("push", "pop"))
 _version_of = _private("torch:Tensor._version").__get__
 
@@ -77,6 +78,15 @@ def dispatch_modes() -> AbstractContextManager:
                 _pop_mode(getattr(mode, "_mode_key", None))
 
     return under_them()
+
+
+def unseen_by_modes() -> AbstractContextManager:
+    """For operations that are no part of the model.
+
+    Selective checkpointing matches saved results to a recomputation's operations by counting them. One that ran in only
+    one of the two passes would shift the count, and give wrong gradients.
+    """
+    return _disable_modes() if _dispatch_mode_stack() else nullcontext()
 
 
 def written_arguments(operation: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:

@@ -1,13 +1,16 @@
 """Why a typical step is slow: each cause with what it costs, and the changes that would help."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from ..units import format_rate, format_size
 from .figures import ratio
 from .labels import PART_CONTENTS, duration, listed, short_names
+from .records import Header
 from .remedies import Remedies, Remedy
 from .step_times import OUTSIDE, PARTS, StepTimes
 from .summary import Summary
@@ -16,7 +19,7 @@ _OWN = ("experts", "other", *OUTSIDE)  # what a rank does itself
 #: Shares of a step: that a cause must cost, that a change must save, and that unexplained time must take.
 _WORTH_NAMING, _WORTH_CHANGING, _WORTH_PROFILING = 0.05, 0.02, 1 / 3
 _MOST_STEPS = 0.75  # the share of steps in which a slow rank is late
-_MORE_TOKENS = 1.1
+_MORE_TOKENS, _MOSTLY = 1.1, 0.6
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,15 @@ class Change:
     seconds_saved: float | None
 
 
+class _Reason(NamedTuple):
+    """Why a rank is late."""
+
+    name: str
+    seconds: float
+    detail: str
+    remedy: Remedy
+
+
 class Causes:
     def __init__(self, summary: Summary, times: StepTimes, routes_only: bool) -> None:
         self._summary, self._times, self._routes_only = summary, times, routes_only
@@ -40,7 +52,7 @@ class Causes:
 
     def slowest_rank(self) -> int | None:
         """The one that others wait for in most steps, whatever the reason."""
-        slow = self._always_late(self._times.excess(*self._own))
+        slow = self._always_late(self._excess(beyond_load=False))
         return self._headers[slow[0]].rank if slow else None
 
     def changes(self) -> list[Change]:
@@ -63,57 +75,75 @@ class Causes:
     def _amount(self, seconds: float) -> str:
         return f"{duration(seconds)} ({seconds / self._step:.0%} of a step)"
 
+    def _excess(self, beyond_load: bool) -> np.ma.MaskedArray:
+        """Time outside the layers may hide waiting, as for FSDP, so the time inside them is also compared alone."""
+        ways = (self._own, ("experts", "other"))[: 2 - self._routes_only]
+        return np.ma.stack([self._times.excess(*parts, beyond_load=beyond_load) for parts in ways]).max(0)
+
     def _always_late(self, excess: np.ma.MaskedArray) -> list[int]:
         """Columns, the latest first. Medians, so that no single step can decide."""
         usual = np.ma.median(excess, 0).filled(0)
         is_steady = (excess > usual / 3).mean(0).filled(0) >= _MOST_STEPS
-        is_late = is_steady & (usual >= max(_WORTH_NAMING * self._step, (usual * is_steady).max() / 2))
+        is_late = is_steady & (usual >= max(_WORTH_NAMING * self._step, (usual * is_steady).max() / 4))
         return [int(column) for column in np.argsort(-usual) if is_late[column]]
 
     def _late_ranks(self) -> Iterator[Change]:
-        times = self._times
-        excess = times.excess(*self._own, beyond_load=True)
-        steps, slow = np.arange(len(excess)), self._always_late(excess)
-        latest = np.full(len(steps), slow[0]) if slow else excess.argmax(1)
+        """One change for each reason that some ranks are late, with the figures of the latest of them."""
+        excess = self._excess(beyond_load=True)
+        by_part = {part: self._times.excess(part) for part in OUTSIDE if part in self._own}
+        slow, alike = self._always_late(excess), defaultdict(list)
+        for column in slow:
+            reason = self._why_late(excess, by_part, np.full(len(excess), column))
+            alike[reason.name].append((self._headers[column], reason))
+        for found in alike.values():
+            (header, reason), ranks = found[0], sorted(header.rank for header, _ in found)
+            title = f"{listed(ranks, 'rank').capitalize()} {'are' if len(ranks) > 1 else 'is'} slow"
+            rank = "The slowest rank" if header is self._headers[slow[0]] else "Another slow rank"
+            evidence = f"{rank} is {header.rank}, on {self._node_of(header)}. It holds up the others"
+            yield self._late_change("slow_rank", title, evidence, reason)
+        if not slow:
+            reason = self._why_late(excess, by_part, excess.argmax(1))
+            if reason.seconds >= 2 * _WORTH_NAMING * self._step:
+                evidence = "In each step, the latest rank holds up the others"
+                yield self._late_change("late_ranks", "Ranks take turns to be late", evidence, reason)
+
+    def _late_change(self, cause: str, title: str, evidence: str, reason: _Reason) -> Change:
+        if reason.name == "before":
+            cause, title = "slow_data_loader", f"{title} at the start of a step, as with a slow data loader"
+        evidence = f"{evidence} for {self._amount(reason.seconds)}. {reason.detail}"
+        return Change(cause, title, evidence, reason.seconds, *reason.remedy)
+
+    def _node_of(self, header: Header) -> str:
+        return f"node {self._summary.nodes[header.rank]}" + (f" ({header.host})" if header.host else "")
+
+    def _why_late(self, excess: np.ma.MaskedArray, by_part: dict[str, np.ma.MaskedArray], late: np.ndarray) -> _Reason:
+        """`late` is a column for each step."""
 
         def usual(values: np.ma.MaskedArray) -> float:
-            return float(np.ma.median(values[steps, latest]))
+            return float(np.ma.median(values[np.arange(len(late)), late]))
 
-        if (seconds := usual(excess)) < (1 if slow else 2) * _WORTH_NAMING * self._step:
-            return
-        by_part = {part: usual(times.excess(part)) for part in OUTSIDE if part in self._own}
-        part = max(by_part, key=by_part.__getitem__)
-        tokens = usual(times["tokens"] / np.ma.median(times["tokens"], 1)[:, None]) if times["tokens"].all() else 1
-        header = self._headers[latest[0]]
-        node = f"node {self._summary.nodes[header.rank]}" + (f" ({header.host})" if header.host else "")
-        if slow:
-            ranks = sorted(self._headers[column].rank for column in slow)
-            who = f"{listed(ranks, 'rank').capitalize()} {'are' if len(ranks) > 1 else 'is'} slow"
-            evidence = (
-                f"The slowest rank is {header.rank}, on {node}. It holds up the others for {self._amount(seconds)}."
+        seconds, tokens, remedies = usual(excess), self._times["tokens"], self._remedies
+        mostly = [part for part, values in by_part.items() if usual(values) > _MOSTLY * seconds]
+        if "before" in mostly:
+            return _Reason(
+                "before", seconds, "That time passes before its first MoE layer.", remedies.for_input(seconds)
             )
-            cause, where = "slow_rank", node
-        else:
-            who, cause, where = "Ranks take turns to be late", "late_ranks", "each node"
-            evidence = f"In each step, the latest rank holds up the others for {self._amount(seconds)}."
-
-        if by_part[part] > 0.6 * seconds and part == "before":
-            cause, who = "slow_data_loader", f"{who} at the start of a step, as with a slow data loader"
-            detail, remedy = "That time passes before its first MoE layer.", self._remedies.for_input(seconds)
-        elif tokens > _MORE_TOKENS:
-            detail, remedy = f"It has {tokens:.2f}x the usual tokens.", self._remedies.for_batches(seconds)
-        elif by_part[part] > 0.6 * seconds and part == "after":
+        if tokens.all() and (more := usual(tokens / (tokens - self._times.excess("tokens")))) > _MORE_TOKENS:
+            detail = f"It has {more:.2f}x the usual tokens."
+            return _Reason("tokens", seconds, detail, remedies.for_batches(seconds))
+        if "after" in mostly:
             detail = "That time passes after its last MoE layer, as in logging, saving or fetching the next batch."
-            remedy = self._remedies.for_unexplained("Profile a step on that rank.", seconds)
-        else:
-            detail = "Its experts' load does not explain that."
-            detail += "" if times.places_outside else " The cause may also be its data loader."
-            remedy = self._remedies.for_device(where, seconds)
-        yield Change(cause, who, f"{evidence} {detail}", seconds, *remedy)
+            return _Reason("after", seconds, detail, remedies.for_unexplained("Profile a step on that rank.", seconds))
+        detail = "Its experts' load does not explain that."
+        detail += "" if self._times.places_outside else " The cause may also be its data loader."
+        where = "each node" if np.ptp(late) else self._node_of(self._headers[late[0]])
+        return _Reason("device", seconds, detail, remedies.for_device(where, seconds))
 
     def _input(self) -> Iterator[Change]:
         """Later pipeline stages wait for earlier ones here, so the stage with the least such time is the one to ask."""
         times, totals = self._times, self._summary.totals
+        if not self._summary.recorded.all():  # The first stage may be missing.
+            return
         before, columns = min((_usual(times["before"][:, own]), own) for own in times.stages)
         calls = totals["calls"][:, self._headers[columns[0]].rank]
         # What lies before the first layer of any model takes about as long as what lies between two layers.
@@ -121,7 +151,8 @@ class Causes:
         if seconds > 2 * _WORTH_NAMING * self._step and not (self._routes_only and np.count_nonzero(calls) < 2):
             evidence = (
                 f"{self._amount(before)} passes outside the model's MoE layers before the first of them runs. That is "
-                f"{duration(seconds)} more than passes between two layers."
+                f"{duration(seconds)} more than passes between two layers. "
+                "Dense layers or an encoder at the front of the model would look the same."
             )
             title = "Steps start late, as with a slow data loader"
             yield Change("slow_data_loader", title, evidence, seconds, *self._remedies.for_input(seconds))
@@ -142,7 +173,7 @@ class Causes:
 
     def _link(self) -> Iterator[Change]:
         summary, seconds = self._summary, self._times.mean("transfer")
-        if seconds < 2 * _WORTH_NAMING * self._step:
+        if seconds < 2 * _WORTH_NAMING * self._step or summary.lacks_members:
             return
         across = summary.totals["inter_node_bytes"].any()
         by_rank = ratio(summary.totals[f"{'inter' if across else 'intra'}_node_bytes"].sum(0), summary.steps)
@@ -158,13 +189,7 @@ class Causes:
             for remedy in self._remedies.for_transfer(self._times)
             if (remedy.seconds_saved or 0) >= _WORTH_CHANGING * self._step
         ]
-        measure = Remedy(
-            "Measure the links on the same nodes, and compare the result with the hardware's rating.",
-            "torchrun --nproc-per-node gpu -m moe_comm bench collectives"
-            if self._headers[0].device == "cuda"
-            else f"torchrun --nproc-per-node {np.bincount(summary.nodes).max()} -m moe_comm bench collectives",
-        )
-        for remedy in remedies or [measure]:
+        for remedy in remedies or [self._remedies.for_unknown_link()]:
             yield Change("slow_link", title, evidence, seconds, *remedy)
 
     def _outside(self) -> Iterator[Change]:
@@ -173,7 +198,7 @@ class Causes:
         seconds, part = sum(by_part.values()), max(by_part, key=by_part.__getitem__)
         if seconds < _WORTH_PROFILING * self._step or not times.mean("experts"):
             return
-        evidence = f"The trace cannot explain {self._amount(seconds)}"
+        evidence = f"On the median rank, the trace cannot explain {self._amount(seconds)}"
         if times.places_outside:
             place = "between the MoE layers" if part == "between" else "after the last MoE layer"
             evidence += f". Of that, {duration(by_part[part])} passes {place}, in {PART_CONTENTS[part]}."
@@ -185,6 +210,6 @@ class Causes:
 
 
 def _usual(seconds: np.ma.MaskedArray) -> float:
-    """The mean step of the rank in the middle. Of two ranks, the quicker counts."""
-    by_rank = seconds.mean(0).compressed()
-    return float(np.quantile(by_rank, 0.5, method="lower")) if len(by_rank) else 0.0
+    """The mean over the steps, of each one's median rank. Of two ranks, the quicker counts."""
+    by_step = [np.quantile(step.compressed(), 0.5, method="lower") for step in seconds if step.count()]
+    return float(np.mean(by_step)) if by_step else 0.0

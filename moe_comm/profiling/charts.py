@@ -78,6 +78,7 @@ def step_times(runs: dict[str, Verdict]) -> Iterator[Chart]:
         for label, places, style in (
             ("typical", kinds.typical, {"mode": "lines+markers", "marker": {"color": colour, "size": 4}}),
             ("warm-up", kinds.warm_up, {"mode": "markers", "marker": {"color": "#f2b701", "size": 9}}),
+            ("evaluation", kinds.evaluation, {"mode": "markers", "marker": {"color": "#a3abb5", "size": 6}}),
             ("outlier", kinds.outliers, {"mode": "markers", "marker": {"color": "#d62728", "size": 9, "symbol": "x"}}),
         ):
             if len(places) and np.count_nonzero(seconds) > 1:

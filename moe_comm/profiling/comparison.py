@@ -82,10 +82,10 @@ def _figures(verdict: Verdict, other: Verdict) -> dict[str, tuple[str, float, Ca
         elif "outside" in pieces:
             pieces = {**pieces, "other": ()}
         found |= {name: (PART_LABELS[name], times.mean(*own), duration) for name, own in pieces.items()}
-    if summary.totals["tokens"].any():
+    if summary.totals["tokens"].any() and summary.recorded.all():
         tokens = float(ratio(summary.totals["tokens"], summary.steps).sum(1).max())
         found["tokens"] = ("Tokens in a step", tokens, "{:,.0f}".format)
-    if times is not None and not verdict.routes_only:
+    if times is not None and not verdict.routes_only and summary.recorded.all():
         for hop, label in (("inter", "Sent between nodes"), ("intra", "Sent inside nodes")):
             found[f"{hop}_node_bytes"] = (label, summary.per_step(f"{hop}_node_bytes"), format_size)
         found["busiest_rank"] = (

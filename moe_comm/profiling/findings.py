@@ -35,7 +35,8 @@ def _experts(summary: Summary, names: list[str]) -> Iterator[str]:
         layer = dead.sum(1).argmax()
         yield (
             f"{_subject(dead.sum(), 'expert')} dead, with under 1% of the mean load. "
-            f"The most are in {names[layer]}: {listed(np.flatnonzero(dead[layer]).tolist(), 'expert')}."
+            f"{'It is' if dead.sum() == 1 else 'The most are'} in {names[layer]}: "
+            f"{listed(np.flatnonzero(dead[layer]).tolist(), 'expert')}."
         )
 
 

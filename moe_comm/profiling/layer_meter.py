@@ -14,7 +14,7 @@ from ..distributed.groups import Group
 from ..kernels import Buckets, select_kernels
 from ..layer.base import ExpertLayer
 from ..layer.interleaving import is_paired
-from ..torch_compat import is_in_backward, is_recomputing, is_reentrant_first_pass
+from ..torch_compat import is_in_backward, is_recomputing, is_reentrant_first_pass, unseen_by_modes
 from .records import Stage
 from .stopwatch import Stopwatch
 
@@ -75,8 +75,12 @@ class LayerMeter:
         if plan.lending is not None:
             figures["moved"] += np.array(plan.lending.moved, np.int32)
             np.add.at(figures["lent"], [layout.local_experts[expert] for expert in plan.lending.lent], 1)
-        if tokens == 0:
-            return
+        if tokens:
+            with unseen_by_modes():
+                self._count(ids, kept)
+
+    def _count(self, ids: Tensor, kept: Tensor) -> None:
+        layout, tokens = self._layer.layout, len(ids)
 
         def count(ids: Tensor, width: int, buckets: int) -> Tensor:
             kernels = select_kernels(layout.config.kernels, ids.device)
@@ -93,7 +97,8 @@ class LayerMeter:
         self._sample(self.number, ids, load)
 
     def padded(self, index: Tensor) -> None:
-        self.counts[-1].add_((index < 0).sum().to(self.counts[0].device))
+        with unseen_by_modes():
+            self.counts[-1].add_((index < 0).sum().to(self.counts[0].device))
 
     def started(self, activity: Activity, group: Group, send: Sequence[int], row_bytes: int) -> None:
         rows, size = self.figures["rows"][_PLACE[activity]], self.figures["bytes"][_PLACE[activity]]

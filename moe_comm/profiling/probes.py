@@ -3,9 +3,10 @@
 import fnmatch
 import inspect
 import operator
+import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -15,15 +16,17 @@ from torch.utils.hooks import RemovableHandle
 from ..dispatch.config import DispatchConfig
 from ..dispatch.plan import Needs, Plan
 from ..dispatch.wire import Wire
-from ..distributed.discovery import Model, named
+from ..distributed.discovery import Model, named, stages
 from ..layer.base import ExpertLayer
 from ..routing.routing import Routing, distinct_choices
-from ..torch_compat import tree_flatten
+from ..torch_compat import tree_flatten, unseen_by_modes
 from ..validation import require_positive_int
 
 #: Where torchtitan, Megatron-Core and transformers keep these numbers in a router.
 _NUM_EXPERTS = ("num_experts", "n_routed_experts", "config.num_moe_experts")
 _TOP_K = ("top_k", "topk")
+
+L = TypeVar("L", bound=ExpertLayer)
 
 
 class RoutingProbe(ExpertLayer):
@@ -46,13 +49,14 @@ class RoutingProbe(ExpertLayer):
         if (meter := self.layout.meter) is None or module is not self._module:  # A copy of the model has the hook too.
             return
         meter.entered()
-        x, *rest = _tensors((args, kwargs))
-        given = result if self._expert_ids is None else self._expert_ids(result)
-        ids = self._ids_among(_tensors(given) if self._is_router else rest, x.shape[:-1].numel())
-        ids, _ = distinct_choices(Routing(ids, torch.ones_like(ids, dtype=torch.float32)))
+        with unseen_by_modes():
+            x, *rest = _tensors((args, kwargs))
+            given = result if self._expert_ids is None else self._expert_ids(result)
+            ids = self._ids_among(_tensors(given) if self._is_router else rest, x.shape[:-1].numel())
+            ids = distinct_choices(Routing(ids, torch.ones_like(ids, dtype=torch.float32)))[0].int()
         needs = Needs(x.requires_grad, experts=any(p.requires_grad for p in module.parameters()))
         plan = Plan([], needs if torch.is_grad_enabled() else Needs())
-        meter.planned(plan, Wire(x.dtype, x.shape[-1], ids.shape[1], torch.float32), ids, ids.int())
+        meter.planned(plan, Wire(x.dtype, x.shape[-1], ids.shape[1], torch.float32), ids, ids)
         meter.left()
 
     def _ids_among(self, tensors: list[Tensor], tokens: int) -> Tensor:
@@ -97,20 +101,37 @@ def router_probes(
     patterns = [routers] if isinstance(routers, str) else list(routers)
     if not patterns or not all(isinstance(pattern, str) for pattern in patterns):
         raise TypeError(f"routers must be a module's name, such as 'layers.*.moe.router', or a list, not {routers!r}")
-    modules, matches = dict(named(model, nn.Module)), set()
+    names = [name for name, _ in named(model, nn.Module)]
     for pattern in patterns:
-        if not (found := [name for name in modules if fnmatch.fnmatchcase(name, pattern)]):
-            likely = [name for name in modules if name.rpartition(".")[2] in ("router", "gate")] or list(modules)
+        if not any(fnmatch.fnmatchcase(name, pattern) for name in names):
+            likely = [name for name in names if name.rpartition(".")[2] in ("router", "gate")] or names
             raise ValueError(f"no module is named like routers={pattern!r}. The model has {likely[-3:]}, among others")
-        matches.update(found)
-    probes: dict[str, RoutingProbe] = {}
-    for name, module in modules.items():
-        if name in matches and not any(name.startswith(f"{outer}.") for outer in probes):
-            if (experts := _number(module, _NUM_EXPERTS) if num_experts is None else num_experts) is None:
-                raise ValueError(f"the router {name!r} does not say how many experts it has: pass num_experts=")
-            require_positive_int(num_experts=experts)
-            probes[name] = RoutingProbe(name, module, experts, True, expert_ids)
-    return probes
+
+    def probes_in(stage: nn.Module) -> dict[str, RoutingProbe]:
+        probes, inside = {}, set[nn.Module]()
+        for name, module in named(stage, nn.Module):
+            if module not in inside and any(fnmatch.fnmatchcase(name, pattern) for pattern in patterns):
+                if (experts := _number(module, _NUM_EXPERTS) if num_experts is None else num_experts) is None:
+                    raise ValueError(f"the router {name!r} does not say how many experts it has: pass num_experts=")
+                require_positive_int(num_experts=experts)
+                probes[_global_name(name, module)] = RoutingProbe(name, module, experts, True, expert_ids)
+                inside.update(module.modules())
+        return probes
+
+    return over_stages(model, probes_in)
+
+
+def over_stages(model: Model, find: Callable[[nn.Module], dict[str, L]]) -> dict[str, L]:
+    """What `find` gives for each pipeline stage. Stages that use the same names get their place in front."""
+    found = [find(stage) for stage in stages(model)]
+    repeats = len({name for own in found for name in own}) < sum(map(len, found))
+    return {f"{place}." * repeats + name: layer for place, own in enumerate(found) for name, layer in own.items()}
+
+
+def _global_name(name: str, router: nn.Module) -> str:
+    """Megatron-Core numbers each pipeline stage's layers from 0, and tells a router its place in the whole from 1."""
+    number = _number(router, ["layer_number"])
+    return name if number is None else re.sub(r"(?<=decoder\.layers\.)\d+", str(number - 1), name, count=1)
 
 
 def _tensors(tree: Any) -> list[Tensor]:

@@ -21,7 +21,7 @@ from ..validation import require_positive_int
 from .clock import Clock, CudaClock
 from .figures import step_metrics
 from .layer_meter import COUNTED, LayerMeter
-from .probes import RoutingProbe, experts_probes, router_probes
+from .probes import RoutingProbe, experts_probes, over_stages, router_probes
 from .records import Header, TraceWriter, sampled_tokens
 from .setups import nodes_by_launcher, setup_of
 from .stopwatch import Step, Stopwatch
@@ -63,7 +63,7 @@ def record_traffic(
         layers = {**router_probes(model, routers, num_experts, expert_ids)}
     elif num_experts is not None or expert_ids is not None:
         raise ValueError("num_experts and expert_ids describe another library's routers: name those with routers=")
-    elif not (layers := named_layers(model) or {**experts_probes(model)}):
+    elif not (layers := over_stages(model, named_layers) or {**over_stages(model, experts_probes)}):
         raise ValueError("the model has no MoE layer that moe_comm knows: name its routers, as in routers='*.router'")
     if any(layer.layout.meter is not None for layer in layers.values()):
         raise ValueError("this model's traffic is being recorded already")

@@ -36,7 +36,7 @@ class Remedies:
         """The recorded settings with `changes`, in which None takes one out."""
         settings = {**self._dispatch, **changes}
         arguments = ", ".join(f"{name}={value}" for name, value in settings.items() if value is not None)
-        return f"dispatch = moe_comm.DispatchConfig({arguments})" + "  # with your other settings" * (not self._setup)
+        return f"dispatch = mc.DispatchConfig({arguments})" + "  # with your other settings" * (not self._setup)
 
     def for_input(self, seconds: float) -> Remedy:
         line = f"DataLoader(dataset, num_workers=4, persistent_workers=True{', pin_memory=True' * self._on_gpu})"
@@ -55,7 +55,7 @@ class Remedies:
         return Remedy(action, line, seconds)
 
     def for_batches(self, seconds: float) -> Remedy:
-        line = "batches = itertools.batched(token_stream, tokens_per_batch)"
+        line = "batches = torch.cat(sequences).split(tokens_per_batch)"
         return Remedy("Pack the sequences, so that every rank gets equally many tokens.", line, seconds)
 
     def for_load(self, seconds: float, lasting: float) -> Remedy:
@@ -76,6 +76,13 @@ class Remedies:
     def for_cluster(self, action: str) -> Remedy:
         return Remedy(action, f"moe-comm plan {self._trace}")
 
+    def for_unknown_link(self) -> Remedy:
+        nodes, host = self._summary.nodes, self._summary.trace.headers[0].host or "FIRST_NODE"
+        several = f"--nnodes {nodes.max() + 1} --rdzv-backend c10d --rdzv-endpoint {shlex.quote(host)}"
+        launch = f"torchrun {several if nodes.any() else '--standalone'} --nproc-per-node {np.bincount(nodes).max()}"
+        action = "Measure the links by running this on each node, and compare the result with the hardware's rating."
+        return Remedy(action, f"{launch} -m moe_comm bench collectives")
+
     def balancing(self) -> str | None:
         """A line that makes this model's router even out its load, or try twice as hard."""
         settings = self._setup.get("balancing", {})
@@ -83,7 +90,7 @@ class Remedies:
             value = 2 * coefficient or 0.01
             return f"from_pretrained(..., output_router_logits=True, router_aux_loss_coef={value:g})"
         name = "bias_update_rate" if settings.get("bias_update_rate") else "balance_loss"
-        return f"TopKRouter(..., {name}={2 * settings[name] or 0.01:g})" if name in settings else None
+        return f"mc.TopKRouter(..., {name}={2 * settings[name] or 0.01:g})" if name in settings else None
 
     def for_transfer(self, times: StepTimes) -> Iterator[Remedy]:
         """Each saving is that of the one change alone, with time taken to follow the bytes."""
@@ -119,7 +126,7 @@ class Remedies:
             yield from self._for_overlap(times, tokens)
 
     def _keeping_rows(self) -> str | None:
-        arguments = "use_reentrant=False, context_fn=moe_comm.keep_exchanged_rows"
+        arguments = "use_reentrant=False, context_fn=mc.keep_exchanged_rows"
         if self._setup.get("transformers"):
             return f"model.gradient_checkpointing_enable(gradient_checkpointing_kwargs=dict({arguments}))"
         return None if self._setup.get("data_parallel") == "host" else f"checkpoint(block, x, {arguments})"
@@ -133,7 +140,7 @@ class Remedies:
         owns_loop = self._setup.get("data_parallel", "host") != "host" and len(times.stages) == 1
         if batches >= 2 and owns_loop and not summary.totals["interleaved"].any():
             action = "Run each micro-batch's exchanges behind another micro-batch's computation."
-            line = "losses = moe_comm.accumulate_gradients(model, micro_batches, loss_fn)"
+            line = "losses = mc.accumulate_gradients(model, micro_batches, loss_fn)"
             yield Remedy(action, line, (1 - 1 / batches) * min(exposed, times.mean("experts", "other", "between")))
 
     def _saved_by_hierarchy(self) -> float:

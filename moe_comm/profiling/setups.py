@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 
 from ..dispatch.config import DispatchConfig
-from ..distributed.discovery import Model, parallelism_of, stages
+from ..distributed.discovery import Model, parallelism_of, stages, topology_of
 from ..layer.base import ExpertLayer
 from ..routing.top_k import TopKRouter
 from .probes import RoutingProbe
@@ -17,6 +17,7 @@ def setup_of(layer: ExpertLayer, model: Model) -> dict[str, Any]:
     setup: dict[str, Any] = {"balancing": _balancing(layer, model)}
     if isinstance(layer, RoutingProbe):
         return setup
+    topology = topology_of(model)
     marks = (parallelism_of(module) for module in (layer, *stages(model)))
     settings = {field.name: getattr(layer.dispatch, field.name) for field in dataclasses.fields(DispatchConfig)}
     return setup | {
@@ -24,6 +25,7 @@ def setup_of(layer: ExpertLayer, model: Model) -> dict[str, Any]:
         "dispatch": {name: repr(value) for name, value in settings.items() if value != getattr(DispatchConfig, name)},
         "data_parallel": next((mark.data_parallel for mark in marks if mark is not None and mark.data_parallel), None),
         "transformers": hasattr(stages(model)[0], "gradient_checkpointing_enable"),
+        "pipeline_stage": 0 if topology is None else min(topology.stage.flat.ranks, default=0),  # its first rank
         "stacked": not isinstance(layer.experts, nn.ModuleList),
     }
 

@@ -24,13 +24,15 @@ class StepKinds(NamedTuple):
     typical: np.ndarray
     warm_up: np.ndarray
     outliers: np.ndarray
+    evaluation: np.ndarray  # steps that train nothing, in a run that trains
 
 
-def sort_steps(seconds: np.ndarray, starts_run: bool) -> StepKinds:
+def sort_steps(seconds: np.ndarray, trains: np.ndarray, starts_run: bool) -> StepKinds:
     """`seconds` is 0 for a step that could not be read. The later half sets the norm, as a warm-up can be long."""
-    places = np.flatnonzero(seconds > 0)
+    is_evaluation = (seconds > 0) & ~trains & (trains & (seconds > 0)).any()
+    places = np.flatnonzero((seconds > 0) & ~is_evaluation)
     if not len(places):
-        return StepKinds(places, places, places)
+        return StepKinds(places, places, places, places)
     times = seconds[places]
 
     def usual(times: np.ndarray) -> tuple[float, float]:
@@ -41,7 +43,9 @@ def sort_steps(seconds: np.ndarray, starts_run: bool) -> StepKinds:
     warm = int(np.argmin(times > max(_WARM_UP * median, median + spread))) if starts_run else 0
     median, spread = usual(rest := times[warm:])
     is_outlier = (abs(rest - median) > spread) & ((rest > _OUTLIER * median) | (rest < median / _OUTLIER))
-    return StepKinds(places[warm:][~is_outlier], places[:warm], places[warm:][is_outlier])
+    return StepKinds(
+        places[warm:][~is_outlier], places[:warm], places[warm:][is_outlier], np.flatnonzero(is_evaluation)
+    )
 
 
 def spread_over(places: np.ndarray, trace: Trace) -> np.ndarray:
@@ -49,6 +53,10 @@ def spread_over(places: np.ndarray, trace: Trace) -> np.ndarray:
     affordable = _SAMPLED_BYTES // (len(trace.headers) * trace.headers[0].step_type.itemsize)
     count = min(max(affordable, _FEWEST_SAMPLED), _MOST_SAMPLED, len(places))
     return np.sort(np.random.default_rng(0).choice(places, count, replace=False))
+
+
+def _stage_of(header: Header) -> Hashable:
+    return tuple(header.layers), header.setups and str(header.setups[0].get("pipeline_stage"))
 
 
 class StepTimes:
@@ -68,9 +76,9 @@ class StepTimes:
         groups = self._columns_by(lambda header: (tuple(header.group), tuple(header.layers)))
         for columns in groups:
             self._add_group(columns)
-        self.stages = self._columns_by(lambda header: tuple(header.layers))
-        #: The sets of ranks whose own times can be compared.
-        self.peers = self.stages if self.places_outside else groups
+        self.stages = self._columns_by(_stage_of)
+        # Under FSDP, the other groups' waiting for a slow rank passes for work, but its own group's does not.
+        self._peers = [*groups, *(self.stages if self.places_outside else ())]
         for columns in self.stages if self.places_outside else ():
             self._find_waiting_for_replicas([group for group in groups if group[0] in columns])
 
@@ -138,10 +146,11 @@ class StepTimes:
             self._values["waiting"][:, group] += waited[:, None]
 
     def excess(self, *names: str, beyond_load: bool = False) -> np.ma.MaskedArray:
-        """How much longer each rank spent on these parts than the median of its peers did."""
+        """How much longer each rank spent on these parts than the quickest quarter of its peers did."""
         own = np.ma.stack([self[name] for name in names]).sum(0) - beyond_load * self.by_load.sum(1)
-        for columns in self.peers:
+        usual = np.full(own.shape, np.inf)
+        for columns in (peers for peers in self._peers if len(peers) > 1):
             ordered = np.ma.sort(own[:, columns], 1).filled(0)
-            middle = np.maximum(own[:, columns].count(1) - 1, 0) // 2
-            own[:, columns] -= ordered[np.arange(len(own)), middle, None]
-        return own
+            quartile = np.maximum(own[:, columns].count(1) - 1, 0) // 4
+            usual[:, columns] = np.minimum(usual[:, columns], ordered[np.arange(len(own)), quartile, None])
+        return own - np.where(np.isfinite(usual), usual, own.filled(0))

@@ -48,7 +48,7 @@ class Stopwatch:
         self._in_flight_since: dict[int, Any] = {}
 
     def start(self, step: Step) -> None:
-        self._step, self._origin = step, self._now()
+        self._step, self._origin, self._follows_forward = step, self._now(), False
         self._moments: list[Any] = [self._origin]
         self._marks: list[tuple[int, int, bool]] = [(0, Stage.BETWEEN_LAYERS, False)]
         self._flights: list[tuple[int, bool, Any, Any]] = []
@@ -64,7 +64,10 @@ class Stopwatch:
         """What came before was outside the layers, even if another micro-batch's pass had paused inside one."""
         if self._first_layer is None:
             self._first_layer = layer
-        starts_batch = layer == self._first_layer and not is_backward
+        # A forward pass that follows another is no new batch, but the next token of a generation, or it follows a
+        # backward pass that was not seen.
+        starts_batch = layer == self._first_layer and not (is_backward or self._follows_forward)
+        self._follows_forward = not is_backward
         self._marks[-1] = (layer, Stage.BEFORE_LAYERS if starts_batch else Stage.BETWEEN_LAYERS, is_backward)
         self.mark(layer, Stage.OTHER, is_backward)
 

@@ -38,6 +38,7 @@ class Summary:
         self.steps, self.seconds = np.zeros((2, ranks))
         #: For each record, a step's time on the rank that took longest. It is 0 where no time is known.
         self.step_seconds = np.zeros(len(trace.records))
+        self.step_trains = np.zeros(len(trace.records), bool)
 
         periods = min(len(trace.records), _MOST_PERIODS)
         self._period_of = np.arange(len(trace.records)) * periods // len(trace.records)
@@ -69,6 +70,7 @@ class Summary:
                 records = self.trace.read(header, block)
                 figures = records["layers"]
                 self._add_rank(header, own, records)
+                self.step_trains[part] |= figures["trained"].any(1)
                 np.fmax(self.step_seconds[part], ratio(records["seconds"], records["steps"]), self.step_seconds[part])
                 load[:, own, : figures["load"].shape[2]] += figures["load"]
                 kept[:, own] += figures["kept"].sum(2)
@@ -128,6 +130,11 @@ class Summary:
     def per_step(self, name: str) -> float:
         """One of `totals`, over all layers and ranks."""
         return float(ratio(self.totals[name].sum(0), self.steps).sum())
+
+    @property
+    def lacks_members(self) -> bool:
+        """Whether a group is recorded in part. The last rank to arrive, whose wait is the link's, may be missing."""
+        return not all(self.recorded[header.group].all() for header in self.trace.headers)
 
     @property
     def late_seconds(self) -> np.ndarray:

@@ -14,11 +14,12 @@ from .trace import Trace
 from .verdict import Verdict
 
 MOST_STEPS, MOST_EXPORTED_SPANS = 8, 4_000_000
+_WHY_NONE = "only this release's record_traffic writes them, for each full record of steps_per_record steps"
 
 
 class Timeline(NamedTuple):
     step: int
-    kind: str  # "typical", "warm-up" or "outlier"
+    kind: str  # "typical", "warm-up", "outlier" or "no training"
     spans: dict[int, np.ndarray]  # by rank, in seconds from the first rank's start
 
     @property
@@ -31,7 +32,12 @@ def timelines(verdict: Verdict, steps: Sequence[int] | None) -> list[Timeline]:
     trace, seconds, kinds = verdict.summary.trace, verdict.summary.step_seconds, verdict.kinds
     every = trace.headers[0].steps_per_record
     if steps is None:
-        typical, odd = (own[np.argsort(seconds[own])] for own in (kinds.typical, np.r_[kinds.warm_up, kinds.outliers]))
+        # A last record that is not full has no timeline.
+        whole = len(seconds) - int(verdict.summary.steps.max() % every > 0)
+        typical, odd = (
+            sorted(own[own < whole], key=seconds.__getitem__)
+            for own in (kinds.typical, np.r_[kinds.warm_up, kinds.outliers])
+        )
         places = [*typical[len(typical) // 2 :][:1], *odd[-1:]]
     else:
         if len(steps) > MOST_STEPS:
@@ -43,10 +49,11 @@ def timelines(verdict: Verdict, steps: Sequence[int] | None) -> list[Timeline]:
     found = []
     for place in places:
         kind = "warm-up" if place in kinds.warm_up else "outlier" if place in kinds.outliers else "typical"
+        kind = "no training" if place in kinds.evaluation else kind
         if spans := _aligned(trace, trace.records[place]):
             found.append(Timeline(int(verdict.step_of(place)) + every - 1, kind, spans))
         elif steps is not None:
-            raise ValueError(f"this trace has no timeline of step {verdict.step_of(place)}: record the job again")
+            raise ValueError(f"this trace has no timeline of step {verdict.step_of(place)}: {_WHY_NONE}")
     return found
 
 
@@ -97,7 +104,7 @@ def _lags(members: list[np.ndarray], by_wall_clock: np.ndarray) -> np.ndarray:
 def write_perfetto(trace: Trace, chosen: list[Timeline], path: Path) -> None:
     """In the JSON of Chrome's trace events, with a process for each rank."""
     if not chosen:
-        raise ValueError("this trace has no timeline, since it holds only routes or is from an earlier release")
+        raise ValueError(f"this trace has no timeline: {_WHY_NONE}")
     if (count := sum(len(own) for step in chosen for own in step.spans.values())) > MOST_EXPORTED_SPANS:
         raise ValueError(f"a Perfetto file can have {MOST_EXPORTED_SPANS:,} spans, not {count:,}: choose fewer steps")
     with path.open("w", encoding="utf-8") as file:

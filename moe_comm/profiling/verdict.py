@@ -1,5 +1,6 @@
 """What the report says first: where a typical step's time goes, and what to change."""
 
+from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +14,7 @@ from .step_times import OUTSIDE, PARTS, StepTimes, sort_steps, spread_over
 from .summary import Summary
 
 _MOST_EXAMINED = 20  # of the steps that are set apart
+_MANY_STALLS, _MUCH_LOST = 3, 0.1
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,7 @@ class OddStep:
     kind: str  # "warm-up" or "outlier"
     seconds: float
     late_rank: int | None = None
+    part: str | None = None  # that grew most, on any rank
 
 
 class Verdict:
@@ -37,7 +40,9 @@ class Verdict:
 
     def __init__(self, summary: Summary) -> None:
         self.summary, trace = summary, summary.trace
-        self.kinds = sort_steps(summary.step_seconds, starts_run=trace.records.start == 0)
+        self.kinds = sort_steps(summary.step_seconds, summary.step_trains, starts_run=trace.records.start == 0)
+        #: Whether all that there is to judge is the record with the first step, which may be a warm-up.
+        self._is_too_short = (trace.records.start + self.kinds.typical).tolist() == [0]
         self.routes_only = bool(summary.load.any() and not summary.totals["compute_seconds"].any())
         self.seconds, self.slowest_rank, self.times = 0.0, None, None
         self.parts: list[Part] = []
@@ -45,8 +50,10 @@ class Verdict:
         self.odd_steps: list[OddStep] = []
         if len(self.kinds.typical):
             self.times = times = StepTimes(trace, spread_over(self.kinds.typical, trace))
-            causes = Causes(summary, times, self.routes_only)
-            self.seconds, self.changes, self.slowest_rank = times.mean(*PARTS), causes.changes(), causes.slowest_rank()
+            self.seconds = times.mean(*PARTS)
+            if not self._is_too_short:
+                causes = Causes(summary, times, self.routes_only)
+                self.changes, self.slowest_rank = causes.changes(), causes.slowest_rank()
             self.parts = [
                 Part(name, PART_LABELS[name], seconds, seconds / self.seconds, PART_CONTENTS.get(name))
                 for name, own in self.pieces.items()
@@ -72,15 +79,22 @@ class Verdict:
     def _odd_steps(self) -> list[OddStep]:
         seconds, trace = self.summary.step_seconds, self.summary.trace
         places = np.union1d(self.kinds.warm_up, self.kinds.outliers)
-        slowest, late = spread_over(places[np.argsort(-seconds[places])[:_MOST_EXAMINED]], trace), {}
-        if len(slowest) and not self.routes_only:
-            excess = StepTimes(trace, slowest).excess("experts", "other", *OUTSIDE).filled(0)
-            for place, own in zip(slowest, excess, strict=True):
-                if own.max() > (seconds[place] - self.seconds) / 2 > 0:
-                    late[place] = trace.headers[own.argmax()].rank
+        slowest, blame = spread_over(places[np.argsort(-seconds[places])[:_MOST_EXAMINED]], trace), {}
+        if len(slowest) and self.times is not None:
+            times = StepTimes(trace, slowest)
+            excess = times.excess(*(("before",) if self.routes_only else ("experts", "other", *OUTSIDE))).filled(0)
+            growth = {
+                name: np.ma.stack([times[part] for part in own]).sum(0).max(1) - self.times.mean(*own)
+                for name, own in self.pieces.items()
+                if name != "waiting"
+            }
+            for row, place in enumerate(slowest):
+                if (lost := seconds[place] - self.seconds) > 0:
+                    late = trace.headers[excess[row].argmax()].rank if excess[row].max() > lost / 2 else None
+                    blame[place] = late, max(growth, key=lambda name: growth[name][row])
         kinds = np.where(np.isin(places, self.kinds.warm_up), "warm-up", "outlier").tolist()
         return [
-            OddStep(int(self.step_of(place)), kind, float(seconds[place]), late.get(place))
+            OddStep(int(self.step_of(place)), kind, float(seconds[place]), *blame.get(place, ()))
             for place, kind in zip(places, kinds, strict=True)
         ]
 
@@ -95,14 +109,24 @@ class Verdict:
             )
         elif self.times is not None and all(len(header.group) == 1 for header in trace.headers):
             caveats.append("Every rank holds all experts, so no token travels. `moe-comm plan` predicts a cluster.")
-        if 0 < len(self.kinds.typical) < 3:
-            caveats.append("So few steps cannot show which of them are typical. Record ten or more.")
+        if self.summary.lacks_members:
+            caveats.append("Ranks are missing, so waiting for one of them cannot be told from a slow link.")
+        if self.times is not None and len(self.times.stages) > len({tuple(header.layers) for header in trace.headers}):
+            caveats.append("Pipeline stages give their layers the same names, so those layers' loads are added up.")
+        kinds, seconds = self.kinds, self.summary.step_seconds
+        if 0 < len(kinds.typical) < 3:
+            enough = counted(10 * trace.headers[0].steps_per_record, "step")
+            caveats.append(f"So short a recording cannot show which steps are typical. Record {enough} or more.")
+        elif (seconds[kinds.outliers[kinds.outliers > kinds.typical.max(initial=0)]] < self.seconds).sum() > 1:
+            caveats.append("The last steps are much faster than the rest, which may all be warm-up. Record for longer.")
         return caveats
 
     @property
     def scope(self) -> str:
         summary = self.summary
         steps, layers = counted(int(summary.steps.max()), "step"), counted(len(summary.names), "MoE layer")
+        if not summary.totals["tokens"].any():
+            return f"the experts' loads in {layers}."
         text = f"{steps} of {layers}, on {counted(len(summary.nodes), 'rank')}"
         text += f" in {summary.nodes.max() + 1} nodes." if summary.nodes.any() else "."
         between, inside = (summary.per_step(f"{hop}_node_bytes") for hop in ("inter", "intra"))
@@ -119,10 +143,21 @@ class Verdict:
     def headline(self) -> str:
         if not self.parts:
             return "This trace has no times, so it can show only how the tokens were routed."
+        if self._is_too_short:
+            return f"A step took {duration(self.seconds)}, but the recording is too short for a verdict."
         text = f"A typical step takes {duration(self.seconds)}."
-        if self.changes:
-            return f"{text} {self.changes[0].title}."
-        return text if self.routes_only or not self.summary.load.any() else f"{text} Nothing in it is worth changing."
+        text += f" {self.changes[0].title}." if self.changes else ""
+        stalls = [step for step in self.odd_steps if step.kind == "outlier" and step.seconds > self.seconds]
+        if len(stalls) >= _MANY_STALLS and (lost := self._share_lost(stalls)) >= _MUCH_LOST:
+            text += f" Recurring outlier steps lose {lost:.0%} of the run"
+            parts = Counter(step.part for step in stalls if step.part)
+            return text + (f', mostly in "{PART_LABELS[parts.most_common(1)[0][0]]}".' if parts else ".")
+        sees_all = self.summary.totals["compute_seconds"].any() and self.summary.recorded.all()
+        return f"{text} Nothing in it is worth changing." if sees_all and not self.changes else text
+
+    def _share_lost(self, steps: list[OddStep]) -> float:
+        every = self.summary.trace.headers[0].steps_per_record
+        return float(every * sum(step.seconds - self.seconds for step in steps) / self.summary.seconds.max())
 
     @property
     def odd_steps_in_words(self) -> list[str]:
@@ -130,12 +165,16 @@ class Verdict:
         for kind, title in (("warm-up", "Warm-up"), ("outlier", "Outliers")):
             if steps := [step for step in self.odd_steps if step.kind == kind]:
                 worst = max(steps, key=lambda step: abs(step.seconds - self.seconds))
-                lost = every * sum(step.seconds - self.seconds for step in steps) / self.summary.seconds.max()
+                lost = self._share_lost(steps)
                 text = f"{title}: {listed([step.step for step in steps], 'step')}"
                 text += f", each with the {counted(every - 1, 'step')} after it" * (every > 1)
                 text += f". {f'Step {worst.step}' if len(steps) > 1 else 'It'} took {duration(worst.seconds)}"
+                text += f', with the most growth in "{PART_LABELS[worst.part]}"' if worst.part else ""
                 text += "." if worst.late_rank is None else f", and rank {worst.late_rank} held it up."
                 lines.append(text + f" The time lost is {lost:.0%} of the recording." * bool(lost >= 0.01))
+        if len(evaluation := self.kinds.evaluation):
+            usual = duration(float(np.median(self.summary.step_seconds[evaluation])))
+            lines.append(f"No training: {listed(self.step_of(evaluation).tolist(), 'step')}. The median took {usual}.")
         return lines
 
     def as_dict(self) -> dict[str, Any]:
@@ -150,6 +189,7 @@ class Verdict:
             "slowest_rank": self.slowest_rank,
             "warm_up_steps": [vars(step) for step in self.odd_steps if step.kind == "warm-up"],
             "outlier_steps": [vars(step) for step in self.odd_steps if step.kind == "outlier"],
+            "evaluation_steps": self.step_of(self.kinds.evaluation).tolist(),
         }
         sentences = [f"{change.title}. {change.evidence} {change.action}" for change in self.changes]
         findings = [*sentences, *self.findings]

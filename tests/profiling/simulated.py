@@ -35,6 +35,7 @@ class Job:
     after: object = 2
     experts: object = 10  # for an even load
     link: object = 0.2
+    fsdp: bool = False
     figures: dict = dataclasses.field(default_factory=dict)
 
     def write(self, folder):
@@ -68,6 +69,7 @@ class Job:
         layers["load"], layers["kept"], layers["work"] = self._load, self._load, self._work
         usual = {"calls": 1, "trained": 1, "tokens": 400, "hidden": 1024, "itemsize": 2}
         for name, value in (usual | self.figures).items():
+            value = value(self._step) if callable(value) else value
             layers[name] = value[header.rank] if isinstance(value, list) else value
         layers["rows"][:, 1:5] = (self._work * (np.array(header.group) != header.rank))[:, None]
         layers["bytes"] = layers["rows"] * 1024 * layers["itemsize"][0]
@@ -83,6 +85,8 @@ class Job:
         self._spend(self.before)
         for layer, is_backward in [*((n, False) for n in layers), *((n, True) for n in reversed(layers))]:
             self._spend(self.between, layer > 0 or is_backward)
+            if self.fsdp and (layer or is_backward):
+                self._times[:] = self._times.max()
             for watch in self._watches:
                 watch.enter(layer, is_backward)
             for stage in backward if is_backward else forward:

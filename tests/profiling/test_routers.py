@@ -4,9 +4,10 @@ import copy
 
 import pytest
 import torch
+from helpers import small_layer
 from recordings import report
 from torch import nn
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 import moe_comm as mc
 
@@ -94,3 +95,39 @@ def test_too_few_experts_stop_the_recording(tmp_path):
     with stopped as seen, mc.record_traffic(model, tmp_path, routers="*.router", num_experts=2):
         model(tokens())
     assert len(seen) == 1
+
+
+@pytest.mark.parametrize("is_ours", [False, True])
+def test_recording_leaves_gradients_alone_under_selective_checkpointing(tmp_path, is_ours):
+    model, x = small_layer() if is_ours else Block(lambda scores, ids: ids, num_experts=8), tokens()
+
+    def forward(x):
+        x = model(x)
+        for number in range(8):
+            x = (x.to(torch.float32, copy=True) + number).sin()
+        return x
+
+    def policy(context, operation, *arguments, dtype=None, **options):
+        saves = operation == torch.ops.aten._to_copy.default and dtype == torch.float32
+        return CheckpointPolicy.MUST_SAVE if saves else CheckpointPolicy.PREFER_RECOMPUTE
+
+    def gradient():
+        y = checkpoint(forward, x, use_reentrant=False, context_fn=lambda: create_selective_checkpoint_contexts(policy))
+        return torch.autograd.grad(y.sum(), x)[0]
+
+    expected = gradient()
+    with mc.record_traffic(model, tmp_path, routers=None if is_ours else "router"):
+        assert torch.equal(gradient(), expected)
+
+
+@pytest.mark.parametrize(
+    ("numbers", "names"),
+    [([None, None], ["0.decoder.layers.0", "1.decoder.layers.0"]), ([1, 3], ["decoder.layers.0", "decoder.layers.2"])],
+)
+def test_pipeline_stages_that_number_their_layers_alike_stay_apart(tmp_path, command, numbers, names):
+    blocks = [Block(lambda scores, ids: ids, num_experts=8, layer_number=number) for number in numbers]
+    stages = [nn.ModuleDict({"decoder": nn.ModuleDict({"layers": nn.Sequential(block)})}) for block in blocks]
+    with mc.record_traffic(stages, tmp_path, routers="*.router"):
+        blocks[1](blocks[0](tokens()))
+    loads = {layer["name"]: layer["load"] for layer in report(command, tmp_path)["by_layer"]}
+    assert loads == {f"{name}.router": block.router.load.tolist() for name, block in zip(names, blocks, strict=True)}

@@ -96,6 +96,14 @@ def test_steps_that_have_no_timeline_are_refused(tmp_path, command):
     assert "PARTIAL TRACE: rank 1: missing or damaged timelines" in command("report", tmp_path, "--perfetto", file)
 
 
+def test_a_record_of_several_steps_has_the_timeline_of_its_last(tmp_path, command):
+    with mc.record_traffic(layer := small_layer(), tmp_path, steps_per_record=4) as recorder:
+        for _ in range(6):
+            layer(torch.randn(9, 16))
+            recorder.step()
+    assert spans_by_rank(command, tmp_path)["rank 0 (node 0)"][0]["name"].startswith("step 3 ")
+
+
 def test_a_very_long_step_keeps_its_totals_and_the_start_of_its_timeline(tmp_path, command):
     with mock.patch.object(stopwatch, "MOST_SPANS", 10):
         Job().write(tmp_path)

@@ -22,10 +22,13 @@ from torch import nn
 import moe_comm as mc
 from moe_comm.dispatch.exchange import Exchange
 from moe_comm.profiling.labels import short_names
+from moe_comm.profiling.records import Stage
 from moe_comm.profiling.remedies import Remedies
 from moe_comm.profiling.step_times import sort_steps
 from moe_comm.profiling.summary import Summary
+from moe_comm.profiling.timeline import timelines
 from moe_comm.profiling.trace import Trace
+from moe_comm.profiling.verdict import Verdict
 
 SAMPLES = Path(__file__).parents[1] / "samples"
 HOT = np.array([900, *[100] * 7])
@@ -45,6 +48,8 @@ PLANTED = {
     "among replicas": ({"experts": on(2, 15, 10), "expert_parallel": 2}, "slow_rank", 2, 20),
     "with no expert parallelism": ({"experts": on(2, 15, 10), "expert_parallel": 1}, "slow_rank", 2, 20),
     "a slow node that is a group": ({"experts": [10, 10, 15, 14], "expert_parallel": 2}, "slow_rank", 2, 20),
+    "most ranks": ({"experts": [10, 14, 15, 14]}, "slow_rank", 2, 20),
+    "under FSDP": ({"experts": on(2, 15, 10), "expert_parallel": 1, "fsdp": True}, "slow_rank", 2, 20),
     "a rank that logs": ({"after": on(1, 22, 2)}, "slow_rank", 1, 20),
     "one slow loader": ({"before": on(3, 22, 2)}, "slow_data_loader", 3, 20),
     "all loaders": ({"before": 33}, "slow_data_loader", None, 30),
@@ -71,11 +76,12 @@ def test_a_cause_is_named_first_whoever_stalls(command, tmp_path, name, stalls):
     assert (first["cause"], verdict["slowest_rank"]) == (cause, slowest)
     assert first["seconds_saved"] == (saved and pytest.approx(saved / 1e3, rel=0.01))
     assert first["title"] in verdict["headline"]
-    assert {change["cause"] for change in verdict["changes"]} <= {cause, "outside_layers"}
+    assert [change["cause"] for change in verdict["changes"][1:]] in ([], ["outside_layers"])
     odd = [
         (step["step"], step["kind"], step["late_rank"]) for step in verdict["warm_up_steps"] + verdict["outlier_steps"]
     ]
-    assert odd == [(step, "warm-up" if step < 2 else "outlier", other) for step in stalls]
+    late = None if "fsdp" in options else other  # FSDP's waits cannot be told from work.
+    assert odd == [(step, "warm-up" if step < 2 else "outlier", late) for step in stalls]
     assert sum(part["share"] for part in verdict["parts"]) == pytest.approx(1)
 
 
@@ -103,6 +109,48 @@ def test_ranks_that_lack_steps_are_not_blamed(command, tmp_path):
     file.write_bytes(file.read_bytes()[: file.stat().st_size // 4])
     (tmp_path / "rank-00003.json").unlink()
     assert report(command, tmp_path)["slowest_rank"] == 2
+
+
+def test_a_missing_slow_rank_is_not_taken_for_a_slow_link(command, tmp_path):
+    Job(experts=on(3, 20, 10)).write(tmp_path)
+    (tmp_path / "rank-00003.json").unlink()
+    result = report(command, tmp_path)
+    assert (result["verdict"]["changes"], "Nothing" in result["verdict"]["headline"]) == ([], False)
+    assert "cannot be told from a slow link" in result["caveats"][0]
+
+
+def test_two_slow_ranks_each_get_their_own_reason(command, tmp_path):
+    changes = verdict_of(command, tmp_path, before=on(1, 60, 2), experts=on(3, 20, 10))["changes"]
+    assert [(own["cause"], own["title"][:6]) for own in changes] == [
+        ("slow_data_loader", "Rank 1"),
+        ("slow_rank", "Rank 3"),
+    ]
+
+
+def test_evaluation_is_not_typical_of_a_run_that_trains(command, tmp_path):
+    job = {"experts": lambda step: on(2, 15, 10) if step < 5 else 2, "figures": {"trained": lambda step: step < 5}}
+    verdict = verdict_of(command, tmp_path, steps=12, **job)
+    assert (verdict["slowest_rank"], verdict["evaluation_steps"]) == (2, list(range(5, 12)))
+
+
+def test_stalls_that_recur_are_in_the_headline(command, tmp_path):
+    verdict = verdict_of(command, tmp_path, steps=16, before=lambda step: 302 if step % 4 == 3 else 2)
+    assert verdict["headline"].endswith('lose 59% of the run, mostly in "Before the first MoE layer".')
+
+
+def test_a_first_step_alone_blames_nobody(command, tmp_path):
+    verdict = verdict_of(command, tmp_path, steps=1, before=on(1, 500, 2))
+    assert (verdict["changes"], verdict["slowest_rank"], "too short" in verdict["headline"]) == ([], None, True)
+
+
+def test_generating_tokens_is_not_taken_for_loading_data(command, tmp_path):
+    with mc.record_traffic(layer := small_layer(), tmp_path) as recorder, torch.no_grad():
+        for _ in range(3):
+            for _ in range(3):
+                layer(torch.randn(1, 16))
+            recorder.step()
+    (step,) = timelines(Verdict(Summary(Trace(tmp_path))), [1])
+    assert (step.spans[0]["stage"] == Stage.BEFORE_LAYERS).sum() == 1
 
 
 HOSTS = {"router_aux_loss_coef": 0.0}
@@ -136,17 +184,17 @@ def test_advice_fits_the_model(command, tmp_path, job, setup, lines):
     for line, expected in zip(advised, lines, strict=True):
         assert expected in line
         if line.startswith("dispatch = "):
-            exec(line, {"moe_comm": mc, "torch": torch})
+            exec(line, {"mc": mc, "torch": torch})
 
 
 def test_a_real_models_settings_reach_the_trace(tmp_path):
     layer = small_layer(router={"balance_loss": 0.02}, chunks=2, wire_dtype=torch.bfloat16, rebalance=False)
     with mc.record_traffic(layer, tmp_path):
         layer(torch.randn(9, 16))
-    remedies, names = Remedies(Summary(Trace(tmp_path)), 0), {"moe_comm": mc, "torch": torch}
+    remedies, names = Remedies(Summary(Trace(tmp_path)), 0), {"mc": mc, "torch": torch}
     exec(remedies.for_load(1, 1).line, names)
     assert names["dispatch"] == dataclasses.replace(layer.dispatch, rebalance=None)
-    assert remedies.balancing() == "TopKRouter(..., balance_loss=0.04)"
+    assert remedies.balancing() == "mc.TopKRouter(..., balance_loss=0.04)"
 
 
 def test_a_recording_in_which_no_layer_ran_says_so(tmp_path, command):
@@ -172,7 +220,7 @@ def test_two_runs_are_compared(command, tmp_path):
 
 @given(st.lists(st.just(0.0) | st.floats(1e-4, 1e3), min_size=1, max_size=30), st.booleans())
 def test_every_step_that_was_read_is_of_one_kind_and_some_are_typical(seconds, starts_run):
-    kinds = sort_steps(np.array(seconds), starts_run)
+    kinds = sort_steps(np.array(seconds), np.arange(len(seconds)) % 3 > 0, starts_run)
     assert sorted(np.concatenate(kinds)) == np.flatnonzero(seconds).tolist()
     assert bool(len(kinds.typical)) == any(seconds)
 
