@@ -13,7 +13,6 @@ from ..profiling.calls import asking_for
 from ..profiling.prediction import Predictor
 from ..stored import resolved
 from . import predictions as shown
-from .common import console
 from .trace_options import print_gaps, trace_of
 
 
@@ -57,8 +56,8 @@ def run_place(options: argparse.Namespace) -> int:
         )
     else:
         shown.say(shown.assumptions(predictor))
-    console().print("", shown.table_of(compared, predictor), "")
-    shown.say(f"Wrote {options.output}, for expert_parallel={predictor.cluster.expert_parallel}.")
+    shown.print_table(compared, predictor)
+    shown.say(f"\nWrote {options.output}, for expert_parallel={predictor.cluster.expert_parallel}.")
     shown.say(*_verdict(outcome, predictor))
     if rows is not None:
         shown.say(f"It is for a model of {len(rows)} layers, with the dense ones. Start SGLang with: {flags}")

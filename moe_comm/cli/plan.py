@@ -35,8 +35,8 @@ def run_plan(options: argparse.Namespace) -> int:
         print(json.dumps(result, default=str))
         return 0
     print_gaps(trace)
-    shown.say(*trace.caveats, shown.assumptions(predictor), "")
-    console().print(shown.table_of(found.settings, predictor))
+    shown.say(*trace.caveats, shown.assumptions(predictor))
+    shown.print_table(found.settings, predictor)
     shown.say("\n* changes the model's results. Times are those of the MoE layers, as if no exchange were hidden.")
     if predictor.unknown:
         shown.say(f"To price the experts' compute, their memory and lending: this trace {asking_for(['--ffn'])}.")
@@ -74,8 +74,12 @@ def _lending_table(gains: list[LendingGain]) -> Any:
             f"rebalance={gain.rebalance}" + ", the default" * (gain.rebalance is None),
             *(f"{busiest:.2f}x" for busiest in (gain.busiest_rank_before, gain.busiest_rank)),
             format_size(gain.lent_bytes),
-            f"{format_time(abs(gain.seconds_saved))} {'more' if gain.seconds_saved < 0 else 'less'}",
+            _change(gain.seconds_saved),
         ]
         for gain in gains
     ]
-    return table(["", "busiest rank before", "after", "weights sent", "the experts' time"], rows)
+    return table(["", "busiest rank\nbefore", "after", "weights\nsent", "the experts'\ntime"], rows)
+
+
+def _change(saved: float) -> str:
+    return f"{format_time(abs(saved))} {'more' if saved < 0 else 'less'}" if saved else "the same"

@@ -4,8 +4,6 @@ import argparse
 from collections.abc import Sequence
 from typing import Any
 
-from rich.table import Table
-
 from ..dispatch.config import DispatchConfig
 from ..placement.placement import Placement
 from ..profiling.calls import Overrides
@@ -102,27 +100,27 @@ def fields_of(prediction: Prediction, predictor: Predictor) -> dict[str, Any]:
 
 
 _COLUMNS = {
-    "inter_node_bytes": ("between nodes", format_size),
-    "intra_node_bytes": ("inside nodes", format_size),
+    "busiest_rank": ("busiest\nrank", "{:.2f}x".format),
     "seconds": ("wire", format_time),
     "compute_seconds": ("experts", format_time),
-    "lending_seconds_saved": ("lending saves", format_time),
+    "lending_seconds_saved": ("lending\nsaves", format_time),
     "total_seconds": ("total", format_time),
+    "inter_node_bytes": ("between\nnodes", format_size),
+    "intra_node_bytes": ("inside\nnodes", format_size),
     "buffer_bytes": ("buffers", format_size),
     "dropped_share": ("dropped", "{:.1%}".format),
-    "busiest_rank": ("busiest rank", "{:.2f}x".format),
 }
+_COLUMN_WIDTH, _NAME_WIDTH = 10, 30  # A longer name may wrap.
 
 
-def table_of(predictions: Sequence[Prediction], predictor: Predictor) -> Table:
-    """A column with nothing to say is left out."""
-    rows = [fields_of(prediction, predictor) for prediction in predictions]
-    columns = {key: column for key, column in _COLUMNS.items() if any(row[key] for row in rows)}
-    cells = [
-        [p.name + " *" * (not p.is_exact), *(show(max(row[key], 0)) for key, (_, show) in columns.items())]
-        for p, row in zip(predictions, rows, strict=True)
-    ]
-    return table(["", *(title for title, _ in columns.values())], cells)
+def print_table(predictions: Sequence[Prediction], predictor: Predictor) -> None:
+    """A column with nothing to say is left out. Those that do not fit the terminal go into another table."""
+    rows, out = {p.name + " *" * (not p.is_exact): fields_of(p, predictor) for p in predictions}, console()
+    keys = [key for key in _COLUMNS if any(row[key] for row in rows.values())]
+    fit = max((out.width - min(max(map(len, rows)), _NAME_WIDTH)) // _COLUMN_WIDTH, 1)
+    for part in (keys[start : start + fit] for start in range(0, len(keys), fit)):
+        cells = [[name, *(_COLUMNS[key][1](max(row[key], 0)) for key in part)] for name, row in rows.items()]
+        out.print("", table(["", *(_COLUMNS[key][0] for key in part)], cells))
 
 
 def added_memory(prediction: Prediction, predictor: Predictor) -> str:

@@ -147,7 +147,8 @@ class Search:
             if option.expert_map or trace.layers[name] % ranks == 0
         }
         before, after = _total(contiguous), _total(chosen)
-        is_slower = _score(after, before, not predictor.unknown) > 1 + 1e-9
+        figures = ("busiest_rows", "seconds") if predictor.unknown else ("total_seconds",)
+        is_slower = any(getattr(after, figure) > getattr(before, figure) * (1 + 1e-9) for figure in figures)
         return Outcome(Placement(maps), before, after, sum(bool(option.expert_map) for option in chosen), is_slower)
 
     def _config(self, predictor: Predictor) -> DispatchConfig:
