@@ -10,6 +10,8 @@ from ..dispatch.layout import Layout
 from ..dispatch.rebalancing import Compute, choose_moves
 from ..placement.balancing import Prices, predicted_rows
 
+_MOST_LOADS = 512  # calls times ranks, in a layer. The planner takes some milliseconds for hundreds of ranks.
+
 
 @dataclass(frozen=True)
 class LendingGain:
@@ -38,6 +40,7 @@ def gain_in_a_call(
 
     Ranks compute `speed` times as fast as the layer assumes when it plans.
     """
+    calls = calls[:: -(-len(calls) // max(_MOST_LOADS // layout.ranks, 1))]
     hierarchy, totals, sources = layout.hierarchy, np.zeros(4), np.arange(layout.ranks, dtype=np.int32)[:, None]
     prices = Prices(*(rows * speed for rows in compute.prices(hierarchy.links, max(hierarchy.node_sizes))))
     nodes, per_rank, moved = hierarchy.node_of_member, layout.experts_per_rank, [0] * layout.ranks

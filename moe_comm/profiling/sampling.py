@@ -27,16 +27,17 @@ class SampledCalls:
             self._loads = [load / ranks for load in self._loads]
             self._tokens = [load.sum(1) / calls.wire.top_k for load in self._loads]
             self.routes = _independent_routes(self._loads[0].sum(0), calls.wire.top_k)[None]
+        self._kept_by_factor: dict[float | None, list[np.ndarray]] = {None: self._loads}
 
     def _kept(self, factor: float | None) -> list[np.ndarray]:
         """For each source, `[call, expert]`."""
-        if factor is None:
-            return self._loads
-        top_k, experts = self._calls.wire.top_k, self._loads[0].shape[1]
-        return [
-            np.minimum(load, [[capacity(factor, count, top_k, experts)] for count in tokens.tolist()])
-            for load, tokens in zip(self._loads, self._tokens, strict=True)
-        ]
+        if factor not in self._kept_by_factor and factor is not None:
+            top_k, experts = self._calls.wire.top_k, self._loads[0].shape[1]
+            self._kept_by_factor[factor] = [
+                np.minimum(load, [[capacity(factor, count, top_k, experts)] for count in tokens.tolist()])
+                for load, tokens in zip(self._loads, self._tokens, strict=True)
+            ]
+        return self._kept_by_factor[factor]
 
     def mean_load(self, factor: float | None) -> np.ndarray:
         """`[source, expert]`: the choices of a mean call that a capacity lets through."""
@@ -48,9 +49,8 @@ class SampledCalls:
         if factor is None:
             return self.routes
         survival = self.mean_load(factor) / np.maximum(self.mean_load(None), 1e-30)
-        odds = np.take_along_axis(survival.astype(np.float32), self.routes.reshape(len(survival), -1), 1)
-        is_kept = np.random.default_rng(0).random(odds.shape, np.float32) < odds
-        return np.where(is_kept.reshape(self.routes.shape), self.routes, -1)
+        odds = np.array([own.take(ids) for own, ids in zip(survival.astype(np.float32), self.routes, strict=True)])
+        return np.where(np.random.default_rng(0).random(odds.shape, np.float32) < odds, self.routes, -1)
 
     def group_loads(self, factor: float | None) -> np.ndarray:
         """`[call, expert]`, over all ranks. All ranks have sampled the same calls."""
