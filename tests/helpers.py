@@ -25,6 +25,11 @@ needs_interpreter = pytest.mark.skipif(
 )
 
 
+def thorough(*cases):
+    """Cases that only `make thorough` runs, since others check the same kind of thing."""
+    return cases if THOROUGH else ()
+
+
 @contextmanager
 def empty_means_nan():
     """Fills new memory with NaN, so that reading padding or an unwritten row shows."""

@@ -17,10 +17,11 @@ import torch.distributed as dist
 
 import moe_comm as mc
 
-# Forked from a server that has imported torch once, ranks start in a fraction of a second.
+# Forked from a server that has imported torch once, ranks start in a fraction of a second. The server passes over any
+# of these that it cannot import.
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(
-    ["moe_comm", "pytest", "hypothesis", "torch._inductor.compile_fx", "moe_comm.hf", "peft"]
+    ["moe_comm.public", "pytest", "hypothesis", "torch._inductor.compile_fx", "moe_comm.hf", "peft", "tests.preloaded"]
 )
 
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from helpers import small_layer
+from helpers import small_layer, thorough
 from models import Model, optimizer_for, train, whole_state
 from ranks import topology
 from torch import nn
@@ -49,7 +49,7 @@ def resume(path, data_parallel, expert_parallel, modules):
 @pytest.mark.parametrize(("saved_by", "modules"), [("ddp", False), ("fsdp", False), ("ddp", True)])
 def test_the_curve_goes_on_under_any_layout(pools, tmp_path, saved_by, modules):
     unbroken = pools[4].run(save_midway, tmp_path, saved_by, modules)[0]
-    layouts = [(4, "ddp", 4), (4, "fsdp", 2), (4, "fsdp", 1), (2, "ddp", 1), (4, "fsdp", 4), (2, "ddp", 2)]
+    layouts = [(4, "ddp", 4), (4, "fsdp", 2), (2, "ddp", 1), *thorough((4, "fsdp", 1), (4, "fsdp", 4), (2, "ddp", 2))]
     for ranks, data_parallel, expert_parallel in layouts[: 2 if modules else None]:
         resumed = pools[ranks].run(resume, tmp_path, data_parallel, expert_parallel, modules)[0]
         assert_close(resumed, unbroken, rtol=1e-4, atol=0)

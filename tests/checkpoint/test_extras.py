@@ -8,7 +8,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from helpers import small_layer
+from helpers import small_layer, thorough
 from models import Model, batch, optimizer_for, train, whole, whole_state
 from ranks import topology
 from torch.distributed.device_mesh import init_device_mesh
@@ -31,7 +31,7 @@ def averaged(seed, modules, layout):
 
 def from_layout_to_layout(path, modules):
     expected = Model(0, modules).state_dict()
-    for number, layout in enumerate([(4, "ddp"), (2, "fsdp"), None, (4, "fsdp"), (2, None), (4, "ddp")]):
+    for number, layout in enumerate([(4, "ddp"), (2, "fsdp"), None, *thorough((4, "fsdp"), (2, None)), (4, "fsdp")]):
         average, model = averaged(number, modules, layout), torch.nn.Linear(1, 1)
         extra = {"average": average}
         if not modules:

@@ -12,10 +12,11 @@ from pathlib import Path
 from unittest import mock
 
 import pytest
-from helpers import THOROUGH, as_under_torchrun, needs_interpreter
+from helpers import THOROUGH, as_under_torchrun, needs_interpreter, thorough
 
 from moe_comm.cli import main
 from moe_comm.experts.blocked import BlockedExperts
+from moe_comm.testing import check as checks
 from moe_comm.testing.job import rank_environment
 from moe_comm.testing.nccl import unsafe_settings
 
@@ -39,6 +40,13 @@ def test_check_passes_under_torchrun():
     assert " 0 failed" in output
 
 
+@pytest.fixture
+def few_checks(monkeypatch):
+    cases, names = checks._cases, ("fp32", "4 chunks", "static shapes", "FP8 wire", "capacity")
+    monkeypatch.setattr(checks, "_cases", lambda ranks: {name: cases(ranks)[name] for name in names})
+
+
+@pytest.mark.usefixtures("few_checks")
 def test_check_fails_on_a_wrong_gradient(capsys):
     result = BlockedExperts.weight_gradients
     with mock.patch.object(
@@ -48,6 +56,7 @@ def test_check_fails_on_a_wrong_gradient(capsys):
     assert re.search(r"^FAILED +one rank +fp32 +error 1.0e-02 in experts", capsys.readouterr().out, re.MULTILINE)
 
 
+@pytest.mark.usefixtures("few_checks")
 def test_check_names_unsafe_settings_and_refuses_what_it_cannot_start(command, monkeypatch):
     monkeypatch.setenv("TORCH_NCCL_BLOCKING_WAIT", "1")
     assert re.search(r"^unsafe +TORCH_NCCL_BLOCKING_WAIT=1 .*: unset it$", command("check"), re.MULTILINE)
@@ -72,15 +81,15 @@ def test_the_gpu_driver_runs_on_a_cpu_and_outlives_a_failure(tmp_path):
 
     assert drive("check-2", "--seconds", "0.5")[0] == 1
     (tmp_path / "tuning.json").write_text("{")
-    check, layout = ("check-4-hierarchical", "as if 2 nodes") if THOROUGH else ("check-1", "one rank")
-    parts = ["tune", check, "graph-2", "bench", *(["tests"] if THOROUGH else [])]
+    parts = ["tune", "graph-2", "bench", *thorough("check-4-hierarchical", "tests")]
     status, results = drive(*parts)
     failures = {name: result["status"] for name, result in results.items() if result["status"] != "passed"}
     assert (status, len(results), failures) == (1, len(parts) + 1, {"check-2": "timed out", "tune": "failed"}), results
-    assert any(re.match(f"ok +{layout}", line) for line in results[check]["output"])
     assert results["bench"]["figures"]["output_difference"] < 1e-5
-    (tmp_path / "tuning.json").unlink()
-    assert drive("tune", "bench-tuned")[0] == 0
+    if THOROUGH:
+        assert any(re.match("ok +as if 2 nodes", line) for line in results["check-4-hierarchical"]["output"])
+        (tmp_path / "tuning.json").unlink()
+        assert drive("tune", "bench-tuned")[0] == 0
 
 
 def test_bench_layer_gives_consistent_figures_and_a_baseline_that_agrees():

@@ -10,7 +10,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from helpers import exchange_log, in_flight, own_tokens, passes_overlap, small_layer, started
+from helpers import THOROUGH, exchange_log, in_flight, own_tokens, passes_overlap, small_layer, started, thorough
 from hf_models import small_model, token_ids, with_lora
 from models import HIDDEN, Model, batch, task_loss
 from ranks import topology
@@ -154,10 +154,20 @@ COMBINATIONS = {
     "fsdp, checkpoint, rebalance": ({"data_parallel": "fsdp", "wrap": "checkpoint", "model": {"rebalance": True}}, {}),
     "fsdp, keep rows, two hops": ({"data_parallel": "fsdp", "wrap": "keep rows", "expert_parallel": 4}, {}),
 }
+#: Each of these has its parts in other combinations.
+VARIATIONS = {
+    "rebalance",
+    "autocast",
+    "checkpoint",
+    "keep rows",
+    "reentrant",
+    "fsdp",
+    "fsdp in bf16",
+}
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", COMBINATIONS)
+@pytest.mark.parametrize("name", [name for name in COMBINATIONS if THOROUGH or name not in VARIATIONS])
 def test_overlaps_and_equals_the_plain_loop(four_ranks, name):
     settings, options = COMBINATIONS[name]
     four_ranks.run(compare, functools.partial(build, **settings), **options)
@@ -181,9 +191,9 @@ def language_loss(model, part):
 @pytest.mark.parametrize(
     ("settings", "obstacle"),
     [
-        (("qwen2_moe", "ddp", True), None),
+        *thorough((("qwen2_moe", "ddp", True), None)),
         (("qwen3_moe", "fsdp", True), None),
-        (("gpt_oss", "fsdp", False), None),
+        *thorough((("gpt_oss", "fsdp", False), None)),
         (("qwen3_moe", "ddp", False, True), None),
         (("qwen3_moe", "ddp", True, True), "PEFT"),
     ],
@@ -326,7 +336,11 @@ def fails_and_recovers(data_parallel, side, block, error):
 @pytest.mark.parametrize("data_parallel", ["ddp", "fsdp"])
 @pytest.mark.parametrize(
     ("side", "block", "error"),
-    [("forward", 1, KeyError), ("forward", 0, KeyboardInterrupt), ("backward", 2, KeyError), ("backward", 0, KeyError)],
+    [
+        ("forward", 0, KeyboardInterrupt),
+        ("backward", 0, KeyError),
+        *thorough(("forward", 1, KeyError), ("backward", 2, KeyError)),
+    ],
 )
 def test_an_exception_comes_out_once_and_leaves_nothing_behind(four_ranks, data_parallel, side, block, error):
     four_ranks.run(fails_and_recovers, data_parallel, side, block, error)

@@ -5,7 +5,7 @@ import warnings
 
 import pytest
 import torch
-from helpers import own_tokens, small_layer
+from helpers import own_tokens, small_layer, thorough
 from models import Model, whole, whole_state
 from ranks import topology
 from torch import nn
@@ -13,7 +13,7 @@ from torch.testing import assert_close
 
 import moe_comm as mc
 
-LAYOUTS = [(4, "ddp"), (2, "fsdp"), (1, "fsdp"), (4, "fsdp"), (2, None)]
+LAYOUTS = [(4, "ddp"), (2, "fsdp"), *thorough((1, "fsdp"), (4, "fsdp"), (2, None))]
 
 
 def each_module(module):

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from helpers import thorough
 from models import Model, whole_state
 from ranks import topology
 from torch import nn
@@ -37,7 +38,7 @@ def by_torch(count, steps, nesterov):
 
 
 def follows_torch(folder, count, nesterov):
-    layouts = [(4, "ddp"), (2, "fsdp"), (1, "fsdp"), (4, "fsdp"), (2, "ddp")]
+    layouts = [(4, "ddp"), (2, "fsdp"), *thorough((1, "fsdp"), (4, "fsdp")), (2, "ddp")]
     expected = by_torch(count, len(layouts), nesterov)
     for step, (expert_parallel, data_parallel) in enumerate(layouts):
         inner = Model(seed=step, num_experts=count)

@@ -7,7 +7,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from helpers import exchange_log, own_tokens, passes_overlap, small_layer, started
+from helpers import exchange_log, own_tokens, passes_overlap, small_layer, started, thorough
 from models import HIDDEN, LENGTH, VOCABULARY, Model, batch, optimizer_for, task_loss
 from ranks import topology
 from torch import nn
@@ -137,9 +137,9 @@ def pipelined(expected, name, data_parallel, expert):
     [
         ("ScheduleInterleavedZeroBubble", "ddp", "dp"),
         ("ScheduleZBVZeroBubble", "fsdp", "dp"),
-        ("ScheduleZBVZeroBubble", "ddp", ()),
+        *thorough(("ScheduleZBVZeroBubble", "ddp", ())),
         ("ScheduleDualPipeV", "ddp", "dp"),
-        ("ScheduleDualPipeV", "fsdp", "dp"),
+        *thorough(("ScheduleDualPipeV", "fsdp", "dp")),
         ("ScheduleInterleaved1F1B", "ddp", "dp"),
     ],
     ids=str,

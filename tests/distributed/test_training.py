@@ -8,7 +8,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from helpers import own_tokens, small_layer
+from helpers import THOROUGH, own_tokens, small_layer, thorough
 from models import HIDDEN, LENGTH, VOCABULARY, Model, batch, optimizer_for, task_loss, train, whole, whole_state
 from ranks import topology
 from torch import nn
@@ -33,16 +33,16 @@ from moe_comm.distributed.ddp import ReplicaAverager
 
 pytestmark = pytest.mark.slow
 
-STEPS = range(20)
+STEPS = range(20 if THOROUGH else 8)
 
 
 @functools.cache
 def one_process(parts=4, modules=False):
     model = Model(modules=modules)
-    curve = train(model, optimizer_for(model), STEPS, parts, alone=True)
+    curve = train(model, optimizer_for(model), range(20), parts, alone=True)
     assert curve[-1, 0] < 0.8 * curve[0, 0]
     assert curve[0, 1] > 0.5  # Clipping is at work.
-    return curve
+    return curve[: len(STEPS)]
 
 
 def follows(curve, expected, tolerance=1e-4):
@@ -72,8 +72,15 @@ def test_loss_and_norm_follow_one_process(four_ranks, data_parallel, expert_para
     four_ranks.run(stack, one_process().tolist(), data_parallel, expert_parallel, optimizer)
 
 
-@pytest.mark.parametrize("data_parallel", ["ddp", "fsdp"])
-@pytest.mark.parametrize("wrap", ["checkpoint", "keep rows", "compile"])
+@pytest.mark.parametrize(
+    ("data_parallel", "wrap"),
+    [
+        ("ddp", "checkpoint"),
+        ("fsdp", "keep rows"),
+        ("fsdp", "compile"),
+        *thorough(("fsdp", "checkpoint"), ("ddp", "keep rows"), ("ddp", "compile")),
+    ],
+)
 def test_with_checkpointing_or_compilation(four_ranks, data_parallel, wrap):
     four_ranks.run(stack, one_process().tolist(), data_parallel, 2, wrap=wrap)
 
@@ -93,7 +100,7 @@ def reduced_by(expected, expert_parallel, reduction):
     follows(curve, expected[:3], 1e-4 if reduction.wire_dtype is None else 1e-2)
 
 
-@pytest.mark.parametrize("data_parallel", ["ddp", "fsdp"])
+@pytest.mark.parametrize("data_parallel", ["ddp", *thorough("fsdp")])
 def test_with_static_shapes_compiled(four_ranks, data_parallel):
     static = {"padded": True, "max_tokens": 16}
     four_ranks.run(stack, one_process().tolist(), data_parallel, 2, wrap="compile", model=static)
@@ -366,24 +373,9 @@ def tensor_parallel(expected, expert):
     follows(torch.tensor(curve), expected)
 
 
-@functools.cache
-def one_process_in_half_sequences():
-    """Router losses are per rank, so one process takes them over each rank's half of the sequence."""
-    model = Model()
-    for block in model.blocks.values():
-
-        def by_halves(router, args, routing):
-            before = router.load.clone()
-            routing.loss = sum(router.forward(half).loss for half in args[0].chunk(2, dim=1)) / 2
-            router.load.copy_(before)
-
-        block.moe.router.register_forward_hook(by_halves)
-    return train(model, optimizer_for(model), STEPS, parts=2, alone=True).tolist()
-
-
 @pytest.mark.parametrize("expert", ["tp", "dp", ("dp", "tp")])
 def test_beside_tensor_parallelism(four_ranks, expert):
-    four_ranks.run(tensor_parallel, one_process_in_half_sequences(), expert)
+    four_ranks.run(tensor_parallel, one_process(parts=2).tolist(), expert)
 
 
 def pipeline_stage(grid, data_parallel, expert):
@@ -414,8 +406,8 @@ def pipelined(expected, schedule, data_parallel, expert, folder):
     joined = mc.parallelize(Model(seed=1), topology())
     mc.load_checkpoint(folder, joined, optimizer := optimizer_for(joined))
     alone = Model()
-    last = train(alone, optimizer_for(alone), range(22), alone=True)[20:]
-    follows(train(joined, optimizer, range(20, 22)), last)
+    last = train(alone, optimizer_for(alone), range(len(STEPS) + 2), alone=True)[-2:]
+    follows(train(joined, optimizer, range(len(STEPS), len(STEPS) + 2)), last)
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.distributed as dist
-from helpers import assert_matches_reference, needs_interpreter, own_tokens
+from helpers import assert_matches_reference, needs_interpreter, own_tokens, thorough
 from models import Model, optimizer_for, train, whole_state
 from ranks import Ranks, topology
 from torch import nn
@@ -61,9 +61,10 @@ def trains_and_resumes(folder, count, modules, layouts):
     assert_close(state, {key: alone.state_dict()[key] for key in state}, rtol=1e-3, atol=1e-5)
 
 
-@pytest.mark.parametrize(("count", "modules"), [(7, False), (3, False), (5, True)])
+@pytest.mark.parametrize(("count", "modules"), [(3, False), (5, True), *thorough((7, False))])
 def test_training_follows_one_process_from_layout_to_layout(four_ranks, tmp_path, count, modules):
-    four_ranks.run(trains_and_resumes, tmp_path, count, modules, [(4, "ddp"), (2, "fsdp"), (4, "fsdp"), (2, "ddp")])
+    layouts = [(4, "fsdp"), (2, "fsdp"), (4, "ddp"), *thorough((2, "ddp"))]
+    four_ranks.run(trains_and_resumes, tmp_path, count, modules, layouts)
 
 
 @pytest.mark.slow

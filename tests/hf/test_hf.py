@@ -8,7 +8,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from helpers import as_under_torchrun, exchange_log, in_flight, passes_overlap
+from helpers import as_under_torchrun, exchange_log, in_flight, passes_overlap, thorough
 from models import whole
 from ranks import topology
 from torch.testing import assert_close
@@ -58,7 +58,7 @@ def matches_original(family, expert_parallel=None, data_parallel="ddp", lora=Fal
         assert_close(whole(value).reshape(expected[key].shape), expected[key], **CLOSE, msg=key)
 
 
-@pytest.mark.parametrize("ranks", [2, 4])
+@pytest.mark.parametrize("ranks", [*thorough(2), 4])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_logits_and_gradients_equal_the_originals(pools, ranks, family):
     pools[ranks].run(matches_original, family)

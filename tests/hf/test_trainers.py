@@ -5,7 +5,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from helpers import as_under_torchrun
+from helpers import as_under_torchrun, thorough
 from ranks import topology
 from torch.distributed.tensor import DTensor
 from torch.testing import assert_close
@@ -59,7 +59,7 @@ def fsdp_run(folder, resume, source, lora=False, expert_parallel=None, checkpoin
     [
         ("qwen3_moe", 4, {"expert_parallel": 2}),
         ("deepseek_v3", 2, {"cpu_offload": True, "checkpointing": True}),
-        ("qwen2_moe", 4, {"lora": True, "expert_parallel": 2}),
+        *thorough(("qwen2_moe", 4, {"lora": True, "expert_parallel": 2})),
         ("gpt_oss", 2, {"lora": True, "checkpointing": True, "reshard_after_forward": False}),
     ],
 )
@@ -107,7 +107,7 @@ def biases_after_training(folder, resume, fsdp):
     return trainer.model.model.layers[1].mlp.gate.moe_statics.e_score_correction_bias.detach()
 
 
-@pytest.mark.parametrize("fsdp", [None, {}])
+@pytest.mark.parametrize("fsdp", [*thorough(None), {}])
 def test_correction_biases_that_are_frozen_parameters_move_and_resume(two_ranks, tmp_path, fsdp):
     unbroken = two_ranks.run(biases_after_training, tmp_path / "a", None, fsdp)
     assert unbroken[0].abs().max() > 0.025
@@ -204,12 +204,12 @@ def trl_run(folder, resume, source, method, fsdp=None, lora=False, **settings):
 @pytest.mark.parametrize(
     ("method", "options"),
     [
-        ("SFT", {}),
+        *thorough(("SFT", {})),
         ("SFT", {"fsdp": {}, "lora": True}),
         ("DPO", {}),
         ("DPO", {"fsdp": {"reshard_after_forward": False}, "sync_ref_model": True, "ref_model_sync_steps": 3}),
-        ("DPO", {"lora": True}),
-        ("GRPO", {}),
+        *thorough(("DPO", {"lora": True})),
+        *thorough(("GRPO", {})),
         ("GRPO", {"fsdp": {}}),
     ],
 )

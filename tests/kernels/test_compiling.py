@@ -9,7 +9,7 @@ from unittest import mock
 
 import pytest
 import torch
-from helpers import FP8, THOROUGH, needs_triton
+from helpers import FP8, THOROUGH, needs_triton, thorough
 
 import moe_comm as mc
 from moe_comm.choices import PRESETS, Shape
@@ -88,7 +88,7 @@ def compile_everything(architecture):
             assert "mma" in binary.asm["ptx"], key
 
 
-@pytest.mark.parametrize("architecture", [80, 89, 90, 100, 120])
+@pytest.mark.parametrize("architecture", [80, *thorough(89), 90, 100, 120])
 def test_every_kernel_fits_shared_memory_and_registers_and_has_wide_loads(architecture):
     in_a_new_process(compile_everything, architecture)
 

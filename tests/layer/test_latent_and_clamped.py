@@ -26,7 +26,9 @@ FUSED = mc.DispatchConfig(kernels="triton", gemm="fused")
         Case(activation="clamped_swiglu", limit=0.5, bias=True),
         Case(mc.DispatchConfig(kernels="torch"), activation="clamped_swiglu", dtype=torch.float64),
         Case(limit=0.5),
-        pytest.param(Case(FUSED, activation="clamped_swiglu", limit=0.5, bias=True), marks=needs_interpreter),
+        pytest.param(
+            Case(FUSED, tokens=(6,), activation="clamped_swiglu", limit=0.5, bias=True), marks=needs_interpreter
+        ),
     ],
 )
 def test_both_passes_match_the_reference(four_ranks, case):

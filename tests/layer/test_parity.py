@@ -4,7 +4,7 @@ import dataclasses
 
 import pytest
 import torch
-from helpers import FP8, HAS_CPP, THOROUGH, assert_matches_reference, needs_interpreter
+from helpers import FP8, HAS_CPP, THOROUGH, assert_matches_reference, needs_interpreter, thorough
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
@@ -127,11 +127,13 @@ def test_any_shape_layout_and_options(pools, layout, case, options):
 @pytest.mark.parametrize(
     ("layout", "case", "options"),
     [
-        ("flat 4", Case(tokens=(9, 0, 5, 7)), {}),
+        *thorough(("flat 4", Case(tokens=(9, 0, 5, 7)), {})),
         ("hierarchical 2x2", Case(tokens=(9, 4), hidden=6, ffn=10, bias=True), {"chunks": 2}),
         ("hierarchical 2x2", Case(tokens=(9,), dtype=torch.bfloat16), {"padded": True, "max_tokens": 10}),
-        ("hierarchical 2x2", Case(tokens=(9,), hidden=130), {"wire_dtype": FP8, "capacity_factor": 1.0}),
-        ("flat 4", Case(tokens=(6,), collapsed=True, activation="gelu"), {"max_rows": 40}),
+        ("flat 2", Case(tokens=(9,), hidden=130), {"wire_dtype": FP8, "capacity_factor": 1.0}),
+        ("flat 2", Case(tokens=(6, 0), collapsed=True, activation="gelu"), {"max_rows": 40}),
+        *thorough(("hierarchical 2x2", Case(tokens=(9,), hidden=130), {"wire_dtype": FP8, "capacity_factor": 1.0})),
+        *thorough(("flat 4", Case(tokens=(6,), collapsed=True, activation="gelu"), {"max_rows": 40})),
     ],
 )
 @pytest.mark.slow

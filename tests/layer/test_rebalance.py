@@ -83,7 +83,7 @@ def test_any_loads_layout_and_options_match_the_reference_with_the_same_bits_twi
     lent = []
 
     # Shrinking would restart the ranks at each failure.
-    @settings(max_examples=150 if THOROUGH else 40, phases=[Phase.generate])
+    @settings(max_examples=150 if THOROUGH else 20, phases=[Phase.generate])
     @given(st.sampled_from(LAYOUTS), any_case, any_config)
     def check(layout, case, options):
         ranks, expert_parallel, per_node, hierarchical = layout
@@ -258,7 +258,8 @@ def transformers_gradients(rebalance, lora):
 @pytest.mark.slow
 @pytest.mark.parametrize("lora", [False, True])
 def test_transformers_models(two_ranks, lora):
-    torch.testing.assert_close(*(two_ranks.run(transformers_gradients, on, lora) for on in (True, False)))
+    lent, plain = (two_ranks.run(transformers_gradients, on, lora) for on in (True, False))
+    torch.testing.assert_close(lent, plain, atol=5e-5, rtol=1e-5)  # Lending changes the order of the sums.
 
 
 def fails_while_lending():

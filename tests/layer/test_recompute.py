@@ -5,7 +5,7 @@ import functools
 import pytest
 import torch
 import torch.distributed as dist
-from helpers import exchange_log, in_flight, own_tokens, started
+from helpers import THOROUGH, exchange_log, in_flight, own_tokens, started
 from ranks import topology
 from torch import nn
 from torch.testing import assert_close
@@ -81,8 +81,8 @@ KINDS = ["stacked", "modules", "dispatcher"]
         (reentrant, keeping, True),
     ],
 )
-def test_only_regions_without_it_send_their_tokens_again(four_ranks, kind, outer, inner, sends_again):
-    four_ranks.run(nested, kind, {"chunks": 2}, outer, inner, sends_again, limit=60)
+def test_only_regions_without_it_send_their_tokens_again(pools, kind, outer, inner, sends_again):
+    pools[4 if THOROUGH or inner is direct else 2].run(nested, kind, {"chunks": 2}, outer, inner, sends_again, limit=60)
 
 
 @pytest.mark.parametrize("kind", KINDS[:2])

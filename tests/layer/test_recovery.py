@@ -9,7 +9,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from helpers import exchange_log, in_flight, own_tokens, sharded_layer
+from helpers import exchange_log, in_flight, own_tokens, sharded_layer, thorough
 from models import Model, batch, task_loss, whole
 from ranks import topology
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
@@ -99,7 +99,7 @@ def anywhere_in_the_layer(kind, options, placement=None):
         (2, "stacked", {"padded": True, "max_tokens": 8, "chunks": 2}),
         (2, "stacked", {"max_rows": 16}),
         (4, "modules", {"chunks": 2}),
-        (2, "modules", {"max_rows": 16}),
+        *thorough((2, "modules", {"max_rows": 16})),
     ],
 )
 def test_at_every_point_of_either_pass(pools, ranks, kind, options):
@@ -139,7 +139,7 @@ def anywhere_in_a_model(data_parallel, checkpointed):
 
 
 @pytest.mark.parametrize(
-    ("data_parallel", "checkpointed"), [("ddp", False), ("ddp", True), ("own ddp", False), ("fsdp", False)]
+    ("data_parallel", "checkpointed"), [*thorough(("ddp", False)), ("ddp", True), ("own ddp", False), ("fsdp", False)]
 )
 @pytest.mark.slow
 def test_data_parallel_wrappers_and_router_loads_recover_too(four_ranks, data_parallel, checkpointed):

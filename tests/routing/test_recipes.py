@@ -81,7 +81,7 @@ def biases_over_ranks(how):
         *(small_layer(router={"score": "sigmoid", "quantile_balancing": True}, **static) for _ in "ab")
     )
     model = copy.deepcopy(mc.parallelize(model, topology(2), data_parallel=None))
-    batches = [own_tokens(11 * rank, 16, rank=rank) for rank in range(4)]
+    batches = [own_tokens(11 * rank, 16, rank=rank) for rank in range(dist.get_world_size())]
     expected, x = next_bias(model[0].router, torch.cat(batches)), batches[dist.get_rank()].requires_grad_()
     if how == "after a failure":
         with pytest.raises(ZeroDivisionError), model[1].register_forward_hook(lambda *_: 1 / 0):
@@ -94,9 +94,11 @@ def biases_over_ranks(how):
     return model[1].router.bias
 
 
-@pytest.mark.parametrize("how", ["after a failure", pytest.param("compiled", marks=pytest.mark.slow)])
-def test_the_quantile_is_that_of_all_ranks_tokens_each_counted_once(four_ranks, how):
-    first, *others = four_ranks.run(biases_over_ranks, how)
+@pytest.mark.parametrize(
+    ("ranks", "how"), [(4, "after a failure"), pytest.param(2, "compiled", marks=pytest.mark.slow)]
+)
+def test_the_quantile_is_that_of_all_ranks_tokens_each_counted_once(pools, ranks, how):
+    first, *others = pools[ranks].run(biases_over_ranks, how)
     assert first.any()
     assert all(torch.equal(first, other) for other in others)
 
