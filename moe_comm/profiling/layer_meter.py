@@ -19,6 +19,8 @@ from .records import Stage
 from .stopwatch import Stopwatch
 
 _PLACE = {activity: int(Stage[activity.name]) for activity in Activity}
+_AFTER_A_STAGE = int(Stage.BETWEEN_LAYERS), int(Stage.OTHER)  # outside the layer, and inside it
+_MOST_PENDING = 64
 COUNTED = ("load", "kept", "work", "padding")  # on the device
 
 
@@ -37,7 +39,8 @@ class LayerMeter:
         sample: Callable[[int, Tensor, Tensor], None],
     ) -> None:
         self.number, self._layer, self._stopwatch, self._sample = number, layer, stopwatch, sample
-        self._place_of = {rank: place for place, rank in enumerate(group)}
+        self._group, self._places = group, dict[tuple[int, ...], np.ndarray]()
+        self._sent: list[tuple[Activity, Group, Sequence[int], int]] = []
         self._in_flight = 0
         self._is_inside = [False, False]  # for a forward and a backward pass, which may take turns
 
@@ -54,7 +57,7 @@ class LayerMeter:
         """With no stage, one has just ended."""
         is_backward = is_in_backward()
         if stage is None:
-            stage = Stage.OTHER if self._is_inside[is_backward] else Stage.BETWEEN_LAYERS
+            stage = _AFTER_A_STAGE[self._is_inside[is_backward]]
         self._stopwatch.mark(self.number, stage, is_backward)
 
     def planned(self, plan: Plan, wire: Wire, ids: Tensor, kept: Tensor) -> None:
@@ -101,14 +104,25 @@ class LayerMeter:
             self.counts[-1].add_((index < 0).sum().to(self.counts[0].device))
 
     def started(self, activity: Activity, group: Group, send: Sequence[int], row_bytes: int) -> None:
-        rows, size = self.figures["rows"][_PLACE[activity]], self.figures["bytes"][_PLACE[activity]]
-        places, sent = [self._place_of[rank] for rank in group.ranks], np.array(send, dtype=np.uint64)
-        sent[group.rank] = 0
-        rows[places] += sent
-        size[places] += sent * np.uint64(row_bytes)
+        self._sent.append((activity, group, tuple(send), row_bytes))
+        if len(self._sent) > _MOST_PENDING:
+            self.add_up()
         if not self._in_flight:
             self._stopwatch.start_flight(self.number)
         self._in_flight += 1
+
+    def add_up(self) -> None:
+        """Moves the exchanges so far into `figures`. Doing that at each one's start would delay the next launch."""
+        rows, size = self.figures["rows"], self.figures["bytes"]
+        for activity, group, send, row_bytes in self._sent:
+            if (places := self._places.get(group.ranks)) is None:
+                places = self._places[group.ranks] = np.array([self._group.index(rank) for rank in group.ranks])
+            sent = np.zeros(len(self._group), np.uint64)
+            sent[places] = send
+            sent[places[group.rank]] = 0
+            rows[_PLACE[activity]] += sent
+            size[_PLACE[activity]] += sent * np.uint64(row_bytes)
+        self._sent.clear()
 
     def finished(self) -> None:
         self._in_flight -= 1

@@ -1,6 +1,7 @@
 """Recording a running model's token traffic."""
 
 import dataclasses
+import math
 import socket
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -116,6 +117,7 @@ class Recorder:
         ]
         self._step = 0
         self._latest: np.ndarray | None = None
+        self._make_counters()
         self._open_record()
         self._start_step()
 
@@ -161,38 +163,48 @@ class Recorder:
             self._write(TraceWriter.write_sample, layer, slot, step, tokens, chosen, load)
 
         count, start, stride = sampled_tokens(tokens, ids.shape[1], step)
-        self._clock.when_ready(write, ids[(start + stride * torch.arange(count, device=ids.device)) % tokens], load)
+        chosen = ids if count == tokens else ids[(start + stride * torch.arange(count, device=ids.device)) % tokens]
+        self._clock.when_ready(write, chosen, load)
 
     def _start_step(self) -> None:
         """A record has the timeline of its last step, which is the least likely to be a warm-up."""
         self._times = Step(self._record, keeps_spans=(self._step + 1) % self._header.steps_per_record == 0)
         self._stopwatch.start(self._times)
 
+    def _make_counters(self) -> None:
+        """One row for each layer, so that a record takes one copy from the device."""
+        self._widths = [math.prod(self._type["layers"].base[field].shape) for field in COUNTED]
+        with torch.inference_mode(False):
+            self._on_device = torch.zeros(len(self._meters), sum(self._widths), dtype=torch.int64, device=self._device)
+            for meter, row in zip(self._meters, self._on_device, strict=True):
+                meter.counts = row.split(self._widths)
+
     def _open_record(self) -> None:
         self._record = np.zeros(1, self._type)
         self._record["step"] = self._step
-        self._counts = [self._record["layers"][field][0].reshape(len(self._meters), -1) for field in COUNTED]
-        widths = [counts.shape[1] for counts in self._counts]
-        with torch.inference_mode(False):
-            self._on_device = torch.zeros(len(self._meters), sum(widths), dtype=torch.int64, device=self._device)
-        for meter, row in zip(self._meters, self._on_device, strict=True):
-            meter.figures, meter.counts = self._record["layers"][0, meter.number], row.split(widths)
+        for meter, figures in zip(self._meters, self._record["layers"][0], strict=True):
+            meter.figures = figures
 
     def _end_record(self, steps: int) -> None:
-        record, targets, times = self._record, self._counts, self._times
+        record, times = self._record, self._times
 
         def write(counts: np.ndarray) -> None:
-            ends = np.cumsum([target.shape[1] for target in targets])
-            for target, values in zip(targets, np.split(counts, ends[:-1], axis=1), strict=True):
-                target[:] = values
+            layers = record["layers"][0]
+            for field, width in zip(COUNTED, self._widths, strict=True):
+                layers[field], counts = counts[:, :width].reshape(layers[field].shape), counts[:, width:]
             self._latest = record
             self._write(TraceWriter.write_step, record, times.spans)
 
+        for meter in self._meters:
+            meter.add_up()
         record["steps"] = steps
         self._clock.when_ready(write, self._on_device)
+        self._on_device.zero_()  # On a GPU, this follows the copy on the stream.
         self._open_record()
 
     def _close(self) -> None:
+        for meter in self._meters:
+            meter.add_up()
         left = self._step % self._header.steps_per_record
         if self._record["layers"]["calls"].any() or self._record["layers"]["bytes"].any():
             self._stopwatch.stop()

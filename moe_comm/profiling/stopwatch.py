@@ -8,6 +8,7 @@ import numpy as np
 from .clock import Clock
 from .records import MOST_SPANS, SPAN, Stage
 
+_STAGES = len(Stage)
 _MOST_PENDING = 2048  # A step can be of any length, and memory must not follow it.
 
 
@@ -15,28 +16,33 @@ class Step:
     """The times of one step, which go into `record` once the device has reached them."""
 
     def __init__(self, record: np.ndarray, keeps_spans: bool) -> None:
-        self.record, self._room, self._spans = record, MOST_SPANS * keeps_spans, [np.zeros(0, SPAN)]
+        self.record, self._room, self._spans = record, MOST_SPANS * keeps_spans, bytearray()
         if keeps_spans:
             record["timeline"]["started"] = time.time()
 
-    def add(self, seconds: np.ndarray, marks: np.ndarray, flights: np.ndarray) -> None:
-        """Each row of `marks` and `flights` is a layer, a stage, whether in backward, and two places in `seconds`."""
-        layer, stage, is_backward, first, last = np.concatenate([marks, flights]).T
-        start, end, layers = seconds[first], seconds[last], self.record["layers"]["seconds"][0]
-        totals = np.bincount(layer * len(Stage) + stage, end - start, len(layers) * len(Stage)).reshape(len(layers), -1)
+    def add(self, seconds: np.ndarray, rows: list[int], marks: int) -> None:
+        """Five numbers are a span: a layer, a stage, whether in backward, and its two ends as places in `seconds`.
+
+        The first `marks` spans follow each other, and the rest are exchanges in flight.
+        """
+        layer, stage, is_backward, first, last = np.fromiter(rows, np.intp, len(rows)).reshape(-1, 5).T
+        start, end, record = seconds[first], seconds[last], self.record[0]
+        layers = record["layers"]["seconds"]
+        totals = np.bincount(layer * _STAGES + stage, end - start, len(layers) * _STAGES).reshape(-1, _STAGES)
         layers += totals[:, : Stage.BEFORE_LAYERS]
-        self.record["outside"] += totals[:, Stage.BEFORE_LAYERS :].sum(0)
-        self.record["seconds"] += end[len(marks) - 1] - start[0]
+        record["outside"] += totals[:, Stage.BEFORE_LAYERS :].sum(0)
+        record["seconds"] += end[marks - 1] - start[0]
         if self._room:
             spans = np.empty(len(layer), SPAN)
             for name, values in zip(SPAN.names or (), (start, end, layer, stage, is_backward), strict=True):
                 spans[name] = values
-            self._spans.append(spans if len(spans) <= self._room else np.sort(spans, order="start")[: self._room])
-            self._room -= len(self._spans[-1])
+            spans = spans if len(spans) <= self._room else np.sort(spans, order="start")[: self._room]
+            self._spans += spans.tobytes()
+            self._room -= len(spans)
 
     @property
     def spans(self) -> np.ndarray:
-        return np.concatenate(self._spans)
+        return np.frombuffer(self._spans, SPAN)
 
 
 class Stopwatch:
@@ -85,13 +91,11 @@ class Stopwatch:
 
     def _hand_in(self) -> None:
         """All but the last mark, whose span has not ended."""
-        step, count = self._step, len(self._marks) - 1
-        marks = np.empty((count, 5), np.intp)
-        marks[:, :3], marks[:, 3], marks[:, 4] = self._marks[:-1], np.arange(count), np.arange(1, count + 1)
-        moments, rows = self._moments, []
+        step, moments, marks = self._step, self._moments, self._marks[:-1]
+        rows = [number for place, mark in enumerate(marks) for number in (*mark, place, place + 1)]
         self._moments, self._marks = moments[-1:], self._marks[-1:]
         for layer, is_backward, start, end in self._flights:
-            rows.append((layer, Stage.IN_FLIGHT, is_backward, len(moments), len(moments) + 1))
+            rows += layer, Stage.IN_FLIGHT, is_backward, len(moments), len(moments) + 1
             moments += start, end
-        self._flights, flights = [], np.array(rows, np.intp).reshape(-1, 5)
-        self._clock.when_reached(lambda seconds: step.add(seconds, marks, flights), self._origin, moments)
+        self._flights.clear()
+        self._clock.when_reached(lambda seconds: step.add(seconds, rows, len(marks)), self._origin, moments)
