@@ -91,7 +91,7 @@ def assert_trains(ranks, command, *flags):
         ("qwen3_moe", True, "--ep 2 --fsdp --recompute full"),
         ("deepseek_v3", True, "--ep 2 --fsdp --lora-rank 2 --recompute keep-rows"),
         ("mixtral", False, "--ep 2 --no-fsdp"),
-        ("gpt_oss", False, "--ep 1 --fsdp --optimizer-precision bf16"),
+        *[("gpt_oss", False, "--ep 1 --fsdp --optimizer-precision bf16")] * THOROUGH,
         *[
             (family, has_weights, f"--ep {size} {sharding} {training}")
             for family, has_weights, size in (("qwen2_moe", True, 1), ("gpt_oss", True, 2), ("deepseek_v3", False, 2))
@@ -119,9 +119,9 @@ def test_the_code_for_a_config_is_a_whole_program(two_ranks, command, tmp_path, 
     ("flags", "schedule"),
     [
         ("--tp 1 --pp 2 --ep 2 --no-fsdp --batch 16 --dtype fp32", "DualPipeV"),
-        ("--tp 2 --pp 2 --ep 2 --batch 4", "1F1B"),
-        ("--tp 2 --pp 1 --ep 4 --recompute keep-rows", None),
         *[
+            ("--tp 2 --pp 2 --ep 2 --batch 4", "1F1B"),
+            ("--tp 2 --pp 1 --ep 4 --recompute keep-rows", None),
             ("--tp 1 --pp 4 --batch 4 --dtype fp32", "GPipe"),
             ("--tp 1 --pp 2 --ep 2 --fsdp --batch 16", "DualPipeV"),
             ("--tp 2 --pp 2 --ep 2 --batch 16", "DualPipeV"),
