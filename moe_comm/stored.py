@@ -95,11 +95,12 @@ def write_versioned(path: FilePath, kind: str, version: int, content: Mapping[st
     """A reader, or a crash, finds the old file or the new one and never a part. Missing folders are made."""
     fields = {"format": f"moe_comm {kind}", "version": version, **content}
     lines = [f"  {json.dumps(key)}: {json.dumps(value)}" for key, value in fields.items()]
-    _replace(resolved(path).resolve(), "{\n" + ",\n".join(lines) + "\n}\n")
+    write_text(path, "{\n" + ",\n".join(lines) + "\n}\n")
 
 
-def _replace(target: Path, text: str) -> None:
-    """Several ranks may do so at once. Then the first to finish wins, and removes the others' drafts."""
+def write_text(path: FilePath, text: str) -> None:
+    """Whole or not at all. If several ranks do so at once, the first to finish wins, and removes the others' drafts."""
+    target = resolved(path).resolve()
     target.parent.mkdir(parents=True, exist_ok=True)
     draft = target.with_name(f".{target.name}.{uuid.uuid4().hex}")
     file = draft.open("w", encoding="utf-8")

@@ -129,7 +129,6 @@ def sm_carveout(count: int) -> Iterator[None]:
 _tracing_context = _private("torch._guards:TracingContext.try_get")
 
 
-@torch.compiler.disable
 def is_being_traced() -> bool:
     """Whether the compiler is calling this code to build a graph, as it does with a checkpoint's `context_fn`."""
     return _tracing_context() is not None
@@ -224,7 +223,6 @@ class _Callback:
 
 # Modules
 
-_CompiledModule = _private("torch._dynamo.eval_frame:OptimizedModule")
 _CHECKPOINT_WRAPPER = "torch.distributed.algorithms._checkpoint.checkpoint_wrapper"
 _MODULE_CALL = _private("torch.nn:Module._call_impl").__code__
 _private("torch.nn:Module._apply")
@@ -234,7 +232,8 @@ WRAPPER_NAMES = ("_orig_mod", _private(f"{_CHECKPOINT_WRAPPER}:_CHECKPOINT_WRAPP
 
 
 def uncompiled(module: nn.Module) -> nn.Module:
-    return module._orig_mod if isinstance(module, _CompiledModule) else module
+    # Looked up here, since importing the compiler takes seconds that `moe-comm plan` has no use for.
+    return module._orig_mod if isinstance(module, torch._dynamo.eval_frame.OptimizedModule) else module
 
 
 def unwrapped(module: nn.Module) -> Any:
@@ -295,9 +294,7 @@ class OverflowAwareScaler(torch.amp.GradScaler):
 _ignore_in_ddp = _private("torch.nn.parallel:DistributedDataParallel._set_params_and_buffers_to_ignore_for_model")
 active_ddp = _private("torch.nn.parallel:DistributedDataParallel._get_active_ddp_module")
 flatten_mesh = _private("torch.distributed.device_mesh:DeviceMesh._flatten")
-_private("torch.distributed.fsdp._fully_shard._fsdp_param:FSDPParam.unsharded_param")
-_FSDP_PHASES = _private("torch.distributed.fsdp._fully_shard._fsdp_common:TrainingState")
-_FSDP_IN_USE = _FSDP_PHASES.FORWARD, _FSDP_PHASES.PRE_BACKWARD
+_FSDP = "torch.distributed.fsdp._fully_shard"  # slow to import, so its names are looked up when it is used
 _reset_reducer = _private("torch.distributed:Reducer._reset_state")
 
 
@@ -343,13 +340,15 @@ class FsdpUnits:
     def __init__(self, modules: Sequence[Any]) -> None:
         self._modules, self._states = modules, [module._get_fsdp_state() for module in modules]
         self._groups = [group for state in self._states for group in _parameter_groups(state)]
+        phases = _private(f"{_FSDP}._fsdp_common:TrainingState")
+        self._phases_in_use = phases.FORWARD, phases.PRE_BACKWARD
 
     def keep_state(self) -> Callable[[], None]:
         """FSDP knows one pass at a time. The result puts this one's state back, and gathers the units that it is in."""
         phases = [(owner, owner._training_state) for owner in (*self._states, *self._groups)]
         roots = [(state._state_ctx, state._state_ctx.iter_forward_root) for state in self._states if state._is_root]
         pending = [(s._modules_to_run_forward, {*s._modules_to_run_forward}) for s in self._states if s._modules[1:]]
-        in_use = [g for g in self._groups if g._training_state in _FSDP_IN_USE and g.is_unsharded]
+        in_use = [g for g in self._groups if g._training_state in self._phases_in_use and g.is_unsharded]
 
         def put_back() -> None:
             for owner, phase in phases:
@@ -413,6 +412,7 @@ def _parameter_groups(state: Any) -> list[Any]:
 
 def drop_unreduced_gradients(root: Any) -> None:
     """FSDP keeps those of a failed backward pass where `zero_grad` cannot see them, also after `reset_iter_state`."""
+    _private(f"{_FSDP}._fsdp_param:FSDPParam.unsharded_param")
     for state in root._get_fsdp_state()._state_ctx.all_states:
         for parameter in (parameter for group in _parameter_groups(state) for parameter in group.fsdp_params):
             parameter.unsharded_accumulated_grad = None

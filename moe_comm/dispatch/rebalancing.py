@@ -23,7 +23,7 @@ from .wire import Wire
 
 _MOST_BORROWED = 64
 # Without a profile, CPUs are taken to have a slow network: crossing it by mistake costs more than not crossing.
-_CPU_LINKS = LinkProfile(Link(5e-5, 1e9), Link(1e-4, 12.5e6))
+CPU_LINKS = LinkProfile(Link(5e-5, 1e9), Link(1e-4, 12.5e6))
 _GPU_LINKS = LinkProfile.preset()
 
 
@@ -46,7 +46,7 @@ class Compute(NamedTuple):
         return self.expert_parameters * self.dtype.itemsize * (1 + any(self.needs) + bool(self.needs.experts))
 
     def prices(self, links: LinkProfile | None, ranks_per_node: int) -> Prices:
-        links, row = links or (_CPU_LINKS if self.cpu_threads else _GPU_LINKS), self.seconds_per_row
+        links, row = links or (CPU_LINKS if self.cpu_threads else _GPU_LINKS), self.seconds_per_row
         sharing = max(ranks_per_node / (links.ports_per_node or ranks_per_node), 1)
         inside = links.inside_node.latency + self.copy_bytes / links.inside_node.bandwidth
         across = links.across_nodes.latency + self.copy_bytes * sharing / links.across_nodes.bandwidth

@@ -15,6 +15,8 @@ from .schedule import Pass, Pause, Stage
 
 _ACTIVE: ContextVar[tuple["RecomputeCache", ...]] = ContextVar("moe_comm_recompute_caches", default=())
 
+_is_being_traced = torch.compiler.disable(is_being_traced)
+
 
 def keep_exchanged_rows() -> tuple[AbstractContextManager, AbstractContextManager]:
     """A `context_fn` for `torch.utils.checkpoint.checkpoint(..., use_reentrant=False)`.
@@ -30,7 +32,7 @@ def keep_exchanged_rows() -> tuple[AbstractContextManager, AbstractContextManage
     Raises:
         RuntimeError: In the recomputation, if that calls more layers than the first pass did.
     """
-    if is_being_traced():  # The compiler decides what to recompute, and takes only its own kind of context.
+    if _is_being_traced():  # The compiler decides what to recompute, and takes only its own kind of context.
         return create_selective_checkpoint_contexts([torch.ops.moe_comm.routed_experts.default])
     entries: list[Entry] = []
     return RecomputeCache(entries, is_replaying=False), RecomputeCache(entries, is_replaying=True)

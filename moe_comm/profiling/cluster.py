@@ -10,7 +10,7 @@ import numpy as np
 
 from ..dispatch.config import DispatchConfig
 from ..dispatch.layout import Layout
-from ..dispatch.rebalancing import _CPU_LINKS
+from ..dispatch.rebalancing import CPU_LINKS
 from ..distributed.groups import Group, HierarchicalGroup
 from ..links import LinkProfile
 from ..placement.expert_map import ExpertMap
@@ -95,5 +95,5 @@ def default_links(trace: Trace, cluster: TargetCluster) -> LinkProfile:
         return LinkProfile.from_dict(header.links)
     is_recorded = (cluster.nodes, cluster.ranks_per_node) == (recorded[-1] + 1, recorded.count(0))
     if header.device == "cpu" and len(header.group) > 1 and is_recorded:
-        return dataclasses.replace(_CPU_LINKS, backend="gloo")
+        return dataclasses.replace(CPU_LINKS, backend="gloo")
     return LinkProfile.preset()

@@ -24,7 +24,7 @@ from .figures import step_metrics
 from .layer_meter import COUNTED, LayerMeter
 from .probes import RoutingProbe, experts_probes, over_stages, router_probes
 from .records import Header, TraceWriter, sampled_tokens
-from .setups import nodes_by_launcher, setup_of
+from .setups import nodes_by_launcher, setups_of
 from .stopwatch import Step, Stopwatch
 
 
@@ -100,7 +100,7 @@ class Recorder:
             links=None if topology is None or topology.links is None else topology.links.as_dict(),
             steps_per_record=steps_per_record,
             host=socket.gethostname(),
-            setups=[setup_of(layer, model) for layer in layers.values()],
+            setups=setups_of(list(layers.values()), model),
         )
         self._type = self._header.step_type
         self._folder = folder

@@ -63,7 +63,7 @@ class Header:
     expert_parameters: list[int] | None = None  # of one expert, in each layer
     stopped: str | None = None  # why writing failed, if there was room to say
     host: str | None = None
-    setups: list[dict[str, Any]] | None = None  # how each layer was set up, so that advice fits it
+    setups: list[dict[str, Any]] | None = None  # of each layer, or one for all, so that advice fits the model
     version: int = VERSION
 
     @property

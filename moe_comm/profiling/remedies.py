@@ -27,7 +27,8 @@ class Remedies:
     def __init__(self, summary: Summary, layer: int) -> None:
         self._summary, self._layer, name = summary, layer, summary.names[layer]
         header = next(header for header in summary.trace.headers if name in header.layers)
-        self._setup: dict[str, Any] = header.setups[list(header.layers).index(name)] if header.setups else {}
+        setups: list[dict[str, Any]] = header.setups or [{}]
+        self._setup = setups[list(header.layers).index(name) % len(setups)]
         self._dispatch: dict[str, str] = self._setup.get("dispatch", {})
         self._on_gpu, self.trains = header.device == "cuda", bool(summary.totals["trained"].any())
         self._trace = shlex.quote(str(summary.trace.path))

@@ -13,7 +13,13 @@ from ..routing.top_k import TopKRouter
 from .probes import RoutingProbe
 
 
-def setup_of(layer: ExpertLayer, model: Model) -> dict[str, Any]:
+def setups_of(layers: list[ExpertLayer], model: Model) -> list[dict[str, Any]]:
+    """One for each layer, or one for all if they are alike, since a report parses every rank's."""
+    setups = [_setup_of(layer, model) for layer in layers]
+    return setups[:1] if setups.count(setups[0]) == len(setups) else setups
+
+
+def _setup_of(layer: ExpertLayer, model: Model) -> dict[str, Any]:
     setup: dict[str, Any] = {"balancing": _balancing(layer, model)}
     if isinstance(layer, RoutingProbe):
         return setup

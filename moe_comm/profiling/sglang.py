@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ..stored import FilePath, open_text, resolved
+from ..stored import FilePath, open_text, write_text
 from ..units import format_size
 from . import limits
 from .foreign import Call, ForeignTrace, Recording, check_size, numbered_layers
@@ -134,6 +134,5 @@ def write_placement(path: FilePath, maps: Mapping[str, Sequence[Sequence[int]]],
     default = [slot % experts for slot in range(len(first))]  # as SGLang fills them
     # SGLang passes every key on as an argument, so the file can have no other.
     content = {"physical_to_logical_map": [default if name is None else slots[name] for name in rows]}
-    resolved(path).parent.mkdir(parents=True, exist_ok=True)
-    resolved(path).write_text(json.dumps(content) + "\n")
+    write_text(path, json.dumps(content) + "\n")
     return len(first) - experts

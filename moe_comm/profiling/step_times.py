@@ -56,7 +56,7 @@ def spread_over(places: np.ndarray, trace: Trace) -> np.ndarray:
 
 
 def _stage_of(header: Header) -> Hashable:
-    return tuple(header.layers), header.setups and str(header.setups[0].get("pipeline_stage"))
+    return tuple(header.layers), str(header.setups[0].get("pipeline_stage")) if header.setups else None
 
 
 class StepTimes:

@@ -100,6 +100,7 @@ class Summary:
 
     def _add_rank(self, header: Header, own: list[int], records: np.ndarray) -> None:
         figures, rank = records["layers"], header.rank
+        sent = figures["bytes"].sum(0, dtype=np.int64)
         self.steps[rank] += records["steps"].sum()
         self.seconds[rank] += records["seconds"].sum(dtype=np.float64)
         for name, values in {**layer_totals(header, records), **{n: figures[n].sum(0) for n in _SUMMED}}.items():
@@ -108,7 +109,6 @@ class Summary:
             self.totals[name][own, rank] = np.maximum(self.totals[name][own, rank], figures[name].max(0))
         for total, name in ((self.load, "load"), (self.kept, "kept"), (self.lent, "lent")):
             total[own, : figures[name].shape[2]] += figures[name].sum(0, dtype=np.int64)
-        sent = figures["bytes"].sum(0, dtype=np.int64)
         self.sent_by_layer[own, rank, : len(header.group)] += sent.sum(1)
         self._sent[:, rank, : len(header.group)] += sent.sum(0)
         is_remote = self.nodes[header.group] != self.nodes[rank]

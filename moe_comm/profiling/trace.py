@@ -178,8 +178,7 @@ def _header(content: dict[str, Any], file: Path) -> Header:
         fits &= bool(header.layers) and all(type(count) is int and count > 0 for count in counts)
         fits &= all(type(node) is int and node in ranks for node in header.node_of_rank)
         fits &= all(
-            len(own or header.layers) == len(header.layers)
-            for own in (header.expert_bytes, header.expert_parameters, header.setups)
+            len(own or header.layers) == len(header.layers) for own in (header.expert_bytes, header.expert_parameters)
         )
         fits &= all(isinstance(setup, dict) for setup in header.setups or ())
         fits &= header.started + (header.ended or 0) + (header.records or 0) >= 0
