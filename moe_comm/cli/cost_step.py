@@ -3,10 +3,11 @@
 import argparse
 import dataclasses
 import json
+import sys
 from typing import Any
 
 from ..costmodel.limits import LIMITS, MOST_CONFIG_BYTES, MOST_LAYOUTS, MOST_RANKS, require_within_limits
-from ..costmodel.search import rank_layouts, with_least_recomputation
+from ..costmodel.search import any_fits, rank_layouts, with_least_recomputation
 from ..costmodel.source import PRESETS, Source, find_model
 from ..costmodel.step_code import builds_model, code_for
 from ..costmodel.step_cost import StepPrice
@@ -66,7 +67,7 @@ def add_to(subjects: Any) -> None:
     group = parser.add_argument_group("each rank's device")
     add_number(group, "--memory", "its memory", "--mem", type=quantity(parse_size), metavar="SIZE", default="80GB")
     text = "the share of the memory to leave free (0%% to less than 100%%; default: 10%%)"
-    group.add_argument("--headroom", type=quantity(parse_share), metavar="SHARE", default="10%", help=text)
+    group.add_argument("--headroom", type=quantity(parse_share), metavar="SHARE", help=text)
     add_number(group, "--tflops", "the compute rate that it sustains", type=float, default=400)
     rate = {"type": quantity(parse_rate), "metavar": "RATE", "default": "2.5TB/s"}
     add_number(group, "--memory-bandwidth", "which sets the time of the optimizer's step", **rate)
@@ -86,7 +87,8 @@ def run(options: argparse.Namespace) -> int:
     require_within_limits(**vars(options))
     if options.code and options.json:
         raise ValueError("give --code or --json, not both: the JSON object has the code too")
-    device = options.memory, options.tflops * 1e12, options.headroom, options.memory_bandwidth
+    headroom = Cluster.headroom if options.headroom is None else options.headroom
+    device = options.memory, options.tflops * 1e12, headroom, options.memory_bandwidth
     cluster = Cluster(count, size, links_of(options), *device)
     batch = Batch(options.batch or 4 * cluster.ranks, options.sequence_length, options.micro_batch)
     training = Training(**given(options, *(field.name for field in dataclasses.fields(Training))))
@@ -97,6 +99,13 @@ def run(options: argparse.Namespace) -> int:
     degrees = {name: degree for name in _DEGREES if (degree := getattr(options, f"{name}_parallel"))}
     fixed = degrees | given(options, "fsdp")
     job = job if options.recompute else with_least_recomputation(job, **fixed)
+    if options.headroom is None and not options.recompute and not any_fits(job, **fixed):
+        tight = dataclasses.replace(job, cluster=dataclasses.replace(cluster, headroom=0))
+        if any_fits(tight, **fixed):
+            job = tight
+            print(
+                f"moe-comm: no layout leaves {headroom:.0%} headroom, so these may run out of memory", file=sys.stderr
+            )
     prices = rank_layouts(job, **fixed)
     best, links = prices[0].layout, options.links and str(resolved(options.links))
     obstacle = best.obstacle(job) and f"moe_comm cannot run {best}: {best.obstacle(job)}"

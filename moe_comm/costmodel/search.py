@@ -42,6 +42,10 @@ def with_least_recomputation(job: Job, **fixed: int) -> Job:
     return job
 
 
+def any_fits(job: Job, **fixed: int) -> bool:
+    return any(_need(job, layout) <= job.cluster.usable_memory for layout in _possible(job, fixed))
+
+
 def _possible(job: Job, fixed: dict[str, int]) -> list[Strategy]:
     ranks = job.cluster.ranks
     faults = {layout: _fault(job, layout) for layout in itertools.islice(_candidates(job, fixed), _MOST_TRIED + 1)}

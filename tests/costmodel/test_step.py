@@ -168,6 +168,12 @@ def test_a_layout_must_leave_the_headroom_free(command):
     assert "with 4% headroom: 1." in command(*line, "--recompute", "none", "--headroom", "4%")
 
 
+def test_a_layout_that_fits_only_without_the_default_headroom_is_shown_as_such(command):
+    line = shlex.split("cost step --model llama-70b --ranks 16")
+    assert "with 0% headroom" in command(*line)
+    assert "no layout fits" in command(*line, "--headroom", "10%", fails=True)
+
+
 def test_a_model_with_weights_must_fit_while_it_loads(command, tmp_path):
     (tmp_path / "config.json").write_text('{"model_type": "mixtral"}')
     line = "cost", "step", "--model", tmp_path, *shlex.split("--nodes 8 --tp 1 --pp 1 --ep 1 --recompute")
