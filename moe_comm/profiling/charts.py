@@ -157,7 +157,13 @@ def _worst_layer(summary: Summary, name: str, values: np.ndarray, colour: str) -
 def _balance(summary: Summary) -> Iterator[Chart]:
     series, steps = summary.over_time, len(summary.period_starts)
     if steps > 1 and summary.load.any():
-        data = [_worst_layer(summary, "busiest expert", ratio(series["busiest_expert"], series["choices"]), "#b2182b")]
+        busiest = ratio(series["busiest_expert"], series["choices"])
+        data = [_worst_layer(summary, "busiest expert", busiest, "#b2182b")]
+        if len(summary.names) > 1:
+            usual = {"y": as_json(np.median(busiest, 1)), "hovertemplate": "step %{x}: %{y}<extra></extra>"}
+            data.append(
+                {**data[0], **usual, "name": "in the median layer", "line": {"color": "#b2182b", "dash": "dot"}}
+            )
         if any(len(header.group) > 1 for header in summary.trace.headers):
             data.append(_worst_layer(summary, "busiest rank", ratio(series["busiest_rank"], series["kept"]), "#2166ac"))
         axis = {"ticksuffix": "x", "hoverformat": ".2f", "rangemode": "tozero"}

@@ -14,7 +14,7 @@ from .trace import Trace
 from .verdict import Verdict
 
 MOST_STEPS, MOST_EXPORTED_SPANS = 8, 4_000_000
-_WHY_NONE = "only this release's record_traffic writes them, for each full record of steps_per_record steps"
+_WHY_NONE = "that needs moe_comm's layers, a trace of version 3, and a full record of steps_per_record steps"
 
 
 class Timeline(NamedTuple):
@@ -50,7 +50,7 @@ def timelines(verdict: Verdict, steps: Sequence[int] | None) -> list[Timeline]:
     for place in places:
         kind = "warm-up" if place in kinds.warm_up else "outlier" if place in kinds.outliers else "typical"
         kind = "no training" if place in kinds.evaluation else kind
-        if spans := _aligned(trace, trace.records[place]):
+        if not verdict.routes_only and (spans := _aligned(trace, trace.records[place])):
             found.append(Timeline(int(verdict.step_of(place)) + every - 1, kind, spans))
         elif steps is not None:
             raise ValueError(f"this trace has no timeline of step {verdict.step_of(place)}: {_WHY_NONE}")
