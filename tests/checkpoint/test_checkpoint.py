@@ -85,8 +85,8 @@ def two_optimizers_and_per_rank_extras(path):
     for optimizer in optimizers:
         train(model, optimizer, range(1))
     mc.save_checkpoint(path, model, optimizers, extra={"position": 10 * dist.get_rank()})
-    model, fresh = build()
-    assert mc.load_checkpoint(path, model, fresh) == {"position": 10 * dist.get_rank()}
+    other, fresh = build()  # The first model must live on, as an optimizer knows its shards through the layers.
+    assert mc.load_checkpoint(path, other, fresh) == {"position": 10 * dist.get_rank()}
     assert_close(*([optimizer.state_dict()["state"] for optimizer in each] for each in (fresh, optimizers)))
 
 
