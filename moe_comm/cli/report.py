@@ -14,6 +14,7 @@ from ..profiling.comparison import Comparison
 from ..profiling.exports import write_alltoallv, write_csv
 from ..profiling.figures import ratio
 from ..profiling.labels import duration, short_names
+from ..profiling.opening import open_trace
 from ..profiling.summary import Summary
 from ..profiling.timeline import MOST_STEPS, timelines, write_perfetto
 from ..profiling.trace import MOST_EXPERTS_IN_ALL, MOST_RANKS
@@ -21,7 +22,7 @@ from ..profiling.verdict import Verdict
 from ..stored import resolved
 from ..units import format_size
 from .common import console, printable, table
-from .trace_options import add_trace, trace_of
+from .trace_options import add_trace, print_gaps
 
 _LAYERS_SHOWN = 8
 
@@ -65,7 +66,7 @@ def run(options: argparse.Namespace) -> int:
     with ExitStack() as opened:
         verdicts = []
         for path in paths:
-            trace = opened.enter_context(trace_of(argparse.Namespace(**{**vars(options), "trace": path})))
+            trace = opened.enter_context(open_trace(path, options.steps, options.experts))
             trace.path = Path(path)
             verdicts.append(Verdict(Summary(trace)))
         _report(verdicts[0], options) if len(verdicts) == 1 else _compare(Comparison(*verdicts), options)
@@ -94,7 +95,7 @@ def _report(verdict: Verdict, options: argparse.Namespace) -> None:
     if options.json:
         print(json.dumps(_as_dict(verdict)))
         return
-    _print_gaps(verdict)
+    print_gaps(verdict.summary.trace)
     _say(verdict.headline, "bold")
     if len(verdict.parts) > 1:
         rows = [
@@ -127,7 +128,7 @@ def _compare(comparison: Comparison, options: argparse.Namespace) -> None:
         )
         return
     for name, verdict in runs.items():
-        _print_gaps(verdict, f" {name}")
+        print_gaps(verdict.summary.trace, f" {name}")
     _say(comparison.headline, "bold")
     _say("")
     for name, verdict in runs.items():
@@ -144,11 +145,6 @@ def _as_dict(verdict: Verdict) -> dict[str, Any]:
 
 def _say(text: str, style: str | None = None) -> None:
     console().print(printable(text), style=style, soft_wrap=True)
-
-
-def _print_gaps(verdict: Verdict, name: str = "") -> None:
-    for gap in (*verdict.summary.trace.gaps, *verdict.summary.trace.remarks):
-        _say(f"PARTIAL TRACE{name}: {gap}", "yellow")
 
 
 def _print_list(title: str, lines: list[str]) -> None:

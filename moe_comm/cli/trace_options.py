@@ -10,7 +10,7 @@ from ..profiling.opening import open_trace
 from ..profiling.records import MOST_EXPERTS
 from ..profiling.trace import Trace
 from ..units import format_size
-from .common import console
+from .common import console, printable
 
 _KINDS = (
     "a folder from record_traffic, or another program's file or folder of files: Megatron-Core's router traces "
@@ -51,6 +51,6 @@ def trace_of(options: argparse.Namespace) -> AbstractContextManager[Trace]:
     return open_trace(options.trace, options.steps, options.experts)
 
 
-def print_gaps(trace: Trace) -> None:
+def print_gaps(trace: Trace, name: str = "") -> None:
     for gap in (*trace.gaps, *trace.remarks):
-        console().print(f"PARTIAL TRACE: {gap}", style="yellow", soft_wrap=True)
+        console().print(printable(f"PARTIAL TRACE{name}: {gap}"), style="yellow", soft_wrap=True)

@@ -22,7 +22,7 @@ def rank_layouts(job: Job, **fixed: int) -> list[StepPrice]:
     Those that moe_comm cannot run are left out, unless there are no others.
     """
     possible = _possible(job, fixed)
-    fitting = [layout for layout in possible if _need(job, layout) <= job.cluster.usable_memory]
+    fitting = [layout for layout in possible if _fits(job, layout)]
     if not fitting:
         raise ValueError(_why_none_fits(job, possible))
     fitting = [layout for layout in fitting if not layout.obstacle(job)] or fitting
@@ -37,13 +37,13 @@ def with_least_recomputation(job: Job, **fixed: int) -> Job:
     possible = _possible(job, fixed)
     for recompute in RECOMPUTATIONS:
         job = dataclasses.replace(job, training=dataclasses.replace(job.training, recompute=recompute))
-        if any(_need(job, layout) <= job.cluster.usable_memory for layout in possible):
+        if any(_fits(job, layout) for layout in possible):
             break
     return job
 
 
 def any_fits(job: Job, **fixed: int) -> bool:
-    return any(_need(job, layout) <= job.cluster.usable_memory for layout in _possible(job, fixed))
+    return any(_fits(job, layout) for layout in _possible(job, fixed))
 
 
 def _possible(job: Job, fixed: dict[str, int]) -> list[Strategy]:
@@ -91,6 +91,10 @@ def _need(job: Job, layout: Strategy) -> float:
     return step_memory(Stage(job, layout)).peak
 
 
+def _fits(job: Job, layout: Strategy) -> bool:
+    return _need(job, layout) <= job.cluster.usable_memory
+
+
 def _why_none_fits(job: Job, possible: list[Strategy]) -> str:
     cluster, leanest = job.cluster, min(possible, key=lambda layout: _need(job, layout))
     remedy = "Use more ranks, shorter sequences or a smaller micro-batch, or train fewer parameters with LoRA"
@@ -98,7 +102,7 @@ def _why_none_fits(job: Job, possible: list[Strategy]) -> str:
         changes: dict = {name: value for flag in flags for name, value in _SAVINGS[flag].items()}
         if job.training.dtype == "bf16" or "optimizer_precision" not in changes:
             leaner = dataclasses.replace(job, training=dataclasses.replace(job.training, **changes))
-            if any(_need(leaner, layout) <= cluster.usable_memory for layout in possible[:MOST_LAYOUTS]):
+            if any(_fits(leaner, layout) for layout in possible[:MOST_LAYOUTS]):
                 remedy = f"One fits with {' '.join(flags)}"
                 break
     room = f"{format_size(cluster.memory)} with {100 * cluster.headroom:g}% headroom"

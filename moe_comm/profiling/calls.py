@@ -87,7 +87,7 @@ def describe(summary: Summary, layer: int, given: Overrides) -> Calls:
     share = summary.load[layer].max() / max(summary.load[layer].sum(), 1)
     if not top_k and share * (given.top_k or 1) > 1.05:  # A dump may have been taken in the middle of a batch.
         raise ValueError(f"an expert of {name} has {share:.0%} of the choices, which top-{given.top_k} cannot give")
-    header = next(header for header in summary.trace.headers if name in header.layers)
+    header = summary.trace.header_of(name)
     place = list(header.layers).index(name)
     parameters, trainable = (own[place] if own else None for own in (header.expert_parameters, header.expert_bytes))
     if not all(size is None or (type(size) is int and 0 <= size < 2**50) for size in (parameters, trainable)):

@@ -12,10 +12,9 @@ from .figures import ratio
 from .labels import PART_CONTENTS, duration, listed, short_names
 from .records import Header
 from .remedies import Remedies, Remedy
-from .step_times import OUTSIDE, PARTS, StepTimes
+from .step_times import OUTSIDE, PARTS, StepTimes, own_parts
 from .summary import Summary
 
-_OWN = ("experts", "other", *OUTSIDE)  # what a rank does itself
 #: Shares of a step: that a cause must cost, that a change must save, and that unexplained time must take.
 _WORTH_NAMING, _WORTH_CHANGING, _WORTH_PROFILING = 0.05, 0.02, 1 / 3
 _MOST_STEPS = 0.75  # the share of steps in which a slow rank is late
@@ -47,8 +46,8 @@ class Causes:
         self._summary, self._times, self._routes_only = summary, times, routes_only
         self._step, self._headers = times.mean(*PARTS), summary.trace.headers
         self._remedies = Remedies(summary, int(summary.totals["exposed_seconds"].sum(1).argmax()))
-        # Another library's exchanges are not seen, so its waiting would pass for work everywhere but at the start.
-        self._own = ("before",) if routes_only else _OWN
+        self._own, tokens = own_parts(routes_only), times["tokens"]
+        self._tokens_over_usual = tokens / (tokens - times.excess("tokens")) if tokens.all() else None
 
     def slowest_rank(self) -> int | None:
         """The one that others wait for in most steps, whatever the reason."""
@@ -122,13 +121,13 @@ class Causes:
         def usual(values: np.ma.MaskedArray) -> float:
             return float(np.ma.median(values[np.arange(len(late)), late]))
 
-        seconds, tokens, remedies = usual(excess), self._times["tokens"], self._remedies
+        seconds, tokens, remedies = usual(excess), self._tokens_over_usual, self._remedies
         mostly = [part for part, values in by_part.items() if usual(values) > _MOSTLY * seconds]
         if "before" in mostly:
             return _Reason(
                 "before", seconds, "That time passes before its first MoE layer.", remedies.for_input(seconds)
             )
-        if tokens.all() and (more := usual(tokens / (tokens - self._times.excess("tokens")))) > _MORE_TOKENS:
+        if tokens is not None and (more := usual(tokens)) > _MORE_TOKENS:
             detail = f"It has {more:.2f}x the usual tokens."
             return _Reason("tokens", seconds, detail, remedies.for_batches(seconds))
         if "after" in mostly:
@@ -162,7 +161,7 @@ class Causes:
         by_layer = np.median(by_load.max(2), 0)
         layer, seconds = int(by_layer.argmax()), float(np.median(by_load.max(2).sum(1)))
         lasting = min(float(by_load.mean(0).max(1).sum()), seconds)
-        over = ratio(summary.load[layer], summary.load[layer].sum() / summary.experts[layer])
+        over = summary.load_over_mean()[layer]
         evidence = (
             f"The ranks that have the most tokens hold up the others for {self._amount(seconds)}. It is worst in "
             f"{short_names(summary.names)[layer]}, where expert {over.argmax()} has {over.max():.2f}x the mean load, "

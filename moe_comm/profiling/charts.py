@@ -120,7 +120,7 @@ def _ranks(verdict: Verdict) -> Iterator[Chart]:
 def _loads(summary: Summary) -> Iterator[Chart]:
     if not summary.load.any():
         return
-    over = ratio(summary.load, (summary.load.sum(1) / summary.experts)[:, None])
+    over = summary.load_over_mean()
     over[(np.arange(over.shape[1]) >= summary.experts[:, None]) | ~summary.load.any(1, keepdims=True)] = np.nan
     # The scale ends at the hottest expert, so that mild skew shows, and an even load is not blown up into noise.
     most = float(np.clip(np.nanmax(over), 1.25, 8))

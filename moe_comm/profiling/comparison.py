@@ -79,8 +79,6 @@ def _figures(verdict: Verdict, other: Verdict) -> dict[str, tuple[str, float, Ca
         pieces = verdict.pieces
         if "outside" in other.pieces and not verdict.routes_only:  # An earlier version counts "other" as outside too.
             pieces = {**other.pieces, "outside": (*OUTSIDE, "other"), "other": ()}
-        elif "outside" in pieces:
-            pieces = {**pieces, "other": ()}
         found |= {name: (PART_LABELS[name], times.mean(*own), duration) for name, own in pieces.items()}
     if summary.totals["tokens"].any() and summary.recorded.all():
         tokens = float(ratio(summary.totals["tokens"], summary.steps).sum(1).max())

@@ -21,7 +21,7 @@ def findings(summary: Summary) -> list[str]:
 
 def _experts(summary: Summary, names: list[str]) -> Iterator[str]:
     mean = summary.load.sum(1) / summary.experts
-    over = ratio(summary.load, mean[:, None])
+    over = summary.load_over_mean()
     can_judge = (np.arange(over.shape[1]) < summary.experts[:, None]) & (mean[:, None] >= _CHOICES_TO_JUDGE)
     if (hot := can_judge & (over >= _HOT)).any():
         layer, expert = np.unravel_index((over * hot).argmax(), over.shape)

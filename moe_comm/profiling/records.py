@@ -23,7 +23,7 @@ SAMPLES_PER_LAYER, IDS_PER_SAMPLE = 32, 8192
 MOST_EXPERTS = np.iinfo(np.int16).max
 MOST_SPANS = 32768  # in the timeline of a rank's step
 SPAN = np.dtype([("start", "<f4"), ("end", "<f4"), ("layer", "<u2"), ("stage", "u1"), ("is_backward", "u1")])
-_DATA_FILES = ("steps", "routes", "spans")
+DATA_FILES = ("steps", "routes", "spans")
 
 
 class Stage(enum.IntEnum):
@@ -144,7 +144,7 @@ class TraceWriter:
         self._header = dataclasses.replace(header, started=time.time())
         with ExitStack() as files:
             self._steps, self._routes, self._spans = (
-                files.enter_context(file_of(folder, header.rank, kind).open("wb")) for kind in _DATA_FILES
+                files.enter_context(file_of(folder, header.rank, kind).open("wb")) for kind in DATA_FILES
             )
             self._write_header()
             self._files = files.pop_all()
@@ -201,7 +201,7 @@ class TraceWriter:
 
 def _set_aside(folder: Path, rank: int) -> None:
     """Moves this rank's earlier recording into a subfolder, since a job that restarts comes back to its path."""
-    files = [file for suffix in ("json", *_DATA_FILES) if (file := file_of(folder, rank, suffix)).exists()]
+    files = [file for suffix in ("json", *DATA_FILES) if (file := file_of(folder, rank, suffix)).exists()]
     if files:
         places = (folder / f"earlier-{number}" for number in itertools.count(1))
         place = next(place for place in places if not (place / files[0].name).exists())

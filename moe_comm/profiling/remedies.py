@@ -26,7 +26,7 @@ class Remedies:
 
     def __init__(self, summary: Summary, layer: int) -> None:
         self._summary, self._layer, name = summary, layer, summary.names[layer]
-        header = next(header for header in summary.trace.headers if name in header.layers)
+        header = summary.trace.header_of(name)
         setups: list[dict[str, Any]] = header.setups or [{}]
         self._setup = setups[list(header.layers).index(name) % len(setups)]
         self._dispatch: dict[str, str] = self._setup.get("dispatch", {})
@@ -72,10 +72,7 @@ class Remedies:
             return Remedy(action, f"moe-comm place {self._trace} --output placement.json", lasting)
         if self.trains and (line := self.balancing()):
             return Remedy("Have the router learn to spread its tokens. This changes training.", line, seconds)
-        return self.for_cluster("See whether another layout of the experts would be faster.")
-
-    def for_cluster(self, action: str) -> Remedy:
-        return Remedy(action, f"moe-comm plan {self._trace}")
+        return Remedy("See whether another layout of the experts would be faster.", f"moe-comm plan {self._trace}")
 
     def for_unknown_link(self) -> Remedy:
         nodes, host = self._summary.nodes, self._summary.trace.headers[0].host or "FIRST_NODE"
@@ -147,7 +144,7 @@ class Remedies:
     def _saved_by_hierarchy(self) -> float:
         """The share of the rows between nodes that it would spare, by the sampled routes and contiguous experts."""
         trace, name = self._summary.trace, self._summary.names[self._layer]
-        nodes = self._summary.nodes[next(header.group for header in trace.headers if name in header.layers)]
+        nodes = self._summary.nodes[trace.header_of(name).group]
         ids = [sample.ids for own in trace.samples(name)[:4] for sample in own[:4]]
         if not ids or len(set(nodes)) == 1:
             return 0

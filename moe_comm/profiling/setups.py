@@ -15,15 +15,16 @@ from .probes import RoutingProbe
 
 def setups_of(layers: list[ExpertLayer], model: Model) -> list[dict[str, Any]]:
     """One for each layer, or one for all if they are alike, since a report parses every rank's."""
-    setups = [_setup_of(layer, model) for layer in layers]
+    topology = topology_of(model)
+    stage = 0 if topology is None else min(topology.stage.flat.ranks, default=0)  # its first rank
+    setups = [_setup_of(layer, model, stage) for layer in layers]
     return setups[:1] if setups.count(setups[0]) == len(setups) else setups
 
 
-def _setup_of(layer: ExpertLayer, model: Model) -> dict[str, Any]:
+def _setup_of(layer: ExpertLayer, model: Model, pipeline_stage: int) -> dict[str, Any]:
     setup: dict[str, Any] = {"balancing": _balancing(layer, model)}
     if isinstance(layer, RoutingProbe):
         return setup
-    topology = topology_of(model)
     marks = (parallelism_of(module) for module in (layer, *stages(model)))
     settings = {field.name: getattr(layer.dispatch, field.name) for field in dataclasses.fields(DispatchConfig)}
     return setup | {
@@ -31,7 +32,7 @@ def _setup_of(layer: ExpertLayer, model: Model) -> dict[str, Any]:
         "dispatch": {name: repr(value) for name, value in settings.items() if value != getattr(DispatchConfig, name)},
         "data_parallel": next((mark.data_parallel for mark in marks if mark is not None and mark.data_parallel), None),
         "transformers": hasattr(stages(model)[0], "gradient_checkpointing_enable"),
-        "pipeline_stage": 0 if topology is None else min(topology.stage.flat.ranks, default=0),  # its first rank
+        "pipeline_stage": pipeline_stage,
         "stacked": not isinstance(layer.experts, nn.ModuleList),
     }
 

@@ -18,6 +18,11 @@ _USUAL_DEVIATIONS = 6  # median absolute ones: about four standard deviations
 _FEWEST_SAMPLED, _MOST_SAMPLED, _SAMPLED_BYTES = 7, 100, 2**28
 
 
+def own_parts(routes_only: bool) -> tuple[str, ...]:
+    """What a rank does itself. Another library's waiting passes for work everywhere but at a step's start."""
+    return ("before",) if routes_only else ("experts", "other", *OUTSIDE)
+
+
 class StepKinds(NamedTuple):
     """Places in `trace.records`."""
 

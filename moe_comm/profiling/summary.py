@@ -147,6 +147,10 @@ class Summary:
         own = {name: self.totals[f"{name}_seconds"] for name in ("compute", "hidden", "transfer")}
         return {**own, "waiting": self.late_seconds}
 
+    def load_over_mean(self) -> np.ndarray:
+        """[layer, expert], over the whole recording."""
+        return ratio(self.load, (self.load.sum(1) / self.experts)[:, None])
+
     def imbalance(self, of: str) -> np.ndarray:
         """By layer: the load of one of `_BUSIEST` over the mean, taken step by step."""
         return ratio(self.over_time[of].sum(0), self.over_time["choices" if of == "busiest_expert" else "kept"].sum(0))

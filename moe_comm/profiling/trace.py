@@ -11,7 +11,18 @@ import numpy as np
 
 from ..stored import files_with, read_versioned
 from .labels import listed
-from .records import KIND, MOST_EXPERTS, SAMPLES_PER_LAYER, SPAN, VERSION, Header, checksum, file_of, upgraded
+from .records import (
+    DATA_FILES,
+    KIND,
+    MOST_EXPERTS,
+    SAMPLES_PER_LAYER,
+    SPAN,
+    VERSION,
+    Header,
+    checksum,
+    file_of,
+    upgraded,
+)
 
 MOST_RANKS, MOST_EXPERTS_IN_ALL, MOST_LAYER_LINKS = 8192, 2**20, 2**27
 _CLOCK_SKEW_SECONDS = 60
@@ -38,9 +49,7 @@ class Trace:
         #: What a whole trace of this kind cannot tell, in sentences.
         self.caveats: list[str] = []
         self.headers = self._read_headers()
-        self._files = {
-            (file.stem, kind): file for kind in ("steps", "routes", "spans") for file in files_with(f".{kind}", folder)
-        }
+        self._files = {(file.stem, kind): file for kind in DATA_FILES for file in files_with(f".{kind}", folder)}
         self.node_of_rank = self.headers[0].node_of_rank
         self.layers: dict[str, int] = {}
         for header in self.headers:
@@ -57,6 +66,10 @@ class Trace:
     @property
     def gaps(self) -> list[str]:
         return [f"{listed(sorted(ranks), 'rank')}: {gap}" for gap, ranks in self._gaps.items()]
+
+    def header_of(self, layer: str) -> Header:
+        """That of the first rank that has the layer."""
+        return next(header for header in self.headers if layer in header.layers)
 
     def _note(self, gap: str, rank: int) -> None:
         self._gaps.setdefault(gap, set()).add(rank)

@@ -10,7 +10,7 @@ from ..units import format_size
 from .causes import Causes, Change
 from .findings import findings
 from .labels import PART_CONTENTS, PART_LABELS, counted, duration, listed
-from .step_times import OUTSIDE, PARTS, StepTimes, sort_steps, spread_over
+from .step_times import OUTSIDE, PARTS, StepTimes, own_parts, sort_steps, spread_over
 from .summary import Summary
 
 _MOST_EXAMINED = 20  # of the steps that are set apart
@@ -82,7 +82,7 @@ class Verdict:
         slowest, blame = spread_over(places[np.argsort(-seconds[places])[:_MOST_EXAMINED]], trace), {}
         if len(slowest) and self.times is not None:
             times = StepTimes(trace, slowest)
-            excess = times.excess(*(("before",) if self.routes_only else ("experts", "other", *OUTSIDE))).filled(0)
+            excess = times.excess(*own_parts(self.routes_only)).filled(0)
             growth = {
                 name: np.ma.stack([times[part] for part in own]).sum(0).max(1) - self.times.mean(*own)
                 for name, own in self.pieces.items()
