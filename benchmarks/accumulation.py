@@ -11,7 +11,7 @@ from common import benchmark, link_bytes, report
 from transformers import Qwen3MoeConfig, Qwen3MoeForCausalLM
 
 import moe_comm as mc
-from moe_comm.testing.measure import median_seconds
+from moe_comm.tools.diagnostics.measure import median_seconds
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--mbit", type=float, help="the rate of the link between two nodes, if they are slow")

@@ -10,7 +10,7 @@ from transformers.distributed import DistributedConfig
 from transformers.distributed.expert_parallel import EPImplementationInterface
 
 import moe_comm.hf  # noqa: F401  This registers the back end.
-from moe_comm.testing.measure import largest, median_seconds
+from moe_comm.tools.diagnostics.measure import largest, median_seconds
 
 
 def load(topology, implementation, **settings):

@@ -6,9 +6,9 @@ import functools
 import torch
 from common import benchmark, link_bytes, report
 
+from moe_comm._util.units import parse_size
 from moe_comm.collectives import all_reduce
-from moe_comm.testing.measure import median_seconds
-from moe_comm.units import parse_size
+from moe_comm.tools.diagnostics.measure import median_seconds
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--size", type=parse_size, default="25MiB", help="default: a gradient bucket")

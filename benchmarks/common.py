@@ -10,10 +10,10 @@ import torch
 import torch.distributed as dist
 
 import moe_comm as mc
-from moe_comm.choices import PRESETS
-from moe_comm.testing.job import joined_job
-from moe_comm.testing.layer_bench import build_layer, training_step
-from moe_comm.testing.measure import largest, reuse_freed_memory
+from moe_comm._util.option_values import PRESETS
+from moe_comm.tools.diagnostics.job import joined_job
+from moe_comm.tools.diagnostics.layer_bench import build_layer, training_step
+from moe_comm.tools.diagnostics.measure import largest, reuse_freed_memory
 
 FINE = PRESETS["small"]
 

@@ -9,7 +9,7 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 
-from moe_comm.testing.job import run_on_ranks
+from moe_comm.tools.diagnostics.job import run_on_ranks
 
 PAGE = Path(__file__).parent.parent / "docs/gpus.md"
 

@@ -6,9 +6,9 @@ import torch
 from common import FINE, benchmark, layer_and_tokens, report, step_of
 
 import moe_comm as mc
-from moe_comm.choices import Shape
-from moe_comm.testing.collective_bench import fitted_links, sizes_between, sweep, sweep_inside_nodes
-from moe_comm.testing.measure import median_seconds
+from moe_comm._util.option_values import Shape
+from moe_comm.tools.diagnostics.collective_bench import fitted_links, sizes_between, sweep, sweep_inside_nodes
+from moe_comm.tools.diagnostics.measure import median_seconds
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("shapes", nargs="*", default=[",".join(map(str, FINE))], help="TOKENS,HIDDEN,FFN,EXPERTS,TOP_K")

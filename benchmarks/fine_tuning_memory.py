@@ -15,7 +15,7 @@ import transformers
 from common import peak_host_mib, report
 
 import moe_comm as mc
-from moe_comm.testing.job import joined_job
+from moe_comm.tools.diagnostics.job import joined_job
 
 _QWEN = {"num_experts": 128, "num_experts_per_tok": 8, "num_key_value_heads": 4, "head_dim": 128}
 PUBLISHED = {

@@ -20,12 +20,12 @@ from common import report
 import moe_comm as mc
 from moe_comm.cli import main
 from moe_comm.collectives import all_to_all_seconds
+from moe_comm.dispatch.lending.balancing import rows_by_source
+from moe_comm.dispatch.lending.decision import Compute, choose_moves, to_slots, with_borrowed_slots
 from moe_comm.dispatch.plan import Needs
 from moe_comm.dispatch.planner import choose
-from moe_comm.dispatch.rebalancing import Compute, choose_moves, to_slots, with_borrowed_slots
 from moe_comm.kernels import select_kernels
-from moe_comm.placement.balancing import rows_by_source
-from moe_comm.profiling.cluster import TargetCluster
+from moe_comm.tools.plan.cluster import TargetCluster
 
 MODEL, CACHE = "ibm-granite/granite-3.1-1b-a400m-instruct", Path("build/granite-routes.pt")
 SEQUENCES, LENGTH = 48, 512

@@ -4,7 +4,7 @@ import torch
 from common import FINE, benchmark, layer_and_tokens, report, step_of
 
 import moe_comm as mc
-from moe_comm.testing.measure import median_seconds, peak_bytes
+from moe_comm.tools.diagnostics.measure import median_seconds, peak_bytes
 
 EVEN_LOAD = FINE.tokens * FINE.top_k
 

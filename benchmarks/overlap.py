@@ -3,7 +3,7 @@
 from common import FINE, benchmark, layer_and_tokens, report, step_of
 
 import moe_comm as mc
-from moe_comm.testing.measure import median_seconds
+from moe_comm.tools.diagnostics.measure import median_seconds
 
 with benchmark() as topology:
     (routed, x), (both, _) = layer_and_tokens(topology), layer_and_tokens(topology)

@@ -8,9 +8,9 @@ import torch.distributed as dist
 from common import FINE, benchmark, layer_and_tokens, report, step_of
 
 import moe_comm as mc
-from moe_comm.profiling.summary import Summary
-from moe_comm.profiling.trace import Trace
-from moe_comm.testing.measure import median_seconds
+from moe_comm.tools.diagnostics.measure import median_seconds
+from moe_comm.tools.traces.summary import Summary
+from moe_comm.tools.traces.trace import Trace
 
 folder = Path(sys.argv[1] if len(sys.argv) > 1 else "build/placement")
 

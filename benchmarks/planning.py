@@ -16,7 +16,7 @@ from pathlib import Path
 
 import numpy as np
 
-from moe_comm.profiling.records import Header, TraceWriter
+from moe_comm.tools.traces.records import Header, TraceWriter
 
 LAYERS, EXPERTS, TOP_K, HIDDEN, FFN, TOKENS = 58, 256, 8, 7168, 2048, 4096
 TOPICS, POOL, SAMPLED = 16, 32768, 1024  # A call's tokens are drawn from a pool, and its first ones are sampled.

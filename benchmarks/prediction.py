@@ -6,7 +6,7 @@ import torch
 from common import benchmark, report
 
 from moe_comm.collectives import ALGORITHMS
-from moe_comm.testing.collective_bench import fitted_links, sizes_between, sweep, sweep_inside_nodes
+from moe_comm.tools.diagnostics.collective_bench import fitted_links, sizes_between, sweep, sweep_inside_nodes
 
 CASES = [(name, algorithm) for name in ALGORITHMS for algorithm in ALGORITHMS[name] if algorithm != "root"]
 FITTED, HELD_OUT = sizes_between(2**12, 2**24, 4), (1_000_000, 2_000_000, 8_000_000)

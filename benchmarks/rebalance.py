@@ -9,8 +9,8 @@ import torch
 from common import FINE, benchmark, layer_and_tokens, report, step_of
 
 import moe_comm as mc
-from moe_comm.placement.balancing import Limits, Prices, plan_moves, predicted_rows, rows_by_source
-from moe_comm.testing.measure import median_seconds
+from moe_comm.dispatch.lending.balancing import Limits, Prices, plan_moves, predicted_rows, rows_by_source
+from moe_comm.tools.diagnostics.measure import median_seconds
 
 ROUNDS = int(sys.argv[1]) if sys.argv[1:] else 12
 

@@ -7,11 +7,11 @@ import torch.distributed as dist
 from common import FINE, benchmark, layer_and_tokens, link_bytes, report, step_of
 
 import moe_comm as mc
-from moe_comm.profiling.cluster import TargetCluster
-from moe_comm.profiling.prediction import Predictor
-from moe_comm.profiling.summary import Summary
-from moe_comm.profiling.trace import Trace
-from moe_comm.testing.measure import median_seconds
+from moe_comm.tools.diagnostics.measure import median_seconds
+from moe_comm.tools.plan.cluster import TargetCluster
+from moe_comm.tools.plan.prediction import Predictor
+from moe_comm.tools.traces.summary import Summary
+from moe_comm.tools.traces.trace import Trace
 
 
 def overhead(topology, folder, tokens, rounds):

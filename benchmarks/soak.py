@@ -7,8 +7,8 @@ import torch
 from common import report
 
 import moe_comm as mc
-from moe_comm.testing.job import joined_job
-from moe_comm.testing.measure import largest
+from moe_comm.tools.diagnostics.job import joined_job
+from moe_comm.tools.diagnostics.measure import largest
 
 with joined_job(timeout_s=600) as topology:
     router, experts = mc.TopKRouter(64, 16, 4, balance_loss=0.01), mc.Experts(64, 32, 16)

@@ -19,7 +19,7 @@ import transformers
 from common import peak_host_mib, report
 
 from moe_comm.cli import main
-from moe_comm.testing.job import joined_job
+from moe_comm.tools.diagnostics.job import joined_job
 
 SIZES = {"vocab_size": 4096, "hidden_size": 256, "moe_intermediate_size": 96, "num_hidden_layers": 8, "head_dim": 64}
 COUNTS = {"num_attention_heads": 8, "num_key_value_heads": 2, "num_experts": 32, "num_experts_per_tok": 4}

@@ -21,8 +21,8 @@ import torch.nn.functional as F
 from common import benchmark, report
 
 from moe_comm.cli import main
-from moe_comm.testing.collective_bench import fitted_links, sizes_between, sweep, sweep_inside_nodes
-from moe_comm.testing.measure import largest, median_seconds
+from moe_comm.tools.diagnostics.collective_bench import fitted_links, sizes_between, sweep, sweep_inside_nodes
+from moe_comm.tools.diagnostics.measure import largest, median_seconds
 
 sys.path.append(str(Path(__file__).parent.parent / "examples"))
 import train_lm

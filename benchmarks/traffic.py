@@ -5,8 +5,8 @@ import argparse
 import torch
 from common import FINE, benchmark, layer_and_tokens, link_bytes, report, step_of
 
-from moe_comm.testing.baseline import plain_forward
-from moe_comm.testing.layer_bench import training_step
+from moe_comm.tools.diagnostics.baseline import plain_forward
+from moe_comm.tools.diagnostics.layer_bench import training_step
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--interface", default="eth0", help="the network interface between nodes")

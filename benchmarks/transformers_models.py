@@ -10,8 +10,8 @@ from common import benchmark, link_bytes, peak_host_mib, report
 from transformers.distributed import DistributedConfig
 
 import moe_comm as mc
-from moe_comm.testing.job import joined_job
-from moe_comm.testing.measure import median_seconds
+from moe_comm.tools.diagnostics.job import joined_job
+from moe_comm.tools.diagnostics.measure import median_seconds
 
 
 def publish(folder, layers, ffn):

@@ -15,9 +15,9 @@ import torch.nn.functional as F
 from common import benchmark, report
 
 import moe_comm as mc
-from moe_comm.profiling.summary import Summary
-from moe_comm.profiling.trace import Trace
-from moe_comm.profiling.verdict import Verdict
+from moe_comm.tools.report.verdict import Verdict
+from moe_comm.tools.traces.summary import Summary
+from moe_comm.tools.traces.trace import Trace
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "examples"))
 import train_lm

@@ -12,9 +12,9 @@ from peers import PEERS
 from transformers import Qwen3MoeConfig, Qwen3MoeForCausalLM
 
 import moe_comm as mc
-from moe_comm.choices import Shape
-from moe_comm.testing.layer_bench import training_step
-from moe_comm.testing.measure import median_seconds
+from moe_comm._util.option_values import Shape
+from moe_comm.tools.diagnostics.layer_bench import training_step
+from moe_comm.tools.diagnostics.measure import median_seconds
 
 SHAPES = {"fine": FINE, "coarse": Shape(2048, 512, 1024, 8, 2), "decode": FINE._replace(tokens=16)}
 

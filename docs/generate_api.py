@@ -105,7 +105,7 @@ RETURNED = {
     "DispatchPlan": "layer.dispatcher",
     "Pending": "layer.dispatcher",
     "ExpertBatch": "layer.dispatcher",
-    "Recorder": "profiling.recorder",
+    "Recorder": "tools.record.recorder",
 }
 
 _Kind = griffe.DocstringSectionKind

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from .lazy import on_first_use
+from ._util.lazy import on_first_use
 
 __version__ = "0.1.0"
 

@@ -7,9 +7,9 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
-from .stored import FilePath, read_versioned, write_versioned
-from .units import parse_rate, parse_time
-from .validation import require_non_negative, require_one_of, require_positive_int
+from ._util.files import FilePath, read_versioned, write_versioned
+from ._util.units import parse_rate, parse_time
+from ._util.validation import require_non_negative, require_one_of, require_positive_int
 
 _KIND, _VERSION = "link profile", 1
 

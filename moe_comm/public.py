@@ -5,30 +5,30 @@ from .checkpoint.background import wait_for_checkpoint
 from .checkpoint.errors import CheckpointError
 from .checkpoint.series import Checkpoints
 from .checkpoint.state import load_checkpoint, save_checkpoint
+from .comm.topology import Topology
 from .dispatch.config import DispatchConfig
-from .distributed.accumulation import accumulate_gradients
-from .distributed.discovery import expert_parameters
-from .distributed.gradients import GradScaler, clip_grad_norm_
-from .distributed.initialisation import materialize
-from .distributed.muon import Muon
-from .distributed.parallelize import parallelize
-from .distributed.pipelines import prepare_schedule
-from .distributed.sharding import move_experts
-from .distributed.topology import Topology
+from .dispatch.placement.placement import Placement
 from .experts.modules import Experts, GatedMLP
 from .layer.dispatcher import Dispatcher
 from .layer.moe import MoE
 from .layer.recompute import keep_exchanged_rows
 from .links import LinkProfile
-from .placement.placement import Placement
-from .placement.solver import place_experts
-from .profiling.recorder import record_traffic
+from .parallel.accumulation import accumulate_gradients
+from .parallel.discovery import expert_parameters
+from .parallel.gradients import GradScaler, clip_grad_norm_
+from .parallel.initialisation import materialize
+from .parallel.muon import Muon
+from .parallel.parallelize import parallelize
+from .parallel.pipelines import prepare_schedule
+from .parallel.replay import record_routes, replay_routes
+from .parallel.router_training import attach_aux_loss, aux_loss, update_routers
+from .parallel.sharding import move_experts
 from .routing.expert_choice import ExpertChoiceRouter
-from .routing.replay import record_routes, replay_routes
 from .routing.routing import Routing
 from .routing.sinkhorn import SinkhornRouter
 from .routing.top_k import TopKRouter
-from .routing.training import attach_aux_loss, aux_loss, update_routers
+from .tools.plan.solver import place_experts
+from .tools.record.recorder import record_traffic
 
 __all__ = [
     "CheckpointError",

@@ -10,7 +10,7 @@ from ranks import topology
 
 import moe_comm as mc
 from moe_comm.dispatch.exchange import Exchange
-from moe_comm.testing.parity import Trial
+from moe_comm.tools.diagnostics.parity import Trial
 
 #: `make thorough` tries more cases than fit into the time that CI has.
 THOROUGH = os.environ.get("THOROUGH") == "1"

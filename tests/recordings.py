@@ -11,8 +11,8 @@ from ranks import topology
 from torch.utils.checkpoint import checkpoint
 
 import moe_comm as mc
+from moe_comm.comm.lockstep import Lockstep
 from moe_comm.dispatch.exchange import Exchange
-from moe_comm.distributed.lockstep import Lockstep
 
 HOSTILE = '=1+1</script><img src=x onerror="alert(1)"><b>é'
 

@@ -6,33 +6,34 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 PACKAGE = Path(__file__).parent.parent / "moe_comm"
-#: From the top. A file counts under its own name if that is listed, and otherwise under its folder's. It imports
-#: only from its own entry and from later lines.
+#: From the top. A folder imports only from itself and from later lines.
 LEVELS = """
 __init__ __main__
 public
 cli
-testing
-placement/solver hf
+tools
+hf
 integrations
-profiling checkpoint
-distributed/parallelize routing/replay
-routing/training
-distributed
+checkpoint
+parallel
 layer
-placement/migration placement/redundancy placement/lending
 dispatch experts
-routing collectives
-costmodel
-collectives/algorithms
-collectives/steps
-kernels placement distributed/topology distributed/lockstep
-distributed/groups
-links derivatives
-choices lazy stored drawing units validation torch_compat
+routing
+collectives kernels
+comm
+pricing
+links
+_util
+_compat
 """
-LEVEL = {part: level for level, line in enumerate(LEVELS.splitlines()) for part in line.split()}
+TOOL_LEVELS = """
+diagnostics plan
+cost record report
+traces __init__
+"""
 
 
 def imports_of(file):
@@ -45,16 +46,17 @@ def imports_of(file):
                 yield next(f for path in paths for f in (path.with_suffix(".py"), path / "__init__.py") if f.exists())
 
 
-def part_of(file):
-    name = file.relative_to(PACKAGE).with_suffix("")
-    return str(name) if str(name) in LEVEL else name.parts[0]
-
-
-def test_imports_point_down_and_make_no_cycle():
-    graph = {file: set(imports_of(file)) for file in PACKAGE.rglob("*.py")}
-    pairs = {(part_of(file), part_of(other)) for file, others in graph.items() for other in others}
-    assert ("layer", "dispatch") in pairs
-    assert [(part, other) for part, other in pairs if part != other and LEVEL[other] <= LEVEL[part]] == []
+@pytest.mark.parametrize(
+    ("root", "levels"), [(PACKAGE, LEVELS), (PACKAGE / "tools", TOOL_LEVELS)], ids=["all", "tools"]
+)
+def test_imports_point_down_and_make_no_cycle(root, levels):
+    level = {part: number for number, line in enumerate(levels.splitlines()) for part in line.split()}
+    part_of = {file: file.relative_to(root).with_suffix("").parts[0] for file in root.rglob("*.py")}
+    assert set(part_of.values()) == set(level)
+    graph = {file: {other for other in imports_of(file) if other in part_of} for file in part_of}
+    crossing = [(file, other) for file in graph for other in graph[file] if part_of[file] != part_of[other]]
+    assert crossing
+    assert [(file, other) for file, other in crossing if level[part_of[other]] <= level[part_of[file]]] == []
     graphlib.TopologicalSorter(graph).prepare()
 
 

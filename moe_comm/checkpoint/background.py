@@ -9,8 +9,8 @@ from typing import Any
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 
-from ..distributed.groups import Group
-from ..torch_compat import default_timeout
+from .._compat.process_groups import default_timeout
+from ..comm.groups import Group
 from .errors import CheckpointError
 from .folder import ONE_PROCESS, FolderWriter
 

@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TypeVar
 
-from ..distributed.groups import Group
-from ..stored import cause_of
+from .._util.files import cause_of
+from ..comm.groups import Group
 
 T = TypeVar("T")
 

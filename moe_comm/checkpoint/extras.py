@@ -16,10 +16,10 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
-from ..distributed.discovery import Model, layers, plain_state_names, topology_of
-from ..distributed.gathering import own_part
-from ..distributed.groups import Group
-from ..torch_compat import keystr, tree_flatten_with_path, tree_map_with_path
+from .._compat.pytree import keystr, tree_flatten_with_path, tree_map_with_path
+from ..comm.groups import Group
+from ..parallel.discovery import Model, layers, plain_state_names, topology_of
+from ..parallel.gathering import own_part
 from .errors import CheckpointError, agree, refusing
 from .pickling import pickled, unpickled
 from .reading import Checkpoint

@@ -21,8 +21,8 @@ from torch import Tensor
 from torch.distributed.checkpoint.filesystem import FileSystem
 from torch.distributed.checkpoint.storage import WriteResult
 
-from ..distributed.groups import Group
-from ..stored import cause_of, flush_to_disk
+from .._util.files import cause_of, flush_to_disk
+from ..comm.groups import Group
 from .checksums import SummingFile, Sums, sealed
 from .errors import CheckpointError, DamagedCheckpointError, agree
 

@@ -10,11 +10,11 @@ from torch.distributed.checkpoint.metadata import TensorStorageMetadata
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
-from ..distributed.discovery import Model, layers, plain_name, stages
-from ..distributed.groups import Group
-from ..distributed.optimizers import watch_optimizer
-from ..distributed.shards import ExpertShards, shards_of
-from ..torch_compat import tree_leaves
+from .._compat.pytree import tree_leaves
+from ..comm.groups import Group
+from ..parallel.discovery import Model, layers, plain_name, stages
+from ..parallel.optimizers import watch_optimizer
+from ..parallel.shards import ExpertShards, shards_of
 from .errors import CheckpointError, agree, refusing
 from .pickling import pickled, unpickled
 from .reading import Checkpoint

@@ -10,10 +10,10 @@ from torch.distributed.tensor import DTensor
 
 #: A pickle names a class by its module. These held public classes in earlier releases, which `extra` may have too.
 _MOVED = {
-    "moe_comm.training.placement": "moe_comm.placement.placement",
+    "moe_comm.training.placement": "moe_comm.dispatch.placement.placement",
     "moe_comm.training.checkpoint_folder": "moe_comm.checkpoint.errors",
-    "moe_comm.training.gradients": "moe_comm.distributed.gradients",
-    "moe_comm.collectives.cost": "moe_comm.costmodel.alpha_beta",
+    "moe_comm.training.gradients": "moe_comm.parallel.gradients",
+    "moe_comm.collectives.cost": "moe_comm.pricing.alpha_beta",
     "moe_comm.dispatch.dispatcher": "moe_comm.layer.dispatcher",
     "moe_comm.execution.memo": "moe_comm.layer.recompute",
 }

@@ -8,8 +8,8 @@ import torch
 import torch.distributed.checkpoint as dcp
 import xxhash
 
-from ..distributed.groups import Group
-from ..stored import cause_of
+from .._util.files import cause_of
+from ..comm.groups import Group
 from .checksums import Check, Sums, block_checks, unsealed, zip_checks
 from .errors import CheckpointError, DamagedCheckpointError, agree
 from .folder import INDEX, first_failure, require_sizes, without_warning_of_one_process

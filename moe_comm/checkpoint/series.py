@@ -6,10 +6,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self
 
-from ..distributed.discovery import Model
-from ..distributed.groups import world_group
-from ..stored import FilePath, resolved
-from ..validation import require_positive_int
+from .._util.files import FilePath, resolved
+from .._util.validation import require_positive_int
+from ..comm.groups import world_group
+from ..parallel.discovery import Model
 from .background import wait_for_checkpoint
 from .errors import CheckpointError, DamagedCheckpointError, agree
 from .folder import INDEX, remove_debris

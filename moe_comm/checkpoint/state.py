@@ -19,16 +19,9 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from ..distributed.discovery import (
-    Model,
-    frozen_correction_biases,
-    plain_name,
-    refuse_hosted,
-    stages,
-    topology_of,
-)
-from ..distributed.groups import world_group
-from ..stored import FilePath, resolved
+from .._util.files import FilePath, resolved
+from ..comm.groups import world_group
+from ..parallel.discovery import Model, frozen_correction_biases, plain_name, refuse_hosted, stages, topology_of
 from .background import wait_for_checkpoint, write_in_background
 from .errors import CheckpointError, DamagedCheckpointError, agree, refusing
 from .extras import SavedExtras, extra_entries

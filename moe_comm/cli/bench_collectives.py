@@ -4,11 +4,12 @@ import argparse
 import json
 from typing import Any
 
+from .._util.units import format_rate, format_size, format_time
 from ..collectives import ALGORITHMS
-from ..costmodel.alpha_beta import bus_factor
-from ..distributed.topology import agreed_links
+from ..comm.topology import agreed_links
 from ..links import LinkProfile
-from ..testing.collective_bench import (
+from ..pricing.alpha_beta import bus_factor
+from ..tools.diagnostics.collective_bench import (
     Result,
     fitted_links,
     save_on_every_node,
@@ -16,9 +17,8 @@ from ..testing.collective_bench import (
     sweep,
     sweep_inside_nodes,
 )
-from ..testing.job import describe, joined_job
-from ..testing.measure import reuse_freed_memory
-from ..units import format_rate, format_size, format_time
+from ..tools.diagnostics.job import describe, joined_job
+from ..tools.diagnostics.measure import reuse_freed_memory
 from .common import console, table
 from .torch_values import DTYPES
 

@@ -3,10 +3,10 @@
 import argparse
 import json
 
-from ..testing.dry_run import dry_run
-from ..testing.job import describe, joined_job
-from ..testing.layer_bench import bench_layer
-from ..testing.measure import reuse_freed_memory
+from ..tools.diagnostics.dry_run import dry_run
+from ..tools.diagnostics.job import describe, joined_job
+from ..tools.diagnostics.layer_bench import bench_layer
+from ..tools.diagnostics.measure import reuse_freed_memory
 from .common import console, table
 from .torch_values import dispatch_config, shape_and_dtype
 

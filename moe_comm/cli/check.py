@@ -6,9 +6,9 @@ from collections import Counter
 
 import torch
 
-from ..testing.check import run_checks
-from ..testing.job import describe, joined_job, run_on_ranks
-from ..testing.nccl import unsafe_settings
+from ..tools.diagnostics.check import run_checks
+from ..tools.diagnostics.job import describe, joined_job, run_on_ranks
+from ..tools.diagnostics.nccl import unsafe_settings
 from .common import console, printable
 
 _VERDICTS = {True: ("ok", "green"), False: ("FAILED", "bold red"), None: ("skipped", "yellow")}

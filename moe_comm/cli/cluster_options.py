@@ -3,10 +3,10 @@
 import argparse
 from typing import Any
 
-from ..costmodel.limits import range_of, require_within_limits
+from .._util.units import format_rate, format_time
+from .._util.validation import require_positive_int
 from ..links import LinkProfile
-from ..units import format_rate, format_time
-from ..validation import require_positive_int
+from ..pricing.limits import range_of, require_within_limits
 from .link_options import add_link_options, given
 
 

@@ -4,11 +4,11 @@ import argparse
 import json
 from typing import Any
 
-from ..collectives.algorithms import ALGORITHMS
+from .._util.units import format_size, format_time, parse_size
 from ..collectives.choice import choose
-from ..costmodel.alpha_beta import price
-from ..costmodel.limits import MOST_RANKS, require_within_limits
-from ..units import format_size, format_time, parse_size
+from ..pricing.algorithms import ALGORITHMS
+from ..pricing.alpha_beta import price
+from ..pricing.limits import MOST_RANKS, require_within_limits
 from . import cost_step
 from .cluster_options import add_cluster_options, add_number, describe_cluster, nodes_of
 from .common import console, table

@@ -6,14 +6,14 @@ import json
 import sys
 from typing import Any
 
-from ..costmodel.limits import LIMITS, MOST_CONFIG_BYTES, MOST_LAYOUTS, MOST_RANKS, require_within_limits
-from ..costmodel.search import any_fits, rank_layouts, with_least_recomputation
-from ..costmodel.source import PRESETS, Source, find_model
-from ..costmodel.step_code import builds_model, code_for
-from ..costmodel.step_cost import StepPrice
-from ..costmodel.workload import BYTES, RECOMPUTATIONS, Batch, Cluster, Job, Model, Strategy, Training
-from ..stored import resolved
-from ..units import format_count, format_size, format_time, parse_rate, parse_share, parse_size
+from .._util.files import resolved
+from .._util.units import format_count, format_size, format_time, parse_rate, parse_share, parse_size
+from ..pricing.limits import LIMITS, MOST_CONFIG_BYTES, MOST_LAYOUTS, MOST_RANKS, require_within_limits
+from ..tools.cost.search import any_fits, rank_layouts, with_least_recomputation
+from ..tools.cost.source import PRESETS, Source, find_model
+from ..tools.cost.step_code import builds_model, code_for
+from ..tools.cost.step_cost import StepPrice
+from ..tools.cost.workload import BYTES, RECOMPUTATIONS, Batch, Cluster, Job, Model, Strategy, Training
 from .cluster_options import add_cluster_options, add_number, describe_cluster, nodes_of
 from .common import console, table
 from .link_options import given, links_of, quantity

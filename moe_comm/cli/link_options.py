@@ -5,9 +5,9 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
-from ..costmodel.limits import range_of, require_usable_links
+from .._util.units import parse_rate, parse_time
 from ..links import LINK_PRESETS, LinkProfile
-from ..units import parse_rate, parse_time
+from ..pricing.limits import range_of, require_usable_links
 
 
 def quantity(parse: Callable[[str], float]) -> Callable[[str], float]:

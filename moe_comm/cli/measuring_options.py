@@ -3,10 +3,10 @@
 import argparse
 from typing import Any
 
-from ..choices import DTYPES, GEMMS, LAYOUTS, PRESETS, WIRE_DTYPES, Shape
-from ..collectives.algorithms import ALGORITHMS
-from ..stored import resolved
-from ..units import parse_size
+from .._util.files import resolved
+from .._util.option_values import DTYPES, GEMMS, LAYOUTS, PRESETS, WIRE_DTYPES, Shape
+from .._util.units import parse_size
+from ..pricing.algorithms import ALGORITHMS
 from .common import imported_when_run
 from .link_options import quantity
 

@@ -6,12 +6,12 @@ import json
 import shlex
 from collections.abc import Iterator
 
-from ..placement.placement import Placement
-from ..placement.solver import Outcome, Search, setup_of
-from ..profiling import sglang
-from ..profiling.calls import asking_for
-from ..profiling.prediction import Predictor
-from ..stored import resolved
+from .._util.files import resolved
+from ..dispatch.placement.placement import Placement
+from ..tools.plan.calls import asking_for
+from ..tools.plan.prediction import Predictor
+from ..tools.plan.solver import Outcome, Search, setup_of
+from ..tools.traces import sglang
 from . import predictions as shown
 from .trace_options import print_gaps, trace_of
 

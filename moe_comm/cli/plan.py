@@ -5,12 +5,12 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from ..placement.placement import as_placement
-from ..profiling.calls import asking_for
-from ..profiling.layer_cost import Prediction
-from ..profiling.lending_gain import LendingGain
-from ..profiling.prediction import Comparison, Predictor, fastest_plain
-from ..units import format_size, format_time
+from .._util.units import format_size, format_time
+from ..dispatch.placement.placement import as_placement
+from ..tools.plan.calls import asking_for
+from ..tools.plan.layer_cost import Prediction
+from ..tools.plan.lending_gain import LendingGain
+from ..tools.plan.prediction import Comparison, Predictor, fastest_plain
 from . import predictions as shown
 from .common import console, table
 from .trace_options import print_gaps, trace_of

@@ -3,8 +3,8 @@
 import argparse
 from typing import Any
 
-from ..choices import DTYPES
-from ..profiling import limits
+from .._util.option_values import DTYPES
+from ..tools.traces import limits
 from .common import imported_when_run
 from .link_options import add_link_options
 from .trace_options import add_cluster, add_trace, positive

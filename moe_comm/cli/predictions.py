@@ -4,15 +4,15 @@ import argparse
 from collections.abc import Sequence
 from typing import Any
 
+from .._util.units import format_rate, format_size, format_time
 from ..dispatch.config import DispatchConfig
-from ..placement.placement import Placement
-from ..profiling.calls import Overrides
-from ..profiling.cluster import TargetCluster, default_links
-from ..profiling.layer_cost import Prediction
-from ..profiling.prediction import Predictor
-from ..profiling.summary import Summary
-from ..profiling.trace import Trace
-from ..units import format_rate, format_size, format_time
+from ..dispatch.placement.placement import Placement
+from ..tools.plan.calls import Overrides
+from ..tools.plan.cluster import TargetCluster, default_links
+from ..tools.plan.layer_cost import Prediction
+from ..tools.plan.prediction import Predictor
+from ..tools.traces.summary import Summary
+from ..tools.traces.trace import Trace
 from .common import console, table
 from .link_options import links_of
 from .progress import with_progress

@@ -10,17 +10,17 @@ from typing import Any
 
 import numpy as np
 
-from ..profiling.comparison import Comparison
-from ..profiling.exports import write_alltoallv, write_csv
-from ..profiling.figures import ratio
-from ..profiling.labels import duration, short_names
-from ..profiling.opening import open_trace
-from ..profiling.summary import Summary
-from ..profiling.timeline import MOST_STEPS, timelines, write_perfetto
-from ..profiling.trace import MOST_EXPERTS_IN_ALL, MOST_RANKS
-from ..profiling.verdict import Verdict
-from ..stored import resolved
-from ..units import format_size
+from .._util.files import resolved
+from .._util.units import format_size
+from ..tools.report.comparison import Comparison
+from ..tools.report.exports import write_alltoallv, write_csv
+from ..tools.report.timeline import MOST_STEPS, timelines, write_perfetto
+from ..tools.report.verdict import Verdict
+from ..tools.traces.figures import ratio
+from ..tools.traces.labels import duration, short_names
+from ..tools.traces.opening import open_trace
+from ..tools.traces.summary import Summary
+from ..tools.traces.trace import MOST_EXPERTS_IN_ALL, MOST_RANKS
 from .common import console, printable, table
 from .trace_options import add_trace, print_gaps
 
@@ -89,7 +89,7 @@ def _report(verdict: Verdict, options: argparse.Namespace) -> None:
     _write(options.csv, write_csv, summary)
     _write(options.alltoallv, write_alltoallv, summary)
     if options.html:
-        from ..profiling.page import write_page  # Everything else runs without Jinja and Plotly.
+        from ..tools.report.page import write_page
 
         _write(options.html, write_page, verdict, chosen)
     if options.json:
@@ -119,7 +119,7 @@ def _report(verdict: Verdict, options: argparse.Namespace) -> None:
 def _compare(comparison: Comparison, options: argparse.Namespace) -> None:
     runs = {"A": comparison.a, "B": comparison.b}
     if options.html:
-        from ..profiling.page import write_comparison
+        from ..tools.report.page import write_comparison
 
         _write(options.html, write_comparison, comparison)
     if options.json:

@@ -5,9 +5,9 @@ import dataclasses
 
 import torch
 
-from ..choices import DTYPES as DTYPE_NAMES
-from ..choices import PRESETS, Shape
-from ..choices import WIRE_DTYPES as WIRE_DTYPE_NAMES
+from .._util.option_values import DTYPES as DTYPE_NAMES
+from .._util.option_values import PRESETS, Shape
+from .._util.option_values import WIRE_DTYPES as WIRE_DTYPE_NAMES
 from ..dispatch.config import DispatchConfig
 
 DTYPES = {short: getattr(torch, name) for short, name in DTYPE_NAMES.items()}

@@ -5,11 +5,11 @@ import re
 from contextlib import AbstractContextManager
 from typing import Any
 
-from ..profiling import limits
-from ..profiling.opening import open_trace
-from ..profiling.records import MOST_EXPERTS
-from ..profiling.trace import Trace
-from ..units import format_size
+from .._util.units import format_size
+from ..tools.traces import limits
+from ..tools.traces.opening import open_trace
+from ..tools.traces.records import MOST_EXPERTS
+from ..tools.traces.trace import Trace
 from .common import console, printable
 
 _KINDS = (

@@ -5,10 +5,10 @@ import time
 
 import torch
 
+from .._util.units import format_time
 from ..kernels import select_kernels
 from ..kernels.tuning import Tuning, trying, tuning_path
-from ..testing.tune import Tuner
-from ..units import format_time
+from ..tools.diagnostics.tune import Tuner
 from .common import console
 from .torch_values import WIRE_DTYPES, shape_and_dtype
 

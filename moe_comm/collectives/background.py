@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.futures import Future
 
-from ..distributed.groups import Backlog, Group
+from ..comm.groups import Backlog, Group
 
 #: Does what must keep its place among the caller's other collectives, and returns the rest of the work.
 Start = Callable[[], Callable[[], Tensor]]

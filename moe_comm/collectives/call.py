@@ -6,9 +6,9 @@ from numbers import Integral
 import torch
 from torch import Tensor
 
-from ..distributed.groups import Group
-from ..validation import require_one_of
-from .algorithms import ALGORITHMS
+from .._util.validation import require_one_of
+from ..comm.groups import Group
+from ..pricing.algorithms import ALGORITHMS
 
 _SUMMABLE = (
     *(torch.float64, torch.float32, torch.bfloat16, torch.float16),

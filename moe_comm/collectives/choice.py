@@ -3,10 +3,10 @@
 import dataclasses
 import functools
 
-from ..costmodel.alpha_beta import MOST_RANKS, price
 from ..links import Link, LinkProfile
-from .algorithms import ALGORITHMS
-from .steps import Nodes
+from ..pricing.algorithms import ALGORITHMS
+from ..pricing.alpha_beta import MOST_RANKS, price
+from ..pricing.steps import Nodes
 
 #: The model is not exact, and the back end's own code needs no Python between its steps.
 CLEAR_GAIN = 1.2

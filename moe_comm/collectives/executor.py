@@ -8,11 +8,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ..distributed.groups import Group, HierarchicalGroup
-from .algorithms import segments_of, steps_of
+from ..comm.groups import Group, HierarchicalGroup
+from ..pricing.algorithms import segments_of, steps_of
+from ..pricing.steps import Nodes, staggered
 from .call import Call
 from .rounding import Rounding
-from .steps import Nodes, staggered
 
 _TAG = 0x6D6F65  # Keeps these messages apart from others on the same gloo group.
 _COMBINE: dict[str, Any] = {"sum": torch.add, "avg": torch.add, "min": torch.minimum, "max": torch.maximum}

@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.futures import Future
 
-from ..distributed.groups import HierarchicalGroup
-from ..distributed.topology import Topology
+from ..comm.groups import HierarchicalGroup
+from ..comm.topology import Topology
 from .call import Call
 from .launch import hierarchy_of
 from .operations import all_reduce

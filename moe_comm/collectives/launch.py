@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.futures import Future
 
-from ..distributed.groups import HierarchicalGroup
-from ..distributed.topology import Topology
+from ..comm.groups import HierarchicalGroup
+from ..comm.topology import Topology
 from .background import run_behind, run_now
 from .call import Call
 from .choice import choose

@@ -7,8 +7,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from ..distributed.groups import HierarchicalGroup
-from ..distributed.topology import Topology
+from ..comm.groups import HierarchicalGroup
+from ..comm.topology import Topology
 from .call import Call
 from .launch import launch
 

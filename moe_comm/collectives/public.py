@@ -1,7 +1,7 @@
 """The public names of `moe_comm.collectives`, which are loaded on first use since they import torch."""
 
-from ..costmodel.alpha_beta import Price, all_to_all_seconds, price
-from .algorithms import ALGORITHMS
+from ..pricing.algorithms import ALGORITHMS
+from ..pricing.alpha_beta import Price, all_to_all_seconds, price
 from .choice import choose
 from .gradients import BucketAverager, ReductionConfig, ddp_hook
 from .operations import all_gather, all_reduce, all_to_all, broadcast, reduce, reduce_scatter

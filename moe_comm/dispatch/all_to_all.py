@@ -13,15 +13,15 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from ..comm.activity import Activity
 from ..kernels import ExpertInput, GateSum, Kernels, MetadataGather, Permutation, RoutingMetadata, select_kernels
-from .activity import Activity
 from .backend import Check, Transfer, Work
 from .exchange import Exchange, beside_exchanges
 from .first_hop import FirstHop
 from .layout import Layout
+from .lending.decision import with_borrowed_slots
 from .plan import Choices, Chunk, Hop, Needs, Plan
 from .planner import Request, make_plan
-from .rebalancing import with_borrowed_slots
 from .wire import RowFormat, Wire
 
 _Parts = tuple[Tensor | None, Tensor | None]  # rows, and their gates

@@ -6,8 +6,8 @@ from numbers import Real
 
 import torch
 
-from ..choices import GEMMS
-from ..validation import require_one_of, require_positive_int
+from .._util.option_values import GEMMS
+from .._util.validation import require_one_of, require_positive_int
 
 
 @dataclass(frozen=True, kw_only=True)

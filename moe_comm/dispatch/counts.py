@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..comm.activity import Activity
 from ..kernels import Buckets, Kernels
-from .activity import Activity
 from .backend import Check, Work
 from .exchange import Exchange
 from .layout import Layout

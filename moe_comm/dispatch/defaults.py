@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-from ..distributed.groups import HierarchicalGroup
+from ..comm.groups import HierarchicalGroup
 from ..links import LinkProfile
 from .wire import Wire
 

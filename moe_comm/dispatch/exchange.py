@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ..distributed.groups import Group
+from ..comm.groups import Group
 from ..kernels.gpu import leaving_sms_for_nccl
 from .meter import Span
 

@@ -7,14 +7,14 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from ..distributed.groups import Group, HierarchicalGroup
+from ..comm.activity import Activity
+from ..comm.groups import Group, HierarchicalGroup
 from ..kernels import Buckets
 from ..links import LinkProfile
-from ..placement.expert_map import ExpertMap, contiguous_map
-from .activity import Activity
 from .config import DispatchConfig
 from .defaults import wants_two_hops
 from .meter import Meter, Span
+from .placement.expert_map import ExpertMap, contiguous_map
 from .plan import Level
 from .wire import Wire
 

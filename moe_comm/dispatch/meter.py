@@ -7,9 +7,9 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from ..distributed.groups import Group
-from ..torch_compat import is_profiling
-from .activity import Activity
+from .._compat.modes import is_profiling
+from ..comm.activity import Activity
+from ..comm.groups import Group
 from .plan import Plan
 from .wire import Wire
 

@@ -5,7 +5,7 @@ from typing import NamedTuple, Self
 
 from torch import Tensor
 
-from ..distributed.groups import Group
+from ..comm.groups import Group
 from ..kernels import Buckets
 
 

@@ -9,15 +9,16 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from .._compat.tensors import assert_async
 from ..kernels import Buckets, Kernels, select_kernels
-from ..placement.expert_map import to_physical
 from ..routing.capacity import capacity, positions_in_expert
-from ..torch_compat import assert_async
-from . import defaults, rebalancing
+from . import defaults
 from .backend import Check
 from .counts import DTYPES, CallInfo, Counts, check_id_range, exchange_counts
 from .layout import Layout
+from .lending import decision as rebalancing
 from .padded import padded_plan
+from .placement.expert_map import to_physical
 from .plan import Choices, Chunk, Lending, Needs, Plan
 from .wire import Wire
 

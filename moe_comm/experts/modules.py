@@ -5,9 +5,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from ..drawing import Initialiser, fill_matrix, own_random_state
+from .._util.random_draws import Initialiser, fill_matrix, own_random_state
+from .._util.validation import require_callable, require_one_of, require_positive_int
 from ..kernels import Activation, Clamp
-from ..validation import require_callable, require_one_of, require_positive_int
 from .standalone import apply_experts
 from .weights import ExpertWeights
 

@@ -12,7 +12,7 @@ from typing import Protocol
 import torch
 from torch import Tensor, nn
 
-from ..derivatives import scale_gradient
+from .._util.derivatives import scale_gradient
 from ..kernels import ExpertInput
 
 

@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from ..derivatives import first_order_only, refuse_batched, refuse_transforms
+from .._compat.tensors import assert_async
+from .._util.autocast import compute_dtype, without_autocast
+from .._util.derivatives import first_order_only, refuse_batched, refuse_transforms
 from ..kernels import Activation, ExpertInput, accumulation_dtype, dense_rows, select_kernels
-from ..torch_compat import assert_async, compute_dtype, without_autocast
 from .choice import stacked_experts
 from .weights import ExpertWeights
 

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from .._util.autocast import autocast_dtype
 from ..kernels import Activation, Kernels
-from ..torch_compat import autocast_dtype
 
 #: One that the kernels know, or any function of each row on its own.
 AnyActivation = Activation | Callable[[Tensor], Tensor]

@@ -9,6 +9,8 @@ from torch.distributed.tensor import DTensor
 from torch.utils.hooks import RemovableHandle
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
+from .._compat.autograd import is_reentrant_first_pass
+from .._compat.transformers import gated_activation
 from ..dispatch.config import DispatchConfig
 from ..dispatch.layout import Layout
 from ..experts.weights import AnyActivation, ExpertWeights
@@ -18,9 +20,7 @@ from ..layer.forward import SharedExpert, forward
 from ..routing.base import count_once
 from ..routing.losses import expert_counts
 from ..routing.routing import Routing
-from ..torch_compat import is_reentrant_first_pass
 from .activations import known_activation
-from .compat import gated_activation
 from .lora import fit_wrapper
 from .padding import RealTokens
 from .steering import steer

@@ -10,13 +10,13 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate, Shard
 from transformers.distributed.expert_parallel import EPImplementationInterface
 
+from .._util.files import FilePath
 from ..dispatch.config import DispatchConfig
-from ..distributed.discovery import has_experts_interface
-from ..distributed.hosted import plan_for_hosts_experts, serve_host, shared_topology
 from ..layer.forward import SharedExpert
 from ..links import LinkProfile
+from ..parallel.discovery import has_experts_interface
+from ..parallel.hosted import plan_for_hosts_experts, serve_host, shared_topology
 from ..routing.routing import Routing
-from ..stored import FilePath
 from .adapter import IMPLEMENTATION, ExpertsAdapter, weight_names
 
 Links = LinkProfile | FilePath | None

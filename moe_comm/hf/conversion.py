@@ -6,11 +6,11 @@ from typing import Any, TypeVar
 from torch import nn
 from torch.distributed.tensor import DTensor
 
+from .._compat.transformers import use_experts_implementation
 from ..dispatch.config import DispatchConfig
-from ..distributed.discovery import has_experts_interface, refuse_hosted
+from ..parallel.discovery import has_experts_interface, refuse_hosted
 from .adapter import IMPLEMENTATION, ExpertsAdapter, weight_names
 from .blocks import overlap_shared_expert, warn_of_no_overlap
-from .compat import use_experts_implementation
 from .methods import adapt_methods
 from .padding import pass_masks_down
 

@@ -11,11 +11,11 @@ import transformers
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from ..distributed.discovery import Model, named, plain_name, refuse_hosted, stages, topology_of
-from ..distributed.groups import world_group
-from ..distributed.shards import ExpertShards
+from .._util.files import FilePath
+from ..comm.groups import world_group
 from ..layer.moe import MoE
-from ..stored import FilePath
+from ..parallel.discovery import Model, named, plain_name, refuse_hosted, stages, topology_of
+from ..parallel.shards import ExpertShards
 from .families import NotExpressibleError, Settings, fitted_config, settings_of, upcycled_config
 from .writing import Source, Writer, in_numeric_order
 

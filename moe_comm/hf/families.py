@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 import transformers
 from torch import nn
 
+from .._compat.modules import unwrapped
 from ..experts.modules import Experts, GatedMLP
 from ..layer.moe import MoE
 from ..routing.sinkhorn import SinkhornRouter
 from ..routing.top_k import TopKRouter
-from ..torch_compat import unwrapped
 
 #: Qwen2-MoE always has a shared expert. One of zeros, of a width that servers can split, stands for none.
 _IDLE_SHARED_FFN = 128

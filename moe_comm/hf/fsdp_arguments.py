@@ -8,8 +8,8 @@ import torch
 from torch import nn
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, register_fsdp_forward_method
 
-from ..distributed.parallelize import parallelize
-from ..distributed.topology import Topology
+from ..comm.topology import Topology
+from ..parallel.parallelize import parallelize
 
 _UNSUPPORTED = {
     "xla": "leave it out",

@@ -12,13 +12,13 @@ import transformers
 from safetensors import SafetensorError, safe_open
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 
+from .._compat.transformers import classes_by_config, with_own_state
+from .._util.files import FilePath, resolved
+from ..comm.topology import Topology
 from ..dispatch.config import DispatchConfig
-from ..distributed.parallelize import parallelize
-from ..distributed.sharding import plan_layouts
-from ..distributed.topology import Topology
-from ..placement.placement import Placement
-from ..stored import FilePath, resolved
-from .compat import classes_by_config, with_own_state
+from ..dispatch.placement.placement import Placement
+from ..parallel.parallelize import parallelize
+from ..parallel.sharding import plan_layouts
 from .conversion import convert
 from .writing import in_numeric_order
 

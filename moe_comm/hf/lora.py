@@ -6,9 +6,9 @@ from typing import Any
 from torch.distributed.tensor import DTensor
 from torch.nn.modules.module import register_module_module_registration_hook
 
-from ..distributed.discovery import parallelism_of
-from ..distributed.sharding import replace_data, require_experts_on_all_ranks
-from ..distributed.shards import ExpertShards
+from ..parallel.discovery import parallelism_of
+from ..parallel.sharding import replace_data, require_experts_on_all_ranks
+from ..parallel.shards import ExpertShards
 
 
 def fit_wrapper(wrapper: Any, layer: Any) -> None:

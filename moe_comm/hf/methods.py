@@ -8,9 +8,9 @@ import torch
 import torch.distributed as dist
 from torch.distributed.fsdp import FSDPModule
 
-from ..distributed.discovery import layers, topology_of
 from ..layer.moe import MoE
-from ..routing.replay import idle_passes
+from ..parallel.discovery import layers, topology_of
+from ..parallel.replay import idle_passes
 from .exporting import export_upcycled
 from .families import NotExpressibleError
 

@@ -10,9 +10,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from .._compat.autograd import is_recomputing
+from .._compat.frames import running_module_calls
+from .._compat.transformers import attends_eagerly
 from ..layer.moe import MoE
-from ..torch_compat import is_recomputing, running_module_calls
-from .compat import attends_eagerly
 
 _KEYWORD, _IGNORED_LABEL = "moe_comm_mask", -100
 

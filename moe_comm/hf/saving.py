@@ -8,11 +8,11 @@ from typing import Any
 from torch import nn
 from transformers import PreTrainedModel
 
-from ..distributed.discovery import layers, plain_name, refuse_hosted, stages, topology_of
-from ..distributed.shards import shards_of
+from .._compat.transformers import keys_not_saved
+from .._util.files import FilePath
 from ..layer.moe import MoE
-from ..stored import FilePath
-from .compat import keys_not_saved
+from ..parallel.discovery import layers, plain_name, refuse_hosted, stages, topology_of
+from ..parallel.shards import shards_of
 from .exporting import export_upcycled
 from .writing import Source, Writer, on_first_rank
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.hooks import RemovableHandle
 
-from ..torch_compat import assert_async
+from .._compat.tensors import assert_async
 
 _current: ContextVar["_GivenTopK | None"] = ContextVar("moe_comm_given_top_k", default=None)
 

@@ -8,20 +8,20 @@ from typing import Any
 import transformers
 from torch import Tensor, nn
 
+from .._compat.transformers import TrainerOverrides
+from .._util.files import resolved
 from ..checkpoint.pickling import pickled
 from ..checkpoint.state import load_checkpoint, save_checkpoint
-from ..distributed.accumulation import Accumulation, warn_of_plain_loop
-from ..distributed.discovery import layers, refuse_hosted, stages, topology_of, unconverted_experts
-from ..distributed.gradients import clip_grad_norm_
-from ..distributed.groups import world_group
-from ..distributed.parallelize import parallelize
-from ..distributed.sharding import shard_all
-from ..distributed.topology import Topology
+from ..comm.groups import world_group
+from ..comm.topology import Topology
 from ..integrations.accelerate import adapt_gradients
 from ..layer.moe import MoE
-from ..routing.training import attach_aux_loss, require_correction_biases, update_routers
-from ..stored import resolved
-from .compat import TrainerOverrides
+from ..parallel.accumulation import Accumulation, warn_of_plain_loop
+from ..parallel.discovery import layers, refuse_hosted, stages, topology_of, unconverted_experts
+from ..parallel.gradients import clip_grad_norm_
+from ..parallel.parallelize import parallelize
+from ..parallel.router_training import attach_aux_loss, require_correction_biases, update_routers
+from ..parallel.sharding import shard_all
 from .conversion import convert
 from .families import NotExpressibleError
 from .fsdp_arguments import apply_fsdp, hidden_from_accelerate

@@ -18,11 +18,11 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor, Replicate, Shard
 from transformers.core_model_loading import revert_weight_conversion
 
+from .._util.files import FilePath, cause_of, flush_to_disk, resolved
 from ..checkpoint.errors import CheckpointError, agree
-from ..distributed.gathering import gathered
-from ..distributed.groups import Group, world_group
-from ..distributed.topology import Topology
-from ..stored import FilePath, cause_of, flush_to_disk, resolved
+from ..comm.groups import Group, world_group
+from ..comm.topology import Topology
+from ..parallel.gathering import gathered
 
 #: Gives a whole tensor on the rank that writes. Every rank of its stage calls it.
 Source = Callable[[], Tensor | None]

@@ -7,10 +7,10 @@ from typing import Any, TypeVar
 
 from torch import Tensor, nn
 
+from .._compat.accelerate import prepared, seeing_only
 from ..checkpoint.state import load_checkpoint, save_checkpoint
-from ..distributed.discovery import expert_parameters, layers
-from ..distributed.gradients import GradScaler, clip_grad_norm_
-from .accelerate_compat import prepared, seeing_only
+from ..parallel.discovery import expert_parameters, layers
+from ..parallel.gradients import GradScaler, clip_grad_norm_
 
 A = TypeVar("A")
 

@@ -5,13 +5,13 @@ import importlib.util
 import sys
 from typing import Any
 
+from .._util.files import FilePath
 from ..checkpoint.state import load_checkpoint, save_checkpoint
-from ..distributed.discovery import topology_of
-from ..distributed.gradients import GradScaler, clip_grad_norm_
-from ..distributed.parallelize import parallelize
-from ..distributed.sharding import shard_all
-from ..distributed.topology import Topology
-from ..stored import FilePath
+from ..comm.topology import Topology
+from ..parallel.discovery import topology_of
+from ..parallel.gradients import GradScaler, clip_grad_norm_
+from ..parallel.parallelize import parallelize
+from ..parallel.sharding import shard_all
 
 # Lightning comes under two names, and each takes only its own strategies.
 _IS_UNIFIED = "pytorch_lightning" not in sys.modules and importlib.util.find_spec("lightning") is not None

@@ -19,13 +19,13 @@ from torchtitan.models.gpt_oss import moe as gpt_oss
 from torchtitan.protocols.module import Module
 
 from ..dispatch.config import DispatchConfig
-from ..distributed.hosted import plan_for_hosts_experts, serve_host, shared_topology
 from ..experts.modules import ACTIVATIONS, GPT_OSS
 from ..experts.weights import AnyActivation, ExpertWeights
 from ..kernels import Activation
 from ..layer import compiled
 from ..layer.base import ExpertLayer
 from ..layer.forward import forward
+from ..parallel.hosted import plan_for_hosts_experts, serve_host, shared_topology
 from ..routing.routing import Routing
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ..torch_compat import is_in_dual_level, is_under_func_transform
+from .._compat.autograd import is_in_dual_level, is_under_func_transform
 from . import torch_kernels
 from .expert_input import ExpertInput, dense_rows
 from .interface import (

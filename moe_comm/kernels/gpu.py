@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..torch_compat import sm_carveout
+from .._compat.cuda import sm_carveout
 
 #: NCCL runs one block for each channel, and each needs an SM to itself. Between nodes it seldom opens more than these.
 SMS_FOR_NCCL = 16

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple, Self
 
 import torch
 
-from ..choices import GEMMS
-from ..stored import FilePath, read_versioned, resolved, write_versioned
+from .._util.files import FilePath, read_versioned, resolved, write_versioned
+from .._util.option_values import GEMMS
 
 _KIND, _VERSION = "tuning", 1
 _DTYPE_NAMES = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16", torch.uint8: "fp8"}

@@ -20,9 +20,11 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from ..derivatives import first_order_only, refuse_batched
+from .._compat.autograd import after_backward, backward_wants
+from .._compat.pytree import tree_flatten, tree_unflatten
+from .._util.autocast import without_autocast
+from .._util.derivatives import first_order_only, refuse_batched
 from ..kernels import ExpertInput, dense_rows
-from ..torch_compat import after_backward, backward_wants, tree_flatten, tree_unflatten, without_autocast
 from .call import Tensors
 from .order import Turn
 from .schedule import Pass, Stage, run_to_end, run_until

@@ -10,16 +10,17 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.utils.hooks import RemovableHandle
 
+from .._compat.modules import ConvertibleModule
+from .._util.autocast import compute_dtype
+from ..comm.groups import HierarchicalGroup
 from ..dispatch.config import DispatchConfig
 from ..dispatch.counts import check_dtype
 from ..dispatch.layout import Layout
 from ..dispatch.planner import report_failure
-from ..distributed.groups import HierarchicalGroup
 from ..experts.weights import AnyActivation, ExpertWeights
 from ..kernels import Activation, dense_rows
 from ..routing.base import check_tokens
 from ..routing.router_loss import RouterLoss
-from ..torch_compat import ConvertibleModule, compute_dtype
 from .order import CallOrder
 
 _CPU = torch.device("cpu")

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..dispatch.activity import Activity
+from ..comm.activity import Activity
 from ..dispatch.backend import Backend
 from ..dispatch.layout import Layout
 from ..dispatch.plan import Choices, Chunk, Plan

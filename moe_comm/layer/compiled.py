@@ -13,14 +13,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..derivatives import first_order_only
+from .._compat.tensors import assert_async
+from .._util.autocast import without_autocast
+from .._util.derivatives import first_order_only
 from ..dispatch.all_to_all import AllToAll
 from ..dispatch.layout import Layout
 from ..dispatch.plan import Choices, Needs
 from ..dispatch.planner import check_alone, choose, static_plan
 from ..kernels import Activation, Clamp
 from ..routing.routing import Routing
-from ..torch_compat import assert_async, without_autocast
 from .backward import backward_pass
 from .base import ExpertLayer, layer_marked_by
 from .call import Inputs, LayerCall, SavePolicy, Tensors, stacked_experts_for

@@ -8,7 +8,11 @@ from typing import Any, Generic, TypeVar
 import torch
 from torch import Tensor
 
-from ..derivatives import refuse_transforms
+from .._util.autocast import without_autocast
+from .._util.derivatives import refuse_transforms
+from .._util.validation import require_positive_int
+from ..comm.lockstep import check_in_step, connect_hosts, number_model
+from ..comm.topology import Topology
 from ..dispatch.all_to_all import AllToAll
 from ..dispatch.backend import Backend, Handle, Transfer
 from ..dispatch.config import DispatchConfig
@@ -16,12 +20,8 @@ from ..dispatch.counts import check_dtype
 from ..dispatch.layout import Layout
 from ..dispatch.plan import Chunk, Needs
 from ..dispatch.planner import report_failure
-from ..distributed.lockstep import check_in_step, connect_hosts, number_model
-from ..distributed.topology import Topology
 from ..kernels import dense_rows
 from ..routing.routing import Routing, check_routing, distinct_choices
-from ..torch_compat import without_autocast
-from ..validation import require_positive_int
 from .autograd import Graph
 from .call import Tensors
 from .order import CallOrder, Turn

@@ -12,16 +12,17 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ..derivatives import refuse_transforms
+from .._compat.autograd import innermost_pack_hook
+from .._util.autocast import autocast_dtype, without_autocast
+from .._util.derivatives import refuse_transforms
+from ..comm.lockstep import OutOfStepError
 from ..dispatch.all_to_all import AllToAll
 from ..dispatch.plan import Chunk, Needs, Plan
-from ..distributed.lockstep import OutOfStepError
 from ..experts.interface import LocalExperts
 from ..experts.per_module import ModuleExperts
 from ..experts.weights import AnyActivation, ExpertWeights
 from ..kernels import accumulation_dtype
 from ..routing.routing import Routing, check_routing, distinct_choices
-from ..torch_compat import autocast_dtype, innermost_pack_hook, without_autocast
 from . import recompute
 from .autograd import Graph
 from .backward import backward_pass

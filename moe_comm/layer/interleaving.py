@@ -14,7 +14,9 @@ from typing import Any, Self, TypeVar
 
 import torch
 
-from ..torch_compat import autocast_dtype, dispatch_modes, is_reentrant_first_pass
+from .._compat.autograd import is_reentrant_first_pass
+from .._compat.modes import dispatch_modes
+from .._util.autocast import autocast_dtype
 from .randomness import random_state, set_random_state
 
 T = TypeVar("T")

@@ -10,17 +10,12 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 import torch
 
-from ..dispatch.activity import Activity
+from .._compat.autograd import backward_will_run, innermost_pack_hook, is_in_backward, is_reentrant_first_pass
+from .._compat.ddp import active_ddp
+from .._compat.fsdp import FsdpUnits
+from ..comm.activity import Activity
+from ..comm.lockstep import Checked, check_in_step
 from ..dispatch.layout import Layout
-from ..distributed.lockstep import Checked, check_in_step
-from ..torch_compat import (
-    FsdpUnits,
-    active_ddp,
-    backward_will_run,
-    innermost_pack_hook,
-    is_in_backward,
-    is_reentrant_first_pass,
-)
 from . import recompute
 
 

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import create_selective_checkpoint_contexts
 
-from ..torch_compat import innermost_pack_hook, is_being_traced
+from .._compat.autograd import innermost_pack_hook
+from .._compat.compiler import is_being_traced
 from .randomness import random_state, set_random_state
 from .schedule import Pass, Pause, Stage
 

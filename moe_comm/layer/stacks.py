@@ -3,9 +3,9 @@
 from collections.abc import Callable, Iterator
 from typing import Self
 
+from ..dispatch.lending.loans import Loans
+from ..dispatch.placement.redundancy import sum_redundant_gradients
 from ..experts.interface import LocalExperts
-from ..placement.lending import Loans
-from ..placement.redundancy import sum_redundant_gradients
 from .call import LayerCall, Tensors
 
 

@@ -3,10 +3,11 @@
 import torch
 from torch import Tensor, nn
 
-from ..distributed.groups import Group
-from ..drawing import Initialiser, fill_matrix
-from ..torch_compat import ConvertibleModule, is_in_backward, is_reentrant_first_pass
-from ..validation import require_callable, require_non_negative, require_positive_int
+from .._compat.autograd import is_in_backward, is_reentrant_first_pass
+from .._compat.modules import ConvertibleModule
+from .._util.random_draws import Initialiser, fill_matrix
+from .._util.validation import require_callable, require_non_negative, require_positive_int
+from ..comm.groups import Group
 from .logits import router_logits
 from .losses import expert_counts
 from .quantiles import Margins

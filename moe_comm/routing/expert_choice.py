@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from ..drawing import Initialiser
-from ..validation import require_positive_int
+from .._util.random_draws import Initialiser
+from .._util.validation import require_positive_int
 from . import losses
 from .base import LinearRouter
 from .capacity import capacity

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._util.autocast import without_autocast
 from ..kernels import accumulation_dtype
-from ..torch_compat import without_autocast
 
 
 def router_logits(tokens: Tensor, weight: Tensor, mask: Tensor | None) -> Tensor:

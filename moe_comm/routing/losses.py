@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ..distributed.groups import Group
+from ..comm.groups import Group
 
 
 def expert_counts(ids: Tensor, num_experts: int) -> Tensor:

@@ -14,8 +14,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ..distributed.groups import Group
-from ..torch_compat import is_in_backward
+from .._compat.autograd import is_in_backward
+from ..comm.groups import Group
 
 _MANY_TOKENS = 2**22
 _numbers = itertools.count()

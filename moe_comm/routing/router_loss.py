@@ -13,7 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..torch_compat import backward_retains_graph, is_recomputing, is_reentrant_first_pass, running_module_calls
+from .._compat.autograd import backward_retains_graph, is_recomputing, is_reentrant_first_pass
+from .._compat.frames import running_module_calls
 
 _call_numbers = itertools.count(1)
 

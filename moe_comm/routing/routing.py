@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._compat.pytree import register_pytree_node
 from ..kernels import accumulation_dtype, routing_kernels
-from ..torch_compat import register_pytree_node
 
 
 @dataclass

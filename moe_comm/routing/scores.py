@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .._compat.autograd import is_batched_gradient, is_under_func_transform
 from ..kernels import TopK, routing_kernels
-from ..torch_compat import is_batched_gradient, is_under_func_transform
 from .losses import expert_counts
 
 _MOST_FUSED_EXPERTS = 2048  # A token's scores must fit in registers.

@@ -7,13 +7,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ..distributed.groups import Group
-from ..distributed.lockstep import check_in_step
-from ..drawing import Initialiser
+from .._compat.autograd import is_recomputing
+from .._util.random_draws import Initialiser
+from .._util.validation import require_non_negative, require_one_of, require_positive_int
+from ..comm.groups import Group
+from ..comm.lockstep import check_in_step
 from ..kernels import TopK
 from ..kernels.interface import SCORES
-from ..torch_compat import is_recomputing
-from ..validation import require_non_negative, require_one_of, require_positive_int
 from . import losses
 from .base import LinearRouter, check_tokens
 from .quantiles import Margins

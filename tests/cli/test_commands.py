@@ -16,9 +16,9 @@ from helpers import THOROUGH, as_under_torchrun, needs_interpreter, thorough
 
 from moe_comm.cli import main
 from moe_comm.experts.blocked import BlockedExperts
-from moe_comm.testing import check as checks
-from moe_comm.testing.job import rank_environment
-from moe_comm.testing.nccl import unsafe_settings
+from moe_comm.tools.diagnostics import check as checks
+from moe_comm.tools.diagnostics.job import rank_environment
+from moe_comm.tools.diagnostics.nccl import unsafe_settings
 
 pytestmark = pytest.mark.slow
 ROOT = Path(__file__).parents[2]

@@ -22,9 +22,9 @@ from torch.nn.parallel import DistributedDataParallel
 import moe_comm as mc
 from moe_comm import collectives
 from moe_comm.collectives import ALGORITHMS, BucketAverager, ReductionConfig, background, ddp_hook, executor
-from moe_comm.collectives.algorithms import steps_of
 from moe_comm.collectives.rounding import round_stochastically
 from moe_comm.links import Link, LinkProfile
+from moe_comm.pricing.algorithms import steps_of
 
 pytestmark = pytest.mark.slow
 

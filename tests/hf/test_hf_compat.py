@@ -15,7 +15,8 @@ transformers = pytest.importorskip("transformers")
 pytest.importorskip("peft")
 from hf_models import small_model, token_ids  # noqa: E402
 
-from moe_comm.hf import blocks, compat  # noqa: E402
+from moe_comm._compat import transformers as compat  # noqa: E402
+from moe_comm.hf import blocks  # noqa: E402
 
 OVERRIDES = [name for name in vars(compat.TrainerOverrides) if name[0] == "_" != name[1]]
 

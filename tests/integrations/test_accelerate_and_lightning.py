@@ -18,8 +18,8 @@ accelerate = pytest.importorskip("accelerate")
 lightning = pytest.importorskip("pytorch_lightning")
 from pytorch_lightning.plugins.environments import TorchElasticEnvironment  # noqa: E402
 
+from moe_comm._compat.accelerate import prepared  # noqa: E402
 from moe_comm.integrations.accelerate import adapt  # noqa: E402
-from moe_comm.integrations.accelerate_compat import prepared  # noqa: E402
 from moe_comm.integrations.lightning import ExpertParallelStrategy  # noqa: E402
 
 pytestmark = pytest.mark.slow

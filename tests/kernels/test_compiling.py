@@ -12,10 +12,10 @@ import torch
 from helpers import FP8, THOROUGH, needs_triton, thorough
 
 import moe_comm as mc
-from moe_comm.choices import PRESETS, Shape
+from moe_comm._util.option_values import PRESETS, Shape
 from moe_comm.experts.modules import GPT_OSS
 from moe_comm.kernels import Activation
-from moe_comm.testing.dry_run import fake_job, logged_step, meta_layer
+from moe_comm.tools.diagnostics.dry_run import fake_job, logged_step, meta_layer
 
 pytestmark = [needs_triton, pytest.mark.slow]
 HERE = Path(__file__).parent
@@ -55,7 +55,7 @@ def clamped_step(topology):
 def compile_everything(architecture):
     from compiling import SHARED_KB, compiled, recorded_launches, specialisations
 
-    from moe_comm.testing.operations import _KERNELS
+    from moe_comm.tools.diagnostics.operations import _KERNELS
 
     # Each unusual dtype is compiled for some of the GPUs.
     odd = {80: (torch.float32, "geglu"), 89: (torch.float16, "relu"), 90: (torch.float16, "gelu_tanh")}

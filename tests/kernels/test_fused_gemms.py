@@ -14,7 +14,7 @@ from operands import ACCELERATOR, activations, seeds, wire_rows
 import moe_comm as mc
 from moe_comm.experts.choice import stacked_experts
 from moe_comm.kernels import Activation, ExpertInput, gpu, select_kernels, torch_kernels, unfused_gemms
-from moe_comm.testing.parity import Case
+from moe_comm.tools.diagnostics.parity import Case
 
 pytestmark = needs_triton
 loads = st.lists(st.sampled_from([0, 1, 20, 150]), min_size=1, max_size=3)

@@ -11,12 +11,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import moe_comm as mc
-from moe_comm.choices import PRESETS
+from moe_comm._util.option_values import PRESETS
 from moe_comm.dispatch.all_to_all import AllToAll
 from moe_comm.kernels import gpu
-from moe_comm.testing import streams
-from moe_comm.testing.dry_run import fake_job, logged_step, meta_layer
-from moe_comm.testing.parity import Case, Trial
+from moe_comm.tools.diagnostics import streams
+from moe_comm.tools.diagnostics.dry_run import fake_job, logged_step, meta_layer
+from moe_comm.tools.diagnostics.parity import Case, Trial
 
 pytestmark = [needs_triton, pytest.mark.slow]
 DEEPSEEK = PRESETS["deepseek-v3"]

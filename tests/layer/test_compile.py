@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 import moe_comm as mc
 from moe_comm import DispatchConfig
 from moe_comm.layer import compiled
-from moe_comm.testing.parity import Case, Trial
+from moe_comm.tools.diagnostics.parity import Case, Trial
 
 pytestmark = pytest.mark.slow
 

@@ -11,7 +11,7 @@ from torch.testing import assert_close
 
 import moe_comm as mc
 from moe_comm.kernels import Clamp
-from moe_comm.testing.parity import Case, Trial
+from moe_comm.tools.diagnostics.parity import Case, Trial
 
 STATIC = mc.DispatchConfig(padded=True, max_tokens=24)
 FUSED = mc.DispatchConfig(kernels="triton", gemm="fused")

@@ -16,17 +16,17 @@ from torch.nn.utils import parametrize
 from torch.testing import assert_close
 
 import moe_comm as mc
+from moe_comm.comm.groups import Group, HierarchicalGroup
 from moe_comm.dispatch.layout import Layout
 from moe_comm.dispatch.planner import chunk_count
 from moe_comm.dispatch.wire import Wire
-from moe_comm.distributed.groups import Group, HierarchicalGroup
 from moe_comm.experts import blocked
 from moe_comm.experts.blocked import BlockedExperts
 from moe_comm.experts.blocks import Block
 from moe_comm.links import Link
-from moe_comm.profiling.cluster import TargetCluster
-from moe_comm.testing.measure import peak_bytes
-from moe_comm.testing.reference import reference_forward
+from moe_comm.tools.diagnostics.measure import peak_bytes
+from moe_comm.tools.diagnostics.reference import reference_forward
+from moe_comm.tools.plan.cluster import TargetCluster
 
 
 def results(layer, x, **arguments):

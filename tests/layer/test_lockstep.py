@@ -13,8 +13,8 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import moe_comm as mc
-from moe_comm.distributed import lockstep
-from moe_comm.distributed.groups import Group
+from moe_comm.comm import lockstep
+from moe_comm.comm.groups import Group
 
 STATIC = {"padded": True, "max_tokens": 6}
 

@@ -9,7 +9,7 @@ from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 from moe_comm import DispatchConfig
-from moe_comm.testing.parity import Case
+from moe_comm.tools.diagnostics.parity import Case
 
 # name: (ranks, expert_parallel, ranks_per_node, hierarchical)
 LAYOUTS = {

@@ -30,8 +30,8 @@ from torch.utils.checkpoint import checkpoint
 
 import moe_comm as mc
 from moe_comm.links import Link
-from moe_comm.testing.measure import peak_bytes
-from moe_comm.testing.parity import Case, Trial
+from moe_comm.tools.diagnostics.measure import peak_bytes
+from moe_comm.tools.diagnostics.parity import Case, Trial
 
 LENDING, RETURNING = "lending experts", "gradients of borrowed"
 # ranks, expert_parallel, ranks_per_node, hierarchical

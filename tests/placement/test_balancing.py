@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from moe_comm.placement.balancing import Limits, Move, Prices, plan_moves, predicted_rows, rows_by_source
-from moe_comm.testing import reference_balancing as reference
+from moe_comm.dispatch.lending.balancing import Limits, Move, Prices, plan_moves, predicted_rows, rows_by_source
+from moe_comm.tools.diagnostics import reference_balancing as reference
 
 FREE, UNLIMITED = Prices(), Limits(64)
 

@@ -15,9 +15,9 @@ from ranks import topology
 from torch.testing import assert_close
 
 import moe_comm as mc
-from moe_comm.placement.affinity import ExpertAffinity, physical_routes
-from moe_comm.placement.expert_map import contiguous_map, instances, to_physical
-from moe_comm.placement.packing import pack, pack_within_nodes
+from moe_comm.dispatch.placement.expert_map import contiguous_map, instances, to_physical
+from moe_comm.tools.plan.affinity import ExpertAffinity, physical_routes
+from moe_comm.tools.plan.packing import pack, pack_within_nodes
 
 SAMPLE = Path(__file__).parents[1] / "samples/placement-1.json"
 SHUFFLED = mc.Placement({"blocks.1.moe": [[7, 0, 2, 5], [1, 3, 4, 6]]})

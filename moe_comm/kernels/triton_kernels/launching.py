@@ -7,7 +7,7 @@ import torch
 import triton
 from torch import Tensor
 
-from ...torch_compat import FakeTensor
+from ..._compat.tensors import FakeTensor
 
 INTERPRETED: bool = triton.knobs.runtime.interpret
 

@@ -1,0 +1,83 @@
+"""The state of the autograd engine."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from .lookup import private
+
+_graph_task_id = private("torch._C:_current_graph_task_id")
+_is_forward_ad_enabled = private("torch._C:_is_fwd_grad_enabled")
+_engine = private("torch.autograd:Variable._execution_engine")
+_forward_ad = private("torch.autograd.forward_ad")
+private("torch.autograd.forward_ad:_current_level")
+_top_saved_tensors_hooks = private("torch._C:_autograd._top_saved_tensors_default_hooks")
+
+backward_retains_graph = private("torch._C:_autograd._get_current_graph_task_keep_graph")
+backward_will_run = private("torch._C:_will_engine_execute_node")
+is_under_func_transform = private("torch._C:_are_functorch_transforms_active")
+is_batched_gradient = private("torch._C:_functorch.is_legacy_batchedtensor")
+
+
+def backward_wants(node: Any) -> bool:
+    """Whether the backward pass under way asks for the gradient that goes to `node`."""
+    try:
+        return backward_will_run(node)
+    except RuntimeError:  # It refuses to answer for a leaf that is among the inputs of `autograd.grad`.
+        return True
+
+
+def is_in_backward() -> bool:
+    return _graph_task_id() != -1
+
+
+def is_recomputing() -> bool:
+    """Whether this forward pass runs inside a backward pass, as activation checkpointing's second one does."""
+    return not torch.compiler.is_compiling() and is_in_backward()
+
+
+def is_reentrant_first_pass(*, if_compiled: bool = False) -> bool:
+    """Whether gradients are off only because reentrant checkpointing will run this pass again.
+
+    A compiled pass cannot tell why they are off, and answers `if_compiled`.
+    """
+    if torch.is_grad_enabled():
+        return False
+    if torch.compiler.is_compiling():
+        return if_compiled
+    # An autograd function turns forward-mode differentiation off as well. `no_grad` does not.
+    return not _is_forward_ad_enabled() and not torch.is_inference_mode_enabled()
+
+
+def is_in_dual_level() -> bool:
+    """Whether tensors may carry the tangents of forward-mode differentiation."""
+    return _forward_ad._current_level >= 0
+
+
+def innermost_pack_hook() -> object:
+    """The hook that a tensor would go to if autograd saved it now. Each checkpointed region has its own."""
+    hooks = _top_saved_tensors_hooks(True)
+    return hooks and hooks[0]
+
+
+def after_backward(finished: Callable[[], None] | None = None, failed: Callable[[], None] | None = None) -> None:
+    """Calls `finished` when the backward pass under way ends, or `failed` if an exception ends it."""
+
+    _engine.queue_callback(_Callback(finished, failed))
+
+
+class _Callback:
+    """Autograd has no hook for a failure, but it lets go of the callbacks that it will never call."""
+
+    def __init__(self, finished: Callable[[], None] | None, failed: Callable[[], None] | None) -> None:
+        self._finished, self._failed = finished, failed
+
+    def __call__(self) -> None:
+        if self._finished is not None:
+            self._finished()
+        self._failed = None
+
+    def __del__(self) -> None:
+        if self._failed is not None:
+            self._failed()

@@ -1,0 +1,1 @@
+"""Files, units, validation and other small things that know nothing of experts."""

@@ -1,0 +1,21 @@
+"""Reads and suspends autocast."""
+
+from contextlib import AbstractContextManager, nullcontext
+
+import torch
+from torch import Tensor
+
+
+def autocast_dtype(device: torch.device) -> torch.dtype | None:
+    if device.type != "meta" and torch.is_autocast_enabled(device.type):
+        return torch.get_autocast_dtype(device.type)
+    return None
+
+
+def compute_dtype(x: Tensor) -> torch.dtype:
+    """The dtype that a GEMM with `x` would run in."""
+    return x.dtype if x.dtype == torch.float64 else autocast_dtype(x.device) or x.dtype
+
+
+def without_autocast(device: torch.device) -> AbstractContextManager:
+    return torch.autocast(device.type, enabled=False) if autocast_dtype(device) else nullcontext()

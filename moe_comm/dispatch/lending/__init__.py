@@ -1,0 +1,1 @@
+"""Lending copies of hot experts to idle ranks, for one call."""

@@ -1,0 +1,154 @@
+"""Balancing one call: which ranks lend which experts to whom, and whose tokens follow them.
+
+Both are pure functions of the loads, so every rank gets the same answer without another message. Experts here are
+physical ones, and each rank holds an equal, contiguous share.
+`tools/diagnostics/reference_balancing.py` does the same slowly.
+"""
+
+import heapq
+import itertools
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+#: Ranks are brought down to this much over the mean. The last percent would take a copy for every few rows.
+TOLERANCE = 0.01
+
+
+class Move(NamedTuple):
+    """One copy of an expert, and the rows that it takes off the expert's own rank."""
+
+    expert: int
+    target: int
+    rows: int
+
+
+class Prices(NamedTuple):
+    """In the time of one expert row."""
+
+    inside_node: float = 0  # of a copy, for the lender and for the borrower
+    across_nodes: float = 0
+    call: float = 0  # of lending at all
+
+
+class Limits(NamedTuple):
+    """The most copies for one rank."""
+
+    borrowed: int
+    lent: float = math.inf
+
+
+def plan_moves(loads: np.ndarray, node_of_rank: Sequence[int], prices: Prices, limits: Limits) -> list[Move]:
+    """The moves with the least `predicted_rows`, in order, of three plans: none, inside nodes, and across them too.
+
+    `loads` is `[source rank, expert]`.
+    """
+    by_expert = loads.sum(0)
+    by_rank = by_expert.reshape(len(loads), -1).sum(1).tolist()
+    best, mean = max(by_rank), sum(by_rank) / len(by_rank)
+    if best - mean <= prices.call + min(prices.inside_node, prices.across_nodes):
+        return []
+    nodes = [list(ranks) for _, ranks in itertools.groupby(range(len(by_rank)), node_of_rank.__getitem__)]
+    fullest_node = max(sum(by_rank[rank] for rank in node) / len(node) for node in nodes)
+    inside = [(node, prices.inside_node) for node in nodes]
+    options = [(fullest_node, inside)]
+    if fullest_node - mean > prices.across_nodes:
+        options.append((mean, [*inside, (list(range(len(by_rank))), prices.across_nodes)]))
+
+    chosen: list[Move] = []
+    for even, scopes in reversed(options):
+        if even + prices.call > best:  # It could not win.
+            continue
+        levelling = _Levelling(loads, by_expert.tolist(), by_rank.copy(), limits)
+        for ranks, price in scopes:
+            levelling.level(ranks, max(math.ceil(even), int(even * (1 + TOLERANCE))), price)
+        rows = predicted_rows(by_rank, levelling.moves, loads.shape[1] // len(loads), node_of_rank, prices)
+        if rows < best or (rows == best and chosen):  # In a tie, staying inside nodes wins.
+            best, chosen = rows, levelling.moves
+    # A rank that would not be the last to finish anyway need not lend.
+    return sorted(move for move in chosen if by_rank[move.expert * len(loads) // loads.shape[1]] > best - prices.call)
+
+
+def predicted_rows(
+    by_rank: Sequence[int], moves: Sequence[Move], per_rank: int, node_of_rank: Sequence[int], prices: Prices
+) -> float:
+    """The busiest rank's time after `moves`, if no copy were hidden behind compute."""
+    busy = list(map(float, by_rank))
+    for expert, target, rows in moves:
+        lender = expert // per_rank
+        price = prices.inside_node if node_of_rank[lender] == node_of_rank[target] else prices.across_nodes
+        busy[lender] += price - rows
+        busy[target] += price + rows
+    return max(busy) + (prices.call if moves else 0)
+
+
+class _Levelling:
+    def __init__(self, loads: np.ndarray, by_expert: list[int], by_rank: list[int], limits: Limits) -> None:
+        self._loads, self._by_expert, self._by_rank, self._limits = loads, by_expert, by_rank, limits
+        self._copies = [0] * len(by_rank)  # No rank both lends and borrows.
+        self.moves: list[Move] = []
+
+    def level(self, ranks: list[int], level: int, price: float) -> None:
+        """Again and again, the fullest of `ranks` lends to the emptiest, while a copy saves more than its `price`."""
+        by_rank, by_expert, copies, limits = self._by_rank, self._by_expert, self._copies, self._limits
+        lenders = sorted(
+            (-by_rank[rank], rank) for rank in ranks if by_rank[rank] > level and copies[rank] < limits.lent
+        )
+        idle = sorted(
+            (by_rank[rank], rank) for rank in ranks if by_rank[rank] < level and copies[rank] < limits.borrowed
+        )
+        per_rank = len(by_expert) // len(by_rank)
+        while lenders and idle:
+            lender, target = heapq.heappop(lenders)[1], idle[0][1]
+            held = slice(lender * per_rank, (lender + 1) * per_rank)
+            rows = min(by_rank[lender] - level, level - by_rank[target], max(by_expert[held]))
+            if rows <= price:
+                continue
+            # Of the experts that have so many, the one that most of the target's own tokens have chosen.
+            own = zip(by_expert[held], self._loads[target, held].tolist(), strict=True)
+            kept_at_home = [count if total >= rows else -1 for total, count in own]
+            expert = held.start + kept_at_home.index(max(kept_at_home))
+            self.moves.append(Move(expert, target, rows))
+            by_expert[expert] -= rows
+            by_rank[lender] -= rows
+            by_rank[target] += rows
+            copies[lender] += 1
+            copies[target] += 1
+            heapq.heappop(idle)
+            if by_rank[lender] > level and copies[lender] < limits.lent:
+                heapq.heappush(lenders, (-by_rank[lender], lender))
+            if by_rank[target] < level and copies[target] < limits.borrowed:
+                heapq.heappush(idle, (by_rank[target], target))
+
+
+def rows_by_source(loads: np.ndarray, moves: Sequence[Move], node_of_rank: Sequence[int]) -> np.ndarray:
+    """`[move, source rank]`: whose rows each copy takes.
+
+    An expert and its copies first take their own ranks' rows, then those of their nodes, and then the rest.
+    """
+    expert, rank, wanted = np.array(moves, np.int64).T
+    lent, first, owner = np.unique(expert, return_index=True, return_inverse=True)
+    left, nodes = loads[:, lent].T.astype(np.int64, order="C"), np.asarray(node_of_rank)
+    # The experts themselves join their copies, in the order of the ranks.
+    owner = np.concatenate([owner, np.arange(len(lent))])
+    rank = np.concatenate([rank, lent * len(loads) // loads.shape[1]])
+    wanted = np.concatenate([wanted, left.sum(1) - np.add.reduceat(wanted, first)])
+    order = np.lexsort((rank, owner))
+    owner, rank, wanted, first = owner[order], rank[order], wanted[order], first + np.arange(len(lent))
+
+    taken, own = np.zeros((len(order), len(loads)), np.int64), np.minimum(wanted, left[owner, rank])
+    taken[np.arange(len(order)), rank] = own
+    left[owner, rank] -= own
+    wanted -= own
+    for domain in (nodes, 0 * nodes):
+        # In each domain, takers and sources are laid out end to end, and each pair gets their overlap.
+        offered = left[owner] * (domain[rank, None] == domain)
+        key, before = owner * len(loads) + domain[rank], wanted.cumsum() - wanted
+        start, ends = (before - before[np.searchsorted(key, key)])[:, None], offered.cumsum(1)
+        share = np.maximum(np.minimum(start + wanted[:, None], ends) - np.maximum(start, ends - offered), 0)
+        taken += share
+        wanted -= share.sum(1)
+        left -= np.add.reduceat(share, first)
+    return taken[np.argsort(order)[: len(moves)]]

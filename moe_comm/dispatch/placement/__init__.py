@@ -1,0 +1,1 @@
+"""Which rank holds which expert, and moving experts between ranks."""

@@ -1,0 +1,94 @@
+"""Where each layer's experts live, and the file that says so."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
+
+from ..._util.files import FilePath, read_versioned, write_versioned
+from .expert_map import ExpertMap
+
+_KIND, _VERSION = "placement", 1
+
+
+class Placement:
+    """Which experts each rank of an expert-parallel group holds, for `parallelize` and `move_experts`.
+
+    An expert that several ranks hold is redundant: its instances share its tokens, and stay equal.
+
+    Args:
+        layers: By layer name, a list of expert ids for each rank, such as `{"moe": [[0, 2], [1, 3]]}`. Layers that
+            are not named keep contiguous experts.
+
+    Raises:
+        ValueError: If a layer's lists differ in length, leave an expert out, or have one twice on a rank.
+    """
+
+    def __init__(self, layers: Mapping[str, Sequence[Sequence[int]]]) -> None:
+        if not isinstance(layers, Mapping):
+            raise ValueError(f"\"layers\" must map each layer's name to its ranks' experts, but is {layers!r}")
+        self.layers: dict[str, ExpertMap] = {name: _checked(name, ranks) for name, ranks in layers.items()}
+
+    @classmethod
+    def load(cls, path: FilePath) -> Self:
+        """Returns the placement in the JSON file `path`.
+
+        Raises:
+            ValueError: If the file is missing, is no placement, or is from a newer release.
+        """
+        layers: Any = read_versioned(path, _KIND, _VERSION).get("layers")
+        try:
+            return cls(layers)
+        except ValueError as error:
+            raise ValueError(f"{path}: {error}") from None
+
+    def save(self, path: FilePath) -> None:
+        """Writes the JSON file `path`, whole or not at all. Raises `OSError` if it cannot."""
+        write_versioned(path, _KIND, _VERSION, {"layers": self.layers})
+
+    def expert_map(self, name: str, num_experts: int, ranks: int) -> ExpertMap | None:
+        """The named layer's, if the placement has them. They must fit."""
+        expert_map = self.layers.get(name)
+        placed = expert_map and (max(map(max, expert_map)) + 1, len(expert_map))
+        if placed and placed != (num_experts, ranks):
+            raise ValueError(
+                f"the placement puts {placed[0]} experts of layer {name!r} on {placed[1]} ranks, but there are "
+                f"{num_experts} experts and {ranks} ranks in an expert-parallel group"
+            )
+        return expert_map
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Placement) and self.layers == other.layers
+
+    def __repr__(self) -> str:
+        return f"Placement({self.layers})"
+
+
+def as_placement(placement: Placement | FilePath | None) -> Placement:
+    if placement is None:
+        return Placement({})
+    if not (isinstance(placement, Placement | str) or hasattr(placement, "__fspath__")):
+        raise TypeError(f"placement must be a moe_comm.Placement or a file's path, not {type(placement).__name__}")
+    return placement if isinstance(placement, Placement) else Placement.load(placement)
+
+
+def _checked(name: str, ranks: Any) -> ExpertMap:
+    ranks = ranks.tolist() if hasattr(ranks, "tolist") else ranks
+    if not (ranks and isinstance(ranks, list | tuple) and all(isinstance(r, list | tuple | range) for r in ranks)):
+        raise ValueError(f"layer {name!r} needs a list of experts for each rank, such as [[0, 2], [1, 3]]")
+    expert_map = tuple(tuple(sorted(_expert_number(name, expert) for expert in held)) for held in ranks)
+    sizes = [len(held) for held in expert_map]
+    if len(set(sizes)) > 1 or not sizes[0]:
+        raise ValueError(f"layer {name!r} needs equally many experts on each rank, at least one, but has {sizes}")
+    for rank, held in enumerate(expert_map):
+        if repeated := [expert for expert in held if held.count(expert) > 1]:
+            raise ValueError(f"layer {name!r} has expert {repeated[0]} twice on rank {rank}")
+    for number, expert in enumerate(sorted(set().union(*expert_map))):
+        if number != expert:
+            raise ValueError(f"layer {name!r} has expert {number} on no rank")
+    return expert_map
+
+
+def _expert_number(name: str, value: Any) -> int:
+    text = str(value).strip().removesuffix(".0")
+    if not (text.isascii() and text.isdigit()):
+        raise ValueError(f"layer {name!r} names the expert {value!r}, but experts are numbered 0, 1, 2 and so on")
+    return int(text)

@@ -1,0 +1,140 @@
+"""Decisions about gradients that all ranks must take alike: the clipping norm, and whether a step overflowed."""
+
+import math
+from collections import defaultdict
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor, Replicate
+
+from .._compat.scaler import OverflowAwareScaler
+from .._compat.tensors import foreach_mul_, foreach_norm
+from ..dispatch.placement.expert_map import instances
+from ..kernels import accumulation_dtype
+from ..layer.base import ExpertLayer
+from .discovery import Model, layers, refuse_hosted, stages, topology_of
+from .shards import shards_of
+
+
+@torch.no_grad()
+def clip_grad_norm_(model: Model, max_norm: float) -> Tensor:
+    """Clips the gradients in place, by their 2-norm over the whole model on all ranks. Every rank calls it.
+
+    Torch's own function would see only this rank's experts.
+
+    Args:
+        model: A module, or a list of the pipeline stages that this rank holds.
+        max_norm: The largest norm to allow. With `math.inf`, the norm is measured and nothing is clipped.
+
+    Returns:
+        The norm before clipping: an fp32 scalar, the same on every rank.
+
+    Raises:
+        ValueError: If `max_norm` is negative or NaN.
+    """
+    if not max_norm >= 0:
+        raise ValueError(f"max_norm must be 0 or more, not {max_norm!r}")
+    refuse_hosted(model, "let the host clip it")
+    topology = topology_of(model)
+    parameters = list(dict.fromkeys(parameter for stage in stages(model) for parameter in stage.parameters()))
+    # The ways in which experts are split that a tensor's own type does not show. Under FSDP, a stack's does.
+    expert_parts = {
+        parameter: layer.layout.ranks
+        for layer in layers(model)
+        for parameter in layer.experts.parameters()
+        if isinstance(layer.experts, nn.ModuleList) or not isinstance(parameter, DTensor)
+    }
+    ranks = 1 if topology is None else topology.stage.flat.size
+
+    groups: dict[tuple[int, torch.dtype, torch.device], list[Tensor]] = defaultdict(list)
+    for parameter in parameters:
+        if parameter.grad is not None:
+            local, parts = _local_part(parameter) if isinstance(parameter.grad, DTensor) else (parameter.grad, 1)
+            groups[parts * expert_parts.get(parameter, 1), local.dtype, local.device].append(local)
+
+    device = topology.device if topology is not None else parameters[0].device if parameters else None
+    squares = torch.zeros((), dtype=torch.float64, device=device)
+    for (parts, dtype, _), grads in groups.items():
+        norms = torch.stack(foreach_norm(grads, 2, accumulation_dtype(dtype)))
+        # Each of the `parts` parts of a gradient is held by `ranks / parts` ranks, and must count once.
+        squares += norms.double().square().sum().to(device) * (parts / ranks)
+    for layer in layers(model):
+        if layer.layout.has_redundant_experts:
+            squares -= _counted_too_often(layer) * (layer.layout.ranks / ranks)
+    if topology is not None and topology.world_size > 1:
+        dist.all_reduce(squares)
+    norm = squares.sqrt().float()
+    if max_norm == math.inf:
+        return norm
+    factor = (max_norm / (norm + 1e-6)).clamp(max=1)
+    for (_, _, where), grads in groups.items():
+        foreach_mul_(grads, factor.to(where))
+    return norm
+
+
+def _counted_too_often(layer: ExpertLayer) -> Tensor:
+    """The squares of this rank's gradients that other instances of the same experts stand for."""
+    layout, counts = layer.layout, instances(layer.layout.experts_by_rank)
+    excess = torch.zeros((), dtype=torch.float64, device="cpu")
+    for parameter, shards in shards_of(layer).items():
+        for index, expert in enumerate(layout.local_experts):
+            if parameter.grad is not None and counts[expert] > 1:
+                grad = shards.by_expert(parameter.grad, layout.experts_per_rank)[index]
+                norm = torch.linalg.vector_norm(grad, dtype=accumulation_dtype(grad.dtype))
+                # An infinite norm must stay infinite, not turn into NaN.
+                excess = excess + norm.double().square().nan_to_num(posinf=0) * (1 - 1 / counts[expert])
+    return excess
+
+
+def _local_part(parameter: Any) -> tuple[Tensor, int]:
+    """This rank's part of a DTensor gradient, and the number of different parts."""
+    grad = parameter.grad
+    if any(placement.is_partial() for placement in grad.placements):
+        whole_sums = [Replicate() if placement.is_partial() else placement for placement in grad.placements]
+        grad = parameter.grad = grad.redistribute(placements=whole_sums)
+    sizes = zip(grad.device_mesh.shape, grad.placements, strict=True)
+    return grad.to_local(), math.prod(size for size, placement in sizes if not placement.is_replicate())
+
+
+class GradScaler(OverflowAwareScaler):
+    """Torch's loss scaler, except that an overflow on any rank makes every rank skip the step.
+
+    Torch's own scaler looks only at this rank's gradients, so it misses an overflow in another rank's experts. Every
+    rank must call `unscale_` or `step`. The arguments, methods and errors are those of `torch.amp.GradScaler`.
+
+    Args:
+        device: `"cuda"` or `"cpu"`.
+        init_scale: The first scale.
+        growth_factor, growth_interval: The scale grows by `growth_factor` after `growth_interval` steps without an
+            overflow.
+        backoff_factor: The factor that multiplies the scale after an overflow.
+        enabled: If false, the scaler does nothing.
+    """
+
+    def gradients_to_unscale(self, optimizer: torch.optim.Optimizer) -> Any:
+        return _LocalGradients(optimizer)
+
+    def agree_on_overflow(self, found: Tensor) -> Tensor:
+        if dist.is_initialized():
+            dist.all_reduce(found, dist.ReduceOp.MAX)
+        return found
+
+
+class _LocalGradients:
+    """Shows the scaler plain tensors. It would otherwise batch DTensors of different meshes into one call."""
+
+    def __init__(self, optimizer: torch.optim.Optimizer) -> None:
+        parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+        self.param_groups = [{"params": [self._plain(p) for p in parameters if p.grad is not None]}]
+
+    @staticmethod
+    @torch.no_grad()
+    def _plain(parameter: Tensor) -> Tensor:
+        if not isinstance(parameter.grad, DTensor):
+            return parameter
+        local, _ = _local_part(parameter)
+        holder = local.detach()
+        holder.grad = local
+        return holder

@@ -1,0 +1,196 @@
+"""Spreads a model's experts over the ranks, and makes the rest of it data-parallel."""
+
+import warnings
+from typing import Any
+
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.tensor import DTensor
+
+from .._util.files import FilePath
+from .._util.validation import require_one_of
+from ..collectives import BucketAverager, ReductionConfig
+from ..comm.lockstep import connect_hosts, number_model
+from ..comm.topology import Topology
+from ..dispatch.placement.placement import Placement, as_placement
+from ..layer.moe import MoE
+from ..layer.order import CallOrder
+from ..routing.base import LinearRouter
+from .ddp import CopyableDDP, ReplicaAverager, Unreplicated, hide_from_ddp
+from .discovery import (
+    Parallelism,
+    expert_parameters,
+    named,
+    named_layers,
+    parallelism_of,
+    refuse_hosted,
+    unconverted_experts,
+)
+from .fsdp import check_layers, shard_fully
+from .initialisation import materialize_for_ddp
+from .recovery import Recovery
+from .router_training import ModelCalls
+from .sharding import equalise, plan_layouts, shard
+
+
+def parallelize(
+    model: nn.Module,
+    topology: Topology,
+    *,
+    data_parallel: str | None = "ddp",
+    placement: Placement | FilePath | None = None,
+    reduction: ReductionConfig | None = None,
+    **options: Any,
+) -> nn.Module:
+    """Shards every MoE layer's experts in place, and makes the rest data-parallel. Every rank calls it.
+
+    Move the model to its device first, and build the optimizer afterwards. After `data_parallel=None`, it may be
+    called again, for instance once adapters have been added.
+
+    Args:
+        model: An `MoE`, or any module with such layers in it, or a model from `hf.convert`.
+        topology: The ranks to spread it over.
+        data_parallel: `"ddp"` returns a DDP wrapper, `"fsdp"` applies FSDP2, and `None` leaves the dense
+            parameters to the caller. Expert gradients are scaled and reduced in every case.
+        placement: A `Placement`, or the path of one, which says which experts each rank holds. By default, each rank
+            holds a contiguous range.
+        reduction: A `collectives.ReductionConfig`, which chooses the algorithm and the precision for averaging gradient
+            buckets. FSDP does not take one. With neither this nor a link profile, the back end's own all-reduce is
+            used.
+        options: Further arguments for DDP or for `fully_shard`. FSDP also takes `units`, which names the modules whose
+            parameters are gathered together. Give the modules, their classes, or a function that tests a module.
+
+    Returns:
+        The module to call. Under `"ddp"` that is a wrapper whose `module` is `model`, and otherwise it is `model`
+        itself.
+
+    Raises:
+        ValueError: If ranks differ in their layers or settings, the placement does not fit, or the model has been
+            parallelized already.
+        TypeError: If an argument is of the wrong kind, or `options` come with `data_parallel=None`.
+    """
+    require_one_of("data_parallel", data_parallel, ("ddp", "fsdp", None))
+    if data_parallel is None and options:
+        raise TypeError(f"data_parallel=None takes no options, but got {', '.join(options)}")
+    if reduction is not None and data_parallel == "fsdp":
+        raise ValueError("FSDP reduces gradients itself: leave reduction out, and use mp_policy's reduce_dtype")
+    if not isinstance(reduction, ReductionConfig | None):
+        raise TypeError(f"reduction must be a moe_comm.collectives.ReductionConfig, not {reduction!r}")
+    refuse_hosted(model, "leave parallelize out")
+    marks = [mark for module in model.modules() if (mark := parallelism_of(module)) is not None]
+    if any(mark.data_parallel is not None for mark in marks):
+        raise ValueError("this model, or a part of it, has been parallelized already")
+    placement = as_placement(placement)
+    if problem := unconverted_experts(model):
+        warnings.warn(f"every rank will hold all experts, as {problem}", stacklevel=2)
+    _check_dense_parameters(model, topology, data_parallel)
+    _compare_settings(model, topology, {"data_parallel": data_parallel, "placement": placement, "reduction": reduction})
+    layouts = plan_layouts(model, topology, placement)
+    if data_parallel == "fsdp":
+        check_layers(layouts, topology.replicas.flat.size, options)
+
+    for mark in marks:
+        mark.retire()
+    for layer, layout in layouts.items():
+        shard(layer, layout, topology)
+    parallelism = Parallelism(topology, data_parallel)
+    for module in (model, *layouts):
+        parallelism.mark(module)
+    _connect(model, topology, data_parallel)
+    for layer in layouts:
+        layer.order.replicas_need_hooks = parallelism.needs_gradient_hooks
+    routers = [router for _, router in named(model, LinearRouter)]
+    if uses_fsdp := data_parallel == "fsdp" and dist.is_initialized():
+        shard_fully(model, topology, **options)
+    parallelism.hooks += Recovery(list(layouts), routers, topology.stage.flat).watch(model)
+    parallelism.hooks += ModelCalls(model).watch(model)
+    if uses_fsdp:
+        if left_out := [layer for layer in layouts if layer.fsdp_cannot_shard()]:
+            for layer in left_out:
+                equalise(layer, topology)
+            parallelism.averager = ReplicaAverager(left_out, BucketAverager(topology.replicas, None), None)
+        return model
+    if data_parallel == "ddp" and any(parameter.is_meta for parameter in model.parameters()):
+        materialize_for_ddp(model, topology.device)
+
+    own_state = [buffer for router in routers for buffer in router.buffers(recurse=False)]
+    own_state += [buffer for layer in layouts for buffer in layer.experts.buffers()]
+    hide_from_ddp(model, [*expert_parameters(model), *own_state])
+    for layer in layouts:
+        equalise(layer, topology)
+    buckets = BucketAverager(topology.replicas, reduction)
+    averager = parallelism.averager = ReplicaAverager(list(layouts), buckets, options.get("bucket_cap_mb"))
+    if data_parallel != "ddp":
+        return model
+    wrapper = _wrap_in_ddp(model, topology, reduction, options)
+    averager.follow(wrapper)
+    hide_from_ddp(wrapper, [*expert_parameters(model), *own_state])  # A framework may wrap it once more.
+    return wrapper
+
+
+def _connect(model: nn.Module, topology: Topology, data_parallel: str | None) -> None:
+    """Makes the groups that the model will use, while every rank is here, and names its parts to the other ranks."""
+    experts, stage = topology.experts, topology.stage.flat
+    for group in (experts.flat, topology.replicas.flat, stage):
+        if group.size == 1:  # Meshes need these, and `state_dict` may be called on one rank alone.
+            group.connect()
+    found = named_layers(model).values()
+    for layer in found:
+        for level in layer.layout.levels(getattr(getattr(layer, "router", None), "top_k", 2)):
+            level.group.connect()
+    if found:
+        connect_hosts(experts.flat)
+        connect_hosts(stage if data_parallel == "fsdp" else topology.replicas.flat)
+    number = number_model(stage)
+    for layer in found:
+        layer.order = CallOrder(f"{layer.layout.name} of model {number}")
+    for name, router in named(model, LinearRouter):
+        router.group, router.title = stage, f"router {name!r} of model {number}"
+        router.checked_groups = (experts.flat,) if experts.flat.size == stage.size else (experts.flat, stage)
+        router.sequence_group = topology.sequence
+        if router.joins_sequences:
+            topology.sequence.connect()
+            connect_hosts(topology.sequence)
+
+
+def _check_dense_parameters(model: nn.Module, topology: Topology, data_parallel: str | None) -> None:
+    sharded = [name for name, parameter in model.named_parameters() if isinstance(parameter, DTensor)]
+    if data_parallel == "ddp" and sharded:
+        raise ValueError(f"DDP cannot hold the DTensor {sharded[0]}: use data_parallel='fsdp' or None")
+    if data_parallel == "fsdp" and sharded and topology.tensor_parallel == 1:
+        raise ValueError(
+            f"{sharded[0]} is a DTensor: name the tensor-parallel dimension, as in "
+            "Topology.from_mesh(mesh, expert=..., tensor='tp')"
+        )
+
+
+def _compare_settings(model: nn.Module, topology: Topology, settings: dict[str, Any]) -> None:
+    found = named_layers(model)
+    settings["the list of MoE layers"] = list(found)
+    for name, layer in found.items():
+        own = {"num_experts": layer.num_experts, "hidden_size": layer.hidden_size, **vars(layer.dispatch)}
+        for part in ("router", "experts") if isinstance(layer, MoE) else ():
+            own.update({f"{part}.{key}": value for key, value in _plain_attributes(getattr(layer, part)).items()})
+        holds_its_own = isinstance(layer.experts, nn.ModuleList) and layer.layout.ranks > 1
+        for key, parameter in () if holds_its_own else layer.experts.named_parameters("experts"):
+            is_uneven = layer.num_experts % layer.layout.ranks
+            own[f"{key}.dtype"], own[f"{key}.shape"] = parameter.dtype, None if is_uneven else tuple(parameter.shape)
+            own[f"{key}.requires_grad"] = parameter.requires_grad
+        settings.update({f"{name}.{key}".lstrip("."): value for key, value in own.items()})
+    topology.stage.flat.require_same("parallelize", settings)
+
+
+def _plain_attributes(module: nn.Module) -> dict[str, Any]:
+    if not type(module).__module__.startswith("moe_comm."):
+        return {"type": type(module).__name__}  # Another's module may well hold its rank, or a seed.
+    plain = int | float | str | None
+    return {key: v for key, v in vars(module).items() if isinstance(v, plain) and key != "training" and key[0] != "_"}
+
+
+def _wrap_in_ddp(
+    model: nn.Module, topology: Topology, reduction: ReductionConfig | None, options: dict[str, Any]
+) -> nn.Module:
+    dense = set(model.parameters()) - set(expert_parameters(model))
+    if not (dist.is_initialized() and any(parameter.requires_grad for parameter in dense)):
+        return Unreplicated(model)
+    return CopyableDDP(model, topology, reduction, options)

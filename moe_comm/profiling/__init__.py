@@ -1,1 +1,0 @@
-"""Recording token traffic, and turning a trace into findings, predictions and a placement."""

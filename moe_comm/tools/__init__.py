@@ -1,0 +1,1 @@
+"""The profiler, the planners and the diagnostics. Training needs none of them."""

@@ -1,0 +1,109 @@
+"""The layouts that fit a job, in order of speed."""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Iterator
+
+from ..._util.units import format_size
+from ...pricing.limits import MOST_LAYOUTS, MOST_RANKS
+from .stage import Stage
+from .step_cost import StepPrice, price_step
+from .step_memory import step_memory
+from .workload import RECOMPUTATIONS, Job, Strategy
+
+_MOST_TRIED = 10 * MOST_LAYOUTS  # Most of them are found impossible, or too large, at once.
+_SAVINGS = {"--recompute full": {"recompute": "full"}, "--optimizer-precision bf16": {"optimizer_precision": "bf16"}}
+
+
+def rank_layouts(job: Job, **fixed: int) -> list[StepPrice]:
+    """The layouts that fit in memory and have the `fixed` fields, fastest first when interleaved.
+
+    Those that moe_comm cannot run are left out, unless there are no others.
+    """
+    possible = _possible(job, fixed)
+    fitting = [layout for layout in possible if _fits(job, layout)]
+    if not fitting:
+        raise ValueError(_why_none_fits(job, possible))
+    fitting = [layout for layout in fitting if not layout.obstacle(job)] or fitting
+    if len(fitting) > MOST_LAYOUTS:
+        raise ValueError(_too_many())
+    prices = [price_step(job, layout) for layout in fitting]
+    return sorted(prices, key=lambda found: (round(found.seconds_interleaved, 9), found.seconds))
+
+
+def with_least_recomputation(job: Job, **fixed: int) -> Job:
+    """The job with the cheapest kind of recomputation under which a layout fits, or else with the leanest."""
+    possible = _possible(job, fixed)
+    for recompute in RECOMPUTATIONS:
+        job = dataclasses.replace(job, training=dataclasses.replace(job.training, recompute=recompute))
+        if any(_fits(job, layout) for layout in possible):
+            break
+    return job
+
+
+def any_fits(job: Job, **fixed: int) -> bool:
+    return any(_fits(job, layout) for layout in _possible(job, fixed))
+
+
+def _possible(job: Job, fixed: dict[str, int]) -> list[Strategy]:
+    ranks = job.cluster.ranks
+    faults = {layout: _fault(job, layout) for layout in itertools.islice(_candidates(job, fixed), _MOST_TRIED + 1)}
+    if len(faults) > _MOST_TRIED:
+        raise ValueError(_too_many())
+    if all(faults.values()):
+        # The nearest miss is one that at least uses all ranks.
+        nearest = min(faults, key=lambda layout: layout.data * layout.tensor * layout.pipeline != ranks)
+        raise ValueError(f"no layout is possible. For {nearest}: {faults[nearest]}")
+    return [layout for layout, fault in faults.items() if not fault]
+
+
+def _candidates(job: Job, fixed: dict[str, int]) -> Iterator[Strategy]:
+    """The first is always given, so that an error can say what is wrong with it."""
+    ranks, model = job.cluster.ranks, job.model
+    small = [n for n in range(1, math.isqrt(ranks) + 1) if ranks % n == 0]
+    divisors = sorted({*small, *(ranks // n for n in small)})
+
+    def choices(name: str, most: int, multiple: int) -> list[int]:
+        return [fixed[name]] if name in fixed else [n for n in divisors if n <= max(most, 1) and multiple % n == 0]
+
+    pairs = itertools.product(choices("tensor", ranks, model.heads), choices("pipeline", model.layers, ranks))
+    for number, (tensor, pipeline) in enumerate(pairs):
+        data = fixed.get("data", max(ranks // (tensor * pipeline), 1))
+        if data * tensor * pipeline == ranks or number == 0:
+            for expert in choices("expert", model.experts, data * tensor):
+                for fsdp in [fixed["fsdp"]] if "fsdp" in fixed else [False, True][: 1 + (data * tensor > 1)]:
+                    yield Strategy(data, tensor, pipeline, expert, bool(fsdp))
+
+
+def _fault(job: Job, layout: Strategy) -> str | None:
+    if fault := layout.fault(job):
+        return fault
+    widest = max(layout.data, layout.tensor, layout.expert, layout.replicas if job.model.experts else 1)
+    return f"the cost model takes groups of up to {MOST_RANKS} ranks" if widest > MOST_RANKS else None
+
+
+def _too_many() -> str:
+    return f"this cluster has more than {MOST_LAYOUTS:,} layouts to compare: set --tp, --pp or --ep"
+
+
+def _need(job: Job, layout: Strategy) -> float:
+    return step_memory(Stage(job, layout)).peak
+
+
+def _fits(job: Job, layout: Strategy) -> bool:
+    return _need(job, layout) <= job.cluster.usable_memory
+
+
+def _why_none_fits(job: Job, possible: list[Strategy]) -> str:
+    cluster, leanest = job.cluster, min(possible, key=lambda layout: _need(job, layout))
+    remedy = "Use more ranks, shorter sequences or a smaller micro-batch, or train fewer parameters with LoRA"
+    for flags in (*([flag] for flag in _SAVINGS), list(_SAVINGS)):
+        changes: dict = {name: value for flag in flags for name, value in _SAVINGS[flag].items()}
+        if job.training.dtype == "bf16" or "optimizer_precision" not in changes:
+            leaner = dataclasses.replace(job, training=dataclasses.replace(job.training, **changes))
+            if any(_fits(leaner, layout) for layout in possible[:MOST_LAYOUTS]):
+                remedy = f"One fits with {' '.join(flags)}"
+                break
+    room = f"{format_size(cluster.memory)} with {100 * cluster.headroom:g}% headroom"
+    return f"no layout fits in {room}: the leanest, {leanest}, needs {format_size(_need(job, leanest))}. {remedy}"

@@ -1,0 +1,79 @@
+"""What `--model` names: a preset, a config.json, a folder that has one, or a model on the Hugging Face Hub."""
+
+import json
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+from ..._util.files import read_text, resolved
+from ..._util.units import format_size
+from ...pricing.limits import MOST_CONFIG_BYTES
+from .families import Architecture, architecture_of
+
+_QWEN = {"model_type": "qwen3_moe", "num_hidden_layers": 48, "head_dim": 128}
+_LLAMA = {"model_type": "llama", "num_hidden_layers": 80, "hidden_size": 8192, "intermediate_size": 28672}
+#: Configs. transformers' defaults for a family are those of one published model, or near them.
+PRESETS = {
+    "mixtral": {"model_type": "mixtral"},
+    "qwen3-moe": _QWEN,
+    "deepseek-v3": {"model_type": "deepseek_v3"},
+    "gpt-oss-120b": {"model_type": "gpt_oss"},
+    "llama-70b": {**_LLAMA, "num_attention_heads": 64, "num_key_value_heads": 8, "vocab_size": 128256},
+}
+
+
+class Source(NamedTuple):
+    architecture: Architecture
+    config: str | None = None  # the file or the name that transformers reads the config from
+    weights: str | None = None  # the folder or the name that has the weights, if there are any
+
+
+def find_model(name: str) -> Source:
+    """A preset comes before a path of the same name, and a path before the hub."""
+    if name in PRESETS:
+        return Source(architecture_of(PRESETS[name]))
+    path = resolved(name)
+    if not name or not path.exists():
+        return Source(_read(_download(name), name), name, name)
+    file = path / "config.json" if path.is_dir() else path
+    if not file.is_file():
+        raise ValueError(f"{name} is not a config.json, or a folder that has one")
+    has_weights = file.name == "config.json" and any(file.parent.glob("*.safetensors"))
+    return Source(_read(file, str(file)), str(file), str(file.parent) if has_weights else None)
+
+
+def _read(file: Path, name: str) -> Architecture:
+    if (size := file.stat().st_size) > MOST_CONFIG_BYTES:
+        raise ValueError(f"{name} has {format_size(size)}, and a config.json at most {format_size(MOST_CONFIG_BYTES)}")
+    text = read_text(file)
+    try:
+        config = json.loads(text)  # As strictly as transformers, which has to load the same file.
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{name} is not valid JSON: {error}") from None
+    try:
+        return architecture_of(config)
+    except ValueError as error:
+        raise ValueError(
+            f"cannot count the parameters of {name}: {error}. To price it anyway, leave --model out, and give its "
+            "shape with --layers, --hidden and the other flags"
+        ) from None
+
+
+def _download(name: str) -> Path:
+    """Only a name with an owner goes to the hub, so that a mistyped preset or file is refused at once."""
+    if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name, re.ASCII) or name.endswith(".json"):
+        raise ValueError(
+            f"--model {name!r} is not a file, a folder, a hub name such as Qwen/Qwen3-30B-A3B, or one of the presets "
+            f"{', '.join(PRESETS)}"
+        )
+    try:
+        import huggingface_hub
+    except ImportError:
+        raise ValueError(
+            f"there is no folder {name}. To read it from the hub, install huggingface_hub, or download its config.json"
+        ) from None
+    try:
+        return Path(huggingface_hub.hf_hub_download(name, "config.json"))
+    except Exception as error:  # The classes differ between its releases, and those of its HTTP client do too.
+        cause = " ".join(str(error).split())
+        raise ValueError(f"there is no folder {name}, and the hub did not give its config.json: {cause}") from None

@@ -1,0 +1,154 @@
+"""What one training step of a layer costs a GPU, counted without one.
+
+The layer runs at its real size on meta tensors, as one rank of a job whose other ranks do not exist. The counts
+that it reads on the host are true ones, of random routes. The GPU is taken to be an H100.
+"""
+
+import dataclasses
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from ..._compat.process_groups import join_fake_job
+from ..._util.option_values import PRESETS, Shape
+from ..._util.validation import require_positive_int
+from ...comm.topology import Topology
+from ...dispatch.config import DispatchConfig
+from ...dispatch.counts import DTYPES, CallInfo, count_message
+from ...dispatch.layout import Layout
+from ...dispatch.lending.balancing import rows_by_source
+from ...dispatch.lending.decision import Compute, choose_moves, to_slots, with_borrowed_slots
+from ...dispatch.plan import Needs
+from ...dispatch.planner import choose, finest_slicing
+from ...experts.modules import Experts, GatedMLP
+from ...kernels import select_kernels
+from ...layer.moe import MoE
+from ...parallel.parallelize import parallelize
+from ...parallel.router_training import aux_loss
+from ...routing.top_k import TopKRouter
+from .measure import LiveBytes
+from .operations import OperationLog
+
+_DEEPSEEK_ROUTER = {"score": "sigmoid", "groups": 8, "top_groups": 4, "bias_update_rate": 1e-3, "scale": 2.5}
+_DISTINCT_BATCHES = 16  # Further ranks repeat them.
+_MOST_RANKS = 4096
+
+
+def dry_run(shape: Shape, dtype: torch.dtype, config: DispatchConfig, ranks: int, per_node: int = 8) -> dict[str, Any]:
+    """The figures for one rank, over both passes."""
+    require_positive_int(**shape._asdict(), ranks=ranks, ranks_per_node=per_node)
+    if config.kernels not in (None, "triton"):
+        raise ValueError(f"a dry run counts Triton's kernels, which GPUs use: leave out kernels={config.kernels!r}")
+    if config.max_rows is not None and not config.padded:
+        raise ValueError("the rounds of max_rows depend on real routes: leave it out, or make the dry run padded")
+    select_kernels("triton", torch.device("meta"))
+    with fake_job(ranks, per_node) as topology:
+        layer = meta_layer(shape, dtype, config, topology)
+        log, peak = logged_step(layer, shape.tokens)
+
+    def total(field: str, *kinds: str) -> int:
+        return sum(getattr(operation, field) for operation in log.operations if operation.kind in kinds)
+
+    by_name: dict[str, dict[str, float]] = {}
+    for operation in log.operations:
+        figures = by_name.setdefault(operation.name, {"launches": 0, "gb": 0.0})
+        figures["launches"] += operation.launches
+        figures["gb"] += operation.size / 1e9
+    return {
+        "shape": shape._asdict(),
+        "dtype": str(dtype).removeprefix("torch."),
+        "ranks": ranks,
+        "device_operations": sum(operation.launches for operation in log.operations),
+        "collectives": total("launches", "collective"),
+        "host_waits": total("launches", "host copy"),
+        "sent_gb": total("size", "collective") / 1e9,
+        "gb_outside_gemms": total("size", "other") / 1e9,
+        "peak_gb": peak / 1e9,
+        "hazards": log.hazards,
+        "by_operation": by_name,
+    }
+
+
+@contextmanager
+def fake_job(ranks: int, per_node: int = 8) -> Iterator[Topology]:
+    if dist.is_initialized() or ranks > _MOST_RANKS:
+        raise ValueError(f"a dry run is one process that stands for at most {_MOST_RANKS} ranks, outside any job")
+    join_fake_job(ranks // 2, ranks)
+    try:
+        yield Topology(ranks_per_node=per_node)
+    finally:
+        dist.destroy_process_group()
+
+
+def meta_layer(shape: Shape, dtype: torch.dtype, config: DispatchConfig, topology: Topology) -> MoE:
+    """With a balance loss. At DeepSeek-V3's shape, it has that model's router and shared expert."""
+    is_deepseek = shape[1:] == PRESETS["deepseek-v3"][1:]
+    settings: Any = _DEEPSEEK_ROUTER if is_deepseek else {}
+    with torch.device("meta"):
+        layer = MoE(
+            TopKRouter(shape.hidden, shape.experts, shape.top_k, balance_loss=1e-3, **settings),
+            Experts(shape.hidden, shape.ffn, shape.experts),
+            GatedMLP(shape.hidden, shape.ffn) if is_deepseek else None,
+            dataclasses.replace(config, kernels="triton"),
+        )
+    parallelize(layer.to(dtype), topology, data_parallel=None)
+    return layer
+
+
+def logged_step(layer: MoE, tokens: int, skew: float = 0) -> tuple[OperationLog, int]:
+    """The log of both passes, and the most memory that they hold at once, the weights' gradients included.
+
+    The logit of the nth expert is lowered by `skew * log(n)`.
+    """
+    router: Any = layer.router
+    x = router.weight.new_empty(tokens, router.hidden_size).requires_grad_()
+    grads, counts = (torch.empty_like(x), torch.ones((), device=x.device)), _counts(layer, x, skew)
+    log = OperationLog(lambda: counts.pop(0))
+    layer.zero_grad()
+    with log.recording(), LiveBytes() as live:
+        torch.autograd.backward([layer(x), aux_loss(layer)], grads)
+    return log, live.peak
+
+
+def _counts(layer: MoE, x: Tensor, skew: float) -> list[Tensor]:
+    """For each exchange of counts: what this rank would send to each rank, and what it would receive."""
+    layout, router, (tokens, hidden) = layer.layout, layer.router, x.shape
+    assert isinstance(router, TopKRouter)
+    groups: Any = {"groups": router.groups, "top_groups": router.top_groups}
+    slices, kernels = finest_slicing(layout, whole=False), select_kernels("torch", torch.device("cpu"))
+    weights, rank = [weight for weight in layer.stacked() if weight is not None], layout.hierarchy.flat.rank
+    needs, size = Needs(True, True, 2 ** len(weights) - 1), sum(weight.shape[1:].numel() for weight in weights)
+    info = CallInfo(0, tokens, router.top_k, hidden, DTYPES.index(x.dtype), 0, 1, *needs, size)
+    with torch.random.fork_rng([]), torch.no_grad():
+        torch.default_generator.manual_seed(0)
+        stand_in = TopKRouter(router.num_experts, router.num_experts, router.top_k, **groups).eval()
+        torch.nn.init.eye_(stand_in.weight)
+        popularity = -skew * torch.arange(1, router.num_experts + 1).log()
+        noises = (torch.randn(tokens, router.num_experts) for _ in range(min(layout.ranks, _DISTINCT_BATCHES)))
+        routings = [stand_in(noise + popularity) for noise in noises]
+    batches = [choose(layout, routing.expert_ids, routing.weights, tokens).ids for routing in routings]
+
+    def exchanged(layout: Layout, renumbered: list[Tensor], with_loads: bool) -> Tensor:
+        sizes = batches[0].aminmax(), -(-tokens // max(slices, 1)), slices
+        messages = [count_message(layout, kernels, info, ids, *sizes, with_loads) for ids in renumbered]
+        by_source = [messages[source % len(messages)] for source in range(layout.ranks)]
+        return torch.stack([by_source[rank], torch.stack([message[rank] for message in by_source])])
+
+    first, by_source = (
+        exchanged(layout, batches, layout.may_lend),
+        [batches[n % len(batches)] for n in range(layout.ranks)],
+    )
+    loads = np.stack([np.bincount(ids[ids >= 0], minlength=layout.physical_experts) for ids in by_source])
+    if not layout.may_lend or not (moves := choose_moves(layout, loads, Compute(size, x.dtype, needs), router.top_k)):
+        return [first]
+    wide = with_borrowed_slots(layout, router.top_k)
+    shares = rows_by_source(loads, moves, layout.hierarchy.node_of_member).T.tolist()
+    renumbered = [
+        to_slots(wide, kernels, ids, load, moves, own) for ids, load, own in zip(by_source, loads, shares, strict=True)
+    ]
+    return [first, exchanged(wide, renumbered, False)]

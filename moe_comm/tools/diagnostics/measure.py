@@ -1,0 +1,86 @@
+"""Time and memory of a step, on any device."""
+
+import ctypes
+import platform
+import statistics
+import time
+import weakref
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from ..._compat.modes import TorchDispatchMode
+from ..._compat.pytree import tree_leaves
+
+Step = Callable[[], object]
+
+
+def reuse_freed_memory() -> None:
+    """Makes glibc keep freed memory, as a GPU's allocator does. Page faults would otherwise decide a CPU race."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_max = -1, -4
+        libc = ctypes.CDLL("libc.so.6")
+        libc.mallopt(mmap_max, 0)
+        libc.mallopt(trim_threshold, -1)
+
+
+def median_seconds(steps: Mapping[str, Step], device: torch.device, rounds: int, warm_up: int = 2) -> dict[str, float]:
+    """Each step's median time on the slowest rank. The steps take turns, so that noise falls on all alike."""
+    seen: dict[str, list[float]] = {name: [] for name in steps}
+    for _ in range(warm_up + rounds):
+        for name, step in steps.items():
+            largest(0, device)  # A barrier.
+            start = time.perf_counter()
+            step()
+            if device.type == "cuda":
+                torch.cuda.synchronize(device)
+            seen[name].append(largest(time.perf_counter() - start, device))
+    return {name: statistics.median(times[warm_up:]) for name, times in seen.items()}
+
+
+def largest(value: float, device: torch.device) -> float:
+    """The largest of the ranks' values."""
+    tensor = torch.tensor(value, dtype=torch.float64, device=device)
+    if dist.is_initialized():
+        dist.all_reduce(tensor, dist.ReduceOp.MAX)
+    return tensor.item()
+
+
+def peak_bytes(step: Step, device: torch.device) -> int:
+    """The most memory that tensors made during `step` held at once, on the rank where that is largest."""
+    if device.type == "cuda":
+        before = torch.cuda.memory_allocated(device)
+        torch.cuda.reset_peak_memory_stats(device)
+        step()
+        return int(largest(torch.cuda.max_memory_allocated(device) - before, device))
+    with LiveBytes() as live:
+        step()
+    return int(largest(live.peak, device))
+
+
+class LiveBytes(TorchDispatchMode):
+    """Torch keeps no statistics for CPU memory, so this follows each storage from its birth to its death."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.now = self.peak = 0
+
+    def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = operation(*args, **(kwargs or {}))
+        given = _storages((args, kwargs))
+        for key, storage in _storages(result).items():
+            if key not in given:
+                self._add(storage.nbytes())
+                weakref.finalize(storage, self._add, -storage.nbytes())
+        return result
+
+    def _add(self, size: int) -> None:
+        self.now += size
+        self.peak = max(self.peak, self.now)
+
+
+def _storages(values: Any) -> dict[int, torch.UntypedStorage]:
+    tensors = [leaf for leaf in tree_leaves(values) if isinstance(leaf, torch.Tensor)]
+    return {id(storage): storage for storage in (tensor.untyped_storage() for tensor in tensors)}

@@ -1,0 +1,1 @@
+"""Predicting a trace's cost on another cluster, and placing its experts."""

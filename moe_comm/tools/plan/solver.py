@@ -1,0 +1,259 @@
+"""Where experts should live. A few packings of each layer are priced, and none is taken that loses to the default."""
+
+import functools
+import operator
+import warnings
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from ..._util.files import FilePath
+from ...dispatch.config import DispatchConfig
+from ...dispatch.placement.expert_map import ExpertMap, contiguous_map
+from ...dispatch.placement.placement import Placement
+from ...links import LinkProfile
+from ...pricing.limits import require_usable_links
+from ..traces import limits
+from ..traces.opening import open_trace
+from ..traces.summary import Summary
+from ..traces.trace import Sample, Trace
+from .calls import Overrides
+from .cluster import TargetCluster, default_links
+from .layer_cost import Prediction
+from .packing import TOLERANCE, busiest_share, pack, pack_within_nodes
+from .prediction import Predictor, Progress, silently
+
+_LEAST_GAIN = 0.01  # for which experts move
+_PRICE_OF_MEMORY = 0.1  # To double its experts' memory, a layer must save this share of its time.
+_EVEN_NODES = 1.3  # the fullest one's load over the mean
+_MOST_TOKENS = 16384
+
+
+def place_experts(
+    trace: FilePath,
+    *,
+    nodes: int | None = None,
+    ranks_per_node: int | None = None,
+    expert_parallel: int | None = None,
+    spare_slots: int | None = None,
+    steps: range | None = None,
+    within_nodes: bool = False,
+    links: LinkProfile | None = None,
+    training: bool | None = None,
+    tokens: int | None = None,
+    hidden: int | None = None,
+    ffn: int | None = None,
+    top_k: int | None = None,
+    experts: int | None = None,
+    dtype: torch.dtype | None = None,
+    tflops: float | None = None,
+) -> Placement:
+    """Computes a placement that evens out a trace's load, and keeps experts that are chosen together on one node.
+
+    A layer keeps contiguous experts unless another placement is predicted to be faster, counting the busiest rank's
+    compute and the time on the wire. `moe-comm place` does the same, and prints the prediction.
+
+    Args:
+        trace: The folder that `record_traffic` wrote, Megatron-Core's router traces, SGLang's dump of expert loads,
+            or vLLM's routes as `.npy` files.
+        nodes, ranks_per_node, expert_parallel: The cluster to place for. The default is the recorded one.
+        spare_slots: The number of redundant experts on each rank. It is obeyed, with a warning if the result is
+            predicted to be slower. By default, a layer gets as many as pay for their memory, which are none if the
+            experts' size is unknown.
+        steps: The steps of the trace to go by. The default is all of them.
+        within_nodes: Keeps every expert on the node that it has by default.
+        links: The cluster's links. The default is the recorded job's profile, or else a guess.
+        training: Whether to price training or inference. The default is what was recorded.
+        tokens, hidden, ffn, dtype: A rank's tokens in one call, their width, the inner width of a gated expert, and
+            the tokens' dtype. The default is what was recorded. Other programs' files do not hold these.
+        top_k: The number of experts that a token chooses, for SGLang's dumps.
+        experts: The number of experts, for files of routes. The default is one more than the highest id.
+        tflops: The rate at which a rank computes. The default is a guess for a recent GPU, or for a CPU core.
+
+    Returns:
+        A `Placement` with every layer of the trace, except one that keeps contiguous experts which do not divide
+        evenly among the ranks.
+
+    Raises:
+        ValueError: If the trace cannot be read, `expert_parallel` does not fit the cluster, or a size is out of range.
+    """
+    given = Overrides(tokens, hidden, ffn, top_k, dtype, training, tflops)
+    if not isinstance(links, LinkProfile | None):
+        raise ValueError(f"links must be a LinkProfile, not {links!r}: use LinkProfile.load for a file")
+    if links is not None:
+        require_usable_links(links)
+    with open_trace(trace, steps, experts) as opened:
+        cluster = TargetCluster.for_trace(opened, nodes, ranks_per_node, expert_parallel)
+        search = Search(spare_slots, within_nodes)
+        search.check(opened, cluster)
+        predictor = Predictor(Summary(opened), cluster, links or default_links(opened, cluster), given=given)
+        outcome = search.run(predictor)
+    if outcome.is_slower:
+        warnings.warn(f"spare_slots={spare_slots} is predicted to be slower than contiguous experts", stacklevel=2)
+    return outcome.placement
+
+
+class Outcome(NamedTuple):
+    placement: Placement
+    contiguous: Prediction
+    placed: Prediction
+    moved: int  # layers
+    is_slower: bool  # It can be, only if redundant experts were asked for.
+
+
+class _Option(NamedTuple):
+    expert_map: ExpertMap | None  # None for contiguous experts
+    cost: Prediction
+
+
+@dataclass(frozen=True)
+class Search:
+    spare_slots: int | None = None
+    within_nodes: bool = False
+    for_sglang: bool = False  # It gives every layer equally many slots, and lends no experts.
+
+    def check(self, trace: Trace, cluster: TargetCluster) -> None:
+        spare, ranks = self.spare_slots, cluster.expert_parallel
+        if spare is not None and (not isinstance(spare, int) or spare < 0):
+            raise ValueError(f"spare_slots must be 0 or more, not {spare!r}")
+        if spare and not (self.for_sglang or _are_stacked(trace)):
+            raise ValueError(
+                "the recorded experts are a list of modules, which cannot be redundant: leave spare slots out"
+            )
+        for experts in set(trace.layers.values()):
+            limits.require_count("the number of experts to place in a layer", experts, limits.MOST_PLACED_EXPERTS)
+            slots = ranks * min(-(-experts // ranks) + (spare or 0), experts)
+            limits.require_count("a layer's experts with the redundant ones", slots, limits.MOST_PHYSICAL_EXPERTS)
+            if self.within_nodes and experts % ranks:
+                raise ValueError(f"to stay within their nodes, {experts} experts must divide among the {ranks} ranks")
+        if self.for_sglang and len(set(trace.layers.values())) > 1:
+            raise ValueError("SGLang needs equally many experts in every layer, but this trace's layers differ")
+
+    def run(self, predictor: Predictor) -> Outcome:
+        trace, ranks = predictor.summary.trace, predictor.cluster.expert_parallel
+        config = self._config(predictor)
+        names, chosen, contiguous = predictor.summary.names, [], []
+        together = [names] if self.for_sglang else predictor.progress([[name] for name in names], "Placing layers")
+        for group in together:
+            layers = [_Layer(predictor, name, config, self) for name in group]
+            chosen += self._choose(layers, predictor.progress if self.for_sglang else silently)
+            contiguous += [layer.contiguous for layer in layers]
+        maps = {
+            name: option.expert_map or contiguous_map(trace.layers[name], ranks)
+            for name, option in zip(names, chosen, strict=True)
+            if option.expert_map or trace.layers[name] % ranks == 0
+        }
+        before, after = _total(contiguous), _total(chosen)
+        figures = ("busiest_rows", "seconds") if predictor.unknown else ("total_seconds",)
+        is_slower = any(getattr(after, figure) > getattr(before, figure) * (1 + 1e-9) for figure in figures)
+        return Outcome(Placement(maps), before, after, sum(bool(option.expert_map) for option in chosen), is_slower)
+
+    def _config(self, predictor: Predictor) -> DispatchConfig:
+        """The route that the recorded job takes, and whether it lends experts. If it does, it needs less help."""
+        trace = predictor.summary.trace
+        options, links = setup_of(trace).get("dispatch"), trace.headers[0].links
+        options = options if isinstance(options, dict) else {}
+        # A job without a link profile takes two hops wherever it can.
+        route = options.get("hierarchical", None if links else str(predictor.largest.wire.top_k > 1))
+        lends = options.get("rebalance", str("padded" not in options)) == "True" and _are_stacked(trace)
+        return DispatchConfig(
+            hierarchical=route and route == "True", rebalance=None if lends and not self.for_sglang else False
+        )
+
+    def _choose(self, layers: list["_Layer"], progress: Progress) -> list[_Option]:
+        """All `layers` get equally many spare slots."""
+        first, contiguous = layers[0], _total(layer.contiguous for layer in layers)
+        best: list[_Option] = []
+        least = np.inf
+        for spare in [self.spare_slots] if self.spare_slots is not None else range(first.most_spare + 1):
+            tried = [layer.best(spare) for layer in progress(layers, f"Placing layers with {spare} spare slots")]
+            cost = _total(tried)
+            score = _score(cost, contiguous, first.is_priced) * (1 + _PRICE_OF_MEMORY * cost.redundant_share)
+            if best and score > least * (1 - _LEAST_GAIN):
+                break
+            best, least = tried, score
+            if all(layer.is_even(option) for layer, option in zip(layers, tried, strict=True)):
+                break
+        return best
+
+
+def setup_of(trace: Trace) -> dict[str, Any]:
+    """How the first layer was set up, if the trace says."""
+    return (trace.headers[0].setups or [{}])[0]
+
+
+def _are_stacked(trace: Trace) -> bool:
+    """Experts that are a list of modules can be neither lent nor redundant."""
+    return bool(setup_of(trace).get("stacked", True))
+
+
+def _total(options: Iterable[_Option]) -> Prediction:
+    return functools.reduce(operator.add, (option.cost for option in options))
+
+
+def _score(cost: Prediction, contiguous: Prediction, is_priced: bool) -> float:
+    """Its time over that of contiguous experts. It is above 1 if it could be slower."""
+
+    def ratio(figure: float, before: float) -> float:
+        return figure / before if before else 1.0
+
+    if is_priced:
+        mean = ratio(cost.total_seconds, contiguous.total_seconds)
+        # Where compute hides the exchanges, or they hide it, only the longer of the two counts.
+        worst = ratio(*(max(p.seconds - p.wire_saved, p.compute_seconds - p.compute_saved) for p in (cost, contiguous)))
+    else:  # Without the sizes, neither can be traded for the other.
+        both = ratio(cost.busiest_rows, contiguous.busiest_rows), ratio(cost.seconds, contiguous.seconds)
+        mean, worst = sum(both) / 2, max(both)
+    return max(mean, worst) if worst > 1 + 1e-9 else mean
+
+
+class _Layer:
+    def __init__(self, predictor: Predictor, name: str, config: DispatchConfig, search: Search) -> None:
+        summary, number = predictor.summary, predictor.summary.names.index(name)
+        self._predictor, self._name, self._config, self._search = predictor, name, config, search
+        self._load, self._nodes = summary.kept[number, : summary.experts[number]], predictor.cluster.node_of_member
+        self._own, self.is_priced = -(-len(self._load) // len(self._nodes)), not predictor.unknown
+        room = limits.MOST_PHYSICAL_EXPERTS // len(self._nodes) - self._own
+        self.most_spare = min(-(-self._own // 2), room) if self.is_priced and _are_stacked(summary.trace) else 0
+        self._sampled, self._routes = None, np.empty((0, 1), int)
+        if self._load.any():
+            # If no call in the chosen steps happened to be sampled, their loads still say much.
+            samples = summary.trace.samples(name) or [[Sample(self._routes, 0, self._load)]]
+            self._sampled = predictor.sampled(name, samples)
+            if self._sampled.has_routes:
+                routes = self._sampled.routes.reshape(-1, self._sampled.routes.shape[2])
+                self._routes = routes[:: -(-len(routes) // _MOST_TOKENS)]
+        self.contiguous = self._priced(None)
+
+    def _priced(self, expert_map: ExpertMap | None) -> _Option:
+        if self._sampled is None:  # The layer had no tokens, so only its memory counts.
+            slots = len(expert_map[0]) if expert_map else self._own
+            cost = Prediction("", self._config, own_experts=self._own, redundant_experts=slots - self._own)
+            return _Option(expert_map, cost)
+        return _Option(
+            expert_map, self._predictor.cost(self._name, self._sampled, expert_map).predict("", self._config)
+        )
+
+    def is_even(self, option: _Option) -> bool:
+        return option.expert_map is not None and busiest_share(option.expert_map, self._load) <= 1 + TOLERANCE
+
+    def _staying_may_win(self, moved: _Option) -> bool:
+        """Gradients cross the network if copies do. So do more tokens, if the router limits each to a few groups."""
+        by_node = self._load.reshape(self._nodes[-1] + 1, -1).sum(1)
+        margin = 1 if by_node.max() <= _EVEN_NODES * by_node.mean() else 1.1  # Uneven nodes have more to make up for.
+        return moved.cost.inter_node_bytes > margin * self.contiguous.cost.inter_node_bytes
+
+    def best(self, spare: int) -> _Option:
+        experts, ranks, nodes = len(self._load), len(self._nodes), int(self._nodes[-1]) + 1
+        must_stay = self._search.within_nodes and nodes > 1
+        slots, options = min(self._own + spare, experts // nodes if must_stay else experts), []
+        if not must_stay:
+            options.append(self._priced(pack(self._load, self._routes, self._nodes, slots)))
+        if experts % ranks == 0 and slots <= experts // nodes and (must_stay or self._staying_may_win(options[0])):
+            options.append(self._priced(pack_within_nodes(self._load, self._nodes, slots)))
+        scores = [_score(option.cost, self.contiguous.cost, self.is_priced) for option in options]
+        may_stay = slots == self._own and not (self._search.for_sglang and experts % ranks)
+        return self.contiguous if may_stay and min(scores) > 1 - _LEAST_GAIN else options[int(np.argmin(scores))]

@@ -1,0 +1,1 @@
+"""Recording a running job into a trace."""

@@ -1,0 +1,54 @@
+"""What a trace notes of how a layer was set up, so that the report's advice fits the model."""
+
+import dataclasses
+import os
+from typing import Any
+
+from torch import nn
+
+from ...dispatch.config import DispatchConfig
+from ...layer.base import ExpertLayer
+from ...parallel.discovery import Model, parallelism_of, stages, topology_of
+from ...routing.top_k import TopKRouter
+from .probes import RoutingProbe
+
+
+def setups_of(layers: list[ExpertLayer], model: Model) -> list[dict[str, Any]]:
+    """One for each layer, or one for all if they are alike, since a report parses every rank's."""
+    topology = topology_of(model)
+    stage = 0 if topology is None else min(topology.stage.flat.ranks, default=0)  # its first rank
+    setups = [_setup_of(layer, model, stage) for layer in layers]
+    return setups[:1] if setups.count(setups[0]) == len(setups) else setups
+
+
+def _setup_of(layer: ExpertLayer, model: Model, pipeline_stage: int) -> dict[str, Any]:
+    setup: dict[str, Any] = {"balancing": _balancing(layer, model)}
+    if isinstance(layer, RoutingProbe):
+        return setup
+    marks = (parallelism_of(module) for module in (layer, *stages(model)))
+    settings = {field.name: getattr(layer.dispatch, field.name) for field in dataclasses.fields(DispatchConfig)}
+    return setup | {
+        # As Python source, ready to be pasted.
+        "dispatch": {name: repr(value) for name, value in settings.items() if value != getattr(DispatchConfig, name)},
+        "data_parallel": next((mark.data_parallel for mark in marks if mark is not None and mark.data_parallel), None),
+        "transformers": hasattr(stages(model)[0], "gradient_checkpointing_enable"),
+        "pipeline_stage": pipeline_stage,
+        "stacked": not isinstance(layer.experts, nn.ModuleList),
+    }
+
+
+def _balancing(layer: ExpertLayer, model: Model) -> dict[str, float]:
+    """The settings by which this model can even out its router, with their values."""
+    if isinstance(router := getattr(layer, "router", None), TopKRouter):
+        names = ("balance_loss",) if router.quantile_balancing else ("balance_loss", "bias_update_rate")
+        return {name: float(getattr(router, name)) for name in names}
+    config = getattr(stages(model)[0], "config", None)
+    if isinstance(coefficient := getattr(config, "router_aux_loss_coef", None), float):
+        return {"router_aux_loss_coef": coefficient * bool(getattr(config, "output_router_logits", False))}
+    return {}
+
+
+def nodes_by_launcher(ranks: int) -> list[int]:
+    """Each rank's node, for a job that has no `Topology`. Without torchrun's word, there is one node."""
+    size = int(os.environ.get("LOCAL_WORLD_SIZE", ranks))
+    return [rank // size if ranks % size == 0 else 0 for rank in range(ranks)]

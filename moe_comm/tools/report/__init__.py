@@ -1,0 +1,1 @@
+"""Turning a trace into a verdict, charts and a page."""

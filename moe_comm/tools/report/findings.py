@@ -1,0 +1,91 @@
+"""What stands out in a trace's routes and bytes, whether or not it costs time. Each is silent if nothing does."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from ..._util.units import format_size
+from ..traces.figures import ratio
+from ..traces.labels import counted, listed, short_names
+from ..traces.summary import Summary
+from .remedies import Remedies
+
+_HOT, _UNEVEN, _BUSY_LINK, _MUCH_PADDING = 2.0, 1.25, 1.5, 0.05
+_CHOICES_TO_JUDGE = 20  # With fewer expected, an idle or a busy expert may be chance.
+
+
+def findings(summary: Summary) -> list[str]:
+    names = short_names(summary.names)
+    return [line for find in (_experts, _drops, _ranks, _links) for line in find(summary, names)]
+
+
+def _experts(summary: Summary, names: list[str]) -> Iterator[str]:
+    mean = summary.load.sum(1) / summary.experts
+    over = summary.load_over_mean()
+    can_judge = (np.arange(over.shape[1]) < summary.experts[:, None]) & (mean[:, None] >= _CHOICES_TO_JUDGE)
+    if (hot := can_judge & (over >= _HOT)).any():
+        layer, expert = np.unravel_index((over * hot).argmax(), over.shape)
+        remedies = Remedies(summary, int(layer))
+        line = remedies.balancing() if remedies.trains else None
+        yield (
+            f"{_subject(hot.sum(), 'expert')} hot, with {_HOT:g}x the mean load or more. The hottest is "
+            f"expert {expert} of {names[layer]}, with {over[layer, expert]:.2f}x the mean."
+        ) + (f" To have training even that out, try `{line}`." if line else "")
+    if (dead := can_judge & (over < 0.01)).any():
+        layer = dead.sum(1).argmax()
+        yield (
+            f"{_subject(dead.sum(), 'expert')} dead, with under 1% of the mean load. "
+            f"{'It is' if dead.sum() == 1 else 'The most are'} in {names[layer]}: "
+            f"{listed(np.flatnonzero(dead[layer]).tolist(), 'expert')}."
+        )
+
+
+def _subject(number: int, noun: str) -> str:
+    return f"{counted(number, noun)} {'is' if number == 1 else 'are'}"
+
+
+def _drops(summary: Summary, names: list[str]) -> Iterator[str]:
+    dropped, choices = (summary.totals[name].sum(1) for name in ("dropped", "choices"))
+    if dropped.any():
+        layer = ratio(dropped, choices).argmax()
+        yield (
+            f"The experts' capacity drops {dropped.sum() / choices.sum():.2%} of all choices. It drops the most in "
+            f"{names[layer]}, {dropped[layer] / choices[layer]:.2%}, and there at expert "
+            f"{(summary.load - summary.kept)[layer].argmax()}. Raise capacity_factor, or leave it out."
+        )
+    sent = summary.per_step("inter_node_bytes") + summary.per_step("intra_node_bytes")
+    if (padding := ratio(summary.per_step("padding_bytes"), sent)) > _MUCH_PADDING:
+        yield f"Padding is {padding:.0%} of the bytes that are sent."
+
+
+def _ranks(summary: Summary, names: list[str]) -> Iterator[str]:
+    if all(len(header.group) == 1 for header in summary.trace.headers):
+        return
+    uneven, before = summary.imbalance("busiest_rank"), summary.imbalance("busiest_rank_before")
+    if summary.lent.any():
+        layer = (before - uneven).argmax()
+        yield (
+            f"A step lends {summary.lent.sum() / summary.steps.max():.3g} copies of experts, which sends "
+            f"{format_size(summary.per_step('lent_bytes'))}. That helps most in {names[layer]}, whose busiest rank has "
+            f"{before[layer]:.2f}x the mean load before, and {uneven[layer]:.2f}x after."
+        )
+    if uneven.max() > _UNEVEN:
+        layer = uneven.argmax()
+        yield (
+            f"In {names[layer]}, a step's busiest rank has {uneven[layer]:.2f}x the mean load. "
+            f"Over the run, rank {summary.totals['work'][layer].argmax()} has the most there."
+        )
+
+
+def _links(summary: Summary, names: list[str]) -> Iterator[str]:
+    sent = summary.sent_by_layer.sum(0).astype(float)
+    if summary.totals["inter_node_bytes"].any():
+        for header in summary.trace.headers:
+            sent[header.rank, : len(header.group)] *= summary.nodes[header.group] != summary.nodes[header.rank]
+    if sent.any() and (over := sent.max() / sent[sent > 0].mean()) >= _BUSY_LINK:
+        source, place = np.unravel_index(sent.argmax(), sent.shape)
+        target = next(header.group[place] for header in summary.trace.headers if header.rank == source)
+        yield (
+            f"The busiest link is rank {source} to rank {target}, with "
+            f"{format_size(sent.max() / summary.steps[source])} a step, or {over:.2f}x the mean."
+        )

@@ -1,0 +1,196 @@
+"""What the report says first: where a typical step's time goes, and what to change."""
+
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ..._util.units import format_size
+from ..traces.labels import PART_CONTENTS, PART_LABELS, counted, duration, listed
+from ..traces.summary import Summary
+from .causes import Causes, Change
+from .findings import findings
+from .step_times import OUTSIDE, PARTS, StepTimes, own_parts, sort_steps, spread_over
+
+_MOST_EXAMINED = 20  # of the steps that are set apart
+_MANY_STALLS, _MUCH_LOST = 3, 0.1
+
+
+@dataclass(frozen=True)
+class Part:
+    name: str
+    label: str
+    seconds: float
+    share: float
+    contents: str | None  # for a part that the trace cannot explain
+
+
+@dataclass(frozen=True)
+class OddStep:
+    step: int
+    kind: str  # "warm-up" or "outlier"
+    seconds: float
+    late_rank: int | None = None
+    part: str | None = None  # that grew most, on any rank
+
+
+class Verdict:
+    """It rests on typical steps alone. If the trace has no times, it has only `findings` and `caveats`."""
+
+    def __init__(self, summary: Summary) -> None:
+        self.summary, trace = summary, summary.trace
+        self.kinds = sort_steps(summary.step_seconds, summary.step_trains, starts_run=trace.records.start == 0)
+        #: Whether all that there is to judge is the record with the first step, which may be a warm-up.
+        self._is_too_short = (trace.records.start + self.kinds.typical).tolist() == [0]
+        self.routes_only = bool(summary.load.any() and not summary.totals["compute_seconds"].any())
+        self.seconds, self.slowest_rank, self.times = 0.0, None, None
+        self.parts: list[Part] = []
+        self.changes: list[Change] = []
+        self.odd_steps: list[OddStep] = []
+        if len(self.kinds.typical):
+            self.times = times = StepTimes(trace, spread_over(self.kinds.typical, trace))
+            self.seconds = times.mean(*PARTS)
+            if not self._is_too_short:
+                causes = Causes(summary, times, self.routes_only)
+                self.changes, self.slowest_rank = causes.changes(), causes.slowest_rank()
+            self.parts = [
+                Part(name, PART_LABELS[name], seconds, seconds / self.seconds, PART_CONTENTS.get(name))
+                for name, own in self.pieces.items()
+                if (seconds := times.mean(*own))
+            ]
+            self.odd_steps = self._odd_steps()
+        self.findings, self.caveats = findings(summary), [*trace.caveats, *self._caveats()]
+
+    @property
+    def pieces(self) -> dict[str, tuple[str, ...]]:
+        """The parts that this trace can tell apart, each with those of `PARTS` that make it up."""
+        if self.routes_only:
+            return {"before": ("before",), "unmeasured": tuple(part for part in PARTS if part != "before")}
+        if self.times is not None and not self.times.places_outside:
+            return {**{part: (part,) for part in PARTS if part not in OUTSIDE}, "outside": OUTSIDE}
+        return {part: (part,) for part in PARTS}
+
+    def step_of(self, place: Any) -> Any:
+        """The first step of the record or records at `place`."""
+        trace = self.summary.trace
+        return (trace.records.start + place) * trace.headers[0].steps_per_record
+
+    def _odd_steps(self) -> list[OddStep]:
+        seconds, trace = self.summary.step_seconds, self.summary.trace
+        places = np.union1d(self.kinds.warm_up, self.kinds.outliers)
+        slowest, blame = spread_over(places[np.argsort(-seconds[places])[:_MOST_EXAMINED]], trace), {}
+        if len(slowest) and self.times is not None:
+            times = StepTimes(trace, slowest)
+            excess = times.excess(*own_parts(self.routes_only)).filled(0)
+            growth = {
+                name: np.ma.stack([times[part] for part in own]).sum(0).max(1) - self.times.mean(*own)
+                for name, own in self.pieces.items()
+                if name != "waiting"
+            }
+            for row, place in enumerate(slowest):
+                if (lost := seconds[place] - self.seconds) > 0:
+                    late = trace.headers[excess[row].argmax()].rank if excess[row].max() > lost / 2 else None
+                    blame[place] = late, max(growth, key=lambda name: growth[name][row])
+        kinds = np.where(np.isin(places, self.kinds.warm_up), "warm-up", "outlier").tolist()
+        return [
+            OddStep(int(self.step_of(place)), kind, float(seconds[place]), *blame.get(place, ()))
+            for place, kind in zip(places, kinds, strict=True)
+        ]
+
+    def _caveats(self) -> list[str]:
+        trace, caveats = self.summary.trace, []
+        if not self.summary.totals["calls"].any() and not self.summary.load.any():
+            caveats.append("No layer ran in these steps. A compiled model must be recorded from its first call on.")
+        if self.routes_only and self.times is not None:
+            caveats.append(
+                "This model does not use moe_comm's layer, so its bytes and the time of its experts and exchanges "
+                "are not known. `moe-comm plan` predicts them from these routes."
+            )
+        elif self.times is not None and all(len(header.group) == 1 for header in trace.headers):
+            caveats.append("Every rank holds all experts, so no token travels. `moe-comm plan` predicts a cluster.")
+        if self.summary.lacks_members:
+            caveats.append("Ranks are missing, so waiting for one of them cannot be told from a slow link.")
+        if self.times is not None and len(self.times.stages) > len({tuple(header.layers) for header in trace.headers}):
+            caveats.append("Pipeline stages give their layers the same names, so those layers' loads are added up.")
+        kinds, seconds = self.kinds, self.summary.step_seconds
+        if 0 < len(kinds.typical) < 3:
+            enough = counted(10 * trace.headers[0].steps_per_record, "step")
+            caveats.append(f"So short a recording cannot show which steps are typical. Record {enough} or more.")
+        elif (seconds[kinds.outliers[kinds.outliers > kinds.typical.max(initial=0)]] < self.seconds).sum() > 1:
+            caveats.append("The last steps are much faster than the rest, which may all be warm-up. Record for longer.")
+        return caveats
+
+    @property
+    def scope(self) -> str:
+        summary = self.summary
+        steps, layers = counted(int(summary.steps.max()), "step"), counted(len(summary.names), "MoE layer")
+        if not summary.totals["tokens"].any():
+            return f"the experts' loads in {layers}."
+        text = f"{steps} of {layers}, on {counted(len(summary.nodes), 'rank')}"
+        text += f" in {summary.nodes.max() + 1} nodes." if summary.nodes.any() else "."
+        between, inside = (summary.per_step(f"{hop}_node_bytes") for hop in ("inter", "intra"))
+        if between:
+            return f"{text} A step sends {format_size(between)} between nodes and {format_size(inside)} inside them."
+        return f"{text} A step sends {format_size(inside)} between ranks." if inside else text
+
+    def saving(self, change: Change) -> str:
+        if change.seconds_saved is None:
+            return "No saving can be predicted"
+        return f"Predicted to save up to {duration(change.seconds_saved)} ({change.seconds_saved / self.seconds:.0%})"
+
+    @property
+    def headline(self) -> str:
+        if not self.parts:
+            return "This trace has no times, so it can show only how the tokens were routed."
+        if self._is_too_short:
+            return f"A step took {duration(self.seconds)}, but the recording is too short for a verdict."
+        text = f"A typical step takes {duration(self.seconds)}."
+        text += f" {self.changes[0].title}." if self.changes else ""
+        stalls = [step for step in self.odd_steps if step.kind == "outlier" and step.seconds > self.seconds]
+        if len(stalls) >= _MANY_STALLS and (lost := self._share_lost(stalls)) >= _MUCH_LOST:
+            text += f" Recurring outlier steps lose {lost:.0%} of the run"
+            parts = Counter(step.part for step in stalls if step.part)
+            return text + (f', mostly in "{PART_LABELS[parts.most_common(1)[0][0]]}".' if parts else ".")
+        sees_all = self.summary.totals["compute_seconds"].any() and self.summary.recorded.all()
+        return f"{text} Nothing in it is worth changing." if sees_all and not self.changes else text
+
+    def _share_lost(self, steps: list[OddStep]) -> float:
+        every = self.summary.trace.headers[0].steps_per_record
+        return float(every * sum(step.seconds - self.seconds for step in steps) / self.summary.seconds.max())
+
+    @property
+    def odd_steps_in_words(self) -> list[str]:
+        lines, every = [], self.summary.trace.headers[0].steps_per_record
+        for kind, title in (("warm-up", "Warm-up"), ("outlier", "Outliers")):
+            if steps := [step for step in self.odd_steps if step.kind == kind]:
+                worst = max(steps, key=lambda step: abs(step.seconds - self.seconds))
+                lost = self._share_lost(steps)
+                text = f"{title}: {listed([step.step for step in steps], 'step')}"
+                text += f", each with the {counted(every - 1, 'step')} after it" * (every > 1)
+                text += f". {f'Step {worst.step}' if len(steps) > 1 else 'It'} took {duration(worst.seconds)}"
+                text += f', with the most growth in "{PART_LABELS[worst.part]}"' if worst.part else ""
+                text += "." if worst.late_rank is None else f", and rank {worst.late_rank} held it up."
+                lines.append(text + f" The time lost is {lost:.0%} of the recording." * bool(lost >= 0.01))
+        if len(evaluation := self.kinds.evaluation):
+            usual = duration(float(np.median(self.summary.step_seconds[evaluation])))
+            lines.append(f"No training: {listed(self.step_of(evaluation).tolist(), 'step')}. The median took {usual}.")
+        return lines
+
+    def as_dict(self) -> dict[str, Any]:
+        """To go beside the summary's keys."""
+        verdict = {
+            "headline": self.headline,
+            "typical_step_seconds": self.seconds or None,
+            "typical_steps": len(self.kinds.typical),
+            "parts": list(map(vars, self.parts)),
+            "unexplained_seconds": sum(part.seconds for part in self.parts if part.contents),
+            "changes": list(map(vars, self.changes)),
+            "slowest_rank": self.slowest_rank,
+            "warm_up_steps": [vars(step) for step in self.odd_steps if step.kind == "warm-up"],
+            "outlier_steps": [vars(step) for step in self.odd_steps if step.kind == "outlier"],
+            "evaluation_steps": self.step_of(self.kinds.evaluation).tolist(),
+        }
+        sentences = [f"{change.title}. {change.evidence} {change.action}" for change in self.changes]
+        findings = [*sentences, *self.findings]
+        return {"verdict": verdict, "slowest_rank": self.slowest_rank, "findings": findings, "caveats": self.caveats}

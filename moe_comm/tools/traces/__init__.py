@@ -1,0 +1,1 @@
+"""The files of a trace, and reading them or other programs' files."""

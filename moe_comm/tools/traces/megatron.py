@@ -1,0 +1,57 @@
+"""Megatron-Core's router traces: a line of JSON for each call of a layer."""
+
+import functools
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ..._util.files import open_text
+from .foreign import Call, Recording
+
+_CAVEATS = [
+    "Megatron-Core's router traces hold routes alone. They do not tell the bytes sent, the time taken, the tokens "
+    "dropped, or which rank held which expert. Every record is counted as a training pass."
+]
+
+
+def read(files: list[Path]) -> Recording:
+    cut: set[str] = set()
+    return Recording([functools.partial(_calls, file, cut) for file in files], _CAVEATS, is_training=True, cut=cut)
+
+
+def _calls(file: Path, cut: set[str]) -> Iterator[Call]:
+    with open_text(file) as lines:
+        for number, line in enumerate(lines, 1):
+            if not line.strip("\ufeff\x1a \t\n"):
+                continue
+            try:
+                record = json.loads(line.lstrip("\ufeff"))
+            except (ValueError, RecursionError) as error:
+                if line.endswith("\n") or number == 1:
+                    raise ValueError(f"{file}, line {number}, is not JSON: {getattr(error, 'msg', error)}") from None
+                cut.add(f"{file.name} is truncated in line {number}")
+                return
+            try:
+                if record.get("stage", "pre_dispatch") == "pre_dispatch":
+                    yield _call(record)
+            except (KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:
+                cause = f"it lacks {error}" if isinstance(error, KeyError) else str(error)
+                raise ValueError(f"{file}, line {number}, is not a Megatron-Core router record: {cause}") from None
+
+
+def _call(record: dict[str, Any]) -> Call:
+    def whole(key: str, lowest: int = 0) -> int:
+        if not (lowest <= (value := float(record[key])) < 2**53 and value.is_integer()):
+            raise ValueError(f"{key} must be a whole number from {lowest} to 2**53, not {record[key]!r}")
+        return int(value)
+
+    ids, shape = np.array(record["top_indices"]), (whole("num_tokens"), whole("topk", 1))
+    are_numbers = ids.shape == shape and ids.dtype.kind in "iuf"
+    if (ids.size or shape[0]) and not (are_numbers and ((ids >= -1) & (ids < 2**31) & (ids == ids.round())).all()):
+        raise ValueError(f"top_indices must be {shape[0]} rows of {shape[1]} expert ids")
+    head = -1 if record.get("mtp_idx") is None else whole("mtp_idx")
+    layer = str(record.get("block", "decoder")), head, whole("layer", -1)
+    return Call(whole("rank"), whole("step", -1), [layer], ids.astype(np.int64).reshape(1, *shape))

@@ -1,0 +1,202 @@
+"""Reading a trace a part at a time, and noting whatever is missing from it."""
+
+import dataclasses
+import re
+import zlib
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..._util.files import files_with, read_versioned
+from .labels import listed
+from .records import (
+    DATA_FILES,
+    KIND,
+    MOST_EXPERTS,
+    SAMPLES_PER_LAYER,
+    SPAN,
+    VERSION,
+    Header,
+    checksum,
+    file_of,
+    upgraded,
+)
+
+MOST_RANKS, MOST_EXPERTS_IN_ALL, MOST_LAYER_LINKS = 8192, 2**20, 2**27
+_CLOCK_SKEW_SECONDS = 60
+_MOST_SAMPLED_RANKS = 64
+
+
+class Sample(NamedTuple):
+    """Some of the tokens of one call."""
+
+    ids: np.ndarray  # [sampled, k]
+    tokens: int  # in the call
+    load: np.ndarray  # of the whole call
+
+
+class Trace:
+    """The folder that `record_traffic` wrote, or the part of it that lies in `steps`."""
+
+    def __init__(self, folder: Path, steps: range | None = None) -> None:
+        self.folder, self.steps = folder, range(2**32) if steps is None else steps
+        #: Each way in which the trace is less than whole, with the ranks that it concerns.
+        self._gaps: dict[str, set[int]] = {}
+        self.remarks: list[str] = []
+        self.path = folder  # that the user gave, if `folder` has another program's files rewritten
+        #: What a whole trace of this kind cannot tell, in sentences.
+        self.caveats: list[str] = []
+        self.headers = self._read_headers()
+        self._files = {(file.stem, kind): file for kind in DATA_FILES for file in files_with(f".{kind}", folder)}
+        self.node_of_rank = self.headers[0].node_of_rank
+        self.layers: dict[str, int] = {}
+        for header in self.headers:
+            self.layers |= {name: max(count, self.layers.get(name, 0)) for name, count in header.layers.items()}
+        self._check_size()
+        self._lengths = {header.rank: self._length(header) for header in self.headers}
+        every = self.headers[0].steps_per_record
+        self.records = range(self.steps.start // every, min(-(-self.steps.stop // every), max(self._lengths.values())))
+        if not self.records:
+            held = max(self._lengths.values()) * every
+            reason = f"steps 0 to {held - 1}, and none of those asked for" if held else "no finished step"
+            raise ValueError(f"the trace in {folder} has {reason}")
+
+    @property
+    def gaps(self) -> list[str]:
+        return [f"{listed(sorted(ranks), 'rank')}: {gap}" for gap, ranks in self._gaps.items()]
+
+    def header_of(self, layer: str) -> Header:
+        """That of the first rank that has the layer."""
+        return next(header for header in self.headers if layer in header.layers)
+
+    def _note(self, gap: str, rank: int) -> None:
+        self._gaps.setdefault(gap, set()).add(rank)
+
+    def _read_headers(self) -> list[Header]:
+        if not self.folder.is_dir():
+            raise ValueError(
+                f"{self.folder} is not a trace: {'it is no' if self.folder.exists() else 'no such'} folder"
+            )
+        headers, problems = [], []
+        for file in header_files(self.folder):
+            try:
+                headers.append(_header(read_versioned(file, KIND, VERSION), file))
+            except ValueError as error:
+                problems.append(str(error))
+        if not headers:
+            raise ValueError(problems[0] if problems else f"{self.folder} is not a trace: it has no rank-00000.json")
+        self.remarks += problems[:3]
+        newest = max(headers, key=lambda header: header.started)
+
+        def is_current(header: Header) -> bool:
+            ended_before = header.ended is not None and header.ended < newest.started - _CLOCK_SKEW_SECONDS
+            same_job = (header.node_of_rank, header.steps_per_record) == (newest.node_of_rank, newest.steps_per_record)
+            return same_job and not ended_before
+
+        headers = list(filter(is_current, headers))
+        for rank in set(range(len(newest.node_of_rank))) - {header.rank for header in headers}:
+            self._note("missing; copy every node's files into one folder", rank)
+        return headers
+
+    def _check_size(self) -> None:
+        ranks, layers, peers = len(self.node_of_rank), len(self.layers), max(len(h.group) for h in self.headers)
+        for found, limit, what in (
+            (ranks, MOST_RANKS, "ranks"),
+            (max(self.layers.values()), MOST_EXPERTS, "experts in a layer"),
+            (layers * max(self.layers.values()), MOST_EXPERTS_IN_ALL, "layers times experts"),
+            (layers * ranks * peers, MOST_LAYER_LINKS, "layers times ranks times expert_parallel"),
+        ):
+            if found > limit:
+                raise ValueError(f"a trace can have {limit:,} {what}, but this one has {found:,}: record a smaller job")
+
+    def _file(self, rank: int, kind: str) -> Path:
+        usual = file_of(self.folder, rank, kind)
+        return self._files.get((usual.stem, kind), usual)
+
+    def _length(self, header: Header) -> int:
+        file = self._file(header.rank, "steps")
+        length = (file.stat().st_size if file.exists() else 0) // header.stored_type(header.version).itemsize
+        if header.stopped is not None:
+            self._note(f"the recording stopped early: {header.stopped}", header.rank)
+        elif header.records is None:
+            self._note("the recording is still running, was killed, or ran out of room", header.rank)
+        elif length < header.records:
+            self._note("the file of steps is truncated", header.rank)
+        return length
+
+    def read(self, header: Header, records: Sequence[int]) -> np.ndarray:
+        """One rank's `records`, which ascend. Those that are missing or damaged are zeros."""
+        result = np.zeros(len(records), header.stored_type(header.version))
+        if present := [number for number in records if number < self._lengths[header.rank]]:
+            with self._file(header.rank, "steps").open("rb") as file:
+                for place, number in enumerate(present):
+                    record = result[place : place + 1]
+                    file.seek(number * result.itemsize)
+                    file.readinto(record.view(np.uint8).data)
+                    if checksum(record) != record["checksum"][0]:
+                        record.view(np.uint8)[:] = 0
+                        self._note("damaged steps were left out", header.rank)
+        return upgraded(header, result)
+
+    def spans(self, header: Header, record: np.void) -> np.ndarray:
+        """The timeline of one rank's record. It is empty if there is none, or if it is damaged."""
+        path, timeline, data = self._file(header.rank, "spans"), record["timeline"], b""
+        if timeline["spans"] and path.exists():
+            data = np.fromfile(
+                path, np.uint8, int(timeline["spans"]) * SPAN.itemsize, offset=timeline["offset"]
+            ).tobytes()
+        if zlib.crc32(data) != timeline["checksum"]:
+            self._note("missing or damaged timelines were left out", header.rank)
+            data = b""
+        return np.frombuffer(data, SPAN)
+
+    def samples(self, layer: str) -> list[list[Sample]]:
+        """For each rank that has some, or for 64 of them."""
+        headers = [header for header in self.headers if layer in header.layers]
+        chosen = headers[:: -(-len(headers) // _MOST_SAMPLED_RANKS)]
+        return [samples for header in chosen if (samples := list(self._samples(header, layer)))]
+
+    def _samples(self, header: Header, layer: str) -> Iterator[Sample]:
+        """A sample without ids has loads alone."""
+        path, kind, experts = self._file(header.rank, "routes"), header.sample_type, header.layers[layer]
+        if not path.exists():
+            return
+        found, number = np.zeros(SAMPLES_PER_LAYER, kind), list(header.layers).index(layer)
+        data, loads, ids = found.view(np.uint8).reshape(len(found), -1), found["load"][:, :experts], found["ids"]
+        with path.open("rb", buffering=0) as file:
+            for slot, own in enumerate(data):
+                file.seek((slot * len(header.layers) + number) * kind.itemsize)
+                if file.readinto(own.data) != kind.itemsize:
+                    return
+                expected, step, tokens, top_k, sampled = own[:20].view("<u4").tolist()
+                if step in self.steps and (sampled or not top_k) and zlib.crc32(own[4:].data) == expected:
+                    yield Sample(ids[slot, : sampled * top_k].reshape(sampled, top_k), tokens, loads[slot])
+
+
+def header_files(folder: Path) -> list[Path]:
+    return [file for file in files_with(".json", folder) if folder.is_dir() and re.fullmatch(r"rank-\d{5}", file.stem)]
+
+
+def _header(content: dict[str, Any], file: Path) -> Header:
+    if content["version"] == 1:
+        content = {**content, "expert_parameters": None}
+    content = {"stopped": None, "host": None, "setups": None, **content}
+    try:
+        header = Header(**{f.name: content[f.name] for f in dataclasses.fields(Header)})
+        ranks = range(len(header.node_of_rank))
+        counts = [*header.layers.values(), header.steps_per_record]
+        fits = header.rank in header.group and all(type(rank) is int and rank in ranks for rank in header.group)
+        fits &= bool(header.layers) and all(type(count) is int and count > 0 for count in counts)
+        fits &= all(type(node) is int and node in ranks for node in header.node_of_rank)
+        fits &= all(
+            len(own or header.layers) == len(header.layers) for own in (header.expert_bytes, header.expert_parameters)
+        )
+        fits &= all(isinstance(setup, dict) for setup in header.setups or ())
+        fits &= header.started + (header.ended or 0) + (header.records or 0) >= 0
+    except (KeyError, TypeError, AttributeError) as error:
+        raise ValueError(f"{file} is damaged: {error!r}") from None
+    if not fits or file.stem != file_of(file.parent, header.rank, "json").stem:
+        raise ValueError(f"{file} is damaged: its ranks or its layers make no sense")
+    return header

@@ -1,0 +1,99 @@
+"""What a step costs a GPU, held to budgets, and the log that counts it."""
+
+import json
+from unittest import mock
+
+import pytest
+import torch
+from helpers import FP8, needs_triton
+
+import moe_comm as mc
+from moe_comm._util.option_values import PRESETS
+from moe_comm.dispatch.exchange import Exchange
+from moe_comm.tools.diagnostics import operations
+from moe_comm.tools.diagnostics.dry_run import dry_run, fake_job, logged_step, meta_layer
+
+pytestmark = needs_triton
+
+
+def figures(preset, ranks, **options):
+    return dry_run(PRESETS[preset], torch.bfloat16, mc.DispatchConfig(**options), ranks)
+
+
+@pytest.mark.parametrize(
+    ("preset", "ranks", "options", "budgets"),
+    [
+        ("qwen3-moe", 1, {}, {"device_operations": 35, "collectives": 0, "host_waits": 0, "gb_outside_gemms": 0.4}),
+        ("qwen3-moe", 8, {"chunks": 2}, {"device_operations": 70, "collectives": 9, "host_waits": 1}),
+        ("qwen3-moe", 64, {"chunks": 4}, {"device_operations": 145, "collectives": 33, "host_waits": 1}),
+        ("qwen3-moe", 64, {}, {"device_operations": 92}),
+        ("deepseek-v3", 8, {"chunks": 2, "gemm": "fused"}, {"gb_outside_gemms": 4.0, "peak_gb": 6.0}),
+        ("deepseek-v3", 8, {}, {"device_operations": 115, "gb_outside_gemms": 10}),
+        ("deepseek-v3", 64, {"chunks": 4, "padded": True, "max_tokens": 4096}, {"peak_gb": 26, "host_waits": 0}),
+    ],
+)
+def test_budgets(preset, ranks, options, budgets):
+    result = figures(preset, ranks, **options)
+    assert {name: result[name] for name, most in budgets.items() if result[name] > most} == {}
+    assert result["hazards"] == []
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"hierarchical": False, "chunks": 3, "wire_dtype": FP8},
+        {"capacity_factor": 1.0, "chunks": 4, "gemm": "grouped_mm"},
+        {"capacity_factor": 0.5, "padded": True, "chunks": 2},
+        {"padded": True, "max_tokens": 4096, "max_rows": 1 << 17},
+    ],
+)
+def test_no_mode_touches_a_buffer_in_flight(options):
+    assert figures("qwen3-moe", 16, **options)["hazards"] == []
+
+
+@pytest.mark.parametrize(
+    ("plant", "hazard"),
+    [
+        (lambda exchange: exchange._incoming.sum(), "sum uses rows that are still arriving"),
+        (lambda exchange: exchange._outgoing[-1:].fill_(0), "fill_ overwrites rows that are still leaving"),
+        (lambda exchange: setattr(exchange, "_outgoing", None), "a buffer is freed while its exchange is in flight"),
+        (lambda exchange: exchange._works.clear(), "gemm_kernel uses rows that are still arriving"),
+    ],
+)
+def test_a_planted_hazard_is_found(plant, hazard):
+    def start(self, outgoing, send):
+        original(self, outgoing, send)
+        plant(self)
+        return self
+
+    original = Exchange.start
+    with mock.patch.object(Exchange, "start", start):
+        assert hazard in figures("qwen3-moe", 8)["hazards"]
+
+
+def test_unknown_traffic_is_an_error():
+    with mock.patch.dict(operations._KERNELS), pytest.raises(ValueError, match="traffic of gather_kernel is not known"):  # noqa: PT012
+        del operations._KERNELS["gather_kernel"]
+        figures("qwen3-moe", 8)
+    with pytest.raises(ValueError, match=r"traffic of aten\.cumsum"), operations.OperationLog(None).recording():
+        torch.empty(3, device="meta").cumsum(0)
+
+
+def test_the_command(command):
+    result = json.loads(command("bench", "layer", "--dry-run", "--ranks", 2, "--preset", "mixtral", "--json"))
+    # Of two experts among eight, at least one is on the other rank with a chance of 11 in 14.
+    assert result["sent_gb"] == pytest.approx(4 * 4096 * 11 / 14 * 4096 * 2 / 1e9, rel=0.03)
+    assert "not measured" in command("bench", "layer", "--dry-run", "--padded", "--ranks", 2)
+    assert "goes with --dry-run" in command("bench", "layer", "--ranks", 2, fails=True)
+    assert "operations" in command("bench", "layer", "--dry-run", "--ranks", 3)
+    assert "ranks must be" in command("bench", "layer", "--dry-run", "--ranks", 0, fails=True)
+
+
+@pytest.mark.parametrize(("ranks", "options"), [(8, {}), (16, {"rebalance": True, "chunks": 2})])
+def test_a_call_that_lends_waits_once_more_and_touches_nothing_in_flight(ranks, options):
+    with fake_job(ranks) as topology:
+        shape = PRESETS["qwen3-moe"]._replace(tokens=16384)
+        layer = meta_layer(shape, torch.bfloat16, mc.DispatchConfig(**options), topology)
+        log, _ = logged_step(layer, shape.tokens, skew=1)
+    assert sum(operation.kind == "host copy" for operation in log.operations) == 2
+    assert log.hazards == []
