@@ -15,6 +15,7 @@ from torch import Tensor
 
 from ..comm.activity import Activity
 from ..kernels import ExpertInput, GateSum, Kernels, MetadataGather, Permutation, RoutingMetadata, select_kernels
+from ..kernels.alignment import aligned
 from .backend import Check, Transfer, Work
 from .exchange import Exchange, beside_exchanges
 from .first_hop import FirstHop
@@ -122,6 +123,8 @@ class AllToAll:
         if self._borrowed:
             order = kernels.permute(ids, self.layout.borrowed_experts, chunk.borrowed_rows, 0, gates, theirs)
             by_expert.append(order._replace(offsets=order.offsets[: self._borrowed]))
+        if (alignment := self.layout.config.row_alignment) > 1:
+            by_expert = [aligned(order, alignment) for order in by_expert]
         return AllToAllHandle(chunk, kernels, form, received, by_hop, by_expert, last_exchange)
 
     def combine(self, handle: AllToAllHandle, results: Sequence[Tensor], out: Tensor) -> Transfer[None]:

@@ -3,11 +3,13 @@
 import math
 from dataclasses import dataclass
 from numbers import Real
+from typing import Any
 
 import torch
 
 from .._util.option_values import GEMMS
 from .._util.validation import require_one_of, require_positive_int
+from ..kernels.gemms import Gemms, require_gemms
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,6 +33,7 @@ class DispatchConfig:
         max_rows: The most rows (pairs of a token and an expert) that a rank's experts work on at once. A call with more
             rows runs in several rounds, which are recomputed in the backward pass.
         gemm: On a GPU, forces the `"fused"` Triton GEMMs, or `"grouped_mm"` wherever torch has a kernel for it.
+            On any device, it may also be a `Gemms` object of your own.
         rebalance: Whether busy ranks lend copies of hot experts to idle ranks, for one call at a time. `None` lends
             when that is predicted to save time, `True` lends whatever it costs, and `False` never lends.
         max_borrowed: The most copies of experts that a rank borrows in a call, and the most that it lends.
@@ -47,7 +50,7 @@ class DispatchConfig:
     chunks: int | None = None
     kernels: str | None = None
     max_rows: int | None = None
-    gemm: str | None = None
+    gemm: str | Gemms | None = None
     rebalance: bool | None = None
     max_borrowed: int | None = None
 
@@ -68,7 +71,10 @@ class DispatchConfig:
         require_one_of("rebalance", self.rebalance, (None, False, True))
         require_one_of("wire_dtype", self.wire_dtype, (None, torch.bfloat16, torch.float8_e4m3fn))
         require_one_of("kernels", self.kernels, (None, "torch", "cpp", "triton"))
-        require_one_of("gemm", self.gemm, (None, *GEMMS))
+        if self.gemm is None or isinstance(self.gemm, str):
+            require_one_of("gemm", self.gemm, (None, *GEMMS))
+        else:
+            require_gemms(self.gemm)
         if self.gemm == "fused" and self.kernels not in (None, "triton"):
             raise ValueError(f"gemm='fused' is in Triton, but kernels={self.kernels!r}: leave one of them out")
         if self.max_tokens is not None and not self.padded:
@@ -80,3 +86,20 @@ class DispatchConfig:
                 "rebalance=True needs the loads on the host, but with max_tokens nothing is read from the device: "
                 "leave one of them out"
             )
+
+    @property
+    def row_alignment(self) -> int:
+        """Each expert's rows start at a multiple of this number."""
+        return 1 if self.gemm is None or isinstance(self.gemm, str) else self.gemm.row_alignment
+
+    @property
+    def has_plug_ins(self) -> bool:
+        """Whether the options hold the user's own code, which a compiled graph cannot contain."""
+        return not isinstance(self.gemm, str | None)
+
+    def settings(self) -> dict[str, Any]:
+        """The options as values that ranks can compare and files can hold. A plug-in is given by its class's name."""
+        settings = dict(vars(self))
+        if not isinstance(self.gemm, str | None):
+            settings["gemm"] = type(self.gemm).__name__
+        return settings

@@ -43,7 +43,7 @@ class Layout:
         hierarchy = self.hierarchy
         groups = [_fields(group) for group in (hierarchy.flat, hierarchy.across_nodes, hierarchy.inside_node)]
         links = hierarchy.links and hierarchy.links.as_dict()
-        settings = [self.num_experts, groups, hierarchy.node_sizes, links, vars(self.config), self.expert_map]
+        settings = [self.num_experts, groups, hierarchy.node_sizes, links, self.config.settings(), self.expert_map]
         object.__setattr__(self, "key", json.dumps([*settings, self.sums_gradients], default=str))
 
     @classmethod

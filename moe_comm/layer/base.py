@@ -150,6 +150,8 @@ class ExpertLayer(ConvertibleModule):
     def compiles_whole(self) -> bool:
         if not torch.compiler.is_compiling() or self.layout.config.max_tokens is None or self.layout.meter is not None:
             return False
+        if self.layout.config.has_plug_ins:
+            return False
         return not isinstance(self.experts, nn.ModuleList) and isinstance(self.activation(), Activation)
 
     def activation(self) -> AnyActivation:
@@ -184,6 +186,11 @@ class ExpertLayer(ConvertibleModule):
         check_dtype(x.dtype)
         dtype = compute_dtype(x)
         return dense_rows(x.reshape(x.shape[:-1].numel(), x.shape[-1]).to(dtype))
+
+    def expert_modules(self) -> list[nn.Module]:
+        """This rank's experts, if they are a list of modules."""
+        assert isinstance(self.experts, nn.ModuleList)
+        return [module for module in self.experts if module is not None]
 
     def checked_experts(self, tokens: Tensor) -> tuple[ExpertWeights, AnyActivation] | None:
         """This rank's stacked weights in the dtype of `tokens`, and the activation. None for a list of modules."""

@@ -77,7 +77,7 @@ class Dispatcher:
 
     def __init__(self, num_experts: int, topology: Topology, config: DispatchConfig = DispatchConfig()) -> None:
         group = topology.experts.flat
-        group.require_same("Dispatcher", {"num_experts": num_experts, **vars(config)})
+        group.require_same("Dispatcher", {"num_experts": num_experts, **config.settings()})
         require_positive_int(num_experts=num_experts)
         if config.max_rows is not None:
             raise ValueError(

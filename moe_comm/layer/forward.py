@@ -197,8 +197,7 @@ def _experts(
         if plan.lending is not None:  # A lender may train what this rank has frozen.
             trainable = plan.needs.of_weights(len(weights))
         return stacked_experts_for(layer.layout, activation, trainable, policy, routed.tokens.device)
-    assert isinstance(layer.experts, nn.ModuleList)
-    modules = [module for module in layer.experts if module is not None] or [nn.Identity()]
+    modules = layer.expert_modules() or [nn.Identity()]
     autograd = graph.for_modules(recomputes=policy != SavePolicy.ACTIVATIONS)
     experts = ModuleExperts(modules, gradient_scale(layer.layout), autocast_dtype(routed.tokens.device), autograd)
     return lambda _: experts

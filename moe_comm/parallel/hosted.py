@@ -35,7 +35,7 @@ def serve_host(layer: ExpertLayer, mesh: DeviceMesh, topology: Topology) -> None
     if list(group.ranks) != ranks:
         raise ValueError(f"the host spreads the experts over the ranks {ranks}, but moe_comm over {list(group.ranks)}")
     with torch.device("cpu"):
-        group.require_same("the expert-parallel back end", vars(layer.dispatch))
+        group.require_same("the expert-parallel back end", layer.dispatch.settings())
         connect_hosts(group)
         name = f"MoE layer {number_model(group)}"
     layer.set_layout(Layout(layer.num_experts, topology.experts, layer.dispatch, name, sums_gradients=True))

@@ -168,7 +168,7 @@ def _compare_settings(model: nn.Module, topology: Topology, settings: dict[str, 
     found = named_layers(model)
     settings["the list of MoE layers"] = list(found)
     for name, layer in found.items():
-        own = {"num_experts": layer.num_experts, "hidden_size": layer.hidden_size, **vars(layer.dispatch)}
+        own = {"num_experts": layer.num_experts, "hidden_size": layer.hidden_size, **layer.dispatch.settings()}
         for part in ("router", "experts") if isinstance(layer, MoE) else ():
             own.update({f"{part}.{key}": value for key, value in _plain_attributes(getattr(layer, part)).items()})
         holds_its_own = isinstance(layer.experts, nn.ModuleList) and layer.layout.ranks > 1

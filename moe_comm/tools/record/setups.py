@@ -1,6 +1,5 @@
 """What a trace notes of how a layer was set up, so that the report's advice fits the model."""
 
-import dataclasses
 import os
 from typing import Any
 
@@ -26,7 +25,7 @@ def _setup_of(layer: ExpertLayer, model: Model, pipeline_stage: int) -> dict[str
     if isinstance(layer, RoutingProbe):
         return setup
     marks = (parallelism_of(module) for module in (layer, *stages(model)))
-    settings = {field.name: getattr(layer.dispatch, field.name) for field in dataclasses.fields(DispatchConfig)}
+    settings = layer.dispatch.settings()
     return setup | {
         # As Python source, ready to be pasted.
         "dispatch": {name: repr(value) for name, value in settings.items() if value != getattr(DispatchConfig, name)},
