@@ -28,7 +28,9 @@ def read_text(path: Path | None) -> str:
         return "\n".join(dict.fromkeys(topics.values()))
     content = path.expanduser().read_bytes()
     encoding = chardet.detect(content, max_bytes=len(content) + 1, include_encodings=ENCODINGS)["encoding"]
-    return io.TextIOWrapper(io.BytesIO(content), encoding or "utf-8", "replace").read()
+    if encoding is None:
+        raise ValueError(f"{path} is not text in UTF-8, UTF-16 or cp1252")
+    return io.TextIOWrapper(io.BytesIO(content), encoding, "replace").read()
 
 
 def sequences(args: argparse.Namespace, tokenizer: transformers.PreTrainedTokenizerBase) -> list[dict]:

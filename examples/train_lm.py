@@ -14,7 +14,6 @@ from contextlib import nullcontext
 from pathlib import Path
 from pydoc_data.topics import topics
 
-import chardet
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
@@ -101,9 +100,13 @@ def build_optimizers(model: nn.Module, args: argparse.Namespace) -> list[torch.o
 
 
 def decoded(content: bytes) -> str:
-    """Whatever encoding and line endings the text was saved with."""
-    encoding = chardet.detect(content, max_bytes=len(content) + 1, include_encodings=ENCODINGS)["encoding"]
-    return io.TextIOWrapper(io.BytesIO(content), encoding or "utf-8", "replace").read()
+    """Returns the text, whatever encoding and line endings it was saved with."""
+    import chardet  # Only --data needs it.
+
+    encoding = chardet.detect(content, max_bytes=sys.maxsize, include_encodings=ENCODINGS)["encoding"]
+    if encoding is None:
+        raise ValueError("--data is not text in UTF-8, UTF-16 or cp1252")
+    return io.TextIOWrapper(io.BytesIO(content), encoding, "replace").read()
 
 
 def read_text(path: Path | None, context: int) -> Tensor:

@@ -7,11 +7,13 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
-from ._util.files import FilePath, read_versioned, write_versioned
+from ._util.edited_files import read_edited_json
+from ._util.files import FilePath
+from ._util.json_files import JsonFormat
 from ._util.units import parse_rate, parse_time
 from ._util.validation import require_non_negative, require_one_of, require_positive_int
 
-_KIND, _VERSION = "link profile", 1
+_FORMAT = JsonFormat("link profile", version=1, reader=read_edited_json)
 
 
 @dataclass(frozen=True)
@@ -118,7 +120,7 @@ class LinkProfile:
         Raises:
             ValueError: If the file is missing, is no link profile, or is from a newer release.
         """
-        content = read_versioned(path, _KIND, _VERSION)
+        content = _FORMAT.read(path)
         try:
             return cls.from_dict(content)
         except ValueError as error:
@@ -143,7 +145,7 @@ class LinkProfile:
 
     def save(self, path: FilePath) -> None:
         """Writes the JSON file `path`, whole or not at all. Raises `OSError` if it cannot."""
-        write_versioned(path, _KIND, _VERSION, self.as_dict())
+        _FORMAT.write(path, self.as_dict())
 
     def as_dict(self) -> dict[str, Any]:
         """The fields as the file holds them."""

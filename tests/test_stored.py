@@ -2,7 +2,10 @@
 
 import json
 import os
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
@@ -24,10 +27,9 @@ EDITED = """// {note}
     st.text("ab ,'é€µß“±§", max_size=30),
     st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]),
     st.sampled_from(["\n", "\r\n", "\r"]),
-    st.sampled_from(["", "\x1a"]),
 )
-def test_comments_commas_encodings_and_line_ends(tmp_path, name, note, encoding, newline, end):
-    text = EDITED.format(name=json.dumps(name, ensure_ascii=False), note=note) + end
+def test_comments_commas_encodings_and_line_ends(tmp_path, name, note, encoding, newline):
+    text = EDITED.format(name=json.dumps(name, ensure_ascii=False), note=note)
     # Some cp1252, such as "ß§", is valid UTF-8 too, and is then read as that.
     assume(encoding != "cp1252" or text.isascii() or "\ufffd" in text.encode(encoding).decode(errors="replace"))
     (tmp_path / "p.json").write_text(text, encoding, newline=newline)
@@ -41,7 +43,7 @@ TINY = '{"format":"moe_comm placement","version":1,"layers":{"":[[0]]}}'
 def test_a_tiny_file_from_a_pipe():
     source, sink = os.pipe()
     with open(source), open(sink, "w") as file:
-        file.write(TINY + "\x1a")
+        file.write(TINY)
         file.close()
         assert mc.Placement.load(f"/dev/fd/{source}") == PLACEMENT
 
@@ -49,8 +51,34 @@ def test_a_tiny_file_from_a_pipe():
 @pytest.mark.parametrize("text", [TINY + " /* no end", TINY.replace("0", "1e999"), "[" * 5000], ids=range(3))
 def test_what_the_parser_stumbles_over_is_refused_by_name(tmp_path, text):
     (tmp_path / "p.json").write_text(text)
-    with pytest.raises(ValueError, match=r"p\.json (is truncated|has a number)"):
+    with pytest.raises(ValueError, match=r"p\.json (is truncated|is not valid JSON)"):
         mc.Placement.load(tmp_path / "p.json")
+
+
+def test_what_is_not_text_is_refused_by_name(tmp_path):
+    torch.save(torch.arange(100), tmp_path / "p.json")
+    with pytest.raises(ValueError, match=r"p\.json is not text"):
+        mc.Placement.load(tmp_path / "p.json")
+
+
+def test_files_that_programs_write_need_neither_chardet_nor_hjson(tmp_path):
+    code = """if True:
+        import sys
+        sys.modules.update(chardet=None, hjson=None)
+        import torch, moe_comm as mc
+        from moe_comm.cli import bench_collectives, bench_layer, check, main, tune
+        from moe_comm.kernels.tuning import Tuning
+        layer = mc.MoE(mc.TopKRouter(8, 4, 2), mc.Experts(8, 4, 4))
+        with mc.record_traffic(layer, "trace") as recorder:
+            layer(torch.randn(9, 8)).sum().backward()
+            recorder.step()
+        mc.save_checkpoint("saved", layer)
+        mc.load_checkpoint("saved", layer)
+        assert Tuning.load(sys.argv[1]).tiles
+        assert main(["report", "trace"]) == 0
+    """
+    tuning = Path(__file__).parent / "samples" / "tuning-1.json"
+    subprocess.run([sys.executable, "-c", code, tuning], check=True, cwd=tmp_path)
 
 
 def test_writers_at_the_same_time_leave_one_file_and_no_killed_ones_draft(tmp_path):

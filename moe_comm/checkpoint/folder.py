@@ -5,8 +5,6 @@ are the older subfolders removed. So a process may be killed at any moment.
 """
 
 import os
-import re
-import uuid
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -21,14 +19,15 @@ from torch import Tensor
 from torch.distributed.checkpoint.filesystem import FileSystem
 from torch.distributed.checkpoint.storage import WriteResult
 
-from .._util.files import cause_of, flush_to_disk
+from .._util.drafts import draft_name, drafts_in, flush_to_disk, publish
+from .._util.files import cause_of
 from ..comm.groups import Group
 from .checksums import SummingFile, Sums, sealed
 from .errors import CheckpointError, DamagedCheckpointError, agree
 
 INDEX = ".metadata"
 ONE_PROCESS = "torch.distributed is disabled"  # how torch's warning begins
-_DATA_FOLDER = re.compile(r"shards-[0-9a-f]{32}")
+DATA_PREFIX = "shards-"
 
 
 class _SummingFileSystem(FileSystem):
@@ -60,7 +59,7 @@ class FolderWriter(dcp.FileSystemWriter):
         self._is_new = not os.path.exists(path)
         if world.rank == 0:  # A killed save may be what fills the disk. The others wait, so theirs is not taken for it.
             remove_debris(path)
-        data = path / world.gather_objects(f"shards-{uuid.uuid4().hex}")[0]
+        data = path / world.gather_objects(draft_name(DATA_PREFIX))[0]
         super().__init__(data)
         self.fs = self._files = _SummingFileSystem()
         self._data, self._ranks, self._is_first, self._afterwards = data, world.size, world.rank == 0, afterwards
@@ -97,9 +96,8 @@ class FolderWriter(dcp.FileSystemWriter):
             place.relative_path = f"{data.name}/{place.relative_path}"
         require_sizes(data.parent, {name: own.size for name, own in sums.items()})
         (data / INDEX).write_bytes(sealed(metadata, sums))
-        flush_to_disk(data / INDEX, data, data.parent)
-        os.replace(data / INDEX, data.parent / INDEX)
-        flush_to_disk(data.parent)
+        flush_to_disk(data, data.parent)  # Torch has flushed the data files, but not the folders that name them.
+        publish({data / INDEX: data.parent / INDEX})
         remove_debris(data.parent)
         self._afterwards()
 
@@ -130,8 +128,8 @@ def remove_debris(path: Path) -> None:
     """The data of every save but the one that `.metadata` names. Files of other kinds stay."""
     with suppress(OSError):
         index = (path / INDEX).read_bytes() if (path / INDEX).exists() else b""
-        for data in path.iterdir():
-            if _DATA_FOLDER.fullmatch(data.name) and data.name.encode() not in index:
+        for data in drafts_in(path, DATA_PREFIX):
+            if data.name.encode() not in index:
                 with suppress(OSError):
                     for file in (*data.glob("__*.distcp"), data / INDEX, data / f"{INDEX}.tmp"):
                         file.unlink(missing_ok=True)

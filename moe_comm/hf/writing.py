@@ -4,7 +4,6 @@ import copy
 import json
 import re
 import shutil
-import uuid
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -18,7 +17,8 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor, Replicate, Shard
 from transformers.core_model_loading import revert_weight_conversion
 
-from .._util.files import FilePath, cause_of, flush_to_disk, resolved
+from .._util.drafts import draft_name, drafts_in, flush_to_disk, publish
+from .._util.files import FilePath, cause_of, resolved
 from ..checkpoint.errors import CheckpointError, agree
 from ..comm.groups import Group, world_group
 from ..comm.topology import Topology
@@ -29,7 +29,7 @@ Source = Callable[[], Tensor | None]
 
 _INDEX = "model.safetensors.index.json"
 _WEIGHT_FILE = re.compile(r"model(-\d{5}-of-\d{5}(-[0-9a-f]{8})?)?\.safetensors")
-_DRAFT = re.compile(r"\.draft-[0-9a-f]{32}")
+_DRAFT_PREFIX = ".draft-"
 #: A loader finds a model through these, so they are the last to arrive.
 _ENTRY_FILES = (_INDEX, "adapter_model.safetensors")
 
@@ -80,7 +80,7 @@ class Writer:
     @contextmanager
     def draft(self, path: FilePath) -> Iterator[Path]:
         """A folder to write into. What is in `path` stays whole until all has been written."""
-        draft = resolved(path) / self.world.gather_objects(f".draft-{uuid.uuid4().hex}")[0]
+        draft = resolved(path) / self.world.gather_objects(draft_name(_DRAFT_PREFIX))[0]
         on_first_rank(self.world, _begin, draft)
         try:
             yield draft
@@ -135,9 +135,8 @@ def _write_settings(
 
 
 def _begin(draft: Path) -> None:
-    for other in draft.parent.glob(".draft-*"):
-        if _DRAFT.fullmatch(other.name):  # Its process was killed.
-            shutil.rmtree(other, ignore_errors=True)
+    for abandoned in drafts_in(draft.parent, _DRAFT_PREFIX):
+        shutil.rmtree(abandoned, ignore_errors=True)
     draft.mkdir(parents=True)
 
 
@@ -146,13 +145,12 @@ def _move_in(draft: Path) -> None:
     folder, new = draft.parent, [file.relative_to(draft) for file in draft.rglob("*") if file.is_file()]
     entries, weights = [f for f in new if f.name in _ENTRY_FILES], [f for f in new if _WEIGHT_FILE.fullmatch(f.name)]
     others = [file for file in new if file not in (*entries, *weights)]
-    flush_to_disk(*(draft / file for file in new))
+    flush_to_disk(*(draft / file for file in new))  # A full disk must show before anything old is removed.
 
     def move(files: list[Path]) -> None:
         for file in files:
             (folder / file).parent.mkdir(exist_ok=True)
-            (draft / file).replace(folder / file)
-        flush_to_disk(folder)
+        publish({draft / file: folder / file for file in files})
 
     def is_changed(file: Path) -> bool:
         return not (folder / file).is_file() or (folder / file).read_bytes() != (draft / file).read_bytes()

@@ -10,10 +10,11 @@ from typing import Any, NamedTuple, Self
 
 import torch
 
-from .._util.files import FilePath, read_versioned, resolved, write_versioned
+from .._util.files import FilePath, resolved
+from .._util.json_files import JsonFormat
 from .._util.option_values import GEMMS
 
-_KIND, _VERSION = "tuning", 1
+_FORMAT = JsonFormat("tuning", version=1)
 _DTYPE_NAMES = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16", torch.uint8: "fp8"}
 
 
@@ -48,7 +49,7 @@ class Tuning:
 
     @classmethod
     def load(cls, path: FilePath) -> Self:
-        content, remedy = read_versioned(path, _KIND, _VERSION), "mend it, or delete the file and tune again"
+        content, remedy = _FORMAT.read(path), "mend it, or delete the file and tune again"
         tiles, gemms = content.get("tiles"), content.get("gemms")
         if not isinstance(tiles, dict) or not isinstance(gemms, dict):
             raise ValueError(f'{path} needs "tiles" and "gemms", which are both objects: {remedy}')
@@ -64,7 +65,7 @@ class Tuning:
         return tuning
 
     def save(self, path: FilePath) -> None:
-        write_versioned(path, _KIND, _VERSION, vars(self))
+        _FORMAT.write(path, vars(self))
 
 
 def dtype_name(dtype: torch.dtype) -> str:

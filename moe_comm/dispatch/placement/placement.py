@@ -3,10 +3,12 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
-from ..._util.files import FilePath, read_versioned, write_versioned
+from ..._util.edited_files import read_edited_json
+from ..._util.files import FilePath
+from ..._util.json_files import JsonFormat
 from .expert_map import ExpertMap
 
-_KIND, _VERSION = "placement", 1
+_FORMAT = JsonFormat("placement", version=1, reader=read_edited_json)
 
 
 class Placement:
@@ -34,7 +36,7 @@ class Placement:
         Raises:
             ValueError: If the file is missing, is no placement, or is from a newer release.
         """
-        layers: Any = read_versioned(path, _KIND, _VERSION).get("layers")
+        layers: Any = _FORMAT.read(path).get("layers")
         try:
             return cls(layers)
         except ValueError as error:
@@ -42,7 +44,7 @@ class Placement:
 
     def save(self, path: FilePath) -> None:
         """Writes the JSON file `path`, whole or not at all. Raises `OSError` if it cannot."""
-        write_versioned(path, _KIND, _VERSION, {"layers": self.layers})
+        _FORMAT.write(path, {"layers": self.layers})
 
     def expert_map(self, name: str, num_experts: int, ranks: int) -> ExpertMap | None:
         """The named layer's, if the placement has them. They must fit."""

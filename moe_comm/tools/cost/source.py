@@ -5,7 +5,8 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
-from ..._util.files import read_text, resolved
+from ..._util.edited_files import read_edited_text
+from ..._util.files import resolved
 from ..._util.units import format_size
 from ...pricing.limits import MOST_CONFIG_BYTES
 from .families import Architecture, architecture_of
@@ -45,7 +46,7 @@ def find_model(name: str) -> Source:
 def _read(file: Path, name: str) -> Architecture:
     if (size := file.stat().st_size) > MOST_CONFIG_BYTES:
         raise ValueError(f"{name} has {format_size(size)}, and a config.json at most {format_size(MOST_CONFIG_BYTES)}")
-    text = read_text(file)
+    text = read_edited_text(file)
     try:
         config = json.loads(text)  # As strictly as transformers, which has to load the same file.
     except (ValueError, RecursionError) as error:

@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from ..._util.files import open_text
 from .foreign import Call, Recording
 
 _CAVEATS = [
@@ -23,15 +22,16 @@ def read(files: list[Path]) -> Recording:
 
 
 def _calls(file: Path, cut: set[str]) -> Iterator[Call]:
-    with open_text(file) as lines:
+    with file.open("rb") as lines:
         for number, line in enumerate(lines, 1):
-            if not line.strip("\ufeff\x1a \t\n"):
+            if not line.strip():
                 continue
             try:
-                record = json.loads(line.lstrip("\ufeff"))
+                record = json.loads(line)
             except (ValueError, RecursionError) as error:
-                if line.endswith("\n") or number == 1:
-                    raise ValueError(f"{file}, line {number}, is not JSON: {getattr(error, 'msg', error)}") from None
+                if line.endswith(b"\n") or number == 1:
+                    cause = getattr(error, "msg", error)  # The whole message would count lines from this one.
+                    raise ValueError(f"{file}, line {number}, is not JSON in UTF-8: {cause}") from None
                 cut.add(f"{file.name} is truncated in line {number}")
                 return
             try:

@@ -13,10 +13,11 @@ from typing import Any
 
 import numpy as np
 
-from ..._util.files import write_versioned
+from ..._util.json_files import JsonFormat
 from ...comm.activity import Activity
 
-KIND, VERSION = "trace", 3
+VERSION = 3
+HEADER_FORMAT = JsonFormat("trace", VERSION)
 EXCHANGES: list[Activity] = [activity for activity in Activity if activity != Activity.EXPERTS]
 _EXCHANGES_IN_VERSION_1 = 6
 SAMPLES_PER_LAYER, IDS_PER_SAMPLE = 32, 8192
@@ -152,7 +153,7 @@ class TraceWriter:
         self._luck = random.Random(0)
 
     def _write_header(self) -> None:
-        write_versioned(file_of(self._folder, self._header.rank, "json"), KIND, VERSION, vars(self._header))
+        HEADER_FORMAT.write(file_of(self._folder, self._header.rank, "json"), vars(self._header))
 
     def write_step(self, record: np.ndarray, spans: np.ndarray | None = None) -> None:
         if spans is not None:

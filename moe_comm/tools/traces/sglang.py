@@ -8,7 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from ..._util.files import FilePath, open_text, write_text
+from ..._util.drafts import write_text
+from ..._util.files import FilePath
+from ..._util.json_files import read_json
 from ..._util.units import format_size
 from . import limits
 from .foreign import Call, ForeignTrace, Recording, check_size, numbered_layers
@@ -54,7 +56,7 @@ def _counts(file: Path) -> np.ndarray:
     size, most = file.stat().st_size, limits.MOST_JSON_BYTES if is_json else limits.MOST_TORCH_BYTES
     if size > most:
         raise ValueError(f"{file} has {format_size(size)}, but up to {format_size(most)} can be read: dump fewer steps")
-    content = _from_json(file) if is_json else _from_torch(file)
+    content = read_json(file) if is_json else _from_torch(file)
     if not isinstance(content, dict) or _KEY not in content:
         raise ValueError(
             f'{file} is neither a trace nor a dump of SGLang\'s expert loads: it has no "{_KEY}". '
@@ -73,15 +75,6 @@ def _counts(file: Path) -> np.ndarray:
     if counts.max() > np.float64(_MOST_CHOICES) or counts.sum(-1, np.float64).max() > _MOST_CHOICES:
         raise ValueError(f"{file} has over {_MOST_CHOICES:,} choices in one step of a layer: scale all counts down")
     return counts.astype(np.uint32)
-
-
-def _from_json(file: Path) -> Any:
-    with open_text(file) as text:
-        content = text.read().strip("\ufeff\x1a")
-    try:
-        return json.loads(content)
-    except (ValueError, RecursionError) as error:
-        raise ValueError(f"{file} is not JSON: {error}") from None
 
 
 def _from_torch(file: Path) -> Any:

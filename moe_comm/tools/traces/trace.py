@@ -9,15 +9,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..._util.files import files_with, read_versioned
+from ..._util.files import files_with
 from .labels import listed
 from .records import (
     DATA_FILES,
-    KIND,
+    HEADER_FORMAT,
     MOST_EXPERTS,
     SAMPLES_PER_LAYER,
     SPAN,
-    VERSION,
     Header,
     checksum,
     file_of,
@@ -82,7 +81,7 @@ class Trace:
         headers, problems = [], []
         for file in header_files(self.folder):
             try:
-                headers.append(_header(read_versioned(file, KIND, VERSION), file))
+                headers.append(_header(HEADER_FORMAT.read(file), file))
             except ValueError as error:
                 problems.append(str(error))
         if not headers:

@@ -25,7 +25,7 @@ def test_megatron_traces(tmp_path, command):
             for head in ({}, {"block": "mtp", "mtp_idx": 0})
         ]
         text = "\n\n".join(map(json.dumps, lines))
-        (tmp_path / f"router_trace_rank{rank}.jsonl").write_text(text, ("utf-8-sig", "utf-16")[rank], newline="\r\n")
+        (tmp_path / f"router_trace_rank{rank}.jsonl").write_text(text, ("utf-8-sig", "utf-8")[rank], newline="\r\n")
     result = report(command, tmp_path, "--experts", 6)
     assert (result["partial"], result["steps"], result["ranks"]) == (False, 2, 2)
     loads = {layer["name"]: layer["load"] for layer in result["by_layer"]}
@@ -42,6 +42,8 @@ def test_megatron_traces(tmp_path, command):
     assert report(command, tmp_path)["gaps"] == ["router_trace_rank1.jsonl is truncated in line 7"]
     file.write_text(text.replace('"topk"', '"k"'))
     assert "line 1, is not a Megatron-Core router record: it lacks 'topk'" in command("report", tmp_path, fails=True)
+    file.write_text(text, "utf-16")
+    assert f"{file.name}, line 1, is not JSON in UTF-8" in command("report", tmp_path, fails=True)
 
 
 def megatron(**fields):
@@ -191,7 +193,7 @@ BAD_FILES = [
     ("a.json", dump([[0, 0]]), "only zeros"),
     ("a.json", dump([[1]] * 1025), "1,025 layers, but up to 1,024"),
     ("a.json", '{"physical_to_logical_map": [[0]]}', 'has no "logical_count"'),
-    *(("a.json", text, "is not JSON") for text in (dump([[1]])[:-2], "[" * 10**4, "")),
+    *(("a.json", text, "is not valid JSON") for text in (dump([[1]])[:-2], "[" * 10**4, "")),
     *(("a.pt", text, "is damaged") for text in ("", "PK\x03\x04", "text")),
     ("a.pt", {"records": []}, "--expert-distribution-recorder-mode stat"),
     ("a.pt", {"logical_count": torch.ones(1).expand(10**5, 10**3, 10**3)}, "but up to 268,435,456"),

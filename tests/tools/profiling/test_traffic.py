@@ -22,9 +22,8 @@ from recordings import HOSTILE, record, report
 from torch import nn
 
 import moe_comm as mc
-from moe_comm._util.files import write_versioned
 from moe_comm.tools.traces import summary
-from moe_comm.tools.traces.records import Header, TraceWriter
+from moe_comm.tools.traces.records import HEADER_FORMAT, Header, TraceWriter
 
 pytestmark = pytest.mark.slow
 
@@ -212,7 +211,7 @@ def test_each_versions_sample_opens_whole(command, tmp_path, version):
 )
 def test_a_trace_past_the_limits_is_refused(tmp_path, command, change, message):
     header = vars(Header(0, [0], [0], {"moe": 8})) | change
-    write_versioned(tmp_path / "rank-00000.json", "trace", 3, header)
+    HEADER_FORMAT.write(tmp_path / "rank-00000.json", header)
     assert message in command("report", tmp_path, fails=True)
 
 

@@ -1,0 +1,57 @@
+"""The library's JSON files, each of which names its format and its version."""
+
+import json
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from .drafts import write_text
+from .files import FilePath, read_bytes
+
+
+def read_json(path: FilePath) -> Any:
+    """Returns the value in a JSON file that a program wrote."""
+    content = read_bytes(path)
+    try:
+        return json.loads(content)
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{path} is not valid JSON: {error}") from None
+
+
+@dataclass(frozen=True)
+class JsonFormat:
+    """A kind of file, and the version of it that this release writes. Earlier versions are read too."""
+
+    kind: str
+    version: int
+    reader: Callable[[FilePath], Any] = read_json  # A file that people edit takes `read_edited_json`.
+
+    @property
+    def name(self) -> str:
+        return f"moe_comm {self.kind}"
+
+    def read(self, path: FilePath) -> dict[str, Any]:
+        """Returns the file's object, whose "version" is an integer. Raises `ValueError` for any other file."""
+        content = self.reader(path)
+        if content == {}:
+            raise ValueError(f"{path} is empty")
+        name = content.get("format") if isinstance(content, dict) else None
+        if not isinstance(name, str) or name.lower().split() != self.name.split():
+            instead = "" if name is None else f", not {json.dumps(name)}"
+            raise ValueError(f'{path} is not a {self.kind} file: it needs "format": "{self.name}"{instead}')
+        number = re.fullmatch(r"\s*([1-9]\d*)(\.0*)?\s*", str(content.get("version")))
+        if number is None:
+            raise ValueError(f'{path}: "version" must be a positive integer, not {json.dumps(content.get("version"))}')
+        version = int(number[1])
+        if version > self.version:
+            raise ValueError(
+                f"{path} has version {version}, newer than {self.version}, which this moe_comm reads: upgrade it"
+            )
+        return {**content, "version": version}
+
+    def write(self, path: FilePath, content: Mapping[str, Any]) -> None:
+        """Writes the file whole or not at all, with one line for each field."""
+        fields = {"format": self.name, "version": self.version, **content}
+        lines = [f"  {json.dumps(key)}: {json.dumps(value)}" for key, value in fields.items()]
+        write_text(path, "{\n" + ",\n".join(lines) + "\n}\n")
