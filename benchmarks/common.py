@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 import moe_comm as mc
-from moe_comm._util.option_values import PRESETS
+from moe_comm.pricing.presets import PRESETS
 from moe_comm.tools.diagnostics.job import joined_job
 from moe_comm.tools.diagnostics.layer_bench import build_layer, training_step
 from moe_comm.tools.diagnostics.measure import largest, reuse_freed_memory

@@ -6,7 +6,7 @@ import torch
 from common import FINE, benchmark, layer_and_tokens, report, step_of
 
 import moe_comm as mc
-from moe_comm._util.option_values import Shape
+from moe_comm.pricing.presets import Shape
 from moe_comm.tools.diagnostics.collective_bench import fitted_links, sizes_between, sweep, sweep_inside_nodes
 from moe_comm.tools.diagnostics.measure import median_seconds
 

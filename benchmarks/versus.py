@@ -12,7 +12,7 @@ from peers import PEERS
 from transformers import Qwen3MoeConfig, Qwen3MoeForCausalLM
 
 import moe_comm as mc
-from moe_comm._util.option_values import Shape
+from moe_comm.pricing.presets import Shape
 from moe_comm.tools.diagnostics.layer_bench import training_step
 from moe_comm.tools.diagnostics.measure import median_seconds
 

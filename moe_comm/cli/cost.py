@@ -8,20 +8,22 @@ from .._util.units import format_size, format_time, parse_size
 from ..collectives.choice import choose
 from ..pricing.algorithms import ALGORITHMS
 from ..pricing.alpha_beta import price
-from ..pricing.limits import MOST_RANKS, require_within_limits
+from ..pricing.limits import MOST_GROUP_RANKS, require_within_limits
 from . import cost_step
 from .cluster_options import add_cluster_options, add_number, describe_cluster, nodes_of
 from .common import console, table
 from .link_options import links_of, quantity
 
-_LIMITS = f"Limits: {MOST_RANKS:,} ranks, and each number's range as given above. Past them, the exit status is 2."
+_LIMITS = (
+    f"Limits: {MOST_GROUP_RANKS:,} ranks, and each number's range as given above. Past them, the exit status is 2."
+)
 
 
 def add_to(commands: Any) -> None:
     subjects = commands.add_parser(
         "cost",
         help="predict the time of a collective, or of a training step",
-        epilog=f"A collective may have {MOST_RANKS:,} ranks. Each subcommand's --help gives all of its limits.",
+        epilog=f"A collective may have {MOST_GROUP_RANKS:,} ranks. Each subcommand's --help gives all of its limits.",
     )
     subjects = subjects.add_subparsers(required=True, metavar="WHAT")
     for collective, algorithms in ALGORITHMS.items():
@@ -45,8 +47,8 @@ def add_to(commands: Any) -> None:
 def run_collective(options: argparse.Namespace) -> int:
     links, (count, size), out = links_of(options), nodes_of(options, None), console()
     require_within_limits(size=options.size)
-    if count * size > MOST_RANKS:
-        raise ValueError(f"the cost model takes groups of up to {MOST_RANKS} ranks, not {count * size}")
+    if count * size > MOST_GROUP_RANKS:
+        raise ValueError(f"the cost model takes groups of up to {MOST_GROUP_RANKS} ranks, not {count * size}")
     collective, nodes = options.collective, (size,) * count
     chosen = choose(collective, options.size, nodes, links)
     names = ALGORITHMS[collective] if options.algorithm is None else [options.algorithm.replace("auto", chosen)]

@@ -8,9 +8,10 @@ from typing import Any
 
 from .._util.files import resolved
 from .._util.units import format_count, format_size, format_time, parse_rate, parse_share, parse_size
-from ..pricing.limits import LIMITS, MOST_CONFIG_BYTES, MOST_LAYOUTS, MOST_RANKS, require_within_limits
+from ..pricing.limits import LIMITS, MOST_CONFIG_BYTES, MOST_GROUP_RANKS, MOST_LAYOUTS, require_within_limits
+from ..pricing.presets import MODEL_CONFIGS, SEQUENCE_LENGTH
 from ..tools.cost.search import any_fits, rank_layouts, with_least_recomputation
-from ..tools.cost.source import PRESETS, Source, find_model
+from ..tools.cost.source import Source, find_model
 from ..tools.cost.step_code import builds_model, code_for
 from ..tools.cost.step_cost import StepPrice
 from ..tools.cost.workload import BYTES, RECOMPUTATIONS, Batch, Cluster, Job, Model, Strategy, Training
@@ -33,7 +34,7 @@ _SHAPE = {
     "dense_layer_ffn": "the width of that block",
 }
 _LIMITS = (
-    f"Limits: {LIMITS['ranks'][1]:,} ranks, of which {MOST_RANKS:,} in one data, tensor or expert group; "
+    f"Limits: {LIMITS['ranks'][1]:,} ranks, of which {MOST_GROUP_RANKS:,} in one data, tensor or expert group; "
     f"{MOST_LAYOUTS:,} layouts to compare; a config.json of {format_size(MOST_CONFIG_BYTES)}; and each number's range "
     "as given above. Past them, or if no layout fits, the exit status is 2."
 )
@@ -43,7 +44,7 @@ def add_to(subjects: Any) -> None:
     purpose = "rank the layouts of a training job by predicted step time, and print the code for the best"
     parser = subjects.add_parser("step", help=purpose, description=f"{purpose.capitalize()}.", epilog=_LIMITS)
     group = parser.add_argument_group("the model: give --model, its shape, or both to change a model")
-    text = f"a config.json, a folder that has one, a hub name, or one of {', '.join(PRESETS)}"
+    text = f"a config.json, a folder that has one, a hub name, or one of {', '.join(MODEL_CONFIGS)}"
     group.add_argument("--model", metavar="PATH_OR_NAME", help=text)
     for name, text in _SHAPE.items():
         add_number(group, f"--{name.replace('_', '-')}", text)
@@ -52,7 +53,7 @@ def add_to(subjects: Any) -> None:
 
     group = parser.add_argument_group("the training")
     add_number(group, "--batch", "sequences in a step over all ranks, by default 4 for each rank")
-    add_number(group, "--sequence-length", "tokens in a sequence", default=4096)
+    add_number(group, "--sequence-length", "tokens in a sequence", default=SEQUENCE_LENGTH)
     add_number(group, "--micro-batch", "sequences in one forward pass", default=1)
     text = (
         "run each layer's forward pass again in backward; keep-rows does not send the tokens again, and the flag "
@@ -140,8 +141,8 @@ def _model(options: argparse.Namespace) -> tuple[Model, Source | None]:
     if options.model is None:
         if not {"layers", "hidden"} <= shape.keys():
             raise ValueError(
-                f"give --model (a config.json, a folder, a hub name or one of {', '.join(PRESETS)}), or a shape with "
-                "at least --layers and --hidden"
+                f"give --model (a config.json, a folder, a hub name or one of {', '.join(MODEL_CONFIGS)}), or a "
+                "shape with at least --layers and --hidden"
             )
         return Model(**shape), None
     source = find_model(options.model)

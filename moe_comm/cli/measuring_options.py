@@ -4,9 +4,10 @@ import argparse
 from typing import Any
 
 from .._util.files import resolved
-from .._util.option_values import DTYPES, GEMMS, LAYOUTS, PRESETS, WIRE_DTYPES, Shape
+from .._util.option_values import DTYPES, GEMMS, LAYOUTS, WIRE_DTYPES
 from .._util.units import parse_size
 from ..pricing.algorithms import ALGORITHMS
+from ..pricing.presets import PRESETS, Shape
 from .common import imported_when_run
 from .link_options import quantity
 

@@ -4,12 +4,14 @@ import argparse
 from typing import Any
 
 from .._util.option_values import DTYPES
-from ..tools.traces import limits
+from ..pricing import limits
 from .common import imported_when_run
 from .link_options import add_link_options
 from .trace_options import add_cluster, add_trace, positive
 
-_LIMITS = f"A cluster can have up to {limits.MOST_RANKS:,} ranks, and a trace up to {limits.MOST_LAYERS:,} layers."
+_LIMITS = (
+    f"A cluster can have up to {limits.MOST_PLANNED_RANKS:,} ranks, and a trace up to {limits.MOST_LAYERS:,} layers.")
+)
 
 
 def add_to(commands: Any) -> None:
@@ -22,7 +24,10 @@ def add_to(commands: Any) -> None:
     add_trace(parser)
     parser.add_argument("--placement", metavar="FILE", help="from `moe-comm place`; default: contiguous experts")
     parser.add_argument(
-        "--capacity-factor", type=float, default=1.25, help=f"to try, {_span(limits.CAPACITY_FACTORS)}; default: 1.25"
+        "--capacity-factor",
+        type=float,
+        default=1.25,
+        help=f"to try, from {limits.range_of('capacity_factor')}; default: 1.25",
     )
     _add_job(parser)
     parser.set_defaults(run=imported_when_run("plan:run_plan"))
@@ -55,7 +60,9 @@ def _add_job(parser: argparse.ArgumentParser) -> None:
     cluster = parser.add_argument_group("the cluster")
     add_cluster(cluster)
     speeds = "default: 500 for 16-bit dtypes on a GPU, 100 for fp32, and 0.05 on a CPU"
-    cluster.add_argument("--tflops", type=float, help=f"that a rank sustains, {_span(limits.TFLOPS)}; {speeds}")
+    cluster.add_argument(
+        "--tflops", type=float, help=f"that a rank sustains, from {limits.range_of('tflops')}; {speeds}"
+    )
     job = parser.add_argument_group("the job; default: as recorded")
     passes, add = job.add_mutually_exclusive_group(), job.add_argument
     passes.add_argument("--training", action="store_true", default=None, help="predict training, from any trace")
@@ -66,7 +73,3 @@ def _add_job(parser: argparse.ArgumentParser) -> None:
     add("--top-k", type=positive, metavar="K", help=f"for SGLang's dumps, up to {limits.MOST_TOP_K}")
     add("--dtype", choices=DTYPES, help="of tokens and weights; bf16 if none was recorded")
     add_link_options(parser.add_argument_group("the links; default: the recorded job's profile, or else a guess"))
-
-
-def _span(bounds: tuple[float, float]) -> str:
-    return f"from {bounds[0]:g} to {bounds[1]:,.0f}"

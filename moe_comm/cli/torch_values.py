@@ -6,9 +6,9 @@ import dataclasses
 import torch
 
 from .._util.option_values import DTYPES as DTYPE_NAMES
-from .._util.option_values import PRESETS, Shape
 from .._util.option_values import WIRE_DTYPES as WIRE_DTYPE_NAMES
 from ..dispatch.config import DispatchConfig
+from ..pricing.presets import PRESETS, Shape
 
 DTYPES = {short: getattr(torch, name) for short, name in DTYPE_NAMES.items()}
 WIRE_DTYPES = {short: getattr(torch, name) for short, name in WIRE_DTYPE_NAMES.items()}

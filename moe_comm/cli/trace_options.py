@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 from .._util.units import format_size
-from ..tools.traces import limits
+from ..pricing import limits
 from ..tools.traces.opening import open_trace
 from ..tools.traces.records import MOST_EXPERTS
 from ..tools.traces.trace import Trace

@@ -5,7 +5,8 @@ import functools
 
 from ..links import Link, LinkProfile
 from ..pricing.algorithms import ALGORITHMS
-from ..pricing.alpha_beta import MOST_RANKS, price
+from ..pricing.alpha_beta import price
+from ..pricing.limits import MOST_GROUP_RANKS
 from ..pricing.steps import Nodes
 
 #: The model is not exact, and the back end's own code needs no Python between its steps.
@@ -32,7 +33,7 @@ def choose(collective: str, size: int, nodes: Nodes, links: LinkProfile | None, 
         # The back ends cannot sum in another dtype than they send. Of the others, this one has the fewest bytes
         # between nodes, and rounds each value a few times however many ranks there are.
         return "hierarchical"
-    if links is None or sum(nodes) > MOST_RANKS:
+    if links is None or sum(nodes) > MOST_GROUP_RANKS:
         return "native"
     if links.backend == "nccl" and links.factor(collective, "native", nodes) is None:
         return "native"  # Only a measurement can speak against NCCL.

@@ -12,7 +12,7 @@ from .._util.validation import require_non_negative, require_one_of, require_pos
 from ..links import Link, LinkProfile
 from .algorithms import ALGORITHMS, segments_of, steps_of
 from .equal_nodes import rounds_on_equal_nodes
-from .limits import MOST_RANKS
+from .limits import MOST_GROUP_RANKS
 from .steps import Nodes, node_of_each_rank, staggered
 
 # What gloo runs. Its reduce-scatter is a whole all-reduce.
@@ -93,8 +93,8 @@ def price(
     require_one_of(f"the algorithm of {collective}", algorithm, ALGORITHMS[collective])
     require_non_negative(size=size)
     require_positive_int(**{"the number of nodes": len(nodes), "each node's rank count": min(nodes, default=1)})
-    if sum(nodes) > MOST_RANKS:
-        raise ValueError(f"the cost model takes groups of up to {MOST_RANKS} ranks, not {sum(nodes)}")
+    if sum(nodes) > MOST_GROUP_RANKS:
+        raise ValueError(f"the cost model takes groups of up to {MOST_GROUP_RANKS} ranks, not {sum(nodes)}")
     factor = links.factor(collective, algorithm, nodes) or 1.0
 
     def priced(model: tuple[str, str]) -> Price:

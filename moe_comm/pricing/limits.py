@@ -1,14 +1,37 @@
-"""The range of every number that `moe-comm cost` takes. Inside them, each figure is finite and comes within seconds."""
+"""The largest inputs that `cost`, `plan`, `place` and the readers of other programs' files take.
 
+Inside these limits, each figure is finite and comes within seconds. The commands' `--help` states them.
+"""
+
+from numbers import Real
+
+from .._util.validation import require_positive_int
 from ..links import LinkProfile
 
-#: Groups of ranks are priced message by message where no formula applies, which grows with the square of their size.
-MOST_RANKS = 4096
+# These bound the work of `cost`.
+MOST_GROUP_RANKS = 4096  # Where no formula applies, a group is priced message by message.
 MOST_LAYOUTS = 5000
 MOST_CONFIG_BYTES = 10**6
 
-_WIDTH, _WIDTH_OR_NONE = (1, 10**7), (0, 10**7)
-#: The least and the most, by the name of the flag.
+# These bound the work of `plan` and `place`.
+MOST_PLANNED_RANKS = 1024  # Pricing a layer takes time and memory that grow with the square of the ranks.
+MOST_PLACED_EXPERTS = 1024  # The solver weighs every pair of a layer's experts.
+MOST_PHYSICAL_EXPERTS = 8192  # This counts a layer's redundant experts too.
+MOST_TOKENS = 2**24  # This counts one rank's tokens in one call.
+
+# These bound a trace. Another program's files are rewritten in a temporary folder, with 12 bytes for each count.
+MOST_LAYERS = 1024
+MOST_TOP_K = 256
+MOST_STEPS = 100_000
+MOST_RECORDED_RANKS = 4096
+MOST_COUNTS = 2**28  # The counts are ranks x steps x layers x experts.
+MOST_JSON_BYTES = 256 * 10**6
+MOST_TORCH_BYTES = 2 * 10**9
+
+MOST_WIDTH = 10**7  # This bounds a token's vector and a feed-forward block, in every command.
+_MOST_LINK_FACTOR = 10**6
+
+#: The least and the most value of each number, by the name of its flag.
 LIMITS: dict[str, tuple[float, float]] = {
     "size": (0, 10**18),
     "ranks": (1, 10**6),
@@ -18,16 +41,16 @@ LIMITS: dict[str, tuple[float, float]] = {
     "bandwidth": (1, 10**18),
     "latency": (0, 1000),
     "layers": (1, 10**4),
-    "hidden": _WIDTH,
+    "hidden": (1, MOST_WIDTH),
     "heads": (1, 10**4),
     "attention": (0, 10**15),
-    "dense_ffn": _WIDTH_OR_NONE,
+    "dense_ffn": (0, MOST_WIDTH),
     "experts": (0, 10**7),
     "top_k": (0, 10**4),
-    "expert_ffn": _WIDTH_OR_NONE,
-    "vocabulary": _WIDTH_OR_NONE,
+    "expert_ffn": (0, MOST_WIDTH),
+    "vocabulary": (0, MOST_WIDTH),
     "dense_layers": (0, 10**4),
-    "dense_layer_ffn": _WIDTH_OR_NONE,
+    "dense_layer_ffn": (0, MOST_WIDTH),
     "batch": (1, 10**9),
     "sequence_length": (1, 10**9),
     "micro_batch": (1, 10**9),
@@ -40,21 +63,44 @@ LIMITS: dict[str, tuple[float, float]] = {
     "pipeline_parallel": (1, 10**6),
     "expert_parallel": (1, 10**6),
     "top": (1, 10**9),
+    "capacity_factor": (0.001, 1000),
 }
 _UNITS = {"size": " bytes", "memory": " bytes", "bandwidth": " B/s", "memory_bandwidth": " B/s", "latency": " s"}
 
 
 def range_of(name: str) -> str:
-    least, most = (f"{limit:,}" if limit == 0 or 1 <= limit <= 10**6 else f"{limit:.0e}" for limit in LIMITS[name])
-    return f"{least} to {most}{_UNITS.get(name, '')}".replace("e+0", "e").replace("e+", "e").replace("e-0", "e-")
+    """Returns a flag's range in words, as in `1 to 1,000,000`."""
+    least, most = LIMITS[name]
+    return f"{_format_limit(least)} to {_format_limit(most)}{_UNITS.get(name, '')}"
 
 
-def require_within_limits(**values: float | None) -> None:
-    """None passes, and so does a name that has no limits."""
+def _format_limit(limit: float) -> str:
+    if limit == 0 or 0.001 <= limit <= 10**6:
+        return f"{limit:,}"
+    digit, exponent = f"{limit:.0e}".split("e")
+    return f"{digit}e{int(exponent)}"
+
+
+def require_within_limits(**values: object) -> None:
+    """Raises `ValueError` for a value outside its range. None passes, and so does a name that has no limits."""
     for name, value in values.items():
-        if value is not None and name in LIMITS and not LIMITS[name][0] <= value <= LIMITS[name][1]:
-            shown = str(value) if len(str(value)) < 30 else f"a number of {len(str(value))} digits"
+        if value is None or name not in LIMITS:
+            continue
+        least, most = LIMITS[name]
+        if isinstance(value, bool) or not isinstance(value, Real | float) or value < least or not value <= most:
+            shown = str(value) if isinstance(value, Real) else repr(value)
+            if isinstance(value, int) and len(shown) >= 30:
+                shown = f"a number of {len(shown)} digits"
             raise ValueError(f"{name.replace('_', '-')} must be from {range_of(name)}, not {shown}")
+
+
+def require_count(name: str, value: int | None, most: int) -> None:
+    """Raises `ValueError` unless `value` is None, or a whole number from 1 to `most`."""
+    if value is None:
+        return
+    require_positive_int(**{name: value})
+    if value > most:
+        raise ValueError(f"{name} may be up to {most:,}, not {value:,}")
 
 
 def require_usable_links(links: LinkProfile) -> None:
@@ -62,5 +108,7 @@ def require_usable_links(links: LinkProfile) -> None:
         require_within_limits(bandwidth=link.bandwidth, latency=link.latency)
     require_within_limits(ports_per_node=links.ports_per_node)
     for case, factor in links.factors:
-        if factor > 10**6:
-            raise ValueError(f"the link profile's factor for {case} must be at most 1,000,000, not {factor:g}")
+        if factor > _MOST_LINK_FACTOR:
+            raise ValueError(
+                f"the link profile's factor for {case} must be at most {_MOST_LINK_FACTOR:,}, not {factor:g}"
+            )

@@ -12,9 +12,9 @@ import torch
 from helpers import FP8, THOROUGH, needs_triton, thorough
 
 import moe_comm as mc
-from moe_comm._util.option_values import PRESETS, Shape
 from moe_comm.experts.modules import GPT_OSS
 from moe_comm.kernels import Activation
+from moe_comm.pricing.presets import PRESETS, Shape
 from moe_comm.tools.diagnostics.dry_run import fake_job, logged_step, meta_layer
 
 pytestmark = [needs_triton, pytest.mark.slow]

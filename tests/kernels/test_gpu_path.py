@@ -11,9 +11,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import moe_comm as mc
-from moe_comm._util.option_values import PRESETS
 from moe_comm.dispatch.all_to_all import AllToAll
 from moe_comm.kernels import gpu
+from moe_comm.pricing.presets import PRESETS
 from moe_comm.tools.diagnostics import streams
 from moe_comm.tools.diagnostics.dry_run import fake_job, logged_step, meta_layer
 from moe_comm.tools.diagnostics.parity import Case, Trial

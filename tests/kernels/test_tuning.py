@@ -9,9 +9,9 @@ import torch
 from helpers import FP8, needs_interpreter, needs_triton
 
 import moe_comm as mc
-from moe_comm._util.option_values import PRESETS, Shape
 from moe_comm.kernels import tuning
 from moe_comm.kernels.tuning import Tile, Tuning
+from moe_comm.pricing.presets import PRESETS, Shape
 from moe_comm.tools.diagnostics import tune
 from moe_comm.tools.diagnostics.dry_run import dry_run
 

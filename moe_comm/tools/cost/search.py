@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator
 
 from ..._util.units import format_size
-from ...pricing.limits import MOST_LAYOUTS, MOST_RANKS
+from ...pricing.limits import MOST_GROUP_RANKS, MOST_LAYOUTS
 from .stage import Stage
 from .step_cost import StepPrice, price_step
 from .step_memory import step_memory
@@ -80,7 +80,7 @@ def _fault(job: Job, layout: Strategy) -> str | None:
     if fault := layout.fault(job):
         return fault
     widest = max(layout.data, layout.tensor, layout.expert, layout.replicas if job.model.experts else 1)
-    return f"the cost model takes groups of up to {MOST_RANKS} ranks" if widest > MOST_RANKS else None
+    return f"the cost model takes groups of up to {MOST_GROUP_RANKS} ranks" if widest > MOST_GROUP_RANKS else None
 
 
 def _too_many() -> str:

@@ -9,18 +9,8 @@ from ..._util.edited_files import read_edited_text
 from ..._util.files import resolved
 from ..._util.units import format_size
 from ...pricing.limits import MOST_CONFIG_BYTES
+from ...pricing.presets import MODEL_CONFIGS
 from .families import Architecture, architecture_of
-
-_QWEN = {"model_type": "qwen3_moe", "num_hidden_layers": 48, "head_dim": 128}
-_LLAMA = {"model_type": "llama", "num_hidden_layers": 80, "hidden_size": 8192, "intermediate_size": 28672}
-#: Configs. transformers' defaults for a family are those of one published model, or near them.
-PRESETS = {
-    "mixtral": {"model_type": "mixtral"},
-    "qwen3-moe": _QWEN,
-    "deepseek-v3": {"model_type": "deepseek_v3"},
-    "gpt-oss-120b": {"model_type": "gpt_oss"},
-    "llama-70b": {**_LLAMA, "num_attention_heads": 64, "num_key_value_heads": 8, "vocab_size": 128256},
-}
 
 
 class Source(NamedTuple):
@@ -31,8 +21,8 @@ class Source(NamedTuple):
 
 def find_model(name: str) -> Source:
     """A preset comes before a path of the same name, and a path before the hub."""
-    if name in PRESETS:
-        return Source(architecture_of(PRESETS[name]))
+    if name in MODEL_CONFIGS:
+        return Source(architecture_of(MODEL_CONFIGS[name]))
     path = resolved(name)
     if not name or not path.exists():
         return Source(_read(_download(name), name), name, name)
@@ -65,7 +55,7 @@ def _download(name: str) -> Path:
     if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name, re.ASCII) or name.endswith(".json"):
         raise ValueError(
             f"--model {name!r} is not a file, a folder, a hub name such as Qwen/Qwen3-30B-A3B, or one of the presets "
-            f"{', '.join(PRESETS)}"
+            f"{', '.join(MODEL_CONFIGS)}"
         )
     try:
         import huggingface_hub

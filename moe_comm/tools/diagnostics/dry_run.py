@@ -15,7 +15,6 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ..._compat.process_groups import join_fake_job
-from ..._util.option_values import PRESETS, Shape
 from ..._util.validation import require_positive_int
 from ...comm.topology import Topology
 from ...dispatch.config import DispatchConfig
@@ -30,6 +29,7 @@ from ...kernels import select_kernels
 from ...layer.moe import MoE
 from ...parallel.parallelize import parallelize
 from ...parallel.router_training import aux_loss
+from ...pricing.presets import PRESETS, Shape
 from ...routing.top_k import TopKRouter
 from .measure import LiveBytes
 from .operations import OperationLog

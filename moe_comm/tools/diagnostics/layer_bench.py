@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._util.option_values import Shape
 from ..._util.validation import require_positive_int
 from ...comm.topology import Topology
 from ...dispatch.config import DispatchConfig
@@ -17,6 +16,7 @@ from ...layer.dispatcher import Dispatcher
 from ...layer.moe import MoE
 from ...parallel.initialisation import materialize
 from ...parallel.parallelize import parallelize
+from ...pricing.presets import Shape
 from ...routing.top_k import TopKRouter
 from .baseline import PlainPlan, plain_forward
 from .measure import Step, largest, median_seconds, peak_bytes

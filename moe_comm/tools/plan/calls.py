@@ -8,7 +8,7 @@ import torch
 from ..._util.validation import require_one_of
 from ...dispatch.plan import Needs
 from ...dispatch.wire import Wire
-from ..traces import limits
+from ...pricing import limits
 from ..traces.figures import training_size
 from ..traces.summary import Summary
 
@@ -39,7 +39,7 @@ class Overrides:
         limits.require_count("hidden", self.hidden, limits.MOST_WIDTH)
         limits.require_count("ffn", self.ffn, limits.MOST_WIDTH)
         limits.require_count("top_k", self.top_k, limits.MOST_TOP_K)
-        limits.require_between("tflops", self.tflops, limits.TFLOPS)
+        limits.require_within_limits(tflops=self.tflops)
         require_one_of("dtype", self.dtype, (None, torch.float32, torch.bfloat16, torch.float16, torch.float64))
         require_one_of("training", self.training, (None, False, True))
 

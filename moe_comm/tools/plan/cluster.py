@@ -15,7 +15,7 @@ from ...dispatch.layout import Layout
 from ...dispatch.lending.decision import CPU_LINKS
 from ...dispatch.placement.expert_map import ExpertMap
 from ...links import LinkProfile
-from ..traces.limits import MOST_RANKS, require_count
+from ...pricing.limits import MOST_PLANNED_RANKS, require_count
 from ..traces.trace import Trace
 
 
@@ -37,16 +37,16 @@ class TargetCluster:
             sizes = [len(list(run)) for _, run in itertools.groupby(group, recorded.__getitem__)]
             if len(set(sizes)) > 1:
                 raise ValueError(f"the recorded group has {sizes} ranks on its nodes: give the nodes and their size")
-            require_count("the ranks of an expert-parallel group", len(group), MOST_RANKS)
+            require_count("the ranks of an expert-parallel group", len(group), MOST_PLANNED_RANKS)
             stages = len({tuple(header.layers) for header in trace.headers})
             return cls(recorded[-1] + 1, recorded.count(0), len(group), recorded.count(0) // sizes[0], stages)
         nodes = recorded[-1] + 1 if nodes is None else nodes
         per_node = recorded.count(0) if ranks_per_node is None else ranks_per_node
         require_positive_int(nodes=nodes, ranks_per_node=per_node, expert_parallel=expert_parallel or 1)
-        if nodes * per_node > MOST_RANKS:
+        if nodes * per_node > MOST_PLANNED_RANKS:
             raise ValueError(
-                f"a cluster may have up to {MOST_RANKS:,} ranks, not {nodes} x {per_node}: give the nodes of one "
-                "expert-parallel group, as all groups look alike"
+                f"a cluster may have up to {MOST_PLANNED_RANKS:,} ranks, not {nodes} x {per_node}: give the nodes of "
+                "one expert-parallel group, as all groups look alike"
             )
         ranks = nodes * per_node
         sizes = [n for n in range(1, ranks + 1) if ranks % n == 0 and (n % per_node == 0 or per_node % n == 0)]

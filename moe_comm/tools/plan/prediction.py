@@ -12,7 +12,7 @@ from ...dispatch.defaults import chunk_count
 from ...dispatch.placement.expert_map import ExpertMap
 from ...dispatch.placement.placement import Placement
 from ...links import LinkProfile
-from ..traces import limits
+from ...pricing import limits
 from ..traces.summary import Summary
 from ..traces.trace import Sample
 from .calls import Overrides, asking_for, describe
@@ -92,7 +92,7 @@ class Predictor:
 
     def settings(self, capacity_factor: float) -> dict[str, DispatchConfig]:
         """Those that are worth comparing."""
-        limits.require_between("the capacity factor", capacity_factor, limits.CAPACITY_FACTORS)
+        limits.require_within_limits(capacity_factor=capacity_factor)
         static = {"padded": True, "max_tokens": max(1, *(calls.longest for calls in self.calls.values()))}
         variations: dict[str, dict[str, Any]] = {"": {}, "padded": static}
         if any(calls.wire.dtype.itemsize > 2 for calls in self.calls.values()):

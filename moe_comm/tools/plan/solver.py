@@ -15,8 +15,7 @@ from ...dispatch.config import DispatchConfig
 from ...dispatch.placement.expert_map import ExpertMap, contiguous_map
 from ...dispatch.placement.placement import Placement
 from ...links import LinkProfile
-from ...pricing.limits import require_usable_links
-from ..traces import limits
+from ...pricing import limits
 from ..traces.opening import open_trace
 from ..traces.summary import Summary
 from ..traces.trace import Sample, Trace
@@ -84,7 +83,7 @@ def place_experts(
     if not isinstance(links, LinkProfile | None):
         raise ValueError(f"links must be a LinkProfile, not {links!r}: use LinkProfile.load for a file")
     if links is not None:
-        require_usable_links(links)
+        limits.require_usable_links(links)
     with open_trace(trace, steps, experts) as opened:
         cluster = TargetCluster.for_trace(opened, nodes, ranks_per_node, expert_parallel)
         search = Search(spare_slots, within_nodes)

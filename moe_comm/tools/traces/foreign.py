@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from . import limits
+from ...pricing import limits
 from .records import MOST_EXPERTS, Header, TraceWriter, sampled_tokens
 from .trace import MOST_EXPERTS_IN_ALL, MOST_RANKS, Trace
 

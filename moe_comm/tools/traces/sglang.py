@@ -12,7 +12,7 @@ from ..._util.drafts import write_text
 from ..._util.files import FilePath
 from ..._util.json_files import read_json
 from ..._util.units import format_size
-from . import limits
+from ...pricing import limits
 from .foreign import Call, ForeignTrace, Recording, check_size, numbered_layers
 from .trace import Trace
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from . import limits
+from ...pricing import limits
 from .foreign import Call, Recording, check_size, numbered_layers
 
 TOKENS_PER_STEP = 1024

@@ -231,7 +231,8 @@ def test_every_number_is_priced_within_its_limits_and_refused_past_them(capsys, 
         main(["cost", start.split()[0], "--help"])
     text, units = capsys.readouterr().out, {"bandwidth": "B/s", "latency": "s"}
     names = [name for name in (*LIMITS, "across_bandwidth", "across_latency") if f"--{name.replace('_', '-')} " in text]
-    assert len(names) == (9 if "size" in start else len(LIMITS) + 1)
+    of_other_commands = {"size", "capacity_factor"}
+    assert len(names) == (9 if "size" in start else len(LIMITS.keys() - of_other_commands) + 2)
     assert "Limits:" in text
     for name in names:
         least, most = LIMITS[name.removeprefix("across_")]

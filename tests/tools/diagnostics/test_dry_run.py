@@ -8,8 +8,8 @@ import torch
 from helpers import FP8, needs_triton
 
 import moe_comm as mc
-from moe_comm._util.option_values import PRESETS
 from moe_comm.dispatch.exchange import Exchange
+from moe_comm.pricing.presets import PRESETS
 from moe_comm.tools.diagnostics import operations
 from moe_comm.tools.diagnostics.dry_run import dry_run, fake_job, logged_step, meta_layer
 

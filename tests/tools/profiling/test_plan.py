@@ -238,7 +238,7 @@ def test_a_routers_groups_stay_on_their_nodes(tmp_path, command):
     ("words", "message"),
     [
         ("plan --capacity-factor 1e308", "from 0.001 to 1,000, not 1e+308"),
-        *((f"plan --capacity-factor {value}", "capacity factor must be from") for value in ("nan", "inf", "0", "-1")),
+        *((f"plan --capacity-factor {value}", "capacity-factor must be from") for value in ("nan", "inf", "0", "-1")),
         *((f"place --tflops {value}", "tflops must be from") for value in ("nan", "inf", "0", "1e-320")),
         *((f"plan --{flag} {10**24}", "may be up to") for flag in ("tokens", "hidden", "ffn", "top-k")),
         *((f"place --{flag} {10**24}", "up to 1,024 ranks") for flag in ("nodes", "ranks-per-node")),
@@ -257,8 +257,8 @@ def test_what_is_past_the_limits_is_refused(tmp_path, command, skewed, words, me
 
 
 def test_the_extremes_within_the_limits_give_finite_figures(command, skewed):
-    largest = ["--tokens", 2**24, "--hidden", 2**20, "--ffn", 2**20, "--capacity-factor", 1000, "--tflops", 0.001]
-    smallest = ["--tokens", 1, "--hidden", 1, "--ffn", 1, "--capacity-factor", 0.001, "--tflops", 1e6]
+    largest = ["--tokens", 2**24, "--hidden", 10**7, "--ffn", 10**7, "--capacity-factor", 1000, "--tflops", 1e-6]
+    smallest = ["--tokens", 1, "--hidden", 1, "--ffn", 1, "--capacity-factor", 0.001, "--tflops", 1e9]
     for sizes in (largest, smallest):
         text = command("plan", skewed, "--nodes", 4, "--ranks-per-node", 4, "--training", "--json", *sizes)
         settings = json.loads(text, parse_constant=pytest.fail)["settings"]
