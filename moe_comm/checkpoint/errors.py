@@ -1,10 +1,11 @@
-"""What can go wrong with a checkpoint, and how all ranks come to raise it together."""
+"""What can go wrong with a checkpoint."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TypeVar
 
 from .._util.files import cause_of
+from ..comm.failures import raising_together
 from ..comm.groups import Group
 
 T = TypeVar("T")
@@ -15,26 +16,22 @@ class CheckpointError(RuntimeError):
 
 
 class DamagedCheckpointError(CheckpointError):
-    """Its files are not those that were saved."""
+    """A checkpoint's files are not those that were saved."""
 
 
 def agree(group: Group, action: Callable[[], T]) -> T:
-    """Runs `action` on every rank. If it fails on any, all raise, so that none is left waiting."""
-    problem: Exception | None = None
-    try:
-        result = action()
-    except (CheckpointError, ValueError) as error:
-        problem = error
-    except OSError as error:
-        problem = CheckpointError(f"{error.filename}: {cause_of(error)}" if error.filename else cause_of(error))
-    if first := next(filter(None, group.gather_objects(problem)), None):
-        raise problem or first
-    return result
+    """Runs a part of a save or a load under `raising_together`, with file errors as `CheckpointError`."""
+    with raising_together(group, CheckpointError, ValueError):
+        try:
+            return action()
+        except OSError as error:
+            where = f"{error.filename}: " if error.filename else ""
+            raise CheckpointError(where + cause_of(error)) from error
 
 
 @contextmanager
 def refusing(what: str) -> Iterator[None]:
-    """Round code that is the user's own, as pickling and `load_state_dict` are, and so may raise anything."""
+    """Turns any error into a `CheckpointError`. Pickling and `load_state_dict` run the user's code, so need this."""
     try:
         yield
     except Exception as error:

@@ -16,6 +16,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from .._compat.process_groups import flatten_mesh
 from .._util.files import FilePath
 from ..links import LinkProfile
+from .failures import raising_together
 from .groups import Group, HierarchicalGroup, forget_destroyed_groups, number_options, world_group
 
 Dimensions = str | Sequence[str]
@@ -297,16 +298,13 @@ def _nodes(world: Group, ranks_per_node: int | None) -> list[int]:
 
 
 def agreed_links(world: Group, links: LinkProfile | FilePath | None) -> LinkProfile | None:
-    """Ranks with different profiles would choose different algorithms, and hang. A file may be on one node only."""
-    profile, fault = None, None
-    try:
+    """Returns the profile, and raises on every rank unless all can read it and have the same one.
+
+    Ranks with different profiles would choose different algorithms, and hang.
+    """
+    with raising_together(world, ValueError, subject="Topology: links"):
         if not isinstance(links, LinkProfile | str | os.PathLike | None):
             raise ValueError(f"it must be a LinkProfile or the path of one, not {links!r}")
         profile = links if isinstance(links, LinkProfile | None) else LinkProfile.load(links)
-    except ValueError as error:
-        fault = str(error)
-    profiles, faults = zip(*world.gather_objects((profile, fault)), strict=True)
-    if at_fault := [rank for rank, fault in enumerate(faults) if fault]:
-        raise ValueError(f"Topology: links, on ranks {at_fault}: {faults[at_fault[0]]}")
-    world.require_equal("Topology", "links", profiles)
+    world.require_same("Topology", {"links": profile})
     return profile

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from .._util.files import FilePath
+from ..comm.failures import raising_together
 from ..comm.groups import world_group
 from ..layer.moe import MoE
 from ..parallel.discovery import Model, named, plain_name, refuse_hosted, stages, topology_of
@@ -119,16 +120,11 @@ def _renamed(key: str, rename: Rename) -> list[str]:
 
 def _from_all_ranks(layers: dict[str, MoE], *own: dict[str, Any]) -> list[dict[str, Any]]:
     """The settings by layer, and each of `own`, joined over the pipeline stages. All ranks raise, or none."""
-    settings, problem = {}, None
-    try:
+    with raising_together(world_group(), NotExpressibleError):
         settings = {name: settings_of(name, layer) for name, layer in layers.items()}
         for name, layer in layers.items():
             _check_tensors(name, layer)
-    except NotExpressibleError as error:
-        problem = str(error)
-    problems, *by_kind = zip(*world_group().gather_objects((problem, settings, *own)), strict=True)
-    if problem := next(filter(None, problems), None):
-        raise NotExpressibleError(problem)
+    by_kind = zip(*world_group().gather_objects((settings, *own)), strict=True)
     # The first rank has the last word: a later one may hold no expert to tell their size by.
     return [{key: value for part in reversed(parts) for key, value in part.items()} for parts in by_kind]
 

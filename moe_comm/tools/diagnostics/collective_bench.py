@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ... import collectives
 from ..._util.validation import require_positive_int
+from ...comm.failures import raising_together
 from ...comm.groups import Group, HierarchicalGroup
 from ...comm.topology import Topology
 from ...links import LinkProfile
@@ -62,14 +63,14 @@ def fitted_links(results: Sequence[Result], topology: Topology) -> LinkProfile:
 
 def save_on_every_node(links: LinkProfile, path: str, topology: Topology) -> None:
     """Nodes need not share a file system. Where they do, each writes the same text."""
-    fault = None
-    if topology.node_of_rank.index(topology.node_of_rank[topology.rank]) == topology.rank:
-        try:
-            links.save(path)
-        except OSError as error:
-            fault = f"rank {topology.rank} cannot write {path}: {error}"
-    for fault_of_rank in filter(None, topology.world.gather_objects(fault)):
-        raise ValueError(f"{fault_of_rank}. The profile was {json.dumps(links.as_dict())}")
+    with raising_together(topology.world, ValueError):
+        if topology.node_of_rank.index(topology.node_of_rank[topology.rank]) == topology.rank:
+            try:
+                links.save(path)
+            except OSError as error:
+                raise ValueError(
+                    f"rank {topology.rank} cannot write {path}: {error}. The profile was {json.dumps(links.as_dict())}"
+                ) from error
 
 
 def _measure(
