@@ -10,7 +10,7 @@ from .link_options import add_link_options
 from .trace_options import add_cluster, add_trace, positive
 
 _LIMITS = (
-    f"A cluster can have up to {limits.MOST_PLANNED_RANKS:,} ranks, and a trace up to {limits.MOST_LAYERS:,} layers.")
+    f"A cluster can have up to {limits.MOST_PLANNED_RANKS:,} ranks, and a trace up to {limits.MOST_LAYERS:,} layers."
 )
 
 
