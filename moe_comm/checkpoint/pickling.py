@@ -1,27 +1,41 @@
-"""The values in a checkpoint that are not tensors."""
+"""Pickling the values in a checkpoint that are not tensors.
 
+A pickle names each class and function by its module, and a later release may keep it in another. So one of this
+package's that is not where the pickle says is looked for by its name, and moving it needs no change here.
+"""
+
+import functools
 import io
 import pickle
+import re
+from collections import defaultdict
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch.distributed.tensor import DTensor
 
-#: A pickle names a class by its module. These held public classes in earlier releases, which `extra` may have too.
-_MOVED = {
-    "moe_comm.training.placement": "moe_comm.dispatch.placement.placement",
-    "moe_comm.training.checkpoint_folder": "moe_comm.checkpoint.errors",
-    "moe_comm.training.gradients": "moe_comm.parallel.gradients",
-    "moe_comm.collectives.cost": "moe_comm.pricing.alpha_beta",
-    "moe_comm.dispatch.dispatcher": "moe_comm.layer.dispatcher",
-    "moe_comm.execution.memo": "moe_comm.layer.recompute",
-}
+_PACKAGE = Path(__file__).parent.parent
+#: A class that a public value holds needs an entry here when it gets another name.
+_RENAMED = {"Team": "Group", "Teams": "HierarchicalGroup"}
 
 
-class _Unpickler(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> Any:
-        return super().find_class(_MOVED.get(module, module), name)
+def pickled(value: Any) -> bytes:
+    """Returns what `torch.save` would write, but refuses a sharded tensor, of which that would hold only a part."""
+    buffer = io.BytesIO()
+    torch.save(value, buffer, SimpleNamespace(__name__=__name__, Pickler=_Pickler))
+    return buffer.getvalue()
+
+
+def unpickled(data: bytes) -> Any:
+    """Loads what `torch.save` wrote under any release. Tensors from a GPU come to this rank's, if it has one."""
+
+    def on_this_ranks_device(storage: torch.UntypedStorage, location: str) -> Any:
+        return storage.cuda() if location.startswith("cuda") and torch.cuda.is_available() else storage
+
+    module = SimpleNamespace(__name__=__name__, Unpickler=_Unpickler)
+    return torch.load(io.BytesIO(data), on_this_ranks_device, module, weights_only=False)
 
 
 class _Pickler(pickle.Pickler):
@@ -34,15 +48,41 @@ class _Pickler(pickle.Pickler):
         return NotImplemented
 
 
-def pickled(value: Any) -> bytes:
-    buffer = io.BytesIO()
-    torch.save(value, buffer, SimpleNamespace(__name__=__name__, Pickler=_Pickler))
-    return buffer.getvalue()
+class _Unpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        try:
+            return super().find_class(module, name)
+        except (ModuleNotFoundError, AttributeError):
+            if module.partition(".")[0] != _PACKAGE.name:
+                raise
+        name = _RENAMED.get(name, name)
+        return super().find_class(_module_that_has(name, module), name)
 
 
-def unpickled(data: bytes) -> Any:
-    def on_this_ranks_device(storage: Any, location: str) -> Any:
-        return storage.cuda() if location.startswith("cuda") and torch.cuda.is_available() else storage
+def _module_that_has(name: str, former: str) -> str:
+    """Returns the module that defines `name` today. If several do, the one whose path is most like `former` wins."""
+    former_parts = former.split(".")
 
-    module = SimpleNamespace(__name__=__name__, Unpickler=_Unpickler)
-    return torch.load(io.BytesIO(data), on_this_ranks_device, module, weights_only=False)
+    def likeness(module: str) -> tuple[bool, int]:
+        parts = module.split(".")
+        return parts[-1] == former_parts[-1], len(set(parts) & set(former_parts))
+
+    candidates = _modules_by_name().get(name, [])
+    closest = [module for module in candidates if likeness(module) == max(map(likeness, candidates))]
+    if len(closest) != 1:
+        raise pickle.UnpicklingError(
+            f"it holds {former}.{name}, which this release does not have: load it with the release that saved it, "
+            "and save that value's state_dict or its settings instead"
+        )
+    return closest[0]
+
+
+@functools.cache
+def _modules_by_name() -> dict[str, list[str]]:
+    """Indexes the package's classes and functions from its source, since some modules need optional libraries."""
+    modules = defaultdict(list)
+    for file in _PACKAGE.rglob("*.py"):
+        module = ".".join(file.relative_to(_PACKAGE.parent).with_suffix("").parts).removesuffix(".__init__")
+        for name in set(re.findall(r"^(?:class|def) (\w+)", file.read_text("utf-8"), re.MULTILINE)):
+            modules[name].append(module)
+    return modules

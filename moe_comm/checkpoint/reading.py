@@ -1,5 +1,6 @@
 """Opening a `torch.distributed.checkpoint` folder, of which nothing is unpickled before it has been verified."""
 
+import io
 import pickle
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from ..comm.groups import Group
 from .checksums import Check, Sums, block_checks, unsealed, zip_checks
 from .errors import CheckpointError, DamagedCheckpointError, agree
 from .folder import INDEX, first_failure, require_sizes, without_warning_of_one_process
+from .pickling import unpickled
 
 
 class Checkpoint:
@@ -81,10 +83,17 @@ class Checkpoint:
         """Fills the tensors of `state` in place, and replaces its other values."""
         try:
             with without_warning_of_one_process():
-                dcp.load(state, storage_reader=_Reader(self.path, self._metadata))
+                dcp.load(state, storage_reader=_Reader(self.path, self._metadata), planner=_Planner())
         except dcp.CheckpointException as error:
             rank, cause = first_failure(error)
             raise CheckpointError(f"could not read {self.path}: on rank {rank}, {cause_of(cause)}") from error
+
+
+class _Planner(dcp.DefaultLoadPlanner):
+    """Loads the entries that torch pickled itself, such as a module's extra state, as ours are loaded."""
+
+    def load_bytes(self, read_item: dcp.ReadItem, value: io.BytesIO) -> None:
+        self.original_state_dict[read_item.dest_index.fqn] = unpickled(value.read())
 
 
 class _Reader(dcp.FileSystemReader):

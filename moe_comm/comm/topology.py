@@ -50,6 +50,9 @@ class Topology:
             if the link profile cannot be read.
     """
 
+    #: The ranks that hold parts of the same sequences. A topology that the first release pickled has this default.
+    sequence = Group()
+
     def __init__(
         self,
         expert_parallel: int | None = None,

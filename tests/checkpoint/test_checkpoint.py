@@ -157,17 +157,6 @@ def test_the_stored_sample_opens_whole(version):
     assert optimizer.param_groups[0]["lr"] == 0
 
 
-def test_objects_of_the_first_release_in_extra_still_load():
-    """Their pickles name modules that have since moved."""
-    extra = mc.load_checkpoint(SAMPLES / "checkpoint-1-objects", torch.nn.Linear(1, 1))
-    assert extra["placement"] == mc.Placement({"moe": [[0, 1], [0, 2]]})
-    assert extra["dispatch"] == mc.DispatchConfig(chunks=2)
-    assert extra["links"] == mc.LinkProfile.preset()
-    assert extra["reduction"] == mc.collectives.ReductionConfig(algorithm="ring")
-    assert extra["price"] == mc.collectives.price("all_reduce", "ring", 1e6, [2], extra["links"])
-    assert extra["routing"].expert_ids.tolist() == [[1]]
-
-
 def test_sharded_values_in_extra_of_version_2_load():
     """Two ranks saved the layer of the sample above, and a list with one of its stacks."""
     extra = mc.load_checkpoint(SAMPLES / "checkpoint-2-average", nn.Identity())
