@@ -71,6 +71,10 @@ SECTIONS = {
         "See [your own experts](dispatch.md#your-own-experts).",
         "Dispatcher plan local_experts, DispatchPlan dispatch combine, Pending wait, ExpertBatch",
     ),
+    "Plug-ins": (
+        "Implement one of these protocols to replace a part of the layer. See [your own GEMMs](gemms.md).",
+        "Gemms row_alignment multiply weight_gradient",
+    ),
     "Profiling and placement": (
         "See [profiling](profiling.md) and [placement](placement.md).",
         "record_traffic, Recorder step metrics, place_experts, Placement load save, move_experts",
@@ -168,7 +172,8 @@ def paragraphs(text: str) -> Iterator[str]:
 
 
 def describe(name: str, thing: griffe.Object, members: list[str]) -> Iterator[str]:
-    if not thing.is_attribute and name not in RETURNED:
+    is_protocol = thing.is_class and "Protocol" in map(str, thing.bases)
+    if not thing.is_attribute and not is_protocol and name not in RETURNED:
         yield signature(name, thing)
     yield from paragraphs(docstring(thing))
     if properties := [member for member in members if thing[member].is_attribute]:

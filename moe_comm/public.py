@@ -9,6 +9,7 @@ from .comm.topology import Topology
 from .dispatch.config import DispatchConfig
 from .dispatch.placement.placement import Placement
 from .experts.modules import Experts, GatedMLP
+from .kernels.gemms import Gemms
 from .layer.dispatcher import Dispatcher
 from .layer.moe import MoE
 from .layer.recompute import keep_exchanged_rows
@@ -38,6 +39,7 @@ __all__ = [
     "ExpertChoiceRouter",
     "Experts",
     "GatedMLP",
+    "Gemms",
     "GradScaler",
     "LinkProfile",
     "MoE",

@@ -104,10 +104,10 @@ def public_callables():
     found = {name: getattr(module, name) for module in modules for name in module.__all__}
     found |= {"Link": Link, "DispatchPlan": DispatchPlan}
     for name, thing in list(found.items()):
-        for method in ("forward", "from_mesh", "plan", "dispatch", "combine", "load", "save", "preset"):
+        for method in ("forward", "from_mesh", "plan", "dispatch", "combine", "load", "save", "preset", "multiply"):
             if inspect.isclass(thing) and method in vars(thing):
                 found[f"{name}.{method}"] = getattr(thing, method)
-    del found["CheckpointError"], found["DispatchPlan"]  # Users build neither.
+    del found["CheckpointError"], found["DispatchPlan"], found["Gemms"]  # Users build none of these.
     return {name: thing for name, thing in found.items() if callable(thing)}
 
 

@@ -1,8 +1,7 @@
-"""The steps of `grouped.py` for a CPU, which takes a few experts at a time, while their rows are in its cache."""
+"""The experts of `grouped.py` for a CPU, which takes a few experts at a time, while their rows are in its cache."""
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,28 +12,35 @@ from .weights import AnyActivation, ExpertWeights, activate, activate_backward
 
 
 class BlockedExperts:
-    """See `grouped.GroupedExperts`. A bias is one more GEMM, with a single column."""
+    """Implements `LocalExperts` block by block. A bias is one more GEMM, with a single column.
+
+    Args:
+        trainable: For each of the weights, whether it wants a gradient.
+        scale: Multiplies the weights' gradients.
+    """
 
     def __init__(
-        self, activation: AnyActivation, trainable: Sequence[bool], scale: float, weights: Sequence[Any]
+        self, activation: AnyActivation, trainable: Sequence[bool], scale: float, weights: ExpertWeights
     ) -> None:
-        self._activation, self._weights, self._scale = activation, ExpertWeights(*weights), scale
+        self._activation = activation
+        self._scale = scale
+        self._weights = weights
         self._grads: dict[str, Tensor | None] = {
             name: None for name, wants in zip(ExpertWeights._fields, trainable, strict=False) if wants
         }
         self._deferred: list[Callable[[], None]] = []
         self._is_first_chunk = True
 
-    def forward(self, rows: ExpertInput) -> tuple[Tensor, Tensor]:
-        weights, down = self._weights, self._weights.down.mT
-        out: Any = None
-        pre: Any = None
+    def forward(self, rows: ExpertInput) -> tuple[Tensor, Tensor | None]:
+        down, down_bias = self._weights.down.mT, self._weights.down_bias
+        out = pre = None
         for block in split_into_blocks(rows):
             gates = rows.gates[block.rows]
             pre = self._project_up(block, rows, pre)
             out = block.gemm_into(out, activate(rows.kernels, self._activation, pre[block.rows], gates), down)
-            if weights.down_bias is not None:
-                out[block.rows] += block.gemm(gates[:, None].to(out.dtype), weights.down_bias[:, None])
+            if down_bias is not None:
+                out[block.rows] += block.gemm(gates[:, None].to(out.dtype), down_bias[:, None])
+        assert out is not None  # There is always a block, even if it has no rows.
         return out, pre
 
     def input_gradients(
@@ -47,12 +53,18 @@ class BlockedExperts:
         defer: bool,
         is_last: bool,
     ) -> tuple[Tensor | None, Tensor]:
-        weights, blocks, adds = self._weights, split_into_blocks(rows), not self._is_first_chunk
+        weights = self._weights
+        blocks = split_into_blocks(rows)
+        adds = not self._is_first_chunk
         self._is_first_chunk = False
-        pre: Any = activations
-        for block in blocks if activations is None else ():
-            pre = self._project_up(block, rows, pre)
-        grad_rows, grad_gates = None, torch.empty_like(rows.gates)
+        pre = activations
+        if activations is None:
+            for block in blocks:
+                pre = self._project_up(block, rows, pre)
+        assert pre is not None
+
+        grad_rows = None
+        grad_gates = torch.empty_like(rows.gates)
         for block in blocks:
             grad_out = grad.gather(block.rows)
             grad_pre, grad_gate, hidden = activate_backward(
@@ -65,42 +77,46 @@ class BlockedExperts:
             if weights.down_bias is not None:
                 grad_gate += block.gemm(grad_out, weights.down_bias[:, :, None]).squeeze(1)
             grad_gates[block.rows] = grad_gate
-            share = functools.partial(self._add_weight_gradients, adds, block, rows, grad_out, grad_pre, hidden)
             if defer:
-                self._deferred.append(share)
+                operands = block, rows, grad_out, grad_pre, hidden
+                self._deferred.append(functools.partial(self._add_weight_gradients, adds, *operands))
             else:
-                share()
-            del share, grad_out, hidden  # Unless deferred, their memory can serve the next GEMM.
+                self._add_weight_gradients(adds, block, rows, grad_out, grad_pre, hidden)
+            del grad_out, hidden  # Unless the weight gradients are deferred, this memory can serve the next GEMM.
             if for_tokens:
                 grad_rows = block.gemm_into(grad_rows, grad_pre, weights.up)
         if is_last:
-            del self._weights  # Borrowed ones must not wait for the weight gradients.
+            del self._weights  # Borrowed weights are freed now, and not only after the weight gradients.
         return grad_rows, grad_gates
 
     def weight_gradients(self) -> list[Tensor | None]:
         while self._deferred:
-            self._deferred.pop(0)()
-        up, down, *biases = (self._grads.get(name) for name in ExpertWeights._fields)
+            self._deferred.pop(0)()  # Each block's operands are freed as soon as they have been used.
+        up, down, *biases = map(self._grads.get, ExpertWeights._fields)
         return [up, down, *(None if bias is None else bias.squeeze(2) for bias in biases)]
 
     def _project_up(self, block: Block, rows: ExpertInput, pre: Tensor | None) -> Tensor:
+        """Fills in the block's rows of the pre-activations `pre`, which the first block allocates."""
         pre = block.gemm_into(pre, rows.gather(block.rows), self._weights.up.mT)
         if self._weights.up_bias is not None:
-            pre[block.rows] += block.gemm(_ones(pre[block.rows]), self._weights.up_bias[:, None])
+            pre[block.rows] += block.gemm(_column_of_ones(pre[block.rows]), self._weights.up_bias[:, None])
         return pre
 
     def _add_weight_gradients(
         self, adds: bool, block: Block, rows: ExpertInput, grad_out: Tensor, grad_pre: Tensor, hidden: Tensor
     ) -> None:
-        def add(name: str, left: Tensor, right: Callable[[], Tensor]) -> None:
-            if name in self._grads:
-                self._grads[name] = block.weight_gradient_into(self._grads[name], left, right(), self._scale, adds)
+        def add(name: str, left: Tensor, right: Tensor) -> None:
+            self._grads[name] = block.weight_gradient_into(self._grads[name], left, right, self._scale, adds)
 
-        add("down", grad_out, lambda: hidden)
-        add("down_bias", grad_out, lambda: rows.gates[block.rows, None].to(grad_out.dtype))
-        add("up", grad_pre, lambda: rows.gather(block.rows))
-        add("up_bias", grad_pre, lambda: _ones(grad_pre))
+        if "down" in self._grads:
+            add("down", grad_out, hidden)
+        if "down_bias" in self._grads:
+            add("down_bias", grad_out, rows.gates[block.rows, None].to(grad_out.dtype))
+        if "up" in self._grads:
+            add("up", grad_pre, rows.gather(block.rows))
+        if "up_bias" in self._grads:
+            add("up_bias", grad_pre, _column_of_ones(grad_pre))
 
 
-def _ones(rows: Tensor) -> Tensor:
+def _column_of_ones(rows: Tensor) -> Tensor:
     return rows.new_ones(len(rows), 1)

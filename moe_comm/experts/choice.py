@@ -1,13 +1,15 @@
-"""Which GEMMs serve stacked experts on a device."""
+"""Chooses the GEMMs that compute stacked experts."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..kernels import Kernels, unfused_gemms
+from ..kernels import Kernels
+from ..kernels.gemms import CheckedGemms, Gemms
 from ..kernels.gpu import gpu_of
+from ..kernels.projections import Projections, UnfusedProjections
+from ..kernels.torch_gemms import TorchGemms, has_native_kernel
 from ..kernels.tuning import stored_tuning
 from .blocked import BlockedExperts
 from .grouped import GroupedExperts
@@ -15,41 +17,70 @@ from .interface import LocalExperts
 from .weights import AnyActivation, ExpertWeights
 
 #: Gathers and activations cost less beside the GEMMs as experts get wider, while CUTLASS's lead over Triton stays.
-#: On an H100, published figures favour fusion up to about this ffn size. None do on compute capability 10.
+#: On an H100, published figures favour fusion up to about this ffn size. On compute capability 10, none favour it.
 _WIDEST_FUSED = 1024
+
+_GROUPED_MM = UnfusedProjections(TorchGemms())
 
 
 def stacked_experts(
     activation: AnyActivation,
     trainable: Sequence[bool],
     scale: float,
-    weights: Sequence[Any],
+    weights: Sequence[Tensor | None],
     *,
     kernels: Kernels,
-    gemm: str | None = None,
+    gemm: str | Gemms | None = None,
     is_padded: bool = False,
     saves: bool = True,
 ) -> LocalExperts:
-    """See `GroupedExperts` for the arguments, and `DispatchConfig` for `gemm`."""
-    up: Tensor = weights[0]
-    if up.is_cpu and kernels.NAME != "triton":
-        return BlockedExperts(activation, trainable, scale, weights)
-    can_fuse = kernels.NAME == "triton" and up.dtype != torch.float64
-    fuses = can_fuse and _prefers_fusion(ExpertWeights(*weights), gemm, is_padded)
-    gemms = kernels.fused_gemms if fuses else unfused_gemms  # type: ignore[attr-defined]
-    return GroupedExperts(activation, trainable, scale, weights, gemms, saves)
+    """Returns one stack of experts, ready for one pass.
+
+    Args:
+        trainable: For each of the weights, whether it wants a gradient.
+        scale: Multiplies the weights' gradients.
+        weights: The fields of an `ExpertWeights`.
+        gemm: The option of `DispatchConfig`.
+        is_padded: Whether the expert rows have room for the worst case, so that most of them may be padding.
+        saves: Whether the backward pass wants the pre-activations.
+    """
+    stack = ExpertWeights(*weights)  # type: ignore[arg-type]
+    fused: Projections | None = None
+    if kernels.NAME == "triton" and stack.up.dtype != torch.float64:
+        fused = kernels.fused_gemms  # type: ignore[attr-defined]
+    projections: Projections
+    if gemm is None or isinstance(gemm, str):
+        if stack.up.is_cpu and kernels.NAME != "triton":
+            return BlockedExperts(activation, trainable, scale, stack)
+        projections = fused if fused is not None and _prefers_fusion(stack, gemm, is_padded) else _GROUPED_MM
+        thin_projections, is_aligned = projections, False
+    else:
+        projections = UnfusedProjections(CheckedGemms(gemm))
+        thin_projections, is_aligned = fused or _GROUPED_MM, gemm.row_alignment > 1
+    return GroupedExperts(
+        activation,
+        trainable,
+        scale,
+        stack,
+        projections=projections,
+        thin_projections=thin_projections,
+        is_aligned=is_aligned,
+        saves=saves,
+    )
 
 
 def shape_key(weights: ExpertWeights) -> str:
-    """What `moe-comm tune` stores its choice under."""
-    return "{}, hidden {}, ffn {}".format(gpu_of(weights.down.device).name, *weights.down.shape[1:])
+    """Returns the key under which `moe-comm tune` stores its choice of GEMMs for these experts."""
+    _, hidden, ffn = weights.down.shape
+    return f"{gpu_of(weights.down.device).name}, hidden {hidden}, ffn {ffn}"
 
 
 def _prefers_fusion(weights: ExpertWeights, gemm: str | None, is_padded: bool) -> bool:
-    if weights.up_bias is not None or not unfused_gemms.has_native_kernel(len(weights.up), weights.up, weights.down):
+    if weights.up_bias is not None or not has_native_kernel(len(weights.up), weights.up, weights.down):
         return True
     if gemm is None and is_padded:  # Separate gathers and activations would sweep the padding.
         return True
-    if gemm := gemm or stored_tuning().gemms.get(shape_key(weights)):
-        return gemm == "fused"
+    choice = gemm or stored_tuning().gemms.get(shape_key(weights))
+    if choice is not None:
+        return choice == "fused"
     return gpu_of(weights.up.device).architecture == 90 and weights.down.shape[2] <= _WIDEST_FUSED

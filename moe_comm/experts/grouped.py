@@ -1,21 +1,22 @@
 """Two-layer MLPs as grouped GEMMs, with a hand-written backward pass.
 
-The gate is applied before the down-projection. Backward then needs only the pre-activations and the rows that
+The gate is applied before the down-projection. The backward pass then needs only the pre-activations and the rows that
 arrived: it gathers and activates again, and no `[expert rows, hidden]` tensor is ever saved.
 """
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor
 
 from ..kernels import Activation, ExpertInput
+from ..kernels.projections import Projections
 from .weights import AnyActivation, ExpertWeights, activate, activate_backward
 
 
 class _Operands(NamedTuple):
-    """Those of one chunk's weight gradients."""
+    """The tensors from which one chunk's weight gradients are computed."""
 
     rows: ExpertInput
     grad: ExpertInput
@@ -24,13 +25,15 @@ class _Operands(NamedTuple):
 
 
 class GroupedExperts:
-    """See `interface.LocalExperts`. All experts go into each GEMM, and the offsets stay on the device.
+    """Implements `LocalExperts` with all experts in each GEMM, so that the offsets stay on the device.
 
     Args:
         trainable: For each of the weights, whether it wants a gradient.
         scale: Multiplies the weights' gradients.
-        gemms: `kernels.unfused_gemms`, or Triton's fused ones.
-        saves: Whether the pre-activations are wanted for backward.
+        projections: Computes the products with the experts' matrices.
+        thin_projections: Computes the products with a single column that biases need. A user's GEMMs are spared those.
+        is_aligned: Whether there is padding among each expert's rows, and not only after the last expert's.
+        saves: Whether the backward pass wants the pre-activations.
     """
 
     def __init__(
@@ -38,25 +41,35 @@ class GroupedExperts:
         activation: AnyActivation,
         trainable: Sequence[bool],
         scale: float,
-        weights: Sequence[Any],
-        gemms: Any,
+        weights: ExpertWeights,
+        *,
+        projections: Projections,
+        thin_projections: Projections,
+        is_aligned: bool,
         saves: bool,
     ) -> None:
-        self._activation, self._weights, self._scale = activation, ExpertWeights(*weights), scale
-        self._gemms, self._saves = gemms, saves
+        self._activation = activation
+        self._scale = scale
+        self._weights = weights
+        self._projections = projections
+        self._thin_projections = thin_projections
+        self._is_aligned = is_aligned
+        self._saves = saves
         self._grads: dict[str, Tensor | None] = {
             name: None for name, wants in zip(ExpertWeights._fields, trainable, strict=False) if wants
         }
         self._deferred: list[_Operands] = []
 
     def forward(self, rows: ExpertInput) -> tuple[Tensor, Tensor | None]:
-        gemms, activation, (up, down, up_bias, down_bias) = self._gemms, self._activation, self._weights
-        if isinstance(activation, Activation):
-            pre, hidden = gemms.project_up(rows, up.mT, up_bias, activation, keeps_pre=self._saves)
+        up, down, up_bias, down_bias = self._weights
+        if isinstance(self._activation, Activation):
+            pre, hidden = self._projections.project_up(rows, up.mT, up_bias, self._activation, keeps_pre=self._saves)
         else:
             pre = self._pre_activations(rows)
-            hidden = activate(rows.kernels, activation, pre, rows.gates)
-        return gemms.gemm(rows, down.mT, hidden, down_bias), pre
+            hidden = activate(rows.kernels, self._activation, pre, rows.gates)
+            if self._is_aligned:
+                _clear_padding(rows, hidden)
+        return self._projections.project(rows, down.mT, hidden, down_bias), pre
 
     def input_gradients(
         self,
@@ -68,48 +81,63 @@ class GroupedExperts:
         defer: bool,
         is_last: bool,
     ) -> tuple[Tensor | None, Tensor]:
-        gemms, activation, (up, down, _, down_bias) = self._gemms, self._activation, self._weights
+        up, down, _, down_bias = self._weights
+        activation = self._activation
         pre = self._pre_activations(rows) if activations is None else activations
         if isinstance(activation, Activation):
-            grad_pre, grad_gates, hidden = gemms.project_down_backward(grad, down, activation, pre)
+            grad_pre, grad_gates, hidden = self._projections.project_down_backward(grad, down, activation, pre)
         else:
-            grad_hidden = gemms.gemm(grad, down)
+            grad_hidden = self._projections.project(grad, down)
             grad_pre, grad_gates, hidden = activate_backward(rows.kernels, activation, grad_hidden, pre, rows.gates)
+            if self._is_aligned:
+                _clear_padding(rows, grad_pre, hidden)
         if down_bias is not None:
-            grad_gates += gemms.gemm(grad, down_bias[:, :, None]).squeeze(1)
+            grad_gates += self._thin_projections.project(grad, down_bias[:, :, None]).squeeze(1)
         if self._grads:
-            self._deferred.append(_Operands(rows, grad, grad_pre, hidden))
-        del pre, hidden  # Unless deferred, their memory can serve the next GEMM.
+            self._deferred.append(_Operands(rows=rows, grad=grad, grad_pre=grad_pre, hidden=hidden))
+        del pre, hidden  # Unless the weight gradients are deferred, this memory can serve the next GEMM.
         if is_last:
-            del self._weights  # Borrowed ones must not wait for the weight gradients.
+            del self._weights  # Borrowed weights are freed now, and not only after the weight gradients.
         if not defer:
             self._add_weight_gradients(is_last)
-        return gemms.gemm(rows, up, grad_pre) if for_tokens else None, grad_gates
+        grad_rows = self._projections.project(rows, up, grad_pre) if for_tokens else None
+        return grad_rows, grad_gates
 
     def weight_gradients(self) -> list[Tensor | None]:
         if self._deferred:
             self._add_weight_gradients(is_last=True)
-        up, down, *biases = (self._grads.get(name) for name in ExpertWeights._fields)
+        up, down, *biases = map(self._grads.get, ExpertWeights._fields)
         return [up, down, *(None if bias is None else bias.squeeze(2) for bias in biases)]
 
     def _pre_activations(self, rows: ExpertInput) -> Tensor:
-        return self._gemms.project_up(rows, self._weights.up.mT, self._weights.up_bias, None, keeps_pre=True)[0]
+        pre, _ = self._projections.project_up(rows, self._weights.up.mT, self._weights.up_bias, None, keeps_pre=True)
+        assert pre is not None
+        return pre
 
     def _add_weight_gradients(self, is_last: bool) -> None:
         for name, total in self._grads.items():
-            factors, rows_first = [_factors(name, chunk) for chunk in self._deferred], name.startswith("down")
-            self._grads[name] = self._gemms.weight_gradient(
-                factors, self._scale, total, rows_first=rows_first, is_last=is_last
+            projections = self._thin_projections if name.endswith("bias") else self._projections
+            factors = [_factors(name, chunk) for chunk in self._deferred]
+            self._grads[name] = projections.sum_weight_gradients(
+                factors, self._scale, total, rows_first=name.startswith("down"), is_last=is_last
             )
         self._deferred = []
 
 
 def _factors(name: str, chunk: _Operands) -> tuple[ExpertInput, Tensor]:
-    """The two that the gradient of a weight is the product of. A bias's is one more GEMM, with a single column."""
+    """Returns the two operands whose product is the gradient of the weight `name`. For a bias, one is a column."""
     rows, grad, grad_pre, hidden = chunk
+    if name == "up":
+        return rows, grad_pre
+    if name == "down":
+        return grad, hidden
     if name == "up_bias":
         held = len(rows.own) + (0 if rows.received is None else len(rows.received))
         return replace(rows, own=hidden.new_ones(held, 1), received=None), grad_pre
-    if name == "down_bias":
-        return grad, rows.gates[:, None].to(hidden.dtype)
-    return (rows, grad_pre) if name == "up" else (grad, hidden)
+    return grad, rows.gates[:, None].to(hidden.dtype)
+
+
+def _clear_padding(rows: ExpertInput, *tensors: Tensor) -> None:
+    """A model's own activation may give NaN for a row of zeros, and a gate of 0 would not remove that."""
+    for tensor in tensors:
+        tensor.masked_fill_(rows.gather_index[:, None] < 0, 0)

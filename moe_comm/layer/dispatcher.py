@@ -69,7 +69,7 @@ class Dispatcher:
             range of them, which `local_experts` gives.
         topology: The `Topology` that defines those groups.
         config: The dispatch options. A batch is delivered in one piece, so `chunks` has no effect and `max_rows` is
-            refused. `rebalance=True` is refused too, because a dispatcher never sees the experts' weights.
+            refused. So are `rebalance=True` and a `Gemms` object, because a dispatcher never sees the experts' weights.
 
     Raises:
         ValueError: If the ranks pass different values.
@@ -87,6 +87,11 @@ class Dispatcher:
         if config.rebalance:
             raise ValueError(
                 "rebalance=True lends experts' weights, which a Dispatcher never sees: leave it out, or use MoE"
+            )
+        if not isinstance(config.gemm, str | None):
+            raise ValueError(
+                f"gemm={type(config.gemm).__name__}() would never be called, since a Dispatcher computes no experts: "
+                "leave it out, or use MoE"
             )
         self.num_experts, self.topology, self.config = num_experts, topology, config
         self._layout = Layout(num_experts, topology.experts, config, "Dispatcher")

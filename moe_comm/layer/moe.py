@@ -67,6 +67,11 @@ class MoE(ExpertLayer):
                     "rebalance=True lends stacked weights, and a module cannot be run on another rank: "
                     "use moe_comm.Experts, or leave rebalance out"
                 )
+            if not isinstance(dispatch.gemm, str | None):
+                raise ValueError(
+                    f"gemm={type(dispatch.gemm).__name__}() multiplies stacked weights, but modules do their own "
+                    "products: use moe_comm.Experts, or leave gemm out"
+                )
         self.router, self.experts, self.shared_expert = router, experts, shared_expert
         if not all(isinstance(part, nn.Module) for part in (to_latent, from_latent)) and (to_latent or from_latent):
             raise ValueError("latent experts need two modules, to_latent and from_latent")

@@ -13,10 +13,13 @@ from operands import ACCELERATOR, activations, seeds, wire_rows
 
 import moe_comm as mc
 from moe_comm.experts.choice import stacked_experts
-from moe_comm.kernels import Activation, ExpertInput, gpu, select_kernels, torch_kernels, unfused_gemms
+from moe_comm.kernels import Activation, ExpertInput, gpu, select_kernels, torch_kernels
+from moe_comm.kernels.projections import UnfusedProjections
+from moe_comm.kernels.torch_gemms import TorchGemms
 from moe_comm.tools.diagnostics.parity import Case
 
 pytestmark = needs_triton
+unfused = UnfusedProjections(TorchGemms())
 loads = st.lists(st.sampled_from([0, 1, 20, 150]), min_size=1, max_size=3)
 widths = st.sampled_from([1, 6, 16, 130, 272])
 dtypes = st.sampled_from([torch.float32, torch.bfloat16, torch.float16])
@@ -66,7 +69,7 @@ def test_up_projection(fused, seed, counts, hidden, ffn, dtype, wire, activation
     rows, n = expert_input(counts, hidden, dtype, wire), ffn * (1 + activation.gated)
     arguments = rows, matrices(rows, hidden, n, True), torch.randn(len(counts), n).to(dtype) if has_bias else None
     actual = fused.project_up(*arguments, activation, keeps_pre=True)
-    for ours, twins in zip(actual, unfused_gemms.project_up(*arguments, activation, keeps_pre=True), strict=True):
+    for ours, twins in zip(actual, unfused.project_up(*arguments, activation, keeps_pre=True), strict=True):
         assert_near(ours[:-3], twins[:-3], dtype)
     # Backward recomputes with the first, and inference runs the second.
     assert_near(fused.project_up(*arguments, None, keeps_pre=True)[0][:-3], actual[0][:-3], dtype)
@@ -80,7 +83,7 @@ def test_plain_gemm(fused, seed, counts, k, n, dtype, wire, transposed, gathers,
     rows = expert_input(counts, k, dtype, wire)
     bias = torch.randn(len(counts), n).to(dtype) if has_bias else None
     arguments = rows, matrices(rows, k, n, transposed), None if gathers else by_expert_row(rows, k), bias
-    assert_near(fused.gemm(*arguments)[:-3], unfused_gemms.gemm(*arguments)[:-3], dtype)
+    assert_near(fused.project(*arguments)[:-3], unfused.project(*arguments)[:-3], dtype)
 
 
 @settings(max_examples=25 if THOROUGH else 12)
@@ -89,7 +92,7 @@ def test_backward_of_the_down_projection(fused, seed, counts, hidden, ffn, dtype
     torch.manual_seed(seed)
     grad = expert_input(counts, hidden, dtype, wire)
     arguments = grad, matrices(grad, hidden, ffn, False), activation, by_expert_row(grad, ffn * (1 + activation.gated))
-    expected = unfused_gemms.project_down_backward(*arguments)
+    expected = unfused.project_down_backward(*arguments)
     for ours, twins in zip(fused.project_down_backward(*arguments), expected, strict=True):
         assert_near(ours[:-3], twins[:-3], dtype)
 
@@ -105,13 +108,13 @@ def test_weight_gradients_over_chunks(fused, seed, counts, hidden, ffn, dtype, w
         parts = (tensor[:-3].double().tensor_split(rows.offsets[:-1].tolist()) for tensor in (rows.gather(), other))
         expected += torch.stack([left.T @ right / 4 for left, right in zip(*parts, strict=True)])
     expected = (expected if rows_first else expected.mT).to(dtype)
-    for gemms, kernels in ((fused, "triton"), (unfused_gemms, "triton"), (unfused_gemms, "torch")):
+    for gemms, kernels in ((fused, "triton"), (unfused, "triton"), (unfused, "torch")):
         kernels = select_kernels(kernels, ACCELERATOR)
         own = [(dataclasses.replace(rows, kernels=kernels), other) for rows, other in factors]
-        total = gemms.weight_gradient(own[:1], 0.25, None, rows_first=rows_first, is_last=chunks == 1)
+        total = gemms.sum_weight_gradients(own[:1], 0.25, None, rows_first=rows_first, is_last=chunks == 1)
         if chunks > 1:
             assert total.dtype == torch.float32
-            total = gemms.weight_gradient(own[1:], 0.25, total, rows_first=rows_first, is_last=True)
+            total = gemms.sum_weight_gradients(own[1:], 0.25, total, rows_first=rows_first, is_last=True)
         assert_near(total, expected, dtype)
 
 
@@ -120,7 +123,7 @@ def test_weight_gradients_add_up_in_fp32(fused):
     one, index = torch.ones(1, 1, dtype=torch.bfloat16), torch.zeros(1, dtype=torch.int32)
     rows = ExpertInput(torch_kernels, one, None, index, index + 1, torch.ones(1))
     chunks = [(rows, 256 * one), *[(rows, one)] * 8]
-    assert fused.weight_gradient(chunks, 1.0, None, rows_first=True, is_last=True).item() == 264
+    assert fused.sum_weight_gradients(chunks, 1.0, None, rows_first=True, is_last=True).item() == 264
 
 
 def test_tf32_is_rounded_and_not_cut(fused):
@@ -128,7 +131,7 @@ def test_tf32_is_rounded_and_not_cut(fused):
     rows = ExpertInput(torch_kernels, just_below, None, index, index + 1, torch.ones(1))
     before, torch.backends.cuda.matmul.fp32_precision = torch.backends.cuda.matmul.fp32_precision, "tf32"
     try:
-        assert fused.gemm(rows, torch.ones(1, 16, 1)).item() == 16
+        assert fused.project(rows, torch.ones(1, 16, 1)).item() == 16
     finally:
         torch.backends.cuda.matmul.fp32_precision = before
 
@@ -152,7 +155,7 @@ def test_which_gemms_serve(architecture, ffn, dtype, options, fuses):
     kernels = select_kernels("triton", torch.device("meta"))
     with mock.patch.object(gpu, "ASSUMED_GPU", gpu.ASSUMED_GPU._replace(architecture=architecture)):
         experts = stacked_experts(Activation("silu", True), [True] * 2, 1.0, weights, kernels=kernels, **options)
-    assert experts._gemms is (kernels.fused_gemms if fuses else unfused_gemms)
+    assert (experts._projections is kernels.fused_gemms) == fuses
 
 
 def through_grouped_mm(case):

@@ -23,9 +23,10 @@ from moe_comm.kernels import (
     RoutingMetadata,
     fp8,
     select_kernels,
-    unfused_gemms,
 )
 from moe_comm.kernels import torch_kernels as twin
+from moe_comm.kernels.projections import UnfusedProjections
+from moe_comm.kernels.torch_gemms import TorchGemms
 
 FP8 = torch.float8_e4m3fn
 
@@ -282,9 +283,10 @@ def test_offsets_beyond_two_to_the_31_elements(kernels):
             ExpertInput(kernels, source, source, order + 3, order.sort().values + 1, weights),
             source[..., None],
         )
-        close(kernels.fused_gemms.gemm(rows, matrices), unfused_gemms.gemm(rows, values[..., None]))
+        unfused = UnfusedProjections(TorchGemms())
+        close(kernels.fused_gemms.project(rows, matrices), unfused.project(rows, values[..., None]))
         arguments = {"chunks": [(rows, source)], "scale": 1.0, "total": None, "rows_first": True, "is_last": True}
-        close(kernels.fused_gemms.weight_gradient(**arguments), unfused_gemms.weight_gradient(**arguments))
+        close(kernels.fused_gemms.sum_weight_gradients(**arguments), unfused.sum_weight_gradients(**arguments))
 
 
 def test_cpp_checks_indices_and_shapes(cpp):

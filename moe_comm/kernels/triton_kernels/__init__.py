@@ -1,18 +1,20 @@
-"""The kernels in Triton. Calls in fp64 go to the torch twins.
+"""The kernels in Triton. Calls in fp64 go to the torch kernels.
 
 Widths and strides are compile-time constants, so that loads can be proved aligned and made 16 bytes wide. Row
 counts are run-time values that are never specialised on, so a new token count compiles nothing. Every row
 offset is computed in 64 bits.
 """
 
-from . import gemm as fused_gemms
 from . import routing
 from .activation import activate, activate_backward
+from .fused import FusedGemms
 from .launching import INTERPRETED
 from .planning import count, permute, permute_slices
 from .rows import gather, gather_sum, merge, pack
 
 NAME = "triton"
+
+fused_gemms = FusedGemms()
 
 __all__ = [
     "INTERPRETED",

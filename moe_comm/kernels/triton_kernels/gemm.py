@@ -1,6 +1,6 @@
 """The experts' grouped GEMMs, which gather their rows as they load them, and activate their results as they store them.
 
-`unfused_gemms.py` has the contracts. Offsets stay on the device, and no tile lies beyond the last real row.
+`kernels/projections.py` has the contracts. Offsets stay on the device, and no tile lies beyond the last row.
 """
 
 import triton
@@ -15,9 +15,6 @@ from .activation import activate_tile_backward, constants_of, pairs_of, product_
 from .launching import cdiv, groups_block, launch, power_of_two, row_stride
 from .operands import load_rows
 from .products import add_product, compile_options, halves_of, quarters_of, tile_of
-from .weight_gradient import weight_gradient
-
-__all__ = ["gemm", "project_down_backward", "project_up", "weight_gradient"]
 
 _compiled: set[tuple] = set()
 

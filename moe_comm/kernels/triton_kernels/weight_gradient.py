@@ -1,4 +1,4 @@
-"""The experts' weight gradients, over several chunks at once. `unfused_gemms.py` has the contract."""
+"""The experts' weight gradients, over several chunks at once. `kernels/projections.py` has the contract."""
 
 from collections.abc import Sequence
 

@@ -14,9 +14,10 @@ from ..._util.validation import require_positive_int
 from ...dispatch.wire import Wire
 from ...experts.choice import shape_key, stacked_experts
 from ...experts.weights import ExpertWeights
-from ...kernels import Activation, Buckets, ExpertInput, select_kernels, unfused_gemms
+from ...kernels import Activation, Buckets, ExpertInput, select_kernels
 from ...kernels.gpu import gpu_of
 from ...kernels.tiles import BATCHES, Problem, batch_of, default_tile
+from ...kernels.torch_gemms import has_native_kernel
 from ...kernels.tuning import Tile, Tuning, trying
 from .layer_bench import check_room
 from .measure import median_seconds
@@ -67,7 +68,7 @@ class Tuner:
         size = self._shape.tokens * self._shape.top_k
         own_batch, rows = batch_of(size / self._groups), self._rows(size)
         yield from self._tiles(tuning, rows, own_batch, rounds)
-        if unfused_gemms.has_native_kernel(self._groups, self._weights.up, self._weights.down):
+        if has_native_kernel(self._groups, self._weights.up, self._weights.down):
             with trying(tuning):
                 seconds = self._time({gemm: functools.partial(self._step, rows, gemm) for gemm in GEMMS}, rounds)
             best = tuning.gemms[shape_key(self._weights)] = min(seconds, key=seconds.__getitem__)
@@ -121,12 +122,12 @@ class Tuner:
         fused, (up, down, *_), dtype = self._kernels.fused_gemms, self._weights, rows.own.dtype
         arrives, hidden, ffn = dtype if rows.received is None else rows.received.dtype, *down.shape[1:]
         pre, narrow = self._random(len(rows.gates), 2 * ffn), self._random(len(rows.gates), ffn)
-        gradient = functools.partial(fused.weight_gradient, scale=1.0, total=None, is_last=True)
+        gradient = functools.partial(fused.sum_weight_gradients, scale=1.0, total=None, is_last=True)
         gemms = {
             ("up", arrives, hidden, 2 * ffn): lambda: fused.project_up(rows, up.mT, None, _SWIGLU, keeps_pre=True),
-            ("plain", dtype, ffn, hidden): lambda: fused.gemm(rows, down.mT, narrow),
+            ("plain", dtype, ffn, hidden): lambda: fused.project(rows, down.mT, narrow),
             ("down backward", arrives, hidden, ffn): lambda: fused.project_down_backward(rows, down, _SWIGLU, pre),
-            ("plain", dtype, 2 * ffn, hidden): lambda: fused.gemm(rows, up, pre),
+            ("plain", dtype, 2 * ffn, hidden): lambda: fused.project(rows, up, pre),
         }
         if with_weight_gradients:  # They have one tile for all batches.
             gemms["weight gradient", arrives, 2 * ffn, hidden] = lambda: gradient([(rows, pre)], rows_first=False)
