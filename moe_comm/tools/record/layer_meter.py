@@ -1,4 +1,4 @@
-"""What the recorder puts into each layer, to count its tokens and its bytes and to mark its stages."""
+"""What the recorder puts into each layer, to count its tokens and its bytes and to mark its phases."""
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
@@ -16,11 +16,11 @@ from ...dispatch.wire import Wire
 from ...kernels import Buckets, select_kernels
 from ...layer.base import ExpertLayer
 from ...layer.interleaving import is_paired
-from ..traces.records import Stage
+from ..traces.records import Phase
 from .stopwatch import Stopwatch
 
-_PLACE = {activity: int(Stage[activity.name]) for activity in Activity}
-_AFTER_A_STAGE = int(Stage.BETWEEN_LAYERS), int(Stage.OTHER)  # outside the layer, and inside it
+_PLACE = {activity: int(Phase[activity.name]) for activity in Activity}
+_AFTER_A_PHASE = int(Phase.BETWEEN_LAYERS), int(Phase.OTHER)  # outside the layer, and inside it
 _MOST_PENDING = 64
 COUNTED = ("load", "kept", "work", "padding")  # on the device
 
@@ -54,12 +54,12 @@ class LayerMeter:
         self._is_inside[is_in_backward()] = False
         self.mark()
 
-    def mark(self, stage: int | None = None) -> None:
-        """With no stage, one has just ended."""
+    def mark(self, phase: int | None = None) -> None:
+        """With no phase, one has just ended."""
         is_backward = is_in_backward()
-        if stage is None:
-            stage = _AFTER_A_STAGE[self._is_inside[is_backward]]
-        self._stopwatch.mark(self.number, stage, is_backward)
+        if phase is None:
+            phase = _AFTER_A_PHASE[self._is_inside[is_backward]]
+        self._stopwatch.mark(self.number, phase, is_backward)
 
     def planned(self, plan: Plan, wire: Wire, ids: Tensor, kept: Tensor) -> None:
         figures, layout, tokens = self.figures, self._layer.layout, len(ids)
@@ -135,11 +135,11 @@ class LayerMeter:
 
 
 class _Timing(AbstractContextManager):
-    def __init__(self, meter: LayerMeter, stage: int) -> None:
-        self._meter, self._stage = meter, stage
+    def __init__(self, meter: LayerMeter, phase: int) -> None:
+        self._meter, self._phase = meter, phase
 
     def __enter__(self) -> None:
-        self._meter.mark(self._stage)
+        self._meter.mark(self._phase)
 
     def __exit__(self, *exception: object) -> None:
         self._meter.mark()

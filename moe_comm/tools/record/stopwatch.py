@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from ..traces.records import MOST_SPANS, SPAN, Stage
+from ..traces.records import MOST_SPANS, SPAN, Phase
 from .clock import Clock
 
-_STAGES = len(Stage)
+_PHASES = len(Phase)
 _MOST_PENDING = 2048  # A step can be of any length, and memory must not follow it.
 
 
@@ -21,20 +21,20 @@ class Step:
             record["timeline"]["started"] = time.time()
 
     def add(self, seconds: np.ndarray, rows: list[int], marks: int) -> None:
-        """Five numbers are a span: a layer, a stage, whether in backward, and its two ends as places in `seconds`.
+        """Five numbers are a span: a layer, a phase, whether in backward, and its two ends as places in `seconds`.
 
         The first `marks` spans follow each other, and the rest are exchanges in flight.
         """
-        layer, stage, is_backward, first, last = np.fromiter(rows, np.intp, len(rows)).reshape(-1, 5).T
+        layer, phase, is_backward, first, last = np.fromiter(rows, np.intp, len(rows)).reshape(-1, 5).T
         start, end, record = seconds[first], seconds[last], self.record[0]
         layers = record["layers"]["seconds"]
-        totals = np.bincount(layer * _STAGES + stage, end - start, len(layers) * _STAGES).reshape(-1, _STAGES)
-        layers += totals[:, : Stage.BEFORE_LAYERS]
-        record["outside"] += totals[:, Stage.BEFORE_LAYERS :].sum(0)
+        totals = np.bincount(layer * _PHASES + phase, end - start, len(layers) * _PHASES).reshape(-1, _PHASES)
+        layers += totals[:, : Phase.BEFORE_LAYERS]
+        record["outside"] += totals[:, Phase.BEFORE_LAYERS :].sum(0)
         record["seconds"] += end[marks - 1] - start[0]
         if self._room:
             spans = np.empty(len(layer), SPAN)
-            for name, values in zip(SPAN.names or (), (start, end, layer, stage, is_backward), strict=True):
+            for name, values in zip(SPAN.names or (), (start, end, layer, phase, is_backward), strict=True):
                 spans[name] = values
             spans = spans if len(spans) <= self._room else np.sort(spans, order="start")[: self._room]
             self._spans += spans.tobytes()
@@ -56,13 +56,13 @@ class Stopwatch:
     def start(self, step: Step) -> None:
         self._step, self._origin, self._follows_forward = step, self._now(), False
         self._moments: list[Any] = [self._origin]
-        self._marks: list[tuple[int, int, bool]] = [(0, Stage.BETWEEN_LAYERS, False)]
+        self._marks: list[tuple[int, int, bool]] = [(0, Phase.BETWEEN_LAYERS, False)]
         self._flights: list[tuple[int, bool, Any, Any]] = []
 
-    def mark(self, layer: int, stage: int, is_backward: bool) -> None:
+    def mark(self, layer: int, phase: int, is_backward: bool) -> None:
         """From now on, until the next mark."""
         self._moments.append(self._now())
-        self._marks.append((layer, stage, is_backward))
+        self._marks.append((layer, phase, is_backward))
         if len(self._marks) > _MOST_PENDING:
             self._hand_in()
 
@@ -74,8 +74,8 @@ class Stopwatch:
         # backward pass that was not seen.
         starts_batch = layer == self._first_layer and not (is_backward or self._follows_forward)
         self._follows_forward = not is_backward
-        self._marks[-1] = (layer, Stage.BEFORE_LAYERS if starts_batch else Stage.BETWEEN_LAYERS, is_backward)
-        self.mark(layer, Stage.OTHER, is_backward)
+        self._marks[-1] = (layer, Phase.BEFORE_LAYERS if starts_batch else Phase.BETWEEN_LAYERS, is_backward)
+        self.mark(layer, Phase.OTHER, is_backward)
 
     def start_flight(self, layer: int) -> None:
         self._in_flight_since[layer] = self._now()
@@ -84,7 +84,7 @@ class Stopwatch:
         self._flights.append((layer, is_backward, self._in_flight_since.pop(layer), self._now()))
 
     def stop(self) -> None:
-        self._marks[-1] = (0, Stage.AFTER_LAYERS, False)
+        self._marks[-1] = (0, Phase.AFTER_LAYERS, False)
         self._moments.append(self._now())
         self._marks.append(self._marks[-1])
         self._hand_in()
@@ -95,7 +95,7 @@ class Stopwatch:
         rows = [number for place, mark in enumerate(marks) for number in (*mark, place, place + 1)]
         self._moments, self._marks = moments[-1:], self._marks[-1:]
         for layer, is_backward, start, end in self._flights:
-            rows += layer, Stage.IN_FLIGHT, is_backward, len(moments), len(moments) + 1
+            rows += layer, Phase.IN_FLIGHT, is_backward, len(moments), len(moments) + 1
             moments += start, end
         self._flights.clear()
         self._clock.when_reached(lambda seconds: step.add(seconds, rows, len(marks)), self._origin, moments)

@@ -8,11 +8,11 @@ import numpy as np
 
 from ...comm.activity import Activity
 from ..traces.figures import ratio
-from ..traces.records import Stage
+from ..traces.records import Phase
 from ..traces.summary import Summary
 from .step_times import StepTimes
 
-_TOKEN_STAGES = (Stage.DISPATCH, Stage.COMBINE, Stage.COMBINE_BACKWARD, Stage.DISPATCH_BACKWARD)
+_TOKEN_PHASES = (Phase.DISPATCH, Phase.COMBINE, Phase.COMBINE_BACKWARD, Phase.DISPATCH_BACKWARD)
 
 
 class Remedy(NamedTuple):
@@ -93,10 +93,10 @@ class Remedies:
     def for_transfer(self, times: StepTimes) -> Iterator[Remedy]:
         """Each saving is that of the one change alone, with time taken to follow the bytes."""
         summary, totals, dispatch = self._summary, self._summary.totals, self._dispatch
-        tokens = times.mean(*(stage.name for stage in _TOKEN_STAGES))
+        tokens = times.mean(*(phase.name for phase in _TOKEN_PHASES))
         # The counts are so few bytes that their time is an exchange's latency, which fewer bytes do not shorten.
-        on_the_wire = max(tokens - (4 if self.trains else 2) * times.mean(Stage.COUNTS.name), 0)
-        sent = sum(summary.sent(Activity[stage.name]) for stage in _TOKEN_STAGES)
+        on_the_wire = max(tokens - (4 if self.trains else 2) * times.mean(Phase.COUNTS.name), 0)
+        sent = sum(summary.sent(Activity[phase.name]) for phase in _TOKEN_PHASES)
 
         per_value = ratio(
             summary.sent(Activity.DISPATCH), summary.sent(Activity.DISPATCH, "rows") * totals["hidden"].max()
@@ -117,7 +117,7 @@ class Remedies:
         again = float(ratio(totals["recomputed"].sum(), (totals["calls"] + totals["recomputed"]).sum()))
         if again and (line := self._keeping_rows()):
             action = "Recomputation sends the tokens again. Keep the exchanged rows, which takes more memory."
-            yield Remedy(action, line, again * times.mean(Stage.COUNTS.name, Stage.DISPATCH.name, Stage.COMBINE.name))
+            yield Remedy(action, line, again * times.mean(Phase.COUNTS.name, Phase.DISPATCH.name, Phase.COMBINE.name))
 
         # Between the CPUs of one node nothing can be hidden, as the cores that compute also move the rows.
         if self._on_gpu or totals["inter_node_bytes"].any():

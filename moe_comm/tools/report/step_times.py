@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..traces.figures import ratio
-from ..traces.records import Header, Stage
+from ..traces.records import Header, Phase
 from ..traces.trace import Trace
 
 #: The parts of a step. They add up to it.
@@ -88,7 +88,7 @@ class StepTimes:
             self._find_waiting_for_replicas([group for group in groups if group[0] in columns])
 
     def __getitem__(self, name: str) -> np.ma.MaskedArray:
-        """One of `PARTS`, or "tokens", or the transfer of one `Stage` by its name."""
+        """One of `PARTS`, or "tokens", or the transfer of one `Phase` by its name."""
         return np.ma.array(self._values[name], mask=self._is_missing)
 
     def mean(self, *names: str) -> float:
@@ -120,13 +120,13 @@ class StepTimes:
         is_there = ~self._is_missing[:, None, columns]
 
         # The last rank to arrive waits for the link alone. Whatever the others wait beyond that, they wait for it.
-        exposed = seconds[..., : Stage.EXPERTS]
+        exposed = seconds[..., : Phase.EXPERTS]
         transfer = np.nan_to_num(np.where(is_there[..., None], exposed, np.inf).min(2), posinf=0)
-        for stage, own in zip(Stage, transfer.sum(1).T, strict=False):
+        for stage, own in zip(Phase, transfer.sum(1).T, strict=False):
             values[stage.name][:, columns] = own[:, None]
         least = transfer.sum(2, keepdims=True) * is_there
         numbers = [list(self.trace.layers).index(name) for name in headers[0].layers]
-        inside = seconds[..., Stage.EXPERTS], seconds[..., Stage.OTHER], least, exposed.sum(3) - least
+        inside = seconds[..., Phase.EXPERTS], seconds[..., Phase.OTHER], least, exposed.sum(3) - least
         for name, own in zip(PARTS, inside, strict=False):
             values[name][:, columns] = own.sum(1)
             self._by_layer[name][numbers] += own.sum((0, 2))
@@ -134,7 +134,7 @@ class StepTimes:
 
         # Load explains only a difference that was measured, and no more of it than the rows would predict.
         busy, rows = (
-            seconds[..., Stage.EXPERTS] + seconds[..., Stage.OTHER],
+            seconds[..., Phase.EXPERTS] + seconds[..., Phase.OTHER],
             rows[..., [group.index(h.rank) for h in headers]],
         )
         mean = ratio(busy.sum(2, keepdims=True), is_there.sum(2, keepdims=True))

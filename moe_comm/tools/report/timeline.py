@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..traces.labels import stage_label
-from ..traces.records import MOST_SPANS, Stage
+from ..traces.labels import phase_label
+from ..traces.records import MOST_SPANS, Phase
 from ..traces.trace import Trace
 from .verdict import Verdict
 
@@ -86,7 +86,7 @@ def _aligned(trace: Trace, number: int) -> dict[int, np.ndarray]:
 
 def _lags(members: list[np.ndarray], by_wall_clock: np.ndarray) -> np.ndarray:
     """How long after the mean each member began the step. A long wait ends when the last member arrives."""
-    waits = [own[own["stage"] < Stage.EXPERTS] for own in members]
+    waits = [own[own["stage"] < Phase.EXPERTS] for own in members]
     count = min(map(len, waits))
     is_alike = np.all([own["stage"][:count] == waits[0]["stage"][:count] for own in waits], 0)
     alike = np.flatnonzero(np.logical_and.accumulate(is_alike))
@@ -94,7 +94,7 @@ def _lags(members: list[np.ndarray], by_wall_clock: np.ndarray) -> np.ndarray:
         return by_wall_clock
     starts, ends = (np.array([own[field][alike] for own in waits], float) for field in ("start", "end"))
     # The exchange of counts involves every member. That of tokens may involve only some.
-    chosen = waits[0]["stage"][alike] == Stage.COUNTS
+    chosen = waits[0]["stage"][alike] == Phase.COUNTS
     if not chosen.any():
         longest = (ends - starts).max(0)
         chosen = longest >= np.quantile(longest, 0.75)
@@ -129,16 +129,16 @@ def _events(trace: Trace, chosen: list[Timeline]) -> Iterator[dict[str, Any]]:
             where = {"pid": rank + 1, "tid": rank + 1}
             whole = {"ts": int(start.min()), "dur": int(end.max() - start.min())}
             yield {**where, "ph": "X", "name": f"step {step.step} ({step.kind})", **whole}
-            for ts, until, (*_, layer, stage, is_backward) in zip(
+            for ts, until, (*_, layer, phase, is_backward) in zip(
                 start.tolist(), end.tolist(), spans.tolist(), strict=True
             ):
                 event = {
                     **where,
-                    "name": stage_label(stage, is_backward),
+                    "name": phase_label(phase, is_backward),
                     "cat": "backward" if is_backward else "forward",
                 }
-                arguments = {"layer": names[layer]} if stage < Stage.BEFORE_LAYERS else {}
-                if stage == Stage.IN_FLIGHT:  # These overlap the stages, and each other.
+                arguments = {"layer": names[layer]} if phase < Phase.BEFORE_LAYERS else {}
+                if phase == Phase.IN_FLIGHT:  # These overlap the phases, and each other.
                     event["id2"], flights = {"local": str(flights)}, flights + 1
                     yield {**event, "ph": "b", "ts": ts, "args": arguments}
                     yield {**event, "ph": "e", "ts": until}

@@ -2,26 +2,26 @@
 
 import numpy as np
 
-from ..traces.labels import stage_label
-from ..traces.records import Stage
+from ..traces.labels import phase_label
+from ..traces.records import Phase
 from .charts import PART_COLOURS, Chart, as_json, layer_labels, row_layout
 from .timeline import Timeline
 from .verdict import Verdict
 
-_STAGE_COLOURS = {
-    Stage.BEFORE_LAYERS: PART_COLOURS["before"],
-    Stage.COUNTS: "#f2b701",
-    Stage.DISPATCH: "#f58518",
-    Stage.EXPERTS: PART_COLOURS["experts"],
-    Stage.COMBINE: "#d62728",
-    Stage.OTHER: PART_COLOURS["other"],
-    Stage.BETWEEN_LAYERS: PART_COLOURS["between"],
-    Stage.COMBINE_BACKWARD: "#f59aa0",
-    Stage.DISPATCH_BACKWARD: "#9c5a1e",
-    Stage.LENT_WEIGHTS: "#7b3294",
-    Stage.LENT_GRADIENTS: "#c2a5cf",
-    Stage.REDUNDANT_GRADIENTS: "#de77ae",
-    Stage.AFTER_LAYERS: PART_COLOURS["after"],
+_PHASE_COLOURS = {
+    Phase.BEFORE_LAYERS: PART_COLOURS["before"],
+    Phase.COUNTS: "#f2b701",
+    Phase.DISPATCH: "#f58518",
+    Phase.EXPERTS: PART_COLOURS["experts"],
+    Phase.COMBINE: "#d62728",
+    Phase.OTHER: PART_COLOURS["other"],
+    Phase.BETWEEN_LAYERS: PART_COLOURS["between"],
+    Phase.COMBINE_BACKWARD: "#f59aa0",
+    Phase.DISPATCH_BACKWARD: "#9c5a1e",
+    Phase.LENT_WEIGHTS: "#7b3294",
+    Phase.LENT_GRADIENTS: "#c2a5cf",
+    Phase.REDUNDANT_GRADIENTS: "#de77ae",
+    Phase.AFTER_LAYERS: PART_COLOURS["after"],
 }
 _BACKWARD_EXPERTS = "#6baed6"
 _MOST_ROWS, _MOST_COLUMNS, _LEGIBLE_SPANS = 64, 4000, 250
@@ -32,23 +32,23 @@ def timeline_chart(verdict: Verdict, timeline: Timeline) -> Chart:
     ranks = list(timeline.spans)[:: -(-len(timeline.spans) // _MOST_ROWS)]
     if verdict.slowest_rank in timeline.spans:
         ranks = sorted({*ranks, verdict.slowest_rank})  # type: ignore[arg-type]
-    rows = [(own := timeline.spans[rank])[own["stage"] != Stage.IN_FLIGHT] for rank in ranks]
+    rows = [(own := timeline.spans[rank])[own["stage"] != Phase.IN_FLIGHT] for rank in ranks]
     edges = np.unique(np.concatenate([own[field] for own in rows for field in ("start", "end")]).astype(float).round(6))
     is_sampled = len(edges) > _MOST_COLUMNS
     edges = np.linspace(0, edges[-1], _MOST_COLUMNS) if is_sampled else edges
     middles = (edges[1:] + edges[:-1]) / 2
 
-    kinds = [(stage, is_backward) for stage in _STAGE_COLOURS for is_backward in (False, True)]
-    kind_of = np.zeros((len(Stage), 2))
+    kinds = [(phase, is_backward) for phase in _PHASE_COLOURS for is_backward in (False, True)]
+    kind_of = np.zeros((len(Phase), 2))
     kind_of[tuple(np.array(kinds).T)] = range(len(kinds))
     cells, layers = [], []
     for own in rows:
         spans = own[np.maximum(np.searchsorted(own["start"], middles, "right") - 1, 0)]
         is_inside = (spans["start"] <= middles) & (middles <= spans["end"])
         cells.append(np.where(is_inside, kind_of[spans["stage"], spans["is_backward"]], np.nan))
-        layers.append(np.where(spans["stage"] < Stage.BEFORE_LAYERS, spans["layer"].astype(int), -1).tolist())
-    colours = [_BACKWARD_EXPERTS if kind == (Stage.EXPERTS, True) else _STAGE_COLOURS[kind[0]] for kind in kinds]
-    labels = [stage_label(*kind) for kind in kinds]
+        layers.append(np.where(spans["stage"] < Phase.BEFORE_LAYERS, spans["layer"].astype(int), -1).tolist())
+    colours = [_BACKWARD_EXPERTS if kind == (Phase.EXPERTS, True) else _PHASE_COLOURS[kind[0]] for kind in kinds]
+    labels = [phase_label(*kind) for kind in kinds]
     heat = {
         "type": "heatmap",
         "x": as_json(1e3 * edges),
@@ -60,7 +60,7 @@ def timeline_chart(verdict: Verdict, timeline: Timeline) -> Chart:
         "hoverongaps": False,
         "hovertemplate": "%{text}<br>%{y}, at %{x:,.4r} ms<extra></extra>",
         "meta": {
-            "stages": labels,
+            "phases": labels,
             "names": layer_labels(verdict.summary),
             "layers": layers,
         },  # The page makes text of these.
@@ -85,8 +85,8 @@ def timeline_chart(verdict: Verdict, timeline: Timeline) -> Chart:
         layout["xaxis"] |= {"range": shown, "rangeslider": {"thickness": 40 / layout["height"]}}
     caption = "An exchange's colour shows while the rank waits for it. Drag to zoom, and double-click to go back."
     caption += f" {len(ranks)} of the {len(timeline.spans)} ranks are shown." * (len(ranks) < len(timeline.spans))
-    caption += " The shortest stages are too thin to draw, but --perfetto writes them all." * is_sampled
-    caption += " The step has too many stages to record, so its end is missing." * timeline.is_cut
+    caption += " The shortest phases are too thin to draw, but --perfetto writes them all." * is_sampled
+    caption += " The step has too many phases to record, so its end is missing." * timeline.is_cut
     seen = {int(cell) for row in cells for cell in np.unique(row[np.isfinite(row)])}
     legend = {colours[kind]: labels[kind - kind % 2 * (colours[kind] != _BACKWARD_EXPERTS)] for kind in sorted(seen)}
     title = f"Step {timeline.step} ({timeline.kind})"

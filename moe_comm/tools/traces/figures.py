@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from ...comm.activity import Activity
-from .records import EXCHANGES, Header, Stage
+from .records import EXCHANGES, Header, Phase
 
 _DISPATCH, _COUNTS = EXCHANGES.index(Activity.DISPATCH), EXCHANGES.index(Activity.COUNTS)
 _LENDING = [EXCHANGES.index(Activity.LENT_WEIGHTS), EXCHANGES.index(Activity.LENT_GRADIENTS)]
@@ -47,10 +47,10 @@ def layer_totals(header: Header, records: np.ndarray) -> dict[str, np.ndarray]:
         "lent_experts": layers["lent"].sum((0, 2), dtype=np.int64),
         "choices": layers["load"].sum((0, 2), dtype=np.int64),
         "dropped": layers["load"].sum((0, 2), dtype=np.int64) - layers["kept"].sum((0, 2), dtype=np.int64),
-        "compute_seconds": seconds[:, Stage.EXPERTS],
-        "other_seconds": seconds[:, Stage.OTHER],
+        "compute_seconds": seconds[:, Phase.EXPERTS],
+        "other_seconds": seconds[:, Phase.OTHER],
         "exposed_seconds": exposed,
-        "hidden_seconds": np.maximum(seconds[:, Stage.IN_FLIGHT] - exposed, 0),
+        "hidden_seconds": np.maximum(seconds[:, Phase.IN_FLIGHT] - exposed, 0),
         "counts_seconds": seconds[:, _COUNTS],
     }
 

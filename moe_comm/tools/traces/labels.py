@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from ..._util.units import format_time
-from .records import Stage
+from .records import Phase
 
 PART_LABELS = {
     "experts": "Expert computation",
@@ -24,30 +24,30 @@ PART_CONTENTS = {
     "outside": "attention, routers, the optimizer and data loading",
     "unmeasured": "only its routers were recorded",
 }
-_STAGES = {
-    Stage.COUNTS: "Exchange of counts",
-    Stage.DISPATCH: "Dispatch",
-    Stage.COMBINE: "Combine",
-    Stage.COMBINE_BACKWARD: "Combine, backward",
-    Stage.DISPATCH_BACKWARD: "Dispatch, backward",
-    Stage.REDUNDANT_GRADIENTS: "Gradients of redundant experts",
-    Stage.LENT_WEIGHTS: "Lending experts",
-    Stage.LENT_GRADIENTS: "Gradients of lent experts",
-    Stage.EXPERTS: "Experts",
-    Stage.IN_FLIGHT: "Exchanges in flight",
-    Stage.OTHER: PART_LABELS["other"],
-    Stage.BEFORE_LAYERS: PART_LABELS["before"],
-    Stage.BETWEEN_LAYERS: PART_LABELS["between"],
-    Stage.AFTER_LAYERS: PART_LABELS["after"],
+_PHASES = {
+    Phase.COUNTS: "Exchange of counts",
+    Phase.DISPATCH: "Dispatch",
+    Phase.COMBINE: "Combine",
+    Phase.COMBINE_BACKWARD: "Combine, backward",
+    Phase.DISPATCH_BACKWARD: "Dispatch, backward",
+    Phase.REDUNDANT_GRADIENTS: "Gradients of redundant experts",
+    Phase.LENT_WEIGHTS: "Lending experts",
+    Phase.LENT_GRADIENTS: "Gradients of lent experts",
+    Phase.EXPERTS: "Experts",
+    Phase.IN_FLIGHT: "Exchanges in flight",
+    Phase.OTHER: PART_LABELS["other"],
+    Phase.BEFORE_LAYERS: PART_LABELS["before"],
+    Phase.BETWEEN_LAYERS: PART_LABELS["between"],
+    Phase.AFTER_LAYERS: PART_LABELS["after"],
 }
 _LONGEST_NAME = 32
 
 
-def stage_label(stage: int, is_backward: bool) -> str:
-    """Forward stages that run in the backward pass are recomputations."""
-    if is_backward and stage == Stage.EXPERTS:
+def phase_label(phase: int, is_backward: bool) -> str:
+    """Forward phases that run in the backward pass are recomputations."""
+    if is_backward and phase == Phase.EXPERTS:
         return "Experts, backward"
-    return _STAGES[Stage(stage)] + ", recomputed" * (is_backward and stage <= Stage.COMBINE)
+    return _PHASES[Phase(phase)] + ", recomputed" * (is_backward and phase <= Phase.COMBINE)
 
 
 def short_names(names: Sequence[str]) -> list[str]:

@@ -27,7 +27,7 @@ SPAN = np.dtype([("start", "<f4"), ("end", "<f4"), ("layer", "<u2"), ("stage", "
 DATA_FILES = ("steps", "routes", "spans")
 
 
-class Stage(enum.IntEnum):
+class Phase(enum.IntEnum):
     """What time goes to, by its number in a trace. The first are the layer's activities, in their order."""
 
     COUNTS = 0
@@ -114,7 +114,7 @@ def upgraded(header: Header, stored: np.ndarray) -> np.ndarray:
     exchanges = old["rows"].shape[2]
     for name in ("rows", "bytes", "seconds"):
         new[name][:, :, :exchanges] = old[name][:, :, :exchanges]
-    new["seconds"][:, :, [Stage.EXPERTS, Stage.IN_FLIGHT]] = old["seconds"][:, :, -2:]
+    new["seconds"][:, :, [Phase.EXPERTS, Phase.IN_FLIGHT]] = old["seconds"][:, :, -2:]
     records["outside"][:, 1] = stored["seconds"] - old["seconds"][:, :, :-1].sum((1, 2))
     return records
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from moe_comm.tools.record.clock import Clock
 from moe_comm.tools.record.stopwatch import Step, Stopwatch
-from moe_comm.tools.traces.records import Header, Stage, TraceWriter
+from moe_comm.tools.traces.records import Header, Phase, TraceWriter
 
 SETUP = {"balancing": {"balance_loss": 0.0}, "dispatch": {}, "data_parallel": "ddp", "stacked": True}
 
@@ -79,8 +79,8 @@ class Job:
         self._times += np.asarray(ms(self._step) if callable(ms) else ms) * scale / 1e3
 
     def _run_step(self):
-        forward = (Stage.COUNTS, Stage.DISPATCH, Stage.EXPERTS, Stage.COMBINE)
-        backward = (Stage.COMBINE_BACKWARD, Stage.EXPERTS, Stage.DISPATCH_BACKWARD)
+        forward = (Phase.COUNTS, Phase.DISPATCH, Phase.EXPERTS, Phase.COMBINE)
+        backward = (Phase.COMBINE_BACKWARD, Phase.EXPERTS, Phase.DISPATCH_BACKWARD)
         layers, groups = range(len(self.names)), self._times.reshape(-1, self.expert_parallel)
         self._spend(self.before)
         for layer, is_backward in [*((n, False) for n in layers), *((n, True) for n in reversed(layers))]:
@@ -89,14 +89,14 @@ class Job:
                 self._times[:] = self._times.max()
             for watch in self._watches:
                 watch.enter(layer, is_backward)
-            for stage in backward if is_backward else forward:
-                self._mark(layer, stage, is_backward)
-                if stage == Stage.EXPERTS:
+            for phase in backward if is_backward else forward:
+                self._mark(layer, phase, is_backward)
+                if phase == Phase.EXPERTS:
                     self._spend(self.experts, np.resize(self._work[layer] / self._work[layer].mean(), self.ranks))
                 else:
                     groups[:] = groups.max(1, keepdims=True)
-                    self._spend(self.link, stage != Stage.COUNTS)
-            self._mark(layer, Stage.BETWEEN_LAYERS, is_backward)
+                    self._spend(self.link, phase != Phase.COUNTS)
+            self._mark(layer, Phase.BETWEEN_LAYERS, is_backward)
         self._times[:] = self._times.max()  # Gradients are averaged.
         self._spend(self.after)
 

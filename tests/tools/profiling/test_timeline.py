@@ -21,7 +21,7 @@ from torch.utils.checkpoint import checkpoint
 import moe_comm as mc
 from moe_comm.tools.record import stopwatch
 from moe_comm.tools.record.clock import CudaClock
-from moe_comm.tools.traces.records import Header, Stage
+from moe_comm.tools.traces.records import Header, Phase
 
 pytestmark = pytest.mark.slow
 
@@ -52,7 +52,7 @@ def train(folder, how):
 
 
 @pytest.mark.parametrize("how", ["plain", "recomputed", "interleaved"])
-def test_each_moment_of_a_step_is_in_one_stage(two_ranks, tmp_path, command, how):
+def test_each_moment_of_a_step_is_in_one_phase(two_ranks, tmp_path, command, how):
     two_ranks.run(train, tmp_path, how)
     by_rank = spans_by_rank(command, tmp_path, "--timeline", "1")
     assert list(by_rank) == ["rank 0 (node 0)", "rank 1 (node 0)"]
@@ -63,9 +63,9 @@ def test_each_moment_of_a_step_is_in_one_stage(two_ranks, tmp_path, command, how
         names = [span["name"] for span in spans]
         assert (names[0], names[-1]) == ("Before the first MoE layer", "After the last MoE layer")
         assert names.count(names[0]) == (3 if how == "interleaved" else 1)
-        stages = {(span["name"], span["args"].get("layer")) for span in spans}
+        phases = {(span["name"], span["args"].get("layer")) for span in spans}
         passes = ["Dispatch", "Experts", "Combine"]
-        assert stages >= set(itertools.product([*passes, *(f"{name}, backward" for name in passes)], "01"))
+        assert phases >= set(itertools.product([*passes, *(f"{name}, backward" for name in passes)], "01"))
         assert ("Dispatch, recomputed" in names) == (how == "recomputed")
     verdict = report(command, tmp_path, "--steps", "1:2")["verdict"]
     mean = np.mean([spans[0]["dur"] for spans in by_rank.values()]) / 1e6
@@ -125,8 +125,8 @@ def test_a_gpus_times_are_taken_in_once_every_event_has_passed_and_never_waited_
         watch = stopwatch.Stopwatch(clock := CudaClock(torch.device("cuda")))
         watch.start(stopwatch.Step(record, keeps_spans=False))
         watch.enter(0, False)
-        watch.mark(0, Stage.EXPERTS, False)
-        watch.mark(0, Stage.BETWEEN_LAYERS, False)
+        watch.mark(0, Phase.EXPERTS, False)
+        watch.mark(0, Phase.BETWEEN_LAYERS, False)
         watch.stop()
     for own in reversed(events):
         assert record["seconds"] == 0

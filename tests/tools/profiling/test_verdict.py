@@ -26,7 +26,7 @@ from moe_comm.tools.report.step_times import sort_steps
 from moe_comm.tools.report.timeline import timelines
 from moe_comm.tools.report.verdict import Verdict
 from moe_comm.tools.traces.labels import short_names
-from moe_comm.tools.traces.records import Stage
+from moe_comm.tools.traces.records import Phase
 from moe_comm.tools.traces.summary import Summary
 from moe_comm.tools.traces.trace import Trace
 
@@ -150,7 +150,7 @@ def test_generating_tokens_is_not_taken_for_loading_data(command, tmp_path):
                 layer(torch.randn(1, 16))
             recorder.step()
     (step,) = timelines(Verdict(Summary(Trace(tmp_path))), [1])
-    assert (step.spans[0]["stage"] == Stage.BEFORE_LAYERS).sum() == 1
+    assert (step.spans[0]["stage"] == Phase.BEFORE_LAYERS).sum() == 1
 
 
 HOSTS = {"router_aux_loss_coef": 0.0}
