@@ -1,4 +1,4 @@
-"""The page's charts, as Plotly's JSON. One that would have nothing to show is not made."""
+"""The page's charts, as Plotly's JSON. A chart that would have nothing to show is left out."""
 
 import html
 from collections.abc import Iterator
@@ -9,6 +9,7 @@ import numpy as np
 from ..traces.figures import ratio
 from ..traces.labels import PART_LABELS, short_names
 from ..traces.summary import Summary
+from ..traces.trace import at_most
 from .verdict import Verdict
 
 #: Work in the layer is blue or green, its waits are warm, and what the trace cannot see into is grey.
@@ -50,28 +51,31 @@ def charts(verdict: Verdict) -> Iterator[Chart]:
 
 
 def layer_labels(summary: Summary) -> list[str]:
-    """Plotly reads labels as markup."""
+    """Returns the layers' short names, escaped, since Plotly reads labels as markup."""
     return [html.escape(name, quote=False) for name in short_names(summary.names)]
 
 
 def as_json(array: np.ndarray, digits: int = 3) -> list:
-    """With null for what is not known."""
+    """Returns rounded nested lists, with None for each value that is not finite."""
     return np.where(np.isfinite(array), np.round(array.astype(float), digits), None).tolist()  # type: ignore[call-overload]
 
 
 def _counting(title: str, count: int) -> dict[str, Any]:
-    """An axis with ticks at whole numbers only."""
+    """Returns an axis with ticks at whole numbers only."""
     return {"title": {"text": title}, "showgrid": False, **({"dtick": 1} if count <= 12 else {})}
 
 
 def row_layout(labels: list[str]) -> dict[str, Any]:
+    """Returns the layout of a heat map with one labelled row for each of `labels`, from the top down."""
     axis = {"tickvals": list(range(len(labels))), "ticktext": labels, "range": [len(labels) - 0.5, -0.5]}
     height = 70 + max(_ROW_PIXELS * len(labels), min(36 * len(labels), 220), 90)
     return {"height": height, "yaxis": {**axis, "tickfont": {"size": 11}, "showgrid": False}}
 
 
 def step_times(runs: dict[str, Verdict]) -> Iterator[Chart]:
-    data, longest, typical = [], 0.0, max(verdict.seconds for verdict in runs.values())
+    data = []
+    longest = 0.0
+    typical = max(verdict.seconds for verdict in runs.values())
     for (name, verdict), colour in zip(runs.items(), ("#2166ac", "#1b9e77"), strict=False):
         seconds, kinds = verdict.summary.step_seconds, verdict.kinds
         longest = max(longest, seconds.max())
@@ -82,7 +86,7 @@ def step_times(runs: dict[str, Verdict]) -> Iterator[Chart]:
             ("outlier", kinds.outliers, {"mode": "markers", "marker": {"color": "#d62728", "size": 9, "symbol": "x"}}),
         ):
             if len(places) and np.count_nonzero(seconds) > 1:
-                shown = places[:: -(-len(places) // _MOST_POINTS)]
+                shown = places[at_most(_MOST_POINTS, places)]
                 points = {"x": verdict.step_of(shown).tolist(), "y": as_json(1e3 * seconds[shown])}
                 hover = "step %{x}: %{y:,.4r} ms<extra></extra>"
                 data.append({**points, **style, "name": f"{name} {label}".strip(), "hovertemplate": hover})
@@ -92,21 +96,22 @@ def step_times(runs: dict[str, Verdict]) -> Iterator[Chart]:
         steps = max(len(verdict.summary.step_seconds) for verdict in runs.values())
         layout = {
             "xaxis": _counting("step", steps),
-            "yaxis": {"title": {"text": "ms" + ", log scale" * is_log}, "tickformat": ",~r", **scale},
+            "yaxis": {"title": {"text": "ms, log scale" if is_log else "ms"}, "tickformat": ",~r", **scale},
         }
         caption = "Warm-up and outlier steps play no part in the verdict."
         yield Chart("Step time over the run", caption, data, layout)
 
 
 def _ranks(verdict: Verdict) -> Iterator[Chart]:
-    times, ranks = verdict.times, [header.rank for header in verdict.summary.trace.headers]
+    times = verdict.times
+    ranks = [header.rank for header in verdict.summary.trace.headers]
     if times is not None and len(ranks) > 1 and len(verdict.parts) > 1:
         data = [
             {
                 "type": "bar",
                 "name": part.label,
                 "x": ranks,
-                "y": as_json(1e3 * sum(times[name].mean(0) for name in verdict.pieces[part.name]).filled(np.nan)),  # type: ignore[union-attr]
+                "y": as_json(1e3 * times.total(*verdict.pieces[part.name]).mean(0).filled(np.nan)),
                 "marker": {"color": PART_COLOURS[part.name]},
                 "hovertemplate": f"rank %{{x}}: %{{y:,.3r}} ms<extra>{part.label}</extra>",
             }
@@ -124,7 +129,8 @@ def _loads(summary: Summary) -> Iterator[Chart]:
     over[(np.arange(over.shape[1]) >= summary.experts[:, None]) | ~summary.load.any(1, keepdims=True)] = np.nan
     # The scale ends at the hottest expert, so that mild skew shows, and an even load is not blown up into noise.
     most = float(np.clip(np.nanmax(over), 1.25, 8))
-    ends = f"{1 / most:.2g}x or less", f"{most:.3g}x" + " or more" * bool(np.nanmax(over) > most)
+    coldest = f"{1 / most:.2g}x or less"
+    hottest = f"{most:.3g}x or more" if np.nanmax(over) > most else f"{most:.3g}x"
     heat = {
         "type": "heatmap",
         "z": as_json(np.log(np.clip(over, 1 / most, most)) / np.log(most)),
@@ -133,16 +139,15 @@ def _loads(summary: Summary) -> Iterator[Chart]:
         "colorscale": _COLD_TO_HOT,
         "customdata": as_json(over, 2),
         "hovertemplate": "%{y}, expert %{x}: %{customdata}x the mean<extra></extra>",
-        "colorbar": {"tickvals": [-1, 0, 1], "ticktext": [ends[0], "mean", ends[1]], "thickness": 12},
+        "colorbar": {"tickvals": [-1, 0, 1], "ticktext": [coldest, "mean", hottest], "thickness": 12},
     }
     layout = {**row_layout(layer_labels(summary)), "xaxis": _counting("expert", over.shape[1])}
-    yield Chart(
-        "Load on each expert", "Red experts are chosen more often than their layer's mean.", [heat], layout, True
-    )
+    caption = "Red experts are chosen more often than their layer's mean."
+    yield Chart("Load on each expert", caption, [heat], layout, is_wide=True)
 
 
 def _worst_layer(summary: Summary, name: str, values: np.ndarray, colour: str) -> dict[str, Any]:
-    """`values` is [period, layer]."""
+    """Returns the line of the largest value in each period, of `values` that are [period, layer]."""
     return {
         "name": name,
         "x": summary.period_starts.tolist(),
@@ -155,7 +160,8 @@ def _worst_layer(summary: Summary, name: str, values: np.ndarray, colour: str) -
 
 
 def _balance(summary: Summary) -> Iterator[Chart]:
-    series, steps = summary.over_time, len(summary.period_starts)
+    series = summary.over_time
+    steps = len(summary.period_starts)
     if steps > 1 and summary.load.any():
         busiest = ratio(series["busiest_expert"], series["choices"])
         data = [_worst_layer(summary, "busiest expert", busiest, "#b2182b")]
@@ -172,8 +178,10 @@ def _balance(summary: Summary) -> Iterator[Chart]:
 
 
 def _drops(summary: Summary) -> Iterator[Chart]:
-    choices, steps = summary.over_time["choices"], len(summary.period_starts)
-    if steps > 1 and (dropped := choices - summary.over_time["kept"]).any():
+    choices = summary.over_time["choices"]
+    dropped = choices - summary.over_time["kept"]
+    steps = len(summary.period_starts)
+    if steps > 1 and dropped.any():
         data = [_worst_layer(summary, "dropped", ratio(dropped, choices), "#d95f02")]
         layout = {"xaxis": _counting("step", steps), "yaxis": {"tickformat": ".1%", "rangemode": "tozero"}}
         caption = "The share of choices that found their expert full, in each step's worst layer."
@@ -183,11 +191,14 @@ def _drops(summary: Summary) -> Iterator[Chart]:
 def _matrix(summary: Summary) -> Iterator[Chart]:
     if not summary.sent_by_layer.any():
         return
-    sent, unit, nodes = summary.byte_matrix() / summary.steps.max(), "rank", summary.nodes
-    borders = np.flatnonzero(np.diff(nodes)) + 1
+    sent = summary.byte_matrix() / summary.steps.max()
+    unit = "rank"
+    borders = np.flatnonzero(np.diff(summary.nodes)) + 1
     if len(sent) > _MOST_MATRIX_ROWS:
         starts = np.r_[0, borders]
-        sent, unit, borders = np.add.reduceat(np.add.reduceat(sent, starts), starts, 1), "node", borders[:0]
+        sent = np.add.reduceat(np.add.reduceat(sent, starts), starts, 1)
+        unit = "node"
+        borders = borders[:0]
     heat = {
         "type": "heatmap",
         "z": as_json(sent, 0),
@@ -196,12 +207,11 @@ def _matrix(summary: Summary) -> Iterator[Chart]:
         "hovertemplate": f"{unit} %{{y}} to {unit} %{{x}}: %{{z:.3s}}B<extra></extra>",
         "colorbar": {"tickformat": "~s", "ticksuffix": "B", "thickness": 12},
     }
-    line, edge = {"color": "#f58518", "width": 1}, {"0": -0.5, "1": len(sent) - 0.5}
-    shapes = [
-        {"type": "line", "line": line, f"{across}0": at, f"{across}1": at, **{along + k: v for k, v in edge.items()}}
-        for at in (borders - 0.5).tolist()
-        for across, along in ("xy", "yx")
-    ]
+    line = {"type": "line", "line": {"color": "#f58518", "width": 1}}
+    shapes = []
+    for border in (borders - 0.5).tolist():
+        shapes.append({**line, "x0": border, "x1": border, "y0": -0.5, "y1": len(sent) - 0.5})
+        shapes.append({**line, "y0": border, "y1": border, "x0": -0.5, "x1": len(sent) - 0.5})
     square = {"range": [len(sent) - 0.5, -0.5], "scaleanchor": "x", "constrain": "domain"}
     layout = {
         "shapes": shapes,
@@ -209,7 +219,9 @@ def _matrix(summary: Summary) -> Iterator[Chart]:
         "xaxis": {**_counting(f"to {unit}", len(sent)), "constrain": "domain"},
         "yaxis": {**_counting(f"from {unit}", len(sent)), **square},
     }
-    caption = f"Bytes that one {unit} sends another in a step." + " Orange lines part the nodes." * bool(shapes)
+    caption = f"Bytes that one {unit} sends another in a step."
+    if shapes:
+        caption += " Orange lines part the nodes."
     yield Chart(f"Traffic between {unit}s", caption, [heat], layout)
 
 

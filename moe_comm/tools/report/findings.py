@@ -1,4 +1,4 @@
-"""What stands out in a trace's routes and bytes, whether or not it costs time. Each is silent if nothing does."""
+"""What stands out in a trace's routes and bytes, whether or not it costs time."""
 
 from collections.abc import Iterator
 
@@ -10,7 +10,10 @@ from ..traces.labels import counted, listed, short_names
 from ..traces.summary import Summary
 from .remedies import Remedies
 
-_HOT, _UNEVEN, _BUSY_LINK, _MUCH_PADDING = 2.0, 1.25, 1.5, 0.05
+_HOT = 2.0  # an expert's load over the mean
+_UNEVEN = 1.25  # a rank's load over the mean
+_BUSY_LINK = 1.5  # a link's bytes over the mean
+_MUCH_PADDING = 0.05  # a share of the bytes
 _CHOICES_TO_JUDGE = 20  # With fewer expected, an idle or a busy expert may be chance.
 
 
@@ -23,15 +26,18 @@ def _experts(summary: Summary, names: list[str]) -> Iterator[str]:
     mean = summary.load.sum(1) / summary.experts
     over = summary.load_over_mean()
     can_judge = (np.arange(over.shape[1]) < summary.experts[:, None]) & (mean[:, None] >= _CHOICES_TO_JUDGE)
-    if (hot := can_judge & (over >= _HOT)).any():
+    hot = can_judge & (over >= _HOT)
+    if hot.any():
         layer, expert = np.unravel_index((over * hot).argmax(), over.shape)
         remedies = Remedies(summary, int(layer))
         line = remedies.balancing() if remedies.trains else None
+        advice = f" To have training even that out, try `{line}`." if line else ""
         yield (
             f"{_subject(hot.sum(), 'expert')} hot, with {_HOT:g}x the mean load or more. The hottest is "
-            f"expert {expert} of {names[layer]}, with {over[layer, expert]:.2f}x the mean."
-        ) + (f" To have training even that out, try `{line}`." if line else "")
-    if (dead := can_judge & (over < 0.01)).any():
+            f"expert {expert} of {names[layer]}, with {over[layer, expert]:.2f}x the mean.{advice}"
+        )
+    dead = can_judge & (over < 0.01)
+    if dead.any():
         layer = dead.sum(1).argmax()
         yield (
             f"{_subject(dead.sum(), 'expert')} dead, with under 1% of the mean load. "
@@ -54,7 +60,8 @@ def _drops(summary: Summary, names: list[str]) -> Iterator[str]:
             f"{(summary.load - summary.kept)[layer].argmax()}. Raise capacity_factor, or leave it out."
         )
     sent = summary.per_step("inter_node_bytes") + summary.per_step("intra_node_bytes")
-    if (padding := ratio(summary.per_step("padding_bytes"), sent)) > _MUCH_PADDING:
+    padding = ratio(summary.per_step("padding_bytes"), sent)
+    if padding > _MUCH_PADDING:
         yield f"Padding is {padding:.0%} of the bytes that are sent."
 
 
@@ -80,9 +87,13 @@ def _ranks(summary: Summary, names: list[str]) -> Iterator[str]:
 def _links(summary: Summary, names: list[str]) -> Iterator[str]:
     sent = summary.sent_by_layer.sum(0).astype(float)
     if summary.totals["inter_node_bytes"].any():
-        for header in summary.trace.headers:
-            sent[header.rank, : len(header.group)] *= summary.nodes[header.group] != summary.nodes[header.rank]
-    if sent.any() and (over := sent.max() / sent[sent > 0].mean()) >= _BUSY_LINK:
+        for header in summary.trace.headers:  # Only the links between nodes count then, as they are the slow ones.
+            is_local = summary.nodes[header.group] == summary.nodes[header.rank]
+            sent[header.rank, np.flatnonzero(is_local)] = 0
+    if not sent.any():
+        return
+    over = sent.max() / sent[sent > 0].mean()
+    if over >= _BUSY_LINK:
         source, place = np.unravel_index(sent.argmax(), sent.shape)
         target = next(header.group[place] for header in summary.trace.headers if header.rank == source)
         yield (

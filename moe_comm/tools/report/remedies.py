@@ -22,25 +22,30 @@ class Remedy(NamedTuple):
 
 
 class Remedies:
-    """For one layer's settings. A trace of an earlier version has none, and gets only what fits every model."""
+    """The remedies that fit one layer's settings. Traces before version 3 have none, and get those for any model."""
 
     def __init__(self, summary: Summary, layer: int) -> None:
-        self._summary, self._layer, name = summary, layer, summary.names[layer]
+        self._summary = summary
+        self._layer = layer
+        name = summary.names[layer]
         header = summary.trace.header_of(name)
         setups: list[dict[str, Any]] = header.setups or [{}]
         self._setup = setups[list(header.layers).index(name) % len(setups)]
         self._dispatch: dict[str, str] = self._setup.get("dispatch", {})
-        self._on_gpu, self.trains = header.device == "cuda", bool(summary.totals["trained"].any())
+        self._on_gpu = header.device == "cuda"
+        self.trains = bool(summary.totals["trained"].any())
         self._trace = shlex.quote(str(summary.trace.path))
 
     def config(self, **changes: str | None) -> str:
-        """The recorded settings with `changes`, in which None takes one out."""
+        """Returns a line with the recorded settings and `changes`, in which None takes a setting out."""
         settings = {**self._dispatch, **changes}
         arguments = ", ".join(f"{name}={value}" for name, value in settings.items() if value is not None)
-        return f"dispatch = mc.DispatchConfig({arguments})" + "  # with your other settings" * (not self._setup)
+        line = f"dispatch = mc.DispatchConfig({arguments})"
+        return line if self._setup else f"{line}  # with your other settings"
 
     def for_input(self, seconds: float) -> Remedy:
-        line = f"DataLoader(dataset, num_workers=4, persistent_workers=True{', pin_memory=True' * self._on_gpu})"
+        pinning = ", pin_memory=True" if self._on_gpu else ""
+        line = f"DataLoader(dataset, num_workers=4, persistent_workers=True{pinning})"
         return Remedy("If it is the data loader, let workers prepare the batches ahead of the step.", line, seconds)
 
     def for_device(self, where: str, seconds: float) -> Remedy:
@@ -60,7 +65,7 @@ class Remedies:
         return Remedy("Pack the sequences, so that every rank gets equally many tokens.", line, seconds)
 
     def for_load(self, seconds: float, lasting: float) -> Remedy:
-        """`lasting` is the part of `seconds` that comes from experts that are hot in every step."""
+        """Returns the remedy for hot experts. `lasting` is the part of `seconds` from those hot in every step."""
         can_lend = self._setup.get("stacked", False) and "max_tokens" not in self._dispatch
         can_place = self._setup.get("data_parallel") not in ("fsdp", "host")
         if can_lend and self._dispatch.get("rebalance") == "False":
@@ -68,30 +73,37 @@ class Remedies:
             return Remedy(action, self.config(rebalance=None), seconds)
         if can_place and lasting > seconds / 2:
             action = "Compute a placement that spreads the load, and give it to parallelize as placement=."
-            action += "" if self._setup else " FSDP takes none."
+            if not self._setup:
+                action += " FSDP takes none."
             return Remedy(action, f"moe-comm place {self._trace} --output placement.json", lasting)
-        if self.trains and (line := self.balancing()):
+        line = self.balancing()
+        if self.trains and line:
             return Remedy("Have the router learn to spread its tokens. This changes training.", line, seconds)
         return Remedy("See whether another layout of the experts would be faster.", f"moe-comm plan {self._trace}")
 
     def for_unknown_link(self) -> Remedy:
-        nodes, host = self._summary.nodes, self._summary.trace.headers[0].host or "FIRST_NODE"
-        several = f"--nnodes {nodes.max() + 1} --rdzv-backend c10d --rdzv-endpoint {shlex.quote(host)}"
+        nodes = self._summary.nodes
+        first_node = self._summary.trace.headers[0].host or "FIRST_NODE"
+        several = f"--nnodes {nodes.max() + 1} --rdzv-backend c10d --rdzv-endpoint {shlex.quote(first_node)}"
         launch = f"torchrun {several if nodes.any() else '--standalone'} --nproc-per-node {np.bincount(nodes).max()}"
         action = "Measure the links by running this on each node, and compare the result with the hardware's rating."
         return Remedy(action, f"{launch} -m moe_comm bench collectives")
 
     def balancing(self) -> str | None:
-        """A line that makes this model's router even out its load, or try twice as hard."""
+        """Returns a line that makes this model's router even out its load, or try twice as hard."""
         settings = self._setup.get("balancing", {})
-        if (coefficient := settings.get("router_aux_loss_coef")) is not None:
-            value = 2 * coefficient or 0.01
+
+        def doubled(name: str) -> float:
+            return 2 * settings[name] if settings[name] else 0.01
+
+        if "router_aux_loss_coef" in settings:
+            value = doubled("router_aux_loss_coef")
             return f"from_pretrained(..., output_router_logits=True, router_aux_loss_coef={value:g})"
         name = "bias_update_rate" if settings.get("bias_update_rate") else "balance_loss"
-        return f"mc.TopKRouter(..., {name}={2 * settings[name] or 0.01:g})" if name in settings else None
+        return f"mc.TopKRouter(..., {name}={doubled(name):g})" if name in settings else None
 
     def for_transfer(self, times: StepTimes) -> Iterator[Remedy]:
-        """Each saving is that of the one change alone, with time taken to follow the bytes."""
+        """Yields the remedies for a slow link. Each saving is that of one change alone, if time follows the bytes."""
         summary, totals, dispatch = self._summary, self._summary.totals, self._dispatch
         tokens = times.mean(*(phase.name for phase in _TOKEN_PHASES))
         # The counts are so few bytes that their time is an exchange's latency, which fewer bytes do not shorten.
@@ -111,11 +123,13 @@ class Remedies:
         if padding := float(ratio(totals["padding_bytes"].sum(), sent)):
             action = f"Padding is {padding:.0%} of the bytes. Send exact sizes, for one host synchronisation a layer."
             yield Remedy(action, self.config(padded=None, max_tokens=None), on_the_wire * padding)
-        if dispatch.get("hierarchical") == "False" and (share := self._saved_by_hierarchy()):
+        share = self._saved_by_hierarchy() if dispatch.get("hierarchical") == "False" else 0
+        if share:
             action = "Send each token to a node once, and pass it on inside the node."
             yield Remedy(action, self.config(hierarchical=None), on_the_wire * share)
         again = float(ratio(totals["recomputed"].sum(), (totals["calls"] + totals["recomputed"]).sum()))
-        if again and (line := self._keeping_rows()):
+        line = self._keeping_rows()
+        if again and line:
             action = "Recomputation sends the tokens again. Keep the exchanged rows, which takes more memory."
             yield Remedy(action, line, again * times.mean(Phase.COUNTS.name, Phase.DISPATCH.name, Phase.COMBINE.name))
 
@@ -142,16 +156,18 @@ class Remedies:
             yield Remedy(action, line, (1 - 1 / batches) * min(exposed, times.mean("experts", "other", "between")))
 
     def _saved_by_hierarchy(self) -> float:
-        """The share of the rows between nodes that it would spare, by the sampled routes and contiguous experts."""
-        trace, name = self._summary.trace, self._summary.names[self._layer]
+        """Returns the share of the rows between nodes that two hops would spare, if the experts are contiguous."""
+        trace = self._summary.trace
+        name = self._summary.names[self._layer]
         nodes = self._summary.nodes[trace.header_of(name).group]
-        ids = [sample.ids for own in trace.samples(name)[:4] for sample in own[:4]]
+        ids = [sample.ids for of_rank in trace.samples(name)[:4] for sample in of_rank[:4]]
         if not ids or len(set(nodes)) == 1:
             return 0
-        members = [np.where(own < 0, -1, own.astype(int) * len(nodes) // trace.layers[name]) for own in ids]
+        members = [np.where(call < 0, -1, call.astype(int) * len(nodes) // trace.layers[name]) for call in ids]
 
         def destinations(places: np.ndarray) -> int:
+            """Counts each token's distinct places, and leaves out those that are -1."""
             return int((np.diff(np.sort(places), prepend=-1) > 0).sum())
 
-        by_node = sum(destinations(np.where(own < 0, -1, nodes[own])) for own in members)
+        by_node = sum(destinations(np.where(call < 0, -1, nodes[call])) for call in members)
         return 1 - float(ratio(by_node, sum(map(destinations, members))))

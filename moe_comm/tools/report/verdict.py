@@ -1,7 +1,7 @@
 """What the report says first: where a typical step's time goes, and what to change."""
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -11,10 +11,11 @@ from ..traces.labels import PART_CONTENTS, PART_LABELS, counted, duration, liste
 from ..traces.summary import Summary
 from .causes import Causes, Change
 from .findings import findings
-from .step_times import OUTSIDE, PARTS, StepTimes, own_parts, sort_steps, spread_over
+from .step_times import OUTSIDE, PARTS, StepTimes, sort_steps, spread_over, work_parts
 
 _MOST_EXAMINED = 20  # of the steps that are set apart
-_MANY_STALLS, _MUCH_LOST = 3, 0.1
+_MANY_STALLS = 3
+_MUCH_LOST = 0.1  # a share of the run
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,8 @@ class Part:
 
 @dataclass(frozen=True)
 class OddStep:
+    """A step that is set apart from the typical ones."""
+
     step: int
     kind: str  # "warm-up" or "outlier"
     seconds: float
@@ -36,15 +39,18 @@ class OddStep:
 
 
 class Verdict:
-    """It rests on typical steps alone. If the trace has no times, it has only `findings` and `caveats`."""
+    """The judgement of a run's typical steps. If the trace has no times, it has only `findings` and `caveats`."""
 
     def __init__(self, summary: Summary) -> None:
-        self.summary, trace = summary, summary.trace
+        self.summary = summary
+        trace = summary.trace
         self.kinds = sort_steps(summary.step_seconds, summary.step_trains, starts_run=trace.records.start == 0)
         #: Whether all that there is to judge is the record with the first step, which may be a warm-up.
         self._is_too_short = (trace.records.start + self.kinds.typical).tolist() == [0]
         self.routes_only = bool(summary.load.any() and not summary.totals["compute_seconds"].any())
-        self.seconds, self.slowest_rank, self.times = 0.0, None, None
+        self.seconds = 0.0  # of a typical step
+        self.slowest_rank: int | None = None
+        self.times: StepTimes | None = None
         self.parts: list[Part] = []
         self.changes: list[Change] = []
         self.odd_steps: list[OddStep] = []
@@ -53,14 +59,15 @@ class Verdict:
             self.seconds = times.mean(*PARTS)
             if not self._is_too_short:
                 causes = Causes(summary, times, self.routes_only)
-                self.changes, self.slowest_rank = causes.changes(), causes.slowest_rank()
-            self.parts = [
-                Part(name, PART_LABELS[name], seconds, seconds / self.seconds, PART_CONTENTS.get(name))
-                for name, own in self.pieces.items()
-                if (seconds := times.mean(*own))
-            ]
-            self.odd_steps = self._odd_steps()
-        self.findings, self.caveats = findings(summary), [*trace.caveats, *self._caveats()]
+                self.changes = causes.changes()
+                self.slowest_rank = causes.slowest_rank()
+            for name, parts in self.pieces.items():
+                if seconds := times.mean(*parts):
+                    share = seconds / self.seconds
+                    self.parts.append(Part(name, PART_LABELS[name], seconds, share, PART_CONTENTS.get(name)))
+            self.odd_steps = self._odd_steps(times)
+        self.findings = findings(summary)
+        self.caveats = [*trace.caveats, *self._caveats()]
 
     @property
     def pieces(self) -> dict[str, tuple[str, ...]]:
@@ -72,34 +79,39 @@ class Verdict:
         return {part: (part,) for part in PARTS}
 
     def step_of(self, place: Any) -> Any:
-        """The first step of the record or records at `place`."""
+        """Returns the first step of the record at `place`, which may also be an array of places."""
         trace = self.summary.trace
         return (trace.records.start + place) * trace.headers[0].steps_per_record
 
-    def _odd_steps(self) -> list[OddStep]:
+    def _odd_steps(self, typical: StepTimes) -> list[OddStep]:
         seconds, trace = self.summary.step_seconds, self.summary.trace
         places = np.union1d(self.kinds.warm_up, self.kinds.outliers)
-        slowest, blame = spread_over(places[np.argsort(-seconds[places])[:_MOST_EXAMINED]], trace), {}
-        if len(slowest) and self.times is not None:
-            times = StepTimes(trace, slowest)
-            excess = times.excess(*own_parts(self.routes_only)).filled(0)
-            growth = {
-                name: np.ma.stack([times[part] for part in own]).sum(0).max(1) - self.times.mean(*own)
-                for name, own in self.pieces.items()
-                if name != "waiting"
-            }
-            for row, place in enumerate(slowest):
-                if (lost := seconds[place] - self.seconds) > 0:
-                    late = trace.headers[excess[row].argmax()].rank if excess[row].max() > lost / 2 else None
-                    blame[place] = late, max(growth, key=lambda name: growth[name][row])
         kinds = np.where(np.isin(places, self.kinds.warm_up), "warm-up", "outlier").tolist()
-        return [
-            OddStep(int(self.step_of(place)), kind, float(seconds[place]), *blame.get(place, ()))
+        steps = {
+            place: OddStep(int(self.step_of(place)), kind, float(seconds[place]))
             for place, kind in zip(places, kinds, strict=True)
-        ]
+        }
+        slowest = spread_over(places[np.argsort(-seconds[places])[:_MOST_EXAMINED]], trace)
+        if not len(slowest):
+            return list(steps.values())
+        times = StepTimes(trace, slowest)
+        excess = times.excess(*work_parts(self.routes_only)).filled(0)
+        growth = {
+            name: times.total(*parts).max(1) - typical.mean(*parts)
+            for name, parts in self.pieces.items()
+            if name != "waiting"
+        }
+        for row, place in enumerate(slowest):
+            lost = seconds[place] - self.seconds
+            if lost > 0:
+                late_rank = trace.headers[excess[row].argmax()].rank if excess[row].max() > lost / 2 else None
+                part = max(growth, key=lambda name: growth[name][row])
+                steps[place] = replace(steps[place], late_rank=late_rank, part=part)
+        return list(steps.values())
 
     def _caveats(self) -> list[str]:
-        trace, caveats = self.summary.trace, []
+        trace = self.summary.trace
+        caveats = []
         if not self.summary.totals["calls"].any() and not self.summary.load.any():
             caveats.append("No layer ran in these steps. A compiled model must be recorded from its first call on.")
         if self.routes_only and self.times is not None:
@@ -114,15 +126,17 @@ class Verdict:
         if self.times is not None and len(self.times.stages) > len({tuple(header.layers) for header in trace.headers}):
             caveats.append("Pipeline stages give their layers the same names, so those layers' loads are added up.")
         kinds, seconds = self.kinds, self.summary.step_seconds
+        last_outliers = kinds.outliers[kinds.outliers > kinds.typical.max(initial=0)]
         if 0 < len(kinds.typical) < 3:
             enough = counted(10 * trace.headers[0].steps_per_record, "step")
             caveats.append(f"So short a recording cannot show which steps are typical. Record {enough} or more.")
-        elif (seconds[kinds.outliers[kinds.outliers > kinds.typical.max(initial=0)]] < self.seconds).sum() > 1:
+        elif (seconds[last_outliers] < self.seconds).sum() > 1:
             caveats.append("The last steps are much faster than the rest, which may all be warm-up. Record for longer.")
         return caveats
 
     @property
     def scope(self) -> str:
+        """What was recorded, as the end of a sentence."""
         summary = self.summary
         steps, layers = counted(int(summary.steps.max()), "step"), counted(len(summary.names), "MoE layer")
         if not summary.totals["tokens"].any():
@@ -146,12 +160,15 @@ class Verdict:
         if self._is_too_short:
             return f"A step took {duration(self.seconds)}, but the recording is too short for a verdict."
         text = f"A typical step takes {duration(self.seconds)}."
-        text += f" {self.changes[0].title}." if self.changes else ""
+        if self.changes:
+            text += f" {self.changes[0].title}."
         stalls = [step for step in self.odd_steps if step.kind == "outlier" and step.seconds > self.seconds]
-        if len(stalls) >= _MANY_STALLS and (lost := self._share_lost(stalls)) >= _MUCH_LOST:
-            text += f" Recurring outlier steps lose {lost:.0%} of the run"
+        if len(stalls) >= _MANY_STALLS and self._share_lost(stalls) >= _MUCH_LOST:
+            text += f" Recurring outlier steps lose {self._share_lost(stalls):.0%} of the run"
             parts = Counter(step.part for step in stalls if step.part)
-            return text + (f', mostly in "{PART_LABELS[parts.most_common(1)[0][0]]}".' if parts else ".")
+            if parts:
+                text += f', mostly in "{PART_LABELS[max(parts, key=lambda part: parts[part])]}"'
+            return f"{text}."
         sees_all = self.summary.totals["compute_seconds"].any() and self.summary.recorded.all()
         return f"{text} Nothing in it is worth changing." if sees_all and not self.changes else text
 
@@ -161,24 +178,35 @@ class Verdict:
 
     @property
     def odd_steps_in_words(self) -> list[str]:
-        lines, every = [], self.summary.trace.headers[0].steps_per_record
+        lines = []
         for kind, title in (("warm-up", "Warm-up"), ("outlier", "Outliers")):
             if steps := [step for step in self.odd_steps if step.kind == kind]:
-                worst = max(steps, key=lambda step: abs(step.seconds - self.seconds))
-                lost = self._share_lost(steps)
-                text = f"{title}: {listed([step.step for step in steps], 'step')}"
-                text += f", each with the {counted(every - 1, 'step')} after it" * (every > 1)
-                text += f". {f'Step {worst.step}' if len(steps) > 1 else 'It'} took {duration(worst.seconds)}"
-                text += f', with the most growth in "{PART_LABELS[worst.part]}"' if worst.part else ""
-                text += "." if worst.late_rank is None else f", and rank {worst.late_rank} held it up."
-                lines.append(text + f" The time lost is {lost:.0%} of the recording." * bool(lost >= 0.01))
-        if len(evaluation := self.kinds.evaluation):
+                lines.append(f"{title}: {self._in_words(steps)}")
+        evaluation = self.kinds.evaluation
+        if len(evaluation):
             usual = duration(float(np.median(self.summary.step_seconds[evaluation])))
             lines.append(f"No training: {listed(self.step_of(evaluation).tolist(), 'step')}. The median took {usual}.")
         return lines
 
+    def _in_words(self, steps: list[OddStep]) -> str:
+        every = self.summary.trace.headers[0].steps_per_record
+        text = listed([step.step for step in steps], "step")
+        if every > 1:
+            text += f", each with the {counted(every - 1, 'step')} after it"
+        worst = max(steps, key=lambda step: abs(step.seconds - self.seconds))
+        subject = f"Step {worst.step}" if len(steps) > 1 else "It"
+        text += f". {subject} took {duration(worst.seconds)}"
+        if worst.part:
+            text += f', with the most growth in "{PART_LABELS[worst.part]}"'
+        if worst.late_rank is not None:
+            text += f", and rank {worst.late_rank} held it up"
+        lost = self._share_lost(steps)
+        if lost >= 0.01:
+            text += f". The time lost is {lost:.0%} of the recording"
+        return f"{text}."
+
     def as_dict(self) -> dict[str, Any]:
-        """To go beside the summary's keys."""
+        """Returns the keys of the report's JSON that go beside the summary's."""
         verdict = {
             "headline": self.headline,
             "typical_step_seconds": self.seconds or None,

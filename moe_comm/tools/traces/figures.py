@@ -1,6 +1,6 @@
-"""What follows from one rank's records alone. The live metrics and the report both use it."""
+"""The figures that follow from one rank's records alone. The live metrics and the report both use them."""
 
-from typing import Any
+from collections.abc import Mapping
 
 import numpy as np
 
@@ -12,29 +12,31 @@ _LENDING = [EXCHANGES.index(Activity.LENT_WEIGHTS), EXCHANGES.index(Activity.LEN
 
 
 def ratio(part: np.ndarray | float, whole: np.ndarray | float) -> np.ndarray:
-    """0 where `whole` is."""
+    """Divides, and gives 0 where `whole` is 0."""
     part, whole = np.broadcast_arrays(np.asarray(part, float), np.asarray(whole, float))
     return np.divide(part, whole, out=np.zeros(part.shape), where=whole != 0)
 
 
-def training_size(counters: Any) -> np.ndarray:
-    """A trained call's tokens over the mean call's. Evaluation's batches may well have another size."""
+def training_size(counters: np.ndarray | Mapping[str, np.ndarray]) -> np.ndarray:
+    """Returns a trained call's tokens over the mean call's. Evaluation's batches may well have another size."""
     return ratio(ratio(counters["trained_tokens"], counters["trained"]), ratio(counters["tokens"], counters["calls"]))
 
 
 def layer_totals(header: Header, records: np.ndarray) -> dict[str, np.ndarray]:
-    """Each figure by layer, summed over `records`."""
-    layers, nodes = records["layers"], np.array(header.node_of_rank)
-    remote, other = nodes[header.group] != nodes[header.rank], np.array(header.group) != header.rank
+    """Returns each figure by layer, summed over `records`."""
+    layers = records["layers"]
+    nodes = np.array(header.node_of_rank)
+    remote = nodes[header.group] != nodes[header.rank]
+    other = np.array(header.group) != header.rank
     sent = layers["bytes"].sum(0, dtype=np.int64)  # [layer, exchange, peer]
     seconds = layers["seconds"].sum(0, dtype=np.float64)
     exposed = seconds[:, : len(EXCHANGES)].sum(1)
 
-    # A plain all-to-all sends a row for each choice, in each pass that this layer made.
+    # A plain all-to-all sends a row for each choice, in each pass that this layer made, and lends nothing.
     calls = layers["calls"].astype(np.int64)
     training = ratio(2 * layers["recomputed"] + layers["trained"] + layers["returned"], calls)
     passes = 2 + training * training_size(layers)
-    plain = np.einsum("rl,rlp->lp", passes * layers["hidden"] * layers["itemsize"], layers["work"])  # It lends nothing.
+    plain = np.einsum("rl,rlp->lp", passes * layers["hidden"] * layers["itemsize"], layers["work"])
     dispatched = layers["rows"][:, :, _DISPATCH].sum((0, 2), dtype=np.int64)
     token_bytes = sent[:, _DISPATCH : _DISPATCH + 4].sum((1, 2))
     return {
@@ -56,8 +58,9 @@ def layer_totals(header: Header, records: np.ndarray) -> dict[str, np.ndarray]:
 
 
 def step_metrics(header: Header, record: np.ndarray) -> dict[str, float]:
-    """Flat, with slashes in the names, as TensorBoard and Weights & Biases group them."""
-    steps, totals = int(record["steps"][0]), layer_totals(header, record)
+    """Returns a record's figures under names with slashes, by which TensorBoard and Weights & Biases group them."""
+    steps = int(record["steps"][0])
+    totals = layer_totals(header, record)
     load = record["layers"]["load"][0]
     busiest = ratio(load.max(1) * np.array(list(header.layers.values())), load.sum(1))
     metrics = {"moe/step": float(record["step"][0] + steps - 1), "moe/busiest_expert": float(busiest.max())}

@@ -42,7 +42,7 @@ class ForeignTrace(Trace):
 
 
 def numbered_layers(numbers: np.ndarray) -> list[Layer]:
-    """Named as in most transformers models, so that a placement fits those."""
+    """Names layers by their numbers as most transformers models do, so that a placement fits those models."""
     return [("model.layers", number, "mlp.experts") for number in numbers.tolist()]
 
 
@@ -50,34 +50,42 @@ def rewrite(recording: Recording, path: Path, folder: Path, steps: range | None,
     """Writes the `recording` that is at `path` into `folder`, and opens it."""
     limits.require_count("the number of experts", experts, MOST_EXPERTS)
     layers: dict[int, set[Layer]] = defaultdict(set)
-    seen, parts_of, needed, is_guess = set(), defaultdict(set), 1, experts is None
+    parts_of: dict[int, set[int]] = defaultdict(set)  # the parts that have each rank's calls
+    seen_steps = set()
+    needed = 1  # the fewest experts that fit the calls
+    is_guess = experts is None
     for number, part in enumerate(recording.parts):
         for call in part():
             limits.require_count(f"{path}: the number of ranks in the job", call.rank + 1, MOST_RANKS)
-            seen.add(call.step)
+            seen_steps.add(call.step)
             layers[call.rank].update(call.layers)
             parts_of[call.rank].add(number)
             if call.ids is not None:
                 limits.require_count(f"{path}: top-k", call.ids.shape[2], limits.MOST_TOP_K)
                 needed = max(needed, int(call.ids.max(initial=0)) + 1)
             elif call.load is not None:
-                needed, is_guess = call.load.shape[1], False
+                needed = call.load.shape[1]
+                is_guess = False
                 if experts not in (None, needed):
                     raise ValueError(f"{path} has the loads of {needed} experts, not {experts}: leave --experts out")
-    if not seen:
+    if not seen_steps:
         raise ValueError(f"{path} has no router records")
     if needed > (experts or MOST_EXPERTS):
         raise ValueError(f"{path} routes to expert {needed - 1}, but there are at most {experts or MOST_EXPERTS}")
     experts = experts or needed
-    check_size(path, len(layers), len(seen), len(set().union(*layers.values())), experts)
+    check_size(path, len(layers), len(seen_steps), len(set().union(*layers.values())), experts)
 
-    numbers, writers = {step: number for number, step in enumerate(sorted(seen))}, []
-    for rank, own in layers.items():
-        names = {layer: ".".join(str(part) for part in layer if part != -1) for layer in sorted(own)}
-        header = Header(rank, [0] * (max(layers) + 1), [rank], dict.fromkeys(names.values(), experts))
+    numbers = {step: number for number, step in enumerate(sorted(seen_steps))}
+    writers = []
+    for rank, held in layers.items():
+        names = {layer: ".".join(str(part) for part in layer if part != -1) for layer in sorted(held)}
+        header = Header(
+            rank, node_of_rank=[0] * (max(layers) + 1), group=[rank], layers=dict.fromkeys(names.values(), experts)
+        )
         calls = (call for part in sorted(parts_of[rank]) for call in recording.parts[part]() if call.rank == rank)
         writers.append(_write_rank(folder, header, calls, list(names), numbers, recording.is_training))
-    for writer in writers[:-1]:  # Once more, since a rank that ended long before another began is from an earlier job.
+    # Closing again renews each rank's end. One that ended long before another began would pass for an earlier job's.
+    for writer in writers[:-1]:
         writer.close()
     try:
         trace = ForeignTrace(folder, steps)
@@ -108,13 +116,16 @@ def check_size(path: Path, ranks: int, steps: int, layers: int, experts: int) ->
 def _write_rank(
     folder: Path, header: Header, calls: Iterator[Call], layers: list[Layer], steps: dict[int, int], is_training: bool
 ) -> TraceWriter:
-    writer, experts = TraceWriter(folder, header), max(header.layers.values())
-    # On disk, since calls may come in any order.
+    writer = TraceWriter(folder, header)
+    experts = max(header.layers.values())
+    # All records stay open, on disk, since calls may come in any order.
     records = np.asarray(np.memmap(folder / "scratch", header.step_type, "w+", shape=len(steps)))
-    records["step"], records["steps"] = np.arange(len(steps)), 1
+    records["step"] = np.arange(len(steps))
+    records["steps"] = 1
     place_of = {layer: place for place, layer in enumerate(layers)}
     for call in calls:
-        places, figures = [place_of[layer] for layer in call.layers], records["layers"][steps[call.step]]
+        places = [place_of[layer] for layer in call.layers]
+        figures = records["layers"][steps[call.step]]
         ids = np.empty((len(places), 0, 0), int) if call.ids is None else call.ids
         load = _load(ids, experts) if call.load is None else call.load
         tokens, top_k = ids.shape[1:]
@@ -123,13 +134,15 @@ def _write_rank(
             counters |= {"trained": 1, "returned": 1, "trained_tokens": tokens}
         for name, more in counters.items():
             figures[name][places] = figures[name][places] + more
-        figures["top_k"][places], figures["longest"][places] = top_k, np.maximum(figures["longest"][places], tokens)
+        figures["top_k"][places] = top_k
+        figures["longest"][places] = np.maximum(figures["longest"][places], tokens)
         if tokens:
             count, start, stride = sampled_tokens(tokens, top_k, steps[call.step])
             ids = ids[:, (start + stride * np.arange(count)) % tokens]
-        for place, routes, own in zip(places, ids, load, strict=True):
-            if (tokens or own.any()) and (slot := writer.draw_slot(place)) is not None:
-                writer.write_sample(place, slot, steps[call.step], tokens, routes, own)
+        for place, routes, layer_load in zip(places, ids, load, strict=True):
+            slot = writer.draw_slot(place) if tokens or layer_load.any() else None
+            if slot is not None:
+                writer.write_sample(place, slot, steps[call.step], tokens, routes, layer_load)
     for number in range(len(records)):
         writer.write_step(np.array(records[number : number + 1]))
     writer.close()
@@ -137,4 +150,5 @@ def _write_rank(
 
 
 def _load(ids: np.ndarray, experts: int) -> np.ndarray:
-    return np.array([np.bincount(own.ravel().astype(int) + 1, minlength=experts + 1)[1:] for own in ids])
+    """Counts each layer's choices of each expert, and leaves out those that are -1."""
+    return np.array([np.bincount(routes.ravel().astype(int) + 1, minlength=experts + 1)[1:] for routes in ids])

@@ -41,21 +41,23 @@ _PHASES = {
     Phase.AFTER_LAYERS: PART_LABELS["after"],
 }
 _LONGEST_NAME = 32
+_MOST_LISTED = 8
 
 
 def phase_label(phase: int, is_backward: bool) -> str:
-    """Forward phases that run in the backward pass are recomputations."""
+    """Returns a phase's name in words. A phase of the forward pass that runs in backward is a recomputation."""
     if is_backward and phase == Phase.EXPERTS:
         return "Experts, backward"
-    return _PHASES[Phase(phase)] + ", recomputed" * (is_backward and phase <= Phase.COMBINE)
+    label = _PHASES[Phase(phase)]
+    return f"{label}, recomputed" if is_backward and phase <= Phase.COMBINE else label
 
 
 def short_names(names: Sequence[str]) -> list[str]:
-    """Without the parts that all have in common, so that `model.layers.3.mlp.experts` becomes `layer 3`."""
-    parts = [name.split(".") for name in names]
-    first = _in_common(parts)
-    last = _in_common([own[first:][::-1] for own in parts])
-    cores = [".".join(own[first : len(own) - last]) for own in parts]
+    """Drops the parts that all names have in common, so that `model.layers.3.mlp.experts` becomes `layer 3`."""
+    paths = [name.split(".") for name in names]
+    first = _in_common(paths)
+    last = _in_common([path[first:][::-1] for path in paths])
+    cores = [".".join(path[first : len(path) - last]) for path in paths]
     if not all(cores):
         cores = [name or "MoE" for name in names]
     short = [f"layer {core}" if core.isdigit() else core for core in cores]
@@ -63,9 +65,12 @@ def short_names(names: Sequence[str]) -> list[str]:
     return cut if len(set(cut)) == len(cut) else short
 
 
-def _in_common(lists: list[list[str]]) -> int:
-    """How many leading parts."""
-    return [*(len(set(column)) > 1 for column in zip(*lists, strict=False)), True].index(True)
+def _in_common(paths: list[list[str]]) -> int:
+    """Returns the number of leading parts that all of `paths` share."""
+    for place, parts in enumerate(zip(*paths, strict=False)):
+        if len(set(parts)) > 1:
+            return place
+    return min(map(len, paths), default=0)
 
 
 def counted(number: int, noun: str) -> str:
@@ -73,10 +78,12 @@ def counted(number: int, noun: str) -> str:
 
 
 def listed(numbers: Sequence[int], noun: str) -> str:
-    more = f" and {len(numbers) - 8:,} more" if len(numbers) > 8 else ""
-    return f"{noun}{'s' * (len(numbers) > 1)} {', '.join(map(str, numbers[:8]))}{more}"
+    """Returns a phrase such as "ranks 0, 3", which names the first few numbers."""
+    nouns = f"{noun}s" if len(numbers) > 1 else noun
+    text = f"{nouns} {', '.join(map(str, numbers[:_MOST_LISTED]))}"
+    return f"{text} and {len(numbers) - _MOST_LISTED:,} more" if len(numbers) > _MOST_LISTED else text
 
 
 def duration(seconds: float) -> str:
-    """To three digits, which is all that a typical step can claim."""
+    """Formats a time to three digits, which is all that a typical step can claim."""
     return format_time(float(f"{seconds:.3g}"))

@@ -44,14 +44,19 @@ def _calls(file: Path, cut: set[str]) -> Iterator[Call]:
 
 def _call(record: dict[str, Any]) -> Call:
     def whole(key: str, lowest: int = 0) -> int:
-        if not (lowest <= (value := float(record[key])) < 2**53 and value.is_integer()):
+        value = float(record[key])
+        if not (lowest <= value < 2**53 and value.is_integer()):
             raise ValueError(f"{key} must be a whole number from {lowest} to 2**53, not {record[key]!r}")
         return int(value)
 
-    ids, shape = np.array(record["top_indices"]), (whole("num_tokens"), whole("topk", 1))
-    are_numbers = ids.shape == shape and ids.dtype.kind in "iuf"
-    if (ids.size or shape[0]) and not (are_numbers and ((ids >= -1) & (ids < 2**31) & (ids == ids.round())).all()):
-        raise ValueError(f"top_indices must be {shape[0]} rows of {shape[1]} expert ids")
+    ids = np.array(record["top_indices"])
+    tokens, top_k = whole("num_tokens"), whole("topk", 1)
+    are_numbers = ids.shape == (tokens, top_k) and ids.dtype.kind in "iuf"
+    are_ids = are_numbers and ((ids >= -1) & (ids < 2**31) & (ids == ids.round())).all()
+    if (ids.size or tokens) and not are_ids:
+        raise ValueError(f"top_indices must be {tokens} rows of {top_k} expert ids")
     head = -1 if record.get("mtp_idx") is None else whole("mtp_idx")
     layer = str(record.get("block", "decoder")), head, whole("layer", -1)
-    return Call(whole("rank"), whole("step", -1), [layer], ids.astype(np.int64).reshape(1, *shape))
+    return Call(
+        rank=whole("rank"), step=whole("step", -1), layers=[layer], ids=ids.astype(np.int64).reshape(1, tokens, top_k)
+    )

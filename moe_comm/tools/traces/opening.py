@@ -16,12 +16,16 @@ _READERS = {".jsonl": megatron.read, ".npy": vllm.read, ".pt": sglang.read, ".js
 
 @contextmanager
 def open_trace(path: FilePath, steps: range | None = None, experts: int | None = None) -> Iterator[Trace]:
-    """`experts` is for Megatron-Core's and vLLM's files, which do not say how many there are."""
+    """Opens a trace of ours, or another program's files as one.
+
+    `experts` is for Megatron-Core's and vLLM's files, which do not say how many there are.
+    """
     path = resolved(path)
     is_ours = header_files(path) or files_with(".steps", path)
-    for suffix, read in {} if is_ours else _READERS.items():
-        if files := files_with(suffix, path):
-            with tempfile.TemporaryDirectory() as scratch:
-                yield rewrite(read(files), path, Path(scratch), steps, experts)
-            return
+    if not is_ours:
+        for suffix, read in _READERS.items():
+            if files := files_with(suffix, path):
+                with tempfile.TemporaryDirectory() as scratch:
+                    yield rewrite(read(files), path, Path(scratch), steps, experts)
+                return
     yield Trace(path, steps)

@@ -21,14 +21,16 @@ HEADER_FORMAT = JsonFormat("trace", VERSION)
 EXCHANGES: list[Activity] = [activity for activity in Activity if activity != Activity.EXPERTS]
 _EXCHANGES_IN_VERSION_1 = 6
 SAMPLES_PER_LAYER, IDS_PER_SAMPLE = 32, 8192
+_SAMPLING_STRIDE = 1_000_003  # It is a prime, so that it falls in with no sequence length.
 MOST_EXPERTS = np.iinfo(np.int16).max
 MOST_SPANS = 32768  # in the timeline of a rank's step
+#: The field "stage" holds a `Phase`.
 SPAN = np.dtype([("start", "<f4"), ("end", "<f4"), ("layer", "<u2"), ("stage", "u1"), ("is_backward", "u1")])
 DATA_FILES = ("steps", "routes", "spans")
 
 
 class Phase(enum.IntEnum):
-    """What time goes to, by its number in a trace. The first are the layer's activities, in their order."""
+    """What a rank spends time on, by its number in a trace. The first are the layer's activities, in their order."""
 
     COUNTS = 0
     DISPATCH = 1
@@ -69,14 +71,15 @@ class Header:
 
     @property
     def step_type(self) -> np.dtype:
-        """That of a record, as it is written, and as any version's is read."""
+        """The dtype of a record in this version, which those of earlier versions are upgraded to."""
         return self.stored_type(VERSION)
 
     def stored_type(self, version: int) -> np.dtype:
+        """Returns the dtype of a record in a file of the given version."""
         experts, peers = max(self.layers.values()), len(self.group)
         exchanges = len(EXCHANGES) if version > 1 else _EXCHANGES_IN_VERSION_1
         counters = ("calls", "recomputed", "trained", "returned", "top_k", "hidden", "itemsize", "longest")
-        layer = [
+        layer: list[tuple] = [
             *((name, "<u4") for name in counters),
             ("tokens", "<u8"),
             ("trained_tokens", "<u8"),
@@ -87,13 +90,17 @@ class Header:
             ("rows", "<u4", (exchanges, peers)),
             ("bytes", "<u8", (exchanges, peers)),
             ("seconds", "<f4", (exchanges + (3 if version > 2 else 2),)),
-            *([("lent", "<u4", (experts,)), ("moved", "<i4", (peers,))] if version > 1 else []),
-            *([("interleaved", "<u4")] if version > 2 else []),
         ]
-        whole = [("step", "<u4"), ("steps", "<u4"), ("seconds", "<f4"), ("layers", layer, (len(self.layers),))]
-        timeline = [("started", "<f8"), ("offset", "<u8"), ("spans", "<u4"), ("checksum", "<u4")]
-        later = [("outside", "<f4", (3,)), ("timeline", timeline)] if version > 2 else []
-        return np.dtype([("checksum", "<u4"), *whole, *later])
+        if version > 1:
+            layer += [("lent", "<u4", (experts,)), ("moved", "<i4", (peers,))]
+        if version > 2:
+            layer.append(("interleaved", "<u4"))  # counts paired passes
+        record: list[tuple] = [("checksum", "<u4"), ("step", "<u4"), ("steps", "<u4"), ("seconds", "<f4")]
+        record.append(("layers", layer, (len(self.layers),)))
+        if version > 2:
+            timeline = [("started", "<f8"), ("offset", "<u8"), ("spans", "<u4"), ("checksum", "<u4")]
+            record += [("outside", "<f4", (3,)), ("timeline", timeline)]
+        return np.dtype(record)
 
     @property
     def sample_type(self) -> np.dtype:
@@ -102,11 +109,11 @@ class Header:
 
 
 def upgraded(header: Header, stored: np.ndarray) -> np.ndarray:
-    """Records of the header's version as those of this one. Time that it did not place is between the layers."""
+    """Converts records of the header's version to this one. Time that it did not place goes between the layers."""
     if header.version == VERSION:
         return stored
-    records, old = np.zeros(len(stored), header.step_type), stored["layers"]
-    new = records["layers"]
+    records = np.zeros(len(stored), header.step_type)
+    old, new = stored["layers"], records["layers"]
     for name in ("step", "steps", "seconds"):
         records[name] = stored[name]
     for name in set(old.dtype.names or ()) - {"rows", "bytes", "seconds"}:
@@ -124,24 +131,25 @@ def file_of(folder: Path, rank: int, suffix: str) -> Path:
 
 
 def checksum(record: np.ndarray) -> int:
-    """Of an array of one record, past its first field."""
+    """Returns the CRC of an array of one record, without the first field, which holds that CRC."""
     return zlib.crc32(record.view(np.uint8)[4:].data)
 
 
 def sampled_tokens(tokens: int, top_k: int, call: int) -> tuple[int, int, int]:
-    """How many of a call's tokens go into a sample, and the start and stride that spread them, modulo `tokens`."""
-    return min(tokens, IDS_PER_SAMPLE // top_k), call, 1_000_003  # A prime, so in step with no sequence length.
+    """Returns how many of a call's tokens are sampled, and the start and stride that pick them, modulo `tokens`."""
+    return min(tokens, IDS_PER_SAMPLE // top_k), call, _SAMPLING_STRIDE
 
 
 class TraceWriter:
-    """Flushes each write, so that a killed process loses only the step that it was in."""
+    """Writes one rank's files. It flushes each write, so that a killed process loses only the step that it was in."""
 
     def __init__(self, folder: Path, header: Header) -> None:
         if max(header.layers.values()) > MOST_EXPERTS:
             raise ValueError(f"a trace holds up to {MOST_EXPERTS} experts a layer, not {max(header.layers.values())}")
         folder.mkdir(parents=True, exist_ok=True)
         _set_aside(folder, header.rank)
-        self._folder, self._records = folder, 0
+        self._folder = folder
+        self._records = 0
         self._header = dataclasses.replace(header, started=time.time())
         with ExitStack() as files:
             self._steps, self._routes, self._spans = (
@@ -150,19 +158,18 @@ class TraceWriter:
             self._write_header()
             self._files = files.pop_all()
         self._calls = [0] * len(header.layers)
-        self._luck = random.Random(0)
+        self._random = random.Random(0)
 
     def _write_header(self) -> None:
         HEADER_FORMAT.write(file_of(self._folder, self._header.rank, "json"), vars(self._header))
 
     def write_step(self, record: np.ndarray, spans: np.ndarray | None = None) -> None:
         if spans is not None:
-            timeline, data = record["timeline"][0], spans.tobytes()
-            timeline["offset"], timeline["spans"], timeline["checksum"] = (
-                self._spans.tell(),
-                len(spans),
-                zlib.crc32(data),
-            )
+            data = spans.tobytes()
+            timeline = record["timeline"][0]
+            timeline["offset"] = self._spans.tell()
+            timeline["spans"] = len(spans)
+            timeline["checksum"] = zlib.crc32(data)
             self._spans.write(data)
             self._spans.flush()
         record["checksum"] = checksum(record)
@@ -171,16 +178,19 @@ class TraceWriter:
         self._records += 1
 
     def draw_slot(self, layer: int) -> int | None:
-        """Where a layer's next call is to be kept, if at all. Every call of the run has the same chance."""
+        """Returns the slot that keeps a layer's next call, or None. Every call of the run has the same chance."""
         self._calls[layer] += 1
         seen = self._calls[layer]
-        slot = seen - 1 if seen <= SAMPLES_PER_LAYER else self._luck.randrange(seen)
+        slot = seen - 1 if seen <= SAMPLES_PER_LAYER else self._random.randrange(seen)
         return slot if slot < SAMPLES_PER_LAYER else None
 
     def write_sample(self, layer: int, slot: int, step: int, tokens: int, ids: np.ndarray, load: np.ndarray) -> None:
         sample = np.zeros(1, self._header.sample_type)
-        sample["step"], sample["tokens"], (sample["sampled"], sample["top_k"]) = step, tokens, ids.shape
-        sample["load"][0, : len(load)], sample["ids"][0, : ids.size] = load, ids.ravel()
+        sample["step"] = step
+        sample["tokens"] = tokens
+        sample["sampled"], sample["top_k"] = ids.shape
+        sample["load"][0, : len(load)] = load
+        sample["ids"][0, : ids.size] = ids.ravel()
         sample["checksum"] = checksum(sample)
         self._routes.seek((slot * len(self._calls) + layer) * sample.itemsize)
         self._routes.write(sample.tobytes())
@@ -192,7 +202,7 @@ class TraceWriter:
         self._write_header()
 
     def abandon(self, reason: str) -> None:
-        """If even this cannot be written, the header still has no end, which marks the trace as partial too."""
+        """Stops early, and notes why. If even that fails, the header has no end, which also marks it as partial."""
         with suppress(OSError):
             self._files.close()
         self._header = dataclasses.replace(self._header, ended=time.time(), records=None, stopped=reason)
@@ -202,7 +212,8 @@ class TraceWriter:
 
 def _set_aside(folder: Path, rank: int) -> None:
     """Moves this rank's earlier recording into a subfolder, since a job that restarts comes back to its path."""
-    files = [file for suffix in ("json", *DATA_FILES) if (file := file_of(folder, rank, suffix)).exists()]
+    files = [file_of(folder, rank, suffix) for suffix in ("json", *DATA_FILES)]
+    files = [file for file in files if file.exists()]
     if files:
         places = (folder / f"earlier-{number}" for number in itertools.count(1))
         place = next(place for place in places if not (place / files[0].name).exists())

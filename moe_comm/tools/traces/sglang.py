@@ -27,7 +27,8 @@ _IN_A_RING = "SGLang overwrites its oldest steps when its buffer is full, so the
 
 
 def read(files: list[Path]) -> Recording:
-    dumps, caveats = [], [_LOADS_ALONE]
+    dumps = []
+    caveats = [_LOADS_ALONE]
     for file in files:
         counts = _counts(file)
         caveats.append(_ONE_SUM if counts.ndim == 2 else _IN_A_RING)
@@ -46,14 +47,15 @@ def read(files: list[Path]) -> Recording:
 
     def calls() -> Iterator[Call]:
         for step, load in enumerate(load for dump in dumps for load in dump):
-            yield Call(0, step, layers, load=load[sparse])
+            yield Call(rank=0, step=step, layers=layers, load=load[sparse])
 
     return Recording([calls], list(dict.fromkeys(caveats)), model_layers=dumps[0].shape[1])
 
 
 def _counts(file: Path) -> np.ndarray:
     is_json = file.suffix.lower() == ".json"
-    size, most = file.stat().st_size, limits.MOST_JSON_BYTES if is_json else limits.MOST_TORCH_BYTES
+    size = file.stat().st_size
+    most = limits.MOST_JSON_BYTES if is_json else limits.MOST_TORCH_BYTES
     if size > most:
         raise ValueError(f"{file} has {format_size(size)}, but up to {format_size(most)} can be read: dump fewer steps")
     content = read_json(file) if is_json else _from_torch(file)
@@ -70,7 +72,8 @@ def _counts(file: Path) -> np.ndarray:
     if counts.ndim not in (2, 3) or not counts.size or counts.dtype.kind not in "iuf":
         raise ValueError(f"{wanted}, but is {counts.dtype.name} in the shape {list(counts.shape)}")
     check_size(file, 1, len(counts) if counts.ndim == 3 else 1, *counts.shape[-2:])
-    if (wrong := counts[~((counts >= 0) & (counts < np.inf) & (counts == counts.round()))]).size:
+    wrong = counts[~((counts >= 0) & (counts < np.inf) & (counts == counts.round()))]
+    if wrong.size:
         raise ValueError(f'{file}: "{_KEY}" must be counts, which are whole and not negative, but has {wrong[0]}')
     if counts.max() > np.float64(_MOST_CHOICES) or counts.sum(-1, np.float64).max() > _MOST_CHOICES:
         raise ValueError(f"{file} has over {_MOST_CHOICES:,} choices in one step of a layer: scale all counts down")
@@ -91,7 +94,7 @@ def _from_torch(file: Path) -> Any:
 
 
 def layer_rows(trace: Trace, model_layers: int | None) -> list[str | None]:
-    """For each of the model's layers, its name in the trace, or None if it is dense."""
+    """Returns, for each of the model's layers, its name in the trace, or None if it is dense."""
     limits.require_count("--model-layers", model_layers, limits.MOST_LAYERS)
     if isinstance(trace, ForeignTrace):
         if trace.model_layers is None:
@@ -120,7 +123,7 @@ def layer_rows(trace: Trace, model_layers: int | None) -> list[str | None]:
 
 
 def write_placement(path: FilePath, maps: Mapping[str, Sequence[Sequence[int]]], rows: list[str | None]) -> int:
-    """For `--init-expert-location`. Returns the redundant experts of a layer, which SGLang must be told."""
+    """Writes the file for `--init-expert-location`. Returns a layer's redundant experts, which SGLang must be told."""
     slots = {name: [expert for held in ranks for expert in held] for name, ranks in maps.items()}
     first = next(iter(slots.values()))
     experts = max(first) + 1

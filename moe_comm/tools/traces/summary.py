@@ -13,24 +13,26 @@ from .trace import Trace
 _PASS_KEYS = {Activity.REDUNDANT_GRADIENTS: "copies"}  # Programs read reports by this key.
 _BLOCK_BYTES = 16 << 20
 _MOST_PERIODS = 200
-_HOPS, _UNITS = ("inter_node", "intra_node"), ("rows", "bytes")
+_HOPS = ("inter_node", "intra_node")
+_UNITS = ("rows", "bytes")
 _BUSIEST = ("busiest_expert", "busiest_rank", "busiest_rank_before")
-_SUMMED, _LARGEST = (
-    ("calls", "recomputed", "trained", "returned", "tokens", "trained_tokens", "interleaved"),
-    ("top_k", "hidden", "itemsize", "longest"),
-)
+_SUMMED = ("calls", "recomputed", "trained", "returned", "tokens", "trained_tokens", "interleaved")
+_LARGEST = ("top_k", "hidden", "itemsize", "longest")
 
 
 class Summary:
-    """Totals as arrays. Ranks are numbered as in the job, and layers as in `trace.layers`."""
+    """A trace's totals, as arrays. Ranks are numbered as in the job, and layers as in `trace.layers`."""
 
     def __init__(self, trace: Trace) -> None:
-        self.trace, self.nodes = trace, np.array(trace.node_of_rank)
-        self.names, self.experts = list(trace.layers), np.array(list(trace.layers.values()))
-        layers, ranks, peers = len(self.names), len(self.nodes), max(len(header.group) for header in trace.headers)
+        self.trace = trace
+        self.nodes = np.array(trace.node_of_rank)
+        self.names = list(trace.layers)
+        self.experts = np.array(list(trace.layers.values()))
+        layers, ranks = len(self.names), len(self.nodes)
+        peers = max(len(header.group) for header in trace.headers)
         self.recorded = np.isin(np.arange(ranks), [header.rank for header in trace.headers])
         self.load, self.kept, self.lent = np.zeros((3, layers, self.experts.max()), np.int64)
-        #: Each [layer, rank]: those of `layer_totals`, the counters of a record, "work" and "transfer_seconds".
+        #: The figures of `layer_totals`, a record's counters, "work" and "transfer_seconds", as [layer, rank].
         self.totals: dict[str, np.ndarray] = defaultdict(lambda: np.zeros((layers, ranks)))
         self.sent_by_layer = np.zeros((layers, ranks, peers), np.int64)  # to each member of the sender's group
         self._sent = np.zeros((len(EXCHANGES), ranks, peers), np.int64)
@@ -44,7 +46,7 @@ class Summary:
         self._period_of = np.arange(len(trace.records)) * periods // len(trace.records)
         first_records = trace.records.start + np.searchsorted(self._period_of, np.arange(periods))
         self.period_starts = first_records * trace.headers[0].steps_per_record
-        #: Each [period, layer], summed over the period's steps.
+        #: Loads as [period, layer], summed over the period's steps.
         self.over_time: dict[str, np.ndarray] = defaultdict(lambda: np.zeros((periods, layers)))
 
         size = max(trace.headers[0].step_type.itemsize, 8 * layers * (self.experts.max() + ranks))
@@ -55,37 +57,38 @@ class Summary:
             raise ValueError(f"no step of the trace in {trace.folder} can be read: {'; '.join(trace.gaps)}")
 
     def _add_block(self, part: slice) -> None:
-        block, shape = self.trace.records[part], (len(self.trace.records[part]), len(self.names))
+        """Adds the same records of every rank, since the busiest rank and the waits depend on all of them."""
+        block = self.trace.records[part]
+        shape = len(block), len(self.names)
         load = np.zeros((*shape, self.experts.max()))
-        by_stage = before, work = np.zeros((2, *shape, len(self.nodes)))  # before lending, and after
-        kept, busy = np.zeros(shape), np.zeros((len(self.names), len(self.nodes)), bool)
+        rows = np.zeros((2, *shape, len(self.nodes)))
+        before, work = rows  # These views have each rank's rows before lending, and after.
+        kept = np.zeros(shape)
+        busy = np.zeros((len(self.names), len(self.nodes)), bool)
         groups = defaultdict(list)
         for header in self.trace.headers:
             groups[tuple(header.group), tuple(header.layers)].append(header)
         for (group, names), headers in groups.items():
-            own = [self.names.index(name) for name in names]
-            least = np.full((len(block), len(own), len(EXCHANGES)), np.inf)
-            group_work = np.zeros((2, len(block), len(own), len(group)))
+            held = [self.names.index(name) for name in names]
+            least = np.full((len(block), len(held), len(EXCHANGES)), np.inf)
+            group_work = np.zeros((2, len(block), len(held), len(group)))
             for header in headers:
                 records = self.trace.read(header, block)
                 figures = records["layers"]
-                self._add_rank(header, own, records)
+                self._add_rank(header, held, records)
                 self.step_trains[part] |= figures["trained"].any(1)
                 np.fmax(self.step_seconds[part], ratio(records["seconds"], records["steps"]), self.step_seconds[part])
-                load[:, own, : figures["load"].shape[2]] += figures["load"]
-                kept[:, own] += figures["kept"].sum(2)
+                load[:, held, : figures["load"].shape[2]] += figures["load"]
+                kept[:, held] += figures["kept"].sum(2)
                 group_work += figures["work"]
                 group_work[1] += figures["moved"]
-                np.fmin(
-                    least,
-                    np.where(records["steps"][:, None, None], figures["seconds"][..., : len(EXCHANGES)], np.inf),
-                    out=least,
-                )
+                waits = figures["seconds"][..., : len(EXCHANGES)]
+                np.fmin(least, np.where(records["steps"][:, None, None], waits, np.inf), out=least)
             # The last rank to arrive waits for the link alone. Whatever the others wait beyond that, they wait for it.
             transfer = np.nan_to_num(least, posinf=0).sum((0, 2))
-            self.totals["transfer_seconds"][np.ix_(own, [header.rank for header in headers])] += transfer[:, None]
-            by_stage[np.ix_(range(2), range(len(block)), own, group)] += group_work
-            busy[np.ix_(own, group)] = True
+            self.totals["transfer_seconds"][np.ix_(held, [header.rank for header in headers])] += transfer[:, None]
+            rows[np.ix_(range(2), range(len(block)), held, group)] += group_work
+            busy[np.ix_(held, group)] = True
 
         self.totals["work"] += work.sum(0)
         series = {
@@ -98,25 +101,27 @@ class Summary:
         for name, values in series.items():
             np.add.at(self.over_time[name], self._period_of[part], values)
 
-    def _add_rank(self, header: Header, own: list[int], records: np.ndarray) -> None:
+    def _add_rank(self, header: Header, held: list[int], records: np.ndarray) -> None:
+        """Adds one rank's records. `held` gives the numbers of its layers."""
         figures, rank = records["layers"], header.rank
         sent = figures["bytes"].sum(0, dtype=np.int64)
         self.steps[rank] += records["steps"].sum()
         self.seconds[rank] += records["seconds"].sum(dtype=np.float64)
-        for name, values in {**layer_totals(header, records), **{n: figures[n].sum(0) for n in _SUMMED}}.items():
-            self.totals[name][own, rank] += values
+        sums = layer_totals(header, records) | {name: figures[name].sum(0) for name in _SUMMED}
+        for name, values in sums.items():
+            self.totals[name][held, rank] += values
         for name in _LARGEST:
-            self.totals[name][own, rank] = np.maximum(self.totals[name][own, rank], figures[name].max(0))
+            self.totals[name][held, rank] = np.maximum(self.totals[name][held, rank], figures[name].max(0))
         for total, name in ((self.load, "load"), (self.kept, "kept"), (self.lent, "lent")):
-            total[own, : figures[name].shape[2]] += figures[name].sum(0, dtype=np.int64)
-        self.sent_by_layer[own, rank, : len(header.group)] += sent.sum(1)
+            total[held, : figures[name].shape[2]] += figures[name].sum(0, dtype=np.int64)
+        self.sent_by_layer[held, rank, : len(header.group)] += sent.sum(1)
         self._sent[:, rank, : len(header.group)] += sent.sum(0)
         is_remote = self.nodes[header.group] != self.nodes[rank]
         both = np.stack([figures["rows"].sum((0, 1), dtype=np.int64), sent.sum(0)], 2)
         self._by_pass += np.stack([both[:, is_remote].sum(1), both[:, ~is_remote].sum(1)], 1)
 
     def byte_matrix(self, exchange: Activity | None = None) -> np.ndarray:
-        """[from rank, to rank], over the recording: of one exchange, or of all."""
+        """Returns the bytes of one exchange, or of all, over the recording, as [from rank, to rank]."""
         sent = self._sent.sum(0) if exchange is None else self._sent[EXCHANGES.index(exchange)]
         matrix = np.zeros((len(self.nodes), len(self.nodes)), np.int64)
         for header in self.trace.headers:
@@ -124,11 +129,11 @@ class Summary:
         return matrix
 
     def sent(self, exchange: Activity, unit: str = "bytes") -> int:
-        """Over the recording, in "rows" or in "bytes"."""
+        """Returns what one exchange sent over the recording, in "rows" or in "bytes"."""
         return int(self._by_pass[EXCHANGES.index(exchange), :, _UNITS.index(unit)].sum())
 
     def per_step(self, name: str) -> float:
-        """One of `totals`, over all layers and ranks."""
+        """Returns one of `totals` for a mean step, summed over all layers and ranks."""
         return float(ratio(self.totals[name].sum(0), self.steps).sum())
 
     @property
@@ -138,29 +143,31 @@ class Summary:
 
     @property
     def late_seconds(self) -> np.ndarray:
-        """[layer, rank]: spent waiting for ranks that came later."""
+        """The time spent waiting for ranks that came later, as [layer, rank]."""
         return np.maximum(self.totals["exposed_seconds"] - self.totals["transfer_seconds"], 0)
 
     @property
     def times(self) -> dict[str, np.ndarray]:
-        """Each [layer, rank], in seconds."""
-        own = {name: self.totals[f"{name}_seconds"] for name in ("compute", "hidden", "transfer")}
-        return {**own, "waiting": self.late_seconds}
+        """The seconds that went to each part of the layers' work, as [layer, rank]."""
+        measured = {name: self.totals[f"{name}_seconds"] for name in ("compute", "hidden", "transfer")}
+        return {**measured, "waiting": self.late_seconds}
 
     def load_over_mean(self) -> np.ndarray:
-        """[layer, expert], over the whole recording."""
+        """Returns each expert's load over its layer's mean in the whole recording, as [layer, expert]."""
         return ratio(self.load, (self.load.sum(1) / self.experts)[:, None])
 
     def imbalance(self, of: str) -> np.ndarray:
-        """By layer: the load of one of `_BUSIEST` over the mean, taken step by step."""
-        return ratio(self.over_time[of].sum(0), self.over_time["choices" if of == "busiest_expert" else "kept"].sum(0))
+        """Returns, for each layer, the load of one of `_BUSIEST` over the mean, taken step by step."""
+        whole = self.over_time["choices" if of == "busiest_expert" else "kept"]
+        return ratio(self.over_time[of].sum(0), whole.sum(0))
 
     def as_dict(self) -> dict[str, Any]:
-        """Bytes and seconds are totals over the recording. A layer's seconds are the mean over its ranks."""
+        """Returns the JSON keys. Bytes and seconds are totals, and a layer's seconds are the mean over its ranks."""
         sizes = [name for name in self.totals if name.endswith("_bytes")]
         holders = (self.totals["calls"] > 0).sum(1)
         exact = {f"{hop}_bytes": int(self._by_pass[:, place, 1].sum()) for place, hop in enumerate(_HOPS)}
-        total, times = {name: round(self.totals[name].sum()) for name in sizes} | exact, self.times
+        total = {name: round(self.totals[name].sum()) for name in sizes} | exact
+        times = self.times
         layers = [
             {
                 "name": name,

@@ -1,9 +1,10 @@
 """Reading a trace a part at a time, and noting whatever is missing from it."""
 
 import dataclasses
+import math
 import re
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Sized
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -40,11 +41,13 @@ class Trace:
     """The folder that `record_traffic` wrote, or the part of it that lies in `steps`."""
 
     def __init__(self, folder: Path, steps: range | None = None) -> None:
-        self.folder, self.steps = folder, range(2**32) if steps is None else steps
+        self.folder = folder
+        self.steps = range(2**32) if steps is None else steps
         #: Each way in which the trace is less than whole, with the ranks that it concerns.
         self._gaps: dict[str, set[int]] = {}
         self.remarks: list[str] = []
-        self.path = folder  # that the user gave, if `folder` has another program's files rewritten
+        #: The path that the user gave. It is not `folder` if that holds another program's files, rewritten.
+        self.path = folder
         #: What a whole trace of this kind cannot tell, in sentences.
         self.caveats: list[str] = []
         self.headers = self._read_headers()
@@ -56,9 +59,10 @@ class Trace:
         self._check_size()
         self._lengths = {header.rank: self._length(header) for header in self.headers}
         every = self.headers[0].steps_per_record
-        self.records = range(self.steps.start // every, min(-(-self.steps.stop // every), max(self._lengths.values())))
+        longest = max(self._lengths.values())
+        self.records = range(self.steps.start // every, math.ceil(min(self.steps.stop, longest * every) / every))
         if not self.records:
-            held = max(self._lengths.values()) * every
+            held = longest * every
             reason = f"steps 0 to {held - 1}, and none of those asked for" if held else "no finished step"
             raise ValueError(f"the trace in {folder} has {reason}")
 
@@ -67,7 +71,7 @@ class Trace:
         return [f"{listed(sorted(ranks), 'rank')}: {gap}" for gap, ranks in self._gaps.items()]
 
     def header_of(self, layer: str) -> Header:
-        """That of the first rank that has the layer."""
+        """Returns the header of the first rank that has the layer."""
         return next(header for header in self.headers if layer in header.layers)
 
     def _note(self, gap: str, rank: int) -> None:
@@ -75,9 +79,8 @@ class Trace:
 
     def _read_headers(self) -> list[Header]:
         if not self.folder.is_dir():
-            raise ValueError(
-                f"{self.folder} is not a trace: {'it is no' if self.folder.exists() else 'no such'} folder"
-            )
+            reason = "it is no folder" if self.folder.exists() else "no such folder"
+            raise ValueError(f"{self.folder} is not a trace: {reason}")
         headers, problems = [], []
         for file in header_files(self.folder):
             try:
@@ -100,7 +103,8 @@ class Trace:
         return headers
 
     def _check_size(self) -> None:
-        ranks, layers, peers = len(self.node_of_rank), len(self.layers), max(len(h.group) for h in self.headers)
+        ranks, layers = len(self.node_of_rank), len(self.layers)
+        peers = max(len(header.group) for header in self.headers)
         for found, limit, what in (
             (ranks, MOST_RANKS, "ranks"),
             (max(self.layers.values()), MOST_EXPERTS, "experts in a layer"),
@@ -115,6 +119,7 @@ class Trace:
         return self._files.get((usual.stem, kind), usual)
 
     def _length(self, header: Header) -> int:
+        """Returns the number of records in a rank's file, and notes why there are too few, if there are."""
         file = self._file(header.rank, "steps")
         length = (file.stat().st_size if file.exists() else 0) // header.stored_type(header.version).itemsize
         if header.stopped is not None:
@@ -126,7 +131,7 @@ class Trace:
         return length
 
     def read(self, header: Header, records: Sequence[int]) -> np.ndarray:
-        """One rank's `records`, which ascend. Those that are missing or damaged are zeros."""
+        """Returns one rank's `records`, which must ascend. Missing or damaged ones are zeros."""
         result = np.zeros(len(records), header.stored_type(header.version))
         if present := [number for number in records if number < self._lengths[header.rank]]:
             with self._file(header.rank, "steps").open("rb") as file:
@@ -140,42 +145,51 @@ class Trace:
         return upgraded(header, result)
 
     def spans(self, header: Header, record: np.void) -> np.ndarray:
-        """The timeline of one rank's record. It is empty if there is none, or if it is damaged."""
-        path, timeline, data = self._file(header.rank, "spans"), record["timeline"], b""
+        """Returns the timeline of one rank's record. It is empty if there is none, or if it is damaged."""
+        path = self._file(header.rank, "spans")
+        timeline = record["timeline"]
+        data = b""
         if timeline["spans"] and path.exists():
-            data = np.fromfile(
-                path, np.uint8, int(timeline["spans"]) * SPAN.itemsize, offset=timeline["offset"]
-            ).tobytes()
+            size = int(timeline["spans"]) * SPAN.itemsize
+            data = np.fromfile(path, np.uint8, size, offset=timeline["offset"]).tobytes()
         if zlib.crc32(data) != timeline["checksum"]:
             self._note("missing or damaged timelines were left out", header.rank)
             data = b""
         return np.frombuffer(data, SPAN)
 
     def samples(self, layer: str) -> list[list[Sample]]:
-        """For each rank that has some, or for 64 of them."""
+        """Returns a layer's sampled calls, in a list for each rank that has some, or for up to 64 of those ranks."""
         headers = [header for header in self.headers if layer in header.layers]
-        chosen = headers[:: -(-len(headers) // _MOST_SAMPLED_RANKS)]
-        return [samples for header in chosen if (samples := list(self._samples(header, layer)))]
+        by_rank = (list(self._samples(header, layer)) for header in headers[at_most(_MOST_SAMPLED_RANKS, headers)])
+        return [samples for samples in by_rank if samples]
 
     def _samples(self, header: Header, layer: str) -> Iterator[Sample]:
-        """A sample without ids has loads alone."""
-        path, kind, experts = self._file(header.rank, "routes"), header.sample_type, header.layers[layer]
+        """Yields one rank's intact samples. Those from a program that records no ids have a load alone."""
+        path = self._file(header.rank, "routes")
         if not path.exists():
             return
-        found, number = np.zeros(SAMPLES_PER_LAYER, kind), list(header.layers).index(layer)
-        data, loads, ids = found.view(np.uint8).reshape(len(found), -1), found["load"][:, :experts], found["ids"]
+        number = list(header.layers).index(layer)
+        found = np.zeros(SAMPLES_PER_LAYER, header.sample_type)
+        ids, loads = found["ids"], found["load"][:, : header.layers[layer]]
         with path.open("rb", buffering=0) as file:
-            for slot, own in enumerate(data):
-                file.seek((slot * len(header.layers) + number) * kind.itemsize)
-                if file.readinto(own.data) != kind.itemsize:
+            for slot, data in enumerate(found.view(np.uint8).reshape(len(found), -1)):
+                file.seek((slot * len(header.layers) + number) * found.itemsize)
+                if file.readinto(data.data) != found.itemsize:
                     return
-                expected, step, tokens, top_k, sampled = own[:20].view("<u4").tolist()
-                if step in self.steps and (sampled or not top_k) and zlib.crc32(own[4:].data) == expected:
+                expected, step, tokens, top_k, sampled = data[:20].view("<u4").tolist()
+                if step in self.steps and (sampled or not top_k) and zlib.crc32(data[4:].data) == expected:
                     yield Sample(ids[slot, : sampled * top_k].reshape(sampled, top_k), tokens, loads[slot])
 
 
+def at_most(count: int, items: Sized) -> slice:
+    """Returns the slice that takes up to `count` evenly spaced ones of `items`, which must not be empty."""
+    return slice(None, None, math.ceil(len(items) / count))
+
+
 def header_files(folder: Path) -> list[Path]:
-    return [file for file in files_with(".json", folder) if folder.is_dir() and re.fullmatch(r"rank-\d{5}", file.stem)]
+    if not folder.is_dir():
+        return []
+    return [file for file in files_with(".json", folder) if re.fullmatch(r"rank-\d{5}", file.stem)]
 
 
 def _header(content: dict[str, Any], file: Path) -> Header:
@@ -190,7 +204,8 @@ def _header(content: dict[str, Any], file: Path) -> Header:
         fits &= bool(header.layers) and all(type(count) is int and count > 0 for count in counts)
         fits &= all(type(node) is int and node in ranks for node in header.node_of_rank)
         fits &= all(
-            len(own or header.layers) == len(header.layers) for own in (header.expert_bytes, header.expert_parameters)
+            len(sizes or header.layers) == len(header.layers)
+            for sizes in (header.expert_bytes, header.expert_parameters)
         )
         fits &= all(isinstance(setup, dict) for setup in header.setups or ())
         fits &= header.started + (header.ended or 0) + (header.records or 0) >= 0

@@ -1,5 +1,6 @@
 """vLLM's routed experts: an array of `[tokens, layers, k]` for each request, saved with `numpy.save`."""
 
+import math
 import tokenize
 from collections.abc import Iterator
 from pathlib import Path
@@ -24,9 +25,11 @@ def read(files: list[Path]) -> Recording:
                 f"{file} has {shape[1]} layers with top-{shape[2]}, but {files[0].name} has {shapes[0][1]} with "
                 f"top-{shapes[0][2]}: give the routes of one model"
             )
-    tokens, path = sum(shape[0] for shape in shapes), files[0] if len(files) == 1 else files[0].parent
-    check_size(path, 1, -(-tokens // TOKENS_PER_STEP), shapes[0][1], 1)
-    is_sparse, routed = np.zeros(shapes[0][1], bool), 0
+    tokens = sum(shape[0] for shape in shapes)
+    path = files[0] if len(files) == 1 else files[0].parent
+    check_size(path, ranks=1, steps=math.ceil(tokens / TOKENS_PER_STEP), layers=shapes[0][1], experts=1)
+    is_sparse = np.zeros(shapes[0][1], bool)
+    routed = 0
     for ids in _pieces(files, check=True):
         is_sparse |= (ids > 0).any((0, 2))  # Some releases keep the dense layers, as zeros.
         routed += len(ids)
@@ -36,7 +39,7 @@ def read(files: list[Path]) -> Recording:
 
     def calls() -> Iterator[Call]:
         for step, ids in enumerate(_steps(_pieces(files))):
-            yield Call(0, step, layers, ids.swapaxes(0, 1)[is_sparse])
+            yield Call(rank=0, step=step, layers=layers, ids=ids.swapaxes(0, 1)[is_sparse])
 
     caveats = [_CAVEAT]
     if routed < tokens:
@@ -59,7 +62,7 @@ def _opened(file: Path) -> np.ndarray:
 
 
 def _pieces(files: list[Path], check: bool = False) -> Iterator[np.ndarray]:
-    """The tokens that have routes. vLLM leaves zeros or -1 for the others, such as those of a cached prefix."""
+    """Yields the tokens that have routes. vLLM leaves zeros or -1 for others, such as those of a cached prefix."""
     for file in files:
         array = _opened(file)
         for start in range(0, len(array), TOKENS_PER_STEP):
@@ -75,11 +78,13 @@ def _pieces(files: list[Path], check: bool = False) -> Iterator[np.ndarray]:
 
 
 def _repeats(ids: np.ndarray) -> bool:
+    """Returns whether some token chooses one expert twice."""
     ordered = np.sort(ids)
     return bool(((ordered[..., 1:] == ordered[..., :-1]) & (ordered[..., 1:] >= 0)).any())
 
 
 def _steps(pieces: Iterator[np.ndarray]) -> Iterator[np.ndarray]:
+    """Regroups the pieces into steps of `TOKENS_PER_STEP` tokens."""
     waiting: list[np.ndarray] = []
     for piece in pieces:
         waiting.append(piece)
