@@ -1,4 +1,4 @@
-// The weighted activation and its backward. kernels/interface.py has their contracts.
+// The activation times the gates, and its backward pass. kernels/interface.py has their contracts.
 #pragma once
 
 #include <cmath>
@@ -11,12 +11,12 @@ namespace moe_comm {
 
 enum Function { kSilu, kGelu, kRelu, kGeluTanh };
 
-// exp(x) for x <= 0, without branches or library calls, so that loops over it vectorise.
+// Returns exp(x) for x <= 0. It has no branches or library calls, so that loops over it vectorise.
 inline float exp_nonpositive(float x) {
   constexpr float kRounder = 12582912.0f;  // Adding 1.5 * 2^23 leaves the nearest integer in the low bits.
   const float shifted = x * 1.44269504f + kRounder;
   const float power = shifted - kRounder;
-  const float r = x - power * 0.693359375f + power * 2.12194440e-4f;  // ln 2 in two parts
+  const float r = x - power * 0.693359375f + power * 2.12194440e-4f;  // The two constants add up to ln 2.
   const float series =
       1 + r * (1 + r * (0.5f + r * (1.0f / 6 + r * (1.0f / 24 + r * (1.0f / 120 + r * (1.0f / 720))))));
   return x < -87.0f ? 0.0f : series * from_bits((to_bits(shifted) + 127) << 23);
@@ -41,7 +41,7 @@ inline Point evaluate(float x) {
     const float sigmoid = logistic(near * (1.5957691216f + 0.0713548163f * near * near));
     return {x * sigmoid, sigmoid * (1 + x * (1 - sigmoid) * (1.5957691216f + 0.2140644488f * near * near))};
   } else if constexpr (function == kGelu) {
-    // The normal tail by Abramowitz and Stegun 7.1.26, within 1e-7.
+    // Formula 7.1.26 of Abramowitz and Stegun gives the normal distribution's tail to within 1e-7.
     const float bell = exp_nonpositive(-0.5f * x * x);
     const float t = 1 / (1 + 0.23164189f * std::fabs(x));
     const float tail =
@@ -66,7 +66,7 @@ inline float sum_in_lanes(const float* values, int64_t count) {
   return lanes[0];
 }
 
-// An activation of two inputs, and its slope for each.
+// The value of an activation of two inputs, and its slope for each input.
 struct Product {
   float value, by_first, by_second;
 };
@@ -92,7 +92,7 @@ struct ClampedSwiglu {
   float limit, alpha, offset;
 
   Product operator()(float first, float second) const {
-    // In this order, a NaN stays one.
+    // A comparison with NaN is false, so these clamps pass a NaN on.
     const float g = first > limit ? limit : first;
     const float u = (second > limit ? limit : second < -limit ? -limit : second) + offset;
     const float sigmoid = logistic(alpha * g), slope = sigmoid * (1 + alpha * g * (1 - sigmoid));

@@ -8,18 +8,20 @@
 namespace moe_comm {
 
 constexpr int64_t kFewRows = 8;
-constexpr int kLanes = 8;                     // On every instruction set, so that the order of additions is fixed.
-constexpr int kColumns = 2, kRowsAtOnce = 4;  // Their sums and operands fill sixteen registers.
+// Every instruction set uses the same number of lanes, so that the order of additions is fixed.
+constexpr int kLanes = 8;
+// The sums and the operands of a tile of this size fill sixteen registers.
+constexpr int kColumns = 2, kRowsAtOnce = 4;
 using Lanes = float __attribute__((vector_size(4 * kLanes), aligned(4), may_alias));
 
-// out[r][c] = left[r] . right[c], for `rows` rows and kColumns columns.
+// Sets out[r][c] to the dot product of left[r] and right[c], for `rows` rows and kColumns columns.
 template <int rows>
 inline void dot_tile(const float* const* left, const float* const* right, int64_t depth, uintptr_t upcoming,
                      float (*out)[kColumns]) {
   Lanes sums[rows][kColumns] = {};
   int64_t i = 0;
   for (; i + kLanes <= depth; i += kLanes) {
-    // The matrix is read once, from memory. Each turn uses one cache line of it, and asks for a later one.
+    // The matrix is read once, from memory. Each iteration uses one cache line of it, and asks for a later one.
     __builtin_prefetch(reinterpret_cast<const void*>(upcoming + i * 8));
     for (int r = 0; r < rows; ++r)
       for (int c = 0; c < kColumns; ++c)

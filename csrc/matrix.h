@@ -30,7 +30,7 @@ inline uint16_t to_bfloat16(float value) {
   return value != value ? 0x7FC0 : nearest_even;
 }
 
-// For magnitudes up to 448.
+// Rounds a value whose magnitude is at most 448 to the nearest FP8 code.
 inline uint8_t to_float8(float value) {
   const uint32_t bits = to_bits(value) & 0x7FFFFFFF;
   const uint32_t normal = ((bits + 0x7FFFF + ((bits >> 20) & 1)) >> 20) - (120 << 3);
@@ -58,7 +58,7 @@ inline float encode_block(const float* __restrict values, int64_t count, uint8_t
 struct Matrix {
   char* data;
   int64_t rows;
-  int64_t stride;  // In bytes.
+  int64_t stride;  // The stride is in bytes.
   int format;
 
   template <class T>
@@ -75,7 +75,7 @@ struct Matrix {
     return width * (format == kFloat32 ? 4 : 2);
   }
 
-  // The row as fp32: the row itself if it is that already, or else `scratch`, filled.
+  // Returns a row in fp32. A row in another format is converted into `scratch`.
   const float* read(int64_t index, int64_t width, float* __restrict scratch) const {
     if (format == kFloat32) return row<float>(index);
     if (format == kBFloat16) {
@@ -92,7 +92,7 @@ struct Matrix {
     return scratch;
   }
 
-  // Where to build a row so that `write` has the least to do.
+  // Returns where to build a row. An fp32 row is built in place, so that `write` need not copy it.
   float* draft(int64_t index, float* scratch) const { return format == kFloat32 ? row<float>(index) : scratch; }
 
   void write(int64_t index, int64_t width, const float* values) const {
@@ -109,7 +109,7 @@ struct Matrix {
   }
 };
 
-// Every index must name one of `rows` rows, or be -1.
+// Throws unless every index names one of `rows` rows, or is -1.
 inline void check_indices(const int32_t* indices, int64_t count, int64_t rows) {
   for (int64_t i = 0; i < count; ++i)
     if (indices[i] < -1 || indices[i] >= rows)

@@ -1,4 +1,4 @@
-// Python bindings. Tensors arrive as addresses; kernels/cpp_kernels.py checks their shapes and types.
+// The Python bindings. Tensors arrive as addresses, after kernels/cpp_kernels.py has checked their shapes and types.
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/tuple.h>

@@ -9,7 +9,7 @@ namespace moe_comm {
 
 enum InstructionSet { kBaseline, kAvx2, kAvx512 };
 
-// What a call may use of the machine.
+// The threads and the instructions that a call may use.
 struct Cpu {
   int threads;
   int instruction_set;
@@ -46,18 +46,18 @@ __attribute__((flatten)) void run_baseline(const Body& body, int64_t begin, int6
   for (int64_t row = begin; row < end; ++row) body(row, scratch);
 }
 
-// Calls body(row, scratch) for every row, with `scratch_size` floats of its thread's own.
+// Calls body(row, scratch) for every row, with `scratch_size` floats that no other thread uses.
 // The body must not throw.
 template <class Body>
 void for_each_row(Cpu cpu, int64_t rows, int64_t scratch_size, const Body& body) {
-  constexpr int64_t kElementsPerThread = 32768;  // Less is not worth waking a thread for.
+  constexpr int64_t kElementsPerThread = 32768;  // Fewer elements are not worth waking a thread for.
   static const int best = best_instruction_set();
   const int set = std::min(cpu.instruction_set, best);
   const int64_t wanted = rows * scratch_size / kElementsPerThread;
   const int parts = static_cast<int>(std::clamp<int64_t>(wanted, 1, std::max(cpu.threads, 1)));
-  const int64_t spacing = scratch_size + 16;  // Keeps threads off each other's cache lines.
+  const int64_t spacing = scratch_size + 16;  // The gap keeps threads off each other's cache lines.
   std::vector<float> scratch(parts * spacing);
-  // OpenMP's team always has torch's size: it would otherwise stop and restart the shared pool's threads.
+  // The team always has torch's size. With another size, OpenMP would stop and restart the threads that both share.
 #pragma omp parallel for num_threads(cpu.threads) if (parts > 1)
   for (int part = 0; part < parts; ++part) {
     const int64_t begin = rows * part / parts, end = rows * (part + 1) / parts;

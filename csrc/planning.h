@@ -1,5 +1,5 @@
 // Counting and permuting rows by destination. kernels/interface.py has their contracts.
-// These touch k integers a row where the other kernels touch thousands of floats, so one thread is enough.
+// These kernels touch only k integers in each row, so one thread is enough for them.
 #pragma once
 
 #include <vector>
@@ -30,7 +30,7 @@ void for_each_choice(Matrix ids, int64_t top_k, Buckets buckets, const Visit& vi
   }
 }
 
-// `counts` is [slices, 2, buckets].
+// Fills `counts`, [slices, 2, buckets], with each bucket's rows and ids in each slice of `step` rows.
 inline void count(Matrix ids, int64_t top_k, Buckets buckets, int64_t step, int64_t slices, int32_t* counts) {
   if (ids.rows > step * slices) throw std::out_of_range("the slices do not cover every row");
   std::fill_n(counts, slices * 2 * buckets.count, 0);
@@ -51,7 +51,7 @@ inline void permute(Matrix ids, int64_t top_k, Buckets buckets, int64_t size, in
     if (start + counts[bucket] > size || (spacing && counts[bucket] > spacing))
       throw std::out_of_range("bucket " + std::to_string(bucket) + " has no room for its " +
                               std::to_string(counts[bucket]) + " rows");
-    offsets[bucket] = start;  // Grows to the bucket's end as rows are placed.
+    offsets[bucket] = start;  // The offset grows to the bucket's end as rows are placed.
     total += counts[bucket];
   }
   std::fill_n(index, size, -1);

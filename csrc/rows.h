@@ -1,4 +1,4 @@
-// Gather and gather-sum. kernels/interface.py has their contracts.
+// The kernels that gather rows, and that sum them. kernels/interface.py has their contracts.
 #pragma once
 
 #include "matrix.h"
@@ -6,7 +6,7 @@
 
 namespace moe_comm {
 
-// The processor's own prefetcher cannot know where the next row starts, but follows on from its first lines.
+// Asks for a row's first cache lines. The processor cannot guess where a row starts, but prefetches the rest itself.
 inline void prefetch_row(const Matrix& matrix, int64_t index) {
   for (int64_t byte = 0; byte < std::min<int64_t>(matrix.stride, 512); byte += 64)
     __builtin_prefetch(matrix.row<char>(index) + byte);

@@ -1,4 +1,4 @@
-"""The seam between a layer and its experts' arithmetic. Another way to compute is another class with these steps."""
+"""What a layer's two passes ask of its experts, whether those are stacked or are a list of modules."""
 
 from typing import Protocol
 
@@ -8,10 +8,10 @@ from ..kernels import ExpertInput
 
 
 class LocalExperts(Protocol):
-    """One rank's experts, for one pass. The first two steps are taken once for each chunk, and the last once."""
+    """One rank's experts, for one pass. The first two methods are called for each chunk, and the last once."""
 
     def forward(self, rows: ExpertInput) -> tuple[Tensor, Tensor | None]:
-        """Each expert row's result times its gate, `[expert rows, hidden]`, and activations that are worth saving."""
+        """Returns each expert row's result times its gate, `[expert rows, hidden]`, and any activations to save."""
 
     def input_gradients(
         self,
@@ -23,10 +23,10 @@ class LocalExperts(Protocol):
         defer: bool,
         is_last: bool,
     ) -> tuple[Tensor | None, Tensor]:
-        """The gradient of each expert row, if `for_tokens`, and that of its gate.
+        """Returns the gradient of each expert row, if `for_tokens`, and that of its gate.
 
         Args:
-            activations: Those that `forward` gave, or None if they were not saved.
+            activations: The activations that `forward` returned, or None if they were not saved.
             grad: The gradients of the results.
             defer: Whether to leave this chunk's share of the weight gradients to `weight_gradients`. That takes
                 memory, and gives the caller work to do while the input gradients travel.
@@ -34,4 +34,4 @@ class LocalExperts(Protocol):
         """
 
     def weight_gradients(self) -> list[Tensor | None]:
-        """The gradient of each weight that the layer handed over, summed over the chunks."""
+        """Returns the gradient of each weight that the layer handed over, summed over the chunks."""

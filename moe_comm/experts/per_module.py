@@ -1,7 +1,7 @@
 """Experts that are any modules.
 
 They run in the model's own autograd graph, so hooks, wrappers and tensors from outside all work as they do for any
-module. Autograd therefore takes the two backward steps, and these only collect what it has found.
+module. Autograd therefore computes the gradients, and the backward methods here only collect what it has found.
 """
 
 import itertools
@@ -20,14 +20,14 @@ class Autograd(Protocol):
     """The way into the model's graph from a pass that is otherwise written by hand."""
 
     def record(self, function: Callable[[Tensor, Tensor], Tensor], rows: ExpertInput) -> Tensor:
-        """`function` of the gathered rows and their gates, detached. Backward will differentiate it."""
+        """Calls `function` on the gathered rows and their gates, under autograd, and returns its result detached."""
 
     def gradients(self) -> tuple[Tensor, Tensor]:
-        """Those of the rows and of the gates, for the function that backward has just been through."""
+        """Returns the gradients of the rows and the gates of the function that autograd has just differentiated."""
 
 
 class ModuleExperts:
-    """See `interface.LocalExperts`.
+    """Implements `LocalExperts` by calling each expert's module on its rows.
 
     Args:
         scale: Multiplies the gradients of the modules' parameters.
@@ -37,15 +37,20 @@ class ModuleExperts:
     def __init__(
         self, modules: Sequence[nn.Module], scale: float, autocast: torch.dtype | None, autograd: Autograd
     ) -> None:
-        self._modules, self._scale, self._autocast, self._autograd = modules, scale, autocast, autograd
+        self._modules = modules
+        self._scale = scale
+        self._autocast = autocast
+        self._autograd = autograd
 
     def forward(self, rows: ExpertInput) -> tuple[Tensor, None]:
         offsets = [0, *rows.offsets.tolist(), len(rows.gather_index)]  # Modules need their sizes on the host.
         counts = [end - start for start, end in itertools.pairwise(offsets)]
+        # The graph keeps `call_modules`, which therefore must not refer to `self`, and through it back to the graph.
         modules, scale, autocast = self._modules, self._scale, self._autocast
 
         def call_modules(tokens: Tensor, gates: Tensor) -> Tensor:
-            # Unlike `split`, this lets a module change its own rows in place.
+            # The gradient is scaled on its way into the modules, and scaled back on its way out of them.
+            # Unlike `split`, the unsafe split lets a module change its rows in place.
             *parts, padding = scale_gradient(tokens, 1 / scale).unsafe_split_with_sizes(counts)
             # Idle experts run too, on no rows, so that their gradients are zeros and not None.
             with torch.autocast(tokens.device.type, autocast) if autocast else nullcontext():

@@ -3,7 +3,8 @@
 import functools
 import importlib
 import warnings
-from typing import Any
+from types import ModuleType
+from typing import cast
 
 import torch
 
@@ -18,6 +19,7 @@ from .interface import (
     Kernels,
     MetadataGather,
     Permutation,
+    RoutingKernels,
     RoutingMetadata,
     TopK,
     accumulation_dtype,
@@ -32,6 +34,7 @@ __all__ = [
     "Kernels",
     "MetadataGather",
     "Permutation",
+    "RoutingKernels",
     "RoutingMetadata",
     "TopK",
     "accumulation_dtype",
@@ -40,6 +43,7 @@ __all__ = [
     "select_kernels",
 ]
 
+_FASTEST = {"cpu": "cpp", "cuda": "triton"}
 _REMEDIES = {
     "cpp": "reinstall moe_comm on a machine with a C++17 compiler",
     "triton": "install the triton package",
@@ -48,9 +52,9 @@ _REMEDIES = {
 
 @functools.cache
 def select_kernels(name: str | None, device: torch.device) -> Kernels:
-    """The kernels that `name` forces, or the fastest that are installed for `device`."""
+    """Returns the kernels that `name` forces, or the fastest that are installed for `device`."""
     if name is None:
-        return _default({"cpu": "cpp", "cuda": "triton"}.get(device.type, "torch"))
+        return cast(Kernels, _load_or_fall_back(_FASTEST.get(device.type, "torch")))
     kernels = _load(name)
     if name == "cpp" and device.type != "cpu":
         raise ValueError(f"kernels='cpp' runs on a CPU, but the tokens are on {device}: use kernels=None")
@@ -59,23 +63,26 @@ def select_kernels(name: str | None, device: torch.device) -> Kernels:
             "kernels='triton' needs a GPU, but the tokens are on the CPU: use kernels=None, "
             "or set TRITON_INTERPRET=1 to run Triton's slow interpreter"
         )
-    return kernels
+    return cast(Kernels, kernels)
 
 
-def routing_kernels(name: str | None, values: torch.Tensor) -> Any:
-    """Triton's kernels for a router's `values`, or None where plain torch serves, or must."""
-    if name not in (None, "triton") or (name is None and not values.is_cuda) or torch.compiler.is_compiling():
+def routing_kernels(name: str | None, values: torch.Tensor) -> RoutingKernels | None:
+    """Returns Triton's kernels for a router's `values`, or None if the router should use plain torch."""
+    wants_triton = values.is_cuda if name is None else name == "triton"
+    if not wants_triton or torch.compiler.is_compiling():
         return None
     if type(values) is not torch.Tensor or values.dtype == torch.float64:
         return None
     if is_under_func_transform() or is_in_dual_level():
         return None
-    kernels: Any = _default("triton")
-    return kernels.routing if kernels.NAME == "triton" and (kernels.INTERPRETED or not values.is_cpu) else None
+    kernels = _load_or_fall_back("triton")
+    if kernels.NAME != "triton" or (values.is_cpu and not kernels.INTERPRETED):
+        return None
+    return kernels.routing
 
 
 @functools.cache
-def _default(name: str) -> Kernels:
+def _load_or_fall_back(name: str) -> ModuleType:
     try:
         return _load(name)
     except ImportError as error:
@@ -83,7 +90,7 @@ def _default(name: str) -> Kernels:
         return torch_kernels
 
 
-def _load(name: str) -> Any:
+def _load(name: str) -> ModuleType:
     try:
         return importlib.import_module(f"{__name__}.{name}_kernels")
     except ImportError as error:

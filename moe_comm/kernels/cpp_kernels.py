@@ -1,6 +1,6 @@
-"""The C++ kernels of `csrc/`. This side checks shapes and types; that side checks indices.
+"""The C++ kernels of `csrc/`. This module checks shapes and types, and the C++ code checks indices.
 
-They know fp32, bf16 and FP8. Calls in fp16 or fp64 go to the torch twins.
+The C++ code knows fp32, bf16 and FP8. Calls in fp16 or fp64 go to the torch kernels.
 """
 
 import torch
@@ -13,9 +13,9 @@ from .interface import Activation, Buckets, GateSum, MetadataGather, Permutation
 
 NAME = "cpp"
 
-merge = torch_kernels.merge  # A CPU's GEMMs take each chunk as it is.
+merge = torch_kernels.merge  # On a CPU, only a user's own GEMMs need chunks merged.
 
-# Follows torch's own choice, which ATEN_CPU_CAPABILITY can lower.
+# The instruction set follows torch's choice, which ATEN_CPU_CAPABILITY can lower.
 INSTRUCTION_SET = {"AVX2": 1, "AVX512": 2}.get(torch.backends.cpu.get_cpu_capability(), 0)
 
 _FORMATS = {torch.float32: 0, torch.bfloat16: 1, torch.uint8: 2}
@@ -23,6 +23,7 @@ _ABSENT = (0, 0, 0, 0)
 
 
 def _cpu() -> tuple[int, int]:
+    """Returns the fields of the C++ `Cpu`."""
     return torch.get_num_threads(), INSTRUCTION_SET
 
 
@@ -31,12 +32,13 @@ def _supported(*tensors: Tensor | None) -> bool:
 
 
 def _matrix(tensor: Tensor | None, width: int, rows: int | None = None) -> tuple[int, int, int, int]:
+    """Checks that `tensor` has dense rows of `width` channels, and returns the fields of the C++ `Matrix`."""
     if tensor is None:
         return _ABSENT
     height, columns = tensor.shape
-    stride, step = tensor.stride()
+    stride, column_stride = tensor.stride()
     needed = fp8.row_bytes(width) if tensor.dtype == torch.uint8 else width
-    scattered = step != 1 and columns > 1 and height > 0
+    scattered = column_stride != 1 and columns > 1 and height > 0
     if not tensor.is_cpu or columns != needed or scattered or rows not in (None, height):
         raise ValueError(
             f"expected a CPU matrix of {height if rows is None else rows} dense rows of {needed}, "
@@ -60,9 +62,9 @@ def _ids(ids: Tensor) -> tuple[int, int, int, int]:
     return _matrix(ids, ids.shape[1])
 
 
-def count(ids: Tensor, buckets: Buckets, step: int, slices: int) -> Tensor:
+def count(ids: Tensor, buckets: Buckets, slice_rows: int, slices: int) -> Tensor:
     counts = ids.new_empty(slices, 2, buckets.count)
-    native.count(_ids(ids), ids.shape[1], buckets, step, slices, counts.data_ptr())
+    native.count(_ids(ids), ids.shape[1], buckets, slice_rows, slices, counts.data_ptr())
     return counts
 
 
@@ -89,22 +91,24 @@ def permute(
     return result
 
 
-def permute_slices(ids: Tensor, buckets: Buckets, step: int, slices: int, size: int, spacing: int) -> list[Permutation]:
-    return [permute(ids[number * step :][:step], buckets, size, spacing) for number in range(slices)]
+def permute_slices(
+    ids: Tensor, buckets: Buckets, slice_rows: int, slices: int, size: int, spacing: int
+) -> list[Permutation]:
+    return [permute(ids[number * slice_rows :][:slice_rows], buckets, size, spacing) for number in range(slices)]
 
 
-def gather(local: Tensor, remote: Tensor | None, rows: Tensor, out: Tensor) -> None:
-    if not _supported(local, remote, out):
-        return torch_kernels.gather(local, remote, rows, out)
+def gather(local: Tensor, received: Tensor | None, index: Tensor, out: Tensor) -> None:
+    if not _supported(local, received, out):
+        return torch_kernels.gather(local, received, index, out)
     width = local.shape[1]
-    index = _address(rows, torch.int32, out.shape[0])
-    native.gather(_cpu(), _matrix(local, width), _matrix(remote, width), index, _matrix(out, width), width)
+    address = _address(index, torch.int32, out.shape[0])
+    native.gather(_cpu(), _matrix(local, width), _matrix(received, width), address, _matrix(out, width), width)
 
 
-def pack(local: Tensor, remote: Tensor | None, rows: Tensor, out: Tensor, metadata: MetadataGather | None) -> None:
-    gather(local, remote, rows, out)
+def pack(local: Tensor, received: Tensor | None, index: Tensor, out: Tensor, metadata: MetadataGather | None) -> None:
+    gather(local, received, index, out)
     if metadata is not None:
-        torch_kernels.gather_metadata(metadata, rows)
+        torch_kernels.gather_metadata(metadata, index)
 
 
 def gather_sum(
@@ -140,7 +144,8 @@ def _gather_sum(source: Tensor, scatter_index: Tensor, addend: Tensor | None, ou
 def activate(activation: Activation, pre: Tensor, gates: Tensor) -> Tensor:
     if not _supported(pre):
         return torch_kernels.activate(activation, pre, gates)
-    height, ffn = pre.shape[0], activation.output_width(pre)
+    height = pre.shape[0]
+    ffn = activation.output_width(pre)
     hidden = pre.new_empty(height, ffn)
     native.activate(
         _cpu(),
@@ -158,16 +163,18 @@ def activate_backward(
 ) -> tuple[Tensor, Tensor, Tensor]:
     if not _supported(grad, pre):
         return torch_kernels.activate_backward(activation, grad, pre, gates)
-    (height, wide), ffn = pre.shape, activation.output_width(pre)
-    grad_pre, hidden = pre.new_empty(height, wide), pre.new_empty(height, ffn)
+    height, pre_width = pre.shape
+    ffn = activation.output_width(pre)
+    grad_pre = pre.new_empty(height, pre_width)
+    hidden = pre.new_empty(height, ffn)
     grad_gates = gates.new_empty(height)
     native.activate_backward(
         _cpu(),
         (activation.code, activation.gated, activation.clamp),
         _matrix(grad, ffn, height),
-        _matrix(pre, wide),
+        _matrix(pre, pre_width),
         _address(gates, torch.float32, height),
-        _matrix(grad_pre, wide),
+        _matrix(grad_pre, pre_width),
         _matrix(hidden, ffn),
         grad_gates.data_ptr(),
         ffn,
@@ -179,7 +186,8 @@ def gemm_few_rows(left: Tensor, weights: Tensor, first: int, counts: list[int], 
     is_dense = left.stride(1) == out.stride(1) == 1 and weights.mT.is_contiguous()
     if min(counts) > native.FEW_ROWS or not is_dense or not _supported(left, weights, out):
         return 0
-    (_, depth, width), matrices = weights.shape, weights[first:].mT.flatten(0, 1)
+    _, depth, width = weights.shape
+    matrices = weights[first:].mT.flatten(0, 1)
     native.gemm_few_rows(
         _cpu(), _matrix(left, depth), _matrix(matrices, depth), counts, _matrix(out, width), depth, width
     )

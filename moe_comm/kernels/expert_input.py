@@ -12,19 +12,19 @@ from .interface import Kernels
 class ExpertInput:
     """A rank's rows as they lie in memory, and the order in which its experts take them. Nothing is gathered yet.
 
-    An expert row is a pair of a token and one of this rank's experts. In backward, the rows are gradients.
+    An expert row is a pair of a token and one of this rank's experts. In the backward pass, rows are gradients.
     """
 
     kernels: Kernels
-    own: Tensor  # [tokens, hidden]
+    own: Tensor  # [tokens, hidden]: this rank's tokens
     received: Tensor | None  # [received rows, hidden], in the wire's format
-    gather_index: Tensor  # [expert rows]: into the own rows and then the received ones, or -1 for padding
+    gather_index: Tensor  # [expert rows]: into this rank's tokens followed by `received`, or -1 for padding
     offsets: Tensor  # [local experts]: the expert row after each expert's last
     gates: Tensor  # [expert rows]
-    even_load: int | None = None  # If there is room for padding: the expert rows that even routing would bring.
+    even_load: int | None = None  # under padded dispatch, the expert rows that even routing would bring
 
     def gather(self, expert_rows: slice = slice(None)) -> Tensor:
-        """A copy of some expert rows, in the dtype of `own`. Padding is zeros."""
+        """Returns a copy of some expert rows, in the tokens' dtype, with zeros for padding."""
         index = self.gather_index[expert_rows]
         out = self.own.new_empty(index.shape[0], self.own.shape[1])
         self.kernels.gather(self.own, self.received, index, out)
@@ -32,5 +32,5 @@ class ExpertInput:
 
 
 def dense_rows(tensor: Tensor) -> Tensor:
-    """`tensor` with the unit stride along a row that kernels need. A gradient from `sum` has none."""
+    """Returns `tensor` with the unit stride along a row that kernels need, which the gradient of a `sum` lacks."""
     return tensor if tensor.stride(1) == 1 else tensor.clone(memory_format=torch.contiguous_format)

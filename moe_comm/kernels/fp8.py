@@ -14,15 +14,17 @@ BLOCK = 128
 
 
 def scales_offset(width: int) -> int:
+    """Returns the byte of a row at which its scales start."""
     return -(-width // 4) * 4
 
 
 def row_bytes(width: int) -> int:
-    return scales_offset(width) + 4 * -(-width // BLOCK)
+    blocks = -(-width // BLOCK)
+    return scales_offset(width) + 4 * blocks
 
 
 def split(rows: Tensor, width: int) -> tuple[Tensor, Tensor]:
-    """Views of the value bytes and of the scales."""
+    """Returns views of the rows' value bytes and of their scales."""
     return rows[:, :width], rows[:, scales_offset(width) : row_bytes(width)].view(torch.float32)
 
 
@@ -31,7 +33,7 @@ def encode(values: Tensor, out: Tensor) -> None:
     codes, scales = split(out, width)
     blocks = F.pad(values.float(), (0, -width % BLOCK)).unflatten(1, (scales.shape[1], BLOCK))
     largest = blocks.abs().amax(2)
-    # 448 is 1.75 * 2^8: the addition carries into the exponent when the mantissa is above 1.75.
+    # Since 448 is 1.75 * 2^8, the addition carries into the exponent exactly when the mantissa is above 1.75.
     exponent = ((largest.view(torch.int32) + 0x1FFFFF) >> 23).clamp(min=9) - 8
     scale = (exponent << 23).view(torch.float32)
     scaled = (blocks / scale[:, :, None]).flatten(1)[:, :width]

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import NamedTuple
 
@@ -12,7 +12,7 @@ from torch import Tensor
 
 from .._compat.cuda import sm_carveout
 
-#: NCCL runs one block for each channel, and each needs an SM to itself. Between nodes it seldom opens more than these.
+#: NCCL runs one block for each channel, and each block needs an SM. Between nodes it seldom opens more channels.
 SMS_FOR_NCCL = 16
 
 _free_sms: ContextVar[int] = ContextVar("moe_comm_free_sms", default=0)
@@ -24,8 +24,8 @@ class Gpu(NamedTuple):
     sms: int
 
 
-#: Stands in where there is no GPU: on the meta device, and in Triton's interpreter.
-ASSUMED_GPU = Gpu("H100, assumed", 90, 132)
+#: This GPU is assumed where there is none, as on the meta device and in Triton's interpreter.
+ASSUMED_GPU = Gpu(name="H100, assumed", architecture=90, sms=132)
 
 
 def gpu_of(device: torch.device) -> Gpu:
@@ -36,12 +36,15 @@ def gpu_of(device: torch.device) -> Gpu:
 def _properties(device: torch.device) -> Gpu:
     found = torch.cuda.get_device_properties(device)
     architecture = 0 if torch.version.hip else 10 * found.major + found.minor
-    return Gpu(found.name, architecture, found.multi_processor_count)
+    return Gpu(name=found.name, architecture=architecture, sms=found.multi_processor_count)
 
 
 @contextmanager
 def leaving_sms_for_nccl(device: torch.device) -> Iterator[None]:
-    """A GEMM that shares its tiles out among all SMs takes twice as long if NCCL holds even one of them."""
+    """Makes the GEMMs inside the block leave some SMs free.
+
+    A GEMM that shares its tiles out among all SMs takes twice as long if NCCL holds even one of them.
+    """
     token = _free_sms.set(min(SMS_FOR_NCCL, gpu_of(device).sms // 4))
     try:
         yield
@@ -50,13 +53,19 @@ def leaving_sms_for_nccl(device: torch.device) -> Iterator[None]:
 
 
 def grouped_mm(left: Tensor, right: Tensor, offsets: Tensor) -> Tensor:
-    """Torch's own, on the SMs that GEMMs may use."""
-    with sm_carveout(free) if (free := _free_sms.get()) else nullcontext():
+    """Calls torch's `grouped_mm` on the SMs that GEMMs may use."""
+    free = _free_sms.get()
+    if not free:
+        return F.grouped_mm(left, right, offs=offsets)
+    with sm_carveout(free):
         return F.grouped_mm(left, right, offs=offsets)
 
 
 def grid_size(device: torch.device, tiles: int, blocks_per_sm: int) -> int:
-    """How many programs share `tiles` tiles. That is a bound, and for static shapes far more than there will be."""
-    sms, free = gpu_of(device).sms, _free_sms.get()
-    # Otherwise many waves, so that the hardware evens the work out round any other kernel that is running.
-    return min(tiles, blocks_per_sm * (sms - free if free else 16 * sms))
+    """Returns how many programs share a GEMM's tiles. `tiles` is an upper bound, and a loose one for static shapes."""
+    sms = gpu_of(device).sms
+    free = _free_sms.get()
+    if free:
+        return min(tiles, blocks_per_sm * (sms - free))
+    # With many waves of programs, the hardware evens the work out round any other kernel that is running.
+    return min(tiles, blocks_per_sm * 16 * sms)

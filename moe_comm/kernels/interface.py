@@ -28,19 +28,21 @@ class Permutation(NamedTuple):
     """Rows ordered by bucket, then by their own order. A row appears once in each bucket that it names."""
 
     gather_index: Tensor  # [size]: the row at each position, or -1 for padding
-    scatter_index: Tensor  # [n, k]: the inverse; the position that each id led to, or -1
+    scatter_index: Tensor  # [n, k]: the position that each id led to, or a negative number
     offsets: Tensor  # [buckets]: the position after each bucket's last row
     gates: Tensor | None  # [size]: the gate of the id that led to each position
 
 
 class RoutingMetadata(NamedTuple):
-    """Some rows' experts. On the wire, these lie in the rows' tails."""
+    """The expert ids and gates of some rows. On the wire, they lie at the end of each row."""
 
     ids: Tensor  # [rows, k]
     gates: Tensor  # [rows, k]
 
 
 class MetadataGather(NamedTuple):
+    """The routing metadata that `Kernels.pack` gathers beside the rows, and where it goes."""
+
     own: RoutingMetadata
     received: RoutingMetadata | None
     out: RoutingMetadata
@@ -49,7 +51,8 @@ class MetadataGather(NamedTuple):
 class GateSum(NamedTuple):
     """The gates' gradients, on their way back beside those of the rows."""
 
-    source: Tensor  # [rows, k], which are summed like the rows; or [expert rows], which go to the choices they are of
+    #: A source of `[rows, k]` is summed like the rows. In one of `[expert rows]`, each value goes to its own choice.
+    source: Tensor
     addend: Tensor | None
     out: Tensor
 
@@ -78,11 +81,11 @@ class Clamp(NamedTuple):
     limit: float
     alpha: float = 1.0
     offset: float = 0.0
-    interleaved: bool = False  # Whether `g` and `u` take turns along a row. If not, they are its halves.
+    interleaved: bool = False  # Whether `g` and `u` alternate along a row. If not, they are its halves.
 
 
 class Activation(NamedTuple):
-    """`function(first) * second` over the two halves of a row if `gated`, or else `function(row)`."""
+    """Stands for `function(first) * second` over the two halves of a row if `gated`, or else for `function(row)`."""
 
     function: str
     gated: bool
@@ -102,10 +105,12 @@ def accumulation_dtype(dtype: torch.dtype) -> torch.dtype:
 
 
 class Kernels(Protocol):
+    """The operations on rows that dispatch and the experts need. A module of this package implements them."""
+
     NAME: str
 
-    def count(self, ids: Tensor, buckets: Buckets, step: int, slices: int) -> Tensor:
-        """For each slice of `step` rows, the rows and the ids that fall in each bucket.
+    def count(self, ids: Tensor, buckets: Buckets, slice_rows: int, slices: int) -> Tensor:
+        """Counts the rows and the ids that fall in each bucket, for each slice of `slice_rows` rows.
 
         Returns int32 `[slices, 2, buckets]`.
         """
@@ -125,17 +130,17 @@ class Kernels(Protocol):
         """
 
     def permute_slices(
-        self, ids: Tensor, buckets: Buckets, step: int, slices: int, size: int, spacing: int
+        self, ids: Tensor, buckets: Buckets, slice_rows: int, slices: int, size: int, spacing: int
     ) -> list[Permutation]:
-        """`permute` for each slice of `step` rows on its own."""
+        """Runs `permute` for each slice of `slice_rows` rows on its own."""
 
-    def gather(self, local: Tensor, remote: Tensor | None, rows: Tensor, out: Tensor) -> None:
-        """`out[i] = cat([local, remote])[rows[i]]`, or zeros for -1, converted to the format of `out`."""
+    def gather(self, local: Tensor, received: Tensor | None, index: Tensor, out: Tensor) -> None:
+        """Sets `out[i]` to `cat([local, received])[index[i]]`, or to zeros for -1, in the format of `out`."""
 
     def pack(
-        self, local: Tensor, remote: Tensor | None, rows: Tensor, out: Tensor, metadata: MetadataGather | None
+        self, local: Tensor, received: Tensor | None, index: Tensor, out: Tensor, metadata: MetadataGather | None
     ) -> None:
-        """`gather` onto the wire, with the rows' routing metadata. Padding gets ids of -1, and need get no more."""
+        """Gathers rows onto the wire with their routing metadata. Padding gets ids of -1, and may get nothing else."""
 
     def gather_sum(
         self,
@@ -145,16 +150,16 @@ class Kernels(Protocol):
         out: Tensor | None,
         gates: GateSum | None = None,
     ) -> None:
-        """`out[i] = addend[i] + sum(source[scatter_index[i]])`, in order, in at least fp32. `out` may be `addend`.
+        """Sets `out[i]` to `addend[i] + sum(source[scatter_index[i]])`, added in order and in at least fp32.
 
-        Rows that arrived as padding may be left as they are.
+        `out` may be `addend`. Rows that arrived as padding may be left as they are.
         """
 
     def merge(
         self,
         local: Tensor,
-        remote: Tensor | None,
-        rows: Tensor | None,
+        received: Tensor | None,
+        index: Tensor | None,
         offsets: Tensor,
         chunk: int,
         scale: float,
@@ -162,23 +167,43 @@ class Kernels(Protocol):
     ) -> None:
         """Gathers one chunk's expert rows, times `scale`, among those of all chunks: by expert, and then by chunk.
 
-        `offsets` is `[chunks, experts]`. Without `rows`, `local` is in the order of the expert rows.
+        `offsets` is `[chunks, experts]`. Without `index`, `local` is in the order of the expert rows.
         """
 
     def activate(self, activation: Activation, pre: Tensor, gates: Tensor) -> Tensor:
-        """`activation(pre) * gates[:, None]`."""
+        """Returns `activation(pre) * gates[:, None]`."""
 
     def activate_backward(
         self, activation: Activation, grad: Tensor, pre: Tensor, gates: Tensor
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """The gradients of `activate` for `pre` and for `gates`, and its output once more."""
+        """Returns the gradients of `activate` for `pre` and for `gates`, and its output once more."""
 
 
-class HostKernels(Kernels, Protocol):
-    """Those that serve a CPU, where counts are at hand as numbers."""
+class CpuKernels(Kernels, Protocol):
+    """The kernels for a CPU, where the experts' counts are at hand as numbers."""
 
     def gemm_few_rows(self, left: Tensor, weights: Tensor, first: int, counts: list[int], out: Tensor) -> int:
         """Multiplies the next `counts[i]` rows of `left` by `weights[first + i]`, from `[experts, k, n]`, into `out`.
 
-        It does so only for counts at which it beats a BLAS, and returns the largest of those.
+        It skips the experts with so many rows that a BLAS is faster, and returns the most rows that it takes on.
+        """
+
+
+class RoutingKernels(Protocol):
+    """The fused top-k router, which only Triton has. `routing/` has the definitions in torch."""
+
+    def choose(
+        self, logits: Tensor, rule: TopK, bias: Tensor | None, mask: Tensor | None, sequences: int
+    ) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None, Tensor | None]:
+        """Returns the fields of `routing.scores.Scored`."""
+
+    def choose_backward(
+        self, logits: Tensor, rule: TopK, mask: Tensor | None, sequences: int, ids: Tensor, *grads: Tensor | None
+    ) -> Tensor:
+        """Returns the logits' gradient, from the gradients of the gates, the probability sums and the partitions."""
+
+    def distinct(self, ids: Tensor, gates: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+        """Merges the choices of a row that name one expert into the first of them.
+
+        Returns the ids in int32, the gates, and for each choice the column that it was merged into.
         """

@@ -1,8 +1,7 @@
-"""Every kernel in plain torch: the definition that the others are tested against. None reads the device."""
+"""Every kernel in plain torch: the definition that the others are tested against. None waits for the device."""
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -36,8 +35,11 @@ _BACKWARDS: dict[str, Callable[..., Tensor]] = {
 }
 
 
-def _choices(ids: Tensor, buckets: Buckets) -> tuple[Tensor, Tensor]:
-    """Each id's bucket, with `buckets.count` for nowhere: of all ids, and of a row's first in each bucket."""
+def _buckets_of(ids: Tensor, buckets: Buckets) -> tuple[Tensor, Tensor]:
+    """Returns each id's bucket, with `buckets.count` for an id that goes nowhere.
+
+    In the second result, an id also goes nowhere if an earlier id of its row falls in the same bucket.
+    """
     bucket = (ids.long() - buckets.first).div(buckets.width, rounding_mode="floor")
     nowhere = (bucket < 0) | (bucket >= buckets.count) | (bucket == buckets.skip)
     bucket = bucket.masked_fill(nowhere, buckets.count)
@@ -45,19 +47,22 @@ def _choices(ids: Tensor, buckets: Buckets) -> tuple[Tensor, Tensor]:
     return bucket, bucket.masked_fill(repeated, buckets.count)
 
 
-def count(ids: Tensor, buckets: Buckets, step: int, slices: int) -> Tensor:
-    every, first = _choices(ids, buckets)
+def count(ids: Tensor, buckets: Buckets, slice_rows: int, slices: int) -> Tensor:
+    every, first = _buckets_of(ids, buckets)
     bins = buckets.count + 1
-    start = torch.arange(len(ids), device=ids.device)[:, None] // step * (2 * bins)
+    start = torch.arange(len(ids), device=ids.device)[:, None] // slice_rows * (2 * bins)
     cells = torch.cat([start + first, start + bins + every]).flatten()
     counts = ids.new_zeros(slices * 2 * bins).index_add_(0, cells, ids.new_ones(len(cells)))
     return counts.view(slices, 2, bins)[:, :, :-1]
 
 
 def joined(ids: Tensor, gates: Tensor | None, received: RoutingMetadata | None) -> tuple[Tensor, Tensor | None]:
+    """Returns the ids and the gates, each followed by the received ones."""
     if received is None:
         return ids, gates
-    return torch.cat([ids, received.ids]), None if gates is None else torch.cat([gates, received.gates])
+    all_ids = torch.cat([ids, received.ids])
+    all_gates = None if gates is None else torch.cat([gates, received.gates])
+    return all_ids, all_gates
 
 
 def permute(
@@ -69,11 +74,14 @@ def permute(
     received: RoutingMetadata | None = None,
 ) -> Permutation:
     ids, gates = joined(ids, gates, received)
-    bucket, order = _choices(ids, buckets)[1].flatten().sort(stable=True)
+    _, first_in_bucket = _buckets_of(ids, buckets)
+    bucket, order = first_in_bucket.flatten().sort(stable=True)
     numbers = torch.arange(buckets.count + 1, device=ids.device)
     packed_starts = starts = torch.searchsorted(bucket, numbers)
     if spacing:
-        starts = spacing * (numbers - (numbers > buckets.skip).long() if buckets.skip >= 0 else numbers)
+        if buckets.skip >= 0:  # The skipped bucket takes no room.
+            numbers = numbers - (numbers > buckets.skip).long()
+        starts = spacing * numbers
     position = torch.arange(len(bucket), device=ids.device) + (starts - packed_starts)[bucket]
     position.masked_fill_(bucket == buckets.count, -1)
     scatter_index = torch.empty_like(position).scatter_(0, order, position)
@@ -91,42 +99,45 @@ def permute(
     )
 
 
-def permute_slices(ids: Tensor, buckets: Buckets, step: int, slices: int, size: int, spacing: int) -> list[Permutation]:
-    return [permute(ids[number * step :][:step], buckets, size, spacing) for number in range(slices)]
+def permute_slices(
+    ids: Tensor, buckets: Buckets, slice_rows: int, slices: int, size: int, spacing: int
+) -> list[Permutation]:
+    return [permute(ids[number * slice_rows :][:slice_rows], buckets, size, spacing) for number in range(slices)]
 
 
-def _select(source: Tensor, rows: Tensor) -> Tensor:
-    """`source[rows]`, with zeros for negative rows."""
+def _select(source: Tensor, index: Tensor) -> Tensor:
+    """Returns `source[index]`, with zeros where the index is negative."""
     if len(source) == 0:
-        return source.new_zeros(len(rows), source.shape[1])
-    return source.index_select(0, rows.clamp(min=0)).masked_fill_(rows[:, None] < 0, 0)
+        return source.new_zeros(len(index), source.shape[1])
+    return source.index_select(0, index.clamp(min=0)).masked_fill_(index[:, None] < 0, 0)
 
 
-def gather(local: Tensor, remote: Tensor | None, rows: Tensor, out: Tensor) -> None:
-    values = _select(local, rows.masked_fill(rows >= len(local), -1))
-    if remote is not None:
-        arrived = _select(remote, rows - len(local))
-        if remote.dtype == torch.uint8:
+def gather(local: Tensor, received: Tensor | None, index: Tensor, out: Tensor) -> None:
+    values = _select(local, index.masked_fill(index >= len(local), -1))
+    if received is not None:
+        arrived = _select(received, index - len(local))
+        if received.dtype == torch.uint8:
             arrived = fp8.decode(arrived, local.shape[1])
-        values = torch.where(rows[:, None] < len(local), values, arrived)
+        values = torch.where(index[:, None] < len(local), values, arrived)
     if out.dtype == torch.uint8:
         fp8.encode(values, out)
     else:
         out.copy_(values)
 
 
-def pack(local: Tensor, remote: Tensor | None, rows: Tensor, out: Tensor, metadata: MetadataGather | None) -> None:
-    gather(local, remote, rows, out)
+def pack(local: Tensor, received: Tensor | None, index: Tensor, out: Tensor, metadata: MetadataGather | None) -> None:
+    gather(local, received, index, out)
     if metadata is not None:
-        gather_metadata(metadata, rows)
+        gather_metadata(metadata, index)
 
 
-def gather_metadata(metadata: MetadataGather, rows: Tensor) -> None:
-    for own, received, out, padding in zip(
-        metadata.own, metadata.received or (None, None), metadata.out, (-1, 0), strict=True
-    ):
-        last = own.new_full((1, own.shape[1]), padding)  # Index -1 reads it.
-        out.copy_(torch.cat([own, last] if received is None else [own, received, last])[rows])
+def gather_metadata(metadata: MetadataGather, index: Tensor) -> None:
+    """Gathers the ids, with -1 for padding, and then the gates, with 0 for padding."""
+    both_received = metadata.received or (None, None)
+    for local, received, out, padding in zip(metadata.own, both_received, metadata.out, (-1, 0), strict=True):
+        padding_row = local.new_full((1, local.shape[1]), padding)  # An index of -1 reads this row, which comes last.
+        parts = [local, padding_row] if received is None else [local, received, padding_row]
+        out.copy_(torch.cat(parts)[index])
 
 
 def gather_sum(
@@ -154,58 +165,78 @@ def _gather_sum(source: Tensor, scatter_index: Tensor, addend: Tensor | None, ou
 
 
 def merge(
-    local: Tensor, remote: Tensor | None, rows: Tensor | None, offsets: Tensor, chunk: int, scale: float, out: Tensor
+    local: Tensor, received: Tensor | None, index: Tensor | None, offsets: Tensor, chunk: int, scale: float, out: Tensor
 ) -> None:
     values = local
-    if rows is not None:
-        values = local.new_empty(len(rows), local.shape[1], dtype=accumulation_dtype(local.dtype))
-        gather(local, remote, rows, values)
+    if index is not None:
+        values = local.new_empty(len(index), local.shape[1], dtype=accumulation_dtype(local.dtype))
+        gather(local, received, index, values)
     row = torch.arange(len(values), dtype=torch.int32, device=local.device)
     expert = torch.searchsorted(offsets[chunk], row, right=True)
-    # Padding counts as one more expert, so it lands after all real rows.
-    ends, starts = torch.cat([offsets, offsets[:, -1:]], dim=1), F.pad(offsets, (1, 0))
-    out[row + (ends[:chunk].sum(0) + starts[chunk + 1 :].sum(0))[expert]] = (values * scale).to(out.dtype)
+    # The rows after the last expert's count as one more expert, so they land after all experts' rows.
+    ends = torch.cat([offsets, offsets[:, -1:]], dim=1)
+    starts = F.pad(offsets, (1, 0))
+    # A row follows the earlier chunks' rows up to its expert's end, and the later chunks' up to its expert's start.
+    shifts = ends[:chunk].sum(0) + starts[chunk + 1 :].sum(0)
+    out[row + shifts[expert]] = (values * scale).to(out.dtype)
 
 
-def _halves(activation: Activation, pre: Tensor) -> tuple[Tensor, Any]:
-    pre, width = pre.to(accumulation_dtype(pre.dtype)), activation.output_width(pre)
+def _halves(activation: Activation, pre: Tensor) -> tuple[Tensor, Tensor | None]:
+    """Returns the activation's two inputs in at least fp32. The second is None unless it is gated."""
+    pre = pre.to(accumulation_dtype(pre.dtype))
+    if not activation.gated:
+        return pre, None
     if activation.clamp is not None and activation.clamp.interleaved:
         return pre[:, ::2], pre[:, 1::2]
-    return pre[:, :width], pre[:, width:] if activation.gated else None
+    width = activation.output_width(pre)
+    return pre[:, :width], pre[:, width:]
 
 
-def _clamped(clamp: Clamp | None, first: Tensor, up: Any) -> tuple[Tensor, Any]:
-    """What plain SwiGLU must be given, since `g * sigmoid(alpha * g)` is `silu(alpha * g) / alpha`."""
+def _clamped(clamp: Clamp | None, first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
+    """Returns the inputs for which plain SwiGLU equals the clamped one.
+
+    This works because `g * sigmoid(alpha * g)` is `silu(alpha * g) / alpha`.
+    """
     if clamp is None:
-        return first, up
+        return first, second
     limit, alpha, offset, _ = clamp
-    return first.clamp(max=limit) * alpha, (up.clamp(-limit, limit) + offset) / alpha
+    return first.clamp(max=limit) * alpha, (second.clamp(-limit, limit) + offset) / alpha
 
 
 def activate(activation: Activation, pre: Tensor, gates: Tensor) -> Tensor:
-    first, up = _clamped(activation.clamp, *_halves(activation, pre))
-    value = _FUNCTIONS[activation.function](first)
-    return ((value if up is None else value * up) * gates[:, None]).to(pre.dtype)
+    function = _FUNCTIONS[activation.function]
+    first, second = _halves(activation, pre)
+    if second is None:
+        value = function(first)
+    else:
+        first, second = _clamped(activation.clamp, first, second)
+        value = function(first) * second
+    return (value * gates[:, None]).to(pre.dtype)
 
 
 def activate_backward(
     activation: Activation, grad: Tensor, pre: Tensor, gates: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
-    halves, clamp = _halves(activation, pre), activation.clamp
-    first, up = _clamped(clamp, *halves)
-    value = _FUNCTIONS[activation.function](first)
-    backward = _BACKWARDS[activation.function]
+    function, backward = _FUNCTIONS[activation.function], _BACKWARDS[activation.function]
+    first, second = _halves(activation, pre)
     weighted = grad * gates[:, None]
-    if up is None:
+    if second is None:
+        value = function(first)
         grad_pre = backward(weighted, first)
     else:
-        parts, value = [backward(weighted * up, first), weighted * value], value * up
+        clamp = activation.clamp
+        clamped_first, clamped_second = _clamped(clamp, first, second)
+        activated = function(clamped_first)
+        value = activated * clamped_second
+        grad_first = backward(weighted * clamped_second, clamped_first)
+        grad_second = weighted * activated
         if clamp is not None:
-            parts[0] = (parts[0] * clamp.alpha).where(halves[0] <= clamp.limit, 0)
-            parts[1] = (parts[1] / clamp.alpha).where(halves[1].abs() <= clamp.limit, 0)
-        grad_pre = torch.stack(parts, dim=2 if clamp is not None and clamp.interleaved else 1).flatten(1)
+            grad_first = (grad_first * clamp.alpha).where(first <= clamp.limit, 0)
+            grad_second = (grad_second / clamp.alpha).where(second.abs() <= clamp.limit, 0)
+        is_interleaved = clamp is not None and clamp.interleaved
+        grad_pre = torch.stack([grad_first, grad_second], dim=2 if is_interleaved else 1).flatten(1)
     return grad_pre.to(pre.dtype), (value * grad).sum(1), (value * gates[:, None]).to(pre.dtype)
 
 
 def gemm_few_rows(left: Tensor, weights: Tensor, first: int, counts: list[int], out: Tensor) -> int:
-    return 0
+    return 0  # Torch has no such kernel, so every expert is left to the BLAS.

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import torch
 
@@ -26,10 +26,11 @@ class Tile(NamedTuple):
     k: int
     warps: int
     stages: int
-    blocks_per_sm: int  # that fit beside each other
+    blocks_per_sm: int  # how many such programs fit on one SM
 
     @classmethod
-    def checked(cls, values: Any) -> Self:
+    def checked(cls, values: object) -> Self:
+        """Builds a tile from a list in a tuning file. An error's text continues a sentence that names the tile."""
         sides = (16, 32, 64, 128, 256)
         allowed = (sides, sides[1:], sides[:-1], (1, 2, 4, 8, 16), range(1, 9), range(1, 9))
         if not isinstance(values, list) or len(values) != len(allowed):
@@ -42,14 +43,15 @@ class Tile(NamedTuple):
 
 @dataclass
 class Tuning:
-    """Each key names a GPU and a shape, so one file can serve many machines and models."""
+    """The measured choices. Each key names a GPU and a shape, so one file can serve many machines and models."""
 
     tiles: dict[str, Tile] = field(default_factory=dict)
-    gemms: dict[str, str] = field(default_factory=dict)  # one of GEMMS
+    gemms: dict[str, str] = field(default_factory=dict)  # Each value is one of `GEMMS`.
 
     @classmethod
     def load(cls, path: FilePath) -> Self:
-        content, remedy = _FORMAT.read(path), "mend it, or delete the file and tune again"
+        content = _FORMAT.read(path)
+        remedy = "mend it, or delete the file and tune again"
         tiles, gemms = content.get("tiles"), content.get("gemms")
         if not isinstance(tiles, dict) or not isinstance(gemms, dict):
             raise ValueError(f'{path} needs "tiles" and "gemms", which are both objects: {remedy}')
@@ -80,13 +82,16 @@ _on_trial: list[Tuning] = []
 
 
 def stored_tuning() -> Tuning:
+    """Returns the tuning in the file, or the one that `trying` has put in its place."""
     return _on_trial[-1] if _on_trial else _read_once()
 
 
 @functools.cache
 def _read_once() -> Tuning:
-    """A file that the user has named must exist."""
-    return Tuning.load(tuning_path()) if os.environ.get("MOE_COMM_TUNING") or tuning_path().exists() else Tuning()
+    # The default file may be missing, but one that the user has named must exist.
+    if os.environ.get("MOE_COMM_TUNING") or tuning_path().exists():
+        return Tuning.load(tuning_path())
+    return Tuning()
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""The weighted activation and its backward."""
+"""The activation times the gates, and its backward pass. The fused GEMMs use the same pieces on their tiles."""
 
 import torch
 import triton
@@ -34,16 +34,17 @@ def value_and_slope(x: tl.tensor, FUNCTION: tl.constexpr) -> tuple[tl.tensor, tl
 def product_and_slopes(
     first: tl.tensor, second: tl.tensor, FUNCTION: tl.constexpr, GATED: tl.constexpr, CLAMP: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """The activation, and its slopes for `first` and for `second`, which counts only if `GATED`."""
+    """Returns the activation and its slopes for `first` and for `second`. `second` counts only if `GATED`."""
     first, second = first.to(tl.float32), second.to(tl.float32)
     if CLAMP is not None:
         limit: tl.constexpr = CLAMP[0]
         alpha: tl.constexpr = CLAMP[1]
-        # Not `minimum`, which would swallow a NaN.
+        # The clamps use `where`, because `minimum` would swallow a NaN.
         value, slope = value_and_slope(tl.where(first > limit, limit, first) * alpha, FUNCTION)
         up = tl.where(second > limit, limit, tl.where(second < -limit, -limit, second)) + CLAMP[2]
         value *= 1 / alpha
-        product, by_first = value * up, tl.where(first <= limit, slope * up, 0.0)
+        product = value * up
+        by_first = tl.where(first <= limit, slope * up, 0.0)
         by_second = tl.where(tl.abs(second) <= limit, value, 0.0)
     else:
         by_second, by_first = value_and_slope(first, FUNCTION)
@@ -55,7 +56,7 @@ def product_and_slopes(
 
 @triton.jit
 def _load_inputs(
-    rows: tl.tensor,  # [rows, 1]: points at the start of each
+    rows: tl.tensor,  # [rows, 1]: the address of each row
     real: tl.tensor,
     start: tl.tensor,
     COLUMNS: tl.constexpr,
@@ -63,7 +64,7 @@ def _load_inputs(
     INTERLEAVED: tl.constexpr,
     FFN: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The two inputs of `COLUMNS` outputs. Interleaved ones are read as they lie, so that loads stay wide."""
+    """Loads the two inputs of `COLUMNS` outputs. Interleaved inputs are read as they lie, so that loads stay wide."""
     if INTERLEAVED:
         column = (2 * start + tl.arange(0, 2 * COLUMNS))[None, :]
         first, second = pairs_of(tl.load(rows + column, real & (column < 2 * FFN), other=0.0))
@@ -76,7 +77,7 @@ def _load_inputs(
 
 @triton.jit
 def pairs_of(tile: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """The even columns and the odd ones."""
+    """Returns the even columns of `tile`, and the odd ones."""
     return tl.split(tl.reshape(tile, (tile.shape[0], tile.shape[1] // 2, 2)))
 
 
@@ -91,7 +92,7 @@ def store_inputs(
     INTERLEAVED: tl.constexpr,
     FFN: tl.constexpr,
 ) -> None:
-    """The inverse of `_load_inputs`."""
+    """Stores two tiles where `_load_inputs` would read them."""
     if INTERLEAVED:
         column = (2 * start + tl.arange(0, 2 * first.shape[1]))[None, :]
         dtype: tl.constexpr = rows.dtype.element_ty
@@ -107,7 +108,7 @@ def store_inputs(
 def activate_tile_backward(
     upstream: tl.tensor,
     gate: tl.tensor,
-    pre: tl.tensor,  # These three point at the starts of the tile's rows.
+    pre: tl.tensor,  # `pre`, `grad_pre` and `hidden` hold the addresses of the tile's rows.
     grad_pre: tl.tensor,
     hidden: tl.tensor,
     real: tl.tensor,
@@ -121,7 +122,8 @@ def activate_tile_backward(
     """Stores the gradient of `pre`, and the output once more. Returns terms that add up to the gate's gradient."""
     first, second = _load_inputs(pre, real, start, upstream.shape[1], GATED, INTERLEAVED, FFN)
     value, by_first, by_second = product_and_slopes(first, second, FUNCTION, GATED, CLAMP)
-    weighted, column = upstream * gate, (start + tl.arange(0, upstream.shape[1]))[None, :]
+    weighted = upstream * gate
+    column = (start + tl.arange(0, upstream.shape[1]))[None, :]
     store_inputs(grad_pre, real, start, weighted * by_first, weighted * by_second, GATED, INTERLEAVED, FFN)
     tl.store(hidden + column, value * gate, real & (column < FFN))
     return value * upstream
@@ -189,9 +191,15 @@ def activate_backward_kernel(
 
 
 def constants_of(activation: Activation | None) -> dict:
-    function, gated, clamp = activation or ("", False, None)
-    settings = {"CLAMP": clamp and tuple(map(float, clamp[:3])), "INTERLEAVED": bool(clamp and clamp.interleaved)}
-    return {"FUNCTION": function, "GATED": gated, **settings}
+    """Returns the compile-time arguments by which a kernel knows `activation`."""
+    constants: dict = {"FUNCTION": "", "GATED": False, "CLAMP": None, "INTERLEAVED": False}
+    if activation is not None:
+        constants.update(FUNCTION=activation.function, GATED=activation.gated)
+        clamp = activation.clamp
+        if clamp is not None:
+            constants["CLAMP"] = float(clamp.limit), float(clamp.alpha), float(clamp.offset)
+            constants["INTERLEAVED"] = bool(clamp.interleaved)
+    return constants
 
 
 def _constants(activation: Activation, pre: Tensor) -> dict:
@@ -204,7 +212,8 @@ def _constants(activation: Activation, pre: Tensor) -> dict:
 def activate(activation: Activation, pre: Tensor, gates: Tensor) -> Tensor:
     if pre.dtype == torch.float64:
         return torch_kernels.activate(activation, pre, gates)
-    constants, rows = _constants(activation, pre), len(pre)
+    constants = _constants(activation, pre)
+    rows = len(pre)
     hidden = pre.new_empty(rows, constants["FFN"])
     programs = cdiv(rows, constants["ROWS"]) * cdiv(constants["FFN"], constants["COLUMNS"])
     launch(activate_kernel, programs, pre, gates, hidden, rows, **constants)
@@ -216,8 +225,11 @@ def activate_backward(
 ) -> tuple[Tensor, Tensor, Tensor]:
     if pre.dtype == torch.float64:
         return torch_kernels.activate_backward(activation, grad, pre, gates)
-    constants, rows = _constants(activation, pre), len(pre)
-    results = pre.new_empty(pre.shape), gates.new_empty(rows), pre.new_empty(rows, constants["FFN"])
+    constants = _constants(activation, pre)
+    rows = len(pre)
+    grad_pre = pre.new_empty(pre.shape)
+    grad_gates = gates.new_empty(rows)
+    hidden = pre.new_empty(rows, constants["FFN"])
     programs = cdiv(rows, constants["ROWS"])
     launch(
         activate_backward_kernel,
@@ -225,9 +237,11 @@ def activate_backward(
         grad,
         pre,
         gates,
-        *results,
+        grad_pre,
+        grad_gates,
+        hidden,
         rows,
         GRAD_STRIDE=row_stride(grad),
         **constants,
     )
-    return results
+    return grad_pre, grad_gates, hidden

@@ -1,6 +1,7 @@
 """The top-k router after its projection, as one kernel for each pass, and the merging of repeated ids.
 
-`routing/scores.py` and `routing/routing.py` have the torch twins, and tie these into autograd.
+`routing/scores.py` and `routing/routing.py` have the definitions in torch, and tie these kernels into autograd.
+`RoutingKernels` has the contracts.
 """
 
 import torch
@@ -12,12 +13,12 @@ from ..interface import TopK
 from .launching import cdiv, launch, power_of_two
 
 _LOWEST = tl.constexpr(-0x7FFFFFFF)
-_MOST_BLOCKS = 512  # in all, if the sequences are fewer
+_MOST_BLOCKS = 512  # The router's grid has at most this many programs, or else one for each sequence.
 
 
 @triton.jit
 def _scores(logits: tl.tensor, SCORE: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """The scores' logarithms, the scores over their sum, and the logits' log-partition."""
+    """Returns the scores' logarithms, the scores over their sum, and the logits' log-partition."""
     probabilities, partition = _softmax(logits)
     if SCORE == "softmax":
         log_scores = logits - partition
@@ -34,7 +35,7 @@ def _log_sigmoid(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _log_softplus(x: tl.tensor) -> tl.tensor:
-    """With `e = exp(-|x|)`, `log(1 + e) / e` is taken from a series, since `1 + e` would round a small `e` away."""
+    """Returns `log(softplus(x))`. It takes `log(1 + e) / e` from a series, as `1 + e` would round a small `e` away."""
     e = tl.exp(-tl.abs(x))
     z = e / (2 + e)
     z *= z
@@ -44,6 +45,7 @@ def _log_softplus(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _softmax(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Returns each row's softmax and its log-partition."""
     highest = tl.max(x, 1, keep_dims=True)
     powers = tl.exp(x - highest)
     total = tl.sum(powers, 1, keep_dims=True)
@@ -52,14 +54,14 @@ def _softmax(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 
 @triton.jit
 def _sort_key(x: tl.tensor) -> tl.tensor:
-    """Integers in the order of the floats, with NaN on top as `topk` has it, and room below minus infinity."""
+    """Maps floats to integers of the same order, with NaN on top as in `topk`, and room below minus infinity."""
     bits = x.to(tl.int32, bitcast=True)
     return tl.where(x != x, 0x7FFFFFFF, tl.where(bits < 0, bits ^ 0x7FFFFFFF, bits))
 
 
 @triton.jit
 def _best(keys: tl.tensor, column: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
-    """The first column with the highest key."""
+    """Returns the first column that has the highest key."""
     return tl.min(tl.where(keys == tl.max(keys, AXIS, keep_dims=True), column, 1 << 30), AXIS, keep_dims=True)
 
 
@@ -67,17 +69,21 @@ def _best(keys: tl.tensor, column: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
 def _in_best_groups(
     scores: tl.tensor, exists: tl.tensor, GROUPS: tl.constexpr, SIZE: tl.constexpr, TOP_GROUPS: tl.constexpr
 ) -> tl.tensor:
-    """`scores` has a power of two of columns for each group, of which the first `SIZE` exist."""
+    """Returns whether each column lies in one of the best groups, which are ranked by the sum of their two top scores.
+
+    `scores` has a power of two of columns for each group, of which the first `SIZE` exist.
+    """
     rows: tl.constexpr = scores.shape[0]
     width: tl.constexpr = scores.shape[1] // GROUPS
-    by_group, member = tl.reshape(scores, (rows, GROUPS, width)), tl.arange(0, width)[None, None, :]
+    by_group = tl.reshape(scores, (rows, GROUPS, width))
+    member = tl.arange(0, width)[None, None, :]
     keys = tl.reshape(tl.where(exists, _sort_key(scores), _LOWEST), (rows, GROUPS, width))
     is_top = member == _best(keys, member, 2)
     if SIZE > 1:
         is_top |= member == _best(tl.where(is_top, _LOWEST, keys), member, 2)
     ranking = tl.where(tl.max(keys, 2) > _LOWEST, _sort_key(tl.sum(tl.where(is_top, by_group, 0.0), 2)), _LOWEST + 1)
     group = tl.arange(0, GROUPS)[None, :]
-    for _ in range(TOP_GROUPS):
+    for _ in range(TOP_GROUPS):  # A group that is chosen is marked with the lowest key.
         ranking = tl.where(group == _best(ranking, group, 1), _LOWEST, ranking)
     return tl.reshape(tl.broadcast_to(ranking[:, :, None], (rows, GROUPS, width)), scores.shape) == _LOWEST
 
@@ -90,7 +96,7 @@ def router_kernel(
     ids: tl.tensor,
     gates: tl.tensor,
     counts: tl.tensor,  # [sequences, blocks, experts]
-    probability_sums: tl.tensor,  # the same
+    probability_sums: tl.tensor,  # [sequences, blocks, experts]
     partitions: tl.tensor,
     length: int,
     blocks: int,
@@ -99,7 +105,7 @@ def router_kernel(
     NORMALIZE: tl.constexpr,
     EXPERTS: tl.constexpr,
     TOP_K: tl.constexpr,
-    SIZE: tl.constexpr,  # of a group
+    SIZE: tl.constexpr,  # the number of experts in a group
     TOP_GROUPS: tl.constexpr,
     ROWS: tl.constexpr,
     GROUPS: tl.constexpr,
@@ -113,7 +119,8 @@ def router_kernel(
     counted, summed = tl.zeros((1, COLUMNS), tl.int32), tl.zeros((1, COLUMNS), tl.float32)
     for start in range(tl.program_id(0) % blocks * ROWS, length, blocks * ROWS):
         within = (start + tl.arange(0, ROWS))[:, None]
-        row, inside = (tl.program_id(0) // blocks).to(tl.int64) * length + within, within < length
+        row = (tl.program_id(0) // blocks).to(tl.int64) * length + within
+        inside = within < length
         real = inside if mask is None else tl.load(mask + row, inside, other=0) != 0
         x = tl.where(exists, tl.load(logits + row * EXPERTS + expert, inside & exists, other=0.0), -float("inf"))
         log_scores, probabilities, partition = _scores(x, SCORE)
@@ -126,21 +133,23 @@ def router_kernel(
         if TOP_GROUPS:
             keys = tl.where(_in_best_groups(scores, exists, GROUPS, SIZE, TOP_GROUPS), keys, _LOWEST)
 
-        chosen, logs = tl.zeros((ROWS, CHOICES), tl.int32), tl.full((ROWS, CHOICES), -float("inf"), tl.float32)
+        chosen = tl.zeros((ROWS, CHOICES), tl.int32)
+        logs = tl.full((ROWS, CHOICES), -float("inf"), tl.float32)
         is_taken = tl.zeros((ROWS, COLUMNS), tl.int32)
         for number in range(TOP_K):
             best = _best(keys, column, 1)
-            keys, is_taken = tl.where(column == best, _LOWEST, keys), tl.where(column == best, 1, is_taken)
+            keys = tl.where(column == best, _LOWEST, keys)
+            is_taken = tl.where(column == best, 1, is_taken)
             chosen = tl.where(choice == number, best // width * SIZE + best % width, chosen)
             logs = tl.where(
                 choice == number, tl.sum(tl.where(column == best, log_scores, 0.0), 1, keep_dims=True), logs
             )
         if NORMALIZE:
-            weights, _ = _softmax(logs)
+            shares, _ = _softmax(logs)
         else:
-            weights = tl.exp(logs)
+            shares = tl.exp(logs)
         tl.store(ids + row * TOP_K + choice, tl.where(real, chosen, -1), inside & (choice < TOP_K))
-        tl.store(gates + row * TOP_K + choice, weights * scale, inside & (choice < TOP_K))
+        tl.store(gates + row * TOP_K + choice, shares * scale, inside & (choice < TOP_K))
         tl.store(partitions + row, partition, inside)
         counted += tl.sum(tl.where(real, is_taken, 0), 0, keep_dims=True)
         summed += tl.sum(tl.where(real, probabilities, 0.0), 0, keep_dims=True)
@@ -177,7 +186,7 @@ def router_backward_kernel(
     x = tl.where(expert < EXPERTS, tl.load(logits + row * EXPERTS + expert, inside, other=0.0), -float("inf"))
     log_scores, probabilities, partition = _scores(x, SCORE)
 
-    grad = tl.zeros((ROWS, COLUMNS), tl.float32)  # of the scores' logarithms
+    grad = tl.zeros((ROWS, COLUMNS), tl.float32)  # This is the gradient of the scores' logarithms at first.
     if grad_gates is not None:
         logs = tl.full((ROWS, COLUMNS), -float("inf"), tl.float32)
         for choice in range(TOP_K):
@@ -185,8 +194,8 @@ def router_backward_kernel(
             grad = tl.where(is_chosen, scale * tl.load(grad_gates + row * TOP_K + choice, row < rows, other=0.0), grad)
             logs = tl.where(is_chosen, log_scores, logs)
         if NORMALIZE:
-            weights, _ = _softmax(logs)
-            grad = weights * (grad - tl.sum(weights * grad, 1, keep_dims=True))
+            shares, _ = _softmax(logs)
+            grad = shares * (grad - tl.sum(shares * grad, 1, keep_dims=True))
         else:
             grad *= tl.exp(logs)
     if grad_sums is not None:
@@ -205,10 +214,10 @@ def router_backward_kernel(
     tl.store(grad_logits + row * EXPERTS + expert, grad, inside)
 
 
-@triton.jit(do_not_specialize=["rows"], do_not_specialize_on_alignment=["ids", "weights", "mask"])
+@triton.jit(do_not_specialize=["rows"], do_not_specialize_on_alignment=["ids", "given_gates", "mask"])
 def distinct_kernel(
     ids: tl.tensor,
-    weights: tl.tensor,
+    given_gates: tl.tensor,
     mask: tl.tensor,
     distinct_ids: tl.tensor,
     gates: tl.tensor,
@@ -222,10 +231,12 @@ def distinct_kernel(
     choice = tl.arange(0, CHOICES)[None, :]
     inside = (row < rows) & (choice < TOP_K)
     expert = tl.load(ids + row * TOP_K + choice, inside, other=0).to(tl.int64)
-    total, first = tl.zeros((ROWS, CHOICES), tl.float32), tl.broadcast_to(choice, (ROWS, CHOICES))
+    total = tl.zeros((ROWS, CHOICES), tl.float32)
+    first = tl.broadcast_to(choice, (ROWS, CHOICES))
     for other in range(TOP_K):
         is_same = expert == tl.load(ids + row * TOP_K + other, row < rows, other=0).to(tl.int64)
-        total += tl.where(is_same, tl.load(weights + row * TOP_K + other, row < rows, other=0.0).to(tl.float32), 0.0)
+        gate = tl.load(given_gates + row * TOP_K + other, row < rows, other=0.0).to(tl.float32)
+        total += tl.where(is_same, gate, 0.0)
         first = tl.where(is_same, tl.minimum(first, other), first)
     is_kept = first == choice
     if mask is not None:
@@ -245,44 +256,68 @@ def _dense(tensor: Tensor | None) -> Tensor | None:
     return None if tensor is None else tensor.contiguous()
 
 
-def choose(logits: Tensor, rule: TopK, bias: Tensor | None, mask: Tensor | None, sequences: int) -> tuple:
-    """The fields of `routing.scores.Scored`."""
-    (tokens, experts), length = logits.shape, len(logits) // max(sequences, 1)
-    size, groups = experts // (rule.groups or 1), power_of_two(rule.groups or 1, 1)
-    constants = _constants(logits, rule, groups * power_of_two(size, 2))
-    blocks = max(min(cdiv(length, constants["ROWS"]), _MOST_BLOCKS // max(sequences, 1)), 1)
-    ids, gates = logits.new_empty(tokens, rule.top_k, dtype=torch.int64), logits.new_empty(tokens, rule.top_k)
-    sums, partitions = logits.new_empty(sequences, blocks, experts), logits.new_empty(tokens)
+def choose(
+    logits: Tensor, rule: TopK, bias: Tensor | None, mask: Tensor | None, sequences: int
+) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None, Tensor | None]:
+    tokens, experts = logits.shape
+    length = tokens // max(sequences, 1)
+    group_size = experts // (rule.groups or 1)
+    groups = power_of_two(rule.groups or 1, 1)
+    constants = _constants(logits, rule, groups * power_of_two(group_size, 2))
+    blocks = max(min(cdiv(length, constants["ROWS"]), _MOST_BLOCKS // max(sequences, 1)), 1)  # for each sequence
+    ids = logits.new_empty(tokens, rule.top_k, dtype=torch.int64)
+    gates = logits.new_empty(tokens, rule.top_k)
+    sums = logits.new_empty(sequences, blocks, experts)
+    partitions = logits.new_empty(tokens)
     counts = torch.empty_like(sums, dtype=torch.int64)
     launch(
         router_kernel,
         sequences * blocks,
         *(logits, _dense(bias), _dense(mask), ids, gates, counts, sums, partitions, length, blocks, float(rule.scale)),
-        SIZE=size,
+        SIZE=group_size,
         TOP_GROUPS=rule.top_groups or 0,
         GROUPS=groups,
         CHOICES=power_of_two(rule.top_k, 1),
         **constants,
     )
-    totals = counts.sum(1) if rule.counts else None, sums.sum(1) if rule.sums else None
-    return ids, gates, *totals, partitions if rule.partitions else None
+    return (
+        ids,
+        gates,
+        counts.sum(1) if rule.counts else None,
+        sums.sum(1) if rule.sums else None,
+        partitions if rule.partitions else None,
+    )
 
 
 def choose_backward(
     logits: Tensor, rule: TopK, mask: Tensor | None, sequences: int, ids: Tensor, *grads: Tensor | None
 ) -> Tensor:
-    """`grads` are those of the gates, of the probabilities' sums and of the log-partitions."""
-    constants, grad = _constants(logits, rule, power_of_two(logits.shape[1], 2)), torch.empty_like(logits)
-    sizes = len(logits), max(len(logits) // max(sequences, 1), 1), float(rule.scale)
-    programs = cdiv(len(logits), constants["ROWS"])
-    launch(router_backward_kernel, programs, logits, _dense(mask), ids, *map(_dense, grads), grad, *sizes, **constants)
-    return grad
+    tokens, experts = logits.shape
+    length = max(tokens // max(sequences, 1), 1)
+    constants = _constants(logits, rule, power_of_two(experts, 2))
+    grad_logits = torch.empty_like(logits)
+    launch(
+        router_backward_kernel,
+        cdiv(tokens, constants["ROWS"]),
+        *(logits, _dense(mask), ids, *map(_dense, grads), grad_logits, tokens, length, float(rule.scale)),
+        **constants,
+    )
+    return grad_logits
 
 
-def distinct(ids: Tensor, weights: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
-    """`distinct_choices` with int32 ids, and for each choice the first one of its row with the same id."""
-    (rows, top_k), choices = ids.shape, power_of_two(ids.shape[1], 1)
-    results = [ids.new_empty(ids.shape, dtype=dtype) for dtype in (torch.int32, torch.float32, torch.int64)]
-    height, arguments = max(512 // choices, 1), (_dense(ids), _dense(weights), _dense(mask), *results, rows)
-    launch(distinct_kernel, cdiv(rows, height), *arguments, TOP_K=top_k, ROWS=height, CHOICES=choices)
-    return results[0], results[1], results[2]
+def distinct(ids: Tensor, gates: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+    rows, top_k = ids.shape
+    choices = power_of_two(top_k, 1)
+    tile_rows = max(512 // choices, 1)
+    distinct_ids = ids.new_empty(ids.shape, dtype=torch.int32)
+    merged_gates = ids.new_empty(ids.shape, dtype=torch.float32)
+    firsts = ids.new_empty(ids.shape, dtype=torch.int64)
+    launch(
+        distinct_kernel,
+        cdiv(rows, tile_rows),
+        *(_dense(ids), _dense(gates), _dense(mask), distinct_ids, merged_gates, firsts, rows),
+        TOP_K=top_k,
+        ROWS=tile_rows,
+        CHOICES=choices,
+    )
+    return distinct_ids, merged_gates, firsts

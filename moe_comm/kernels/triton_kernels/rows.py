@@ -15,11 +15,11 @@ _TILE = 4096  # elements per program
 
 
 @triton.jit(
-    do_not_specialize=["rows", "own_rows"],
+    do_not_specialize=["rows", "local_rows"],
     do_not_specialize_on_alignment=["index", "ids", "gates", "received_ids", "received_gates", "out_ids", "out_gates"],
 )
 def gather_kernel(
-    own: tl.tensor,
+    local: tl.tensor,
     received: tl.tensor,
     index: tl.tensor,
     out: tl.tensor,
@@ -30,14 +30,14 @@ def gather_kernel(
     out_ids: tl.tensor,
     out_gates: tl.tensor,
     rows: int,
-    own_rows: int,
+    local_rows: int,
     CLEARS_PADDING: tl.constexpr,
     WIDTH: tl.constexpr,
-    OWN_STRIDE: tl.constexpr,
+    LOCAL_STRIDE: tl.constexpr,
     RECEIVED_STRIDE: tl.constexpr,
     OUT_STRIDE: tl.constexpr,
     TOP_K: tl.constexpr,
-    METADATA_STRIDES: tl.constexpr,  # of the six tensors, in their order
+    METADATA_STRIDES: tl.constexpr,  # the row strides of the six tensors from `ids` to `out_gates`
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
@@ -46,7 +46,9 @@ def gather_kernel(
     row = (tl.program_id(0) // tiles).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     source = tl.load(index + row, row < rows, other=-1)
     is_written = row < rows if CLEARS_PADDING else source >= 0
-    values = load_rows(own, received, own_rows, source, start, COLUMNS, WIDTH, OWN_STRIDE, RECEIVED_STRIDE, tl.float32)
+    values = load_rows(
+        local, received, local_rows, source, start, COLUMNS, WIDTH, LOCAL_STRIDE, RECEIVED_STRIDE, tl.float32
+    )
     if out.dtype.element_ty == tl.uint8:
         values, scale = encode(values)
         tl.store(scale_of(out + row * OUT_STRIDE, start, WIDTH), scale, is_written)
@@ -57,14 +59,15 @@ def gather_kernel(
         if start == 0:
             for first in range(0, TOP_K, 8):
                 choice = first + tl.arange(0, 8)[None, :]
-                at, inside = source[:, None], (row < rows)[:, None] & (choice < TOP_K)
+                at = source[:, None]
+                inside = (row < rows)[:, None] & (choice < TOP_K)
                 real = inside & (at >= 0)
                 found = load_metadata(
-                    ids, received_ids, own_rows, at, choice, real, -1, METADATA_STRIDES[0], METADATA_STRIDES[2]
+                    ids, received_ids, local_rows, at, choice, real, -1, METADATA_STRIDES[0], METADATA_STRIDES[2]
                 )
                 tl.store(out_ids + row[:, None] * METADATA_STRIDES[4] + choice, found, inside)
                 gate = load_metadata(
-                    gates, received_gates, own_rows, at, choice, real, 0, METADATA_STRIDES[1], METADATA_STRIDES[3]
+                    gates, received_gates, local_rows, at, choice, real, 0, METADATA_STRIDES[1], METADATA_STRIDES[3]
                 )
                 tl.store(out_gates + row[:, None] * METADATA_STRIDES[5] + choice, gate, inside)
 
@@ -84,7 +87,7 @@ def gather_sum_kernel(
     rows: int,
     WIDTH: tl.constexpr,
     TOP_K: tl.constexpr,
-    STRIDES: tl.constexpr,  # of the six tensors after the index, in their order
+    STRIDES: tl.constexpr,  # the row strides of the six tensors from `source` to `gates_out`
     GATES_BY_CHOICE: tl.constexpr,
     CHOICES: tl.constexpr,
     ROWS: tl.constexpr,
@@ -132,29 +135,29 @@ def _sum(
     total = tl.zeros(inside.shape, tl.float32)
     if addend is not None:
         total = tl.load(addend + row[:, None] * ADDEND_STRIDE + column, inside, other=0.0).to(tl.float32)
-    for choice in tl.range(TOP_K, loop_unroll_factor=8):  # Unrolled, so that several loads are in flight.
+    for choice in tl.range(TOP_K, loop_unroll_factor=8):  # Unrolling keeps several loads in flight.
         position = tl.load(scatter_index + row * TOP_K + choice, real, other=-1).to(tl.int64)[:, None]
         total += tl.load(source + position * SOURCE_STRIDE + column, inside & (position >= 0), other=0.0).to(tl.float32)
     tl.store(out + row[:, None] * OUT_STRIDE + column, total, inside)
 
 
 @triton.jit(
-    do_not_specialize=["own_rows", "groups", "chunks", "chunk"], do_not_specialize_on_alignment=["index", "offsets"]
+    do_not_specialize=["local_rows", "groups", "chunks", "chunk"], do_not_specialize_on_alignment=["index", "offsets"]
 )
 def merge_kernel(
-    own: tl.tensor,
+    local: tl.tensor,
     received: tl.tensor,
     index: tl.tensor,
     offsets: tl.tensor,
     out: tl.tensor,
-    own_rows: int,
+    local_rows: int,
     groups: int,
     chunks: int,
     chunk: int,
     scale: float,
     SEARCHES: tl.constexpr,
     WIDTH: tl.constexpr,
-    OWN_STRIDE: tl.constexpr,
+    LOCAL_STRIDE: tl.constexpr,
     RECEIVED_STRIDE: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -164,54 +167,75 @@ def merge_kernel(
     row = tl.program_id(0) // tiles * ROWS + tl.arange(0, ROWS)
     ends = offsets + chunk * groups
     real = row < tl.load(ends + groups - 1)
+    # A binary search of the offsets finds each row's group.
     group = tl.zeros((ROWS,), tl.int32)
     for search in tl.static_range(SEARCHES):
         further = group + (1 << (SEARCHES - 1 - search))
         group = tl.where(tl.load(ends + further - 1, further < groups, other=0x7FFFFFFF) <= row, further, group)
-    # Of earlier chunks, all rows up to this group's end come first. Of later ones, those up to its start.
+    # A row follows the earlier chunks' rows up to its group's end, and the later chunks' up to its group's start.
     position = row.to(tl.int64)
     for other in range(chunks):
         last = tl.where(other > chunk, group - 1, group)
         position += tl.load(offsets + other * groups + last, (last >= 0) & (other != chunk), other=0)
     source = tl.where(real, row, -1) if index is None else tl.load(index + row, real, other=-1)
-    values = load_rows(own, received, own_rows, source, start, COLUMNS, WIDTH, OWN_STRIDE, RECEIVED_STRIDE, tl.float32)
+    values = load_rows(
+        local, received, local_rows, source, start, COLUMNS, WIDTH, LOCAL_STRIDE, RECEIVED_STRIDE, tl.float32
+    )
     column = (start + tl.arange(0, COLUMNS))[None, :]
     tl.store(out + position[:, None] * WIDTH + column, values * scale, real[:, None] & (column < WIDTH))
 
 
-def _tiling(own: Tensor, received: Tensor | None, out: Tensor, rows: int) -> tuple[int, dict]:
-    width, is_fp8 = own.shape[1], any(t is not None and t.dtype == torch.uint8 for t in (received, out))
-    columns = fp8.BLOCK if is_fp8 else power_of_two(width, 16, 512)
-    strides = {"OWN_STRIDE": row_stride(own), "RECEIVED_STRIDE": row_stride(received)}
-    shape = {"WIDTH": width, "ROWS": _TILE // columns, "COLUMNS": columns}
-    return cdiv(rows, shape["ROWS"]) * cdiv(width, columns), shape | strides
+def _tiling(local: Tensor, received: Tensor | None, out: Tensor, rows: int) -> tuple[int, dict]:
+    """Returns the number of programs and the compile-time arguments for gathering `rows` rows into `out`."""
+    width = local.shape[1]
+    has_fp8 = out.dtype == torch.uint8 or (received is not None and received.dtype == torch.uint8)
+    columns = fp8.BLOCK if has_fp8 else power_of_two(width, 16, 512)  # An FP8 tile must lie within one scale block.
+    tile_rows = _TILE // columns
+    constants = {
+        "WIDTH": width,
+        "ROWS": tile_rows,
+        "COLUMNS": columns,
+        "LOCAL_STRIDE": row_stride(local),
+        "RECEIVED_STRIDE": row_stride(received),
+    }
+    return cdiv(rows, tile_rows) * cdiv(width, columns), constants
 
 
-def gather(local: Tensor, remote: Tensor | None, rows: Tensor, out: Tensor) -> None:
+def gather(local: Tensor, received: Tensor | None, index: Tensor, out: Tensor) -> None:
     if local.dtype == torch.float64:
-        return torch_kernels.gather(local, remote, rows, out)
-    _gather(local, remote, rows, out, None, clears_padding=True)
+        return torch_kernels.gather(local, received, index, out)
+    _gather(local, received, index, out, None, clears_padding=True)
 
 
-def pack(local: Tensor, remote: Tensor | None, rows: Tensor, out: Tensor, metadata: MetadataGather | None) -> None:
+def pack(local: Tensor, received: Tensor | None, index: Tensor, out: Tensor, metadata: MetadataGather | None) -> None:
     if local.dtype == torch.float64:
-        return torch_kernels.pack(local, remote, rows, out, metadata)
-    _gather(local, remote, rows, out, metadata, clears_padding=False)
+        return torch_kernels.pack(local, received, index, out, metadata)
+    _gather(local, received, index, out, metadata, clears_padding=False)
 
 
 def _gather(
-    own: Tensor, received: Tensor | None, index: Tensor, out: Tensor, tails: MetadataGather | None, clears_padding: bool
+    local: Tensor,
+    received: Tensor | None,
+    index: Tensor,
+    out: Tensor,
+    metadata: MetadataGather | None,
+    clears_padding: bool,
 ) -> None:
-    metadata = [tensor for pair in tails or (None,) * 3 for tensor in pair or (None, None)]
-    programs, constants = _tiling(own, received, out, len(index))
+    ids_and_gates: tuple[Tensor | None, ...] = (None,) * 6
+    top_k = 0
+    if metadata is not None:
+        received_metadata = metadata.received or (None, None)
+        ids_and_gates = (*metadata.own, *received_metadata, *metadata.out)
+        top_k = metadata.own.ids.shape[1]
+    programs, constants = _tiling(local, received, out, len(index))
     launch(
         gather_kernel,
         programs,
-        *(own, received, index, out, *metadata, len(index), len(own)),
+        *(local, received, index, out, *ids_and_gates, len(index), len(local)),
         CLEARS_PADDING=clears_padding,
         OUT_STRIDE=row_stride(out),
-        TOP_K=0 if tails is None else tails.own.ids.shape[1],
-        METADATA_STRIDES=tuple(map(row_stride, metadata)),
+        TOP_K=top_k,
+        METADATA_STRIDES=tuple(map(row_stride, ids_and_gates)),
         **constants,
     )
 
@@ -223,34 +247,36 @@ def gather_sum(
     out: Tensor | None,
     gates: GateSum | None = None,
 ) -> None:
-    tensors = source, addend, out, *(gates or (None,) * 3)
+    gate_tensors = (None, None, None) if gates is None else gates
+    tensors = source, addend, out, *gate_tensors
     if any(tensor is not None and tensor.dtype == torch.float64 for tensor in tensors):
         return torch_kernels.gather_sum(source, scatter_index, addend, out, gates)
-    (rows, top_k), width = scatter_index.shape, 1 if out is None else out.shape[1]
-    columns, choices = power_of_two(width, 4, 512), power_of_two(top_k, 1)
-    block = _TILE // 2 // max(columns, choices)  # Half a tile, since each thread keeps several loads in flight.
+    rows, top_k = scatter_index.shape
+    width = 1 if out is None else out.shape[1]
+    columns = power_of_two(width, 4, 512)
+    choices = power_of_two(top_k, 1)
+    # A program takes only half a tile, since each of its threads keeps several loads in flight.
+    tile_rows = _TILE // 2 // max(columns, choices)
     launch(
         gather_sum_kernel,
-        cdiv(rows, block) * cdiv(width, columns),
+        cdiv(rows, tile_rows) * cdiv(width, columns),
         *(scatter_index, *tensors, rows),
         WIDTH=width,
         TOP_K=top_k,
         STRIDES=tuple(map(row_stride, tensors)),
         GATES_BY_CHOICE=gates is not None and gates.source.dim() == 1,
         CHOICES=choices,
-        ROWS=block,
+        ROWS=tile_rows,
         COLUMNS=columns,
     )
 
 
 def merge(
-    local: Tensor, remote: Tensor | None, rows: Tensor | None, offsets: Tensor, chunk: int, scale: float, out: Tensor
+    local: Tensor, received: Tensor | None, index: Tensor | None, offsets: Tensor, chunk: int, scale: float, out: Tensor
 ) -> None:
     if local.dtype == torch.float64:
-        return torch_kernels.merge(local, remote, rows, offsets, chunk, scale, out)
-    (chunks, groups), (programs, constants) = (
-        offsets.shape,
-        _tiling(local, remote, out, len(local if rows is None else rows)),
-    )
-    arguments = local, remote, rows, offsets, out, len(local), groups, chunks, chunk, float(scale)
+        return torch_kernels.merge(local, received, index, offsets, chunk, scale, out)
+    chunks, groups = offsets.shape
+    programs, constants = _tiling(local, received, out, len(local if index is None else index))
+    arguments = local, received, index, offsets, out, len(local), groups, chunks, chunk, float(scale)
     launch(merge_kernel, programs, *arguments, SEARCHES=(groups_block(groups) - 1).bit_length(), **constants)

@@ -19,7 +19,8 @@ class PlainPlan:
     """Sends a token once for each of its experts, and waits for each exchange at once."""
 
     def __init__(self, routing: Routing, num_experts: int, group: Group) -> None:
-        self._group, self._weights = group, routing.weights
+        self._group = group
+        self._gates = routing.weights
         self._by_expert = routing.expert_ids.flatten().argsort(stable=True)
         sent = received = rearrange(expert_counts(routing.expert_ids, num_experts), "(r e) -> r e", r=group.size)
         if group.size > 1:
@@ -32,22 +33,24 @@ class PlainPlan:
         self.ends = received.sum(0).cumsum(0).int()
 
     def dispatch(self, x: Tensor) -> Tensor:
-        rows = x.index_select(0, self._by_expert // self._weights.shape[1])
+        """Returns the rows of this rank's experts, ordered by expert. `ends` says where each expert's rows end."""
+        rows = x.index_select(0, self._by_expert // self._gates.shape[1])
         if self._group.size == 1:
             return rows
         return _AllToAll.apply(rows, self._send, self._receive, self._group).index_select(0, self._by_local_expert)
 
     def combine(self, rows: Tensor) -> Tensor:
+        """Returns each token's sum of the experts' results `rows`, times their gates."""
         if self._group.size > 1:
             rows = torch.empty_like(rows).index_copy_(0, self._by_local_expert, rows)
             rows = _AllToAll.apply(rows, self._receive, self._send, self._group)
         rows = torch.empty_like(rows).index_copy_(0, self._by_expert, rows)
-        by_token = rearrange(rows, "(t k) h -> t k h", k=self._weights.shape[1])
-        return (by_token * self._weights[:, :, None].to(rows.dtype)).sum(1)
+        by_token = rearrange(rows, "(t k) h -> t k h", k=self._gates.shape[1])
+        return (by_token * self._gates[:, :, None].to(rows.dtype)).sum(1)
 
 
 def plain_forward(layer: MoE, x: Tensor) -> Tensor:
-    """`layer(x)` for `[tokens, hidden]`, with the layer's own router and SwiGLU experts."""
+    """Computes `layer(x)` the usual way, for `[tokens, hidden]`, with the layer's router and SwiGLU experts."""
     assert isinstance(layer.experts, Experts)
     weights = layer.experts.weights()
     plan = PlainPlan(layer.router(x), layer.num_experts, layer.layout.hierarchy.flat)

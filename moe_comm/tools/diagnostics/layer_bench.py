@@ -19,11 +19,11 @@ from ...parallel.parallelize import parallelize
 from ...pricing.presets import Shape
 from ...routing.top_k import TopKRouter
 from .baseline import PlainPlan, plain_forward
-from .measure import Step, largest, median_seconds, peak_bytes
+from .measure import Work, largest, median_seconds, peak_bytes
 
 
 def build_layer(shape: Shape, dtype: torch.dtype, config: DispatchConfig, topology: Topology) -> MoE:
-    """A sharded SwiGLU layer, with the same weights under any layout."""
+    """Builds a sharded SwiGLU layer, with the same weights under any layout."""
     torch.manual_seed(0)
     with torch.device("meta"):
         router = TopKRouter(shape.hidden, shape.experts, shape.top_k)
@@ -35,7 +35,8 @@ def build_layer(shape: Shape, dtype: torch.dtype, config: DispatchConfig, topolo
     return layer
 
 
-def training_step(layer: torch.nn.Module, forward: Callable[[Tensor], Tensor], x: Tensor) -> Step:
+def training_step(layer: torch.nn.Module, forward: Callable[[Tensor], Tensor], x: Tensor) -> Work:
+    """Returns a function that runs both passes on `x`, and drops the gradients."""
     grad = torch.randn_like(x)
 
     def step() -> None:
@@ -48,9 +49,10 @@ def training_step(layer: torch.nn.Module, forward: Callable[[Tensor], Tensor], x
 def bench_layer(
     shape: Shape, dtype: torch.dtype, config: DispatchConfig, topology: Topology, rounds: int, liger: bool = False
 ) -> dict[str, Any]:
-    """Figures for "moe_comm" and, where `grouped_mm` takes the shape, for "baseline". Also for "liger", if asked."""
+    """Returns figures for "moe_comm", for "baseline" if `grouped_mm` takes the shape, and for "liger" if asked."""
     require_positive_int(**shape._asdict(), rounds=rounds)
-    layer, device = build_layer(shape, dtype, config, topology), topology.device
+    layer = build_layer(shape, dtype, config, topology)
+    device = topology.device
     x = torch.randn(shape.tokens, shape.hidden, dtype=dtype, device=device)
     with torch.no_grad():
         routing = layer.router(x)
@@ -60,18 +62,19 @@ def bench_layer(
         plain = PlainPlan(routing, shape.experts, topology.experts.flat)
         plain_rows = plain.dispatch(x)
 
-    def stages(dispatch: Step, combine: Step, forward: Callable[[Tensor], Tensor]) -> dict[str, Step]:
+    def parts_to_time(dispatch: Work, combine: Work, forward: Callable[[Tensor], Tensor]) -> dict[str, Work]:
         inference = {"dispatch": dispatch, "combine": combine, "forward": lambda: forward(x)}
-        return {**{k: torch.no_grad()(v) for k, v in inference.items()}, "step": training_step(layer, forward, x)}
+        parts: dict[str, Work] = {part: torch.no_grad()(work) for part, work in inference.items()}
+        return parts | {"step": training_step(layer, forward, x)}
 
     runners = {
-        "moe_comm": stages(
+        "moe_comm": parts_to_time(
             lambda: dispatcher.plan(routing).dispatch(x).wait(), lambda: plan.combine(rows).wait(), layer
         )
     }
     result: dict[str, Any] = {"shape": shape._asdict(), "dtype": str(dtype).removeprefix("torch.")}
     if all(size * dtype.itemsize % 16 == 0 for size in (shape.hidden, shape.ffn)):
-        runners["baseline"] = stages(
+        runners["baseline"] = parts_to_time(
             lambda: PlainPlan(routing, shape.experts, topology.experts.flat).dispatch(x),
             lambda: plain.combine(plain_rows),
             lambda x: plain_forward(layer, x),
@@ -84,24 +87,24 @@ def bench_layer(
         theirs = _liger_forward(layer, topology)
         runners["liger"] = {"forward": torch.no_grad()(lambda: theirs(x)), "step": training_step(layer, theirs, x)}
 
-    steps = {f"{name} {stage}": step for name, own in runners.items() for stage, step in own.items()}
-    seconds = median_seconds(steps, device, rounds)
+    functions = {(name, part): work for name, parts in runners.items() for part, work in parts.items()}
+    seconds = median_seconds(functions, device, rounds)
     delivered = shape.tokens * shape.top_k * shape.hidden * dtype.itemsize
     flops = 6 * shape.tokens * shape.top_k * shape.hidden * shape.ffn
-    for name, own in runners.items():
-        took = {stage: seconds[f"{name} {stage}"] for stage in own}
+    for name, parts in runners.items():
+        took = {part: seconds[name, part] for part in parts}
         result[name] = {
-            **{f"{stage}_ms": 1e3 * value for stage, value in took.items()},
-            **{f"{stage}_gb_per_s": delivered / took[stage] / 1e9 for stage in ("dispatch", "combine") if stage in own},
+            **{f"{part}_ms": 1e3 * value for part, value in took.items()},
+            **{f"{part}_gb_per_s": delivered / took[part] / 1e9 for part in ("dispatch", "combine") if part in parts},
             "forward_tflops": flops / took["forward"] / 1e12,
             "step_tflops": 3 * flops / took["step"] / 1e12,
-            "peak_mib": peak_bytes(own["step"], device) / 2**20,
+            "peak_mib": peak_bytes(parts["step"], device) / 2**20,
         }
     return result
 
 
 def _liger_forward(layer: MoE, topology: Topology) -> Callable[[Tensor], Tensor]:
-    """Liger's fused experts, behind the layer's own router."""
+    """Returns a forward pass through the layer's router and Liger's fused experts."""
     if topology.world_size > 1 or topology.device.type != "cuda":
         raise ValueError("Liger's fused MoE runs on one GPU: leave it out, or use one rank with CUDA")
     from liger_kernel.ops.fused_moe import LigerFusedMoEFunction
@@ -115,6 +118,7 @@ def _liger_forward(layer: MoE, topology: Topology) -> Callable[[Tensor], Tensor]
 
 
 def check_room(needed: int, device: torch.device, ranks_per_node: int = 1) -> None:
+    """Raises if `needed` bytes are more than one rank's memory."""
     if device.type == "cuda":
         room = torch.cuda.mem_get_info(device)[1]
     else:

@@ -1,4 +1,4 @@
-"""Time and memory of a step, on any device."""
+"""Measures the time and the memory of a function, on any device."""
 
 import ctypes
 import platform
@@ -6,7 +6,7 @@ import statistics
 import time
 import weakref
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -14,26 +14,29 @@ import torch.distributed as dist
 from ..._compat.modes import TorchDispatchMode
 from ..._compat.pytree import tree_leaves
 
-Step = Callable[[], object]
+Work = Callable[[], object]
+Name = TypeVar("Name")
 
 
 def reuse_freed_memory() -> None:
     """Makes glibc keep freed memory, as a GPU's allocator does. Page faults would otherwise decide a CPU race."""
     if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_max = -1, -4
+        trim_threshold, mmap_max = -1, -4  # These are M_TRIM_THRESHOLD and M_MMAP_MAX in malloc.h.
         libc = ctypes.CDLL("libc.so.6")
         libc.mallopt(mmap_max, 0)
         libc.mallopt(trim_threshold, -1)
 
 
-def median_seconds(steps: Mapping[str, Step], device: torch.device, rounds: int, warm_up: int = 2) -> dict[str, float]:
-    """Each step's median time on the slowest rank. The steps take turns, so that noise falls on all alike."""
-    seen: dict[str, list[float]] = {name: [] for name in steps}
+def median_seconds(
+    functions: Mapping[Name, Work], device: torch.device, rounds: int, warm_up: int = 2
+) -> dict[Name, float]:
+    """Returns each function's median time on the slowest rank. They take turns, so that noise falls on all alike."""
+    seen: dict[Name, list[float]] = {name: [] for name in functions}
     for _ in range(warm_up + rounds):
-        for name, step in steps.items():
-            largest(0, device)  # A barrier.
+        for name, work in functions.items():
+            largest(0, device)  # The reduction serves as a barrier.
             start = time.perf_counter()
-            step()
+            work()
             if device.type == "cuda":
                 torch.cuda.synchronize(device)
             seen[name].append(largest(time.perf_counter() - start, device))
@@ -41,27 +44,27 @@ def median_seconds(steps: Mapping[str, Step], device: torch.device, rounds: int,
 
 
 def largest(value: float, device: torch.device) -> float:
-    """The largest of the ranks' values."""
+    """Returns the largest of the ranks' values."""
     tensor = torch.tensor(value, dtype=torch.float64, device=device)
     if dist.is_initialized():
         dist.all_reduce(tensor, dist.ReduceOp.MAX)
     return tensor.item()
 
 
-def peak_bytes(step: Step, device: torch.device) -> int:
-    """The most memory that tensors made during `step` held at once, on the rank where that is largest."""
+def peak_bytes(work: Work, device: torch.device) -> int:
+    """Returns the most memory that tensors made during `work` held at once, on the rank where that is largest."""
     if device.type == "cuda":
         before = torch.cuda.memory_allocated(device)
         torch.cuda.reset_peak_memory_stats(device)
-        step()
+        work()
         return int(largest(torch.cuda.max_memory_allocated(device) - before, device))
     with LiveBytes() as live:
-        step()
+        work()
     return int(largest(live.peak, device))
 
 
 class LiveBytes(TorchDispatchMode):
-    """Torch keeps no statistics for CPU memory, so this follows each storage from its birth to its death."""
+    """Counts the bytes of the storages that are made under it and still live. Torch has no such figure for a CPU."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -81,6 +84,6 @@ class LiveBytes(TorchDispatchMode):
         self.peak = max(self.peak, self.now)
 
 
-def _storages(values: Any) -> dict[int, torch.UntypedStorage]:
+def _storages(values: object) -> dict[int, torch.UntypedStorage]:
     tensors = [leaf for leaf in tree_leaves(values) if isinstance(leaf, torch.Tensor)]
     return {id(storage): storage for storage in (tensor.untyped_storage() for tensor in tensors)}

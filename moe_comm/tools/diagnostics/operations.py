@@ -43,11 +43,11 @@ _KERNELS = {
     "gather_kernel": _Kernel(
         ("out", "out_ids", "out_gates"),
         lambda a: (
-            a["rows"] * a["WIDTH"] * a["own"].itemsize + _bytes(a["index"], a["out"], a["out_ids"], a["out_gates"])
+            a["rows"] * a["WIDTH"] * a["local"].itemsize + _bytes(a["index"], a["out"], a["out_ids"], a["out_gates"])
         ),
     ),
     "merge_kernel": _Kernel(
-        ("out",), lambda a: 2 * len(a["own"] if a["index"] is None else a["index"]) * a["WIDTH"] * a["out"].itemsize
+        ("out",), lambda a: 2 * len(a["local"] if a["index"] is None else a["index"]) * a["WIDTH"] * a["out"].itemsize
     ),
     "gather_sum_kernel": _Kernel(("out", "gates_out")),
     "activate_kernel": _Kernel(("hidden",)),

@@ -22,12 +22,14 @@ from .reference import reference_forward
 
 @dataclass(frozen=True)
 class Case:
+    """Describes a small layer and each rank's batch."""
+
     dispatch: DispatchConfig = dataclasses.field(default_factory=DispatchConfig)
     tokens: tuple[int, ...] = (24,)  # by rank, repeated as needed
     hidden: int = 32
     ffn: int = 16
     experts_per_rank: int = 4
-    fewer_experts: int = 0  # than fill all ranks
+    fewer_experts: int = 0  # how many fewer there are than would fill all ranks
     latent: int | None = None  # the experts' width, if it is not `hidden`
     top_k: int = 3
     dtype: torch.dtype = torch.float32
@@ -38,14 +40,14 @@ class Case:
     shared: bool = True
     masked: bool = False
     collapsed: bool = False  # Every token picks the first experts.
-    skew: float = 0  # The spread of the experts' popularity, in logits.
+    skew: float = 0  # the spread of the experts' popularity, in logits
     spare_slots: int | None = None  # If given, experts are shuffled, and each rank has this many redundant ones.
     frozen: tuple[str, ...] = ()  # of "x", "router", "experts" and "shared_expert"
     seed: int = 0
 
     @property
     def tolerance(self) -> float:
-        """For the error in norm, relative to the reference's."""
+        """The largest norm that an error may have, relative to the norm of the reference's result."""
         by_dtype = {torch.float64: 1e-12, torch.float32: 2e-5, torch.float16: 5e-3}
         by_wire = {None: 0.0, torch.bfloat16: 3e-2, torch.float8_e4m3fn: 0.15}
         return max(by_dtype.get(self.dtype, 3e-2), by_wire[self.dispatch.wire_dtype])
@@ -55,7 +57,9 @@ class Trial:
     """A case's layer on this rank, its batch, and the unsharded fp64 copy that the reference runs."""
 
     def __init__(self, case: Case, topology: Topology) -> None:
-        self.case, self.topology, self.device = case, topology, topology.device
+        self.case = case
+        self.topology = topology
+        self.device = topology.device
         stored = torch.float32 if case.autocast else case.dtype
         torch.manual_seed(case.seed)
         num_experts = max(case.experts_per_rank * topology.expert_parallel - case.fewer_experts, 1)
@@ -72,18 +76,19 @@ class Trial:
         tokens = case.tokens[topology.rank % len(case.tokens)]
         x, grad = torch.randn(2, tokens, case.hidden, generator=noise)
         if case.collapsed or case.skew:
-            x[:, 0] = 4
+            x[:, 0] = 4  # The router's first column then acts as a bias.
         # A rank that has run out of data feeds an empty tensor that needs no gradient.
         self.x = x.to(self.device, stored).requires_grad_(tokens > 0 and "x" not in case.frozen)
         self.grad = grad.to(self.device, case.dtype)
         self.mask = (torch.rand(tokens, generator=noise) < 0.7).to(self.device) if case.masked else None
 
     def run(self, call: Callable[..., Tensor] | None = None) -> dict[str, Tensor]:
-        """The output and every gradient, from the layer or from a wrapper of it."""
+        """Returns the output and every gradient, from the layer or from a wrapper of it."""
         self.layer.zero_grad()
         self.x.grad = None
+        forward = self.layer if call is None else call
         with torch.autocast(self.device.type, self.case.dtype, enabled=self.case.autocast):
-            y = (self.layer if call is None else call)(self.x, mask=self.mask)
+            y = forward(self.x, mask=self.mask)
         loss = (y * self.grad).sum() + aux_loss(self.layer)
         if loss.requires_grad:
             loss.backward()
@@ -92,10 +97,10 @@ class Trial:
         return {"output": y.detach(), **{name: _required(name, grad) for name, grad in grads.items()}}
 
     def expected(self) -> dict[str, Tensor]:
-        """The same by the reference: experts get the mean of all ranks' gradients, and the rest this rank's."""
+        """Returns what `run` should give. Experts get the mean of all ranks' gradients, and the rest this rank's."""
         x = self.x.detach().cpu().double().requires_grad_()
         y, loss = reference_forward(self.whole, x, mask=None if self.mask is None else self.mask.cpu())
-        total = (y * self.grad.cpu()).sum() + loss + 0 * x.sum()
+        total = (y * self.grad.cpu()).sum() + loss + 0 * x.sum()  # The last term gives an empty batch a graph.
         trained = {"x": x, **{name: p for name, p in self.whole.named_parameters() if p.requires_grad}}
         grads = torch.autograd.grad(total, list(trained.values()), materialize_grads=True)
         results = {"output": y.detach(), **dict(zip(trained, grads, strict=True))}
@@ -105,12 +110,13 @@ class Trial:
         return results
 
     def errors(self, call: Callable[..., Tensor] | None = None) -> dict[str, float]:
-        """The relative error of the output and of each gradient, over all ranks. It is the same on each."""
+        """Returns the relative error of the output and of each gradient, over all ranks and the same on each."""
         actual, expected = self.run(call), self.expected()
         squares = torch.zeros(len(expected), 2, dtype=torch.float64)
         for row, (name, wanted) in zip(squares, expected.items(), strict=True):
             if name in actual:
-                row[0], row[1] = (actual[name].cpu() - wanted).square().sum(), wanted.square().sum()
+                row[0] = (actual[name].cpu() - wanted).square().sum()
+                row[1] = wanted.square().sum()
         error, size = self._sum_over_ranks(squares).sqrt().T
         relative = (error / size.clamp(min=1e-3)).nan_to_num(nan=torch.inf)
         return dict(zip(expected, relative.tolist(), strict=True))
@@ -126,7 +132,8 @@ def _placement(case: Case, num_experts: int, ranks: int) -> Placement | None:
     if case.spare_slots is None:
         return None
     order = torch.randperm(num_experts, generator=torch.Generator().manual_seed(case.seed))
-    per_rank = min(case.experts_per_rank + case.spare_slots * (case.activation != "modules"), len(order))
+    redundant = 0 if case.activation == "modules" else case.spare_slots  # Only stacked experts can be redundant.
+    per_rank = min(case.experts_per_rank + redundant, len(order))
     return Placement({"": [order.roll(-rank * case.experts_per_rank)[:per_rank].tolist() for rank in range(ranks)]})
 
 
@@ -145,9 +152,10 @@ def _build(case: Case, num_experts: int) -> MoE:
         experts = nn.ModuleList(GatedMLP(width, case.ffn) for _ in range(num_experts))
     else:
         experts = Experts(width, case.ffn, num_experts, activation=case.activation, bias=case.bias, limit=case.limit)
-    latent = {"to_latent": (case.hidden, width), "from_latent": (width, case.hidden)} if case.latent else {}
-    projections = {name: nn.Linear(*sizes) for name, sizes in latent.items()}
-    layer = MoE(router, experts, GatedMLP(case.hidden, case.ffn) if case.shared else None, case.dispatch, **projections)
+    to_latent = nn.Linear(case.hidden, width) if case.latent else None
+    from_latent = nn.Linear(width, case.hidden) if case.latent else None
+    shared_expert = GatedMLP(case.hidden, case.ffn) if case.shared else None
+    layer = MoE(router, experts, shared_expert, case.dispatch, to_latent=to_latent, from_latent=from_latent)
     with torch.no_grad():
         if case.skew:
             router.weight[:, 0].normal_(std=case.skew / 4)

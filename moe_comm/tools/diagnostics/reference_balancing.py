@@ -1,4 +1,4 @@
-"""`dispatch/lending/balancing.py` in plain loops, with no shortcut."""
+"""The planning of `dispatch/lending/balancing.py` in plain loops, with no shortcut, to test that module against."""
 
 import math
 from collections import Counter
@@ -10,66 +10,90 @@ Loads = Sequence[Sequence[int]]  # [source rank][expert]
 
 
 def plan_moves(loads: Loads, node_of_rank: Sequence[int], prices: Prices, limits: Limits) -> list[Move]:
-    ranks, per_rank = list(range(len(loads))), len(loads[0]) // len(loads)
+    """Returns the moves of the best of three plans: to lend nothing, to lend inside nodes, or also across them."""
+    ranks = list(range(len(loads)))
+    per_rank = len(loads[0]) // len(loads)
     by_rank = [_rows_of(rank, loads, []) for rank in ranks]
     nodes = [[rank for rank in ranks if node_of_rank[rank] == node] for node in sorted(set(node_of_rank))]
-    mean, fullest_node = sum(by_rank) / len(ranks), max(sum(by_rank[r] for r in node) / len(node) for node in nodes)
+    mean = sum(by_rank) / len(ranks)
+    fullest_node = max(sum(by_rank[rank] for rank in node) / len(node) for node in nodes)
+    if max(by_rank) - mean <= prices.call + min(prices.inside_node, prices.across_nodes):
+        return []
 
-    def levelled(even: float, crosses: bool) -> list[Move]:
+    def levelled(even: float, crosses_nodes: bool) -> list[Move]:
+        level = max(math.ceil(even), int(even * (1 + TOLERANCE)))
         moves: list[Move] = []
-        for scope, price in [(node, prices.inside_node) for node in nodes] + [(ranks, prices.across_nodes)] * crosses:
-            _level(loads, moves, scope, max(math.ceil(even), int(even * (1 + TOLERANCE))), price, limits)
+        for node in nodes:
+            _level(loads, moves, node, level, prices.inside_node, limits)
+        if crosses_nodes:
+            _level(loads, moves, ranks, level, prices.across_nodes, limits)
         return moves
 
     def time(moves: list[Move]) -> float:
         return predicted_rows(by_rank, moves, per_rank, node_of_rank, prices)
 
-    plans = [[], levelled(fullest_node, crosses=False)]
+    plans = [[], levelled(fullest_node, crosses_nodes=False)]
     if fullest_node - mean > prices.across_nodes:
-        plans.append(levelled(mean, crosses=True))
-    best = min(plans, key=time) if max(by_rank) - mean > prices.call + min(prices[:2]) else []
+        plans.append(levelled(mean, crosses_nodes=True))
+    best = min(plans, key=time)
+    # A rank that would finish in time with all its rows need not lend.
     return sorted(move for move in best if by_rank[move.expert // per_rank] > time(best) - prices.call)
 
 
 def _level(loads: Loads, moves: list[Move], scope: list[int], level: int, price: float, limits: Limits) -> None:
-    per_rank, done = len(loads[0]) // len(loads), set()
+    """Appends moves from the fullest rank in `scope` to the emptiest, for as long as one takes over `price` rows."""
+    per_rank = len(loads[0]) // len(loads)
+    done: set[int] = set()
     while True:
         now = {rank: _rows_of(rank, loads, moves) for rank in scope}
-        lent, borrowed = Counter(move.expert // per_rank for move in moves), Counter(move.target for move in moves)
+        lent = Counter(move.expert // per_rank for move in moves)
+        borrowed = Counter(move.target for move in moves)
         lenders = [rank for rank in scope if now[rank] > level and lent[rank] < limits.lent and rank not in done]
         idle = [rank for rank in scope if now[rank] < level and borrowed[rank] < limits.borrowed]
         if not lenders or not idle:
             return
-        lender, target = max(lenders, key=now.__getitem__), min(idle, key=now.__getitem__)
-        left = {e: _left(e, loads, moves) for e in range(lender * per_rank, (lender + 1) * per_rank)}
+        lender = max(lenders, key=now.__getitem__)
+        target = min(idle, key=now.__getitem__)
+        experts = range(lender * per_rank, (lender + 1) * per_rank)
+        left = {expert: _rows_left(expert, loads, moves) for expert in experts}
         rows = min(now[lender] - level, level - now[target], max(left.values()))
         if rows > price:
-            moves.append(Move(max((e for e in left if left[e] >= rows), key=loads[target].__getitem__), target, rows))
+            # Among the experts that have enough rows, the one that the target's tokens chose most saves most traffic.
+            expert = max((expert for expert in experts if left[expert] >= rows), key=loads[target].__getitem__)
+            moves.append(Move(expert=expert, target=target, rows=rows))
         else:
             done.add(lender)
 
 
-def _left(expert: int, loads: Loads, moves: Sequence[Move]) -> int:
-    return sum(own[expert] for own in loads) - sum(move.rows for move in moves if move.expert == expert)
+def _rows_left(expert: int, loads: Loads, moves: Sequence[Move]) -> int:
+    """Returns the rows of `expert` that stay on its rank after `moves`."""
+    moved = sum(move.rows for move in moves if move.expert == expert)
+    return sum(by_expert[expert] for by_expert in loads) - moved
 
 
 def _rows_of(rank: int, loads: Loads, moves: Sequence[Move]) -> int:
+    """Returns the rows that `rank` computes after `moves`."""
     per_rank = len(loads[0]) // len(loads)
-    held = sum(_left(expert, loads, moves) for expert in range(rank * per_rank, (rank + 1) * per_rank))
+    held = sum(_rows_left(expert, loads, moves) for expert in range(rank * per_rank, (rank + 1) * per_rank))
     return held + sum(move.rows for move in moves if move.target == rank)
 
 
 def rows_by_source(loads: Loads, moves: Sequence[Move], node_of_rank: Sequence[int]) -> list[list[int]]:
+    """Returns, for each move, how many of its rows come from each rank."""
+    ranks = range(len(loads))
     taken: Counter[tuple[int, int, int]] = Counter()
     for expert in {move.expert for move in moves}:
         wanted = {move.target: move.rows for move in moves if move.expert == expert}
-        wanted[expert * len(loads) // len(loads[0])] = _left(expert, loads, moves)
-        left = [own[expert] for own in loads]
-        for domain in (range(len(loads)), node_of_rank, [0] * len(loads)):
+        lender = expert * len(loads) // len(loads[0])
+        wanted[lender] = _rows_left(expert, loads, moves)
+        left = [by_expert[expert] for by_expert in loads]
+        # Each holder of the expert takes rows first from itself, then from its node, and then from anywhere.
+        for domain in (ranks, node_of_rank, [0] * len(loads)):
             for rank in sorted(wanted):
-                for source in range(len(loads)):
-                    rows = min(wanted[rank], left[source]) if domain[rank] == domain[source] else 0
-                    taken[expert, rank, source] += rows
-                    wanted[rank] -= rows
-                    left[source] -= rows
-    return [[taken[move.expert, move.target, source] for source in range(len(loads))] for move in moves]
+                for source in ranks:
+                    if domain[rank] == domain[source]:
+                        rows = min(wanted[rank], left[source])
+                        taken[expert, rank, source] += rows
+                        wanted[rank] -= rows
+                        left[source] -= rows
+    return [[taken[move.expert, move.target, source] for source in ranks] for move in moves]
