@@ -1,26 +1,26 @@
-"""Every use of a private name of accelerate."""
+"""The private lists in which an `Accelerator` keeps its models and optimizers."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from torch import nn
 
-def prepared(accelerator: Any) -> tuple[list[Any], list[Any]]:
-    """The models and the optimizers that `prepare` has been given."""
-    if missing := [name for name in ("_models", "_optimizers") if not hasattr(accelerator, name)]:
-        raise RuntimeError(
-            f"moe_comm needs Accelerator.{missing[0]}, which this accelerate does not have: upgrade moe_comm, or "
-            "install accelerate 1.16"
-        )
+from .lookup import require
+
+
+def prepared(accelerator: Any) -> tuple[list[nn.Module], list[Any]]:
+    """Returns the models and the optimizers that `prepare` has been given."""
+    require("accelerate", accelerator, "_models", "_optimizers")
     return accelerator._models, accelerator._optimizers
 
 
 @contextmanager
-def seeing_only(accelerator: Any, models: list[Any], optimizers: list[Any]) -> Iterator[None]:
-    """Hides the others from `save_state` and `load_state`, whose hooks can take models away, but not optimizers."""
-    before = prepared(accelerator)
+def seeing_only(accelerator: Any, models: list[nn.Module], optimizers: list[Any]) -> Iterator[None]:
+    """Hides all other models and optimizers from `save_state` and `load_state`, whose hooks can hide only models."""
+    all_models, all_optimizers = prepared(accelerator)
     accelerator._models, accelerator._optimizers = models, optimizers
     try:
         yield
     finally:
-        accelerator._models, accelerator._optimizers = before
+        accelerator._models, accelerator._optimizers = all_models, all_optimizers

@@ -5,13 +5,12 @@ from typing import Any
 
 import torch
 
-from .lookup import private
+from .lookup import private, private_owner
 
 _graph_task_id = private("torch._C:_current_graph_task_id")
 _is_forward_ad_enabled = private("torch._C:_is_fwd_grad_enabled")
-_engine = private("torch.autograd:Variable._execution_engine")
-_forward_ad = private("torch.autograd.forward_ad")
-private("torch.autograd.forward_ad:_current_level")
+_queue_callback = private("torch.autograd:Variable._execution_engine.queue_callback")
+_forward_ad = private_owner("torch.autograd.forward_ad:_current_level")
 _top_saved_tensors_hooks = private("torch._C:_autograd._top_saved_tensors_default_hooks")
 
 backward_retains_graph = private("torch._C:_autograd._get_current_graph_task_keep_graph")
@@ -24,7 +23,7 @@ def backward_wants(node: Any) -> bool:
     """Whether the backward pass under way asks for the gradient that goes to `node`."""
     try:
         return backward_will_run(node)
-    except RuntimeError:  # It refuses to answer for a leaf that is among the inputs of `autograd.grad`.
+    except RuntimeError:  # Autograd refuses to answer for a leaf that is among the inputs of `autograd.grad`.
         return True
 
 
@@ -56,22 +55,22 @@ def is_in_dual_level() -> bool:
 
 
 def innermost_pack_hook() -> object:
-    """The hook that a tensor would go to if autograd saved it now. Each checkpointed region has its own."""
+    """Returns the hook that would get a tensor if autograd saved it now, or None. Each checkpointed region has one."""
     hooks = _top_saved_tensors_hooks(True)
-    return hooks and hooks[0]
+    return None if hooks is None else hooks[0]
 
 
 def after_backward(finished: Callable[[], None] | None = None, failed: Callable[[], None] | None = None) -> None:
     """Calls `finished` when the backward pass under way ends, or `failed` if an exception ends it."""
-
-    _engine.queue_callback(_Callback(finished, failed))
+    _queue_callback(_Callback(finished, failed))
 
 
 class _Callback:
-    """Autograd has no hook for a failure, but it lets go of the callbacks that it will never call."""
+    """Learns of a failure by being deleted uncalled, since autograd has no hook for one."""
 
     def __init__(self, finished: Callable[[], None] | None, failed: Callable[[], None] | None) -> None:
-        self._finished, self._failed = finished, failed
+        self._finished = finished
+        self._failed = failed
 
     def __call__(self) -> None:
         if self._finished is not None:

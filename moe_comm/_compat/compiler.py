@@ -1,7 +1,5 @@
 """The state of `torch.compile`."""
 
-from contextlib import suppress
-
 import torch
 
 from .lookup import private
@@ -18,6 +16,8 @@ def uses_cuda_graph_trees(device: torch.device) -> bool:
     """Whether `torch.compile` has begun to record CUDA graphs on `device`, as `mode="reduce-overhead"` does."""
     if device.type != "cuda":
         return False
-    with suppress(AssertionError):  # Before torch 2.13, it refuses a thread that has recorded none.
-        return private("torch._inductor.cudagraph_trees:get_manager")(device.index, False) is not None
-    return False
+    get_manager = private("torch._inductor.cudagraph_trees:get_manager")  # Its module takes seconds to import.
+    try:
+        return get_manager(device.index, False) is not None
+    except AssertionError:  # Before torch 2.13, a thread that has recorded no graph is refused.
+        return False

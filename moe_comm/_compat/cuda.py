@@ -6,8 +6,6 @@ from contextlib import contextmanager
 from .lookup import private
 
 stall_gpu = private("torch.cuda:_sleep")
-
-
 _get_sm_carveout = private("torch._C:_get_sm_carveout_experimental")
 _set_sm_carveout = private("torch._C:_set_sm_carveout_experimental")
 

@@ -1,31 +1,39 @@
 """FSDP2's private state."""
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any
 
 from torch import Tensor
 
-from .lookup import private
+from .lookup import private, require
 
-_FSDP = "torch.distributed.fsdp._fully_shard"  # slow to import, so its names are looked up when it is used
+_FSDP = "torch.distributed.fsdp._fully_shard"  # It is slow to import, so its names are looked up inside functions.
 
 
 class FsdpUnits:
-    """What FSDP2 keeps about the passes through some modules."""
+    """What FSDP2 keeps about the passes through some modules. Each method checks the names that it alone needs."""
 
     def __init__(self, modules: Sequence[Any]) -> None:
-        self._modules, self._states = modules, [module._get_fsdp_state() for module in modules]
+        self._modules = modules
+        self._states = [_state_of(module) for module in modules]
         self._groups = [group for state in self._states for group in _parameter_groups(state)]
-        phases = private(f"{_FSDP}._fsdp_common:TrainingState")
-        self._phases_in_use = phases.FORWARD, phases.PRE_BACKWARD
 
     def keep_state(self) -> Callable[[], None]:
-        """FSDP knows one pass at a time. The result puts this one's state back, and gathers the units that it is in."""
+        """Notes the state of the pass under way, since FSDP knows of only one pass at a time.
+
+        The returned function puts that state back, and gathers the units that the pass is in the middle of.
+        """
+        phases_in_use = self._phases_in_use
         phases = [(owner, owner._training_state) for owner in (*self._states, *self._groups)]
         roots = [(state._state_ctx, state._state_ctx.iter_forward_root) for state in self._states if state._is_root]
-        pending = [(s._modules_to_run_forward, {*s._modules_to_run_forward}) for s in self._states if s._modules[1:]]
-        in_use = [g for g in self._groups if g._training_state in self._phases_in_use and g.is_unsharded]
+        pending = [
+            (state._modules_to_run_forward, set(state._modules_to_run_forward))
+            for state in self._states
+            if len(state._modules) > 1
+        ]
+        in_use = [group for group in self._groups if group._training_state in phases_in_use and group.is_unsharded]
 
         def put_back() -> None:
             for owner, phase in phases:
@@ -41,57 +49,128 @@ class FsdpUnits:
 
         return put_back
 
+    @functools.cached_property
+    def _phases_in_use(self) -> tuple[object, ...]:
+        """The phases in which a unit's weights must be whole. The first read checks all that `keep_state` needs."""
+        if not self._states:
+            return ()
+        for state in self._states:
+            require("torch", state, "_training_state", "_is_root", "_state_ctx", "_modules", "_modules_to_run_forward")
+            require("torch", state._state_ctx, "iter_forward_root")
+        for group in self._groups:
+            require("torch", group, "_training_state", "is_unsharded", "unshard", "wait_for_unshard")
+        phases = f"{_FSDP}._fsdp_common:TrainingState"
+        require("torch", private(phases), "FORWARD", "PRE_BACKWARD")
+        return private(phases).FORWARD, private(phases).PRE_BACKWARD
+
     @contextmanager
     def more_to_come(self, *, reduces: bool) -> Iterator[None]:
-        """For backward passes before a step's last. FSDP has setters for these, but no getters to restore them by."""
-        flags = [(state._state_ctx, "is_last_backward") for state in self._states if state._is_root]
-        for group in () if reduces else self._groups:
-            policy = group.mp_policy  # Held in 16 bits, gradients would add up worse than in their shards.
-            if policy.param_dtype is None or (policy.reduce_dtype or policy.param_dtype).itemsize > 2:
+        """Tells FSDP that the backward passes in this context are not the step's last.
+
+        FSDP has public setters for these flags, but no getters by which to restore them.
+        """
+        flags = [(state._state_ctx, "is_last_backward") for _, state in self._roots()]
+        if not reduces:
+            for group in filter(_accumulates_in_full_precision, self._groups):
                 flags += [(group, "reduce_grads"), (group, "all_reduce_grads")]
-        before = [getattr(*flag) for flag in flags]
-        for flag in flags:
-            setattr(*flag, False)
+        for owner, name in flags:
+            require("torch", owner, name)
+        before = [getattr(owner, name) for owner, name in flags]
+        for owner, name in flags:
+            setattr(owner, name, False)
         try:
             yield
         finally:
-            for flag, value in zip(flags, before, strict=True):
-                setattr(*flag, value)
+            for (owner, name), value in zip(flags, before, strict=True):
+                setattr(owner, name, value)
 
     def loses_split_gradients(self) -> bool:
         """Whether a pipeline stage, known by its settings, has looked for weights that were sharded again."""
-        return any(g._reshard_after_forward and not (g.reshard_after_backward or g.reduce_grads) for g in self._groups)
+        for group in self._groups:
+            require("torch", group, "_reshard_after_forward", "reshard_after_backward", "reduce_grads")
+            if group._reshard_after_forward and not group.reshard_after_backward and not group.reduce_grads:
+                return True
+        return False
 
     def manage(self, parameter: Tensor) -> bool:
-        own = (own for group in self._groups for own in group.fsdp_params)
-        return any(parameter is getattr(each, "_unsharded_param", None) for each in own)
+        """Whether `parameter` is one that these units have gathered."""
+        return any(parameter is _gathered(sharded) for group in self._groups for sharded in _parameters(group))
 
     def mend_empty_shards(self) -> None:
-        """FSDP empties the dimension that it cuts a tensor without elements along, and then refuses the result."""
-        for own in (own for group in self._groups for own in group.fsdp_params):
-            if own.fsdp_placement.dim != 0 and own.sharded_size.numel() == 0:
-                local = own.sharded_param._local_tensor = own._sharded_param_data.view(own.padded_sharded_param_size)
-                own.sharded_size, own.contiguous_sharded_stride = local.shape, local.stride()
+        """Restores the shape of each shard without elements. FSDP empties the cut dimension, and then refuses that."""
+        for group in self._groups:
+            for sharded in _parameters(group):
+                require("torch", sharded, "fsdp_placement", "sharded_size")
+                if sharded.fsdp_placement.dim != 0 and sharded.sharded_size.numel() == 0:
+                    _restore_shape(sharded)
 
     def forget_step(self) -> None:
-        for module, state in zip(self._modules, self._states, strict=True):
-            if state._is_root and hasattr(module, "reset_iter_state"):
+        """Drops what FSDP holds of a step that will not be finished."""
+        for module, _ in self._roots():
+            if hasattr(module, "reset_iter_state"):  # Older releases of torch lack it.
                 module.reset_iter_state()
-            if state._is_root:
-                drop_unreduced_gradients(module)
+            drop_unreduced_gradients(module)
 
-
-def _parameter_groups(state: Any) -> list[Any]:
-    """Before torch 2.12, a unit has at most one."""
-    groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
-    return [group for group in groups if group is not None]
+    def _roots(self) -> list[tuple[Any, Any]]:
+        """Returns each outermost module with its state."""
+        for state in self._states:
+            require("torch", state, "_is_root", "_state_ctx")
+        return [(module, state) for module, state in zip(self._modules, self._states, strict=True) if state._is_root]
 
 
 def drop_unreduced_gradients(root: Any) -> None:
-    """FSDP keeps those of a failed backward pass where `zero_grad` cannot see them, also after `reset_iter_state`."""
-    private(f"{_FSDP}._fsdp_param:FSDPParam.unsharded_param")
-    for state in root._get_fsdp_state()._state_ctx.all_states:
-        for parameter in (parameter for group in _parameter_groups(state) for parameter in group.fsdp_params):
-            parameter.unsharded_accumulated_grad = None
-            with suppress(AttributeError):  # It has never been gathered.
-                parameter.unsharded_param.grad = None
+    """Drops the whole gradients of a failed backward pass, which FSDP keeps where `zero_grad` cannot see them."""
+    root_state = _state_of(root)
+    require("torch", root_state, "_state_ctx")
+    require("torch", root_state._state_ctx, "all_states")
+    for state in root_state._state_ctx.all_states:
+        for group in _parameter_groups(state):
+            for sharded in _parameters(group):
+                if (gathered := _gathered(sharded)) is not None:
+                    gathered.grad = None
+                # In torch 2.16 this only shows the gradient above. In 2.13 it is a second one, in the reduced dtype.
+                require("torch", sharded, "unsharded_accumulated_grad")
+                if sharded.unsharded_accumulated_grad is not None:
+                    sharded.unsharded_accumulated_grad = None
+
+
+def _state_of(module: Any) -> Any:
+    require("torch", module, "_get_fsdp_state")
+    return module._get_fsdp_state()
+
+
+def _parameter_groups(state: Any) -> list[Any]:
+    if hasattr(state, "_fsdp_param_groups"):
+        return [group for group in state._fsdp_param_groups if group is not None]
+    require("torch", state, "_fsdp_param_group")  # Before torch 2.12, a unit has at most one group.
+    return [] if state._fsdp_param_group is None else [state._fsdp_param_group]
+
+
+def _parameters(group: Any) -> list[Any]:
+    require("torch", group, "fsdp_params")
+    return group.fsdp_params
+
+
+def _gathered(sharded: Any) -> Tensor | None:
+    """Returns the whole parameter, or None if FSDP has never gathered it."""
+    require("torch", type(sharded), "unsharded_param")
+    return getattr(sharded, "unsharded_param", None)
+
+
+def _accumulates_in_full_precision(group: Any) -> bool:
+    """Whether unreduced gradients are held in over 16 bits. Otherwise they would add up worse than in their shards."""
+    for sharded in _parameters(group):
+        require("torch", sharded, "mp_policy")
+        policy = sharded.mp_policy
+        if policy.param_dtype is not None and (policy.reduce_dtype or policy.param_dtype).itemsize <= 2:
+            return False
+    return True
+
+
+def _restore_shape(sharded: Any) -> None:
+    require("torch", sharded, "_sharded_param_data", "padded_sharded_param_size", "contiguous_sharded_stride")
+    require("torch", sharded.sharded_param, "_local_tensor")
+    local = sharded._sharded_param_data.view(sharded.padded_sharded_param_size)
+    sharded.sharded_param._local_tensor = local
+    sharded.sharded_size = local.shape
+    sharded.contiguous_sharded_stride = local.stride()

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any
 
-from .lookup import private
+from .lookup import private, require
 
 is_profiling = private("torch.autograd:_profiler_enabled")
 if TYPE_CHECKING:
@@ -14,11 +14,12 @@ else:
 
 _dispatch_mode_stack = private("torch.utils._python_dispatch:_get_current_dispatch_mode_stack")
 _disable_modes = private("torch.utils._python_dispatch:_disable_current_modes")
-_push_mode, _pop_mode = (private(f"torch.utils._python_dispatch:_{verb}_mode") for verb in ("push", "pop"))
+_push_mode = private("torch.utils._python_dispatch:_push_mode")
+_pop_mode = private("torch.utils._python_dispatch:_pop_mode")
 
 
 def dispatch_modes() -> AbstractContextManager:
-    """A context that puts another thread under this one's modes, such as a counter of FLOPs."""
+    """Returns a context that puts another thread under this thread's modes, such as a counter of FLOPs."""
     modes = _dispatch_mode_stack()
 
     @contextmanager
@@ -35,7 +36,7 @@ def dispatch_modes() -> AbstractContextManager:
 
 
 def unseen_by_modes() -> AbstractContextManager:
-    """For operations that are no part of the model.
+    """Returns a context that hides operations which are no part of the model from all dispatch modes.
 
     Selective checkpointing matches saved results to a recomputation's operations by counting them. One that ran in only
     one of the two passes would shift the count, and give wrong gradients.
@@ -44,7 +45,8 @@ def unseen_by_modes() -> AbstractContextManager:
 
 
 def written_arguments(operation: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
-    """Those that an ATen operation changes in place."""
+    """Returns the arguments that an ATen operation changes in place."""
+    require("torch", operation, "_schema")
     formal = operation._schema.arguments
     given = dict(zip((argument.name for argument in formal), args, strict=False), **kwargs)
     return [given.get(argument.name) for argument in formal if argument.is_write]

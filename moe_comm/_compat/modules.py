@@ -4,38 +4,52 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Self
 
-import torch
 from torch import nn
 
-from .lookup import private
+from .lookup import is_missing, private, require
 
-_CHECKPOINT_WRAPPER = "torch.distributed.algorithms._checkpoint.checkpoint_wrapper"
-private("torch.nn:Module._apply")
+
+def _checkpoint_wrapper_names() -> list[str]:
+    """Returns the name under which `checkpoint_wrapper` holds a module. Without that function, nothing is so held."""
+    wrap = private("torch.distributed.algorithms._checkpoint.checkpoint_wrapper:checkpoint_wrapper")
+    if is_missing(wrap):
+        return []
+    return [name for name, _ in wrap(nn.Identity()).named_children()]
+
 
 #: What `torch.compile` and `checkpoint_wrapper` add to the names of the modules that they wrap.
-WRAPPER_NAMES = ("_orig_mod", private(f"{_CHECKPOINT_WRAPPER}:_CHECKPOINT_WRAPPED_MODULE"))
+WRAPPER_NAMES = ("_orig_mod", *_checkpoint_wrapper_names())
 
 
 def uncompiled(module: nn.Module) -> nn.Module:
-    # Looked up here, since importing the compiler takes seconds that `moe-comm plan` has no use for.
-    return module._orig_mod if isinstance(module, torch._dynamo.eval_frame.OptimizedModule) else module
+    """Returns the module that `torch.compile` has wrapped, or `module` itself if it is no such wrapper."""
+    # The class is looked up here, since importing the compiler takes seconds that `moe-comm plan` has no use for.
+    if not isinstance(module, private("torch._dynamo.eval_frame:OptimizedModule")):
+        return module
+    require("torch", module, "_orig_mod")
+    return module._orig_mod
 
 
 def unwrapped(module: nn.Module) -> Any:
-    """Out of its compiled and checkpoint wrappers."""
+    """Returns the module inside any compiled and checkpoint wrappers."""
     inner = next((child for name, child in module.named_children() if name in WRAPPER_NAMES), None)
     return module if inner is None else unwrapped(inner)
 
 
 def initialiser_of(module: nn.Module) -> Callable[[], None] | None:
-    """`nn.MultiheadAttention` and `nn.Transformer` keep theirs under a private name."""
+    """Returns `reset_parameters`, if there is one. `nn.MultiheadAttention` and `nn.Transformer` make it private."""
     return getattr(module, "reset_parameters", None) or getattr(module, "_reset_parameters", None)
 
 
 class ConvertibleModule(nn.Module):
     """A module that is told when `to`, `bfloat16`, `to_empty` and the like replace its tensors."""
 
+    def __init__(self) -> None:
+        require("torch", nn.Module, "_apply")
+        super().__init__()
+
     def while_converting(self) -> AbstractContextManager:
+        """Returns the context that each conversion runs in."""
         return nullcontext()
 
     def _apply(self, *args: Any, **kwargs: Any) -> Self:

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from .lookup import private
+from .lookup import private, require
 
 flatten_mesh = private("torch.distributed.device_mesh:DeviceMesh._flatten")
 
@@ -17,14 +17,18 @@ def join_fake_job(rank: int, world_size: int) -> None:
 
 
 def default_timeout() -> timedelta:
-    """The timeout given to `init_process_group`, which new groups do not inherit."""
+    """Returns the timeout that `init_process_group` was given, which new groups do not inherit."""
     world: Any = dist.group.WORLD
+    require("torch", world, "_device_types", "_get_backend")
     for device in world._device_types:
-        if (options := getattr(world._get_backend(device), "options", None)) is not None:
+        options = getattr(world._get_backend(device), "options", None)
+        if options is not None:
+            require("torch", options, "_timeout")
             return options._timeout
     return dist.default_pg_timeout
 
 
 def set_timeout(options: Any, timeout: timedelta) -> None:
-    """`new_group` warns if a back end's options have another timeout than it is given."""
+    """Sets the timeout in a back end's options. `new_group` warns if it differs from the one that it is given."""
+    require("torch", options, "_timeout")
     options._timeout = timeout

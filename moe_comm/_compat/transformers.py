@@ -11,57 +11,50 @@ from typing import TYPE_CHECKING, Any
 import transformers
 from torch import Tensor, nn
 
-
-def require(owner: Any, *names: str) -> None:
-    if missing := [name for name in names if not hasattr(owner, name)]:
-        kind = owner if isinstance(owner, type) else type(owner)
-        raise RuntimeError(
-            f"moe_comm needs {kind.__name__}.{missing[0]}, which transformers {transformers.__version__} does not "
-            "have: upgrade moe_comm, or install transformers 5.27"
-        )
+from .lookup import require
 
 
 def use_experts_implementation(config: Any, name: str) -> None:
-    require(config, "_experts_implementation")  # Setting an attribute that nothing reads would not fail.
+    require("transformers", config, "_experts_implementation")
     config._experts_implementation = name
 
 
 def attends_eagerly(decoder: Any) -> bool:
     if not hasattr(decoder, "config"):
         return True
-    require(decoder.config, "_attn_implementation")
+    require("transformers", decoder.config, "_attn_implementation")
     return decoder.config._attn_implementation == "eager"
 
 
 def gated_activation(experts: Any) -> Callable[[Tensor], Tensor]:
-    require(experts, "_apply_gate")
+    require("transformers", experts, "_apply_gate")
     return experts._apply_gate
 
 
 def keys_not_saved(model: Any) -> set[str]:
-    require(model, "_keys_to_ignore_on_save")
+    require("transformers", model, "_keys_to_ignore_on_save")
     return set(model._keys_to_ignore_on_save or ())
 
 
 def classes_by_config(model_class: Any) -> Any:
-    """The model classes that an auto class stands for, or None if `model_class` is one itself."""
+    """Returns the model classes that an auto class stands for, or None if `model_class` is a model class itself."""
     if issubclass(model_class, transformers.PreTrainedModel):
         return None
-    require(model_class, "_model_mapping")
+    require("transformers", model_class, "_model_mapping")
     return model_class._model_mapping
 
 
 def with_own_state(model_class: Any, state_for: Callable[[Any, list[str], Any], Any]) -> Any:
-    """A subclass whose `from_pretrained` builds a `model_class` on the meta device, and lets a context fill it.
+    """Returns a subclass whose `from_pretrained` builds a `model_class` on the meta device, and lets a context fill it.
 
     `state_for(model, files, load_config)` is a context manager that gives the state dict to load.
     """
-    require(model_class, "_load_pretrained_model")
+    require("transformers", model_class, "_load_pretrained_model")
 
     def load(model: Any, state: Any, files: list[str], load_config: Any, *args: Any, **kwargs: Any) -> Any:
         model.__class__ = model_class
-        with state_for(model, files, load_config) as own:
-            return model_class._load_pretrained_model(model, own, files, load_config, *args, **kwargs)
+        with state_for(model, files, load_config) as local_state:
+            return model_class._load_pretrained_model(model, local_state, files, load_config, *args, **kwargs)
 
     # transformers looks a model's rules up by its class's name and module.
     members = {"_load_pretrained_model": staticmethod(load), "__module__": model_class.__module__}
@@ -72,10 +65,10 @@ _Base: Any = transformers.Trainer if TYPE_CHECKING else object
 
 
 class TrainerOverrides(_Base):
-    """Hands the private steps of `Trainer` that assume replicated parameters to methods of a subclass."""
+    """Hands the private methods of `Trainer` that assume replicated parameters to methods of a subclass."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        require(transformers.Trainer, *(name for name in vars(TrainerOverrides) if name[0] == "_" != name[1]))
+        require("transformers", transformers.Trainer, *OVERRIDDEN_IN_TRAINER)
         super().__init__(*args, **kwargs)
 
     def _clip_grad_norm(self, model: nn.Module) -> Tensor:
@@ -88,12 +81,12 @@ class TrainerOverrides(_Base):
         return nullcontext()  # Whole gradients would take the memory that FSDP is there to save.
 
     def leave_wrapping_to_us(self) -> None:
-        """As for a model that transformers has sharded itself: no DDP, and no optimizer call over several meshes."""
-        require(self, "is_distributed_loading_by_transformers")
+        """Has the model treated as one that transformers sharded: no DDP, and no optimizer call over several meshes."""
+        require("transformers", self, "is_distributed_loading_by_transformers")
         self.is_distributed_loading_by_transformers = True
 
     def _sync_replicated_trainable_parameters(self, model: nn.Module) -> None:
-        """It would average the adapters of different ranks' experts."""
+        """Does nothing, since transformers would average the adapters of different ranks' experts."""
 
     def _save(self, output_dir: str | None = None, state_dict: Any = None) -> None:
         self._export(output_dir or self.args.output_dir)
@@ -110,3 +103,6 @@ class TrainerOverrides(_Base):
 
     def _load_best_model(self) -> None:
         self._load_from_checkpoint(self.state.best_model_checkpoint)
+
+
+OVERRIDDEN_IN_TRAINER = [name for name in vars(TrainerOverrides) if name.startswith("_") and not name.startswith("__")]

@@ -51,7 +51,7 @@ class ExpertParallelMixin(TrainerOverrides):
     Raises:
         ValueError: For any other model, and for `deepspeed`, `parallelism_config`, `auto_find_batch_size` or
             `model_init`.
-        RuntimeError: If this release of transformers lacks a method that must be overridden.
+        ImportError: If this release of transformers lacks a method that must be overridden.
     """
 
     _accumulation: Accumulation | None = None
@@ -217,7 +217,7 @@ class Trainer(ExpertParallelMixin, transformers.Trainer):
     Raises:
         ValueError: For any other model, and for `deepspeed`, `parallelism_config`, `auto_find_batch_size` or
             `model_init`.
-        RuntimeError: If this release of transformers lacks a method that must be overridden.
+        ImportError: If this release of transformers lacks a method that must be overridden.
     """
 
 

@@ -18,19 +18,17 @@ from hf_models import small_model, token_ids  # noqa: E402
 from moe_comm._compat import transformers as compat  # noqa: E402
 from moe_comm.hf import blocks  # noqa: E402
 
-OVERRIDES = [name for name in vars(compat.TrainerOverrides) if name[0] == "_" != name[1]]
-
 
 def trainer(folder):
     arguments = transformers.TrainingArguments(folder, use_cpu=True, report_to=[])
     return mc.hf.Trainer(mc.hf.convert(small_model("mixtral")), arguments)
 
 
-@pytest.mark.parametrize("name", OVERRIDES)
+@pytest.mark.parametrize("name", compat.OVERRIDDEN_IN_TRAINER)
 def test_trainer_still_calls_each_override_and_its_loss_is_an_error(monkeypatch, tmp_path, name):
     assert re.search(rf"self\.{name}\b", inspect.getsource(inspect.getmodule(transformers.Trainer)))
     monkeypatch.delattr(transformers.Trainer, name)
-    with pytest.raises(RuntimeError, match=rf"moe_comm needs Trainer\.{name}, which transformers"):
+    with pytest.raises(ImportError, match=rf"moe_comm needs Trainer\.{name}, which transformers"):
         trainer(tmp_path)
 
 
@@ -52,7 +50,7 @@ def test_any_other_way_to_clip_uses_the_norm_of_all_ranks(two_ranks, tmp_path):
 def test_a_renamed_choice_of_experts_implementation_is_an_error(monkeypatch):
     model = small_model("mixtral")
     monkeypatch.delattr(transformers.PreTrainedConfig, "_experts_implementation")
-    with pytest.raises(RuntimeError, match=r"needs MixtralConfig\._experts_implementation"):
+    with pytest.raises(ImportError, match=r"needs MixtralConfig\._experts_implementation"):
         mc.hf.convert(model)
 
 

@@ -1,7 +1,6 @@
 """accelerate and Lightning with sharded experts, against the stock tools in one process."""
 
 import inspect
-from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -131,5 +130,5 @@ def test_lightning_follows_one_process_and_resumes_under_another_layout(four_ran
 def test_accelerate_still_saves_and_loads_by_its_private_lists_and_their_loss_is_an_error(name, other):
     for method in (accelerate.Accelerator.save_state, accelerate.Accelerator.load_state):
         assert f"self.{name}" in inspect.getsource(method)
-    with pytest.raises(RuntimeError, match=rf"moe_comm needs Accelerator\.{name}"):
-        prepared(SimpleNamespace(**{other: []}))
+    with pytest.raises(ImportError, match=rf"moe_comm needs Accelerator\.{name}"):
+        prepared(type("Accelerator", (), {other: []})())

@@ -97,19 +97,20 @@ def test_groups_are_released_with_the_default_group_while_models_live():
 
 def options_reach_their_groups():
     options, seen = dist.ProcessGroupGloo._Options(), {}
+    options._threads = 3  # They are known by this, since a torch that can copy them gives each group a copy.
     make = dist.new_subgroups_by_enumeration
 
     def noted(members, pg_options, group_desc, **rest):
-        seen[group_desc] = pg_options
+        seen[group_desc] = None if pg_options is None else pg_options._threads
         return make(members, pg_options=pg_options, group_desc=group_desc, **rest)
 
     with mock.patch.object(dist, "new_subgroups_by_enumeration", noted):
         for _ in range(2):
             train(mc.Topology(2, pg_options={"experts": options}))
-        assert seen == {"moe_comm.experts": options, "moe_comm.replicas": None}
+        assert seen == {"moe_comm.experts": 3, "moe_comm.replicas": None}
         seen.clear()
         train(mc.Topology(2, pg_options=options))
-        assert seen == {"moe_comm.replicas": options, "moe_comm.stage": options}
+        assert seen == {"moe_comm.replicas": 3, "moe_comm.stage": 3}
     with pytest.raises(ValueError, match="has the key 'tokens', but the groups are experts, replicas"):
         mc.Topology(pg_options={"tokens": options})
     with pytest.raises(ValueError, match="pg_options for 'experts' must be the same on every rank"):
