@@ -1,12 +1,13 @@
 PYTHON ?= python3
 VENV ?= .venv
-# The release that the tests run on, with its Triton. `make TORCH=torch TRITON=triton` takes the newest.
+# The release that the tests run on, with its Triton.
 TORCH ?= torch==2.13.0
 TRITON ?= triton==3.7.1
 BIN := $(VENV)/bin
+NEWEST_VENV ?= .venv-newest
 BUILD_INPUTS := pyproject.toml $(wildcard csrc/*)
 
-.PHONY: install demo quick test thorough lint format docs sanitize gpu
+.PHONY: install demo quick test thorough newest lint format docs sanitize gpu
 
 install: $(VENV)/installed
 
@@ -22,7 +23,6 @@ $(VENV)/installed: $(VENV)/torch $(BUILD_INPUTS)
 $(VENV)/tools: $(VENV)/torch $(BUILD_INPUTS)
 	$(BIN)/python -c "import triton" 2>/dev/null || $(BIN)/pip install --quiet "$(TRITON); sys_platform == 'linux'"
 	$(BIN)/pip install --quiet --editable ".[test]"
-	$(BIN)/pip install --quiet --no-deps torchtitan==0.3.0  # The tests need none of its loggers and data loaders.
 	touch $@ $(VENV)/installed
 
 # On all GPUs, or on two CPU ranks.
@@ -44,6 +44,14 @@ test: lint
 
 thorough:
 	THOROUGH=1 $(MAKE) test
+
+# Upgrades its own environment at each run. torchtitan comes without its dependencies, whose pins would hold others back.
+newest:
+	$(PYTHON) -m venv $(NEWEST_VENV)
+	$(NEWEST_VENV)/bin/pip install --quiet --upgrade --upgrade-strategy eager --editable ".[test,triton]" grain
+	$(NEWEST_VENV)/bin/pip install --quiet --upgrade --no-deps torchtitan spmd_types torch_remat torch_checkpointing attn-gym
+	$(NEWEST_VENV)/bin/python -c "import moe_comm._native, peft, trl, pytorch_lightning, moe_comm.integrations.torchtitan"
+	PATH="$(abspath $(NEWEST_VENV))/bin:$$PATH" pytest --numprocesses 2 --dist worksteal $(ARGS)
 
 lint: $(VENV)/tools
 	$(BIN)/ruff check .

@@ -63,6 +63,8 @@ class RoutingProbe(ExpertLayer):
     def _ids_among(self, tensors: list[Tensor], tokens: int) -> Tensor:
         """`[tokens, k]`, from ids or from a routing map. Scores would not do: a bias or groups may steer the choice."""
         found = [t for t in tensors if not t.is_floating_point() and t.dim() > 1 and t.shape[:-1].numel() == tokens]
+        if self._is_router and any(t.dtype != torch.bool for t in found):  # torchtitan's gives both ids and a map.
+            found = [t for t in found if t.dtype != torch.bool]
         if not self._is_router and not found:
             raise ValueError(f"{self._name!r} is not given each token's expert ids: name the model's routers=")
         if self._is_router and len(found) != 1:
@@ -101,7 +103,7 @@ def router_probes(
 ) -> dict[str, RoutingProbe]:
     patterns = [routers] if isinstance(routers, str) else list(routers)
     if not patterns or not all(isinstance(pattern, str) for pattern in patterns):
-        raise TypeError(f"routers must be a module's name, such as 'layers.*.moe.router', or a list, not {routers!r}")
+        raise TypeError(f"routers must be a module's name, such as '*.feed_forward.router', or a list, not {routers!r}")
     names = [name for name, _ in named(model, nn.Module)]
     for pattern in patterns:
         if not any(fnmatch.fnmatchcase(name, pattern) for name in names):

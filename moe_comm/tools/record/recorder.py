@@ -48,7 +48,7 @@ def record_traffic(
         path: The folder. An earlier recording there moves into a subfolder.
         steps_per_record: Adds so many steps up into one record, for a smaller trace.
         routers: For a model that does not use moe_comm, the names of its router modules, in which `*` matches
-            anything: `"layers.*.moe.router"`. Each must return its tokens' expert ids, or a boolean routing map.
+            anything: `"*.feed_forward.router"`. Each must return its tokens' expert ids, or a boolean routing map.
         num_experts: How many experts such a router chooses from, if it has no attribute that says so.
         expert_ids: A function from such a router's result to the ids, `[tokens, k]`, if it returns neither form.
 

@@ -12,7 +12,7 @@ from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selectiv
 import moe_comm as mc
 
 RESULTS = {
-    "ids, as torchtitan's": lambda scores, ids: (scores.gather(2, ids), ids, scores),
+    "ids and a map, as torchtitan's": lambda scores, ids: (scores.gather(2, ids), ids, scores > 0),
     "flat ids and counts": lambda scores, ids: {"ids": ids.flatten(0, 1), "counts": ids.flatten().bincount()},
     "a routing map, as Megatron-Core's": lambda scores, ids: (scores, (scores < -1e9).scatter(2, ids, True)),
 }
