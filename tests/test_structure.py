@@ -20,7 +20,8 @@ integrations
 checkpoint
 parallel
 layer
-dispatch experts
+experts
+dispatch
 routing
 collectives kernels
 comm

@@ -17,9 +17,9 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from .._compat.pytree import keystr, tree_flatten_with_path, tree_map_with_path
+from .._util.dtensors import shard_like
 from ..comm.groups import Group
 from ..parallel.discovery import Model, layers, plain_state_names, topology_of
-from ..parallel.gathering import own_part
 from .errors import CheckpointError, agree, refusing
 from .pickling import pickled, unpickled
 from .reading import Checkpoint
@@ -210,7 +210,7 @@ def _put_together(value: Any, read: dict[str, Any], likes: dict[str, Any]) -> An
             return read[leaf.name]
         if isinstance(like := likes.get(keystr(path)), DTensor) and getattr(leaf, "shape", None) == like.shape:
             leaf, whole = torch.empty_like(like, dtype=leaf.dtype), leaf  # It was saved by a run that held it whole.
-            leaf.to_local().copy_(own_part(whole, like, by_expert=False))
+            leaf.to_local().copy_(shard_like(whole, like))
         return leaf
 
     is_sharded = any(isinstance(leaf, Entry | DTensor) for leaf in (*_leaves(value).values(), *likes.values()))

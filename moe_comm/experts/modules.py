@@ -3,12 +3,12 @@
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
 
 from .._util.random_draws import Initialiser, fill_matrix, own_random_state
 from .._util.validation import require_callable, require_one_of, require_positive_int
 from ..kernels import Activation, Clamp
 from .standalone import apply_experts
+from .stores.sharded import overwriting
 from .weights import ExpertWeights
 
 GPT_OSS = Clamp(limit=7.0, alpha=1.702, offset=1.0)
@@ -30,6 +30,9 @@ class Experts(nn.Module):
     `[experts, hidden, ffn]`. These attributes are read at each call, so torch's parametrizations work on them.
 
     After `parallelize`, the stacks hold only this rank's experts, whose ids are in the attribute `local_experts`.
+
+    `MoE` computes the experts from the stacks without calling `forward`, so it refuses a subclass that overrides that
+    method. For other arithmetic, give `MoE` a list of modules, or GEMMs of your own as `DispatchConfig(gemm=...)`.
 
     Args:
         hidden_size: The width of a token.
@@ -66,28 +69,33 @@ class Experts(nn.Module):
         require_callable(init=init, down_init=down_init)
         if limit is not None and not (activation.endswith("swiglu") and isinstance(limit, int | float) and limit > 0):
             raise ValueError(f"limit must be a positive number, beside a SwiGLU, not {limit!r} beside {activation!r}")
-        self.hidden_size, self.ffn_size, self.num_experts = hidden_size, ffn_size, num_experts
-        self.activation, self.limit, self._initialisers = activation, limit, (init, down_init or init)
+        self.hidden_size = hidden_size
+        self.ffn_size = ffn_size
+        self.num_experts = num_experts
+        self.activation = activation
+        self.limit = limit
         self.local_experts = list(range(num_experts))
-        gated = ACTIVATIONS[activation].gated
-        self._names = ("gate_up_proj" if gated else "up_proj", "down_proj")
-        shapes = ((2 * ffn_size if gated else ffn_size, hidden_size), (hidden_size, ffn_size))
-        for name, shape in zip(self._names, shapes, strict=True):
+        self._initialisers = (init, down_init or init)
+        if ACTIVATIONS[activation].gated:
+            shapes = {"gate_up_proj": (2 * ffn_size, hidden_size), "down_proj": (hidden_size, ffn_size)}
+        else:
+            shapes = {"up_proj": (ffn_size, hidden_size), "down_proj": (hidden_size, ffn_size)}
+        self._names = tuple(shapes)
+        for name, shape in shapes.items():
             self.register_parameter(name, nn.Parameter(torch.empty(num_experts, *shape)))
-        for name, shape in zip(self._names, shapes, strict=True):
-            self.register_parameter(f"{name}_bias", nn.Parameter(torch.empty(num_experts, shape[0])) if bias else None)
+        for name, (rows, _) in shapes.items():
+            self.register_parameter(f"{name}_bias", nn.Parameter(torch.empty(num_experts, rows)) if bias else None)
         self.reset_parameters()
 
     @torch.compiler.disable
-    def forward(self, *batch: Tensor, weights: Tensor | None = None) -> Tensor:
-        """Applies each of this rank's experts to its own rows. Call it as `experts(x, counts, weights=None)`.
+    def forward(self, x: Tensor, counts: Tensor, weights: Tensor | None = None) -> Tensor:
+        """Applies each of this rank's experts to its own rows.
 
         This is for the batches that a `Dispatcher` delivers. `MoE` computes its experts without calling this method.
 
         Args:
-            batch: The tensors `x`, `counts` and, optionally, `weights`. `x` is `[rows, hidden]`, ordered by expert, and
-                any rows after the last expert's are padding. `counts` is `[local experts]`, and says how many rows each
-                expert has.
+            x: A tensor `[rows, hidden]`, ordered by expert. Any rows after the last expert's are padding.
+            counts: A tensor `[local experts]` that says how many rows each expert has.
             weights: A tensor `[rows]` that multiplies the results. By default, all are 1.
 
         Returns:
@@ -96,22 +104,26 @@ class Experts(nn.Module):
         Raises:
             ValueError: If a shape, dtype or device does not fit the experts, or `counts` add up to over `rows`.
         """
-        arguments = batch if weights is None else (*batch, weights)
-        if len(batch) < 2 or len(arguments) > 3:
-            raise TypeError("call experts as experts(x, counts), or as experts(x, counts, weights)")
-        return apply_experts(self.weights(), self.kernel_activation(), *arguments)
+        return apply_experts(self.weights(), self.kernel_activation(), x, counts, gates=weights)
 
     def kernel_activation(self) -> Activation:
-        """`activation` and `limit`, as the kernels take them."""
-        function, gated, clamp = ACTIVATIONS[self.activation]
-        if self.limit is not None:
-            clamp = Clamp(self.limit) if clamp is None else Clamp(self.limit, clamp.alpha, clamp.offset)
+        """Returns `activation` and `limit` as the kernels take them."""
+        activation = ACTIVATIONS[self.activation]
+        if self.limit is None:
+            return activation
+        function, gated, clamp = activation
+        clamp = Clamp(self.limit) if clamp is None else Clamp(self.limit, clamp.alpha, clamp.offset)
         return Activation(function, gated, clamp)
 
     def weights(self) -> ExpertWeights:
-        """Read by attribute at each call, so that parametrizations and adapters take effect."""
+        """Returns the stacks. They are read by attribute at each call, so that parametrizations take effect."""
         up, down = self._names
-        return ExpertWeights(*[getattr(self, name) for name in (up, down, f"{up}_bias", f"{down}_bias")])
+        return ExpertWeights(
+            up=getattr(self, up),
+            down=getattr(self, down),
+            up_bias=getattr(self, f"{up}_bias"),
+            down_bias=getattr(self, f"{down}_bias"),
+        )
 
     @torch.no_grad()
     def reset_parameters(self) -> None:
@@ -124,18 +136,10 @@ class Experts(nn.Module):
             return
         seed = int(torch.randint(2**30, (), device="cpu"))
         for number, (stack, init) in enumerate(zip((up, down), self._initialisers, strict=True)):
-            local = stack
-            if isinstance(stack, DTensor):  # FSDP has cut this rank's experts up among their replicas.
-                local = stack.to_local().new_empty(len(self.local_experts), *stack.shape[1:])
-            with own_random_state(up.device) as reseed:
-                for matrix, expert in zip(local, self.local_experts, strict=True):
+            with overwriting(stack, len(self.local_experts)) as matrices, own_random_state(up.device) as reseed:
+                for matrix, expert in zip(matrices, self.local_experts, strict=True):
                     reseed(seed + 2 * expert + number)
                     fill_matrix(matrix, init)
-            if isinstance(stack, DTensor):
-                replicas, replica = stack.device_mesh.size(0), stack.device_mesh.get_local_rank(0)
-                parts = local.chunk(replicas, stack.placements[0].dim)  # type: ignore[attr-defined]
-                if replica < len(parts):
-                    stack.to_local().copy_(parts[replica])
         for bias in biases:
             if bias is not None:
                 bias.zero_()

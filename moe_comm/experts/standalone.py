@@ -4,23 +4,22 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed.tensor import DTensor
 
 from .._compat.tensors import assert_async
 from .._util.autocast import compute_dtype, without_autocast
 from .._util.derivatives import first_order_only, refuse_batched, refuse_transforms
 from ..kernels import Activation, ExpertInput, accumulation_dtype, dense_rows, select_kernels
 from .choice import stacked_experts
+from .stores.sharded import require_gathered
 from .weights import ExpertWeights
 
 
 def apply_experts(
     weights: ExpertWeights, activation: Activation, x: Tensor, counts: Tensor, gates: Tensor | None = None
 ) -> Tensor:
-    """See `Experts.forward`."""
+    """Checks the arguments of `Experts.forward`, and computes its result."""
+    require_gathered(weights)
     experts, _, hidden = weights.up.shape
-    if isinstance(weights.up, DTensor):
-        raise ValueError("experts that FSDP has sharded are gathered only while their layer runs: call the layer")
     if x.dim() != 2 or x.shape[1] != hidden or not x.is_floating_point():
         raise ValueError(f"x must be floats of shape [rows, hidden_size={hidden}], not {x.dtype} {list(x.shape)}")
     if not isinstance(counts, Tensor) or counts.shape != (experts,) or counts.is_floating_point():

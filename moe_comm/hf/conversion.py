@@ -49,8 +49,8 @@ def convert(model: M, dispatch: DispatchConfig = DispatchConfig()) -> M:
         layer = ExpertsAdapter(model.get_submodule(path), attribute, dispatch)
         layer.label = name
         _host(host, layer.train(host.training))
-        if not overlap_shared_expert(layer.state_owner, layer.hidden_size or 0):
-            warn_of_no_overlap(type(layer.state_owner).__name__)
+        if not overlap_shared_expert(layer.block, layer.hidden_size or 0):
+            warn_of_no_overlap(type(layer.block).__name__)
     for name, reader in pass_masks_down(model, hosts).items():
         getattr(hosts[name], IMPLEMENTATION).real_tokens = reader
     adapt_methods(model)

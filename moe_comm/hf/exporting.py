@@ -9,14 +9,14 @@ from typing import Any
 import torch
 import transformers
 from torch import Tensor
-from torch.distributed.tensor import DTensor
 
+from .._util.dtensors import gathered
 from .._util.files import FilePath
 from ..comm.failures import raising_together
 from ..comm.groups import world_group
+from ..experts.stores.stack import StackStore
 from ..layer.moe import MoE
 from ..parallel.discovery import Model, named, plain_name, refuse_hosted, stages, topology_of
-from ..parallel.shards import ExpertShards
 from .families import NotExpressibleError, Settings, fitted_config, settings_of, upcycled_config
 from .writing import Source, Writer, in_numeric_order
 
@@ -213,5 +213,5 @@ def _stacked(layer: MoE, own: dict[str, Any], key: str, shape: torch.Size) -> Te
     stack = torch.empty(layer.layout.held_experts, *shape[1:], dtype=router.dtype, device=device)
     for matrix, expert in zip(stack, layer.layout.local_experts, strict=True):
         parts = [own[f"experts.{expert}.{name}.weight"] for name in _PROJECTIONS if name.split("_")[0] in key]
-        matrix.copy_(torch.cat([part.full_tensor() if isinstance(part, DTensor) else part for part in parts]))
-    return stack if topology is None else ExpertShards(topology, layer.layout).whole(stack)
+        matrix.copy_(torch.cat([gathered(part) for part in parts]))
+    return StackStore(layer, layer.experts).whole(stack)

@@ -11,8 +11,7 @@ from transformers import PreTrainedModel
 from .._compat.transformers import keys_not_saved
 from .._util.files import FilePath
 from ..layer.moe import MoE
-from ..parallel.discovery import layers, plain_name, refuse_hosted, stages, topology_of
-from ..parallel.shards import shards_of
+from ..parallel.discovery import layers, plain_name, refuse_hosted, stages, stores_by_parameter, topology_of
 from .exporting import export_upcycled
 from .writing import Source, Writer, on_first_rank
 
@@ -65,12 +64,15 @@ def _still_tied(model: Any) -> set[str]:
 
 def _write_adapters(model: Any, path: FilePath, writer: Writer) -> None:
     state = {plain_name(key): tensor for key, tensor in model.state_dict().items()}
-    interleaved = {p for layer in layers(model) for p, shards in shards_of(layer).items() if shards.interleaved}
+    stores = stores_by_parameter(model)
     for key, parameter in model.named_parameters():
         name = plain_name(key)
-        if parameter.requires_grad or not set(model.peft_config).isdisjoint(name.split(".")):
+        is_in_adapter = not set(model.peft_config).isdisjoint(name.split("."))
+        if parameter.requires_grad or is_in_adapter:
             whole = writer.gather(state[name])
-            state[name] = whole.flatten(1) if whole is not None and parameter in interleaved else whole
+            if whole is not None and parameter in stores:
+                whole = stores[parameter].in_published_shape(whole)
+            state[name] = whole
     with writer.draft(path) as draft:
         on_first_rank(writer.world, _save_by_peft, model, state, draft)
 

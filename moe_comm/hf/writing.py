@@ -18,11 +18,11 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 from transformers.core_model_loading import revert_weight_conversion
 
 from .._util.drafts import draft_name, drafts_in, flush_to_disk, publish
+from .._util.dtensors import gathered
 from .._util.files import FilePath, cause_of, resolved
 from ..checkpoint.errors import CheckpointError, agree
 from ..comm.groups import Group, world_group
 from ..comm.topology import Topology
-from ..parallel.gathering import gathered
 
 #: Gives a whole tensor on the rank that writes. Every rank of its stage calls it.
 Source = Callable[[], Tensor | None]
@@ -64,7 +64,7 @@ class Writer:
             return tensor.cpu() if writes else None
         mesh, last = tensor.device_mesh, tensor.placements[-1]
         if mesh.mesh_dim_names != ("replica", "expert") or not isinstance(last, Shard):
-            whole = gathered(tensor, by_expert=False)
+            whole = gathered(tensor)
             return whole.cpu() if writes else None
         on_device: Any = tensor.to(mesh.device_type)  # FSDP may have offloaded it.
         own, group = on_device.redistribute(mesh, [Replicate(), last]).to_local(), mesh.get_group("expert")

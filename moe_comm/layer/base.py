@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, NoReturn
 
 import torch
@@ -13,10 +13,14 @@ from torch.utils.hooks import RemovableHandle
 from .._compat.modules import ConvertibleModule
 from .._util.autocast import compute_dtype
 from ..comm.groups import HierarchicalGroup
+from ..comm.topology import Topology
 from ..dispatch.config import DispatchConfig
 from ..dispatch.counts import check_dtype
 from ..dispatch.layout import Layout
 from ..dispatch.planner import report_failure
+from ..experts.stores.base import ExpertStore
+from ..experts.stores.choice import store_of
+from ..experts.stores.stack import StackStore
 from ..experts.weights import AnyActivation, ExpertWeights
 from ..kernels import Activation, dense_rows
 from ..routing.base import check_tokens
@@ -24,41 +28,52 @@ from ..routing.router_loss import RouterLoss
 from .order import CallOrder
 
 _CPU = torch.device("cpu")
+_NO_CHECK = nullcontext()
 _layers: weakref.WeakSet["ExpertLayer"] = weakref.WeakSet()
 _by_address: weakref.WeakValueDictionary[int, "ExpertLayer"] = weakref.WeakValueDictionary()
 
 
-class FirstStep:
-    """Something to do round a layer's first training call."""
+class FirstCallCheck:
+    """A check of the experts' values that runs around a layer's first training call."""
 
-    def before(self) -> None:
-        raise NotImplementedError
-
-    def after(self) -> None:
+    def around_call(self) -> AbstractContextManager[None]:
         raise NotImplementedError
 
     def accept(self) -> None:
-        """The experts have been given values that the user chose."""
+        """Notes that the experts now have values that the user chose."""
         raise NotImplementedError
 
 
 class ExpertLayer(ConvertibleModule):
-    """The base of `MoE`, and of the adapters that `hf.convert` puts into a transformers model."""
+    """The base of `MoE`, and of the layers that serve the experts of transformers and torchtitan.
 
-    #: Holds every parameter that is sharded by expert, and no other.
+    A subclass says where its weights are, in `experts`, `stacked` and `activation`. All that depends on the form which
+    those weights have taken is the business of `store`.
+    """
+
+    #: The module that holds every parameter that is sharded by expert, and no other.
     experts: nn.Module
+    #: The store of the stacks. Whatever changes their form, such as FSDP, changes this too.
+    store_type: type[ExpertStore] = StackStore
+    #: The topology that `parallelize` has spread the experts over.
+    spread_over: Topology | None = None
+    #: Whether PEFT can put its wrappers in the place of `experts`.
+    peft_may_wrap = False
     has_builtin_router = False
-    first_step: FirstStep | None = None
-    replays = 0  # contexts of `replay_routes` that it is in
+    first_call_check: FirstCallCheck | None = None
+    #: The number of contexts of `replay_routes` that the layer is in.
+    replays = 0
 
     def __init__(self, num_experts: int, hidden_size: int | None, dispatch: DispatchConfig) -> None:
         super().__init__()
         if not isinstance(dispatch, DispatchConfig):
             raise TypeError(f"dispatch must be a moe_comm.DispatchConfig, not {type(dispatch).__name__}")
-        self.num_experts, self.hidden_size = num_experts, hidden_size
-        self.layout, self.order = Layout(num_experts, HierarchicalGroup(), dispatch), CallOrder()
+        self.num_experts = num_experts
+        self.hidden_size = hidden_size
+        self.layout = Layout(num_experts, HierarchicalGroup(), dispatch)
+        self.order = CallOrder()
         self.router_loss = RouterLoss()
-        self.label: str | None = None  # Stands for the layer's path in the model, where wrappers may change that.
+        self.label: str | None = None  # It stands for the layer's path in the model, where wrappers may change that.
         self.on_new_parameters: Callable[[ExpertLayer], None] | None = None
         self.register_load_state_dict_post_hook(_announce_new_parameters)
         self.register_load_state_dict_post_hook(_accept_values)
@@ -70,67 +85,13 @@ class ExpertLayer(ConvertibleModule):
 
     @property
     def dispatch(self) -> DispatchConfig:
-        """How tokens travel."""
+        """The options for how tokens travel."""
         return self.layout.config
-
-    @property
-    def fsdp_unit(self) -> nn.Module:
-        """The smallest module whose forward spans every use of the experts' weights."""
-        return self
-
-    @property
-    def state_owner(self) -> nn.Module:
-        """A module whose state dict will hold the experts, however they are wrapped later."""
-        return self.experts
-
-    def stacked(self) -> ExpertWeights:
-        """The experts' weights, unless they are a list of modules."""
-        raise NotImplementedError
-
-    def interleaves_experts(self, parameter: nn.Parameter) -> bool:
-        """Whether the experts take turns along `parameter`'s columns. If not, they follow each other in its rows."""
-        return False
-
-    def shared_with_recomputation(self) -> str | None:
-        """Any state that a recomputation reads, and that another forward pass changes."""
-        return "the replayed routes" if self.replays else None
-
-    def check_wrapper(self, wrapper: nn.Module) -> None:
-        """Raises if the experts cannot be sharded inside `wrapper`."""
-
-    def fsdp_cannot_shard(self) -> list[nn.Parameter]:
-        """Those of the experts' parameters that must stay plain tensors."""
-        return []
-
-    def prepare_for_fsdp(self) -> None:
-        """Its experts are about to become DTensors."""
-
-    def watch_routes(self, note: Callable[[Tensor], None]) -> RemovableHandle:
-        """Has `note` called with the expert ids of each forward pass."""
-        raise TypeError(f"{self.layout.name} is routed by its host, so its routes cannot be recorded or replayed here")
-
-    def steer_routes(self, model: nn.Module, choose: Callable[[Tensor], Tensor | None]) -> list[RemovableHandle]:
-        """Has the router take the ids that `choose` gives for the layer's input, unless those are None."""
-        raise TypeError(f"{self.layout.name} is routed by its host, so its routes cannot be recorded or replayed here")
-
-    def hosts_router(self, model: nn.Module) -> tuple[Tensor, Tensor | None] | None:
-        """For a router that is not ours: its load since the last `update_routers`, and any correction bias."""
-        return None
-
-    @contextmanager
-    def in_call(self, trains: bool) -> Iterator[None]:
-        """Round each call, outside any compiled graph."""
-        if not trains or (first_step := self.first_step) is None:
-            yield
-            return
-        self.first_step = None
-        first_step.before()
-        yield
-        first_step.after()
 
     def set_layout(self, layout: Layout) -> None:
         self.layout = layout
-        if not layout.held_experts:  # An empty stack has no address to be known by.
+        self.store.follow_layout()
+        if not layout.held_experts:  # An empty stack has no address by which `mark` could tell the layer.
             device = self.device_or(None)
             self._spare_mark = torch.empty(1, device=_CPU if device.type == "meta" else device)
 
@@ -139,47 +100,94 @@ class ExpertLayer(ConvertibleModule):
         yield
         _announce_new_parameters(self)
 
+    # The weights
+
+    @property
+    def store(self) -> ExpertStore:
+        """The owner of the experts' weights, in the form that they have now."""
+        return store_of(self)
+
+    @property
+    def block(self) -> nn.Module | None:
+        """The parent of `experts`, if the layer lives inside its experts and not around them."""
+        return None
+
+    def stacked(self) -> ExpertWeights:
+        """Returns the stacks as the experts' module has them. A store that gives no stacks never asks."""
+        raise NotImplementedError
+
+    def activation(self) -> AnyActivation:
+        """Returns the activation between the two stacks."""
+        raise NotImplementedError
+
+    def mark(self) -> Tensor:
+        """Returns a tensor by which a compiled operation finds this layer. Layers that are alike share their graph."""
+        return store_of(self).mark() if self.layout.held_experts else self._spare_mark.detach()
+
+    def device_or(self, x: object) -> torch.device:
+        """Returns the experts' device, or that of `x` if they have no parameters."""
+        return store_of(self).device() or getattr(x, "device", _CPU)
+
+    # The router
+
+    def shared_with_recomputation(self) -> str | None:
+        """Names any state that a recomputation reads, and that another forward pass changes."""
+        if shared := self.store.shared_with_recomputation():
+            return shared
+        return "the replayed routes" if self.replays else None
+
+    def watch_routes(self, note: Callable[[Tensor], None]) -> RemovableHandle:
+        """Has `note` called with the expert ids of each forward pass."""
+        self._refuse_routes()
+
+    def steer_routes(self, model: nn.Module, choose: Callable[[Tensor], Tensor | None]) -> list[RemovableHandle]:
+        """Has the router take the ids that `choose` gives for the layer's input, unless those are None."""
+        self._refuse_routes()
+
+    def _refuse_routes(self) -> NoReturn:
+        raise TypeError(f"{self.layout.name} is routed by its host, so its routes cannot be recorded or replayed here")
+
+    def hosts_router(self, model: nn.Module) -> tuple[Tensor, Tensor | None] | None:
+        """Returns the load of a framework's router since the last `update_routers`, and any correction bias."""
+        return None
+
+    # What a forward pass asks for
+
+    def compiles_whole(self) -> bool:
+        """Returns whether this call is being compiled, and can be part of the graph."""
+        if not torch.compiler.is_compiling():
+            return False
+        config = self.layout.config
+        if config.max_tokens is None or config.has_plug_ins or self.layout.meter is not None:
+            return False
+        return store_of(self).gives_stacks and isinstance(self.activation(), Activation)
+
+    def in_call(self, trains: bool) -> AbstractContextManager[None]:
+        """Returns the context that each call runs in, outside any compiled graph."""
+        check = self.first_call_check
+        if check is None or not trains:
+            return _NO_CHECK
+        self.first_call_check = None
+        return check.around_call()
+
     @torch.compiler.disable
     def report_failure(self, failure: Exception, x: object) -> NoReturn:
         """Raises `failure`, and has the other ranks raise too."""
         turn = self.order.next_turn(self.layout, self.device_or(x))
-        if turn.is_replayed:  # The others are not waiting.
+        if turn.is_replayed:  # In a recomputation, the other ranks are not waiting for this one's counts.
             raise failure
         report_failure(self.layout, turn, failure, turn.device)
 
-    def compiles_whole(self) -> bool:
-        if not torch.compiler.is_compiling() or self.layout.config.max_tokens is None or self.layout.meter is not None:
-            return False
-        if self.layout.config.has_plug_ins:
-            return False
-        return not isinstance(self.experts, nn.ModuleList) and isinstance(self.activation(), Activation)
-
-    def activation(self) -> AnyActivation:
-        """That of stacked experts."""
-        raise NotImplementedError
-
-    def mark(self) -> Tensor:
-        """A tensor by which a compiled operation finds this layer. Layers that are alike share their graph."""
-        parameter = next(self.experts.parameters()) if self.layout.held_experts else self._spare_mark
-        return (parameter.to_local() if isinstance(parameter, DTensor) else parameter).detach()
-
-    def device_or(self, x: object) -> torch.device:
-        """Where the experts are, or else `x`, since they need have no parameters."""
-        parameter = next(self.experts.parameters(), None)
-        if isinstance(parameter, DTensor) and parameter.is_cpu and parameter.device_mesh.device_type == "cuda":
-            return torch.device("cuda", torch.cuda.current_device())  # FSDP has offloaded it.
-        return getattr(x if parameter is None else parameter, "device", _CPU)
-
     def before_dispatch(self, x: Tensor, mask: Tensor | None) -> Tensor:
-        """What travels in place of `x`."""
+        """Returns the rows that travel in place of `x`."""
         return x
 
     def after_combine(self, out: Tensor, mask: Tensor | None) -> Tensor:
-        """The routed output, from what has come back."""
+        """Returns the routed output, given the sums that have come back."""
         return out
 
     def checked_tokens(self, x: Tensor, mask: Tensor | None) -> Tensor:
-        """`x` as `[tokens, hidden]`, in the dtype that the experts compute in."""
+        """Returns `x` as `[tokens, hidden]`, in the dtype that the experts compute in."""
         check_tokens(x, mask, self.hidden_size)
         if isinstance(x, DTensor):
             raise TypeError("x is a DTensor, but each rank must bring its own tokens: pass x.to_local()")
@@ -187,55 +195,45 @@ class ExpertLayer(ConvertibleModule):
         dtype = compute_dtype(x)
         return dense_rows(x.reshape(x.shape[:-1].numel(), x.shape[-1]).to(dtype))
 
-    def expert_modules(self) -> list[nn.Module]:
-        """This rank's experts, if they are a list of modules."""
-        assert isinstance(self.experts, nn.ModuleList)
-        return [module for module in self.experts if module is not None]
-
     def checked_experts(self, tokens: Tensor) -> tuple[ExpertWeights, AnyActivation] | None:
-        """This rank's stacked weights in the dtype of `tokens`, and the activation. None for a list of modules."""
-        if isinstance(self.experts, nn.ModuleList):
-            return None
-        weights = self.stacked()
-        if isinstance(weights.up, DTensor):
-            if weights.up.device_mesh.mesh_dim_names != ("expert",):
-                raise TypeError("the experts' weights are DTensors: shard experts with moe_comm.parallelize only")
-            weights = weights.map(DTensor.to_local)  # type: ignore[arg-type]
-        if weights.up.shape[0] != (held := self.layout.held_experts):
-            raise ValueError(f"this rank should hold {held} experts, but holds {weights.up.shape[0]}")
-        if held == 0:  # GEMMs need an expert. This one is all zeros, and leads gradients to the empty stacks.
-            weights = weights.map(lambda stack: stack.sum(0, keepdim=True))
-        return weights.for_tokens(tokens), self.activation()
+        """Returns this rank's stacks in the dtype of `tokens`, and the activation, or None for `expert_modules`."""
+        return store_of(self).for_pass(tokens)
+
+    def expert_modules(self) -> list[nn.Module]:
+        """Returns this rank's experts, if they are modules that the pass must call."""
+        return store_of(self).modules()
 
 
 def all_layers() -> list[ExpertLayer]:
-    """Those in this process."""
+    """Returns the layers in this process."""
     return list(_layers)
 
 
 def spread_layers() -> list[ExpertLayer]:
-    """Those in this process whose experts are spread over ranks."""
+    """Returns the layers in this process whose experts are spread over several ranks."""
     return [layer for layer in _layers if layer.layout.ranks > 1]
 
 
 def layer_marked_by(mark: Tensor) -> ExpertLayer | None:
-    """The inverse of `ExpertLayer.mark`."""
-
-    def matches(layer: ExpertLayer | None) -> bool:
-        if layer is None or layer.dispatch.max_tokens is None or isinstance(layer.experts, nn.ModuleList):
-            return False
-        return (
-            any(True for _ in layer.experts.parameters())
-            and type(own := layer.mark()) is Tensor
-            and own.data_ptr() == address
-        )
-
+    """Returns the layer whose `mark()` gave `mark`, if it is still alive."""
     address = mark.data_ptr()
-    if not matches(layer := _by_address.get(address)):  # FSDP gives one address to one layer after another.
-        layer = next(filter(matches, _layers), None)
-        if layer is not None:
+    known = _by_address.get(address)
+    if known is not None and _is_at(known, address):  # FSDP gives one address to one layer after another.
+        return known
+    for layer in _layers:
+        if _is_at(layer, address):
             _by_address[address] = layer
-    return layer
+            return layer
+    return None
+
+
+def _is_at(layer: ExpertLayer, address: int) -> bool:
+    if layer.layout.config.max_tokens is None or next(layer.experts.parameters(), None) is None:
+        return False
+    if not store_of(layer).gives_stacks:
+        return False
+    mark = layer.mark()
+    return type(mark) is Tensor and mark.data_ptr() == address
 
 
 def _announce_new_parameters(layer: ExpertLayer, *_: object) -> None:
@@ -244,5 +242,5 @@ def _announce_new_parameters(layer: ExpertLayer, *_: object) -> None:
 
 
 def _accept_values(layer: ExpertLayer, *_: object) -> None:
-    if layer.first_step is not None:
-        layer.first_step.accept()
+    if layer.first_call_check is not None:
+        layer.first_call_check.accept()

@@ -9,7 +9,6 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from ..dispatch.config import DispatchConfig
-from ..dispatch.layout import Layout
 from ..experts.modules import Experts
 from ..experts.weights import ExpertWeights
 from ..kernels import Activation
@@ -37,7 +36,7 @@ class MoE(ExpertLayer):
             shared expert see `x` itself.
 
     Raises:
-        TypeError: If `experts` or `dispatch` has the wrong type.
+        TypeError: If `experts` or `dispatch` has the wrong type, or `experts` overrides `Experts.forward`.
         ValueError: If the router and the experts differ in `num_experts` or `hidden_size`, if a list of modules is
             combined with `rebalance=True`, or if only one of the two latent projections is given.
     """
@@ -56,33 +55,33 @@ class MoE(ExpertLayer):
     ) -> None:
         if isinstance(experts, list | tuple):
             experts = nn.ModuleList(experts)
-        if not isinstance(experts, Experts | nn.ModuleList) or (isinstance(experts, nn.ModuleList) and not experts):
-            raise TypeError(f"experts must be a moe_comm.Experts or a list of modules, not {experts!r}")
         if isinstance(experts, Experts):
+            _refuse_other_forward(experts)
             super().__init__(experts.num_experts, experts.hidden_size, dispatch)
-        else:
+        elif isinstance(experts, nn.ModuleList) and len(experts) > 0:
             super().__init__(len(experts), None, dispatch)
-            if dispatch.rebalance:
-                raise ValueError(
-                    "rebalance=True lends stacked weights, and a module cannot be run on another rank: "
-                    "use moe_comm.Experts, or leave rebalance out"
-                )
-            if not isinstance(dispatch.gemm, str | None):
-                raise ValueError(
-                    f"gemm={type(dispatch.gemm).__name__}() multiplies stacked weights, but modules do their own "
-                    "products: use moe_comm.Experts, or leave gemm out"
-                )
-        self.router, self.experts, self.shared_expert = router, experts, shared_expert
-        if not all(isinstance(part, nn.Module) for part in (to_latent, from_latent)) and (to_latent or from_latent):
+        else:
+            raise TypeError(f"experts must be a moe_comm.Experts or a list of modules, not {experts!r}")
+        self.router = router
+        self.experts = experts
+        self.shared_expert = shared_expert
+        if not self.store.gives_stacks:
+            _refuse_options_for_stacks(dispatch)
+        is_latent = to_latent is not None or from_latent is not None
+        if is_latent and not (isinstance(to_latent, nn.Module) and isinstance(from_latent, nn.Module)):
             raise ValueError("latent experts need two modules, to_latent and from_latent")
-        self.to_latent, self.from_latent = to_latent, from_latent
+        self.to_latent = to_latent
+        self.from_latent = from_latent
         if isinstance(router, TopKRouter):
             router.kernels = dispatch.kernels
-        for field in ("num_experts", "hidden_size") if to_latent is None else ("num_experts",):
-            ours, routers = getattr(self, field), getattr(router, field, None)
-            if None not in (ours, routers) and ours != routers:
-                remedy = ": for latent experts, give to_latent and from_latent" if field == "hidden_size" else ""
-                raise ValueError(f"{field} is {routers} in the router but {ours} in the experts{remedy}")
+        self._check_router_has_same("num_experts")
+        if not is_latent:
+            self._check_router_has_same("hidden_size", remedy=": for latent experts, give to_latent and from_latent")
+
+    def _check_router_has_same(self, field: str, remedy: str = "") -> None:
+        of_experts, of_router = getattr(self, field), getattr(self.router, field, None)
+        if of_experts is not None and of_router is not None and of_experts != of_router:
+            raise ValueError(f"{field} is {of_router} in the router but {of_experts} in the experts{remedy}")
 
     def forward(self, x: Tensor, *, mask: Tensor | None = None, routing: Routing | None = None) -> Tensor:
         """Applies the layer. Every rank of the expert-parallel group must run both passes, even with no tokens.
@@ -145,7 +144,10 @@ class MoE(ExpertLayer):
 
     def steer_routes(self, model: nn.Module, choose: Callable[[Tensor], Tensor | None]) -> list[RemovableHandle]:
         def hook(router: nn.Module, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:
-            return args, kwargs if (ids := choose(args[0])) is None else {**kwargs, "expert_ids": ids}
+            ids = choose(args[0])
+            if ids is not None:
+                kwargs = {**kwargs, "expert_ids": ids}
+            return args, kwargs
 
         if "expert_ids" not in signature(self.router.forward).parameters:
             raise TypeError(
@@ -154,22 +156,41 @@ class MoE(ExpertLayer):
         return [self.router.register_forward_pre_hook(torch.compiler.disable(hook), with_kwargs=True)]
 
     def _route_nothing(self) -> None:
+        """Makes the router's collectives for a call that is too faulty to route, since other ranks wait in them."""
         router = self.router
         if isinstance(router, LinearRouter) and (router.load_is_global or router.joins_sequences):
             router(router.load.new_empty(0, router.hidden_size, dtype=router.weight.dtype))
 
     def stacked(self) -> ExpertWeights:
-        assert isinstance(self.experts, Experts)
-        return self.experts.weights()
+        experts = self.experts
+        if type(experts).forward is not Experts.forward or "forward" in experts.__dict__:
+            _refuse_other_forward(experts)  # It was replaced after the layer was built.
+        return experts.weights()  # type: ignore[operator]
 
     def activation(self) -> Activation:
-        assert isinstance(self.experts, Experts)
-        return self.experts.kernel_activation()
+        return self.experts.kernel_activation()  # type: ignore[operator]
 
-    def set_layout(self, layout: Layout) -> None:
-        super().set_layout(layout)
-        if isinstance(self.experts, Experts):
-            self.experts.local_experts = list(layout.local_experts)
+
+def _refuse_options_for_stacks(dispatch: DispatchConfig) -> None:
+    if dispatch.rebalance:
+        raise ValueError(
+            "rebalance=True lends stacked weights, and a module cannot be run on another rank: "
+            "use moe_comm.Experts, or leave rebalance out"
+        )
+    if not isinstance(dispatch.gemm, str | None):
+        raise ValueError(
+            f"gemm={type(dispatch.gemm).__name__}() multiplies stacked weights, but modules do their own "
+            "products: use moe_comm.Experts, or leave gemm out"
+        )
+
+
+def _refuse_other_forward(experts: nn.Module) -> None:
+    if type(experts).forward is not Experts.forward or "forward" in vars(experts):
+        raise TypeError(
+            f"the experts, of class {type(experts).__name__}, have a forward of their own, which MoE would not call, "
+            "since it runs the GEMMs of moe_comm.Experts itself: give MoE a list with a module for each expert, or "
+            "your own matrix products as DispatchConfig(gemm=...)"
+        )
 
 
 def _without_padding(rows: Tensor, mask: Tensor | None) -> Tensor:

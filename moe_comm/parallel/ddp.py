@@ -87,7 +87,7 @@ class ReplicaAverager:
         self._layers, self._replicas = layers, replicas
         self._bucket_bytes = int((bucket_mb or DEFAULT_BUCKET_MB) * 2**20)
         self._is_retired = False
-        self._is_beside_fsdp = any(isinstance(layer.fsdp_unit, FSDPModule) for layer in layers)  # that of `parallelize`
+        self._is_beside_fsdp = any(isinstance(layer.store.fsdp_unit, FSDPModule) for layer in layers)
         self._start_afresh()
         for layer in layers:
             layer.register_forward_pre_hook(self)
@@ -153,7 +153,7 @@ class ReplicaAverager:
                 parameter.requires_grad_(trains)
 
     def _averaged(self, layer: ExpertLayer) -> Iterable[nn.Parameter]:
-        return layer.fsdp_cannot_shard() if self._is_beside_fsdp else layer.experts.parameters()
+        return layer.store.fsdp_cannot_shard() if self._is_beside_fsdp else layer.experts.parameters()
 
     def _meet_ddp(self, layer: ExpertLayer) -> None:
         """Checks and follows a DDP wrapper of the caller's own."""

@@ -2,16 +2,18 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import TypeVar
+from typing import Any, TypeVar
 
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.hooks import RemovableHandle
 
 from .._compat.modules import WRAPPER_NAMES, uncompiled
 from ..comm.topology import Topology
+from ..experts.stores.base import ExpertStore
 from ..layer.base import ExpertLayer
 from .ddp import ReplicaAverager, Unreplicated
+from .optimizers import watch_all_optimizers
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -27,6 +29,18 @@ class Parallelism:
     data_parallel: str | None = None
     averager: ReplicaAverager | None = None
     hooks: list[RemovableHandle] = field(default_factory=list)  # on the model
+
+    def __post_init__(self) -> None:
+        self._hook_process()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._hook_process()  # A model may be unpickled in a process that has never called `parallelize`.
+
+    @staticmethod
+    def _hook_process() -> None:
+        """Installs the process-wide hooks that a spread model needs, and that no hook on the model could replace."""
+        watch_all_optimizers()
 
     @property
     def needs_gradient_hooks(self) -> bool:
@@ -118,6 +132,11 @@ def expert_parameters(model: Model) -> list[nn.Parameter]:
         A list that has each of them once. After `parallelize`, a stack's first dimension runs over this rank's experts.
     """
     return list(dict.fromkeys(parameter for layer in layers(model) for parameter in layer.experts.parameters()))
+
+
+def stores_by_parameter(model: Model) -> dict[Tensor, ExpertStore]:
+    """Returns each expert parameter of the model with the store that owns it."""
+    return {parameter: store for layer in layers(model) for parameter, store in layer.store.by_parameter().items()}
 
 
 def frozen_correction_biases(model: Model) -> list[nn.Parameter]:

@@ -1,88 +1,79 @@
-"""Notices random values that were drawn after sharding, where an equal seed gives every rank the same experts.
+"""Noticing random values that were drawn after sharding, where an equal seed gives every rank the same experts.
 
-The ranks compare them round a layer's first training call, through the process group's store. A collective would hang
-if the ranks were out of step, while the call itself makes sure that the others have had their say.
+The ranks compare fingerprints around a layer's first training call, through the process group's key-value store. A
+collective would hang if the ranks were out of step, while the call itself proves that the others have written theirs.
 """
 
 import hashlib
 import warnings
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
-from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
+import torch.distributed as dist
+from torch import Tensor
 
 from ..comm.topology import Topology
-from ..layer.base import ExpertLayer, FirstStep
+from ..layer.base import ExpertLayer, FirstCallCheck
 
 _SAMPLE = 256  # values of each expert
 
 
-class EqualDraws(FirstStep):
+def watch_draws(layer: ExpertLayer, topology: Topology) -> None:
+    """Has a layer that has just been sharded check its draws. The first replica does so for all."""
+    if layer.layout.ranks > 1 and topology.replicas.flat.rank == 0:
+        layer.first_call_check = EqualDraws(layer)
+
+
+class EqualDraws(FirstCallCheck):
     def __init__(self, layer: ExpertLayer) -> None:
         self._layer = layer
-        self._keys: dict[str, str] = {}
         self.accept()
 
     def accept(self) -> None:
-        self._accepted = {name: _fingerprint(experts[0]) for name, experts in _by_expert(self._layer).items()}
+        values = self._layer.store.values_by_name()
+        self._accepted = {name: _fingerprint(experts[0]) for name, experts in values.items()}
 
-    def before(self) -> None:
-        layer = self._layer
-        for name, experts in _by_expert(layer).items():
-            first = _fingerprint(experts[0])
-            # Experts that equal their neighbours too, as upcycled ones do, are equal by design.
-            if first not in (None, self._accepted.get(name)) and (not experts[1:] or first != _fingerprint(experts[1])):
-                self._keys[name] = f"moe_comm draws {layer.order.name} {name} {first}"
-                self._store.append(self._keys[name], f"{layer.layout.local_experts[0]} ")
-
-    def after(self) -> None:
-        for name, key in self._keys.items():
-            if len(experts := sorted(set(map(int, self._store.get(key).split())))) > 1:
+    @contextmanager
+    def around_call(self) -> Iterator[None]:
+        layout = self._layer.layout
+        keys = {name: f"moe_comm draws {self._layer.order.name} {name} {drawn}" for name, drawn in self._new_draws()}
+        for key in keys.values():
+            self._key_values().append(key, f"{layout.local_experts[0]} ")
+        yield
+        for name, key in keys.items():
+            experts = sorted({int(expert) for expert in self._key_values().get(key).split()})
+            if len(experts) > 1:
                 warnings.warn(
-                    f"{self._layer.layout.name}: ranks have drawn the same values for their experts' {name}, so that "
+                    f"{layout.name}: ranks have drawn the same values for their experts' {name}, so that "
                     f"experts {experts[0]} and {experts[1]}, for example, are equal. Give your init function to "
                     "moe_comm.materialize or to Experts, or initialise before the first parallelize",
                     stacklevel=2,
                 )
-                return
+                break
 
-    @property
-    def _store(self) -> Any:
-        group: Any = self._layer.layout.hierarchy.flat.process_group
-        return group.get_group_store()
+    def _new_draws(self) -> Iterator[tuple[str, str]]:
+        """Yields the name and the first expert's fingerprint for each parameter that has been drawn since `accept`."""
+        for name, experts in self._layer.store.values_by_name().items():
+            first = _fingerprint(experts[0])
+            if first is None or first == self._accepted.get(name):
+                continue
+            # Experts that equal their neighbours too, as upcycled ones do, are equal by design.
+            if len(experts) == 1 or first != _fingerprint(experts[1]):
+                yield name, first
 
-
-def watch_draws(layer: ExpertLayer, topology: Topology) -> None:
-    """For a layer that has just been sharded. One replica speaks for all."""
-    if layer.layout.ranks > 1 and topology.replicas.flat.rank == 0:
-        layer.first_step = EqualDraws(layer)
-
-
-def _by_expert(layer: ExpertLayer) -> dict[str, Sequence[Tensor]]:
-    found: dict[str, Any] = {}
-    if isinstance(layer.experts, nn.ModuleList):
-        for expert in layer.experts.children():
-            for name, parameter in expert.named_parameters():
-                found.setdefault(name, []).append(_plain(parameter))
-    elif held := layer.layout.held_experts:
-        for name, parameter in layer.experts.named_parameters():
-            values = _plain(parameter)
-            if layer.interleaves_experts(parameter):
-                found[name] = values.unflatten(1, (-1, held)).unbind(2)
-            else:
-                found[name] = values.chunk(held)
-    return found
-
-
-def _plain(parameter: Tensor) -> Tensor:
-    return (parameter.to_local() if isinstance(parameter, DTensor) else parameter).detach()
+    def _key_values(self) -> dist.Store:
+        process_group = self._layer.layout.hierarchy.flat.process_group
+        assert process_group is not None
+        return process_group.get_group_store()
 
 
 def _fingerprint(values: Tensor) -> str | None:
-    """None for values that cannot have been drawn."""
+    """Returns a hash of the first values, or None if they cannot have been drawn at random."""
     if values.is_meta or type(values) is not Tensor:
         return None
-    sample = values.flatten()[:_SAMPLE].bfloat16().to("cpu", torch.float32)  # The same after `model.bfloat16()`.
-    return hashlib.sha256(sample.numpy().tobytes()).hexdigest()[:16] if len(sample.unique()) > 1 else None
+    # The rounding keeps the fingerprint the same after `model.bfloat16()`.
+    sample = values.flatten()[:_SAMPLE].bfloat16().to("cpu", torch.float32)
+    if len(sample.unique()) <= 1:
+        return None
+    return hashlib.sha256(sample.numpy().tobytes()).hexdigest()[:16]

@@ -22,7 +22,6 @@ from ..dispatch.layout import Layout
 from ..layer.base import ExpertLayer
 from ..layer.moe import MoE
 from .discovery import frozen_correction_biases, layers
-from .shards import from_uneven_parts, guard_state_dicts
 
 Units = Collection[nn.Module | type[nn.Module]] | Callable[[nn.Module], bool]
 
@@ -34,81 +33,86 @@ def check_layers(layouts: dict[ExpertLayer, Layout], replicas: int, options: dic
                 f"{layout.name}: FSDP needs each rank's experts to be contiguous, so it takes no placement: "
                 "use data_parallel='ddp'"
             )
-        own, left_out = set(layer.experts.parameters()), set(layer.fsdp_cannot_shard())
-        if layer.num_experts % layout.ranks and not isinstance(layer.experts, nn.ModuleList):
-            for stack in (p for p in layer.experts.parameters() if p not in left_out):
-                if len(stack) != layer.layout.held_experts or not _inner_dimensions(stack, replicas):
-                    raise ValueError(
-                        f"{layout.name}: {layer.num_experts} experts do not divide among {layout.ranks} ranks, so FSDP "
-                        f"must cut each expert's {list(stack.shape[1:])} into {replicas} equal parts, and cannot: "
-                        "change expert_parallel, or use data_parallel='ddp'"
-                    )
-        if left_out and any(parameter.requires_grad for parameter in own - left_out):
-            raise ValueError(f"{layout.name}: under FSDP, experts that have adapters must be frozen")
-        if not own.isdisjoint(options.get("ignored_params") or ()):
+        layer.store.check_fsdp(layout, replicas)
+        if not set(layer.experts.parameters()).isdisjoint(options.get("ignored_params") or ()):
             raise ValueError(f"{layout.name}: FSDP cannot ignore experts, which it reduces: use data_parallel=None")
-        if any(isinstance(parameter, DTensor) for part in _dense_parts(layer) for parameter in part.parameters()):
-            raise ValueError(
-                f"{layout.name}: the router, the shared expert and latent projections see each rank's own tokens, "
-                "so tensor parallelism must leave them out"
-            )
+        _refuse_tensor_parallelism(_dense_parts(layer), layout)
 
 
-def _inner_dimensions(stack: Tensor, replicas: int) -> list[int]:
-    """Those that FSDP can cut a stack along, if the ranks hold different numbers of experts."""
-    return [dim for dim in range(1, stack.dim()) if stack.shape[dim] % replicas == 0]
+def _refuse_tensor_parallelism(parts: list[nn.Module], layout: Layout) -> None:
+    if any(isinstance(parameter, DTensor) for part in parts for parameter in part.parameters()):
+        raise ValueError(
+            f"{layout.name}: the router, the shared expert and latent projections see each rank's own tokens, "
+            "so tensor parallelism must leave them out"
+        )
 
 
 def _dense_parts(layer: ExpertLayer) -> list[nn.Module]:
-    parts = (layer.router, layer.shared_expert, layer.to_latent, layer.from_latent) if isinstance(layer, MoE) else ()
-    return [part for part in parts if part is not None and any(True for _ in part.parameters())]
+    if not isinstance(layer, MoE):
+        return []
+    parts = (layer.router, layer.shared_expert, layer.to_latent, layer.from_latent)
+    return [part for part in parts if part is not None and list(part.parameters())]
 
 
 def shard_fully(model: nn.Module, topology: Topology, *, units: Units | None = None, **options: Any) -> nn.Module:
-    """`units` are the modules, or their classes, or a test for them, whose parameters are gathered together.
+    """Applies FSDP to a model whose experts are spread already.
 
-    By default they are the model's blocks: the members of any container that holds an MoE layer.
+    `units` are the modules whose parameters are gathered together, or their classes, or a test for them. By default,
+    they are the model's blocks: the members of any container that holds an MoE layer.
     """
     device_type = next((p.device.type for p in model.parameters() if not p.is_meta), topology.device.type)
     dense_mesh = options.pop("mesh", None) or topology.data_mesh(device_type)
     blocks = _blocks(model) if units is None else _chosen(model, units)
-    left_out = [parameter for layer in layers(model) for parameter in layer.fsdp_cannot_shard()]
-    if left_out := [*left_out, *frozen_correction_biases(model)]:
+    left_out = [parameter for layer in layers(model) for parameter in layer.store.fsdp_cannot_shard()]
+    left_out += frozen_correction_biases(model)
+    if left_out:
         options["ignored_params"] = {*left_out, *(options.get("ignored_params") or ())}
     for module in _of_other_dtypes(model, options):
         fully_shard(module, mesh=dense_mesh, **_for_inner_unit(options))
     for layer in layers(model):
         _shard_layer(layer, topology, device_type, options)
-    for module in [*reversed(blocks), model]:  # Inner ones first.
+    for module in [*reversed(blocks), model]:  # FSDP wants inner units before outer ones.
         if not isinstance(module, FSDPModule):
             fully_shard(module, mesh=dense_mesh, **options)
 
-    # FSDP counts on the host running ahead to start the next gather, but a layer's counts stop the host.
-    ordered: list[Any] = [module for module in model.modules() if isinstance(module, FSDPModule)]
-    for module, following in itertools.pairwise(ordered):
-        module.set_modules_to_forward_prefetch([following])
+    all_units = _units_in(model)
+    _prefetch_in_order(model, all_units)
     for layer in layers(model):
-        unit: Any = layer.fsdp_unit
-        layer.order.fsdp = FsdpUnits([unit])
+        layer.order.fsdp = FsdpUnits([layer.store.fsdp_unit])
         if not layer.layout.held_experts:
             layer.order.fsdp.mend_empty_shards()
-            unit.register_forward_pre_hook(_EmptyStacks(layer))
-        inner = [module for module in unit.modules() if isinstance(module, FSDPModule)]
-        after = ordered[ordered.index(inner[-1]) + 1 :][:1]
-        unit.set_modules_to_forward_prefetch([*inner[1:], *after])
-    for module in ordered[1:]:
-        if inside := layers(module):
-            check = functools.partial(_check_in_step, topology.stage.flat, inside[0], module is inside[0].fsdp_unit)
-            module.register_forward_pre_hook(check, prepend=True)
+            layer.store.fsdp_unit.register_forward_pre_hook(_EmptyStacks(layer))
+    for unit in all_units[1:]:
+        if inside := layers(unit):
+            is_its_unit = unit is inside[0].store.fsdp_unit
+            check = functools.partial(_check_in_step, topology.stage.flat, inside[0], is_its_unit)
+            unit.register_forward_pre_hook(check, prepend=True)
     model.register_forward_pre_hook(_give_inputs_gradients, prepend=True, with_kwargs=True)
     return model
 
 
+def _units_in(module: nn.Module) -> list[Any]:
+    """Returns FSDP's units, outer ones first. Each is both an `FSDPModule` and an `nn.Module`."""
+    return [inner for inner in module.modules() if isinstance(inner, FSDPModule)]
+
+
+def _prefetch_in_order(model: nn.Module, all_units: list[Any]) -> None:
+    """Names what to gather next. FSDP counts on the host running ahead, but a layer's counts stop the host."""
+    for unit, following in itertools.pairwise(all_units):
+        unit.set_modules_to_forward_prefetch([following])
+    for layer in layers(model):
+        # The layer's unit gathers all units inside it, and the one after those.
+        of_layer = _units_in(layer.store.fsdp_unit)
+        end = all_units.index(of_layer[-1]) + 1
+        of_layer[0].set_modules_to_forward_prefetch([*of_layer[1:], *all_units[end : end + 1]])
+
+
 class _EmptyStacks:
-    """FSDP cannot reduce a gradient without elements. So on a rank that has no experts, theirs go round it."""
+    """Takes the experts' gradients past FSDP on a rank that has no experts, since it cannot reduce empty ones."""
 
     def __init__(self, layer: ExpertLayer) -> None:
-        self._layer, self._sharded = layer, list(layer.experts.parameters())
+        self._layer = layer
+        self._sharded = list(layer.experts.parameters())
         self._sharded_by_gathered: dict[Tensor, Tensor] = {}
 
     @torch.compiler.disable
@@ -120,85 +124,76 @@ class _EmptyStacks:
 
     def _hand_over(self, gathered: Tensor) -> None:
         sharded = self._sharded_by_gathered[gathered]
-        gathered.grad, sharded.grad = None, torch.zeros_like(sharded)
+        gathered.grad = None
+        sharded.grad = torch.zeros_like(sharded)
 
 
 @torch.compiler.disable
 def _check_in_step(stage: Group, layer: ExpertLayer, is_its_unit: bool, module: nn.Module, inputs: object) -> None:
-    """Before FSDP gathers a unit from all ranks, which would put it together from parts of different layers."""
+    """Runs before FSDP gathers a unit, which ranks that are out of step would put together from different layers."""
     if not is_in_backward():
         unit = layer.order.name if is_its_unit else f"the block of {layer.order.name}"
         check_in_step(stage, f"the forward pass of {unit}", layer.device_or(None))
 
 
 def _of_other_dtypes(model: nn.Module, options: dict[str, Any]) -> list[nn.Module]:
-    """A unit's trainable parameters must share a dtype. So a module that differs, as an fp32 gate does, is a unit."""
-    elsewhere = {p for layer in layers(model) for p in layer.fsdp_unit.parameters()} | {
-        *(options.get("ignored_params") or ())
-    }
-    trained = {m: [p for p in m.parameters(False) if p.requires_grad and p not in elsewhere] for m in model.modules()}
+    """Returns the modules that train in an unusual dtype, such as an fp32 router, inner ones first.
+
+    Each must be a unit of its own, since a unit's trainable parameters must share a dtype.
+    """
+    elsewhere = {parameter for layer in layers(model) for parameter in layer.store.fsdp_unit.parameters()}
+    elsewhere.update(options.get("ignored_params") or ())
     sizes: Counter[torch.dtype] = Counter()
-    for parameter in itertools.chain(*trained.values()):
-        sizes[parameter.dtype] += parameter.numel()
+    dtypes: dict[nn.Module, set[torch.dtype]] = {}
+    for module in model.modules():
+        for parameter in module.parameters(recurse=False):
+            if parameter.requires_grad and parameter not in elsewhere:
+                sizes[parameter.dtype] += parameter.numel()
+                dtypes.setdefault(module, set()).add(parameter.dtype)
     usual = max(sizes, key=sizes.__getitem__, default=None)
-    return [m for m in reversed(trained) if m is not model and trained[m] and all(p.dtype != usual for p in trained[m])]
+    return [module for module in reversed(dtypes) if module is not model and usual not in dtypes[module]]
 
 
 def _for_inner_unit(options: dict[str, Any]) -> dict[str, Any]:
-    """Routing weights stay in fp32, whatever dtype the user wants out of their own units."""
+    """Returns `options` without an output dtype. Gates stay in fp32, whatever the user wants out of their own units."""
     policy = options.get("mp_policy", MixedPrecisionPolicy())
     return {**options, "mp_policy": dataclasses.replace(policy, output_dtype=None)}
 
 
 def _for_experts(options: dict[str, Any]) -> dict[str, Any]:
-    """A number of ranks to stay sharded over is meant for the dense mesh, and torch takes none for DTensors."""
-    is_number = type(options.get("reshard_after_forward")) is int
-    return {**options, "reshard_after_forward": options["reshard_after_forward"] > 1} if is_number else options
+    """Returns `options` without a number of ranks to stay sharded over, which is meant for the dense mesh."""
+    reshard = options.get("reshard_after_forward")
+    if type(reshard) is not int:
+        return options
+    return {**options, "reshard_after_forward": reshard > 1}  # Torch takes no number for DTensors.
 
 
 def _shard_layer(layer: ExpertLayer, topology: Topology, device_type: str, options: dict[str, Any]) -> None:
-    """Makes the layer the unit that holds the experts, and its router and shared expert units of their own."""
-    mesh, left_out = topology.expert_mesh(device_type), set(layer.fsdp_cannot_shard())
+    """Makes one unit of the experts, and units of their own of the router and the shared expert."""
     for part in _dense_parts(layer):
         fully_shard(part, mesh=topology.stage_mesh(device_type), **_for_inner_unit(options))
-
-    layer.prepare_for_fsdp()
-    if not isinstance(layer.experts, nn.ModuleList):
-        guard_state_dicts(layer)
-    for module in () if isinstance(layer.experts, nn.ModuleList) else layer.experts.modules():
-        for name, parameter in list(module.named_parameters(recurse=False)):
-            if parameter not in left_out:
-                rows = layer.num_experts * (len(parameter) // held if (held := layer.layout.held_experts) else 1)
-                whole = from_uneven_parts(parameter.detach(), mesh["expert"], [Shard(0)], rows)
-                module.register_parameter(name, nn.Parameter(whole, parameter.requires_grad))
+    mesh = topology.expert_mesh(device_type)
+    layer.store.prepare_for_fsdp(mesh["expert"])
 
     def placement(parameter: nn.Parameter) -> Shard:
-        """Along the first dimension that divides evenly: a rank may well hold fewer experts than replicas."""
-        if isinstance(parameter, DTensor) and layer.num_experts % layer.layout.ranks:
-            return Shard(_inner_dimensions(parameter, mesh.size(0))[0])
-        shape = (parameter.to_local() if isinstance(parameter, DTensor) else parameter).shape
-        return Shard(next((dim for dim, size in enumerate(shape) if size % mesh.size(0) == 0), 0))
+        return Shard(layer.store.of(parameter).fsdp_dimension(parameter, replicas=mesh.size(0)))
 
-    fully_shard(
-        layer.fsdp_unit,
-        **{**_for_experts(options), "mesh": mesh["replica"], "shard_placement_fn": placement},
-    )
+    options = {**_for_experts(options), "mesh": mesh["replica"], "shard_placement_fn": placement}
+    fully_shard(layer.store.fsdp_unit, **options)
 
 
 def _blocks(module: nn.Module) -> list[nn.Module]:
+    """Returns the members of the outermost containers that hold an MoE layer."""
     if isinstance(module, ExpertLayer):
         return []
-    if isinstance(module, nn.ModuleList | nn.ModuleDict | nn.Sequential) and layers(module):
-        containers = nn.ModuleList | nn.ModuleDict
-        return [block for child in module.children() for block in _as_blocks(child, isinstance(child, containers))]
-    return [block for child in module.children() for block in _blocks(child)]
-
-
-def _as_blocks(module: nn.Module, is_container: bool) -> list[nn.Module]:
-    if is_container:
-        return _blocks(module)
-    # Only composite modules: an embedding or a head may share its weight with another unit.
-    return [module] if any(True for _ in module.children()) else []
+    holds_blocks = isinstance(module, nn.ModuleList | nn.ModuleDict | nn.Sequential) and layers(module)
+    blocks = []
+    for child in module.children():
+        if not holds_blocks or isinstance(child, nn.ModuleList | nn.ModuleDict):
+            blocks += _blocks(child)
+        elif list(child.children()):  # A leaf, such as an embedding or a head, may share its weight with another unit.
+            blocks.append(child)
+    return blocks
 
 
 def _chosen(model: nn.Module, units: Units) -> list[nn.Module]:
@@ -210,14 +205,15 @@ def _chosen(model: nn.Module, units: Units) -> list[nn.Module]:
             return units(module)
         return any(isinstance(module, unit) if isinstance(unit, type) else module is unit for unit in units)
 
-    inside_layers = {module for layer in layers(model) for module in layer.fsdp_unit.modules()}
+    inside_layers = {module for layer in layers(model) for module in layer.store.fsdp_unit.modules()}
     return [module for module in model.modules() if module not in inside_layers and is_unit(module)]
 
 
 def _give_inputs_gradients(model: nn.Module, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:
-    """FSDP reduces a unit when its inputs' gradients are ready, or else at the very end.
+    """Makes the first input need a gradient, so that all ranks reduce their units in one order.
 
-    A rank that has run out of data, and whose empty input needs no gradient, would reduce in another order.
+    FSDP reduces a unit when its inputs' gradients are ready, or else at the very end. The empty input of a rank that
+    has run out of data may need no gradient where the others' inputs do.
     """
 
     def with_gradient(tensor: Tensor) -> Tensor:

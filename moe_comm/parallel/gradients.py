@@ -2,20 +2,21 @@
 
 import math
 from collections import defaultdict
-from typing import Any
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import Tensor
 from torch.distributed.tensor import DTensor, Replicate
 
 from .._compat.scaler import OverflowAwareScaler
 from .._compat.tensors import foreach_mul_, foreach_norm
 from ..dispatch.placement.expert_map import instances
+from ..experts.stores.base import ExpertStore
 from ..kernels import accumulation_dtype
 from ..layer.base import ExpertLayer
-from .discovery import Model, layers, refuse_hosted, stages, topology_of
-from .shards import shards_of
+from .discovery import Model, layers, refuse_hosted, stages, stores_by_parameter, topology_of
 
 
 @torch.no_grad()
@@ -39,27 +40,18 @@ def clip_grad_norm_(model: Model, max_norm: float) -> Tensor:
     refuse_hosted(model, "let the host clip it")
     topology = topology_of(model)
     parameters = list(dict.fromkeys(parameter for stage in stages(model) for parameter in stage.parameters()))
-    # The ways in which experts are split that a tensor's own type does not show. Under FSDP, a stack's does.
-    expert_parts = {
-        parameter: layer.layout.ranks
-        for layer in layers(model)
-        for parameter in layer.experts.parameters()
-        if isinstance(layer.experts, nn.ModuleList) or not isinstance(parameter, DTensor)
-    }
     ranks = 1 if topology is None else topology.stage.flat.size
+    groups = _local_gradients(parameters, stores_by_parameter(model))
 
-    groups: dict[tuple[int, torch.dtype, torch.device], list[Tensor]] = defaultdict(list)
-    for parameter in parameters:
-        if parameter.grad is not None:
-            local, parts = _local_part(parameter) if isinstance(parameter.grad, DTensor) else (parameter.grad, 1)
-            groups[parts * expert_parts.get(parameter, 1), local.dtype, local.device].append(local)
-
-    device = topology.device if topology is not None else parameters[0].device if parameters else None
+    if topology is not None:
+        device = topology.device
+    else:
+        device = parameters[0].device if parameters else torch.get_default_device()
     squares = torch.zeros((), dtype=torch.float64, device=device)
-    for (parts, dtype, _), grads in groups.items():
-        norms = torch.stack(foreach_norm(grads, 2, accumulation_dtype(dtype)))
-        # Each of the `parts` parts of a gradient is held by `ranks / parts` ranks, and must count once.
-        squares += norms.double().square().sum().to(device) * (parts / ranks)
+    for kind, grads in groups.items():
+        norms = torch.stack(foreach_norm(grads, 2, accumulation_dtype(kind.dtype)))
+        # Each part of a gradient is held by `ranks / parts` ranks, and must count once.
+        squares += norms.double().square().sum().to(device) * (kind.parts / ranks)
     for layer in layers(model):
         if layer.layout.has_redundant_experts:
             squares -= _counted_too_often(layer) * (layer.layout.ranks / ranks)
@@ -69,28 +61,51 @@ def clip_grad_norm_(model: Model, max_norm: float) -> Tensor:
     if max_norm == math.inf:
         return norm
     factor = (max_norm / (norm + 1e-6)).clamp(max=1)
-    for (_, _, where), grads in groups.items():
-        foreach_mul_(grads, factor.to(where))
+    for kind, grads in groups.items():
+        foreach_mul_(grads, factor.to(kind.device))
     return norm
 
 
+class _Kind(NamedTuple):
+    """What gradients have in common if one call can handle them."""
+
+    parts: int  # the number of different parts that ranks hold of each gradient
+    dtype: torch.dtype
+    device: torch.device
+
+
+def _local_gradients(parameters: Sequence[Tensor], stores: dict[Tensor, ExpertStore]) -> dict[_Kind, list[Tensor]]:
+    groups = defaultdict(list)
+    for parameter in parameters:
+        if parameter.grad is not None:
+            grad, parts = _local_gradient(parameter)
+            if parameter in stores:
+                parts *= stores[parameter].hidden_parts
+            groups[_Kind(parts, grad.dtype, grad.device)].append(grad)
+    return groups
+
+
 def _counted_too_often(layer: ExpertLayer) -> Tensor:
-    """The squares of this rank's gradients that other instances of the same experts stand for."""
-    layout, counts = layer.layout, instances(layer.layout.experts_by_rank)
+    """Returns the share of this rank's squared gradients that other instances of the same experts stand for."""
+    counts = instances(layer.layout.experts_by_rank)
     excess = torch.zeros((), dtype=torch.float64, device="cpu")
-    for parameter, shards in shards_of(layer).items():
-        for index, expert in enumerate(layout.local_experts):
-            if parameter.grad is not None and counts[expert] > 1:
-                grad = shards.by_expert(parameter.grad, layout.experts_per_rank)[index]
+    for parameter, store in layer.store.by_parameter().items():
+        if parameter.grad is None:
+            continue
+        for expert, grad in zip(layer.layout.local_experts, store.by_expert(parameter.grad), strict=True):
+            if counts[expert] > 1:
                 norm = torch.linalg.vector_norm(grad, dtype=accumulation_dtype(grad.dtype))
                 # An infinite norm must stay infinite, not turn into NaN.
                 excess = excess + norm.double().square().nan_to_num(posinf=0) * (1 - 1 / counts[expert])
     return excess
 
 
-def _local_part(parameter: Any) -> tuple[Tensor, int]:
-    """This rank's part of a DTensor gradient, and the number of different parts."""
+def _local_gradient(parameter: Tensor) -> tuple[Tensor, int]:
+    """Returns this rank's part of `parameter`'s gradient, and the number of different parts that its type shows."""
     grad = parameter.grad
+    assert grad is not None
+    if not isinstance(grad, DTensor):
+        return grad, 1
     if any(placement.is_partial() for placement in grad.placements):
         whole_sums = [Replicate() if placement.is_partial() else placement for placement in grad.placements]
         grad = parameter.grad = grad.redistribute(placements=whole_sums)
@@ -113,7 +128,7 @@ class GradScaler(OverflowAwareScaler):
         enabled: If false, the scaler does nothing.
     """
 
-    def gradients_to_unscale(self, optimizer: torch.optim.Optimizer) -> Any:
+    def gradients_to_unscale(self, optimizer: torch.optim.Optimizer) -> "_LocalGradients":
         return _LocalGradients(optimizer)
 
     def agree_on_overflow(self, found: Tensor) -> Tensor:
@@ -123,7 +138,7 @@ class GradScaler(OverflowAwareScaler):
 
 
 class _LocalGradients:
-    """Shows the scaler plain tensors. It would otherwise batch DTensors of different meshes into one call."""
+    """Shows the scaler plain tensors, since it would batch DTensors of different meshes into one call."""
 
     def __init__(self, optimizer: torch.optim.Optimizer) -> None:
         parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
@@ -134,7 +149,7 @@ class _LocalGradients:
     def _plain(parameter: Tensor) -> Tensor:
         if not isinstance(parameter.grad, DTensor):
             return parameter
-        local, _ = _local_part(parameter)
+        local, _ = _local_gradient(parameter)
         holder = local.detach()
         holder.grad = local
         return holder

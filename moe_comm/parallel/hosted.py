@@ -11,6 +11,7 @@ from .._util.files import FilePath
 from ..comm.lockstep import connect_hosts, number_model
 from ..comm.topology import Topology
 from ..dispatch.layout import Layout
+from ..experts.stores.sharded import FrameworkStore
 from ..layer.base import ExpertLayer
 from ..layer.dispatcher import Dispatcher, DispatchPlan
 from ..layer.order import CallOrder
@@ -38,6 +39,7 @@ def serve_host(layer: ExpertLayer, mesh: DeviceMesh, topology: Topology) -> None
         group.require_same("the expert-parallel back end", layer.dispatch.settings())
         connect_hosts(group)
         name = f"MoE layer {number_model(group)}"
+    layer.store_type = FrameworkStore
     layer.set_layout(Layout(layer.num_experts, topology.experts, layer.dispatch, name, sums_gradients=True))
     layer.order = CallOrder(name)
     Parallelism(topology, "host").mark(layer)

@@ -8,29 +8,35 @@ seeded by the tensor's name, so no draw depends on what else the rank holds.
 import itertools
 import zlib
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable
-from typing import Any
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.distributed.tensor import DTensor
 from torch.overrides import TorchFunctionMode
 
 from .._compat.pytree import tree_map_only
+from .._util.dtensors import gathered, local_shard, shard_like
 from .._util.random_draws import own_random_state
-from ..layer.base import ExpertLayer
-from .discovery import layers, plain_name
-from .gathering import gathered, own_part, placements_of_whole_experts
+from .discovery import plain_name, stores_by_parameter
 
-#: The name of a module, and a function that initialises it.
-Call = tuple[str, Callable[[], object]]
+
+class Call(NamedTuple):
+    module_name: str
+    initialise: Callable[[], object]
 
 
 class _StandIns(TorchFunctionMode):
+    """Replaces each tensor in `names` by `make(tensor)`, and starts a new stream of numbers for each in turn."""
+
     def __init__(
         self, names: dict[Tensor, str], make: Callable[[Tensor], Tensor], reseed: Callable[[str], None], title: str
     ) -> None:
-        self._names, self._make, self._reseed, self._title = names, make, reseed, title
+        self._names = names
+        self._make = make
+        self._reseed = reseed
+        self._title = title
         self.touched: dict[Tensor, Tensor] = {}
         self._visits: Counter[str] = Counter()
         self._latest: Tensor | None = None
@@ -38,7 +44,8 @@ class _StandIns(TorchFunctionMode):
 
     def _start(self, stream: str) -> None:
         self._reseed(stream)
-        self._stream, self._draws = stream, itertools.count()
+        self._stream = stream
+        self._draws = itertools.count()
 
     def __torch_function__(self, function: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
         args, kwargs = tree_map_only(Tensor, self._stand_in, (args, kwargs or {}))
@@ -62,62 +69,54 @@ class _StandIns(TorchFunctionMode):
 def run_calls(
     model: nn.Module, calls: Iterable[Call], writable: Collection[Tensor], seed: int, device: torch.device
 ) -> None:
-    """Every rank calls it. Changes to other tensors than the `writable` ones are discarded."""
+    """Runs `calls`, and discards their changes to all but the `writable` tensors. Every rank calls it."""
     names = {tensor: plain_name(name) for name, tensor in (*model.named_parameters(), *model.named_buffers())}
-    stacks: dict[Tensor, ExpertLayer] = {
-        own: layer for layer in layers(model) for own in layer.experts.parameters() if _is_stack(own, layer)
-    }
+    stacks = _experts_by_stack(model)
 
     def scratch(tensor: Tensor) -> Tensor:
         shape = (1, *tensor.shape[1:]) if tensor in stacks else tensor.shape
         return torch.zeros(shape, dtype=tensor.dtype, device=device)
 
     def values(tensor: Tensor) -> Tensor:
-        if isinstance(tensor, DTensor):
-            return gathered(tensor.detach(), by_expert=tensor in stacks).clone()
-        return tensor.detach() if tensor in writable else tensor.detach().clone()
+        if tensor in writable and not isinstance(tensor, DTensor):
+            return tensor.detach()
+        return gathered(tensor.detach(), by_matrix=tensor in stacks).clone()
 
-    def store(tensor: Tensor, new: Tensor) -> None:
-        if tensor in writable and isinstance(tensor, DTensor):
-            tensor.to_local().copy_(own_part(new, tensor, by_expert=tensor in stacks))
-        elif tensor in writable:
-            tensor.copy_(new)
-
-    def run(call: Call, expert: int | None, given: Callable[[Tensor], Tensor]) -> dict[Tensor, Tensor]:
+    def run(call: Call, expert: int | None, stand_in: Callable[[Tensor], Tensor]) -> dict[Tensor, Tensor]:
+        """Returns the stand-in of each tensor that `call` has touched."""
         with own_random_state(device) as reseed:
 
             def seed_for(stream: str) -> None:
                 reseed(zlib.crc32(f"{seed} {stream}".encode()))
 
-            with _StandIns(names, given, seed_for, f"{call[0]} {expert} ") as mode:
-                call[1]()
+            with _StandIns(names, stand_in, seed_for, f"{call.module_name} {expert} ") as mode:
+                call.initialise()
         return mode.touched
 
-    def run_for_expert(call: Call, expert: int, rows: dict[Tensor, Tensor]) -> None:
-        for stack, new in run(call, expert, lambda own: rows[own][:] if own in rows else scratch(own)).items():
-            if stack in rows:
-                rows[stack].copy_(new)  # It may have been given other memory, through `data`.
+    def run_for_expert(call: Call, expert: int, slices: dict[Tensor, Tensor]) -> None:
+        touched = run(call, expert, lambda tensor: slices[tensor][:] if tensor in slices else scratch(tensor))
+        for stack, stand_in in touched.items():
+            if stack in slices:
+                slices[stack].copy_(stand_in)  # The call may have given the stand-in other memory, through `data`.
 
     for call in calls:
         touched = run(call, None, lambda tensor: scratch(tensor) if tensor in stacks else values(tensor))
-        local = {stack: values(stack) for stack in touched if stack in stacks and stack in writable}
-        rows: dict[int, dict[Tensor, Tensor]] = {}
-        for stack, own in local.items():
-            for number, expert in enumerate(_experts_in(stack, stacks[stack])):
-                rows.setdefault(expert, {})[stack] = own[number : number + 1]
-        for expert, own_rows in rows.items():
-            run_for_expert(call, expert, own_rows)
-        for tensor, new in (touched | local).items():
-            store(tensor, new)
+        slices_by_expert: dict[int, dict[Tensor, Tensor]] = {}
+        for stack in [tensor for tensor in touched if tensor in stacks and tensor in writable]:
+            touched[stack] = values(stack)
+            for index, expert in enumerate(stacks[stack]):
+                slices_by_expert.setdefault(expert, {})[stack] = touched[stack][index : index + 1]
+        for expert, slices in slices_by_expert.items():
+            run_for_expert(call, expert, slices)
+        for tensor, new in touched.items():
+            if tensor in writable:
+                local_shard(tensor).copy_(shard_like(new, tensor, by_matrix=tensor in stacks))
 
 
-def _is_stack(parameter: Tensor, layer: ExpertLayer) -> bool:
-    rows = layer.num_experts if isinstance(parameter, DTensor) else layer.layout.held_experts
-    return not isinstance(layer.experts, nn.ModuleList) and parameter.shape[:1] == (rows,)
-
-
-def _experts_in(stack: Tensor, layer: ExpertLayer) -> Iterable[int]:
-    if not isinstance(stack, DTensor):
-        return layer.layout.local_experts
-    numbers, placements = torch.arange(len(stack), device="cpu"), placements_of_whole_experts(stack)
-    return distribute_tensor(numbers, stack.device_mesh, placements, src_data_rank=None).to_local().tolist()
+def _experts_by_stack(model: nn.Module) -> dict[Tensor, Sequence[int]]:
+    """Returns each stack with the experts of which this rank holds values in it."""
+    stacks: dict[Tensor, Sequence[int]] = {}
+    for parameter, store in stores_by_parameter(model).items():
+        if (ids := store.stacked_ids(parameter)) is not None:
+            stacks[parameter] = ids
+    return stacks

@@ -11,10 +11,10 @@ from torch.distributed.tensor import DTensor
 
 from .._compat.model_initialisers import hosts_initialiser, is_transformers_model
 from .._compat.modules import WRAPPER_NAMES, initialiser_of
+from .._util.dtensors import local_shard, shard_like
 from .._util.random_draws import own_random_state
 from .._util.validation import require_callable
 from .discovery import layers, parallelism_of, plain_name, stages, topology_of
-from .gathering import own_part
 from .init_functions import Call, run_calls
 from .sharding import equalise
 
@@ -22,8 +22,10 @@ _DRAWN = "_moe_comm_drawn_for_ddp"
 
 
 class _Drawn(NamedTuple):
-    seed: int  # for init functions
-    names: set[str]  # of the tensors that were on the meta device
+    """What an init function needs to know of the default values that were drawn before it."""
+
+    seed: int  # the seed for init functions
+    names: set[str]  # the names of the tensors that were on the meta device
 
 
 def materialize(
@@ -53,7 +55,9 @@ def materialize(
     with torch.no_grad():
         drawn = _draw_defaults(inner, device, has_init=init is not None)
         if init is not None:
-            if not drawn.names and (drawn := vars(inner).get(_DRAWN)) is None:  # type: ignore[assignment]
+            if not drawn.names:
+                drawn = vars(inner).get(_DRAWN, drawn)  # `parallelize` may have drawn defaults for DDP.
+            if not drawn.names:
                 raise ValueError("init fills only tensors that are on the meta device, and this model has none")
             _run(inner, drawn, device, lambda module, _: functools.partial(init, module))
     _finish(inner, drawn)
@@ -61,21 +65,23 @@ def materialize(
 
 
 def materialize_for_ddp(model: nn.Module, device: torch.device) -> None:
-    """DDP cannot wrap a model that has no values. A `materialize` that follows can still apply its `init`."""
+    """Draws default values, without which DDP cannot wrap a model. A later `materialize` can still apply `init`."""
     with torch.no_grad():
         drawn = vars(model)[_DRAWN] = _draw_defaults(model, device, has_init=False)
     _finish(model, drawn)
 
 
 def _walk(
-    module: nn.Module, name: str = "", host: nn.Module | None = None
+    module: nn.Module, name: str = "", outer_model: nn.Module | None = None
 ) -> Iterator[tuple[str, nn.Module, nn.Module | None]]:
-    """Children first, and without wrappers. Each comes with the innermost transformers model that it is in."""
-    host, children = module if is_transformers_model(module) else host, dict(module.named_children())
+    """Yields each module but the wrappers, children first, with its name and the innermost transformers model."""
+    if is_transformers_model(module):
+        outer_model = module
+    children = dict(module.named_children())
     for key, child in children.items():
-        yield from _walk(child, f"{name}.{key}".lstrip("."), host)
+        yield from _walk(child, f"{name}.{key}".lstrip("."), outer_model)
     if children.keys().isdisjoint(WRAPPER_NAMES):
-        yield plain_name(name), module, host
+        yield plain_name(name), module, outer_model
 
 
 def _tensors(model: nn.Module) -> dict[str, Tensor]:
@@ -83,37 +89,24 @@ def _tensors(model: nn.Module) -> dict[str, Tensor]:
 
 
 def _draw_defaults(model: nn.Module, device: torch.device, *, has_init: bool) -> _Drawn:
-    pending: dict[nn.Module, dict[str, Tensor]] = {}  # Found before tied tensors get values.
-    for name, module, host in _walk(model):
-        if tensors := _meta_tensors(module):
-            if not (has_init or initialiser_of(module) or hosts_initialiser(module, host, device)):
-                raise ValueError(
-                    f"{name}.{next(iter(tensors))} is on the meta device, but ".lstrip(".")
-                    + f"{type(module).__name__} has no reset_parameters() to give it values: add one, or give init= to "
-                    "materialize. For DDP, do that between parallelize(data_parallel=None) and a second parallelize"
-                )
-            pending[module] = tensors
-    with own_random_state(device):  # Only looked at, so that the draws below do not depend on it.
+    """Allocates the meta tensors, and runs each module's `reset_parameters` and its framework's initialisation."""
+    pending = _pending_tensors(model, device, has_init=has_init)
+    with own_random_state(device):  # The seed is only looked at, so that the draws below do not depend on it.
         seed = int(torch.randint(2**30, (), device="cpu"))
     if (topology := topology_of(model)) is not None:  # DDP would not copy rank 0's values a second time.
         seed = topology.stage.flat.gather_objects(seed)[0]
     drawn = _Drawn(seed, {name for name, tensor in _tensors(model).items() if tensor.is_meta})
 
-    def lacks_values(module: nn.Module) -> bool:
-        return any(part in pending for part in module.modules())
-
-    # A rank that holds none of a list must draw its seed all the same.
-    drawing = (own for own in layers(model) if lacks_values(own.experts if own.layout.held_experts else own))
-    expert_lists = {layer.experts for layer in drawing if isinstance(layer.experts, nn.ModuleList)}
+    stores = {}
+    for layer in layers(model):
+        # A rank that holds no experts goes by the rest of the layer, since it must draw what the other ranks draw.
+        telling = layer.experts if layer.layout.held_experts else layer
+        if any(module in pending for module in telling.modules()):
+            stores[layer.experts] = layer.store
 
     def fill(module: nn.Module) -> None:
-        if module in expert_lists:
-            # A rank has its own experts only, so one stream of numbers would give all ranks the same ones.
-            seed = int(torch.randint(2**30, (), device="cpu"))
-            for number, expert in module.named_children():
-                with own_random_state(device) as reseed:
-                    reseed(seed + int(number))
-                    fill(expert)
+        if module in stores:
+            stores[module].draw(fill, device)
         else:
             for child in module.children():
                 fill(child)
@@ -121,8 +114,27 @@ def _draw_defaults(model: nn.Module, device: torch.device, *, has_init: bool) ->
             _fill(module, pending.pop(module), device)
 
     fill(model)
-    _run(model, drawn, device, lambda module, host: hosts_initialiser(module, host, device))
+    _run(model, drawn, device, lambda module, outer_model: hosts_initialiser(module, outer_model, device))
     return drawn
+
+
+def _pending_tensors(model: nn.Module, device: torch.device, *, has_init: bool) -> dict[nn.Module, dict[str, Tensor]]:
+    """Returns each module's meta tensors. They are all found first, since modules may share a tensor."""
+    pending = {}
+    for name, module, outer_model in _walk(model):
+        tensors = (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False))
+        on_meta = {key: tensor for key, tensor in tensors if tensor.is_meta}
+        if not on_meta:
+            continue
+        if not (has_init or initialiser_of(module) or hosts_initialiser(module, outer_model, device)):
+            first = f"{name}.{next(iter(on_meta))}".lstrip(".")
+            raise ValueError(
+                f"{first} is on the meta device, but {type(module).__name__} has no reset_parameters() to give it "
+                "values: add one, or give init= to materialize. For DDP, do that between "
+                "parallelize(data_parallel=None) and a second parallelize"
+            )
+        pending[module] = on_meta
+    return pending
 
 
 def _run(
@@ -131,58 +143,59 @@ def _run(
     device: torch.device,
     function_for: Callable[[nn.Module, nn.Module | None], Callable[[], object] | None],
 ) -> None:
+    """Runs the init function that `function_for` gives for each module that was on the meta device."""
     before = dict(model.named_parameters())
     writable = {tensor for name, tensor in _tensors(model).items() if name in drawn.names}
-    calls: list[Call] = [
-        (name, function)
-        for name, module, host in _walk(model)
-        if (function := function_for(module, host)) and not writable.isdisjoint(_tensors(module).values())
-    ]
+    calls = []
+    for name, module, outer_model in _walk(model):
+        function = function_for(module, outer_model)
+        if function is not None and not writable.isdisjoint(_tensors(module).values()):
+            calls.append(Call(name, function))
     if not calls:
         return
     run_calls(model, calls, writable, drawn.seed, device)
-    torch.rand((), device="cpu")  # The next model is to get another seed.
-    if replaced := [name for name, own in model.named_parameters() if before.get(name) is not own]:
+    torch.rand((), device="cpu")  # This moves the generator on, so that the next model gets another seed.
+    if replaced := [name for name, parameter in model.named_parameters() if before.get(name) is not parameter]:
         raise ValueError(f"init must fill tensors in place, but has replaced {replaced[0]}")
 
 
 def _finish(model: nn.Module, drawn: _Drawn) -> None:
+    """Makes the replicas of the new experts equal, and warns of tensors that still have no values."""
     filled = {tensor: name for name, tensor in _tensors(model).items() if name in drawn.names}
     for layer in layers(model):
         parallelism = parallelism_of(layer)
         if parallelism and parallelism.averager and not filled.keys().isdisjoint(layer.experts.parameters()):
             equalise(layer, parallelism.topology)
             parallelism.averager.watch(layer)
-    if missed := [name for t, name in filled.items() if (t.to_local() if isinstance(t, DTensor) else t).isnan().any()]:
+    if missed := [name for tensor, name in filled.items() if local_shard(tensor).isnan().any()]:
         warnings.warn(
             f"nothing has given values to {', '.join(missed[:3])}: fill them in init, or load them", stacklevel=3
         )
 
 
-def _meta_tensors(module: nn.Module) -> dict[str, Tensor]:
-    own = [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]
-    return {name: tensor for name, tensor in own if tensor.is_meta}
-
-
 def _fill(module: nn.Module, tensors: dict[str, Tensor], device: torch.device) -> None:
+    """Allocates `module`'s own meta `tensors`, and runs its `reset_parameters`."""
     for tensor in tensors.values():
-        if tensor.is_meta:  # In place, so that ties between modules hold, and FSDP still knows its parameters.
+        if tensor.is_meta:
             real = torch.empty_like(tensor, device=device).fill_(_unset(tensor))
             if isinstance(tensor, nn.Parameter):
                 real = nn.Parameter(real, tensor.requires_grad)
+            # A swap keeps the ties between modules, and FSDP still knows its parameters.
             torch.utils.swap_tensors(tensor, real)
     if (reset := initialiser_of(module)) is None:
         return
-    draws_whole = not hasattr(module, "local_experts")  # Experts draw their own, and only those.
-    sharded = {name: t for name, t in tensors.items() if draws_whole and isinstance(t, DTensor)}
+    if hasattr(module, "local_experts"):  # Such a module knows its layout, and draws only this rank's experts.
+        reset()
+        return
+    sharded = {name: tensor for name, tensor in tensors.items() if isinstance(tensor, DTensor)}
     for name, tensor in sharded.items():
         setattr(module, name, nn.Parameter(torch.full(tensor.shape, _unset(tensor), dtype=tensor.dtype, device=device)))
     reset()
     for name, tensor in sharded.items():
-        whole = getattr(module, name).detach()
-        tensor.to_local().copy_(own_part(whole, tensor, by_expert=False))
+        tensor.to_local().copy_(shard_like(getattr(module, name).detach(), tensor))
         setattr(module, name, tensor)
 
 
 def _unset(tensor: Tensor) -> float:
+    """Returns the value that shows that nothing has filled `tensor`, as far as its dtype has one."""
     return torch.nan if tensor.is_floating_point() else 0

@@ -4,7 +4,7 @@ import warnings
 from typing import Any
 
 import torch.distributed as dist
-from torch import nn
+from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from .._util.files import FilePath
@@ -13,6 +13,7 @@ from ..collectives import BucketAverager, ReductionConfig
 from ..comm.lockstep import connect_hosts, number_model
 from ..comm.topology import Topology
 from ..dispatch.placement.placement import Placement, as_placement
+from ..layer.base import ExpertLayer
 from ..layer.moe import MoE
 from ..layer.order import CallOrder
 from ..routing.base import LinearRouter
@@ -100,43 +101,53 @@ def parallelize(
     for layer in layouts:
         layer.order.replicas_need_hooks = parallelism.needs_gradient_hooks
     routers = [router for _, router in named(model, LinearRouter)]
-    if uses_fsdp := data_parallel == "fsdp" and dist.is_initialized():
+    uses_fsdp = data_parallel == "fsdp" and dist.is_initialized()
+    if uses_fsdp:
         shard_fully(model, topology, **options)
     parallelism.hooks += Recovery(list(layouts), routers, topology.stage.flat).watch(model)
     parallelism.hooks += ModelCalls(model).watch(model)
     if uses_fsdp:
-        if left_out := [layer for layer in layouts if layer.fsdp_cannot_shard()]:
-            for layer in left_out:
-                equalise(layer, topology)
-            parallelism.averager = ReplicaAverager(left_out, BucketAverager(topology.replicas, None), None)
+        _average_beside_fsdp(list(layouts), parallelism)
         return model
     if data_parallel == "ddp" and any(parameter.is_meta for parameter in model.parameters()):
         materialize_for_ddp(model, topology.device)
 
-    own_state = [buffer for router in routers for buffer in router.buffers(recurse=False)]
-    own_state += [buffer for layer in layouts for buffer in layer.experts.buffers()]
-    hide_from_ddp(model, [*expert_parameters(model), *own_state])
+    not_replicated: list[Tensor] = [*expert_parameters(model)]
+    not_replicated += [buffer for router in routers for buffer in router.buffers(recurse=False)]
+    not_replicated += [buffer for layer in layouts for buffer in layer.experts.buffers()]
+    hide_from_ddp(model, not_replicated)
     for layer in layouts:
         equalise(layer, topology)
     buckets = BucketAverager(topology.replicas, reduction)
-    averager = parallelism.averager = ReplicaAverager(list(layouts), buckets, options.get("bucket_cap_mb"))
+    parallelism.averager = ReplicaAverager(list(layouts), buckets, options.get("bucket_cap_mb"))
     if data_parallel != "ddp":
         return model
     wrapper = _wrap_in_ddp(model, topology, reduction, options)
-    averager.follow(wrapper)
-    hide_from_ddp(wrapper, [*expert_parameters(model), *own_state])  # A framework may wrap it once more.
+    parallelism.averager.follow(wrapper)
+    hide_from_ddp(wrapper, not_replicated)  # A framework may wrap the model once more.
     return wrapper
+
+
+def _average_beside_fsdp(layers: list[ExpertLayer], parallelism: Parallelism) -> None:
+    """Treats the experts' parameters that FSDP has left out as replicas."""
+    topology = parallelism.topology
+    left_out = [layer for layer in layers if layer.store.fsdp_cannot_shard()]
+    for layer in left_out:
+        equalise(layer, topology)
+    if left_out:
+        parallelism.averager = ReplicaAverager(left_out, BucketAverager(topology.replicas, None), None)
 
 
 def _connect(model: nn.Module, topology: Topology, data_parallel: str | None) -> None:
     """Makes the groups that the model will use, while every rank is here, and names its parts to the other ranks."""
     experts, stage = topology.experts, topology.stage.flat
     for group in (experts.flat, topology.replicas.flat, stage):
-        if group.size == 1:  # Meshes need these, and `state_dict` may be called on one rank alone.
+        if group.size == 1:  # Meshes need even these groups, and one rank alone may call `state_dict`.
             group.connect()
     found = named_layers(model).values()
     for layer in found:
-        for level in layer.layout.levels(getattr(getattr(layer, "router", None), "top_k", 2)):
+        top_k = getattr(getattr(layer, "router", None), "top_k", 2)
+        for level in layer.layout.levels(top_k):
             level.group.connect()
     if found:
         connect_hosts(experts.flat)
@@ -145,7 +156,8 @@ def _connect(model: nn.Module, topology: Topology, data_parallel: str | None) ->
     for layer in found:
         layer.order = CallOrder(f"{layer.layout.name} of model {number}")
     for name, router in named(model, LinearRouter):
-        router.group, router.title = stage, f"router {name!r} of model {number}"
+        router.group = stage
+        router.title = f"router {name!r} of model {number}"
         router.checked_groups = (experts.flat,) if experts.flat.size == stage.size else (experts.flat, stage)
         router.sequence_group = topology.sequence
         if router.joins_sequences:
@@ -168,23 +180,24 @@ def _compare_settings(model: nn.Module, topology: Topology, settings: dict[str, 
     found = named_layers(model)
     settings["the list of MoE layers"] = list(found)
     for name, layer in found.items():
-        own = {"num_experts": layer.num_experts, "hidden_size": layer.hidden_size, **layer.dispatch.settings()}
-        for part in ("router", "experts") if isinstance(layer, MoE) else ():
-            own.update({f"{part}.{key}": value for key, value in _plain_attributes(getattr(layer, part)).items()})
-        holds_its_own = isinstance(layer.experts, nn.ModuleList) and layer.layout.ranks > 1
-        for key, parameter in () if holds_its_own else layer.experts.named_parameters("experts"):
-            is_uneven = layer.num_experts % layer.layout.ranks
-            own[f"{key}.dtype"], own[f"{key}.shape"] = parameter.dtype, None if is_uneven else tuple(parameter.shape)
-            own[f"{key}.requires_grad"] = parameter.requires_grad
-        settings.update({f"{name}.{key}".lstrip("."): value for key, value in own.items()})
+        of_layer = {"num_experts": layer.num_experts, "hidden_size": layer.hidden_size, **layer.dispatch.settings()}
+        if isinstance(layer, MoE):
+            of_layer |= _plain_attributes(layer.router, "router") | _plain_attributes(layer.experts, "experts")
+        of_layer |= layer.store.settings()
+        prefix = f"{name}." if name else ""
+        settings |= {prefix + key: value for key, value in of_layer.items()}
     topology.stage.flat.require_same("parallelize", settings)
 
 
-def _plain_attributes(module: nn.Module) -> dict[str, Any]:
+def _plain_attributes(module: nn.Module, name: str) -> dict[str, object]:
+    """Returns the public numbers and strings of one of this package's modules, and only the class of any other."""
     if not type(module).__module__.startswith("moe_comm."):
-        return {"type": type(module).__name__}  # Another's module may well hold its rank, or a seed.
-    plain = int | float | str | None
-    return {key: v for key, v in vars(module).items() if isinstance(v, plain) and key != "training" and key[0] != "_"}
+        return {f"{name}.type": type(module).__name__}  # A user's module may well hold its rank, or a seed.
+    return {
+        f"{name}.{key}": value
+        for key, value in vars(module).items()
+        if isinstance(value, int | float | str | None) and key != "training" and not key.startswith("_")
+    }
 
 
 def _wrap_in_ddp(

@@ -10,8 +10,7 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.testing import assert_close
 
 import moe_comm as mc
-from moe_comm.parallel.discovery import layers
-from moe_comm.parallel.shards import shards_of
+from moe_comm.parallel.discovery import stores_by_parameter
 
 SETTINGS = {"lr": 0.05, "weight_decay": 0.2, "momentum": 0.8, "adjust_lr_fn": "match_rms_adamw"}
 
@@ -47,12 +46,12 @@ def follows_torch(folder, count, nesterov):
         optimizer = mc.Muon(own.values(), **{} if step else SETTINGS | {"nesterov": nesterov})
         if step:
             mc.load_checkpoint(folder, model, optimizer)
-        shards = {parameter: own for layer in layers(model) for parameter, own in shards_of(layer).items()}
+        stores = stores_by_parameter(model)
         for name, parameter in own.items():
             grad = gradient(name, expected[name].shape, step)
             if isinstance(parameter, DTensor):
                 grad = distribute_tensor(grad, parameter.device_mesh, parameter.placements, src_data_rank=None)
-            parameter.grad = shards[parameter].local(grad) if parameter in shards else grad
+            parameter.grad = stores[parameter].local(grad) if parameter in stores else grad
         optimizer.step()
         mc.save_checkpoint(folder, model, optimizer)
     state = whole_state(model)

@@ -3,8 +3,6 @@
 import os
 from typing import Any
 
-from torch import nn
-
 from ...dispatch.config import DispatchConfig
 from ...layer.base import ExpertLayer
 from ...parallel.discovery import Model, parallelism_of, stages, topology_of
@@ -32,7 +30,7 @@ def _setup_of(layer: ExpertLayer, model: Model, pipeline_stage: int) -> dict[str
         "data_parallel": next((mark.data_parallel for mark in marks if mark is not None and mark.data_parallel), None),
         "transformers": hasattr(stages(model)[0], "gradient_checkpointing_enable"),
         "pipeline_stage": pipeline_stage,
-        "stacked": not isinstance(layer.experts, nn.ModuleList),
+        "stacked": layer.store.gives_stacks,
     }
 
 

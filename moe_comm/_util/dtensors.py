@@ -1,0 +1,39 @@
+"""Going between a DTensor and plain tensors: this rank's shard, and the whole."""
+
+from torch import Tensor
+from torch.distributed.tensor import DTensor, Placement, Replicate, distribute_tensor
+
+
+def local_shard(tensor: Tensor) -> Tensor:
+    """Returns the part of `tensor` that this rank holds, which is all of a plain tensor."""
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+
+
+def gathered(tensor: Tensor, *, by_matrix: bool = False) -> Tensor:
+    """Returns all of `tensor` as a plain tensor. For a DTensor, this is a collective.
+
+    With `by_matrix`, `tensor` is a stack, and the result has only the matrices of which this rank holds a part.
+    """
+    if not isinstance(tensor, DTensor):
+        return tensor
+    on_device = tensor.to(tensor.device_mesh.device_type)  # FSDP may have offloaded it.
+    assert isinstance(on_device, DTensor)
+    if by_matrix:
+        return on_device.redistribute(placements=placements_between_matrices(tensor)).to_local()
+    return on_device.full_tensor()
+
+
+def shard_like(values: Tensor, like: Tensor, *, by_matrix: bool = False) -> Tensor:
+    """Returns the part of `values` that this rank holds of `like`. It undoes `gathered`, without communication."""
+    if not isinstance(like, DTensor):
+        return values
+    if not by_matrix:
+        return distribute_tensor(values, like.device_mesh, like.placements, src_data_rank=None).to_local()
+    placements = placements_between_matrices(like)
+    stack = DTensor.from_local(values, like.device_mesh, placements, shape=like.shape, stride=like.stride())
+    return stack.redistribute(placements=like.placements).to_local()
+
+
+def placements_between_matrices(stack: DTensor) -> list[Placement]:
+    """Returns the placements of `stack`, with `Replicate` in place of each one that cuts through a matrix."""
+    return [placement if getattr(placement, "dim", None) == 0 else Replicate() for placement in stack.placements]

@@ -1,0 +1,70 @@
+"""Experts that are a list with a module for each."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from ..._util.dtensors import local_shard
+from ..._util.random_draws import own_random_state
+from ...dispatch.layout import Layout
+from .base import ExpertStore
+
+
+class ModuleListStore(ExpertStore):
+    """A list in which the other ranks' experts are None.
+
+    Each expert keeps its number, and so its name in a state dict. Nothing needs converting, with or without FSDP.
+    """
+
+    gives_stacks = False
+    module: nn.ModuleList
+
+    def for_pass(self, tokens: Tensor) -> None:
+        return None
+
+    def modules(self) -> list[nn.Module]:
+        return [expert for expert in self.module if expert is not None]
+
+    def parameters_over_experts(self) -> list[nn.Parameter]:
+        return []
+
+    def _experts_in(self, parameter: Tensor) -> int:
+        return self.layout.held_experts
+
+    def settings(self) -> dict[str, object]:
+        return super().settings() if self.layout.ranks == 1 else {}  # Otherwise ranks hold different modules.
+
+    def values_by_name(self) -> dict[str, Sequence[Tensor]]:
+        values: dict[str, list[Tensor]] = {}
+        for expert in self.module.children():
+            for name, parameter in expert.named_parameters():
+                values.setdefault(name, []).extend(self.by_expert(parameter.detach()))
+        return dict(values)
+
+    def by_expert(self, tensor: Tensor) -> Sequence[Tensor]:
+        return [local_shard(tensor)]
+
+    def check_layout(self, layout: Layout) -> None:
+        would_move = self.layer.spread_over is not None and layout.expert_map != self.layout.expert_map
+        if would_move or layout.has_redundant_experts:
+            raise ValueError(
+                f"{layout.name}: experts that are a list of modules can be placed only at the start, "
+                "and cannot be redundant"
+            )
+
+    def is_on_all_ranks(self) -> bool:
+        all_have_parameters = all(list(expert.parameters()) for expert in self.module.children())
+        return all_have_parameters and all(self.layout.experts_by_rank)
+
+    def keep_local(self) -> None:
+        for expert in set(range(self.layout.num_experts)) - set(self.layout.local_experts):
+            self.module.register_module(str(expert), None)
+
+    def draw(self, fill: Callable[[nn.Module], None], device: torch.device) -> None:
+        # A rank has only its own experts, so one stream of numbers would give all ranks the same ones.
+        seed = int(torch.randint(2**30, (), device="cpu"))
+        for number, expert in self.module.named_children():
+            with own_random_state(device) as reseed:
+                reseed(seed + int(number))
+                fill(expert)

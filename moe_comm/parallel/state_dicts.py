@@ -1,0 +1,49 @@
+"""Showing a layer's experts whole in the model's state dict.
+
+A distributed save would otherwise take the ranks' parts for copies of one tensor, and keep only one of them.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+
+from ..layer.base import ExpertLayer
+from .guards import guarded
+
+
+def show_whole_in_state_dicts(layer: ExpertLayer) -> None:
+    """Hooks the state dicts of a layer that has its layout, and has yet to drop the other ranks' experts."""
+    store = layer.store
+    store.state_owner.register_state_dict_post_hook(_ShowWhole(layer, may_guard=store.is_on_all_ranks()))
+    store.state_owner.register_load_state_dict_pre_hook(_TakeLocal(layer))
+
+
+@dataclass(eq=False)
+class _ShowWhole:
+    layer: ExpertLayer
+    may_guard: bool  # A guard waits for every rank, so each must have an entry to put one on.
+
+    def __call__(self, owner: nn.Module, state: dict[str, Any], prefix: str, *_: object) -> None:
+        stores, group = self.layer.store.by_parameter(), self.layer.layout.hierarchy.flat
+        unconverted = []
+        for name, parameter in owner.named_parameters(prefix.removesuffix(".")):
+            if parameter in stores and name in state:
+                if stores[parameter].converts():
+                    state[name] = guarded(stores[parameter].whole(state[name]), group)
+                else:
+                    unconverted.append(name)
+        # The guards count the ranks that arrive, and the ranks' modules may differ in their number of parameters.
+        if unconverted and self.may_guard and group.size > 1:
+            state[unconverted[0]] = guarded(state[unconverted[0]].detach(), group)
+
+
+@dataclass(eq=False)
+class _TakeLocal:
+    layer: ExpertLayer
+
+    def __call__(self, owner: nn.Module, state: dict[str, Any], prefix: str, *_: object) -> None:
+        stores = self.layer.store.by_parameter()
+        for name, parameter in owner.named_parameters(prefix.removesuffix(".")):
+            if parameter in stores and name in state and stores[parameter].is_whole(state[name], parameter):
+                state[name] = stores[parameter].local(state[name])
