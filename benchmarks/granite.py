@@ -25,6 +25,7 @@ from moe_comm.dispatch.lending.decision import Compute, choose_moves, to_slots, 
 from moe_comm.dispatch.plan import Needs
 from moe_comm.dispatch.planner import choose
 from moe_comm.kernels import select_kernels
+from moe_comm.pricing.hardware import GPU
 from moe_comm.tools.plan.cluster import TargetCluster
 
 MODEL, CACHE = "ibm-granite/granite-3.1-1b-a400m-instruct", Path("build/granite-routes.pt")
@@ -63,7 +64,7 @@ def one_call(layout, batches):
     gradients, copies = holds @ holds.T * others * 2 * COMPUTE.expert_parameters, 0 * others
     if moves := choose_moves(layout, loads, COMPUTE, TOP_K) if layout.may_lend else []:
         for expert, target, _ in moves:
-            copies[expert // layout.experts_per_rank, target] += COMPUTE.copy_bytes
+            copies[expert // layout.experts_per_rank, target] += COMPUTE.work.copy_bytes
         layout, shares = with_borrowed_slots(layout, TOP_K), rows_by_source(loads, moves, nodes).T.tolist()
         ids = [to_slots(layout, kernels, *own, moves, share) for *own, share in zip(ids, loads, shares, strict=True)]
     ranks = torch.stack(ids).long() // layout.slots_per_rank
@@ -78,8 +79,9 @@ def one_call(layout, batches):
 
     busiest, links = ranks.ravel().bincount().max().item(), layout.hierarchy.links
     exchanges = [inside, across] * 4 + [gradients, copies, others]  # The last is that of the counts.
-    seconds = busiest * COMPUTE.seconds_per_row + sum(all_to_all_seconds(sent, nodes, links) for sent in exchanges)
-    seconds += bool(moves) * COMPUTE.prices(links, 8).call * COMPUTE.seconds_per_row
+    seconds = busiest * COMPUTE.work.row_seconds(GPU)
+    seconds += sum(all_to_all_seconds(sent, nodes, links) for sent in exchanges)
+    seconds += GPU.lending_seconds if moves else 0
     return [busiest / (TOKENS * TOP_K), 4 * inside.sum(), 4 * across.sum(), (gradients + copies).sum(), seconds]
 
 

@@ -50,6 +50,8 @@ LINK_PRESETS = {
 The bandwidths are nominal rates in one direction, and the latencies are round guesses. NVLink is sold by the sum of
 both directions.
 """
+DEFAULT_INSIDE_NODE = "nvlink4"
+DEFAULT_ACROSS_NODES = "infiniband-ndr"
 
 
 @dataclass(frozen=True)
@@ -100,7 +102,7 @@ class LinkProfile:
         return dict(self.factors).get(f"{collective}.{algorithm}") if tuple(nodes) == self.factors_for else None
 
     @classmethod
-    def preset(cls, inside_node: str = "nvlink4", across_nodes: str = "infiniband-ndr") -> Self:
+    def preset(cls, inside_node: str = DEFAULT_INSIDE_NODE, across_nodes: str = DEFAULT_ACROSS_NODES) -> Self:
         """Returns the profile of two names in `LINK_PRESETS`, for the links `inside_node` and `across_nodes`.
 
         InfiniBand has a port for each rank, and Ethernet one for the node.

@@ -1,20 +1,55 @@
-"""What all commands share: their output, and putting off the import of torch."""
+"""What all commands share: helpers for their options and their output, and putting off their imports."""
 
 import argparse
 import pkgutil
 from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Protocol
 
 from rich.console import Console
 from rich.table import Table
 
 
+class Commands(Protocol):
+    """What `add_subparsers` returns. argparse keeps that class private."""
+
+    def add_parser(self, name: str, **options: Any) -> argparse.ArgumentParser: ...
+
+
+class Options(Protocol):
+    """A parser, or a group of its options."""
+
+    def add_argument(self, *flags: str, **options: Any) -> argparse.Action: ...
+
+
 def imported_when_run(name: str) -> Callable[[argparse.Namespace], int]:
-    """The function `module:name` of this package, for a command that needs torch."""
+    """Returns a stand-in for the function `module:name` of this package, so that other commands skip its imports."""
     return lambda options: pkgutil.resolve_name(f"{__package__}.{name}")(options)
 
 
+def flag_of(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
+
+
+def quantity(parse: Callable[[str], float]) -> Callable[[str], float]:
+    """Returns an argument type that keeps `parse`'s message, which argparse would replace with its own."""
+
+    def read(text: str) -> float:
+        try:
+            return parse(text)
+        except ValueError as error:
+            raise argparse.ArgumentTypeError(str(error)) from None
+
+    return read
+
+
+def given(options: argparse.Namespace, *names: str, prefix: str = "") -> dict[str, Any]:
+    """Returns those of the options `prefix + name` that the user gave, by `name`."""
+    values = {name: getattr(options, prefix + name) for name in names}
+    return {name: value for name, value in values.items() if value is not None}
+
+
 def console(rank: int = 0) -> Console:
-    """Prints on rank 0 only, and never reads text as markup."""
+    """Returns a console that prints on rank 0 only, and never reads text as markup."""
     terminal = Console(markup=False, emoji=False, highlight=False, quiet=rank != 0)
     if not terminal.is_terminal:
         terminal.width = 200  # A log file has no right margin to wrap at.
@@ -22,7 +57,7 @@ def console(rank: int = 0) -> Console:
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[str]], left: int = 1) -> Table:
-    """The first `left` columns are text, and the rest figures."""
+    """Returns a table whose first `left` columns are text, and whose others are figures."""
     result = Table(box=None, pad_edge=False)
     for number, title in enumerate(header):
         result.add_column(title, justify="left" if number < left else "right", overflow="fold")
@@ -32,5 +67,5 @@ def table(header: Sequence[str], rows: Iterable[Sequence[str]], left: int = 1) -
 
 
 def printable(text: str) -> str:
-    """Control characters in a user's name would steer the terminal."""
+    """Returns `text` with its control characters escaped, since those in a user's names would steer the terminal."""
     return "".join(character if character.isprintable() else repr(character)[1:-1] for character in text)

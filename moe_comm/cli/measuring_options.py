@@ -1,26 +1,25 @@
 """Options of the commands that run on devices: `check`, `bench` and `tune`."""
 
 import argparse
-from typing import Any
 
 from .._util.files import resolved
 from .._util.option_values import DTYPES, GEMMS, LAYOUTS, WIRE_DTYPES
 from .._util.units import parse_size
 from ..pricing.algorithms import ALGORITHMS
 from ..pricing.presets import PRESETS, Shape
-from .common import imported_when_run
-from .link_options import quantity
+from .common import Commands, flag_of, imported_when_run, quantity
 
 
-def add_to(commands: Any) -> None:
+def add_to(commands: Commands) -> None:
     _add_check(commands)
-    benches = commands.add_parser("bench", help="measure speed").add_subparsers(required=True, metavar="WHAT")
+    bench = commands.add_parser("bench", help="measure speed")
+    benches = bench.add_subparsers(required=True, metavar="WHAT")
     _add_bench_layer(benches)
     _add_bench_collectives(benches)
     _add_tune(commands)
 
 
-def _add_check(commands: Any) -> None:
+def _add_check(commands: Commands) -> None:
     parser = commands.add_parser("check", help="test every mode against the reference, on these ranks")
     parser.add_argument("--ranks", type=int, help="start this many here, which share GPUs if there are too few")
     parser.add_argument("--layout", choices=LAYOUTS, help="check only this one")
@@ -28,7 +27,7 @@ def _add_check(commands: Any) -> None:
     parser.set_defaults(run=imported_when_run("check:run"))
 
 
-def _add_bench_layer(benches: Any) -> None:
+def _add_bench_layer(benches: Commands) -> None:
     parser = benches.add_parser("layer", help="time the layer beside a plain sort, all-to-all and grouped_mm")
     _add_shape_options(parser)
     parser.add_argument("--rounds", type=int, default=9, help="timed runs, of which the median is shown")
@@ -42,10 +41,10 @@ def _add_bench_layer(benches: Any) -> None:
     parser.set_defaults(run=imported_when_run("bench_layer:run"))
 
 
-def _add_bench_collectives(benches: Any) -> None:
+def _add_bench_collectives(benches: Commands) -> None:
     parser = benches.add_parser("collectives", help="time and check the collectives, and fit a link profile")
-    names = [name.replace("_", "-") for name in ALGORITHMS]
-    parser.add_argument("--collectives", nargs="+", choices=names, default=names, type=lambda s: s.replace("_", "-"))
+    names = [_with_hyphens(name) for name in ALGORITHMS]
+    parser.add_argument("--collectives", nargs="+", choices=names, default=names, type=_with_hyphens)
     parser.add_argument("--algorithms", nargs="+", choices=ALGORITHMS["all_reduce"], help="default: all but root")
     parser.add_argument("--min-size", type=quantity(parse_size), default="4KiB", help="default: 4KiB")
     parser.add_argument("--max-size", type=quantity(parse_size), help="default: 1GiB on a GPU, 16MiB on a CPU")
@@ -60,7 +59,11 @@ def _add_bench_collectives(benches: Any) -> None:
     parser.set_defaults(run=imported_when_run("bench_collectives:run"))
 
 
-def _add_tune(commands: Any) -> None:
+def _with_hyphens(name: str) -> str:
+    return name.replace("_", "-")
+
+
+def _add_tune(commands: Commands) -> None:
     parser = commands.add_parser("tune", help="measure the GEMMs' tiles on this GPU, and store the fastest")
     _add_shape_options(parser)
     parser.add_argument("--ranks", type=int, default=1, help="that will share the experts; only one GPU is used")
@@ -78,7 +81,7 @@ def _add_timeout(parser: argparse.ArgumentParser) -> None:
 def _add_shape_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--preset", choices=PRESETS, help="default: fine-grained on a GPU, small on a CPU")
     for field in Shape._fields:
-        parser.add_argument(f"--{field.replace('_', '-')}", type=int, help="overrides the preset's")
+        parser.add_argument(flag_of(field), type=int, help="overrides the preset's")
     parser.add_argument("--dtype", choices=DTYPES, help="default: bf16 on a GPU, fp32 on a CPU")
 
 

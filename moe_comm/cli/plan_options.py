@@ -1,11 +1,11 @@
 """Options of `moe-comm plan` and `moe-comm place`."""
 
 import argparse
-from typing import Any
 
 from .._util.option_values import DTYPES
 from ..pricing import limits
-from .common import imported_when_run
+from .cluster_options import DEFAULT_TFLOPS
+from .common import Commands, imported_when_run
 from .link_options import add_link_options
 from .trace_options import add_cluster, add_trace, positive
 
@@ -14,7 +14,7 @@ _LIMITS = (
 )
 
 
-def add_to(commands: Any) -> None:
+def add_to(commands: Commands) -> None:
     parser = commands.add_parser(
         "plan",
         help="predict a trace's bytes, time and memory on a cluster, under each setting",
@@ -40,17 +40,22 @@ def add_to(commands: Any) -> None:
         f"experts, or {limits.MOST_PHYSICAL_EXPERTS:,} with the redundant ones.",
     )
     add_trace(parser)
-    add = parser.add_argument
-    add("--output", "-o", required=True, metavar="FILE", help="the placement, as JSON")
-    add(
+    parser.add_argument("--output", "-o", required=True, metavar="FILE", help="the placement, as JSON")
+    parser.add_argument(
         "--format",
         choices=("moe_comm", "sglang"),
         default="moe_comm",
         help="for parallelize(placement=FILE), which is the default, or for SGLang's --init-expert-location",
     )
-    add("--model-layers", type=positive, metavar="N", help="for SGLang: the model's layers, with the dense ones")
-    add("--spare-slots", type=int, metavar="N", help="redundant experts on each rank; default: as many as pay off")
-    add("--within-nodes", action="store_true", help="keep every expert on the node that it has by default")
+    parser.add_argument(
+        "--model-layers", type=positive, metavar="N", help="for SGLang: the model's layers, with the dense ones"
+    )
+    parser.add_argument(
+        "--spare-slots", type=int, metavar="N", help="redundant experts on each rank; default: as many as pay off"
+    )
+    parser.add_argument(
+        "--within-nodes", action="store_true", help="keep every expert on the node that it has by default"
+    )
     _add_job(parser)
     parser.set_defaults(run=imported_when_run("place:run_place"))
 
@@ -59,17 +64,18 @@ def _add_job(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print one JSON object, in bytes and seconds a step")
     cluster = parser.add_argument_group("the cluster")
     add_cluster(cluster)
-    speeds = "default: 500 for 16-bit dtypes on a GPU, 100 for fp32, and 0.05 on a CPU"
     cluster.add_argument(
-        "--tflops", type=float, help=f"that a rank sustains, from {limits.range_of('tflops')}; {speeds}"
+        "--tflops",
+        type=float,
+        help=f"that a rank sustains, from {limits.range_of('tflops')}; default: {DEFAULT_TFLOPS}",
     )
     job = parser.add_argument_group("the job; default: as recorded")
-    passes, add = job.add_mutually_exclusive_group(), job.add_argument
+    passes = job.add_mutually_exclusive_group()
     passes.add_argument("--training", action="store_true", default=None, help="predict training, from any trace")
     passes.add_argument("--inference", action="store_false", dest="training", help="predict forward passes alone")
-    add("--tokens", type=positive, help=f"on each rank in one call, up to {limits.MOST_TOKENS:,}")
-    add("--hidden", type=positive, help=f"the width of a token, up to {limits.MOST_WIDTH:,}")
-    add("--ffn", type=positive, help=f"the inner width of a gated expert, up to {limits.MOST_WIDTH:,}")
-    add("--top-k", type=positive, metavar="K", help=f"for SGLang's dumps, up to {limits.MOST_TOP_K}")
-    add("--dtype", choices=DTYPES, help="of tokens and weights; bf16 if none was recorded")
+    job.add_argument("--tokens", type=positive, help=f"on each rank in one call, up to {limits.MOST_TOKENS:,}")
+    job.add_argument("--hidden", type=positive, help=f"the width of a token, up to {limits.MOST_WIDTH:,}")
+    job.add_argument("--ffn", type=positive, help=f"the inner width of a gated expert, up to {limits.MOST_WIDTH:,}")
+    job.add_argument("--top-k", type=positive, metavar="K", help=f"for SGLang's dumps, up to {limits.MOST_TOP_K}")
+    job.add_argument("--dtype", choices=DTYPES, help="of tokens and weights; bf16 if none was recorded")
     add_link_options(parser.add_argument_group("the links; default: the recorded job's profile, or else a guess"))

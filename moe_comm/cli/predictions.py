@@ -7,13 +7,14 @@ from typing import Any
 from .._util.units import format_rate, format_size, format_time
 from ..dispatch.config import DispatchConfig
 from ..dispatch.placement.placement import Placement
+from ..pricing.hardware import GPU
 from ..tools.plan.calls import Overrides
 from ..tools.plan.cluster import TargetCluster, default_links
 from ..tools.plan.layer_cost import Prediction
 from ..tools.plan.prediction import Predictor
 from ..tools.traces.summary import Summary
 from ..tools.traces.trace import Trace
-from .common import console, table
+from .common import console, given, table
 from .link_options import links_of
 from .progress import with_progress
 from .torch_values import DTYPES
@@ -25,19 +26,19 @@ _INDEPENDENT = (
 
 
 def overrides_of(options: argparse.Namespace) -> Overrides:
-    sizes = options.tokens, options.hidden, options.ffn, options.top_k
-    return Overrides(*sizes, DTYPES.get(options.dtype), options.training, options.tflops)
+    plain = given(options, "tokens", "hidden", "ffn", "top_k", "training", "tflops")
+    return Overrides(**plain, dtype=DTYPES.get(options.dtype))
 
 
 def cluster_of(options: argparse.Namespace, trace: Trace) -> TargetCluster:
     return TargetCluster.for_trace(trace, options.nodes, options.ranks_per_node, options.expert_parallel)
 
 
-def predictor_of(options: argparse.Namespace, trace: Trace, given: Overrides, placement: Placement) -> Predictor:
+def predictor_of(options: argparse.Namespace, trace: Trace, overrides: Overrides, placement: Placement) -> Predictor:
     cluster = cluster_of(options, trace)
     means_gpus = (options.inside or options.across) and trace.headers[0].links is None
-    links = links_of(options, None if means_gpus else default_links(trace, cluster))
-    predictor = Predictor(Summary(trace), cluster, links, placement, given, with_progress)
+    links = links_of(options, GPU.links if means_gpus else default_links(trace, cluster))
+    predictor = Predictor(Summary(trace), cluster, links, placement, overrides, with_progress)
     trace.caveats += [_INDEPENDENT] * (not predictor.has_routes and "--top-k" not in predictor.unknown)
     return predictor
 
@@ -57,7 +58,7 @@ def assumptions(predictor: Predictor) -> str:
         f"Predicted for a step of {'training' if predictor.is_training else 'inference'} on {cluster.nodes} x "
         f"{cluster.ranks_per_node} ranks, with expert_parallel={cluster.expert_parallel} and {calls.tokens:,} tokens "
         f"in {str(calls.wire.dtype).removeprefix('torch.')} on each rank.\nA rank is taken to compute "
-        f"{predictor.flops / 1e12:g} TFLOPS, with links of {format_rate(links.inside_node.bandwidth)} inside a node "
+        f"{predictor.tflops:g} TFLOPS, with links of {format_rate(links.inside_node.bandwidth)} inside a node "
         f"and {format_rate(links.across_nodes.bandwidth)} a port."
     )
     is_by_default = not predictor.is_training and predictor.given.training is None
@@ -74,7 +75,7 @@ def common_fields(predictor: Predictor) -> dict[str, Any]:
         "steps": int(predictor.summary.steps.max()),
         "training": predictor.is_training,
         "tokens": None if "--tokens" in predictor.unknown else predictor.largest.tokens,
-        "tflops": predictor.flops / 1e12,
+        "tflops": predictor.tflops,
         "links": predictor.links.as_dict(),
     }
 

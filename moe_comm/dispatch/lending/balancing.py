@@ -13,6 +13,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ...pricing.experts import Prices
+
 #: Ranks are brought down to this much over the mean. The last percent would take a copy for every few rows.
 TOLERANCE = 0.01
 
@@ -23,14 +25,6 @@ class Move(NamedTuple):
     expert: int
     target: int
     rows: int
-
-
-class Prices(NamedTuple):
-    """In the time of one expert row."""
-
-    inside_node: float = 0  # of a copy, for the lender and for the borrower
-    across_nodes: float = 0
-    call: float = 0  # of lending at all
 
 
 class Limits(NamedTuple):

@@ -5,6 +5,7 @@ no more than that.
 """
 
 import dataclasses
+import functools
 import math
 from collections import Counter
 from typing import NamedTuple
@@ -14,44 +15,44 @@ import torch
 from torch import Tensor
 
 from ...kernels import Buckets, Kernels
-from ...links import Link, LinkProfile
+from ...links import LinkProfile
+from ...pricing.experts import ExpertWork, Prices
+from ...pricing.hardware import GPU, Hardware, cpu_with
 from ..counts import Counts, to_device
 from ..layout import Layout
 from ..plan import Lending, Needs
 from ..wire import Wire
-from .balancing import Limits, Move, Prices, plan_moves, rows_by_source
+from .balancing import Limits, Move, plan_moves, rows_by_source
 
 _MOST_BORROWED = 64
-# Without a profile, CPUs are taken to have a slow network: crossing it by mistake costs more than not crossing.
-CPU_LINKS = LinkProfile(Link(5e-5, 1e9), Link(1e-4, 12.5e6))
-_GPU_LINKS = LinkProfile.preset()
+_GOLDEN_RATIO = 0.618
 
 
 class Compute(NamedTuple):
-    """What the price of a copy is measured against."""
+    """What a call asks of its experts, and on which kind of rank. The price of a copy is measured against this."""
 
     expert_parameters: int
     dtype: torch.dtype
     needs: Needs
-    cpu_threads: int = 0  # 0 on a GPU
+    cpu_threads: int = 0  # This is 0 on a GPU.
 
     @property
-    def seconds_per_row(self) -> float:
-        flops = 50e9 * self.cpu_threads or (500e12 if self.dtype.itemsize == 2 else 100e12)
-        return 2 * self.expert_parameters * (1 + any(self.needs) + bool(self.needs.experts)) / flops
+    def work(self) -> ExpertWork:
+        sweeps = 1
+        if any(self.needs):
+            sweeps += 1
+        if self.needs.experts:
+            sweeps += 1
+        return ExpertWork(self.expert_parameters, self.dtype.itemsize, sweeps)
 
     @property
-    def copy_bytes(self) -> int:
-        """The weights go out in each pass, and their gradients come back."""
-        return self.expert_parameters * self.dtype.itemsize * (1 + any(self.needs) + bool(self.needs.experts))
+    def hardware(self) -> Hardware:
+        return cpu_with(self.cpu_threads) if self.cpu_threads else GPU
 
-    def prices(self, links: LinkProfile | None, ranks_per_node: int) -> Prices:
-        links, row = links or (CPU_LINKS if self.cpu_threads else _GPU_LINKS), self.seconds_per_row
-        sharing = max(ranks_per_node / (links.ports_per_node or ranks_per_node), 1)
-        inside = links.inside_node.latency + self.copy_bytes / links.inside_node.bandwidth
-        across = links.across_nodes.latency + self.copy_bytes * sharing / links.across_nodes.bandwidth
-        # Counting again, waiting for that, and a second set of launches.
-        return Prices(inside / row, across / row, (5e-3 if self.cpu_threads else 4e-4) / row)
+
+@functools.lru_cache(maxsize=1024)
+def _lending_prices(compute: Compute, profile: LinkProfile | None, ranks_per_node: int) -> Prices:
+    return compute.work.lending_prices(compute.hardware, profile, ranks_per_node)
 
 
 def moves_for(counts: Counts, wire: Wire) -> list[Move]:
@@ -62,19 +63,25 @@ def moves_for(counts: Counts, wire: Wire) -> list[Move]:
 
 
 def choose_moves(layout: Layout, loads: np.ndarray, compute: Compute, top_k: int) -> list[Move]:
-    """`loads` is `[source rank, physical expert]`."""
+    """Returns the copies that a call should lend. `loads` is `[source rank, physical expert]`."""
     config, hierarchy = layout.config, layout.hierarchy
-    prices = Prices() if config.rebalance else compute.prices(hierarchy.links, max(hierarchy.node_sizes))
-    limits = Limits(_borrowed_slots(layout, top_k), config.max_borrowed or math.inf)
+    if config.rebalance:
+        prices = Prices()  # The user wants lending whatever it costs.
+    else:
+        prices = _lending_prices(compute, hierarchy.links, max(hierarchy.node_sizes))
+    limits = Limits(borrowed=_borrowed_slots(layout, top_k), lent=config.max_borrowed or math.inf)
     return plan_moves(loads, hierarchy.node_of_member, prices, limits)
 
 
 def _borrowed_slots(layout: Layout, top_k: int) -> int:
-    """The same in every call, as kernels are compiled for it. Only those that are filled take memory."""
-    own, max_rows = layout.experts_per_rank, layout.config.max_rows
-    slots = min(layout.config.max_borrowed or own + layout.ranks, _MOST_BORROWED)
+    """Returns how many slots a rank has for copies. Only those that are filled take memory.
+
+    The number is the same in every call, because kernels are compiled for it.
+    """
+    per_rank, max_rows = layout.experts_per_rank, layout.config.max_rows
+    slots = min(layout.config.max_borrowed or per_rank + layout.ranks, _MOST_BORROWED)
     if max_rows is not None and max_rows < layout.ranks * top_k:  # One token from every rank must fit in a round.
-        return max(min(slots, max_rows // layout.ranks - own), 0)
+        return max(min(slots, max_rows // layout.ranks - per_rank), 0)
     return slots
 
 
@@ -83,35 +90,46 @@ def with_borrowed_slots(layout: Layout, top_k: int) -> Layout:
 
 
 def lending_for(layout: Layout, loads: np.ndarray, moves: list[Move]) -> Lending:
-    """This rank's part in `moves`."""
-    me, own, nodes = layout.hierarchy.flat.rank, layout.experts_per_rank, layout.hierarchy.node_of_member
-    shares = rows_by_source(loads, moves, nodes)[:, me].tolist()
-    lend, borrow, moved = ([0] * layout.ranks for _ in range(3))
-    for (expert, target, _), share in zip(moves, shares, strict=True):
-        lend[target] += expert // own == me
-        borrow[expert // own] += target == me
-        moved[target] += share
-        moved[expert // own] -= share
-    lent = sorted((move for move in moves if move.expert // own == me), key=lambda move: move.target)
-    rows = (
-        int(loads[:, me * own : (me + 1) * own].sum()) - sum(move.rows for move in lent),
-        sum(move.rows for move in moves if move.target == me),
-    )
-    crosses_nodes = any(nodes[move.expert // own] != nodes[move.target] for move in moves)
-    return Lending([move.expert % own for move in lent], lend, borrow, shares, moved, rows, crosses_nodes)
+    """Returns this rank's part in `moves`."""
+    rank, ranks = layout.hierarchy.flat.rank, layout.ranks
+    per_rank, node_of = layout.experts_per_rank, layout.hierarchy.node_of_member
+    shares = rows_by_source(loads, moves, node_of)[:, rank].tolist()
+    lend, borrow, moved = [0] * ranks, [0] * ranks, [0] * ranks
+    own_rows = int(loads[:, rank * per_rank : (rank + 1) * per_rank].sum())
+    borrowed_rows = 0
+    crosses_nodes = False
+    lent: list[Move] = []
+    for move, share in zip(moves, shares, strict=True):
+        lender = move.expert // per_rank
+        if lender == rank:
+            lend[move.target] += 1
+            own_rows -= move.rows
+            lent.append(move)
+        if move.target == rank:
+            borrow[lender] += 1
+            borrowed_rows += move.rows
+        if node_of[lender] != node_of[move.target]:
+            crosses_nodes = True
+        moved[move.target] += share
+        moved[lender] -= share
+    lent_experts = [move.expert % per_rank for move in sorted(lent, key=lambda move: move.target)]
+    return Lending(lent_experts, lend, borrow, shares, moved, (own_rows, borrowed_rows), crosses_nodes)
 
 
 def to_slots(
     layout: Layout, kernels: Kernels, ids: Tensor, load: np.ndarray, moves: list[Move], shares: list[int]
 ) -> Tensor:
-    """Sends `shares[i]` of this rank's choices to the copy of `moves[i]`. `load` counts `ids` by expert."""
-    own, width, tokens = layout.experts_per_rank, layout.slots_per_rank, len(ids)
+    """Returns `ids` as slots, with `shares[i]` sent to the copy of `moves[i]`. `load` counts `ids` by expert."""
+    tokens = len(ids)
     if tokens == 0:
         return ids
-    experts, filled = np.arange(len(load)), Counter[int]()
-    slots, counts = (experts // own * width + experts % own).tolist(), load.tolist()
+    per_rank, width = layout.experts_per_rank, layout.slots_per_rank
+    experts = np.arange(len(load))
+    slots = (experts // per_rank * width + experts % per_rank).tolist()
+    counts = load.tolist()
+    filled = Counter[int]()
     for (expert, target, _), share in zip(moves, shares, strict=True):
-        slots.append(target * width + own + filled[target])
+        slots.append(target * width + per_rank + filled[target])
         filled[target] += 1
         counts.append(share)
         counts[expert] -= share
@@ -119,9 +137,11 @@ def to_slots(
     order = np.lexsort((slots, [*experts, *(move.expert for move in moves)]))
     ends, slot_of_range = to_device([[0, *np.take(counts, order).cumsum()], [-1, *np.take(slots, order)]], ids.device)
 
-    # Tokens are taken in steps of the golden ratio. So each range is spread over all chunks, and a token that follows
+    # Tokens are taken in strides of the golden ratio. So each range is spread over all chunks, and a token that follows
     # one of a rank's experts tends to follow the others too, which keeps it in one row.
-    step = next(step for step in range(round(0.618 * tokens), 2 * tokens + 1) if math.gcd(step, tokens) == 1)
-    spread = torch.arange(0, tokens * step, step, device=ids.device) % tokens
+    stride = round(_GOLDEN_RATIO * tokens)
+    while math.gcd(stride, tokens) != 1:
+        stride += 1
+    spread = torch.arange(0, tokens * stride, stride, device=ids.device) % tokens
     position = kernels.permute(ids[spread], Buckets(0, 1, len(load)), ids.numel()).scatter_index
     return torch.empty_like(ids).index_copy_(0, spread, slot_of_range[torch.searchsorted(ends, position, right=True)])

@@ -3,62 +3,88 @@
 import math
 from typing import NamedTuple
 
+from ...pricing.dispatch import share_reaching
 from .workload import Job, Strategy
 
 
 class Parameters(NamedTuple):
-    """Of one kind, on a rank, before FSDP shards them."""
+    """A rank's dense parameters or its experts', before FSDP shards them.
+
+    Attributes:
+        trained: How many train. That is all of them, or else their adapters.
+        ranks: How many ranks hold the same parameters.
+        stride: The distance from one of those ranks to the next.
+        shards_trained: Whether FSDP shards those that train. It leaves the adapters of experts whole.
+    """
 
     name: str
     total: float
-    trained: float  # all of them, or their adapters
-    ranks: int  # that hold the same ones
-    stride: int  # from one of those ranks to the next
-    shards_trained: bool  # whether FSDP shards those that train. It leaves the adapters of experts whole.
+    trained: float
+    ranks: int
+    stride: int
+    shards_trained: bool
+
+    @property
+    def trained_after_sharding(self) -> float:
+        return self.trained / self.ranks if self.shards_trained else self.trained
 
 
 class Stage:
     def __init__(self, job: Job, layout: Strategy) -> None:
-        model, batch, rank = job.model, job.batch, job.training.lora_rank
-        self.job, self.layout = job, layout
-        self.passes = batch.sequences // (layout.data * batch.micro)
-        self.tokens = batch.micro * batch.length / layout.tensor  # in a pass
+        model, batch = job.model, job.batch
+        self.job = job
+        self.layout = layout
+        self.micro_batches = batch.sequences // (layout.data * batch.micro)
+        #: A rank's tokens in one micro-batch.
+        self.tokens = batch.micro * batch.length / layout.tensor
         self.layers = math.ceil(model.layers / layout.pipeline)
         self.dense_layers = self.layers - math.ceil((model.layers - model.dense_layers) / layout.pipeline)
         self.moe_layers = self.layers - self.dense_layers if model.experts else 0
         self.held_experts = math.ceil(model.experts / layout.expert)
-        # The rows that the rank's experts get for each of its tokens. With more experts than others, it gets more.
+        #: The rows that the rank's experts get for each of its tokens. With more experts than others, it gets more.
         self.expert_rows = model.top_k * self.held_experts * layout.expert / max(model.experts, 1)
 
-        # DualPipeV pairs passes as `accumulate_gradients` does. It gives a rank two stages, and so both embeddings.
-        can_pair = 1 < layout.pipeline <= min(self.passes, model.layers) // 2 and layout.expert > 1
-        self.is_dual_pipe = can_pair and not job.training.recomputes  # Its split backward would recompute twice.
-        has_both = (layout.pipeline == 1 and not model.tied_embeddings) or self.is_dual_pipe
-        self.embeddings = (1 + has_both) * model.per_embedding / layout.tensor
+        # DualPipeV pairs passes as `accumulate_gradients` does, but its split backward pass would recompute twice.
+        can_pair = 1 < layout.pipeline <= min(self.micro_batches, model.layers) // 2 and layout.expert > 1
+        self.is_dual_pipe = can_pair and not job.training.recomputes
+        # DualPipeV gives a rank the first stage and the last, and so both the embedding and the output layer.
+        has_both_ends = (layout.pipeline == 1 and not model.tied_embeddings) or self.is_dual_pipe
+        self.embeddings = (2 if has_both_ends else 1) * model.per_embedding / layout.tensor
         self.in_layers = model.outside_experts(self.layers, self.dense_layers) / layout.tensor
+        self.dense = self._dense_parameters()
+        self.experts = self._expert_parameters()
 
-        dense, experts = self.in_layers + self.embeddings, self.moe_layers * self.held_experts
-        on_attention, on_expert = model.adapters(rank or 0)
-        trained = self.layers * on_attention / layout.tensor if rank else dense
-        self.dense = Parameters("dense", dense, trained, layout.data, layout.tensor, layout.fsdp)
-        count, shards = experts * model.per_expert, layout.fsdp and not rank
-        trained = experts * on_expert if rank else count
-        self.experts = Parameters("experts", count, trained, layout.replicas, layout.expert, shards)
+    def _dense_parameters(self) -> Parameters:
+        layout, lora_rank = self.layout, self.job.training.lora_rank
+        total = self.in_layers + self.embeddings
+        trained = self.layers * self.job.model.attention_adapters(lora_rank) / layout.tensor if lora_rank else total
+        return Parameters("dense", total, trained, ranks=layout.data, stride=layout.tensor, shards_trained=layout.fsdp)
+
+    def _expert_parameters(self) -> Parameters:
+        model, layout, lora_rank = self.job.model, self.layout, self.job.training.lora_rank
+        experts = self.moe_layers * self.held_experts
+        total = experts * model.per_expert
+        return Parameters(
+            name="experts",
+            total=total,
+            trained=experts * model.expert_adapters(lora_rank) if lora_rank else total,
+            ranks=layout.replicas,
+            stride=layout.expert,
+            shards_trained=layout.fsdp and not lora_rank,
+        )
 
     @property
-    def runs_passes_in_turn(self) -> bool:
-        """A recomputation would see the next micro-batch's adapters, so passes are then not paired."""
-        return bool(self.job.training.lora_rank and self.job.training.recomputes)
+    def pairs_passes(self) -> bool:
+        """Whether a backward pass and the next forward pass take turns."""
+        if self.layout.pipeline > 1:
+            return self.is_dual_pipe
+        # Under LoRA, a recomputation would see the next micro-batch's adapters, so the passes run one after another.
+        return not (self.job.training.lora_rank and self.job.training.recomputes)
 
     @property
     def trained_after_sharding(self) -> float:
-        return sum(part.trained / (part.ranks if part.shards_trained else 1) for part in (self.dense, self.experts))
+        return self.dense.trained_after_sharding + self.experts.trained_after_sharding
 
-    def share_for_one_of(self, places: int) -> float:
-        """The share of the tokens that choose an expert in one of so many places, under uniform routing."""
-        experts, top_k = self.job.model.experts, self.job.model.top_k
-        elsewhere = experts - math.ceil(experts / places)
-        if top_k > elsewhere:
-            return 1.0
-        log_choices = [math.lgamma(count + 1) - math.lgamma(count - top_k + 1) for count in (elsewhere, experts)]
-        return -math.expm1(log_choices[0] - log_choices[1])
+    def share_reaching(self, places: int) -> float:
+        """Returns the share of the tokens that go to one of so many ranks or nodes, under even routing."""
+        return share_reaching(places, self.job.model.top_k, self.job.model.experts)

@@ -152,7 +152,7 @@ def _autocast(stage: Stage, *lines: str) -> list[str]:
 
 
 def _step(stage: Stage, model: str, passes: list[str], result: str) -> Iterator[str]:
-    shape = [stage.passes * stage.job.batch.micro, stage.job.batch.length]
+    shape = [stage.micro_batches * stage.job.batch.micro, stage.job.batch.length]
     yield from ("", "", "def train_step(inputs, targets):")
     yield f'    """Takes this rank\'s token ids, and those that follow them. Each has the shape {shape}."""'
     yield from passes
@@ -171,7 +171,7 @@ def _accumulation(stage: Stage, source: Source | None) -> Iterator[str]:
     yield "    inputs, targets = micro_batch"
     yield from _autocast(stage, f"    logits = {call}")
     yield f"    loss = {_CROSS_ENTROPY}"
-    yield f"    return {'loss' if source else '(loss + mc.aux_loss(model))'} / {stage.passes}"
+    yield f"    return {'loss' if source else '(loss + mc.aux_loss(model))'} / {stage.micro_batches}"
     passes = [
         f"    micro_batches = zip(inputs.split({micro}), targets.split({micro}))",
         f"    losses = mc.accumulate_gradients(model, micro_batches, loss_of{sync})",
@@ -182,7 +182,7 @@ def _accumulation(stage: Stage, source: Source | None) -> Iterator[str]:
 def _pipeline(stage: Stage) -> Iterator[str]:
     count = stage.layout.pipeline * (1 + stage.is_dual_pipe)
     # 1F1B needs a micro-batch for each stage.
-    schedule = "DualPipeV" if stage.is_dual_pipe else "1F1B" if stage.passes >= count else "GPipe"
+    schedule = "DualPipeV" if stage.is_dual_pipe else "1F1B" if stage.micro_batches >= count else "GPipe"
     yield 'place, group, parts, stages = mesh.get_local_rank("pp"), mesh.get_group("pp"), [], []'
     yield f"for number in {f'(place, {count - 1} - place)' if stage.is_dual_pipe else '[place]'}:"
     lines = [*_own_model(stage, f"stage=number, stages={count}"), *_parallelize(stage, None)]
@@ -195,10 +195,11 @@ def _pipeline(stage: Stage) -> Iterator[str]:
     yield from ("mc.attach_aux_loss(parts, 1.0)", _optimizer(stage, "part in parts for p in part.parameters()"))
     yield from ("", "", "def loss_of(logits, targets):", f"    return {_CROSS_ENTROPY}", "", "")
     own = "stages" if stage.is_dual_pipe else "stage"
-    yield f"schedule = mc.prepare_schedule(pipelining.Schedule{schedule}({own}, {stage.passes}, loss_fn=loss_of))"
+    arguments = f"{own}, {stage.micro_batches}, loss_fn=loss_of"
+    yield f"schedule = mc.prepare_schedule(pipelining.Schedule{schedule}({arguments}))"
     passes = [
         "    first, losses = [inputs] if stages[0].is_first else [], []",
         "    last = dict(target=targets, losses=losses) if stages[-1].is_last else {}",
         *_autocast(stage, "    schedule.step(*first, **last, return_outputs=False)"),
     ]
-    yield from _step(stage, "parts", passes, f"sum(losses) / {stage.passes}  # 0 on all but the last stage")
+    yield from _step(stage, "parts", passes, f"sum(losses) / {stage.micro_batches}  # 0 on all but the last stage")

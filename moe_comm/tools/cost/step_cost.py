@@ -3,22 +3,37 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from ...pricing.dispatch import can_hide_exchanges
 from .stage import Stage
 from .step_memory import Memory, step_memory
-from .step_traffic import Traffic, step_traffic
+from .step_traffic import Traffic, chunks_of, step_traffic
 from .workload import Job, Strategy
+
+# Clipping reads the gradients twice and writes them. AdamW reads four tensors, and writes three.
+_OPTIMIZER_ACCESSES = 10
 
 
 @dataclass(frozen=True)
 class StepPrice:
+    """The predicted cost of one training step. The fields' names are keys of `cost step --json`.
+
+    Attributes:
+        seconds: The time with no overlap.
+        seconds_overlapped: The time with the overlap inside a micro-batch, as in a plain loop.
+        seconds_interleaved: The time if passes are also paired, by `accumulate_gradients` or DualPipeV.
+        compute_seconds: The compute of the forward and backward passes.
+        bubble: The share of the passes' time in which a pipeline stage is idle.
+        memory: The peak on a rank, in bytes.
+    """
+
     layout: Strategy
-    seconds: float  # with no overlap
-    seconds_overlapped: float  # with the overlap inside a micro-batch, as in a plain loop
-    seconds_interleaved: float  # and between them, by `accumulate_gradients` or DualPipeV
-    compute_seconds: float  # of the forward and backward passes
+    seconds: float
+    seconds_overlapped: float
+    seconds_interleaved: float
+    compute_seconds: float
     optimizer_seconds: float
-    bubble: float  # the share of the passes' time in which a pipeline stage is idle
-    memory: float  # bytes on a rank
+    bubble: float
+    memory: float
     memory_parts: Memory
     traffic: list[Traffic]
 
@@ -33,113 +48,157 @@ class _Work(NamedTuple):
 
     @property
     def backward(self) -> float:
-        return sum(self[1:])
+        return self.recomputed + self.input_gradients + self.weight_gradients
+
+    @property
+    def total(self) -> float:
+        return self.forward + self.backward
+
+
+class _Parts(NamedTuple):
+    """The work of the routed experts, of the shared ones, and of everything else."""
+
+    routed: _Work
+    shared: _Work
+    rest: _Work
 
 
 def price_step(job: Job, layout: Strategy) -> StepPrice:
     if fault := layout.fault(job):
         raise ValueError(f"{layout}: {fault}")
-    stage, is_cpu = Stage(job, layout), job.cluster.is_cpu
-    experts, shared, rest = _work(stage)
-    compute, backward = sum((*experts, *shared, *rest)), experts.backward + shared.backward + rest.backward
-    # Clipping reads the gradients twice and writes them. Adam reads four tensors, and writes three.
-    optimizer = 10 * job.training.state_bytes * stage.trained_after_sharding / job.cluster.memory_bandwidth
+    stage = Stage(job, layout)
+    hardware, micro_batches = job.cluster.hardware, stage.micro_batches
+    parts = _work(stage)
+    compute = sum(work.total for work in parts)
+    trained_bytes = job.training.state_bytes * stage.trained_after_sharding
+    optimizer = _OPTIMIZER_ACCESSES * trained_bytes / hardware.memory_bandwidth
 
     traffic = list(step_traffic(stage))
-    tensor, pipeline, exchanges, fsdp, data = (
-        sum(item.seconds for item in traffic if item.parallelism.startswith(kind))
+    tensor, pipeline, exchanges, fsdp, gradients = (
+        sum(item.seconds for item in traffic if item.kind == kind)
         for kind in ("tensor", "pipeline", "expert", "fsdp", "data")
     )
-    # Between the ranks of one node, a CPU moves data with the cores that would compute, so nothing hides.
-    can_hide = [item for item in traffic if item.crosses_nodes or not is_cpu]
-    chunked = paired = in_last_pass = 0.0
+    can_hide = [item for item in traffic if can_hide_exchanges(hardware, crosses_nodes=item.crosses_nodes)]
+    hidden_in_forward = hidden_in_backward = hidden_in_pairs = 0.0
     for item in can_hide:
-        if item.parallelism == "expert":
-            chunked, in_backward = _hidden_in_a_micro_batch(stage, item, experts, shared)
-            paired, in_last_pass = _hidden_in_pairs(stage, item, experts, shared, rest), in_backward / stage.passes
-
-    # Buckets of gradients travel during the last backward pass, while tokens do not. The last bucket is too late.
-    buckets = [item for item in can_hide if item.parallelism.startswith("data")]
-    idle, count = backward / stage.passes - in_last_pass, sum(item.calls for item in buckets)
-    early = sum(item.seconds * (1 - 1 / item.calls) for item in buckets)
-    exposed = data - min(early, idle * (1 - 1 / max(count, 1)))
+        if item.kind == "expert":
+            hidden_in_forward, hidden_in_backward = _hidden_by_own_layer(stage, item, parts)
+            hidden_in_pairs = _hidden_in_pairs(item, parts)
+    free_in_last_pass = (sum(work.backward for work in parts) - hidden_in_backward) / micro_batches
+    buckets = [item for item in can_hide if item.kind == "data"]
+    exposed_gradients = gradients - _hidden_gradients(buckets, free_in_last_pass)
 
     # In a pipeline, FSDP's traffic comes once in a step, and so is not stretched by the bubble.
-    once, each_pass = (fsdp, 0.0) if layout.pipeline > 1 else (0.0, fsdp)
-    busy, stretch = (
-        compute + tensor + pipeline + exchanges + each_pass,
-        (stage.passes + layout.pipeline - 1) / stage.passes,
-    )
+    fsdp_once = fsdp if layout.pipeline > 1 else 0.0
+    fsdp_in_passes = fsdp - fsdp_once
+    busy = compute + tensor + pipeline + exchanges + fsdp_in_passes
+    stretch = (micro_batches + layout.pipeline - 1) / micro_batches
 
     # FSDP runs one layer ahead, so all but the first gather and the last reduction hide. A CPU has no streams for it.
-    prefetched = 0 if is_cpu else each_pass * (1 - 1 / (stage.layers * stage.passes))
+    prefetched = 0 if hardware.is_cpu else fsdp_in_passes * (1 - 1 / (stage.layers * micro_batches))
 
-    def seconds(hidden_exchanges: float) -> float:
+    def seconds_with(hidden_exchanges: float) -> float:
         hidden = min(hidden_exchanges + pipeline + prefetched, compute)  # Tensor traffic is always waited for.
-        return (busy - hidden) * stretch + once + exposed + optimizer
+        return (busy - hidden) * stretch + fsdp_once + exposed_gradients + optimizer
 
-    # The passes that begin and end a step, or fill a pipeline, have no pair.
-    pairs = (layout.pipeline == 1 and not stage.runs_passes_in_turn) or stage.is_dual_pipe
-    share = pairs * max(stage.passes - layout.pipeline, 0) / stage.passes
-    unhidden, memory = busy * stretch + once + data + optimizer, step_memory(stage)
-    times = unhidden, seconds(chunked), seconds(chunked + share * max(paired - chunked, 0))
-    return StepPrice(layout, *times, compute, optimizer, 1 - 1 / stretch, memory.peak, memory, traffic)
+    hidden_alone = hidden_in_forward + hidden_in_backward
+    hidden_when_paired = hidden_alone
+    if stage.pairs_passes:
+        # The passes that begin and end a step, or fill a pipeline, have no pair.
+        paired_share = max(micro_batches - layout.pipeline, 0) / micro_batches
+        hidden_when_paired += paired_share * max(hidden_in_pairs - hidden_alone, 0)
+    memory = step_memory(stage)
+    return StepPrice(
+        layout=layout,
+        seconds=busy * stretch + fsdp_once + gradients + optimizer,
+        seconds_overlapped=seconds_with(hidden_alone),
+        seconds_interleaved=seconds_with(hidden_when_paired),
+        compute_seconds=compute,
+        optimizer_seconds=optimizer,
+        bubble=1 - 1 / stretch,
+        memory=memory.peak,
+        memory_parts=memory,
+        traffic=traffic,
+    )
 
 
-def _work(stage: Stage) -> tuple[_Work, _Work, _Work]:
-    """That of the routed experts, of the shared ones, and of everything else."""
-    model, training, length = stage.job.model, stage.job.training, stage.job.batch.length
-    # A sweep takes two operations for each token and parameter.
-    each = 2 * stage.passes * stage.tokens / stage.job.cluster.flops
-    again, trains = training.recomputes, not training.lora_rank
+def _work(stage: Stage) -> _Parts:
+    job, layout = stage.job, stage.layout
+    model, training, length = job.model, job.training, job.batch.length
+    # These are the seconds for each parameter in one sweep, which takes two operations for each token.
+    per_parameter = 2 * stage.micro_batches * stage.tokens / job.cluster.hardware.flops(training.item_bytes)
 
     # PEFT trains the experts' adapters through the gradient of the whole stack, so LoRA saves no work there. It
-    # adds that of forming the adapters' product in each pass.
+    # adds the work of forming the adapters' product in each pass.
     merging = (training.lora_rank or 0) * stage.experts.total / stage.tokens
-    routed = each * (stage.moe_layers * stage.expert_rows * model.per_expert + merging)
-    shared = each * stage.moe_layers * 3 * model.hidden * model.dense_ffn
-    frozen = each * stage.in_layers * stage.layout.tensor - shared
-    adapters = 0 if trains else each * stage.dense.trained * stage.layout.tensor
-    head = each * model.per_embedding / stage.layout.pipeline
+    routed = per_parameter * (stage.moe_layers * stage.expert_rows * model.per_expert + merging)
+    shared = per_parameter * stage.moe_layers * 3 * model.hidden * model.dense_ffn
+    matrices = per_parameter * stage.in_layers * layout.tensor - shared
+    adapters = per_parameter * stage.dense.trained * layout.tensor if training.lora_rank else 0
+    head = per_parameter * model.per_embedding / layout.pipeline
 
     # Attention's two products each count as a matrix with a row for every token that is attended to.
     window = min(model.window, length)
     attended = (1 - model.windowed_share) * length / 2 + model.windowed_share * window * (1 - window / (2 * length))
-    always = each * stage.layers * 2 * attended * (model.attention_width or model.hidden) + adapters
-    rest = frozen + always + head
-    return (
-        _Work(routed, again * routed, routed, routed),
-        _Work(shared, again * shared, shared, trains * shared),
-        _Work(rest, again * (frozen + always), rest, rest if trains else always),
+    attention = per_parameter * stage.layers * 2 * attended * (model.attention_width or model.hidden)
+
+    def work(recomputable: float, *, frozen_by_lora: float, never_recomputed: float = 0) -> _Work:
+        sweep = recomputable + never_recomputed
+        return _Work(
+            forward=sweep,
+            recomputed=recomputable if training.recomputes else 0,
+            input_gradients=sweep,
+            weight_gradients=sweep - frozen_by_lora if training.lora_rank else sweep,
+        )
+
+    return _Parts(
+        routed=work(routed, frozen_by_lora=0),
+        shared=work(shared, frozen_by_lora=shared),
+        rest=work(matrices + attention + adapters, frozen_by_lora=matrices + head, never_recomputed=head),
     )
 
 
-def _hidden_in_a_micro_batch(stage: Stage, exchanges: Traffic, experts: _Work, shared: _Work) -> tuple[float, float]:
-    """The seconds of the exchanges that hide behind their own layer: in both passes, and in backward alone."""
-    sweeps, chunks = exchanges.calls / (2 * stage.moe_layers * stage.passes), _chunks(stage, exchanges)
-    both = exchanges.seconds / sweeps
+def _hidden_by_own_layer(stage: Stage, exchanges: Traffic, parts: _Parts) -> tuple[float, float]:
+    """Returns the seconds of the exchanges that hide behind their own layer, in forward and in backward passes."""
+    routed, shared = parts.routed, parts.shared
+    chunks = chunks_of(stage)
+    recomputation_sends = stage.job.training.recompute == "full"
+    there_and_back = exchanges.seconds / (3 if recomputation_sends else 2)
 
-    def hidden(before: float, between: float, after: float) -> float:
+    def hidden(*, before: float, between: float, after: float) -> float:
         """The first chunk's way out and the last one's way back hide only behind work that does not need them."""
-        end = both / 2 / chunks
-        return min(before + (chunks > 1) * between + after, both - 2 * end + min(before, end) + min(after, end))
+        end = there_and_back / 2 / chunks
+        work = before + after
+        if chunks > 1:
+            work += between
+        return min(work, there_and_back - 2 * end + min(before, end) + min(after, end))
 
-    forward = hidden(shared.forward, experts.forward, 0)
-    backward = hidden(sum(shared[2:]), experts.input_gradients, experts.weight_gradients) + (sweeps - 2) * forward
-    return forward + backward, backward
+    forward = hidden(before=shared.forward, between=routed.forward, after=0)
+    backward = hidden(
+        before=shared.input_gradients + shared.weight_gradients,
+        between=routed.input_gradients,
+        after=routed.weight_gradients,
+    )
+    if recomputation_sends:
+        backward += forward
+    return forward, backward
 
 
-def _hidden_in_pairs(stage: Stage, exchanges: Traffic, experts: _Work, shared: _Work, rest: _Work) -> float:
-    """A pair of passes waits four times in a layer: behind each pass's attention, and twice behind the experts."""
+def _hidden_in_pairs(exchanges: Traffic, parts: _Parts) -> float:
+    """Returns the seconds of the exchanges that hide if every pass has a pair.
+
+    A pair of passes waits four times in a layer: behind each pass's attention, and twice behind the experts.
+    """
     quarter = exchanges.seconds / 4
-    return min(quarter, rest.forward) + min(quarter, rest.backward) + min(2 * quarter, sum((*experts, *shared)))
+    behind_attention = min(quarter, parts.rest.forward) + min(quarter, parts.rest.backward)
+    return behind_attention + min(2 * quarter, parts.routed.total + parts.shared.total)
 
 
-def _chunks(stage: Stage, exchanges: Traffic) -> int:
-    """As `dispatch/defaults.py` chooses them, which cannot be imported without torch."""
-    job, seconds = stage.job, exchanges.seconds / exchanges.calls
-    least_rows, least_bytes, overhead = (64, 512 << 10, 3e-3) if job.cluster.is_cpu else (512, 4 << 20, 3e-4)
-    rows = stage.tokens * job.model.top_k / stage.held_experts
-    size = stage.tokens * job.model.hidden * job.training.item_bytes
-    limit = min(rows / least_rows, size / least_bytes, (2 * seconds / overhead) ** 0.5)
-    return max(chunks for chunks in (1, 2, 4, 8) if chunks <= max(limit, 1))
+def _hidden_gradients(buckets: list[Traffic], free_seconds: float) -> float:
+    """Returns the seconds of the gradients' traffic that hide behind the last backward pass.
+
+    In that pass, the links are free of tokens for `free_seconds`. The last bucket is ready too late to hide.
+    """
+    early = sum(item.seconds * (1 - 1 / item.calls) for item in buckets)
+    count = max(sum(item.calls for item in buckets), 1)
+    return min(early, free_seconds * (1 - 1 / count))

@@ -7,10 +7,19 @@ from .workload import BYTES
 
 
 class Memory(NamedTuple):
-    state: float  # weights, gradients and the optimizer's moments
-    working_copies: float  # of weights and gradients: gathered by FSDP, cast for autocast, or merged with adapters
+    """The parts of a rank's memory.
+
+    Attributes:
+        state: The weights, their gradients and the optimizer's moments.
+        working_copies: Weights and gradients that FSDP gathers, autocast casts, or PEFT merges with adapters.
+        activations: What the forward passes keep, and what the backward pass works on.
+        loading: The weights before the first step, when none of the other parts is there yet.
+    """
+
+    state: float
+    working_copies: float
     activations: float
-    loading: float  # before the first step, when none of the others is there yet
+    loading: float
 
     @property
     def peak(self) -> float:
@@ -18,58 +27,90 @@ class Memory(NamedTuple):
 
 
 def step_memory(stage: Stage) -> Memory:
-    job, parts = stage.job, (stage.dense, stage.experts)
-    item = job.training.item_bytes
-    state = 4 * job.training.state_bytes * stage.trained_after_sharding
-    if job.training.lora_rank:
-        state += item * sum(part.total / (part.ranks if stage.layout.fsdp else 1) for part in parts)
-    loads_whole = job.loads_whole and stage.layout.tensor == stage.layout.pipeline == 1
-    loading = loads_whole * BYTES[job.training.weights] * sum(part.total for part in parts)
-    return Memory(state, _working_copies(stage), _activations(stage), loading)
+    return Memory(
+        state=_state(stage),
+        working_copies=_working_copies(stage),
+        activations=_activations(stage),
+        loading=_loading(stage),
+    )
+
+
+def _state(stage: Stage) -> float:
+    training = stage.job.training
+    state = 4 * training.state_bytes * stage.trained_after_sharding
+    if training.lora_rank:
+        for frozen in (stage.dense, stage.experts):
+            shards = frozen.ranks if stage.layout.fsdp else 1
+            state += training.item_bytes * frozen.total / shards
+    return state
+
+
+def _loading(stage: Stage) -> float:
+    if not stage.job.loads_whole or stage.layout.tensor > 1 or stage.layout.pipeline > 1:
+        return 0
+    return BYTES[stage.job.training.weights] * (stage.dense.total + stage.experts.total)
 
 
 def _working_copies(stage: Stage) -> float:
-    training, whole = stage.job.training, stage.dense.total + stage.experts.total
-    item, state, trained = training.item_bytes, training.state_bytes, stage.dense.trained + stage.experts.trained
+    training = stage.job.training
+    item_bytes, state_bytes = training.item_bytes, training.state_bytes
+    trained = stage.dense.trained + stage.experts.trained
     stack = stage.experts.total / max(stage.moe_layers, 1)
     layer = stage.in_layers / stage.layers + stack
     if training.lora_rank:
-        # PEFT adds the adapters' product to a rank's whole stack of experts. Backward needs the sum, and forms its
-        # gradient.
-        stacks = min(stage.moe_layers, 1) if training.recomputes else stage.moe_layers * _passes_in_flight(stage)
-        copies = item * stack * (stacks + 2)
-    else:  # The gradient that is being computed, before it is added to the others.
-        copies = item * max(layer, stage.job.model.per_embedding / stage.layout.tensor)
-    if not stage.layout.fsdp:  # Each pass keeps the weights that it has cast.
-        return copies + training.is_mixed * item * trained * _passes_in_flight(stage)
-    if stage.layout.pipeline > 1:
-        return copies + item * whole + state * trained
-    # The embeddings, a layer and the next one are whole. Two layers' gradients are on their way to be reduced.
-    reduced = 0 if training.lora_rank else state * max(2 * layer, stage.embeddings)
-    return copies + item * (stage.embeddings + 2 * layer) + reduced
+        # PEFT adds the adapters' product to a rank's whole stack of experts. The backward pass needs that sum, and
+        # forms its gradient.
+        sums = min(stage.moe_layers, 1) if training.recomputes else stage.moe_layers * _in_flight(stage)
+        copies = item_bytes * stack * (sums + 2)
+    else:
+        # A gradient exists twice between being computed and being added to the others.
+        copies = item_bytes * max(layer, stage.job.model.per_embedding / stage.layout.tensor)
+
+    if not stage.layout.fsdp:
+        if training.is_mixed:  # Each forward pass keeps the weights that it has cast.
+            copies += item_bytes * trained * _in_flight(stage)
+    elif stage.layout.pipeline > 1:
+        copies += item_bytes * (stage.dense.total + stage.experts.total) + state_bytes * trained
+    else:
+        # The embeddings, a layer and the next one are whole. Two layers' gradients are on their way to be reduced.
+        copies += item_bytes * (stage.embeddings + 2 * layer)
+        if not training.lora_rank:
+            copies += state_bytes * max(2 * layer, stage.embeddings)
+    return copies
 
 
-def _passes_in_flight(stage: Stage) -> int:
-    return min(stage.passes, stage.layout.pipeline)
+def _in_flight(stage: Stage) -> int:
+    """Returns how many micro-batches the first stage has begun and not finished."""
+    return min(stage.micro_batches, stage.layout.pipeline)
 
 
 def _activations(stage: Stage) -> float:
-    """As transformers' layers keep them without compilation, with attention that keeps no scores."""
+    """Returns what transformers' layers keep without compilation, with attention that keeps no scores."""
     model, training, layout = stage.job.model, stage.job.training, stage.layout
-    item = training.item_bytes
-    # For one token. A norm keeps its input in fp32, the normalised values, and its output for the next projection.
-    attention = 2 * (4 + 2 * item) * model.hidden + 5 * item * (model.attention_width or model.hidden)
-    received = item * model.hidden * layout.expert * stage.share_for_one_of(layout.expert) if model.experts else 0
-    experts = received + item * stage.expert_rows * 2 * model.expert_ffn + 4 * model.experts
-    usual, dense = 4 * item * model.dense_ffn + experts, 4 * item * model.dense_layer_ffn
-    kept = stage.layers * attention + (stage.layers - stage.dense_layers) * usual + stage.dense_layers * dense
-    one_layer = attention + max(usual, dense)
-    if training.recomputes:
-        rows = stage.moe_layers * (received + item * model.hidden) if training.recompute == "keep-rows" else 0
-        kept = stage.layers * item * model.hidden + rows
+    item_bytes = training.item_bytes
+    row = item_bytes * model.hidden
 
-    # On top of that comes the layer that backward is in, or the loss: the logits, and in fp32 their log-softmax and
-    # two gradients. In a pipeline, the stage that has the loss keeps one micro-batch, unless it is also the first.
-    in_layer, in_loss = (1 + training.recomputes) * one_layer, (item + 12) * model.vocabulary
-    first = _passes_in_flight(stage) * kept
-    return stage.tokens * max(first + in_layer, (first if stage.is_dual_pipe else kept) + in_loss)
+    # All of these are for one token. A norm keeps its input in fp32, the normalised values, and its output.
+    norms = 2 * (4 + 2 * item_bytes) * model.hidden
+    attention = norms + 5 * item_bytes * (model.attention_width or model.hidden)
+    received = row * layout.expert * stage.share_reaching(layout.expert) if model.experts else 0
+    routed = received + item_bytes * stage.expert_rows * 2 * model.expert_ffn + 4 * model.experts
+    usual_block = 4 * item_bytes * model.dense_ffn + routed
+    dense_block = 4 * item_bytes * model.dense_layer_ffn
+
+    # The peak also holds the layer that the backward pass is in, or else the loss.
+    in_layer = attention + max(usual_block, dense_block)
+    in_loss = (item_bytes + 12) * model.vocabulary  # These are the logits, their fp32 log-softmax, and two gradients.
+    if training.recomputes:
+        in_layer *= 2
+        kept: float = stage.layers * row
+        if training.recompute == "keep-rows":
+            kept += stage.moe_layers * (received + row)
+    else:
+        usual_layers = stage.layers - stage.dense_layers
+        kept = stage.layers * attention + usual_layers * usual_block + stage.dense_layers * dense_block
+
+    # In a pipeline, the stage that has the loss keeps one micro-batch, unless its rank also has the first stage.
+    kept_by_first = _in_flight(stage) * kept
+    kept_by_last = kept_by_first if stage.is_dual_pipe else kept
+    return stage.tokens * max(kept_by_first + in_layer, kept_by_last + in_loss)

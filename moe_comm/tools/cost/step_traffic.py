@@ -8,26 +8,33 @@ from typing import NamedTuple
 import numpy as np
 
 from ...links import LinkProfile
-from ...pricing.algorithms import ALGORITHMS
 from ...pricing.alpha_beta import Loads, Price, price
+from ...pricing.dispatch import can_relay, chunk_rule, prefers_two_hops
+from ...pricing.hardware import hardware_behind, ranks_per_port
+from ...pricing.rows import TrainingRows, training_rows
 from ...pricing.steps import Nodes
 from .stage import Parameters, Stage
 from .workload import Cluster
 
-_BUCKET_BYTES = 25 << 20
+_BUCKET_BYTES = 25 << 20  # This is DDP's default.
 _MOST_RANKS_COUNTED = 64
 
 
 class Traffic(NamedTuple):
     """The calls of one kind in a step. Times and bytes are their totals."""
 
-    parallelism: str
+    parallelism: str  # such as "expert", or "fsdp, dense"
     collective: str
     ranks: int
     calls: int
     seconds: float
     bytes_per_rank: float
-    bytes_per_node: float  # sent to other nodes
+    bytes_per_node: float  # A node sends these to other nodes.
+
+    @property
+    def kind(self) -> str:
+        """One of `tensor`, `pipeline`, `expert`, `fsdp` and `data`."""
+        return self.parallelism.partition(",")[0]
 
     @property
     def crosses_nodes(self) -> bool:
@@ -35,92 +42,192 @@ class Traffic(NamedTuple):
 
 
 def step_traffic(stage: Stage) -> Iterator[Traffic]:
-    job, layout, passes = stage.job, stage.layout, stage.passes
-    own_rows = stage.tokens * job.model.hidden * job.training.item_bytes
-    all_rows, sweeps = own_rows * layout.tensor, (2 + job.training.recomputes) * passes
+    model, training, layout = stage.job.model, stage.job.training, stage.layout
+    activation_bytes = stage.tokens * model.hidden * training.item_bytes
 
-    # An all-gather before and a reduce-scatter after attention and any plain block, which cost one all-reduce. An MoE
-    # layer needs neither, as it works on each rank's slice of the sequence.
-    blocks = stage.layers + (stage.layers - stage.moe_layers if job.model.dense_ffn else stage.dense_layers)
-    yield from _collective(job.cluster, "tensor", "all_reduce", layout.tensor, 1, all_rows, blocks * sweeps)
+    # Attention and any plain block have an all-gather before them and a reduce-scatter after, which cost one
+    # all-reduce. Routed experts need neither, as they work on each rank's slice of the sequence.
+    plain_blocks = stage.layers - stage.moe_layers if model.dense_ffn else stage.dense_layers
+    passes = (3 if training.recomputes else 2) * stage.micro_batches
+    yield from _collective(
+        stage.job.cluster,
+        "tensor",
+        "all_reduce",
+        ranks=layout.tensor,
+        stride=1,
+        size=activation_bytes * layout.tensor,
+        calls=(stage.layers + plain_blocks) * passes,
+    )
     if layout.pipeline > 1:
-        yield _pipeline(stage, own_rows, 2 * (1 + stage.is_dual_pipe) * passes)
+        yield _pipeline(stage, activation_bytes)
     if layout.expert > 1 and stage.moe_layers:
-        exchanges = 6 if job.training.recompute == "full" else 4
-        yield _dispatch(stage, own_rows, exchanges * stage.moe_layers * passes)
+        yield _exchanges(stage)
     yield from _weights_and_gradients(stage, stage.dense, stage.layers)
     yield from _weights_and_gradients(stage, stage.experts, max(stage.moe_layers, 1))
 
 
 def _weights_and_gradients(stage: Stage, part: Parameters, layers: int) -> Iterator[Traffic]:
-    cluster, training, group = stage.job.cluster, stage.job.training, (part.ranks, part.stride)
-    weights, gradients = part.total * training.item_bytes, part.trained * training.state_bytes
-    # A pipeline's schedule keeps the weights gathered and the gradients whole until the step ends.
-    gathers, reductions = (1, 1) if stage.layout.pipeline > 1 else (2 * stage.passes, stage.passes)
+    training = stage.job.training
+    weight_bytes = part.total * training.item_bytes
+    gradient_bytes = part.trained * training.state_bytes
+    if stage.layout.pipeline > 1:  # A schedule keeps the weights gathered and the gradients whole until the step ends.
+        gathers = reductions = layers
+    else:
+        gathers = 2 * stage.micro_batches * layers
+        reductions = stage.micro_batches * layers
+
+    def collective(kind: str, name: str, size: float, calls: int) -> Iterator[Traffic]:
+        return _collective(
+            stage.job.cluster,
+            f"{kind}, {part.name}",
+            name,
+            ranks=part.ranks,
+            stride=part.stride,
+            size=size,
+            calls=calls,
+        )
+
     if stage.layout.fsdp:
-        yield from _collective(cluster, f"fsdp, {part.name}", "all_gather", *group, weights / layers, gathers * layers)
+        yield from collective("fsdp", "all_gather", weight_bytes / layers, gathers)
     if part.shards_trained:
-        calls = reductions * layers
-        yield from _collective(cluster, f"fsdp, {part.name}", "reduce_scatter", *group, gradients / layers, calls)
-    elif gradients:
-        buckets = min(math.ceil(gradients / _BUCKET_BYTES), layers)
-        yield from _collective(cluster, f"data, {part.name}", "all_reduce", *group, gradients / buckets, buckets)
+        yield from collective("fsdp", "reduce_scatter", gradient_bytes / layers, reductions)
+    elif gradient_bytes:
+        buckets = min(math.ceil(gradient_bytes / _BUCKET_BYTES), layers)
+        yield from collective("data", "all_reduce", gradient_bytes / buckets, buckets)
 
 
 def _collective(
-    cluster: Cluster, parallelism: str, name: str, ranks: int, stride: int, size: float, calls: int
+    cluster: Cluster, parallelism: str, name: str, *, ranks: int, stride: int, size: float, calls: int
 ) -> Iterator[Traffic]:
-    if ranks > 1 and size and calls:
-        nodes, sharing = _placed(cluster, ranks, stride), min(stride, cluster.ranks_per_node)
-        one = _price(name, size, nodes, cluster.links, sharing, is_ours=parallelism.startswith("data"))
-        totals = one.seconds, one.bytes_per_rank, one.bytes_per_node * sharing
-        yield Traffic(parallelism, name, ranks, calls, *(calls * total for total in totals))
+    """Yields the traffic of a group whose ranks are `stride` apart, unless nothing would be sent."""
+    if ranks == 1 or not size or not calls:
+        return
+    nodes = _nodes_of_group(cluster, ranks, stride)
+    groups_on_a_node = min(stride, cluster.ranks_per_node)
+    one = _price(name, size, nodes, cluster.links, groups_on_a_node, is_bucket=parallelism.startswith("data"))
+    yield Traffic(
+        parallelism=parallelism,
+        collective=name,
+        ranks=ranks,
+        calls=calls,
+        seconds=calls * one.seconds,
+        bytes_per_rank=calls * one.bytes_per_rank,
+        bytes_per_node=calls * one.bytes_per_node * groups_on_a_node,
+    )
 
 
 @functools.lru_cache(maxsize=8192)
-def _price(name: str, size: float, nodes: Nodes, links: LinkProfile, sharing: int, is_ours: bool) -> Price:
+def _price(name: str, size: float, nodes: Nodes, links: LinkProfile, sharing: int, is_bucket: bool) -> Price:
     """FSDP and tensor parallelism call the back end. Gradient buckets take one of our algorithms if that is faster."""
-    has_choice = is_ours and (links.backend == "gloo" or links.factor(name, "native", nodes) is not None)
-    algorithms = [own for own in ALGORITHMS[name] if own == "native" or (has_choice and own == "hierarchical")]
-    return min((price(name, own, size, nodes, links, sharing=sharing) for own in algorithms), key=lambda p: p.seconds)
+    prices = [price(name, "native", size, nodes, links, sharing=sharing)]
+    if is_bucket and (links.backend == "gloo" or links.factor(name, "native", nodes) is not None):
+        prices.append(price(name, "hierarchical", size, nodes, links, sharing=sharing))
+    return min(prices, key=lambda found: found.seconds)
 
 
 @functools.lru_cache(maxsize=4096)
-def _placed(cluster: Cluster, ranks: int, stride: int) -> Nodes:
-    """The nodes of a group of ranks `stride` apart. Of the groups that follow each other, the most spread out."""
-    size = cluster.ranks_per_node
-    starts = np.arange(0, cluster.ranks, ranks * stride)[:size]
-    start = starts[np.argmax((starts + stride * (ranks - 1)) // size - starts // size)]
-    counts = np.unique((start + stride * np.arange(ranks)) // size, return_counts=True)[1]
-    # A large group is priced as if it filled its nodes evenly. Counting its messages would make a search take minutes.
-    return (ranks // len(counts),) * len(counts) if ranks > _MOST_RANKS_COUNTED else tuple(counts.tolist())
+def _nodes_of_group(cluster: Cluster, ranks: int, stride: int) -> Nodes:
+    """Returns the nodes of a group of ranks `stride` apart. Of all such groups, it takes the most spread out."""
+    per_node = cluster.ranks_per_node
+    firsts = np.arange(0, cluster.ranks, ranks * stride)[:per_node]
+    lasts = firsts + stride * (ranks - 1)
+    first = firsts[np.argmax(lasts // per_node - firsts // per_node)]
+    _, counts = np.unique((first + stride * np.arange(ranks)) // per_node, return_counts=True)
+    if ranks > _MOST_RANKS_COUNTED:
+        # A large group is priced as if it filled its nodes evenly, since counting its messages would take minutes.
+        return (ranks // len(counts),) * len(counts)
+    return tuple(counts.tolist())
 
 
-def _pipeline(stage: Stage, size: float, calls: int) -> Traffic:
-    """Every rank sends to its match in the next stage."""
+def _pipeline(stage: Stage, size: float) -> Traffic:
+    """Returns the traffic between stages, in which every rank sends to its match in the next one."""
     cluster, links = stage.job.cluster, stage.job.cluster.links
-    leaving = min(stage.layout.data * stage.layout.tensor, cluster.ranks_per_node) if cluster.nodes > 1 else 0
-    link = links.across_nodes if leaving else links.inside_node
-    per_port = max(leaving / (links.ports_per_node or cluster.ranks_per_node), 1)
-    seconds = link.latency + size * per_port / link.bandwidth
-    return Traffic("pipeline", "send_receive", 2, calls, calls * seconds, calls * size, calls * size * leaving)
+    calls = (4 if stage.is_dual_pipe else 2) * stage.micro_batches
+    if cluster.nodes > 1:
+        link = links.across_nodes
+        ranks_crossing = min(stage.layout.data * stage.layout.tensor, cluster.ranks_per_node)
+    else:
+        link = links.inside_node
+        ranks_crossing = 0
+    return Traffic(
+        parallelism="pipeline",
+        collective="send_receive",
+        ranks=2,
+        calls=calls,
+        seconds=calls * (link.latency + size * ranks_per_port(links, ranks_crossing) / link.bandwidth),
+        bytes_per_rank=calls * size,
+        bytes_per_node=calls * size * ranks_crossing,
+    )
 
 
-def _dispatch(stage: Stage, size: float, calls: int) -> Traffic:
-    """With uniform routing, and a token sent once to each place that has any of its experts. In one hop or two."""
-    ranks, links = stage.layout.expert, stage.job.cluster.links
-    nodes = _placed(stage.job.cluster, ranks, 1)
-    count, sizes = len(nodes), set(nodes)
-    most, least = max(sizes), min(sizes)
-    to_rank, to_node = size * stage.share_for_one_of(ranks), size * stage.share_for_one_of(count)
+def takes_two_hops(stage: Stage) -> bool:
+    """Returns whether the layer would send its tokens in two hops."""
+    nodes = _expert_nodes(stage)
+    return can_relay(nodes) and prefers_two_hops(nodes, stage.job.cluster.profile, stage.job.model.top_k)
 
-    # Each hop is a row of the fields of `Loads`.
-    by_node = max(own * (ranks - own) for own in sizes) * to_rank
-    routes = [[(most - 1, (most - 1) * to_rank, ranks - least, (ranks - least) * to_rank, by_node)]]
-    if most == least:
-        across, inside = (count - 1) * to_node, (most - 1) * count * to_rank
-        routes.append([(0, 0, count - 1, across, most * across), (most - 1, inside, 0, 0, 0)])
-    hops = min((Loads(*np.array(route, float).T) for route in routes), key=lambda hops: hops.seconds(links).sum())
-    sent = (ranks - 1) * to_rank if len(hops.node_bytes) == 1 else (hops.inside_bytes + hops.across_bytes).sum()
-    totals = hops.seconds(links).sum(), sent, hops.node_bytes.sum()
-    return Traffic("expert", "all_to_all", ranks, calls, *(calls * float(total) for total in totals))
+
+def chunks_of(stage: Stage) -> int:
+    """Returns the number of chunks that the layer would choose, in a pass that has no pair."""
+    job = stage.job
+    rule = chunk_rule(
+        hardware_behind(job.cluster.links),  # The layer does not know the rates that the user gives this command.
+        _expert_nodes(stage),
+        job.cluster.profile,
+        two_hops=takes_two_hops(stage),
+        top_k=job.model.top_k,
+        experts_per_rank=stage.held_experts,
+        token_bytes=job.model.hidden * job.training.item_bytes,
+        combine_row_bytes=_rows(stage).combine,
+    )
+    return rule.chunks_for(math.ceil(stage.tokens))
+
+
+def _expert_nodes(stage: Stage) -> Nodes:
+    return _nodes_of_group(stage.job.cluster, stage.layout.expert, 1)
+
+
+def _rows(stage: Stage) -> TrainingRows:
+    return training_rows(stage.job.model.hidden, stage.job.training.item_bytes, stage.job.model.top_k)
+
+
+def _exchanges(stage: Stage) -> Traffic:
+    """Returns the traffic of tokens, which are routed evenly and go once to each place that has their experts."""
+    rows = _rows(stage)
+    row_bytes = list(rows)
+    if stage.job.training.recompute == "full":
+        row_bytes += [rows.dispatch, rows.combine]
+    calls = len(row_bytes) * stage.moe_layers * stage.micro_batches
+    batch_bytes = stage.tokens * sum(row_bytes) / len(row_bytes)
+
+    ranks, nodes = stage.layout.expert, _expert_nodes(stage)
+    to_rank = batch_bytes * stage.share_reaching(ranks)
+    if takes_two_hops(stage):
+        across = (len(nodes) - 1) * batch_bytes * stage.share_reaching(len(nodes))
+        inside = (nodes[0] - 1) * len(nodes) * to_rank
+        sent = across + inside
+        loads = Loads(  # Each field has an entry for the hop across nodes, and one for the hop inside them.
+            inside_messages=np.array([0, nodes[0] - 1]),
+            inside_bytes=np.array([0, inside]),
+            across_messages=np.array([len(nodes) - 1, 0]),
+            across_bytes=np.array([across, 0]),
+            node_bytes=np.array([nodes[0] * across, 0]),
+        )
+    else:
+        sent = (ranks - 1) * to_rank
+        near, far = max(nodes) - 1, ranks - min(nodes)
+        loads = Loads(
+            inside_messages=np.array([near]),
+            inside_bytes=np.array([near * to_rank]),
+            across_messages=np.array([far]),
+            across_bytes=np.array([far * to_rank]),
+            node_bytes=np.array([max(size * (ranks - size) for size in set(nodes)) * to_rank]),
+        )
+    return Traffic(
+        parallelism="expert",
+        collective="all_to_all",
+        ranks=ranks,
+        calls=calls,
+        seconds=calls * float(loads.seconds(stage.job.cluster.links).sum()),
+        bytes_per_rank=calls * sent,
+        bytes_per_node=calls * float(loads.node_bytes.sum()),
+    )

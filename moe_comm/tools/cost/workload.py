@@ -3,8 +3,10 @@
 import math
 from dataclasses import dataclass
 
+from ..._util.units import format_size
 from ..._util.validation import require_one_of, require_positive_int
 from ...links import LinkProfile
+from ...pricing.hardware import Hardware
 from ...pricing.limits import require_within_limits
 
 BYTES = {"bf16": 2, "fp32": 4}
@@ -16,23 +18,32 @@ class Model:
     """A transformer with gated feed-forward blocks. Only its matrices count: norms and biases are left out.
 
     Where layers differ in their attention, the figures for it are the means over all layers.
+
+    Attributes:
+        attention: The parameters in a layer's attention. 0 stands for `4 * hidden ** 2`.
+        dense_ffn: The width of what every token goes through, which is a plain block or the shared experts.
+        dense_layers: How many layers have a plain block in place of routed and shared experts.
+        dense_layer_ffn: The width of that block.
+        attention_width: The heads times the mean of a head's key and value sizes. 0 stands for `hidden`.
+        attention_lora: The parameters of attention's adapters for each unit of their rank. 0 stands for `8 * hidden`.
+        windowed_share: The share of the layers in which a token attends only to the last `window` tokens.
     """
 
     layers: int
     hidden: int
     heads: int = 32
-    attention: int = 0  # parameters in a layer's attention; 0 means 4 * hidden ** 2
-    dense_ffn: int = 0  # the width of what every token goes through: a plain block, or the shared experts
+    attention: int = 0
+    dense_ffn: int = 0
     experts: int = 0
     top_k: int = 0
     expert_ffn: int = 0
     vocabulary: int = 32000
-    dense_layers: int = 0  # those that have a plain block in place of routed and shared experts
-    dense_layer_ffn: int = 0  # the width of that block
+    dense_layers: int = 0
+    dense_layer_ffn: int = 0
     tied_embeddings: bool = False
-    attention_width: int = 0  # heads times the mean of a head's key and value sizes; 0 means hidden
-    attention_lora: int = 0  # parameters of its adapters for each unit of their rank; 0 means 8 * hidden
-    windowed_share: float = 0.0  # of the layers, in which a token attends only to the last `window` tokens
+    attention_width: int = 0
+    attention_lora: int = 0
+    windowed_share: float = 0.0
     window: int = 0
 
     def __post_init__(self) -> None:
@@ -59,9 +70,11 @@ class Model:
         return self.vocabulary * self.hidden
 
     def outside_experts(self, layers: int, dense_layers: int) -> int:
-        """The parameters of so many layers, but for their routed experts."""
-        blocks = (layers - dense_layers) * (3 * self.dense_ffn + self.experts) + dense_layers * 3 * self.dense_layer_ffn
-        return layers * (self.attention or 4 * self.hidden**2) + blocks * self.hidden
+        """Returns the parameters of so many layers, except for those of their routed experts."""
+        attention = self.attention or 4 * self.hidden**2
+        usual_block = (3 * self.dense_ffn + self.experts) * self.hidden  # The router has a row for each expert.
+        dense_block = 3 * self.dense_layer_ffn * self.hidden
+        return layers * attention + (layers - dense_layers) * usual_block + dense_layers * dense_block
 
     @property
     def parameters(self) -> int:
@@ -69,14 +82,18 @@ class Model:
 
     @property
     def active_parameters(self) -> int:
-        """All but those of the experts that a token does not choose."""
+        """All parameters, except for those of the experts that a token does not choose."""
         embeddings = (1 if self.tied_embeddings else 2) * self.per_embedding
         chosen = self.moe_layers * self.top_k * self.per_expert
         return self.outside_experts(self.layers, self.dense_layers) + chosen + embeddings
 
-    def adapters(self, rank: int) -> tuple[int, int]:
-        """The parameters that LoRA adds to a layer's attention, and to one expert's two matrices."""
-        return rank * (self.attention_lora or 8 * self.hidden), rank * (2 * self.hidden + 3 * self.expert_ffn)
+    def attention_adapters(self, rank: int) -> int:
+        """Returns the parameters that LoRA adds to one layer's attention."""
+        return rank * (self.attention_lora or 8 * self.hidden)
+
+    def expert_adapters(self, rank: int) -> int:
+        """Returns the parameters that LoRA adds to one expert's two matrices."""
+        return rank * (2 * self.hidden + 3 * self.expert_ffn)
 
 
 @dataclass(frozen=True)
@@ -91,10 +108,19 @@ class Batch:
 
 @dataclass(frozen=True, kw_only=True)
 class Training:
-    dtype: str = "bf16"  # of the arithmetic, the activations, and the weights that are frozen
-    optimizer_precision: str = "fp32"  # of the weights that train, their gradients, and Adam's two moments
+    """How the model is trained.
+
+    Attributes:
+        dtype: The precision of the arithmetic, the activations, and the weights that are frozen.
+        optimizer_precision: The precision of the weights that train, their gradients, and AdamW's two moments.
+        recompute: One of `RECOMPUTATIONS`.
+        lora_rank: The rank of adapters on attention and the routed experts. Everything else is then frozen.
+    """
+
+    dtype: str = "bf16"
+    optimizer_precision: str = "fp32"
     recompute: str = "none"
-    lora_rank: int | None = None  # of adapters on attention and the routed experts; all else is then frozen
+    lora_rank: int | None = None
 
     def __post_init__(self) -> None:
         require_one_of("dtype", self.dtype, BYTES)
@@ -128,13 +154,22 @@ class Training:
 
 @dataclass(frozen=True)
 class Cluster:
+    """The machines that a job runs on.
+
+    Attributes:
+        links, hardware: The true speeds, at which a step is priced.
+        memory: The bytes on a rank.
+        headroom: The share of that memory which a layout must leave free.
+        profile: The link profile that the layer is given, if any. The layer chooses its hops and chunks by it.
+    """
+
     nodes: int
     ranks_per_node: int
     links: LinkProfile
-    memory: float  # bytes on a rank
-    flops: float  # that a rank sustains
-    headroom: float = 0.1  # the share of the memory that a layout must leave free
-    memory_bandwidth: float = 2.5e12  # in bytes per second
+    hardware: Hardware
+    memory: float
+    headroom: float = 0.1
+    profile: LinkProfile | None = None
 
     def __post_init__(self) -> None:
         require_within_limits(**vars(self), ranks=self.ranks)
@@ -150,8 +185,9 @@ class Cluster:
         return self.memory * (1 - self.headroom)
 
     @property
-    def is_cpu(self) -> bool:
-        return self.links.backend == "gloo"
+    def room(self) -> str:
+        """The memory and its headroom, in words."""
+        return f"{format_size(self.memory)} with {100 * self.headroom:g}% headroom"
 
 
 @dataclass(frozen=True)
@@ -160,12 +196,24 @@ class Job:
     batch: Batch
     cluster: Cluster
     training: Training = Training()
-    loads_whole: bool = False  # whether a rank loads all dense weights and its experts before FSDP shards them
+    #: Whether a rank loads all dense weights and its experts before FSDP shards them.
+    loads_whole: bool = False
+
+    @property
+    def trained_parameters(self) -> int:
+        model, rank = self.model, self.training.lora_rank
+        if not rank:
+            return model.parameters
+        on_experts = model.moe_layers * model.experts * model.expert_adapters(rank)
+        return model.layers * model.attention_adapters(rank) + on_experts
 
 
 @dataclass(frozen=True)
 class Strategy:
-    """Ranks are numbered as [pipeline, data, tensor]. Each `expert` consecutive ones of a stage share the experts."""
+    """A layout of the ranks, which are numbered as [pipeline, data, tensor].
+
+    Within a stage, each `expert` consecutive ranks hold one copy of the experts.
+    """
 
     data: int = 1
     tensor: int = 1
@@ -174,7 +222,8 @@ class Strategy:
     fsdp: bool = False
 
     def __str__(self) -> str:
-        return f"dp{self.data} tp{self.tensor} pp{self.pipeline} ep{self.expert}" + " fsdp" * self.fsdp
+        degrees = f"dp{self.data} tp{self.tensor} pp{self.pipeline} ep{self.expert}"
+        return f"{degrees} fsdp" if self.fsdp else degrees
 
     @property
     def replicas(self) -> int:
@@ -182,9 +231,11 @@ class Strategy:
         return self.data * self.tensor // self.expert
 
     def fault(self, job: Job) -> str | None:
-        """Why this layout cannot be used, whatever the memory and the library."""
-        model, stage, passing = job.model, self.data * self.tensor, self.data * job.batch.micro
-        if stage * self.pipeline != job.cluster.ranks:
+        """Returns why this layout cannot be used, whatever the memory and the library, or else None."""
+        model = job.model
+        ranks_in_stage = self.data * self.tensor
+        sequences_at_once = self.data * job.batch.micro
+        if ranks_in_stage * self.pipeline != job.cluster.ranks:
             return f"data x tensor x pipeline must be the {job.cluster.ranks} ranks"
         if model.heads % self.tensor:
             return f"tensor must divide the {model.heads} heads"
@@ -192,26 +243,24 @@ class Strategy:
             return f"pipeline must not exceed the {model.layers} layers"
         if self.expert > max(model.experts, 1):
             return f"expert must be at most the {model.experts} experts"
-        if stage % self.expert:
-            return f"expert must divide the {stage} ranks of a stage"
-        if job.batch.sequences % passing:
-            return f"data x micro-batch, {passing}, must divide the batch of {job.batch.sequences}"
+        if ranks_in_stage % self.expert:
+            return f"expert must divide the {ranks_in_stage} ranks of a stage"
+        if job.batch.sequences % sequences_at_once:
+            return f"data x micro-batch, {sequences_at_once}, must divide the batch of {job.batch.sequences}"
         return None
 
     def obstacle(self, job: Job) -> str | None:
-        """Why moe_comm cannot run it, though it can be priced."""
+        """Returns why moe_comm cannot run this layout, though it can be priced, or else None."""
         model = job.model
         if self.tensor > 1 and not self.fsdp:
             return "tensor parallelism needs FSDP"
         if self.expert > 1 and self.expert % self.tensor:
             return "the expert degree must be 1 or a multiple of the tensor degree"
-        is_uneven = model.experts % self.expert
-        if is_uneven and self.fsdp and model.hidden % self.replicas and model.expert_ffn % self.replicas:
+        if model.experts % self.expert == 0:
+            return None
+        if self.fsdp and model.hidden % self.replicas and model.expert_ffn % self.replicas:
             return f"FSDP cannot cut an expert into {self.replicas} equal parts"
-        if (
-            is_uneven
-            and job.training.lora_rank
-            and math.ceil(model.experts / self.expert) * (self.expert - 1) >= model.experts
-        ):
+        before_last_rank = math.ceil(model.experts / self.expert) * (self.expert - 1)
+        if job.training.lora_rank and before_last_rank >= model.experts:
             return "LoRA needs experts on every rank"
         return None

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
 import torch
 
 from ..._util.validation import require_one_of
@@ -18,18 +19,19 @@ _QUESTIONS = {
     "--top-k": "how many experts a token chooses",
     "--tokens": "how many tokens a rank has in a batch",
 }
-# In place of what is unknown. Two placements can then be compared, but their times mean nothing.
-_SOME_HIDDEN, _SOME_TOKENS = 4096, 4096
+# These stand in for sizes that are unknown. Two placements can then be compared, but their times mean nothing.
+_SOME_HIDDEN = 4096
+_SOME_TOKENS = 4096
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Overrides:
-    """What is None is as recorded."""
+    """What the user says about the job. A field that is None is taken from the trace."""
 
     tokens: int | None = None
     hidden: int | None = None
     ffn: int | None = None
-    top_k: int | None = None  # only for a trace of loads alone
+    top_k: int | None = None  # This is only for a trace that has loads and no routes.
     dtype: torch.dtype | None = None
     training: bool | None = None
     tflops: float | None = None
@@ -45,92 +47,151 @@ class Overrides:
 
 
 class Passes(NamedTuple):
-    """In one step."""
+    """How many passes of each kind a layer makes in one step."""
 
     forward: float
     recomputed: float = 0
     backward: float = 0
-    returning: float = 0  # the backward passes that return the tokens' gradients
-    training_size: float = 1  # a trained call's tokens over the mean call's
+    returning: float = 0  # These are the backward passes that return the tokens' gradients.
+    training_size: float = 1  # This is a trained call's tokens over the mean call's.
 
 
 class Calls(NamedTuple):
+    """A layer's calls on one rank.
+
+    Attributes:
+        tokens, longest: The tokens in the mean call, and in the longest.
+        is_resized: Whether `tokens` was given, and so is not the recorded number.
+        expert_parameters: The size of one expert, or 0 if that is unknown.
+        gradient_bytes: The size of one expert's gradients, or 0 if it is frozen.
+        unknown: The options that would supply what the trace does not say.
+    """
+
     wire: Wire
-    tokens: int  # in the mean call
+    tokens: int
     longest: int
-    is_resized: bool  # whether `tokens` is not the recorded number
+    is_resized: bool
     passes: Passes
-    expert_parameters: int  # 0 if unknown
-    gradient_bytes: int  # of one expert, which are 0 if it is frozen
-    unknown: tuple[str, ...]  # the options that the trace leaves open
+    expert_parameters: int
+    gradient_bytes: int
+    unknown: tuple[str, ...]
 
     @property
     def needs(self) -> Needs:
-        return Needs(self.passes.backward > 0, False, self.passes.backward * self.gradient_bytes > 0)
+        trains = self.passes.backward > 0
+        return Needs(tokens=trains, gates=False, experts=trains and self.gradient_bytes > 0)
 
     @property
     def expert_bytes(self) -> int:
         return self.expert_parameters * self.wire.dtype.itemsize
 
     @property
-    def arithmetic(self) -> float:
-        """A step's, in forward passes of the mean call."""
-        forward, recomputed, backward, _, size = self.passes
-        return forward + size * (recomputed + backward * (1 + bool(self.needs.experts)))
+    def sweeps(self) -> float:
+        """The experts' arithmetic in a step, in units of the mean call's forward pass."""
+        passes = self.passes
+        sweeps_in_backward = 2 if self.needs.experts else 1
+        return passes.forward + passes.training_size * (passes.recomputed + passes.backward * sweeps_in_backward)
 
 
 def describe(summary: Summary, layer: int, given: Overrides) -> Calls:
-    name, totals = summary.names[layer], {key: values[layer] for key, values in summary.totals.items()}
-    hidden, itemsize, top_k = (int(totals[key].max()) for key in ("hidden", "itemsize", "top_k"))
-    if top_k and given.top_k not in (None, top_k):
-        raise ValueError(f"the trace has top-{top_k} routes, which cannot predict top-{given.top_k}: leave --top-k out")
-    share = summary.load[layer].max() / max(summary.load[layer].sum(), 1)
-    if not top_k and share * (given.top_k or 1) > 1.05:  # A dump may have been taken in the middle of a batch.
-        raise ValueError(f"an expert of {name} has {share:.0%} of the choices, which top-{given.top_k} cannot give")
+    """Returns the calls of the trace's layer number `layer`, changed as `given` says."""
+    totals = {key: values[layer] for key, values in summary.totals.items()}
+    recorded_hidden = int(totals["hidden"].max())
+    recorded_top_k = int(totals["top_k"].max())
+    _check_top_k(summary, layer, recorded_top_k, given.top_k)
+    recorded_parameters, gradient_bytes = _recorded_expert(summary, summary.names[layer])
+    known = {
+        "--hidden": given.hidden or recorded_hidden,
+        "--ffn": given.ffn or recorded_parameters,
+        "--top-k": given.top_k or recorded_top_k,
+        "--tokens": given.tokens or recorded_top_k,  # A trace has its tokens if it has its routes.
+    }
+
+    hidden = given.hidden or recorded_hidden or _SOME_HIDDEN
+    if given.ffn:
+        parameters = 3 * hidden * given.ffn
+    else:
+        parameters = (recorded_parameters or 0) * hidden // (recorded_hidden or hidden)
+    dtype = given.dtype or {4: torch.float32, 8: torch.float64}.get(int(totals["itemsize"].max()), torch.bfloat16)
+
+    passes = _recorded_passes(summary, totals, is_resized=given.tokens is not None)
+    if given.training and not passes.backward:
+        # A model that serves may be frozen, and makes a call for each token, so its record says nothing of training.
+        passes = Passes(forward=1, backward=1, returning=1)
+        gradient_bytes = None
+    elif given.training is False:
+        passes = Passes(forward=passes.forward)
+    is_reshaped = given.hidden or given.ffn or given.dtype
+    if gradient_bytes is None or (gradient_bytes and is_reshaped):
+        gradient_bytes = parameters * dtype.itemsize or gradient_bytes or 0
+
+    if given.tokens:
+        tokens = given.tokens
+    elif recorded_top_k:
+        mean = totals["tokens"].sum() / totals["calls"].sum()
+        tokens = max(round(mean), 1) if mean > 0 else 0
+    else:
+        tokens = _SOME_TOKENS
+    top_k = recorded_top_k or given.top_k or 1
+    return Calls(
+        wire=Wire(dtype=dtype, hidden=hidden, top_k=top_k, gate_dtype=torch.promote_types(dtype, torch.float32)),
+        tokens=tokens,
+        longest=given.tokens or int(totals["longest"].max()),
+        is_resized=given.tokens is not None,
+        passes=passes,
+        expert_parameters=parameters,
+        gradient_bytes=gradient_bytes,
+        unknown=tuple(option for option, value in known.items() if not value),
+    )
+
+
+def _check_top_k(summary: Summary, layer: int, recorded: int, given: int | None) -> None:
+    if recorded:
+        if given not in (None, recorded):
+            raise ValueError(
+                f"the trace has top-{recorded} routes, which cannot predict top-{given}: leave --top-k out"
+            )
+        return
+    load = summary.load[layer]
+    share = load.max() / max(load.sum(), 1)
+    if share * (given or 1) > 1.05:  # The margin is for a dump that was taken in the middle of a batch.
+        name = summary.names[layer]
+        raise ValueError(f"an expert of {name} has {share:.0%} of the choices, which top-{given} cannot give")
+
+
+def _recorded_expert(summary: Summary, name: str) -> tuple[int | None, int | None]:
+    """Returns the parameters of one of a layer's experts, and the bytes of those that train. None is unknown."""
     header = summary.trace.header_of(name)
     place = list(header.layers).index(name)
-    parameters, trainable = (own[place] if own else None for own in (header.expert_parameters, header.expert_bytes))
-    if not all(size is None or (type(size) is int and 0 <= size < 2**50) for size in (parameters, trainable)):
-        raise ValueError(f"the trace is damaged: an expert has {parameters!r} parameters in {trainable!r} bytes")
-    known = {
-        "--hidden": given.hidden or hidden,
-        "--ffn": given.ffn or parameters,
-        "--top-k": given.top_k or top_k,
-        "--tokens": given.tokens or top_k,
-    }
-    width = given.hidden or hidden or _SOME_HIDDEN
-    parameters = 3 * width * given.ffn if given.ffn else (parameters or 0) * width // (hidden or width)
-    dtype = given.dtype or {4: torch.float32, 8: torch.float64}.get(itemsize, torch.bfloat16)
+    parameters = header.expert_parameters[place] if header.expert_parameters else None
+    trained_bytes = header.expert_bytes[place] if header.expert_bytes else None
+    for size in (parameters, trained_bytes):
+        if size is not None and not (type(size) is int and 0 <= size < 2**50):
+            raise ValueError(
+                f"the trace is damaged: an expert has {parameters!r} parameters in {trained_bytes!r} bytes"
+            )
+    return parameters, trained_bytes
 
+
+def _recorded_passes(summary: Summary, totals: dict[str, np.ndarray], *, is_resized: bool) -> Passes:
     steps = summary.steps[totals["calls"] > 0].sum()
-    size = 1.0 if given.tokens else float(training_size({key: values.sum() for key, values in totals.items()}))
-    passes = Passes._make(
-        [*(totals[key].sum() / steps for key in ("calls", "recomputed", "trained", "returned")), size]
-    )
-    if given.training and not passes.backward:  # A model that serves may be frozen, and makes a call for each token.
-        passes, trainable = Passes(1, 0, 1, 1), None
-    elif given.training is False:
-        passes = Passes(passes.forward)
-    if trainable is None or (trainable and (given.hidden or given.ffn or given.dtype)):
-        trainable = parameters * dtype.itemsize or trainable or 0
-
-    mean = totals["tokens"].sum() / totals["calls"].sum()
-    tokens = given.tokens or (max(round(mean), int(mean > 0)) if top_k else _SOME_TOKENS)
-    return Calls(
-        Wire(dtype, width, top_k or given.top_k or 1, torch.promote_types(dtype, torch.float32)),
-        tokens,
-        given.tokens or int(totals["longest"].max()),
-        given.tokens is not None,
-        passes,
-        parameters,
-        trainable,
-        tuple(option for option, value in known.items() if not value),
+    sums = {key: values.sum() for key, values in totals.items()}
+    return Passes(
+        forward=sums["calls"] / steps,
+        recomputed=sums["recomputed"] / steps,
+        backward=sums["trained"] / steps,
+        returning=sums["returned"] / steps,
+        training_size=1.0 if is_resized else float(training_size(sums)),
     )
 
 
 def asking_for(options: list[str]) -> str:
-    return f"does not say {_listed([_QUESTIONS[option] for option in options], 'or')}: give {_listed(options, 'and')}"
+    """Returns the end of a sentence about a trace, which asks the user for `options`."""
+    questions = [_QUESTIONS[option] for option in options]
+    return f"does not say {_listed(questions, 'or')}: give {_listed(options, 'and')}"
 
 
 def _listed(words: list[str], joint: str) -> str:
-    return f" {joint} ".join(filter(None, (", ".join(words[:-1]), words[-1])))
+    if len(words) == 1:
+        return words[0]
+    return f"{', '.join(words[:-1])} {joint} {words[-1]}"

@@ -2,8 +2,10 @@
 
 import dataclasses
 import functools
+import math
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self, TypeVar, TypeVarTuple, cast
 
 import numpy as np
 import torch
@@ -17,36 +19,54 @@ from ...dispatch.plan import Needs
 from ...kernels import Buckets, select_kernels
 from ...links import LinkProfile
 from ...pricing.alpha_beta import all_to_all_seconds
+from ...pricing.dispatch import share_choosing
+from ...pricing.experts import ExpertWork
+from ...pricing.hardware import Hardware
 from .affinity import physical_routes
 from .calls import Calls
 from .cluster import TargetCluster
 from .lending_gain import LendingGain, gain_in_a_call
 from .sampling import SampledCalls
 
-_GPU_MEMORY_RATE, _CPU_MEMORY_RATE = 3e12, 1e10  # bytes a second, at which the weights are read
+_Arguments = TypeVarTuple("_Arguments")
+_Result = TypeVar("_Result")
 
 
 @dataclass(frozen=True)
 class Prediction:
-    """For one step. Bytes sent are over the whole cluster, memory is on one rank, and no time is taken as hidden."""
+    """The price of some layers in one step, with no time taken as hidden.
+
+    Attributes:
+        inter_node_bytes, intra_node_bytes: What the whole cluster sends.
+        seconds: The time on the wire.
+        compute_seconds: The time of each call's busiest rank in its experts.
+        compute_saved, wire_saved: The parts of those two times that lending saves.
+        choices, dropped: The pairs of a token and an expert in one group, and those that a capacity drops.
+        busiest_rows: The rows of each call's busiest rank.
+        busiest_rank: The busiest rank's rows over the mean, in the worst layer's mean call.
+        own_experts: The experts that a rank would hold if none were redundant.
+        redundant_experts, redundant_bytes: The further experts on a rank, and the size of their weights.
+        saved_bytes: The received rows and the activations that a rank keeps for the backward pass.
+        passing_bytes: The rows and activations of the largest layer that keeps none.
+    """
 
     name: str
     config: DispatchConfig
     inter_node_bytes: float = 0
     intra_node_bytes: float = 0
-    seconds: float = 0  # on the wire
-    compute_seconds: float = 0  # of the busiest rank's experts, call by call
-    compute_saved: float = 0  # of those seconds, by the lending of `rebalance=None`
+    seconds: float = 0
+    compute_seconds: float = 0
+    compute_saved: float = 0
     wire_saved: float = 0
     choices: float = 0
     dropped: float = 0
-    busiest_rows: float = 0  # call by call
-    busiest_rank: float = 0  # in the worst layer's mean call: its rows over the mean
-    own_experts: float = 0  # on a rank, if none were redundant
+    busiest_rows: float = 0
+    busiest_rank: float = 0
+    own_experts: float = 0
     redundant_experts: float = 0
-    redundant_bytes: float = 0  # of their weights
-    saved_bytes: float = 0  # the received rows and the activations that wait for the backward pass
-    passing_bytes: float = 0  # those of the largest layer, if it keeps none
+    redundant_bytes: float = 0
+    saved_bytes: float = 0
+    passing_bytes: float = 0
 
     @property
     def is_exact(self) -> bool:
@@ -69,82 +89,165 @@ class Prediction:
         return self.redundant_experts / max(self.own_experts, 1e-9)
 
     def __add__(self, other: Self) -> Self:
-        """Of two sets of layers."""
-        pairs = {key: (value, getattr(other, key)) for key, value in list(vars(self).items())[2:]}
-        sums: dict[str, Any] = {
-            key: max(pair) if key in ("busiest_rank", "passing_bytes") else sum(pair) for key, pair in pairs.items()
-        }
-        return dataclasses.replace(self, **sums)
+        """Returns the price of both sets of layers together."""
+        figures = {}
+        for key, value in vars(self).items():
+            if key in ("busiest_rank", "passing_bytes"):
+                figures[key] = max(value, getattr(other, key))
+            elif key not in ("name", "config"):
+                figures[key] = value + getattr(other, key)
+        return dataclasses.replace(self, **figures)
 
 
 class _Rows(NamedTuple):
-    """Those of a mean call, from each member of the group."""
+    """The rows that each member of the group sends in a mean call."""
 
-    to_experts: np.ndarray  # [member, rank]: a row for each choice
-    to_rank: np.ndarray  # [member, rank]: a row for each token
+    to_experts: np.ndarray  # [member, rank], with a row for each choice
+    to_rank: np.ndarray  # [member, rank], with a row for each token
     to_node: np.ndarray  # [member, node]
 
 
-def flops_of(dtype: torch.dtype, links: LinkProfile, tflops: float | None) -> float:
-    """By default, what the layer assumes when it decides whether to lend."""
-    return tflops * 1e12 if tflops else 2 / Compute(1, dtype, Needs(), links.backend == "gloo").seconds_per_row
+class _Traffic(NamedTuple):
+    """The bytes that some exchanges send over the whole cluster, and their time."""
+
+    inter_node_bytes: float = 0
+    intra_node_bytes: float = 0
+    seconds: float = 0
+
+    def plus(self, times: float, other: "_Traffic") -> "_Traffic":
+        return _Traffic(*(figure + times * added for figure, added in zip(self, other, strict=True)))
 
 
 class LayerCost:
-    """On one expert-parallel group, under one expert map. All groups look alike."""
+    """A layer's price on one expert-parallel group, under one expert map. All groups look alike.
+
+    Throughout, `factor` is a capacity factor, or None.
+    """
 
     def __init__(
-        self,
-        sampled: SampledCalls,
-        calls: Calls,
-        cluster: TargetCluster,
-        layout: Layout,
-        tflops: float | None,
+        self, sampled: SampledCalls, calls: Calls, cluster: TargetCluster, layout: Layout, hardware: Hardware
     ) -> None:
         assert layout.hierarchy.links is not None
-        self._sampled, self._calls, self._cluster, self._layout = sampled, calls, cluster, layout
+        self._sampled = sampled
+        self._calls = calls
+        self._cluster = cluster
+        self._layout = layout
+        self._hardware = hardware
         self._links = layout.hierarchy.links
-        self._flops = flops_of(calls.wire.dtype, self._links, tflops)
         self._expert_of_slot = np.concatenate(layout.experts_by_rank).astype(int)
-        self._known: dict[tuple, Any] = {}
+        self._known: dict[tuple, object] = {}
 
-    def _once(self, method: Any, *arguments: Any) -> Any:
-        """Settings have much in common. A cache on the method would keep every layer's matrices alive."""
-        if (key := (method.__name__, *arguments)) not in self._known:
+    def predict(self, name: str, config: DispatchConfig) -> Prediction:
+        calls, factor, stages = self._calls, config.capacity_factor, self._cluster.stages
+        layout = dataclasses.replace(self._layout, config=config)
+        rows_by_rank = self._once(self._rows, factor).to_experts.sum(0)
+        if config.max_tokens is None:
+            hops = self._once(self._hops, factor, len(layout.levels(calls.wire.top_k)))
+            expert_rows = rows_by_rank
+        else:
+            (chunk,) = padded_plan(layout, config.max_tokens, calls.wire.top_k, 1, Needs()).chunks
+            hops = self._padded_hops([hop.spacing for hop in chunk.hops])
+            expert_rows = chunk.expert_rows
+        traffic = self._traffic(config, hops)
+        busiest_rows, compute_seconds = self._once(self._compute, factor)
+
+        compute_saved = wire_saved = 0.0
+        if layout.may_lend and calls.expert_parameters:
+            compute_saved, wire_saved = self._saved_by_lending(config, len(hops), traffic.seconds)
+
+        row = dataclasses.replace(calls.wire, narrow=config.wire_dtype).to_experts(with_metadata=True)
+        activation_bytes = (
+            2 / 3 * calls.expert_bytes / calls.wire.hidden
+        )  # A gated expert's row has two of ffn's width.
+        received_rows = sum(rows.sum(0) for rows in hops)
+        buffers = np.max(received_rows * row.row_bytes + expert_rows * activation_bytes)
+        keeps_buffers = calls.passes.backward > calls.passes.recomputed
+
+        choices = self._once(self._rows, None).to_experts.sum()
+        dropped = 0 if factor is None else max(choices - rows_by_rank.sum(), 0)
+        own_experts = math.ceil(layout.num_experts / layout.ranks)
+        redundant_experts = layout.experts_per_rank - own_experts
+        return Prediction(
+            name,
+            config,
+            inter_node_bytes=traffic.inter_node_bytes,
+            intra_node_bytes=traffic.intra_node_bytes,
+            seconds=traffic.seconds,
+            compute_seconds=compute_seconds,
+            compute_saved=compute_saved,
+            wire_saved=wire_saved,
+            choices=choices * calls.passes.forward,
+            dropped=dropped * calls.passes.forward,
+            busiest_rows=busiest_rows,
+            busiest_rank=rows_by_rank.max() / max(rows_by_rank.mean(), 1),
+            own_experts=own_experts / stages,
+            redundant_experts=redundant_experts / stages,
+            redundant_bytes=redundant_experts * calls.expert_bytes / stages,
+            saved_bytes=buffers / stages if keeps_buffers else 0,
+            passing_bytes=0 if keeps_buffers else buffers,
+        )
+
+    def lending(self, rebalance: bool | None) -> LendingGain:
+        gain, _ = self._once(self._lending, rebalance, None)
+        return gain
+
+    def _once(self, method: Callable[[*_Arguments], _Result], *arguments: *_Arguments) -> _Result:
+        """Returns the method's result, which is computed only the first time, since settings have much in common.
+
+        `functools.cache` on the method would keep every layer's matrices alive.
+        """
+        key = (method.__name__, *arguments)
+        if key not in self._known:
             self._known[key] = method(*arguments)
-        return self._known[key]
+        return cast(_Result, self._known[key])
 
     def _by_slot(self, load: np.ndarray) -> np.ndarray:
-        """From `[row, expert]` to `[row, physical expert]`. An expert's instances share its tokens equally."""
+        """Turns `[row, expert]` into `[row, physical expert]`. An expert's instances share its tokens equally."""
         shares = (load / np.bincount(self._expert_of_slot))[:, self._expert_of_slot]
-        return np.pad(shares, [(0, 0), (0, self._layout.physical_experts - shares.shape[1])])  # for unused slots
+        unused_slots = self._layout.physical_experts - shares.shape[1]
+        return np.pad(shares, [(0, 0), (0, unused_slots)])
 
     def _rows(self, factor: float | None) -> _Rows:
-        layout, sampled, ids = self._layout, self._sampled, self._sampled.kept_routes(factor)
-        sources, length, top_k = ids.shape
-        ids = ids.reshape(-1, top_k)
-        physical = torch.from_numpy(ids if layout.expert_map is None else physical_routes(self._expert_of_slot, ids))
-        load, kernels = self._by_slot(sampled.mean_load(factor)), select_kernels(None, physical.device)
+        layout, sampled = self._layout, self._sampled
+        routes = sampled.kept_routes(factor)
+        sources, length, top_k = routes.shape
+        routes = routes.reshape(-1, top_k)
+        if layout.expert_map is not None:
+            routes = physical_routes(self._expert_of_slot, routes)
+        ids = torch.from_numpy(routes)
+        kernels = select_kernels(None, ids.device)
+        load = self._by_slot(sampled.mean_load(factor))
 
-        def to_each(count: int) -> tuple[np.ndarray, np.ndarray]:
-            buckets, choices = Buckets(0, layout.physical_experts // count, count), load.reshape(sources, count, -1)
-            tokens, chosen = kernels.count(physical, buckets, length, sources).numpy().swapaxes(0, 1)
-            deduplicated = choices.sum(2) * np.where(chosen, tokens / np.maximum(chosen, 1), 1)
-            return choices.sum(2)[sampled.source_of_member], deduplicated[sampled.source_of_member]
+        def choices_for(places: int) -> np.ndarray:
+            return load.reshape(sources, places, -1).sum(2)
 
-        return _Rows(*to_each(layout.ranks), to_each(len(layout.hierarchy.node_sizes))[1])
+        def deduplicated(places: int) -> np.ndarray:
+            """The loads give the choices for each place, and the routes say how many tokens make so many choices."""
+            buckets = Buckets(0, layout.physical_experts // places, places)
+            tokens, choices = kernels.count(ids, buckets, length, sources).numpy().swapaxes(0, 1)
+            return choices_for(places) * np.where(choices, tokens / np.maximum(choices, 1), 1)
+
+        members = sampled.source_of_member
+        return _Rows(
+            to_experts=choices_for(layout.ranks)[members],
+            to_rank=deduplicated(layout.ranks)[members],
+            to_node=deduplicated(len(layout.hierarchy.node_sizes))[members],
+        )
 
     def _hops(self, factor: float | None, hops: int) -> list[np.ndarray]:
         rows = self._once(self._rows, factor)
         return self._between_members(rows.to_rank, rows.to_node, hops)
 
     def _between_members(self, to_rank: np.ndarray, to_node: np.ndarray, hops: int) -> list[np.ndarray]:
-        """For each hop, the rows from member to member."""
-        matrices = [to_rank.copy() for _ in range(hops)]
-        if hops == 2:
+        """Returns the rows from member to member, as a matrix for each of 0, 1 or 2 hops."""
+        if hops == 0:
+            return []
+        if hops == 1:
+            matrices = [to_rank.copy()]
+        else:
             nodes, local = np.arange(to_node.shape[1]), np.arange(self._cluster.members_per_node)
             across, inside = np.zeros((2, len(nodes), len(local), len(nodes), len(local)))
-            # A rank relays for those that have its own place in their nodes.
+            # A rank relays for the ranks that have its local index in their nodes.
             across[:, local, :, local] = to_node.reshape(len(nodes), len(local), -1).swapaxes(0, 1)
             inside[nodes, :, nodes] = to_rank.reshape(across.shape).sum(0).swapaxes(0, 1)
             matrices = [across.reshape(to_rank.shape), inside.reshape(to_rank.shape)]
@@ -153,138 +256,115 @@ class LayerCost:
         return matrices
 
     def _padded_hops(self, splits: list[int]) -> list[np.ndarray]:
-        size, nodes = self._layout.ranks, len(self._layout.hierarchy.node_sizes)
-        hops = self._between_members(np.ones((size, size)), np.ones((size, nodes)), len(splits))
-        return [(rows > 0) * float(split) for rows, split in zip(hops, splits, strict=True)]
+        """Returns the matrices in which every pair that a hop joins exchanges that hop's split."""
+        ranks, nodes = self._layout.ranks, len(self._layout.hierarchy.node_sizes)
+        hops = self._between_members(np.ones((ranks, ranks)), np.ones((ranks, nodes)), len(splits))
+        return [np.where(rows > 0, float(split), 0.0) for rows, split in zip(hops, splits, strict=True)]
 
-    def _exchanges(self, config: DispatchConfig, hops: list[np.ndarray]) -> np.ndarray:
-        """The bytes between nodes and inside them, and the seconds."""
-        calls, layout, (forward, recomputed, backward, returning, scale) = self._calls, self._layout, self._calls.passes
-        wire, scale = dataclasses.replace(calls.wire, narrow=config.wire_dtype), 1 if config.padded else scale
-        passes = [
-            (forward + scale * recomputed, wire.to_experts(with_metadata=True)),
-            (forward + scale * recomputed, wire.from_experts()),
-            (scale * backward, wire.to_experts(with_metadata=False)),
-            (scale * returning, wire.from_experts(gates=True)),
-            (scale * (backward - returning), wire.from_experts(rows=False, gates=True)),
+    def _traffic(self, config: DispatchConfig, hops: list[np.ndarray]) -> _Traffic:
+        """Returns the traffic of a step, in which the tokens of a mean call travel as `hops` says."""
+        layout, passes = self._layout, self._calls.passes
+        wire = dataclasses.replace(self._calls.wire, narrow=config.wire_dtype)
+        size = 1 if config.padded else passes.training_size
+        forward = passes.forward + size * passes.recomputed
+        times_and_formats = [
+            (forward, wire.to_experts(with_metadata=True)),
+            (forward, wire.from_experts()),
+            (size * passes.backward, wire.to_experts(with_metadata=False)),
+            (size * passes.returning, wire.from_experts(gates=True)),
+            (size * (passes.backward - passes.returning), wire.from_experts(rows=False, gates=True)),
         ]
-        exchanges = sum(times for times, _ in passes)
-        row_bytes = sum(times * form.row_bytes for times, form in passes) / exchanges
-        total = np.zeros(3)
+        exchanges = sum(times for times, _ in times_and_formats)
+        mean_row_bytes = sum(times * form.row_bytes for times, form in times_and_formats) / exchanges
+        total = _Traffic()
         for rows in hops:
-            total += exchanges * _exchange(rows * row_bytes, self._cluster, self._links)
+            total = total.plus(exchanges, _exchange(rows * mean_row_bytes, self._cluster, self._links))
         if config.max_tokens is None:
-            message = 4 * (len(CallInfo._fields) + 3 + self._cluster.members_per_node + layout.physical_experts)
-            total += (forward + recomputed) * _exchange_of_counts(message, self._cluster, self._links)
-        if layout.has_redundant_experts and calls.needs.experts:
-            total += backward * self._once(self._exchange_of_gradients)
+            numbers = len(CallInfo._fields) + 3 + self._cluster.members_per_node + layout.physical_experts
+            counts = _exchange_of_counts(4 * numbers, self._cluster, self._links)
+            total = total.plus(passes.forward + passes.recomputed, counts)
+        if layout.has_redundant_experts and self._calls.needs.experts:
+            total = total.plus(passes.backward, self._once(self._exchange_of_gradients))
         return total
 
-    def _exchange_of_gradients(self) -> np.ndarray:
-        size, expert = self._layout.ranks, self._expert_of_slot
-        holds = np.zeros((size, self._layout.num_experts), np.float32)
-        holds[np.arange(len(expert)) // self._layout.experts_per_rank, expert] = 1
-        shared = np.zeros((size, size))
-        for held in expert.reshape(size, -1).T:
-            shared += holds[:, held]
-        np.fill_diagonal(shared, 0)
-        return _exchange(shared * self._calls.gradient_bytes, self._cluster, self._links)
+    def _exchange_of_gradients(self) -> _Traffic:
+        """Returns the traffic of the instances of redundant experts, which send each other their gradients."""
+        ranks, expert_of_slot = self._layout.ranks, self._expert_of_slot
+        holds = np.zeros((ranks, self._layout.num_experts), np.float32)
+        holds[np.arange(len(expert_of_slot)) // self._layout.experts_per_rank, expert_of_slot] = 1
+        in_common = np.zeros((ranks, ranks))
+        for held in expert_of_slot.reshape(ranks, -1).T:
+            in_common += holds[:, held]
+        np.fill_diagonal(in_common, 0)
+        return _exchange(in_common * self._calls.gradient_bytes, self._cluster, self._links)
 
     def _group_loads(self, factor: float | None) -> np.ndarray:
         return self._by_slot(self._sampled.group_loads(factor))
 
     def _compute(self, factor: float | None) -> tuple[float, float]:
-        """The busiest rank's rows and seconds."""
-        calls, loads = self._calls, self._once(self._group_loads, factor)
+        """Returns the rows and the seconds of each call's busiest rank, over a step."""
+        calls = self._calls
+        loads = self._once(self._group_loads, factor)
         loads = loads.reshape(len(loads), self._layout.ranks, -1)
-        rate = _CPU_MEMORY_RATE if self._links.backend == "gloo" else _GPU_MEMORY_RATE
-        # With few rows, an expert takes as long as reading its weights does.
-        reading = np.minimum(loads, 1) * calls.expert_bytes / rate
-        seconds = np.maximum(loads * (2 * calls.expert_parameters / self._flops), reading)
-        return loads.sum(2).max(1).mean() * calls.arithmetic, seconds.sum(2).max(1).mean() * calls.arithmetic
-
-    def lending(self, rebalance: bool | None) -> LendingGain:
-        return self._once(self._lending, rebalance, None)[0]
+        sweep = ExpertWork(calls.expert_parameters, calls.wire.dtype.itemsize)
+        computing = loads * sweep.row_seconds(self._hardware)
+        reading = np.minimum(loads, 1) * sweep.least_seconds(self._hardware)
+        seconds = np.maximum(computing, reading)
+        return loads.sum(2).max(1).mean() * calls.sweeps, seconds.sum(2).max(1).mean() * calls.sweeps
 
     def _lending(self, rebalance: bool | None, factor: float | None) -> tuple[LendingGain, np.ndarray]:
-        calls, layout = self._calls, dataclasses.replace(self._layout, config=DispatchConfig(rebalance=rebalance))
-        compute = Compute(calls.expert_parameters, calls.wire.dtype, calls.needs, self._links.backend == "gloo")
-        speed = self._flops / flops_of(calls.wire.dtype, self._links, None)
-        gain, moved = gain_in_a_call(layout, self._once(self._group_loads, factor), compute, calls.wire.top_k, speed)
-        times = calls.arithmetic / (1 + any(calls.needs) + bool(calls.needs.experts))
-        sent, saved = gain.lent_bytes * times * self._cluster.groups, gain.seconds_saved * times
-        return dataclasses.replace(gain, lent_bytes=sent, seconds_saved=saved), moved
+        """Returns the gain over a step, and the rows that each rank gains in a mean call."""
+        calls = self._calls
+        layout = dataclasses.replace(self._layout, config=DispatchConfig(rebalance=rebalance))
+        cpu_threads = 1 if self._hardware.is_cpu else 0
+        compute = Compute(calls.expert_parameters, calls.wire.dtype, calls.needs, cpu_threads)
+        loads = self._once(self._group_loads, factor)
+        gain, moved = gain_in_a_call(layout, loads, compute, calls.wire.top_k, self._hardware)
+        times = calls.sweeps / compute.work.sweeps
+        lent_bytes = gain.lent_bytes * times * self._cluster.groups
+        return dataclasses.replace(gain, lent_bytes=lent_bytes, seconds_saved=gain.seconds_saved * times), moved
 
     def _hops_after_lending(self, rebalance: bool | None, factor: float | None, hops: int) -> list[np.ndarray]:
-        """Tokens follow the copies. The rows change by as much as they would if choices were independent."""
-        rows, moved = self._once(self._rows, factor), self._once(self._lending, rebalance, factor)[1]
-        tokens, top_k, size = self._calls.tokens, self._calls.wire.top_k, self._layout.ranks
+        """Returns the rows once tokens follow the copies. They change as they would if choices were independent."""
+        rows = self._once(self._rows, factor)
+        _, moved = self._once(self._lending, rebalance, factor)
+        tokens, top_k = self._calls.tokens, self._calls.wire.top_k
+        by_rank = rows.to_experts.sum(0)
+
+        def reaching(choices_by_rank: np.ndarray, places: int) -> np.ndarray:
+            shares = choices_by_rank.reshape(places, -1).sum(1) / (self._layout.ranks * tokens * top_k)
+            return share_choosing(shares.clip(0, 1), top_k)
 
         def changed(before: np.ndarray) -> np.ndarray:
-            choices = np.array([rows.to_experts.sum(0), rows.to_experts.sum(0) + moved])
-            shares = choices.reshape(2, before.shape[1], -1).sum(2) / (size * tokens * top_k)
-            missed = (1 - shares.clip(0, 1)) ** top_k
-            return (before + tokens * (missed[0] - missed[1])).clip(0, tokens)
+            places = before.shape[1]
+            added = reaching(by_rank + moved, places) - reaching(by_rank, places)
+            return (before + tokens * added).clip(0, tokens)
 
         return self._between_members(changed(rows.to_rank), changed(rows.to_node), hops)
 
-    def _saved_by_lending(self, config: DispatchConfig, hops: int, seconds: float) -> tuple[float, float]:
-        """Of the compute, and of the `seconds` on the wire."""
+    def _saved_by_lending(self, config: DispatchConfig, hops: int, wire_seconds: float) -> tuple[float, float]:
+        """Returns the seconds that lending saves of the compute, and of `wire_seconds`."""
         gain, moved = self._once(self._lending, config.rebalance, config.capacity_factor)
         if not moved.any():
             return gain.seconds_saved, 0
         after = self._once(self._hops_after_lending, config.rebalance, config.capacity_factor, hops)
-        return gain.seconds_saved, seconds - self._exchanges(config, after)[2]
-
-    def predict(self, name: str, config: DispatchConfig) -> Prediction:
-        calls, factor, stages = self._calls, config.capacity_factor, self._cluster.stages
-        layout = dataclasses.replace(self._layout, config=config)
-        expert_rows = work = self._once(self._rows, factor).to_experts.sum(0)
-        if config.max_tokens is None:
-            hops = self._once(self._hops, factor, len(layout.levels(calls.wire.top_k)))
-        else:
-            (chunk,) = padded_plan(layout, config.max_tokens, calls.wire.top_k, 1, Needs()).chunks
-            hops, expert_rows = self._padded_hops([hop.spacing for hop in chunk.hops]), chunk.expert_rows
-        across, inside, seconds = self._exchanges(config, hops)
-
-        row = dataclasses.replace(calls.wire, narrow=config.wire_dtype).to_experts(with_metadata=True)
-        activations = 2 / 3 * calls.expert_bytes / calls.wire.hidden  # of a gated expert's row
-        buffers = np.max(sum(rows.sum(0) for rows in hops) * row.row_bytes + expert_rows * activations)
-        is_saved = calls.passes.backward > calls.passes.recomputed
-        own, choices = -(-layout.num_experts // layout.ranks), self._once(self._rows, None).to_experts.sum()
-        busiest_rows, compute_seconds = self._once(self._compute, factor)
-        may_lend = layout.may_lend and calls.expert_parameters
-        saved = self._saved_by_lending(config, len(hops), seconds) if may_lend else (0, 0)
-        return Prediction(
-            name,
-            config,
-            inter_node_bytes=across,
-            intra_node_bytes=inside,
-            seconds=seconds,
-            compute_seconds=compute_seconds,
-            compute_saved=saved[0],
-            wire_saved=saved[1],
-            choices=choices * calls.passes.forward,
-            dropped=max(choices - work.sum(), 0) * calls.passes.forward * (factor is not None),
-            busiest_rows=busiest_rows,
-            busiest_rank=work.max() / max(work.mean(), 1),
-            own_experts=own / stages,
-            redundant_experts=(layout.experts_per_rank - own) / stages,
-            redundant_bytes=(layout.experts_per_rank - own) * calls.expert_bytes / stages,
-            saved_bytes=buffers * is_saved / stages,
-            passing_bytes=buffers * (not is_saved),
-        )
+        return gain.seconds_saved, wire_seconds - self._traffic(config, after).seconds
 
 
-def _exchange(sent: np.ndarray, cluster: TargetCluster, links: LinkProfile) -> np.ndarray:
-    nodes, per_node = cluster.node_of_member, cluster.members_per_node
-    between = sent.reshape(-1, per_node, len(sent)).sum(1).reshape(nodes[-1] + 1, -1, per_node).sum(2)
-    inside = between.trace()
-    np.fill_diagonal(between, 0)
-    seconds = all_to_all_seconds(sent, nodes.tolist(), links)
-    return np.array([between.sum() * cluster.groups, inside * cluster.groups, seconds])
+def _exchange(sent: np.ndarray, cluster: TargetCluster, links: LinkProfile) -> _Traffic:
+    """Returns the traffic of one all-to-all in every group. `sent` holds the bytes from member to member."""
+    node_of_member, per_node = cluster.node_of_member, cluster.members_per_node
+    from_nodes = sent.reshape(-1, per_node, len(sent)).sum(1)
+    between_nodes = from_nodes.reshape(len(from_nodes), -1, per_node).sum(2)
+    inside = between_nodes.trace()
+    np.fill_diagonal(between_nodes, 0)
+    return _Traffic(
+        inter_node_bytes=between_nodes.sum() * cluster.groups,
+        intra_node_bytes=inside * cluster.groups,
+        seconds=all_to_all_seconds(sent, node_of_member.tolist(), links),
+    )
 
 
 @functools.lru_cache(16)
-def _exchange_of_counts(message: int, cluster: TargetCluster, links: LinkProfile) -> np.ndarray:
-    return _exchange(message * (1 - np.eye(cluster.expert_parallel)), cluster, links)
+def _exchange_of_counts(message_bytes: int, cluster: TargetCluster, links: LinkProfile) -> _Traffic:
+    return _exchange(message_bytes * (1 - np.eye(cluster.expert_parallel)), cluster, links)

@@ -16,6 +16,7 @@ from ...dispatch.placement.expert_map import ExpertMap, contiguous_map
 from ...dispatch.placement.placement import Placement
 from ...links import LinkProfile
 from ...pricing import limits
+from ...pricing.dispatch import prefers_two_hops
 from ..traces.opening import open_trace
 from ..traces.summary import Summary
 from ..traces.trace import Sample, Trace
@@ -79,7 +80,7 @@ def place_experts(
     Raises:
         ValueError: If the trace cannot be read, `expert_parallel` does not fit the cluster, or a size is out of range.
     """
-    given = Overrides(tokens, hidden, ffn, top_k, dtype, training, tflops)
+    given = Overrides(tokens=tokens, hidden=hidden, ffn=ffn, top_k=top_k, dtype=dtype, training=training, tflops=tflops)
     if not isinstance(links, LinkProfile | None):
         raise ValueError(f"links must be a LinkProfile, not {links!r}: use LinkProfile.load for a file")
     if links is not None:
@@ -151,16 +152,21 @@ class Search:
         return Outcome(Placement(maps), before, after, sum(bool(option.expert_map) for option in chosen), is_slower)
 
     def _config(self, predictor: Predictor) -> DispatchConfig:
-        """The route that the recorded job takes, and whether it lends experts. If it does, it needs less help."""
+        """Returns the recorded job's route, and whether it lends experts. A job that lends needs less help."""
         trace = predictor.summary.trace
-        options, links = setup_of(trace).get("dispatch"), trace.headers[0].links
-        options = options if isinstance(options, dict) else {}
-        # A job without a link profile takes two hops wherever it can.
-        route = options.get("hierarchical", None if links else str(predictor.largest.wire.top_k > 1))
-        lends = options.get("rebalance", str("padded" not in options)) == "True" and _are_stacked(trace)
-        return DispatchConfig(
-            hierarchical=route and route == "True", rebalance=None if lends and not self.for_sglang else False
-        )
+        recorded = setup_of(trace).get("dispatch")  # It has the options that are not defaults, as text.
+        if not isinstance(recorded, dict):
+            recorded = {}
+        hierarchical: bool | None = None
+        if "hierarchical" in recorded:
+            hierarchical = recorded["hierarchical"] == "True"
+        elif not trace.headers[0].links:
+            # The layouts of a prediction have a profile, so they must be told what a job without one chooses.
+            hierarchical = prefers_two_hops(predictor.cluster.node_sizes, None, predictor.largest.wire.top_k)
+        lends = recorded["rebalance"] == "True" if "rebalance" in recorded else "padded" not in recorded
+        if lends and _are_stacked(trace) and not self.for_sglang:
+            return DispatchConfig(hierarchical=hierarchical)
+        return DispatchConfig(hierarchical=hierarchical, rebalance=False)
 
     def _choose(self, layers: list["_Layer"], progress: Progress) -> list[_Option]:
         """All `layers` get equally many spare slots."""

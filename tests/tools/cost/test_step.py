@@ -5,7 +5,6 @@ import json
 import math
 import shlex
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -16,21 +15,25 @@ from hypothesis import strategies as st
 from moe_comm.cli import main
 from moe_comm.collectives import all_to_all_seconds
 from moe_comm.links import LinkProfile
+from moe_comm.pricing.hardware import GPU
 from moe_comm.pricing.limits import LIMITS
 from moe_comm.tools.cost.search import rank_layouts
 from moe_comm.tools.cost.source import find_model
 from moe_comm.tools.cost.stage import Stage
 from moe_comm.tools.cost.step_cost import price_step
+from moe_comm.tools.cost.step_traffic import takes_two_hops
 from moe_comm.tools.cost.workload import Batch, Cluster, Job, Model, Strategy, Training
 
 SAMPLE = Path(__file__).parents[2] / "samples" / "links-1.json"
 MIXTRAL, QWEN = (find_model(name).architecture.model for name in ("mixtral", "qwen3-moe"))
 ETHERNET = LinkProfile.preset(across_nodes="ethernet-100g")
 SMALL = Model(layers=4, hidden=100, heads=4, dense_ffn=50, experts=4, top_k=1, expert_ffn=10, vocabulary=1000)
+# The bytes of four exchanges: 200 are aligned to 208, and an id, a gate and its gradient each take 16.
+ROWS_OF_SMALL = 4 * 208 + 3 * 16
 
 
 def qwen_step(passes=4, fsdp=True, **training):
-    job = Job(QWEN, Batch(16 * passes, 4096), Cluster(2, 8, ETHERNET, 80e9, 4e14), Training(**training))
+    job = Job(QWEN, Batch(16 * passes, 4096), Cluster(2, 8, ETHERNET, GPU, 80e9), Training(**training))
     return price_step(job, Strategy(16, expert=16, fsdp=fsdp))
 
 
@@ -39,7 +42,7 @@ def total(found, field, kind):
 
 
 def test_a_step_has_the_traffic_that_its_layout_implies():
-    cluster = Cluster(2, 4, LinkProfile.preset(), memory=1e9, flops=1e9)
+    cluster = Cluster(2, 4, LinkProfile.preset(), GPU.with_rates(tflops=1e-3), memory=1e9)
     job = Job(SMALL, Batch(sequences=6, length=10), cluster, Training(optimizer_precision="bf16"))
     plain, sharded = (price_step(job, Strategy(2, 2, 2, 2, fsdp)) for fsdp in (False, True))
     activation, dense = 10 * 100 * 2, (2 * (4 * 100 * 100 + 3 * 100 * 50 + 400) + 100_000) // 2 * 2
@@ -47,7 +50,7 @@ def test_a_step_has_the_traffic_that_its_layout_implies():
     assert {item[:2]: (round(item.bytes_per_rank), item.crosses_nodes) for item in plain.traffic} == {
         ("tensor", "all_reduce"): (2 * layers * passes * activation, False),
         ("pipeline", "send_receive"): (2 * passes * activation / 2, True),
-        ("expert", "all_to_all"): (4 * layers * passes * activation / 4, False),
+        ("expert", "all_to_all"): (layers * passes * 5 * ROWS_OF_SMALL // 2, False),
         ("data, dense", "all_reduce"): (dense, False),
         ("data, experts", "all_reduce"): (experts, False),
     }
@@ -66,16 +69,19 @@ def test_a_step_has_the_traffic_that_its_layout_implies():
 def test_dispatch_takes_the_time_of_its_exchanges_as_matrices(nodes, size, top_k):
     ranks, node = nodes * size, np.repeat(np.arange(nodes), size)
     model = dataclasses.replace(SMALL, experts=6 * ranks, top_k=top_k)
-    job = Job(model, Batch(ranks, 10**5), Cluster(nodes, size, ETHERNET, 1e12, 1e12))
+    job = Job(model, Batch(ranks, 10**5), Cluster(nodes, size, ETHERNET, GPU, 1e12, profile=ETHERNET))
+    batch_bytes = 10**5 * (4 * 208 + 3 * 16 * math.ceil(top_k / 4)) / 4
     to_rank, to_node = (
-        2e7 * (1 - math.comb(model.experts - model.experts // places, top_k) / math.comb(model.experts, top_k))
+        batch_bytes * (1 - math.comb(model.experts - model.experts // places, top_k) / math.comb(model.experts, top_k))
         for places in (ranks, nodes)
     )
     local = np.arange(ranks) % size
     flat = [np.full((ranks, ranks), to_rank)]
     two_hops = [to_node * (local[:, None] == local), nodes * to_rank * (node[:, None] == node)]
-    expected = min(sum(all_to_all_seconds(hop, node, ETHERNET) for hop in hops) for hops in (flat, two_hops))
-    assert total(price_step(job, Strategy(ranks, expert=ranks)), "seconds", "expert") == pytest.approx(16 * expected)
+    layout = Strategy(ranks, expert=ranks)
+    hops = two_hops if takes_two_hops(Stage(job, layout)) else flat
+    expected = sum(all_to_all_seconds(hop, node, ETHERNET) for hop in hops)
+    assert total(price_step(job, layout), "seconds", "expert") == pytest.approx(16 * expected)
 
 
 def test_compute_is_what_torch_counts():
@@ -92,7 +98,7 @@ def test_compute_is_what_torch_counts():
     with FlopCounterMode(display=False) as counter:
         model(tokens.long()).logits.sum().backward()
     shape = Model(layers=2, hidden=64, heads=4, dense_ffn=96, vocabulary=100)
-    found = price_step(Job(shape, Batch(3, 32), Cluster(1, 1, ETHERNET, 1e9, 1)), Strategy())
+    found = price_step(Job(shape, Batch(3, 32), Cluster(1, 1, ETHERNET, GPU.with_rates(tflops=1e-12), 1e9)), Strategy())
     masked = 6 * 2 * tokens.numel() * 32 * 64  # Eager attention also computes the half of the scores that it masks.
     assert found.compute_seconds == pytest.approx(counter.get_total_flops() - masked, rel=1e-3)
 
@@ -124,23 +130,8 @@ def test_lora_and_a_bf16_optimizer_save_time_and_memory():
     assert lora.compute_seconds < plain.compute_seconds
 
 
-def test_chunks_are_as_many_as_dispatch_would_take():
-    from moe_comm.dispatch.defaults import chunk_count
-    from moe_comm.tools.cost.step_cost import _chunks
-
-    for backend, device in (("gloo", "cpu"), ("nccl", "cuda")):
-        links = dataclasses.replace(ETHERNET, backend=backend)
-        group = SimpleNamespace(links=links, flat=SimpleNamespace(size=16), node_sizes=(8, 8), has_two_hops=True)
-        sizes = {"hidden": 2048, "dtype": torch.bfloat16, "top_k": 8}
-        wire = SimpleNamespace(**sizes, from_experts=lambda: SimpleNamespace(row_bytes=4096))
-        for length in (100, 1500, 3000, 6000, 20000, 100000):
-            job, layout = Job(QWEN, Batch(16, length), Cluster(2, 8, links, 1, 1e12)), Strategy(16, expert=16)
-            exchanges = price_step(job, layout).traffic[0]
-            assert _chunks(Stage(job, layout), exchanges) == chunk_count(group, 8, wire, torch.device(device), length)
-
-
 def test_on_a_slow_network_the_best_layout_keeps_tokens_inside_nodes():
-    job = Job(MIXTRAL, Batch(128, 4096), Cluster(4, 8, ETHERNET, memory=80e9, flops=4e14))
+    job = Job(MIXTRAL, Batch(128, 4096), Cluster(4, 8, ETHERNET, GPU, memory=80e9))
     prices = rank_layouts(job)
     assert MIXTRAL.parameters == pytest.approx(46.7e9, rel=0.001)
     assert all(found.memory <= 72e9 and not found.layout.obstacle(job) for found in prices)
