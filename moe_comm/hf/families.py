@@ -9,7 +9,7 @@ import transformers
 from torch import nn
 
 from .._compat.modules import unwrapped
-from ..experts.modules import Experts, GatedMLP
+from ..experts.modules import GatedMLP
 from ..layer.moe import MoE
 from ..routing.sinkhorn import SinkhornRouter
 from ..routing.top_k import TopKRouter
@@ -66,7 +66,7 @@ def settings_of(name: str, layer: MoE) -> Settings:
         raise refuse("a capacity_factor", "load a checkpoint into a dropless model, and export that")
     if shared is not None and not _is_a(shared, GatedMLP):
         raise refuse(f"a shared_expert of class {type(shared).__name__}", "use moe_comm.GatedMLP")
-    if isinstance(experts, Experts):
+    if layer.store.gives_stacks:
         if experts.weights().up_bias is not None or experts.limit is not None or experts.activation not in _HIDDEN_ACTS:
             unusual = {"bias=True": experts.weights().up_bias is not None, f"limit={experts.limit}": experts.limit}
             raise refuse(f"experts with {next(filter(unusual.get, unusual), f'activation={experts.activation!r}')}")

@@ -11,18 +11,16 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from safetensors.torch import save_file
 from torch import Tensor
-from torch.distributed.tensor import DTensor, Replicate, Shard
 from transformers.core_model_loading import revert_weight_conversion
 
 from .._util.drafts import draft_name, drafts_in, flush_to_disk, publish
-from .._util.dtensors import gathered
 from .._util.files import FilePath, cause_of, resolved
 from ..checkpoint.errors import CheckpointError, agree
 from ..comm.groups import Group, world_group
 from ..comm.topology import Topology
+from ..experts.stores.sharded import gathered_on_host
 
 #: Gives a whole tensor on the rank that writes. Every rank of its stage calls it.
 Source = Callable[[], Tensor | None]
@@ -59,23 +57,7 @@ class Writer:
         """The whole tensor in the writing rank's host memory. A stack of experts never lies whole on a device."""
         if tensor.is_meta:
             raise CheckpointError("the model is on the meta device, and has no values to save: call materialize first")
-        writes = self._stage.rank == 0
-        if not isinstance(tensor, DTensor):
-            return tensor.cpu() if writes else None
-        mesh, last = tensor.device_mesh, tensor.placements[-1]
-        if mesh.mesh_dim_names != ("replica", "expert") or not isinstance(last, Shard):
-            whole = gathered(tensor)
-            return whole.cpu() if writes else None
-        on_device: Any = tensor.to(mesh.device_type)  # FSDP may have offloaded it.
-        own, group = on_device.redistribute(mesh, [Replicate(), last]).to_local(), mesh.get_group("expert")
-        if self._stage.ranks[0] not in dist.get_process_group_ranks(group):
-            return None
-        whole = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu" if writes else "meta")
-        for source, target in enumerate(whole.chunk(group.size(), last.dim)):
-            part = own.contiguous() if source == group.rank() else own.new_empty(target.shape)
-            dist.broadcast(part, group=group, group_src=source)
-            target.copy_(part)
-        return whole if writes else None
+        return gathered_on_host(tensor, self._stage)
 
     @contextmanager
     def draft(self, path: FilePath) -> Iterator[Path]:

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
 
 from .._compat.torchtitan import importing_torchtitan
+from .._util.dtensors import local_shard
 from ..comm.topology import Topology
 from ..dispatch.config import DispatchConfig
 from ..experts.modules import ACTIVATIONS, GPT_OSS
@@ -60,10 +60,7 @@ class _Layer(ExpertLayer, Module):
         return run(self, x, mask, lambda: Routing(ids, gates), lambda: None)
 
     def stacked(self) -> ExpertWeights:
-        local = {
-            name: parameter.to_local() if isinstance(parameter, DTensor) else parameter
-            for name, parameter in self.experts.named_parameters()
-        }
+        local = {name: local_shard(parameter) for name, parameter in self.experts.named_parameters()}
         # `w13` is `[experts, 2, ffn, hidden]`, with the gate before the up-projection, so flattening it copies nothing.
         up_bias = local["w13.bias"].flatten(1) if "w13.bias" in local else None
         return ExpertWeights(local["w13.weight"].flatten(1, 2), local["w2.weight"], up_bias, local.get("w2.bias"))

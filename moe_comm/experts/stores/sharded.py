@@ -4,10 +4,12 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
-from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 
-from ..._util.dtensors import local_shard, placements_between_matrices
+from ..._util.dtensors import gathered, local_shard, placements_between_matrices
+from ...comm.groups import Group
 from ..weights import ExpertWeights
 from .base import ExpertStore
 
@@ -44,7 +46,10 @@ class FsdpStore(ExpertStore):
 
 
 class FrameworkStore(FsdpStore):
-    """Stacks that transformers or torchtitan has sharded. It also reduces, clips and saves their gradients."""
+    """Stacks that transformers or torchtitan has sharded, and which it also reduces, clips and saves.
+
+    The framework's state dicts and optimizers see them as they are, and the layer gets this rank's experts from it.
+    """
 
 
 def inner_dimensions(stack: Tensor, replicas: int) -> list[int]:
@@ -56,6 +61,35 @@ def require_gathered(weights: ExpertWeights) -> None:
     """Raises if `weights` are read outside their layer's pass, where FSDP keeps them sharded."""
     if isinstance(weights.up, DTensor):
         raise ValueError("experts that FSDP has sharded are gathered only while their layer runs: call the layer")
+
+
+def gathered_on_host(whole: Tensor, stage: Group) -> Tensor | None:
+    """Returns an entry of a state dict in the host memory of `stage`'s first rank, and None on the other ranks.
+
+    Every rank of `stage` calls it. A stack arrives one rank's experts at a time, and never lies whole on a device.
+    """
+    is_first = stage.rank == 0
+    if not isinstance(whole, DTensor) or not _is_cut_between_experts(whole):
+        values = gathered(whole)
+        return values.cpu() if is_first else None
+    mesh, cut = whole.device_mesh, whole.placements[-1]
+    on_device = whole.to(mesh.device_type)  # FSDP may have offloaded it.
+    assert isinstance(on_device, DTensor)
+    assert isinstance(cut, Shard)
+    local = on_device.redistribute(mesh, [Replicate(), cut]).to_local()
+    group = mesh.get_group("expert")
+    if stage.ranks[0] not in dist.get_process_group_ranks(group):
+        return None
+    values = torch.empty(whole.shape, dtype=whole.dtype, device="cpu" if is_first else "meta")
+    for source, target in enumerate(values.chunk(group.size(), cut.dim)):
+        part = local.contiguous() if source == group.rank() else local.new_empty(target.shape)
+        dist.broadcast(part, group=group, group_src=source)
+        target.copy_(part)
+    return values if is_first else None
+
+
+def _is_cut_between_experts(whole: DTensor) -> bool:
+    return whole.device_mesh.mesh_dim_names == ("replica", "expert") and isinstance(whole.placements[-1], Shard)
 
 
 @contextmanager

@@ -9,7 +9,6 @@ from einops import rearrange
 from torch import Tensor
 
 from ...comm.groups import Group
-from ...experts.modules import Experts
 from ...layer.moe import MoE
 from ...routing.losses import expert_counts
 from ...routing.routing import Routing
@@ -51,8 +50,7 @@ class PlainPlan:
 
 def plain_forward(layer: MoE, x: Tensor) -> Tensor:
     """Computes `layer(x)` the usual way, for `[tokens, hidden]`, with the layer's router and SwiGLU experts."""
-    assert isinstance(layer.experts, Experts)
-    weights = layer.experts.weights()
+    weights = layer.stacked()
     plan = PlainPlan(layer.router(x), layer.num_experts, layer.layout.hierarchy.flat)
     gate, up = F.grouped_mm(plan.dispatch(x), weights.up.mT, offs=plan.ends).chunk(2, dim=1)
     return plan.combine(F.grouped_mm(F.silu(gate) * up, weights.down.mT, offs=plan.ends))

@@ -10,11 +10,11 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
 from torch.utils.hooks import RemovableHandle
 
 from ..._compat.modes import unseen_by_modes
 from ..._compat.pytree import tree_flatten
+from ..._util.dtensors import local_shard
 from ..._util.validation import require_positive_int
 from ...dispatch.config import DispatchConfig
 from ...dispatch.plan import Needs, Plan
@@ -139,7 +139,7 @@ def _global_name(name: str, router: nn.Module) -> str:
 
 def _tensors(tree: Any) -> list[Tensor]:
     leaves = tree_flatten(tree)[0]
-    return [leaf.to_local() if isinstance(leaf, DTensor) else leaf for leaf in leaves if isinstance(leaf, Tensor)]
+    return [local_shard(leaf) for leaf in leaves if isinstance(leaf, Tensor)]
 
 
 def _number(module: nn.Module, paths: Sequence[str]) -> int | None:

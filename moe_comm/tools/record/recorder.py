@@ -12,7 +12,6 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.distributed.tensor import DTensor
 
 from ..._util.files import FilePath, cause_of, resolved
 from ..._util.validation import require_positive_int
@@ -216,15 +215,10 @@ class Recorder:
 
 def _trainable_bytes_per_expert(layer: ExpertLayer) -> int:
     """Gradients reach the stacks whole, also where only adapters on them train."""
-    parameters = list(layer.experts.parameters())
-    size = sum(p.numel() * p.itemsize for p in parameters) if any(p.requires_grad for p in parameters) else 0
-    return size // _experts_in(layer, parameters)
+    if not any(parameter.requires_grad for parameter in layer.experts.parameters()):
+        return 0
+    return layer.store.per_expert(lambda parameter: parameter.numel() * parameter.itemsize)
 
 
 def _parameters_per_expert(layer: ExpertLayer) -> int:
-    parameters = list(layer.experts.parameters())
-    return sum(parameter.numel() for parameter in parameters) // _experts_in(layer, parameters)
-
-
-def _experts_in(layer: ExpertLayer, parameters: Sequence[Tensor]) -> int:
-    return layer.num_experts if isinstance(next(iter(parameters), None), DTensor) else max(layer.layout.held_experts, 1)
+    return layer.store.per_expert(lambda parameter: parameter.numel())
