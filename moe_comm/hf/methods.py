@@ -13,6 +13,7 @@ from ..parallel.discovery import layers, topology_of
 from ..parallel.replay import idle_passes
 from .exporting import export_upcycled
 from .families import NotExpressibleError
+from .padding import generating
 
 
 def adapt_methods(model: Any) -> None:
@@ -22,6 +23,11 @@ def adapt_methods(model: Any) -> None:
 
 
 def _generate(model: Any, *args: Any, **kwargs: Any) -> Any:
+    with generating(model):
+        return _generate_in_step(model, *args, **kwargs)
+
+
+def _generate_in_step(model: Any, *args: Any, **kwargs: Any) -> Any:
     """A rank that has finished its own sequences goes on serving its experts, until all have."""
     topology, generate = topology_of(model), type(model).generate
     if topology is None or topology.world_size == 1:

@@ -1,8 +1,14 @@
-"""Takes the attention mask to the experts, whose interface has none, so that padding stays off the wire."""
+"""Takes the attention mask to the experts, whose interface has none, so that padding stays off the wire.
+
+Padding never counts in a router's loss or load. It is left uncomputed only where no loss can read its result, which
+is known from the model's `labels`, or because the model is generating.
+"""
 
 import functools
 import inspect
-from collections.abc import Iterable
+import types
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -10,121 +16,204 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .._compat.autograd import is_recomputing
-from .._compat.frames import running_module_calls
-from .._compat.transformers import attends_eagerly
+from .._compat.autograd import innermost_pack_hook, is_recomputing
 from ..layer.moe import MoE
 
-_KEYWORD, _IGNORED_LABEL = "moe_comm_mask", -100
+_KEYWORD = "moe_comm_mask"
+_PURPOSE = "_moe_comm_purpose"
+_IGNORED_LABEL = -100
+_MASKED_SCORE = -1e3  # An additive attention mask hides a position with any value below this.
+
+_Arguments = tuple[tuple, dict[str, Any]]
 
 
 class Masks(NamedTuple):
-    computed: Tensor | None = None  # the real tokens, and any padding whose result a loss reads
-    counted: Tensor | None = None  # in the routers' losses and loads: the real tokens alone
+    computed: Tensor | None = None  # the real tokens, and any padding whose result a loss may read
+    counted: Tensor | None = None  # the real tokens alone, which count in the routers' losses and loads
 
 
 class RealTokens:
-    """The masks of one decoder layer's call.
+    """Holds the masks of one decoder layer's call, each pair stacked in the order of `Masks`.
 
-    A recomputation needs its own micro-batch's, perhaps while the next one's forward pass runs. Where the checkpoint
-    is around the decoder layer, that comes again as a keyword. Where it is inside, the output's gradient announces it.
+    A recomputation needs the masks of its own micro-batch, perhaps while the next one's forward pass runs. If the
+    checkpoint is around the decoder layer, they come again as a keyword. If it is inside, a hook on the gradient of
+    the layer's output brings them.
     """
 
     def __init__(self) -> None:
-        self._masks: dict[bool, Tensor | None] = {}  # by whether the pass is a recomputation
-        self.compiled: Tensor | None = None  # The decoder sets it.
+        self._masks: dict[bool, Tensor | None] = {}  # The key says whether the pass is a recomputation.
+        self.from_decoder: Tensor | None = None
         self._gets_keyword = True  # Older decoders, such as Falcon's, pass no keywords on to their layers.
 
     def of(self, x: Tensor) -> Masks:
-        """For the experts' input `x`. A compiled decoder layer computes all tokens."""
+        """Returns the masks for the experts' input `x`. A compiled decoder layer computes all tokens."""
         is_compiled = torch.compiler.is_compiling() or is_recomputing() not in self._masks
-        both = self.compiled if is_compiled else self._masks[is_recomputing()]
+        both = self.from_decoder if is_compiled else self._masks[is_recomputing()]
         if both is None or both[0].numel() != x.shape[:-1].numel():
             return Masks()
         computed, counted = both.reshape(2, *x.shape[:-1])
         return Masks(None if is_compiled else computed, counted)
 
-    def take(self, block: nn.Module, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:
+    def before_block(self, block: nn.Module, args: tuple, kwargs: dict[str, Any]) -> _Arguments:
+        """Takes the masks out of the decoder layer's keywords."""
         if not torch.compiler.is_compiling():
             if not is_recomputing():
-                self._masks[False] = kwargs.get(_KEYWORD, self.compiled)
+                self._masks[False] = kwargs.get(_KEYWORD, self.from_decoder)
                 if self._masks[False] is not None:
                     self._gets_keyword = _KEYWORD in kwargs
             else:
                 self._masks[True] = kwargs.get(_KEYWORD) if self._gets_keyword else self._masks.get(True)
-        # The decoder has usually set it already, since a compiled checkpoint may not assign to an attribute.
-        if self.compiled is not kwargs.get(_KEYWORD):
-            self.compiled = kwargs.get(_KEYWORD)
+        # A compiled checkpoint may not assign to an attribute, so the decoder has usually set this one already.
+        if self.from_decoder is not kwargs.get(_KEYWORD):
+            self.from_decoder = kwargs.get(_KEYWORD)
         return args, {key: value for key, value in kwargs.items() if key != _KEYWORD}
 
-    def leave(self, block: nn.Module, args: tuple, output: Any) -> None:
+    def after_block(self, block: nn.Module, args: tuple, output: object) -> None:
+        """Leaves the masks with the output, for a recomputation inside the decoder layer."""
         if torch.compiler.is_compiling():
             return
-        self.compiled = None
-        mask = self._masks.get(True) if is_recomputing() else self._masks.pop(False, None)
+        self.from_decoder = None
+        masks = self._masks.get(True) if is_recomputing() else self._masks.pop(False, None)
         hidden = output[0] if isinstance(output, tuple) else output
         if isinstance(hidden, Tensor) and hidden.requires_grad:
-            hidden.register_hook(functools.partial(self._before_backward, mask))
+            hidden.register_hook(functools.partial(self._before_backward, masks))
 
-    def _before_backward(self, mask: Tensor | None, gradient: Tensor) -> None:
-        self._masks[True] = mask
+    def _before_backward(self, masks: Tensor | None, gradient: Tensor) -> None:
+        self._masks[True] = masks
+
+
+class _Purpose:
+    """Holds what the model's call under way says about the results that will be read. It is empty between calls."""
+
+    def __init__(self) -> None:
+        self.is_generating = False
+        self._labels: Tensor | None = None
+        self._checkpoint: object = None
+
+    @contextmanager
+    def labelled(self, labels: Tensor) -> Iterator[None]:
+        before = self._labels, self._checkpoint
+        self._labels = labels
+        self._checkpoint = innermost_pack_hook()
+        try:
+            yield
+        finally:
+            self._labels, self._checkpoint = before
+
+    def positions_read(self, real: Tensor) -> Tensor:
+        """Returns the positions whose results a loss may depend on."""
+        labels = self._labels
+        if labels is None and self.is_generating:
+            return real
+        # A checkpoint that begins after the labels were seen would be recomputed without them.
+        if labels is None or labels.shape != real.shape or innermost_pack_hook() is not self._checkpoint:
+            return torch.ones_like(real)
+        has_label = labels.to(real.device) != _IGNORED_LABEL
+        is_read = has_label | F.pad(has_label[:, 1:], (0, 1))  # A causal loss reads the position before each label.
+        # If the loss reads a result of padding, as it does after padding on the left, the sequence goes whole.
+        return real | (is_read & ~real).any(1, keepdim=True)
+
+
+@contextmanager
+def generating(model: nn.Module) -> Iterator[None]:
+    """Keeps padding off the wire while `model` generates, since nothing then reads its results."""
+    purpose = vars(model).get(_PURPOSE) or _Purpose()
+    before, purpose.is_generating = purpose.is_generating, True
+    try:
+        yield
+    finally:
+        purpose.is_generating = before
 
 
 def pass_masks_down(model: nn.Module, paths: Iterable[str]) -> dict[str, RealTokens]:
-    """A reader for each of the experts' `paths`. Their decoder layer is a member of a list, which the decoder holds."""
-    by_decoder: dict[nn.Module, dict[nn.Module, RealTokens]] = {}
+    """Hooks the decoders of `model`, and returns a reader for each of the experts' `paths`.
+
+    A decoder layer is the innermost module on a path that is a member of a list. Its decoder holds that list.
+    """
+    by_decoder: dict[str, dict[nn.Module, RealTokens]] = {}
     readers = {}
     for path in paths:
-        parts, readers[path] = path.split("."), RealTokens()
-        if depth := next((n for n in reversed(range(1, len(parts))) if parts[n].isdigit()), None):
-            decoder, block = (model.get_submodule(".".join(parts[:end])) for end in (depth - 1, depth + 1))
-            if _takes_mask_and_keywords(decoder):
-                readers[path] = by_decoder.setdefault(decoder, {}).setdefault(block, readers[path])
-    for decoder, by_block in by_decoder.items():
-        place = list(inspect.signature(decoder.forward).parameters).index("attention_mask")
-        decoder.register_forward_pre_hook(_AddMasks(place, list(by_block.values())), with_kwargs=True)
+        readers[path] = RealTokens()
+        parts = path.split(".")
+        numbered = [depth for depth in range(1, len(parts)) if parts[depth].isdigit()]
+        if not numbered:
+            continue
+        decoder_path = ".".join(parts[: numbered[-1] - 1])
+        block = model.get_submodule(".".join(parts[: numbered[-1] + 1]))
+        if _takes_mask_and_keywords(model.get_submodule(decoder_path)):
+            readers[path] = by_decoder.setdefault(decoder_path, {}).setdefault(block, readers[path])
+    purpose = vars(model).setdefault(_PURPOSE, _Purpose())
+    for decoder_path, by_block in by_decoder.items():
+        decoder = model.get_submodule(decoder_path)
+        add_masks = _AddMasks(_place_of("attention_mask", decoder), list(by_block.values()), purpose)
+        decoder.register_forward_pre_hook(add_masks, with_kwargs=True)
         for block, reader in by_block.items():
-            block.register_forward_pre_hook(reader.take, with_kwargs=True)
-            block.register_forward_hook(reader.leave, always_call=True)
+            block.register_forward_pre_hook(reader.before_block, with_kwargs=True)
+            block.register_forward_hook(reader.after_block, always_call=True)
+        parts = decoder_path.split(".")
+        for depth in range(len(parts)):
+            _watch_labels(model.get_submodule(".".join(parts[:depth])), purpose)
     return readers
 
 
 def _takes_mask_and_keywords(module: nn.Module) -> bool:
     parameters = inspect.signature(module.forward).parameters
-    return "attention_mask" in parameters and any(own.kind is own.VAR_KEYWORD for own in parameters.values())
+    return "attention_mask" in parameters and any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+
+
+def _place_of(name: str, module: nn.Module) -> int:
+    return list(inspect.signature(module.forward).parameters).index(name)
+
+
+def _watch_labels(model: nn.Module, purpose: _Purpose) -> None:
+    """Wraps the `forward` of a model that takes labels. A hook would not do, since PEFT calls `forward` itself."""
+    if "forward" in vars(model) or "labels" not in inspect.signature(model.forward).parameters:
+        return
+    place = _place_of("labels", model)
+
+    @functools.wraps(type(model).forward)
+    def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        labels = args[place] if len(args) > place else kwargs.get("labels")
+        # With `shift_labels`, transformers' loss ignores the labels.
+        if torch.compiler.is_compiling() or not isinstance(labels, Tensor) or kwargs.get("shift_labels") is not None:
+            return type(self).forward(self, *args, **kwargs)
+        with vars(self)[_PURPOSE].labelled(labels):
+            return type(self).forward(self, *args, **kwargs)
+
+    vars(model)[_PURPOSE] = purpose
+    model.forward = types.MethodType(forward, model)  # A deep copy binds a method to the copied model.
 
 
 @dataclass(eq=False)
 class _AddMasks:
+    """The decoder's hook, which adds the masks to the keywords that it passes on to its layers."""
+
     place: int  # of the attention mask among the decoder's arguments
     readers: list[RealTokens]
+    purpose: _Purpose
 
-    def __call__(self, decoder: nn.Module, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:
-        mask, both = args[self.place] if len(args) > self.place else kwargs.get("attention_mask"), None
-        given = [x for x in (*args[:1], kwargs.get("input_ids"), kwargs.get("inputs_embeds")) if x is not None]
-        if given and isinstance(mask, Tensor) and mask.dim() == 2:
-            real = mask[:, -given[0].shape[1] :] != 0  # Any earlier columns are for the cache.
-            both = torch.stack([torch.ones_like(real) if torch.compiler.is_compiling() else _read(decoder, real), real])
+    def __call__(self, decoder: nn.Module, args: tuple, kwargs: dict[str, Any]) -> _Arguments:
+        mask = args[self.place] if len(args) > self.place else kwargs.get("attention_mask")
+        inputs = [x for x in (*args[:1], kwargs.get("input_ids"), kwargs.get("inputs_embeds")) if x is not None]
+        both = self._stacked_masks(mask, inputs[0].shape[1]) if inputs and isinstance(mask, Tensor) else None
         for reader in self.readers:
-            reader.compiled = both
+            reader.from_decoder = both
         return args, kwargs if both is None else {**kwargs, _KEYWORD: both}
 
-
-def _read(decoder: nn.Module, real: Tensor) -> Tensor:
-    """The positions whose results a loss may depend on."""
-    for _, variables in running_module_calls():
-        if isinstance(labels := variables.get("labels"), Tensor) and labels.shape == real.shape:
-            # Where the loss reads a result of padding, as after padding on the left, the sequence goes whole.
-            counted = labels.to(real.device) != _IGNORED_LABEL
-            return real | ((counted | F.pad(counted[:, 1:], (0, 1))) & ~real).any(1, keepdim=True)
-    # A loss outside the model may read the position before a sequence's first token. That attends to nothing,
-    # but for eager attention, where it attends to all.
-    before = F.pad(real[:, 1:], (0, 1)) & ~real
-    return real | (before.any(1, keepdim=True) if attends_eagerly(decoder) else before)
+    def _stacked_masks(self, mask: Tensor, length: int) -> Tensor | None:
+        if mask.dim() == 2:
+            real = mask[:, -length:] != 0  # Any earlier columns are for the cache.
+            computed = torch.ones_like(real) if torch.compiler.is_compiling() else self.purpose.positions_read(real)
+            return torch.stack([computed, real])
+        if mask.dim() == 4 and mask.shape[2] == mask.shape[3] == length:
+            strongest = mask.amax((1, 2))  # Padding is what no position attends to.
+            real = strongest > _MASKED_SCORE if mask.is_floating_point() else strongest != 0
+            return torch.stack([torch.ones_like(real), real])
+        return None
 
 
 def mask_layer(layer: MoE, reader: RealTokens) -> None:
-    """For a layer with a router of ours, which its host calls without a mask."""
+    """Gives the masks to an upcycled layer and its router, since the model calls that layer without any."""
     hooks = _LayerHooks(reader)
     layer.register_forward_pre_hook(hooks.before_layer, with_kwargs=True)
     layer.router.register_forward_pre_hook(hooks.before_router, with_kwargs=True)
@@ -134,8 +223,12 @@ def mask_layer(layer: MoE, reader: RealTokens) -> None:
 class _LayerHooks:
     reader: RealTokens
 
-    def before_layer(self, layer: nn.Module, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:
-        return args, {"mask": self.reader.of(args[0]).computed, **kwargs} if args else kwargs
+    def before_layer(self, layer: nn.Module, args: tuple, kwargs: dict[str, Any]) -> _Arguments:
+        if args:
+            kwargs = {"mask": self.reader.of(args[0]).computed, **kwargs}
+        return args, kwargs
 
-    def before_router(self, router: nn.Module, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:
-        return args, {"counted": self.reader.of(args[0]).counted, **kwargs} if args else kwargs
+    def before_router(self, router: nn.Module, args: tuple, kwargs: dict[str, Any]) -> _Arguments:
+        if args:
+            kwargs = {"counted": self.reader.of(args[0]).counted, **kwargs}
+        return args, kwargs

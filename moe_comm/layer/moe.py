@@ -18,6 +18,7 @@ from ..routing.top_k import TopKRouter
 from . import compiled
 from .base import ExpertLayer
 from .forward import forward
+from .model_calls import expect_router_loss
 
 
 class MoE(ExpertLayer):
@@ -72,6 +73,8 @@ class MoE(ExpertLayer):
             raise ValueError("latent experts need two modules, to_latent and from_latent")
         self.to_latent = to_latent
         self.from_latent = from_latent
+        if not isinstance(router, LinearRouter) or router.has_loss:
+            expect_router_loss(self)
         if isinstance(router, TopKRouter):
             router.kernels = dispatch.kernels
         self._check_router_has_same("num_experts")

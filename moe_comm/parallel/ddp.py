@@ -14,8 +14,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from .._compat.autograd import after_backward
 from .._compat.ddp import active_ddp, ignore_in_ddp, ignored_in_ddp, parameters_in_ddp
-from .._compat.frames import running_module_calls
-from .._compat.fsdp import FsdpUnits
+from .._compat.fsdp_marks import is_managed_by_fsdp
 from ..collectives import BucketAverager, ReductionConfig, ddp_hook
 from ..comm.lockstep import check_in_step
 from ..comm.topology import Topology
@@ -93,6 +92,7 @@ class ReplicaAverager:
             layer.register_forward_pre_hook(self)
             layer.on_new_parameters = self.watch
             self.watch(layer)
+            self._clear_unmanaged(layer)
 
     def retire(self) -> None:
         """Makes its hooks do nothing, for another averager, or FSDP, to take over."""
@@ -169,15 +169,26 @@ class ReplicaAverager:
         self._checked_ddp = True
 
     def _refuse_foreign_fsdp(self, layer: ExpertLayer) -> None:
-        """It replaces the parameters without a word to anyone, so the first sign is one that is new."""
-        for parameter in layer.experts.parameters() if layer.layout.ranks > 1 else ():
-            if parameter not in self._cleared and not isinstance(parameter, DTensor) and not self._is_beside_fsdp:
-                units = {module for module, _ in running_module_calls() if isinstance(module, FSDPModule)}
-                if FsdpUnits(list(units)).manage(parameter):
-                    _refuse_fsdp(layer)
-                self._cleared[parameter] = True
-        if isinstance(layer.experts, FSDPModule) and layer.layout.ranks > 1 and not self._is_beside_fsdp:
+        """Raises if the caller's own `fully_shard` has taken over the experts.
+
+        FSDP marks the modules that it manages. It may have been told to ignore their parameters, and those stay the
+        ones that were there before.
+        """
+        if layer.layout.ranks == 1 or self._is_beside_fsdp:
+            return
+        if isinstance(layer.experts, FSDPModule):
             _refuse_fsdp(layer)
+        for parameter in layer.experts.parameters():
+            if parameter not in self._cleared and not isinstance(parameter, DTensor):
+                self._clear_unmanaged(layer)
+                if parameter not in self._cleared:
+                    _refuse_fsdp(layer)
+
+    def _clear_unmanaged(self, layer: ExpertLayer) -> None:
+        for module in layer.experts.modules():
+            if not is_managed_by_fsdp(module):
+                for parameter in module.parameters(recurse=False):
+                    self._cleared[parameter] = True
 
     def _on_gradient(self, parameter: Tensor) -> None:
         # DDP decides in forward, and pipeline schedules in backward. Averaging once too often does no harm.

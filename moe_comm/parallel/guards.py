@@ -1,5 +1,6 @@
 """Stops tools that take sharded experts for replicated ones, before they lose any."""
 
+import functools
 import os
 import time
 from contextlib import suppress
@@ -88,6 +89,16 @@ def _sharded_experts(model: nn.Module) -> list[nn.Module]:
     return [layer.experts for layer in model.modules() if isinstance(layer, ExpertLayer) and layer.layout.ranks > 1]
 
 
+@functools.cache
+def guard_wrappers() -> None:
+    """Has DDP and FSDP1 refuse sharded experts from now on. It is called when a layer is first spread over ranks.
+
+    A wrapper calls nothing on its model before it overwrites the parameters, so the hook has to be process-wide. It
+    covers deep copies too, and a sharded model cannot be pickled into another process, since it holds process groups.
+    """
+    register_module_module_registration_hook(_before_wrapping)
+
+
 def _before_wrapping(wrapper: nn.Module, name: str, model: nn.Module | None) -> None:
     """DDP stores its model before it broadcasts rank 0's parameters, and FSDP1 when it has flattened them."""
     if model is not None and isinstance(wrapper, DistributedDataParallel):
@@ -108,6 +119,3 @@ def _before_wrapping(wrapper: nn.Module, name: str, model: nn.Module | None) -> 
                 "FullyShardedDataParallel mixes different ranks' experts: build the model again, and shard it with "
                 "moe_comm.parallelize(data_parallel='fsdp')"
             )
-
-
-register_module_module_registration_hook(_before_wrapping)

@@ -11,10 +11,10 @@ from torch.utils.hooks import RemovableHandle
 from .._util.validation import require_non_negative
 from ..comm.groups import Group
 from ..layer.base import ExpertLayer
+from ..layer.model_calls import latest_losses, watch_calls_of
 from ..layer.moe import MoE
 from ..routing.base import LinearRouter
 from ..routing.quantiles import update_biases
-from ..routing.router_loss import latest_losses
 from .discovery import Model, layers, named, named_layers, stages, topology_of, unconverted_experts
 
 
@@ -33,6 +33,8 @@ def aux_loss(model: Model) -> Tensor:
 
     Raises:
         RuntimeError: If reentrant checkpointing has cost a loss its gradient. `attach_aux_loss` is the remedy.
+            Also if a pass without gradients has replaced the losses of a training pass, or if a layer has run several
+            times and the model itself was not called, as with `model.forward(x)`.
     """
     if torch.compiler.is_compiling() and all(layer.compiles_whole() for _, layer in named(model, MoE)):
         losses = [layer.router_loss.compiled_loss(name) for name, layer in named(model, MoE)]
@@ -48,12 +50,7 @@ def aux_loss(model: Model) -> Tensor:
 @torch.compiler.disable
 def _latest_losses(model: Model) -> list[Tensor]:
     _warn_of_hosts_losses(model)
-    terms: list[Tensor] = []
-    for stage in stages(model):
-        modules = dict(stage.named_modules())
-        found = {name: module.router_loss for name, module in modules.items() if isinstance(module, MoE)}
-        terms += latest_losses(found, set(map(id, modules.values())))
-    return terms
+    return [term for stage in stages(model) for term in latest_losses(stage)]
 
 
 def _warn_of_hosts_losses(model: Model) -> None:
@@ -72,6 +69,7 @@ class ModelCalls:
         self._losses = [layer.router_loss for layer in layers(model) if layer.dispatch.max_tokens is not None]
 
     def watch(self, model: nn.Module) -> list[RemovableHandle]:
+        watch_calls_of(model)
         if not self._losses or isinstance(model, ExpertLayer):
             return []
         return [model.register_forward_pre_hook(self._begin), model.register_forward_hook(self._end, always_call=True)]
@@ -97,6 +95,8 @@ def attach_aux_loss(model: Model, scale: float | Tensor | None) -> None:
             micro-batches, or a loss scaler's scale. It is a number or a scalar tensor. `None` undoes the attachment.
     """
     _warn_of_hosts_losses(model)
+    for stage in stages(model):
+        watch_calls_of(stage)
     for layer in layers(model):
         tensors = itertools.chain(
             layer.experts.parameters(), layer.parameters(), *(s.parameters() for s in stages(model))

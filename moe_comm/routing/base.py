@@ -69,6 +69,10 @@ class LinearRouter(ConvertibleModule):
         return Routing(ids, weights)
 
     @property
+    def has_loss(self) -> bool:
+        return False
+
+    @property
     def load_is_global(self) -> bool:
         """Whether `load` counts all ranks' tokens already."""
         return False

@@ -144,8 +144,12 @@ class TopKRouter(LinearRouter):
         return sum(terms[1:], terms[0])
 
     @property
+    def has_loss(self) -> bool:
+        return bool(self.balance_loss or self.z_loss)
+
+    @property
     def joins_sequences(self) -> bool:
-        return self.sequence_group.size > 1 and bool(self.balance_loss or self.z_loss)
+        return self.sequence_group.size > 1 and self.has_loss
 
     @property
     def load_is_global(self) -> bool:

@@ -52,6 +52,10 @@ def wrappers_keep_the_experts():
     for use_orig_params in (False, True):
         with pytest.raises(RuntimeError, match="data_parallel='fsdp'"):
             FullyShardedDataParallel(sharded(), device_id=torch.device("cpu"), use_orig_params=use_orig_params)
+    beside = sharded()
+    fully_shard(beside, mesh=topology().data_mesh("cpu"), ignored_params=set(mc.expert_parameters(beside)))
+    with torch.no_grad():
+        assert_close(beside(batch(0, 0)[0]), Model()(batch(0, 0)[0]), **CLOSE)
     with pytest.raises(RuntimeError, match=r"fully_shard has mixed.*data_parallel='fsdp'"):
         fully_shard(sharded(), mesh=topology().data_mesh("cpu"))(batch(0, 0)[0])
 

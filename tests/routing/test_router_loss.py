@@ -1,5 +1,6 @@
 """`aux_loss` covers every call of a layer in the latest call of the model, and nothing else."""
 
+import copy
 import weakref
 
 import pytest
@@ -62,9 +63,20 @@ def parallelized(model):
     return mc.parallelize(model, mc.Topology(), data_parallel=None)
 
 
+class CallsForward(nn.Module):
+    """Calls its model as PEFT does."""
+
+    def __init__(self, model):
+        super().__init__()
+        self.model = model
+
+    def forward(self, x):
+        return self.model.forward(x)
+
+
 SETUPS = {
     "plain": ({}, lambda model: model),
-    "by its forward method": ({}, lambda model: model.forward),
+    "inside a wrapper that calls its forward method": ({}, CallsForward),
     "parallelized": ({}, lambda model: mc.parallelize(model, mc.Topology())),
     "checkpointed": ({}, checkpointed),
     "compiled": ({}, compiled),
@@ -79,13 +91,14 @@ def test_a_layer_that_is_called_several_times_counts_each_time(setup, attached):
     torch.compiler.reset()
     model = Looped(**SETUPS[setup][0])
     call = SETUPS[setup][1](model)
+    asked = call if isinstance(call, CallsForward) else model
     mc.attach_aux_loss(model, 1.0 if attached else None)
     for seed in range(3):
         model.zero_grad()
         x = own_tokens(6, 16, seed=seed)
         call(2 * x)  # An earlier call of the model, whose losses nobody wants.
-        (call(x).square().mean() + mc.aux_loss(model)).backward()
-        assert_close((mc.aux_loss(model), model.block[1].router.weight.grad), by_hand(x))
+        (call(x).square().mean() + mc.aux_loss(asked)).backward()
+        assert_close((mc.aux_loss(asked), model.block[1].router.weight.grad), by_hand(x))
 
 
 def test_aux_loss_inside_the_compiled_graph():
@@ -171,3 +184,108 @@ def test_a_graph_that_is_retained_still_serves():
     model(x).square().mean().backward(retain_graph=True)
     mc.aux_loss(model).backward()
     assert_close(model.block[1].router.weight.grad, by_hand(x)[1])
+
+
+def test_a_loop_whose_call_was_not_seen_is_refused():
+    model, x = parallelized(Looped()), own_tokens(6, 16)
+    model.forward(x)
+    with pytest.raises(RuntimeError, match=r"'block\.1' has run several times.*not model\.forward"):
+        mc.aux_loss(model)
+    model(x)
+    assert_close(mc.aux_loss(model), by_hand(x)[0])
+
+
+@pytest.mark.parametrize("attached", [False, True])
+def test_a_model_without_a_loop_may_be_called_by_its_forward_method(attached):
+    model = Looped()
+    mc.attach_aux_loss(model, 1.0 if attached else None)
+    for seed in range(3):
+        x = own_tokens(6, 16, seed=seed)
+        with torch.no_grad():
+            model.forward(2 * x, times=1)
+        model.forward(3 * x, times=1).sum().backward()
+        model.forward(x, times=1)
+        assert_close(mc.aux_loss(model), model.block[1].router(model.block[0](x)).loss)
+
+
+def test_the_latest_call_of_each_part_of_a_list_counts():
+    parts, x = nn.ModuleList([Looped(), Looped()]), own_tokens(6, 16)
+    parts[0](3 * x), parts[0](x), parts[1](2 * x)
+    assert_close(mc.aux_loss(parts), by_hand(x)[0] + by_hand(2 * x)[0])
+
+
+@pytest.mark.parametrize("is_parallelized", [False, True])
+def test_a_layer_that_is_put_into_a_finished_model(is_parallelized):
+    class Late(Looped):
+        def __init__(self):
+            nn.Module.__init__(self)
+            self.block, self.call = nn.Sequential(), lambda block, x: block(x)
+            self.block.extend(Looped().block)
+
+    model, x = Late(), own_tokens(6, 16)
+    if is_parallelized:
+        parallelized(model)
+    else:
+        model(x)
+        with pytest.raises(RuntimeError, match=r"call moe_comm\.parallelize first"):
+            mc.aux_loss(model)
+    model(2 * x), model(x)
+    assert_close(mc.aux_loss(model), by_hand(x)[0])
+
+
+def test_a_copy_follows_its_own_calls():
+    model, x = Looped(), own_tokens(6, 16)
+    model(x)
+    twin = copy.deepcopy(model)
+    assert mc.aux_loss(twin) == 0
+    twin(3 * x), twin(2 * x)
+    assert_close([mc.aux_loss(model), mc.aux_loss(twin)], [by_hand(x)[0], by_hand(2 * x)[0]])
+
+
+def test_a_model_that_calls_itself_counts_its_outermost_call():
+    class Recursive(Looped):
+        def forward(self, x, times=3):
+            return self(x + self.block(x), times - 1) if times else x
+
+    model, x = Recursive(), own_tokens(6, 16)
+    for _ in range(2):
+        model(2 * x), model(x)
+        assert_close(mc.aux_loss(model), by_hand(x)[0])
+
+
+@pytest.mark.parametrize("failure", [ValueError, KeyboardInterrupt])
+def test_a_call_that_was_cut_short_leaves_nothing_behind(failure):
+    def fail(block, x):
+        block(x)
+        raise failure
+
+    model, x = Looped(), own_tokens(6, 16)
+    plain, model.call = model.call, fail
+    with pytest.raises(failure):
+        model(2 * x)
+    model.call = plain
+    for _ in range(2):
+        model(x)
+        assert_close(mc.aux_loss(model), by_hand(x)[0])
+    assert len(model.block[1].router_loss._runs) == 3
+
+
+def test_a_loss_that_a_pass_without_gradients_has_replaced_is_refused():
+    model, x = Looped(), own_tokens(6, 16)
+    model(2 * x)
+    with torch.no_grad():
+        model(x)
+    with pytest.raises(RuntimeError, match="call aux_loss before that pass"):
+        mc.aux_loss(model)
+    model(2 * x).sum().backward()
+    with torch.no_grad():
+        model(x)
+    assert_close(mc.aux_loss(model), by_hand(x)[0])
+
+
+def test_a_layer_may_be_replaced_by_one_that_compiles_whole():
+    torch.compiler.reset()
+    model, x = Looped(), own_tokens(6, 16)
+    model.block[1] = Looped(**STATIC).block[1]
+    compiled(parallelized(model))(x)
+    assert_close(mc.aux_loss(model), by_hand(x)[0])

@@ -151,9 +151,9 @@ def test_the_global_batch_loss_counts_earlier_micro_batches_and_not_later_ones()
 def test_each_training_token_counts_once(how):
     layer, x = small_layer(router={"z_loss": 1.0}), own_tokens(9, 16).requires_grad_()
     y = layer(x) if how == "plain" else checkpoint(layer, x, use_reentrant=how == "reentrant")
-    (entry,) = layer.router_loss._entries
+    (run,) = layer.router_loss._runs
     y.sum().backward()
-    assert layer.router_loss._entries == [entry]
+    assert layer.router_loss._runs == [run]
     with torch.no_grad():
         layer(x)
     layer.eval()(x)
