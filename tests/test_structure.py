@@ -1,4 +1,4 @@
-"""Imports point one way."""
+"""Imports point one way, and only the stores ask what form the experts' weights have."""
 
 import ast
 import graphlib
@@ -59,6 +59,68 @@ def test_imports_point_down_and_make_no_cycle(root, levels):
     assert crossing
     assert [(file, other) for file, other in crossing if level[part_of[other]] <= level[part_of[file]]] == []
     graphlib.TopologicalSorter(graph).prepare()
+
+
+STORES = PACKAGE / "experts" / "stores"
+FORMS = {"DTensor", "ModuleList", "Experts"}
+#: A function that uses one of these names has the experts' weights in hand.
+WAYS_TO_EXPERTS = {"experts", "stacked", "weights", "expert_parameters", "by_parameter", "stores_by_parameter", "store"}
+MAY_ASK = {
+    ("layer/moe.py", "__init__"),  # It checks the user's argument.
+    ("tools/diagnostics/reference.py", "_expert"),  # The reference shares no code with what it checks.
+    ("checkpoint/optimizers.py", "_empty"),  # Its test is for any parameter of FSDP's, and the store answers the rest.
+}
+#: These files test for DTensors among tokens, dense parameters, state dicts' entries or the user's own values.
+MAY_TEST_OTHER_TENSORS = """
+_util/dtensors.py layer/base.py hf/adapter.py hf/conversion.py
+checkpoint/extras.py checkpoint/optimizers.py checkpoint/pickling.py checkpoint/state.py
+parallel/fsdp.py parallel/gradients.py parallel/guards.py parallel/init_functions.py parallel/initialisation.py
+parallel/muon.py parallel/parallelize.py
+"""
+
+
+def names_in(node):
+    return {getattr(inner, "id", None) or getattr(inner, "attr", None) for inner in ast.walk(node)}
+
+
+def classes_tested_in(node):
+    calls = (inner for inner in ast.walk(node) if isinstance(inner, ast.Call))
+    tests = (call for call in calls if getattr(call.func, "id", None) in ("isinstance", "issubclass"))
+    return {name for test in tests for name in names_in(test.args[1]) if name}
+
+
+def questions_about_form(name, source):
+    """Says where the file `name` asks what only a store may ask."""
+    tree = ast.parse(source)
+    if names_in(tree) & {"lora_A", "lora_B"}:
+        yield f"{name} reads LoRA's matrices"
+    tested = classes_tested_in(tree)
+    if any(kind.endswith("Store") for kind in tested):
+        yield f"{name} asks which store it has"
+    if "DTensor" in tested and name not in MAY_TEST_OTHER_TENSORS.split():
+        yield f"{name} tests for a DTensor"
+    for function in (node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef)):
+        asks = classes_tested_in(function) & FORMS and names_in(function) & WAYS_TO_EXPERTS
+        if asks and (name, function.name) not in MAY_ASK:
+            yield f"{name} asks about the experts' form in {function.name}"
+
+
+def test_only_the_stores_ask_what_form_the_experts_have():
+    files = {file.relative_to(PACKAGE).as_posix(): file for file in PACKAGE.rglob("*.py") if file.parent != STORES}
+    assert [found for name, file in files.items() for found in questions_about_form(name, file.read_text())] == []
+
+
+@pytest.mark.parametrize(
+    "question",
+    [
+        "isinstance(layer.experts, nn.ModuleList)",
+        "any(isinstance(p, DTensor) for p in layer.experts.parameters())",
+        "isinstance(layer.store, FsdpStore)",
+        "layer.experts.lora_B",
+    ],
+)
+def test_a_question_about_the_form_is_noticed(question):
+    assert list(questions_about_form("parallel/fsdp.py", f"def ask(layer): return {question}"))
 
 
 def test_importing_the_package_leaves_slow_and_optional_libraries_alone():

@@ -10,7 +10,6 @@ A checkpoint is a `torch.distributed.checkpoint` folder with these entries:
     extra, extra.*, layout          the caller's values, as `extras.py` describes
 """
 
-from collections import Counter
 from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
@@ -21,7 +20,15 @@ from torch.distributed.tensor import DTensor
 
 from .._util.files import FilePath, resolved
 from ..comm.groups import world_group
-from ..parallel.discovery import Model, frozen_correction_biases, plain_name, refuse_hosted, stages, topology_of
+from ..parallel.discovery import (
+    Model,
+    frozen_correction_biases,
+    names_in_several_stages,
+    plain_name,
+    refuse_hosted,
+    stages,
+    topology_of,
+)
 from .background import wait_for_checkpoint, write_in_background
 from .errors import CheckpointError, DamagedCheckpointError, agree, refusing
 from .extras import SavedExtras, extra_entries
@@ -74,6 +81,7 @@ def save(
     background: bool,
     afterwards: Callable[[], None] = lambda: None,
 ) -> None:
+    """Does the work of `save_checkpoint`, and calls `afterwards` once the checkpoint is complete."""
     refuse_hosted(model, "use the host's checkpoints")
     wait_for_checkpoint()
     world, topology = world_group(), topology_of(model)
@@ -84,7 +92,11 @@ def save(
     state |= optimizer_entries(model, optimizer, world) | extra_entries(extra or {}, model, world)
     agree(world, lambda: _check_values(state))
     state["format"] = torch.tensor(FORMAT_VERSION)
-    (write_in_background if background else write)(FolderWriter(path, world, afterwards), state, world)
+    writer = FolderWriter(path, world, afterwards)
+    if background:
+        write_in_background(writer, state, world)
+    else:
+        write(writer, state, world)
 
 
 def _check_values(state: dict[str, Any]) -> None:
@@ -130,19 +142,20 @@ def load_checkpoint(
     _check_format(checkpoint)
 
     frozen_keys = _frozen_keys(model)
-    # The first release left frozen correction biases out.
-    state = {k: v for k, v in _model_state(model, frozen).items() if frozen or k in entries or k not in frozen_keys}
-    held = {key for keys in world.gather_objects([*state, *frozen_keys]) for key in keys}
+    state = _model_state(model, frozen)
+    if not frozen:  # The first release left frozen correction biases out, so a checkpoint need not have them.
+        state = {key: value for key, value in state.items() if key in entries or key not in frozen_keys}
+    on_any_rank = {key for keys in world.gather_objects([*state, *frozen_keys]) for key in keys}
     objects = {key: checkpoint.empty(key) for key, value in state.items() if key in entries and _is_object(key, value)}
     tensors = {key: value for key, value in state.items() if key not in objects}
-    agree(world, lambda: _check_fit(path, tensors, held, entries))
+    agree(world, lambda: _check_fit(path, tensors, on_any_rank, entries))
     optimizers = SavedOptimizers(checkpoint, model, optimizer, world)
     extras = SavedExtras(checkpoint, {} if extra is None else extra, model, world)
     checkpoint.read(objects)
     with optimizers.restoring():
         agree(world, extras.load_objects)
 
-    checkpoint.read(tensors)  # The first change to the model, now that nothing can be refused.
+    checkpoint.read(tensors)  # This is the first change to the model, now that nothing can be refused.
     state = tensors | objects
     for stage in stages(model):
         keys = {key: f"model.{plain_name(key)}" for key in stage.state_dict()}
@@ -150,15 +163,18 @@ def load_checkpoint(
     return extras.load_modules()
 
 
-def _is_object(key: str, value: Any) -> bool:
-    """What `get_extra_state` returns is not read in place, since it may have been saved with any type and size."""
-    return not isinstance(value, Tensor) or (key.endswith("._extra_state") and not isinstance(value, DTensor))
+def _is_object(key: str, value: object) -> bool:
+    """Returns whether `value` cannot be read in place. That of `get_extra_state` may have any saved type and size."""
+    if not isinstance(value, Tensor):
+        return True
+    return key.endswith("._extra_state") and not isinstance(value, DTensor)
 
 
 def _check_format(checkpoint: Checkpoint) -> None:
-    path, version = checkpoint.path, torch.tensor(0)
+    path = checkpoint.path
     if "format" not in checkpoint.entries:
         raise CheckpointError(f"{path} was not written by save_checkpoint: use torch.distributed.checkpoint.load")
+    version = torch.tensor(0)
     checkpoint.read({"format": version})
     if version > FORMAT_VERSION:
         raise CheckpointError(
@@ -169,22 +185,27 @@ def _check_format(checkpoint: Checkpoint) -> None:
 
 
 def _model_state(model: Model, frozen: bool = True) -> dict[str, Any]:
-    state = {f"model.{plain_name(key)}": v for stage in stages(model) for key, v in stage.state_dict().items()}
-    left_out = set() if frozen else _frozen_keys(model, but=set(frozen_correction_biases(model)))
+    """Returns the entries `model.NAME` that this rank holds. Without `frozen`, it leaves frozen parameters out."""
+    state = {f"model.{plain_name(key)}": value for stage in stages(model) for key, value in stage.state_dict().items()}
+    if frozen:
+        return state
+    left_out = _frozen_keys(model, but=set(frozen_correction_biases(model)))
     return {key: value for key, value in state.items() if key not in left_out}
 
 
 def _frozen_keys(model: Model, but: Collection[Tensor] = frozenset()) -> set[str]:
-    parameters = (item for stage in stages(model) for item in stage.named_parameters(remove_duplicate=False))
-    return {f"model.{plain_name(name)}" for name, own in parameters if not own.requires_grad and own not in but}
+    return {
+        f"model.{plain_name(name)}"
+        for stage in stages(model)
+        for name, parameter in stage.named_parameters(remove_duplicate=False)
+        if not parameter.requires_grad and parameter not in but
+    }
 
 
 def _check_stages_differ(model: Model, keys: list[str]) -> None:
-    topology = topology_of(model)
-    if len(stages(model)) > 1:
+    if len(stages(model)) > 1:  # `keys` come from one dict, in which this rank's stages would hide each other's.
         keys = [key for stage in stages(model) for key in _model_state(stage)]
-    gathered = [keys] if topology is None else topology.gather_by_stage(keys)
-    repeated = [key for key, count in Counter(key for theirs in gathered for key in theirs).items() if count > 1]
+    repeated = names_in_several_stages(model, keys)
     if repeated:
         raise CheckpointError(
             f"two pipeline stages both hold {repeated[0].removeprefix('model.')}, and one would be lost: "
@@ -192,8 +213,10 @@ def _check_stages_differ(model: Model, keys: list[str]) -> None:
         )
 
 
-def _check_fit(path: Path, state: dict[str, Any], held: set[str], entries: dict[str, Any]) -> None:
-    problems = [f"it has {key}, which the model lacks" for key in entries if key[:6] == "model." and key not in held]
+def _check_fit(path: Path, state: dict[str, Tensor], on_any_rank: set[str], entries: dict[str, Any]) -> None:
+    """Raises unless the checkpoint has each tensor of this rank's `state`, and none that no rank holds."""
+    left_over = [key for key in entries if key.startswith("model.") and key not in on_any_rank]
+    problems = [f"it has {key}, which the model lacks" for key in left_over]
     for key, value in state.items():
         if key not in entries:
             problems.append(f"it lacks {key}")

@@ -33,10 +33,13 @@ def apply_experts(
         raise ValueError(f"counts must not be negative, or add up to more than the {len(x)} rows: {counts.tolist()}")
 
     x = dense_rows(x.to(compute_dtype(x)))
-    gates = (x.new_ones(len(x)) if gates is None else gates).to(accumulation_dtype(x.dtype)).contiguous()
+    if gates is None:
+        gates = x.new_ones(len(x))
+    gates = gates.to(accumulation_dtype(x.dtype)).contiguous()
     weights = weights.for_tokens(x)
     refuse_transforms([x, gates, *weights])
-    return _Experts.apply(activation, counts.to(x.device).cumsum(0, dtype=torch.int32), x, gates, *weights)
+    offsets = counts.to(x.device).cumsum(0, dtype=torch.int32)
+    return _Experts.apply(activation, offsets, x, gates, *weights)
 
 
 def _rows(x: Tensor, offsets: Tensor, gates: Tensor) -> ExpertInput:
@@ -45,7 +48,7 @@ def _rows(x: Tensor, offsets: Tensor, gates: Tensor) -> ExpertInput:
 
 
 def _without_padding(values: Tensor, rows: ExpertInput) -> Tensor:
-    """The GEMMs leave those rows as they find them."""
+    """Sets the rows of padding to zero, since the GEMMs leave them unwritten."""
     is_padding = rows.gather_index >= rows.offsets[-1]
     return values.masked_fill_(is_padding[:, None] if values.dim() == 2 else is_padding, 0)
 
@@ -53,7 +56,8 @@ def _without_padding(values: Tensor, rows: ExpertInput) -> Tensor:
 class _Experts(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, activation: Activation, offsets: Tensor, x: Tensor, gates: Tensor, *weights: Any) -> Tensor:
-        rows, ctx.activation = _rows(x, offsets, gates), activation
+        ctx.activation = activation
+        rows = _rows(x, offsets, gates)
         with without_autocast(x.device):
             results, activations = stacked_experts(activation, (), 1, weights, kernels=rows.kernels).forward(rows)
         ctx.save_for_backward(offsets, activations, x, gates, *weights)
@@ -66,7 +70,7 @@ class _Experts(torch.autograd.Function):
         with torch.no_grad(), without_autocast(x.device):
             rows = _rows(x, offsets, gates)
             experts = stacked_experts(ctx.activation, ctx.needs_input_grad[4:], 1, weights, kernels=rows.kernels)
-            by_row = experts.input_gradients(
+            grad_x, grad_gates = experts.input_gradients(
                 rows,
                 activations,
                 _rows(dense_rows(grad), offsets, gates),
@@ -74,5 +78,8 @@ class _Experts(torch.autograd.Function):
                 defer=False,
                 is_last=True,
             )
-            grads = [*(None if g is None else _without_padding(g, rows) for g in by_row), *experts.weight_gradients()]
-        return None, None, *first_order_only(grads, [grad, x, gates, *(w for w in weights if w is not None)])
+            if grad_x is not None:
+                grad_x = _without_padding(grad_x, rows)
+            grads = [grad_x, _without_padding(grad_gates, rows), *experts.weight_gradients()]
+        inputs = [grad, x, gates, *(weight for weight in weights if weight is not None)]
+        return None, None, *first_order_only(grads, inputs)

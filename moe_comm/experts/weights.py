@@ -9,11 +9,13 @@ from torch import Tensor
 from .._util.autocast import autocast_dtype
 from ..kernels import Activation, Kernels
 
-#: One that the kernels know, or any function of each row on its own.
+#: An activation that the kernels know, or any function that treats each row on its own.
 AnyActivation = Activation | Callable[[Tensor], Tensor]
 
 
 class ExpertWeights(NamedTuple):
+    """The stacks that a pass computes with."""
+
     up: Tensor  # [experts, ffn, hidden], or [experts, 2 * ffn, hidden] if gated
     down: Tensor  # [experts, hidden, ffn]
     up_bias: Tensor | None = None  # [experts, ffn] or [experts, 2 * ffn]
@@ -24,7 +26,7 @@ class ExpertWeights(NamedTuple):
         return ExpertWeights(function(self.up), function(self.down), *biases)
 
     def for_tokens(self, tokens: Tensor) -> "ExpertWeights":
-        """In the dtype of `tokens` under autocast. Otherwise they must match as they are."""
+        """Returns the weights in the dtype of `tokens`. Without autocast, they must have that dtype already."""
         weights = self.map(lambda weight: weight.to(tokens.dtype)) if autocast_dtype(tokens.device) else self
         if (weights.up.dtype, weights.up.device) != (tokens.dtype, tokens.device):
             raise ValueError(
@@ -35,6 +37,7 @@ class ExpertWeights(NamedTuple):
 
 
 def activate(kernels: Kernels, activation: AnyActivation, pre: Tensor, gates: Tensor) -> Tensor:
+    """Returns the activation of each row of `pre`, times that row's gate."""
     if isinstance(activation, Activation):
         return kernels.activate(activation, pre, gates)
     return (activation(pre) * gates[:, None]).to(pre.dtype).contiguous()
@@ -43,6 +46,7 @@ def activate(kernels: Kernels, activation: AnyActivation, pre: Tensor, gates: Te
 def activate_backward(
     kernels: Kernels, activation: AnyActivation, grad: Tensor, pre: Tensor, gates: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
+    """Returns the gradients of `pre` and of `gates`, and the result of `activate`, which it computes again."""
     if isinstance(activation, Activation):
         return kernels.activate_backward(activation, grad, pre, gates)
     with torch.enable_grad():

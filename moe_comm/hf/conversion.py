@@ -31,42 +31,51 @@ def convert(model: M, dispatch: DispatchConfig = DispatchConfig()) -> M:
         ValueError: If the model has no such experts, is quantised, has adapters, or has been converted already.
     """
     refuse_hosted(model, "leave convert out")
-    hosts = {name: module for name, module in model.named_modules() if has_experts_interface(module)}
-    problem = next(filter(None, (_problem(name, host) for name, host in hosts.items())), None)
-    if getattr(model, "is_quantized", False):
-        problem = "it is quantised: load it dequantised, as moe_comm.hf.from_pretrained does"
-    elif not hosts:
-        problem = (
-            "it has no experts behind transformers' experts interface (use_experts_implementation). "
-            "For a dense model, see moe_comm.hf.upcycle"
-        )
+    experts = {name: module for name, module in model.named_modules() if has_experts_interface(module)}
+    problem = _problem_of_model(model, experts)
     if problem is not None:
         raise ValueError(f"{type(model).__name__} cannot be converted: {problem}")
 
     without_hub_kernels(model)
-    for name, host in hosts.items():
+    for name, module in experts.items():
         path, _, attribute = name.rpartition(".")
         layer = ExpertsAdapter(model.get_submodule(path), attribute, dispatch)
         layer.label = name
-        _host(host, layer.train(host.training))
+        _put_in(layer.train(module.training), module)
         if not overlap_shared_expert(layer.block, layer.hidden_size or 0):
             warn_of_no_overlap(type(layer.block).__name__)
-    for name, reader in pass_masks_down(model, hosts).items():
-        getattr(hosts[name], IMPLEMENTATION).real_tokens = reader
+    for name, reader in pass_masks_down(model, experts).items():
+        getattr(experts[name], IMPLEMENTATION).real_tokens = reader
     adapt_methods(model)
     return model
 
 
-def _host(host: Any, layer: ExpertsAdapter) -> None:
-    host.add_module(IMPLEMENTATION, layer)
-    # With a config of its own, the host is out of reach of generate, which switches implementations as it goes.
-    host.config = copy.deepcopy(host.config)
-    use_experts_implementation(host.config, IMPLEMENTATION)
+def _put_in(layer: ExpertsAdapter, module: Any) -> None:
+    """Makes `layer` the implementation of the experts `module`."""
+    module.add_module(IMPLEMENTATION, layer)
+    # With a config of its own, the module is out of reach of `generate`, which switches implementations as it goes.
+    module.config = copy.deepcopy(module.config)
+    use_experts_implementation(module.config, IMPLEMENTATION)
 
 
-def _problem(name: str, host: Any) -> str | None:
-    parameters = dict(host.named_parameters())
-    if hasattr(host, IMPLEMENTATION):
+def _problem_of_model(model: nn.Module, experts: dict[str, nn.Module]) -> str | None:
+    """Says why `model` cannot be converted, if it cannot."""
+    if getattr(model, "is_quantized", False):
+        return "it is quantised: load it dequantised, as moe_comm.hf.from_pretrained does"
+    if not experts:
+        return (
+            "it has no experts behind transformers' experts interface (use_experts_implementation). "
+            "For a dense model, see moe_comm.hf.upcycle"
+        )
+    for name, module in experts.items():
+        if problem := _problem_of_experts(name, module):
+            return problem
+    return None
+
+
+def _problem_of_experts(name: str, module: nn.Module) -> str | None:
+    parameters = dict(module.named_parameters())
+    if hasattr(module, IMPLEMENTATION):
         return "it has been converted already"
     if not name:
         return "convert the block or the model around the experts"
@@ -74,10 +83,10 @@ def _problem(name: str, host: Any) -> str | None:
         return f"{name} has adapters: convert the model first, and add them afterwards"
     if "vision_moe" in name.split("."):
         return f"{name} runs only for batches with an image, so ranks could wait for each other in different layers"
-    if getattr(host, "has_post_expert_norm", False):
+    if getattr(module, "has_post_expert_norm", False):
         return f"{name} normalises each expert's output, but moe_comm sums the experts' outputs before they travel back"
-    if set(parameters) != set(weight_names(host)):
-        return f"{name} holds {sorted(parameters)}, where {sorted(weight_names(host))} are expected"
+    if set(parameters) != set(weight_names(module)):
+        return f"{name} holds {sorted(parameters)}, where {sorted(weight_names(module))} are expected"
     if any(isinstance(parameter, DTensor) for parameter in parameters.values()):
         return f"{name} is sharded already: load the model without a distributed_config"
     if any(not parameter.is_floating_point() or parameter.itemsize < 2 for parameter in parameters.values()):
@@ -86,6 +95,6 @@ def _problem(name: str, host: Any) -> str | None:
 
 
 def without_hub_kernels(model: Any) -> None:
-    """They may replace a whole MoE block, which would then read sharded experts as if they were all there."""
+    """Turns hub kernels off. One may replace a whole MoE block, and read sharded experts as if all were there."""
     if getattr(model, "use_kernels", False):
         model.use_kernels = False

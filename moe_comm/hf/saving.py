@@ -44,22 +44,29 @@ def save_pretrained(model: nn.Module, path: FilePath) -> None:
 
 
 def check_adapters(model: nn.Module) -> None:
+    """Raises if `model` has adapters but is no PEFT model, so that nothing could write them."""
     if isinstance(model, PreTrainedModel) and any(hasattr(module, "base_layer") for module in model.modules()):
         raise ValueError("adapters from add_adapter cannot be saved: add them with peft.get_peft_model, and pass that")
 
 
 def _write_model(model: Any, path: FilePath, writer: Writer) -> None:
-    tied, state = _still_tied(model), {plain_name(key): tensor for key, tensor in model.state_dict().items()}
+    tied = _still_tied(model)
+    state = {plain_name(key): tensor for key, tensor in model.state_dict().items()}
     left_out = {*tied, *keys_not_saved(model)}
-    sources: dict[str, Source] = {k: functools.partial(writer.gather, v) for k, v in state.items() if k not in left_out}
-    writer.write_model(path, model, sources, model.dtype, is_untied=bool(model.all_tied_weights_keys and not tied))
+    sources: dict[str, Source] = {
+        name: functools.partial(writer.gather, tensor) for name, tensor in state.items() if name not in left_out
+    }
+    is_untied = bool(model.all_tied_weights_keys) and not tied
+    writer.write_model(path, model, sources, model.dtype, is_untied=is_untied)
 
 
 def _still_tied(model: Any) -> set[str]:
-    """Of the weights that transformers ties as it loads. Merging an adapter, for one, unties a head."""
-    own = {plain_name(name): parameter for name, parameter in model.named_parameters(remove_duplicate=False)}
+    """Returns the weights that transformers ties as it loads, or none if one was untied, as by a merged adapter."""
+    parameters = {plain_name(name): parameter for name, parameter in model.named_parameters(remove_duplicate=False)}
     declared = model.all_tied_weights_keys
-    return set(declared) if all(own.get(tied) is own.get(source) for tied, source in declared.items()) else set()
+    if all(parameters.get(tied) is parameters.get(source) for tied, source in declared.items()):
+        return set(declared)
+    return set()
 
 
 def _write_adapters(model: Any, path: FilePath, writer: Writer) -> None:

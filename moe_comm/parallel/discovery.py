@@ -1,5 +1,6 @@
 """Finding the MoE layers, the expert parameters and the topology in a model."""
 
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
@@ -16,6 +17,7 @@ from .ddp import ReplicaAverager, Unreplicated
 from .optimizers import watch_all_optimizers
 
 M = TypeVar("M", bound=nn.Module)
+_DATA_PARALLEL = (DistributedDataParallel, Unreplicated)
 
 #: A module, or the pipeline stages that one rank holds.
 Model = nn.Module | Sequence[nn.Module]
@@ -28,7 +30,7 @@ class Parallelism:
     topology: Topology
     data_parallel: str | None = None
     averager: ReplicaAverager | None = None
-    hooks: list[RemovableHandle] = field(default_factory=list)  # on the model
+    hooks: list[RemovableHandle] = field(default_factory=list)  # the hooks on the model
 
     def __post_init__(self) -> None:
         self._hook_process()
@@ -65,31 +67,35 @@ def parallelism_of(module: nn.Module) -> Parallelism | None:
 
 
 def stages(model: Model) -> list[nn.Module]:
-    """The model's modules, out of their data-parallel and compiled wrappers."""
+    """Returns the model's pipeline stages, or the model alone, without data-parallel and compiled wrappers."""
     return [_unwrap(stage) for stage in ([model] if isinstance(model, nn.Module) else model)]
 
 
 def _unwrap(module: nn.Module) -> nn.Module:
-    inner = module.module if isinstance(module, DistributedDataParallel | Unreplicated) else uncompiled(module)
+    inner = module.module if isinstance(module, _DATA_PARALLEL) else uncompiled(module)
     return module if inner is module else _unwrap(inner)
 
 
 def plain_name(name: str) -> str:
-    """A module's or parameter's name, as it was before any compiling or checkpoint wrapping."""
+    """Returns a module's or parameter's name as it was before any compiling or checkpoint wrapping."""
     return ".".join(part for part in name.split(".") if part not in WRAPPER_NAMES)
 
 
 def plain_state_names(module: nn.Module, keys: Iterable[str]) -> dict[str, str]:
-    """Those of `keys` of its state dict, which also leave out data-parallel wrappers at any depth."""
-    wrappers = [name for name, own in module.named_modules() if isinstance(own, DistributedDataParallel | Unreplicated)]
+    """Returns the `plain_name` of each key of `module`'s state dict, without data-parallel wrappers at any depth."""
+    wrappers = [name for name, inner in module.named_modules() if isinstance(inner, _DATA_PARALLEL)]
     names = {key: plain_name(key) for key in keys}
-    for outer in (f"{plain_name(wrapper)}.".lstrip(".") for wrapper in reversed(wrappers)):
-        inner = f"{outer}module."
-        names = {key: name.replace(inner, outer, 1) if name.startswith(inner) else name for key, name in names.items()}
+    for wrapper in reversed(wrappers):
+        outside = f"{plain_name(wrapper)}.".lstrip(".")
+        inside = f"{outside}module."
+        for key, name in names.items():
+            if name.startswith(inside):
+                names[key] = outside + name.removeprefix(inside)
     return names
 
 
 def named(model: Model, kind: type[M]) -> Iterator[tuple[str, M]]:
+    """Yields each module of the class `kind`, with its plain name."""
     for stage in stages(model):
         for name, module in stage.named_modules():
             if isinstance(module, kind):
@@ -101,21 +107,25 @@ def layers(model: Model) -> list[ExpertLayer]:
 
 
 def named_layers(model: Model) -> dict[str, ExpertLayer]:
-    """By the names that errors, traces and placements use."""
+    """Returns the layers by the names that errors, traces and placements use."""
     found: dict[str, ExpertLayer] = {}
     for path, layer in named(model, ExpertLayer):
-        path = path.removesuffix(".moe_comm")  # its place in a host's module
-        found[path if layer.label is None or layer.label in found else layer.label] = layer
+        if layer.label is not None and layer.label not in found:
+            found[layer.label] = layer
+        else:
+            found[path.removesuffix(".moe_comm")] = (
+                layer  # A layer inside a framework's module goes by that one's name.
+            )
     return found
 
 
 def has_experts_interface(module: nn.Module) -> bool:
-    """Whether it is the experts of a transformers model."""
+    """Returns whether `module` is the experts of a transformers model."""
     return all(name in vars(module) for name in ("has_gate", "has_bias", "is_transposed", "config"))
 
 
 def unconverted_experts(model: Model) -> str | None:
-    """Says so if the model has transformers' experts that no layer of ours runs."""
+    """Describes the problem if the model has experts of transformers that `hf.convert` has not been given."""
     for name, module in named(model, nn.Module):
         if has_experts_interface(module) and not layers(module):
             return f"the experts {name!r} have not been converted: call moe_comm.hf.convert(model) first"
@@ -140,18 +150,33 @@ def stores_by_parameter(model: Model) -> dict[Tensor, ExpertStore]:
 
 
 def frozen_correction_biases(model: Model) -> list[nn.Parameter]:
-    """Some families keep theirs as parameters that need no gradient. `update_routers` moves them all the same."""
-    routers = (layer.hosts_router(stage) for stage in stages(model) for layer in layers(stage))
-    return [own[1] for own in routers if own and isinstance(own[1], nn.Parameter) and not own[1].requires_grad]
+    """Returns the routers' correction biases that are frozen parameters. `update_routers` moves them all the same."""
+    biases = []
+    for stage in stages(model):
+        for layer in layers(stage):
+            router = layer.hosts_router(stage)
+            bias = None if router is None else router[1]
+            if isinstance(bias, nn.Parameter) and not bias.requires_grad:
+                biases.append(bias)
+    return biases
 
 
 def topology_of(model: Model) -> Topology | None:
-    """The topology that the model, or a part of it, was parallelized with."""
+    """Returns the topology that the model, or a part of it, was parallelized with."""
     marks = (parallelism_of(module) for stage in stages(model) for module in stage.modules())
     return next((mark.topology for mark in marks if mark is not None), None)
 
 
+def names_in_several_stages(model: Model, names: list[str]) -> list[str]:
+    """Returns the names that occur twice among the `names` of all pipeline stages. Every rank calls it."""
+    topology = topology_of(model)
+    by_stage = [names] if topology is None else topology.gather_by_stage(names)
+    counts = Counter(name for of_stage in by_stage for name in of_stage)
+    return [name for name, count in counts.items() if count > 1]
+
+
 def refuse_hosted(model: Model, remedy: str) -> None:
-    """For what belongs to transformers or torchtitan, where moe_comm is only their back end."""
-    if any((mark := parallelism_of(layer)) is not None and mark.data_parallel == "host" for layer in layers(model)):
+    """Raises if transformers or torchtitan has sharded the model, and moe_comm is only its back end."""
+    marks = [parallelism_of(layer) for layer in layers(model)]
+    if any(mark is not None and mark.data_parallel == "host" for mark in marks):
         raise ValueError(f"this model is sharded by its host, with moe_comm as a back end: {remedy}")

@@ -17,6 +17,7 @@ from ..experts.stores.base import ExpertStore
 from ..kernels import accumulation_dtype
 from ..layer.base import ExpertLayer
 from .discovery import Model, layers, refuse_hosted, stages, stores_by_parameter, topology_of
+from .optimizers import parameters_of
 
 
 @torch.no_grad()
@@ -141,8 +142,8 @@ class _LocalGradients:
     """Shows the scaler plain tensors, since it would batch DTensors of different meshes into one call."""
 
     def __init__(self, optimizer: torch.optim.Optimizer) -> None:
-        parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-        self.param_groups = [{"params": [self._plain(p) for p in parameters if p.grad is not None]}]
+        with_gradients = [parameter for parameter in parameters_of(optimizer) if parameter.grad is not None]
+        self.param_groups = [{"params": [self._plain(parameter) for parameter in with_gradients]}]
 
     @staticmethod
     @torch.no_grad()

@@ -27,6 +27,10 @@ def as_list(optimizer: Optimizer | Sequence[Optimizer] | None) -> list[Optimizer
     return list(optimizer) if isinstance(optimizer, Sequence) else [optimizer]
 
 
+def parameters_of(optimizer: Optimizer) -> list[Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
 @functools.cache
 def watch_all_optimizers() -> None:
     """Hooks the steps of every optimizer in this process, since torch tells a model nothing of its optimizers."""
@@ -55,15 +59,11 @@ def _refuse_broadcasts(optimizer: Optimizer) -> None:
     callers = [frame.f_locals.get("self") for frame, _ in traceback.walk_stack(None)]
     for candidate in (optimizer, *callers):
         kinds = [kind.__name__ for kind in type(candidate).__mro__ if kind.__name__ in _ASSUME_REPLICAS]
-        if candidate is not None and kinds and not experts.isdisjoint(_parameters(candidate)):
+        if candidate is not None and kinds and not experts.isdisjoint(parameters_of(candidate)):
             raise RuntimeError(
                 f"{kinds[0]} would copy one rank's experts over another's: give moe_comm.expert_parameters(model) an "
                 "ordinary optimizer of their own, or use data_parallel='fsdp'"
             )
-
-
-def _parameters(optimizer: Optimizer) -> list[Tensor]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
 def _converted(optimizer: Optimizer) -> Iterator[tuple[int, Tensor, ExpertStore]]:
@@ -71,7 +71,7 @@ def _converted(optimizer: Optimizer) -> Iterator[tuple[int, Tensor, ExpertStore]
     stores: dict[Tensor, ExpertStore] = {}
     for layer in spread_layers():
         stores.update(layer.store.by_parameter().items())
-    for position, parameter in enumerate(_parameters(optimizer)):
+    for position, parameter in enumerate(parameters_of(optimizer)):
         if parameter in stores and stores[parameter].converts():
             yield position, parameter, stores[parameter]
 

@@ -185,3 +185,24 @@ def test_experts_forward_equals_one_mlp_for_each_run_of_rows(counts, padding, bi
 def test_experts_forward_names_what_does_not_fit(arguments, message):
     with pytest.raises(ValueError, match=message):
         mc.Experts(8, 8, 2)(*arguments)
+
+
+class Doubled(mc.Experts):
+    def forward(self, x, counts, weights=None):
+        return 2 * super().forward(x, counts, weights)
+
+
+def test_a_forward_that_the_layer_would_not_call_is_refused():
+    remedies, x = r"a list with a module for each expert.*DispatchConfig\(gemm=", torch.randn(3, 4)
+    with pytest.raises(TypeError, match=f"Doubled.*{remedies}"):
+        mc.MoE(mc.TopKRouter(4, 2, 1), Doubled(4, 4, 2))
+    layer = mc.MoE(mc.TopKRouter(4, 2, 1), type("Renamed", (mc.Experts,), {})(4, 4, 2))
+    assert_close(layer(x), reference_forward(layer, x)[0])
+    layer.experts.forward = lambda x, counts, weights=None: x
+    with pytest.raises(TypeError, match=remedies):
+        layer(x)
+    layer.experts = Doubled(4, 4, 2)
+    with pytest.raises(TypeError, match=remedies):
+        layer(x)
+    counts = torch.tensor([1, 2])
+    assert_close(layer.experts(x=x, counts=counts), 2 * mc.Experts.forward(layer.experts, x, counts))
