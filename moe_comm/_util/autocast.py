@@ -13,8 +13,10 @@ def autocast_dtype(device: torch.device) -> torch.dtype | None:
 
 
 def compute_dtype(x: Tensor) -> torch.dtype:
-    """The dtype that a GEMM with `x` would run in."""
-    return x.dtype if x.dtype == torch.float64 else autocast_dtype(x.device) or x.dtype
+    """Returns the dtype that a GEMM with `x` would run in."""
+    if x.dtype == torch.float64:  # Autocast leaves it alone.
+        return x.dtype
+    return autocast_dtype(x.device) or x.dtype
 
 
 def without_autocast(device: torch.device) -> AbstractContextManager:

@@ -11,7 +11,7 @@ from .._compat.autograd import is_batched_gradient, is_in_dual_level, is_under_f
 
 
 def refuse_transforms(inputs: Iterable[Tensor | None]) -> None:
-    """The kernels read raw memory, and would drop a tangent or a batch dimension."""
+    """Raises under torch.func and in forward mode, whose tangents and batch dimensions the kernels would drop."""
     if is_under_func_transform():
         raise RuntimeError("moe_comm's experts do not work under torch.func's transforms: use torch.autograd.grad")
     if is_in_dual_level() and any(x is not None and forward_ad.unpack_dual(x).tangent is not None for x in inputs):
@@ -26,7 +26,7 @@ def refuse_batched(grads: Iterable[Tensor]) -> None:
 
 
 def first_order_only(grads: Sequence[Tensor | None], sources: Sequence[Tensor]) -> list[Tensor | None]:
-    """`grads`, which under `create_graph=True` raise if they are differentiated.
+    """Returns `grads`, which under `create_graph=True` raise if they are differentiated.
 
     `sources` must lead to all that the gradients depend on. Torch's `once_differentiable` ties its error to none of
     it, so `torch.autograd.grad` would pass the error by, and return the rest of the derivative.
@@ -51,7 +51,7 @@ class _NoSecondDerivative(torch.autograd.Function):
 
 
 def scale_gradient(tensor: Tensor, factor: float) -> Tensor:
-    """`tensor` as it is, with its gradient multiplied by `factor`."""
+    """Returns `tensor` as it is, but with its gradient multiplied by `factor`."""
     return tensor if factor == 1 else _ScaleGradient.apply(tensor, factor)
 
 
@@ -59,7 +59,7 @@ class _ScaleGradient(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, factor: float) -> Tensor:
         ctx.factor = factor
-        return tensor.detach()  # Not a view, which could not be changed in place.
+        return tensor.detach()  # A view of the input could not be changed in place.
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:

@@ -8,7 +8,7 @@ from typing import Any
 
 
 def on_first_use(package: str) -> tuple[Callable[[str], Any], Callable[[], list[str]]]:
-    """A package's `__getattr__` and `__dir__`, which give its submodules and the names in its `public.__all__`."""
+    """Returns a package's `__getattr__` and `__dir__`, which give its submodules and its `public.__all__`."""
     names = vars(sys.modules[package])
 
     def load() -> dict[str, Any]:

@@ -25,9 +25,10 @@ def own_random_state(device: torch.device) -> Iterator[Callable[[int], None]]:
 
 @torch.no_grad()
 def fill_matrix(matrix: Tensor, init: Initialiser | None) -> None:
-    """By `init`, or else as `nn.Linear` does."""
+    """Draws a matrix's initial values by `init`, or else as `nn.Linear` does."""
     if init is None:
-        matrix.uniform_(-(matrix.shape[1] ** -0.5), matrix.shape[1] ** -0.5)
+        bound = matrix.shape[1] ** -0.5
+        matrix.uniform_(-bound, bound)
     elif not matrix.is_meta:
         init(matrix.fill_(torch.nan))
         if matrix.isnan().any():

@@ -18,9 +18,9 @@ _pending: list[Future[CheckpointError | None]] = []
 
 
 def write_in_background(writer: FolderWriter, state: dict[str, Any], world: Group) -> None:
-    """Returns once `state` has been copied."""
+    """Starts a save, and returns once `state` has been copied."""
     if world.size == 1:
-        warnings.filterwarnings("ignore", ONE_PROCESS)  # It comes from the other thread, after any context has ended.
+        warnings.filterwarnings("ignore", ONE_PROCESS)  # The writing thread warns after any context here has ended.
     elif world.state.for_saving is None:  # On any other group, its collectives would mix with those of training.
         world.state.for_saving = dist.new_group(backend="gloo", timeout=default_timeout(), group_desc="moe_comm.saving")
     outcome: Future[CheckpointError | None] = Future()
@@ -31,7 +31,12 @@ def write_in_background(writer: FolderWriter, state: dict[str, Any], world: Grou
         process_group=world.state.for_saving,
         no_dist=world.size == 1,
     )
-    saving.add_done_callback(lambda _: outcome.set_result(saving.exception() and writer.failed(saving.exception())))
+
+    def finish(done: Future) -> None:
+        error = done.exception()
+        outcome.set_result(None if error is None else writer.failed(error))
+
+    saving.add_done_callback(finish)
     _pending.append(outcome)
 
 

@@ -14,10 +14,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import xxhash
+from torch.distributed.checkpoint import Metadata
 
 from .errors import DamagedCheckpointError
 
-_BLOCK, _BUFFER = 16 * 2**20, 2**20
+_BLOCK = 16 * 2**20
+_BUFFER = 2**20
 _TITLE = pickle.UNICODE + b"moe_comm checksums "
 _END = b"\n" + pickle.POP
 
@@ -25,18 +27,21 @@ Check = Callable[[], None]
 
 
 class Sums(NamedTuple):
+    """A file's size, the size of its blocks, and each block's checksum."""
+
     size: int
     block: int
     blocks: list[str]
 
 
 class SummingFile(io.BufferedWriter):
-    """Takes the checksums as it is written. It keeps its error, which torch would replace by one without a cause."""
+    """A file that takes its checksums as it is written. It keeps a write's error, whose cause torch would drop."""
 
     def __init__(self, path: Path) -> None:
         super().__init__(io.FileIO(path, "w"))
         self.failure: OSError | None = None
-        self._size, self._blocks = 0, list[xxhash.xxh3_64]()
+        self._size = 0
+        self._blocks: list[xxhash.xxh3_64] = []
 
     def write(self, data: Any) -> int:
         rest = memoryview(data).cast("B")
@@ -58,19 +63,20 @@ class SummingFile(io.BufferedWriter):
         return Sums(self._size, _BLOCK, [block.hexdigest() for block in self._blocks])
 
 
-def sealed(metadata: Any, sums: dict[str, Sums]) -> bytes:
+def sealed(metadata: Metadata, sums: dict[str, Sums]) -> bytes:
+    """Returns the content of `.metadata`: the two lines of checksums, and the pickle."""
     rest = pickle.UNICODE + json.dumps(sums).encode() + _END + pickle.dumps(metadata)
     return _TITLE + xxhash.xxh3_64_hexdigest(rest).encode() + _END + rest
 
 
 def unsealed(file: Path, content: bytes) -> dict[str, Sums] | None:
-    """None for a plain pickle, as version 1 wrote. Raises unless `content` is that, or is whole."""
+    """Verifies the content of `.metadata`, and returns its checksums, or None for version 1's plain pickle."""
     if content.startswith(pickle.PROTO):
         return None
     first, _, rest = content.partition(_END)
     if first != _TITLE + xxhash.xxh3_64_hexdigest(rest).encode():
         raise DamagedCheckpointError(f"{file} is truncated or damaged: it does not match its checksum")
-    return {name: Sums(*own) for name, own in json.loads(rest[1 : rest.index(_END)]).items()}
+    return {name: Sums(*fields) for name, fields in json.loads(rest[1 : rest.index(_END)]).items()}
 
 
 def block_checks(folder: Path, sums: dict[str, Sums]) -> Iterator[Check]:
@@ -80,7 +86,8 @@ def block_checks(folder: Path, sums: dict[str, Sums]) -> Iterator[Check]:
 
 
 def _check_block(file: Path, start: int, end: int, expected: str) -> None:
-    found, buffer = xxhash.xxh3_64(), memoryview(bytearray(min(_BUFFER, end - start)))
+    found = xxhash.xxh3_64()
+    buffer = memoryview(bytearray(min(_BUFFER, end - start)))
     with file.open("rb", buffering=0) as stream:
         stream.seek(start)
         while count := stream.readinto(buffer[: end - stream.tell()]):
@@ -89,8 +96,8 @@ def _check_block(file: Path, start: int, end: int, expected: str) -> None:
         raise DamagedCheckpointError(f"{file} is damaged: bytes {start:,} to {end:,} do not match their checksum")
 
 
-def zip_checks(folder: Path, metadata: Any) -> Iterator[Check]:
-    """Version 1 has no checksums of ours, but `torch.save` has made each entry a zip file, with CRCs of its own."""
+def zip_checks(folder: Path, metadata: Metadata) -> Iterator[Check]:
+    """Yields the checks for version 1, which has only the CRCs of the zip file that `torch.save` made of each entry."""
     for place in metadata.storage_data.values():
         yield partial(_check_zip, folder / place.relative_path, place.offset, place.length)
 

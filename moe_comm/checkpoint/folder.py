@@ -26,7 +26,7 @@ from .checksums import SummingFile, Sums, sealed
 from .errors import CheckpointError, DamagedCheckpointError, agree
 
 INDEX = ".metadata"
-ONE_PROCESS = "torch.distributed is disabled"  # how torch's warning begins
+ONE_PROCESS = "torch.distributed is disabled"  # Torch's warning of a single process begins so.
 DATA_PREFIX = "shards-"
 
 
@@ -46,55 +46,67 @@ class _SummingFileSystem(FileSystem):
 
 @dataclass(frozen=True)
 class _Written(WriteResult):
+    """Torch gathers these on rank 0, so they also take each rank's checksums there."""
+
     sums: dict[str, Sums]
 
 
 class FolderWriter(dcp.FileSystemWriter):
-    """One save. Every rank makes it, and torch then runs all of it, at once or in the background.
+    """Writes one save. Every rank makes a writer, which torch then runs, at once or in the background.
 
     `afterwards` is called on rank 0, once the save is whole.
     """
 
     def __init__(self, path: Path, world: Group, afterwards: Callable[[], None]) -> None:
         self._is_new = not os.path.exists(path)
-        if world.rank == 0:  # A killed save may be what fills the disk. The others wait, so theirs is not taken for it.
+        # A killed save may be what fills the disk. No rank writes before this is done, so no new data is removed.
+        if world.rank == 0:
             remove_debris(path)
         data = path / world.gather_objects(draft_name(DATA_PREFIX))[0]
         super().__init__(data)
         self.fs = self._files = _SummingFileSystem()
-        self._data, self._ranks, self._is_first, self._afterwards = data, world.size, world.rank == 0, afterwards
+        self._data = data
+        self._ranks = world.size
+        self._is_first = world.rank == 0
+        self._afterwards = afterwards
         # Every value is one entry. Torch would split a dict up, which only a dict with the same keys could load.
         self.planner = dcp.DefaultSavePlanner(flatten_state_dict=False, flatten_sharded_tensors=False)
 
-    def stage(self, state_dict: Any) -> Any:
-        def copy(tensor: Tensor) -> Tensor:
-            return tensor.detach().to("cpu", copy=True, non_blocking=True)  # From a GPU, into pinned memory.
+    def stage(self, state_dict: dict[str, Any]) -> dict[str, Any]:
+        def copied(value: Any) -> Any:
+            if isinstance(value, Tensor):
+                return value.detach().to("cpu", copy=True, non_blocking=True)  # A GPU copies into pinned memory.
+            return deepcopy(value)
 
-        staged = {key: (copy if isinstance(value, Tensor) else deepcopy)(value) for key, value in state_dict.items()}
+        staged = {key: copied(value) for key, value in state_dict.items()}
         if torch.cuda.is_initialized():
             torch.cuda.synchronize()
         self.per_thread_copy_ahead = 0
         return staged
 
-    def prepare_global_plan(self, plans: Any) -> Any:
+    def prepare_global_plan(self, plans: list[dcp.SavePlan]) -> list[dcp.SavePlan]:
         if len(plans) != self._ranks:  # Torch would go on as if this rank's part were the whole model.
             raise CheckpointError("the process group was destroyed during the save: call wait_for_checkpoint first")
         return super().prepare_global_plan(plans)
 
-    def write_data(self, plan: Any, planner: Any) -> Any:
+    def write_data(self, plan: dcp.SavePlan, planner: dcp.SavePlanner) -> torch.futures.Future:
         results = super().write_data(plan, planner).wait()
         done: torch.futures.Future = torch.futures.Future()
         done.set_result([_Written(**vars(result), sums=self._files.sums) for result in results])
         return done
 
-    def finish(self, metadata: Any, results: list[list[Any]]) -> None:
-        data, sums = self._data, {name: own for written in results if written for name, own in written[0].sums.items()}
+    def finish(self, metadata: dcp.Metadata, results: list[list[Any]]) -> None:
+        data = self._data
+        sums: dict[str, Sums] = {}
+        for of_rank in results:
+            if of_rank:  # Each of a rank's results has the checksums of all its files.
+                sums |= of_rank[0].sums
         super().finish(metadata, results)
         metadata.storage_meta = None  # It holds this machine's path, which a moved checkpoint has no use for.
         metadata.planner_data = {key: (key,) for key in metadata.state_dict_metadata}  # Torch's converters need it.
         for place in metadata.storage_data.values():
             place.relative_path = f"{data.name}/{place.relative_path}"
-        require_sizes(data.parent, {name: own.size for name, own in sums.items()})
+        require_sizes(data.parent, {name: file.size for name, file in sums.items()})
         (data / INDEX).write_bytes(sealed(metadata, sums))
         flush_to_disk(data, data.parent)  # Torch has flushed the data files, but not the folders that name them.
         publish({data / INDEX: data.parent / INDEX})
@@ -105,9 +117,9 @@ class FolderWriter(dcp.FileSystemWriter):
         """Removes what was written, and returns the error to raise."""
         if self._is_first:
             remove_debris(self._data.parent)
-        if self._is_first and self._is_new:
-            with suppress(OSError):
-                self._data.parent.rmdir()
+            if self._is_new:
+                with suppress(OSError):
+                    self._data.parent.rmdir()
         rank, cause = first_failure(error)
         where = "" if rank is None else f"on rank {rank}, "
         return CheckpointError(f"could not write {self._data.parent}: {where}{cause_of(cause)}")
@@ -121,11 +133,11 @@ def write(writer: FolderWriter, state: dict[str, Any], world: Group) -> None:
         except dcp.CheckpointException as error:
             raise writer.failed(error) from error
 
-    agree(world, save)  # So that no rank goes on before rank 0 has tidied up.
+    agree(world, save)  # This also keeps the other ranks from going on before rank 0 has tidied up.
 
 
 def remove_debris(path: Path) -> None:
-    """The data of every save but the one that `.metadata` names. Files of other kinds stay."""
+    """Removes the data of every save but the one that `.metadata` names. Files of other kinds stay."""
     with suppress(OSError):
         index = (path / INDEX).read_bytes() if (path / INDEX).exists() else b""
         for data in drafts_in(path, DATA_PREFIX):
@@ -138,15 +150,17 @@ def remove_debris(path: Path) -> None:
 
 def require_sizes(path: Path, sizes: dict[str, int]) -> None:
     for name, size in sizes.items():
-        if not (file := path / name).is_file():
+        file = path / name
+        if not file.is_file():
             raise DamagedCheckpointError(f"{file} is missing: a checkpoint needs a folder that all ranks share")
-        if (found := file.stat().st_size) != size:
+        found = file.stat().st_size
+        if found != size:
             fault = "truncated" if found < size else "damaged"
             raise DamagedCheckpointError(f"{file} is {fault}: it has {found} of {size} bytes")
 
 
 def first_failure(error: BaseException) -> tuple[int | None, BaseException]:
-    """Torch's own is no `Exception`, and has pages of every rank's traceback."""
+    """Returns the first rank that failed, and its error. Torch's is no `Exception`, and has every rank's traceback."""
     if not isinstance(error, dcp.CheckpointException):
         return None, error
     rank, (cause, _) = next(iter(error.failures.items()))

@@ -31,7 +31,7 @@ def pickled(value: Any) -> bytes:
 def unpickled(data: bytes) -> Any:
     """Loads what `torch.save` wrote under any release. Tensors from a GPU come to this rank's, if it has one."""
 
-    def on_this_ranks_device(storage: torch.UntypedStorage, location: str) -> Any:
+    def on_this_ranks_device(storage: Any, location: str) -> Any:
         return storage.cuda() if location.startswith("cuda") and torch.cuda.is_available() else storage
 
     module = SimpleNamespace(__name__=__name__, Unpickler=_Unpickler)

@@ -18,24 +18,26 @@ from .pickling import unpickled
 
 
 class Checkpoint:
-    """Every rank opens it, and takes a share of the verifying."""
+    """A verified checkpoint. Every rank opens it, and takes a share of the verifying."""
 
     def __init__(self, path: Path, world: Group) -> None:
-        self.path, self._world = path, world
+        self.path = path
+        self._world = world
         content, sums = agree(world, self._read_index)
         saves, paths = zip(*world.gather_objects((xxhash.xxh3_64_hexdigest(content), path)), strict=True)
-        if other := next((rank for rank, save in enumerate(saves) if save != saves[0]), None):
+        if len(set(saves)) > 1:
+            other = next(rank for rank, save in enumerate(saves) if save != saves[0])
             raise CheckpointError(
                 f"all ranks must load the same save, but rank 0 has the one in {paths[0]}, and rank {other} another "
                 f"in {paths[other]}"
             )
         self.has_checksums = sums is not None
         if sums is not None:
-            self._verify({name: own.size for name, own in sums.items()}, list(block_checks(path, sums)))
+            self._verify({name: file.size for name, file in sums.items()}, list(block_checks(path, sums)))
         self._metadata, sizes = agree(world, lambda: self._unpickle(content))
         if sums is None:
             self._verify(sizes, list(zip_checks(path, self._metadata)))
-        #: What it holds, by name.
+        #: Torch's description of each entry, by name.
         self.entries: dict[str, Any] = self._metadata.state_dict_metadata
 
     def _read_index(self) -> tuple[bytes, dict[str, Sums] | None]:
@@ -46,7 +48,8 @@ class Checkpoint:
         content = (path / INDEX).read_bytes()
         return content, unsealed(path / INDEX, content)
 
-    def _unpickle(self, content: bytes) -> tuple[Any, dict[str, int]]:
+    def _unpickle(self, content: bytes) -> tuple[dcp.Metadata, dict[str, int]]:
+        """Returns torch's metadata, and the size that it gives each data file."""
         sizes: dict[str, int] = {}
         try:
             metadata = pickle.loads(content)
@@ -57,21 +60,21 @@ class Checkpoint:
         return metadata, sizes
 
     def _verify(self, sizes: dict[str, int], checks: list[Check]) -> None:
-        """Ranks share the work only if they see the very same files. Each node may have a copy of its own."""
+        """Checks the files. Ranks share that work only if they see the very same ones, as each node may have a copy."""
         world = self._world
         agree(world, lambda: require_sizes(self.path, sizes))
         first = agree(world, (self.path / min(sizes, default=INDEX)).stat)
         copies = world.gather_objects((first.st_ino, first.st_ctime_ns))
         sharing = [rank for rank, copy in enumerate(copies) if copy == copies[world.rank]]
 
-        def check_own_share() -> None:
+        def check_share() -> None:
             for check in checks[sharing.index(world.rank) :: len(sharing)]:
                 check()
 
-        agree(world, check_own_share)
+        agree(world, check_share)
 
     def empty(self, name: str, like: Any = None) -> Any:
-        """A place to read an entry into. A tensor is sharded as `like` is, or else whole."""
+        """Returns a place to read an entry into. A tensor is sharded as `like` is, or else whole."""
         entry = self.entries[name]
         if not isinstance(entry, dcp.TensorStorageMetadata):
             return b""
@@ -97,11 +100,11 @@ class _Planner(dcp.DefaultLoadPlanner):
 
 
 class _Reader(dcp.FileSystemReader):
-    """Goes by the metadata that was verified."""
+    """Reads by the metadata that was verified, and not by what the file may hold by now."""
 
-    def __init__(self, path: Path, metadata: Any) -> None:
+    def __init__(self, path: Path, metadata: dcp.Metadata) -> None:
         super().__init__(path)
         self._metadata = metadata
 
-    def read_metadata(self, *args: Any, **kwargs: Any) -> Any:
+    def read_metadata(self, *args: Any, **kwargs: Any) -> dcp.Metadata:
         return self._metadata

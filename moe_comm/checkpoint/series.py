@@ -12,7 +12,7 @@ from ..comm.groups import world_group
 from ..parallel.discovery import Model
 from .background import wait_for_checkpoint
 from .errors import CheckpointError, DamagedCheckpointError, agree
-from .folder import INDEX, remove_debris
+from .folder import DATA_PREFIX, INDEX, remove_debris
 from .optimizers import Optimizers
 from .state import load_checkpoint, save
 
@@ -32,8 +32,11 @@ class Checkpoints:
     """
 
     def __init__(self, path: FilePath, *, keep: int | None = 3, background: bool = True) -> None:
-        require_positive_int(keep=1 if keep is None else keep)
-        self.path, self.keep, self.background = resolved(path), keep, background
+        if keep is not None:
+            require_positive_int(keep=keep)
+        self.path = resolved(path)
+        self.keep = keep
+        self.background = background
         self._damaged: set[int] = set()
 
     def save(
@@ -74,8 +77,10 @@ class Checkpoints:
         """
         wait_for_checkpoint()
         world = world_group()
-        begun, steps = world.gather_objects(agree(world, lambda: (self._steps(), self._finished())))[0]
-        for step in (step for step in begun if step > max(steps, default=-1)):
+        listing = agree(world, lambda: (self._steps(), self._finished()))
+        begun, steps = world.gather_objects(listing)[0]  # All ranks go by what rank 0 sees.
+        unfinished = [step for step in begun if step > max(steps, default=-1)]
+        for step in unfinished:
             warnings.warn(
                 f"passing over step {step}: {self._folder(step)} has no {INDEX}, so its save did not finish, or a copy "
                 "has left that hidden file out",
@@ -113,16 +118,15 @@ class Checkpoints:
         return [step for step in self._steps() if (self._folder(step) / INDEX).exists()]
 
     def _prune(self, latest: int) -> None:
-        """Later steps stay: a run may have been taken back on purpose."""
+        """Removes old and unfinished saves. Those after `latest` stay, as a run may have been taken back on purpose."""
         self._damaged.discard(latest)
         finished = self._finished()
         whole = [step for step in finished if step <= latest and step not in self._damaged]
-        kept = {*whole[-(self.keep or len(whole)) :]}
         for step in self._steps():
             folder = self._folder(step)
-            is_old = self.keep is not None and step < min(kept) and any(folder.glob("shards-*"))
+            is_old = self.keep is not None and step < min(whole[-self.keep :]) and any(folder.glob(f"{DATA_PREFIX}*"))
             if (is_old or step not in finished) and not folder.is_symlink():  # A link leads to the user's own save.
-                with suppress(OSError):  # It may hold files of the user's.
+                with suppress(OSError):  # The folder may hold files of the user's.
                     (folder / INDEX).unlink(missing_ok=True)
                     remove_debris(folder)
                     folder.rmdir()

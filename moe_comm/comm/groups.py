@@ -11,6 +11,7 @@ import threading
 import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from datetime import timedelta
 from typing import Any, Self
 
 import torch
@@ -30,17 +31,17 @@ class Backlog:
 
 @dataclass
 class GroupState:
-    """What lasts as long as a process group does. It must not refer to that group."""
+    """What lasts as long as a process group does. It must not refer to that group, or it would keep it alive."""
 
     backlog: Backlog = field(default_factory=Backlog)
-    twin: Any = None  # See `Group.twin`.
-    for_saving: Any = None  # See `checkpoint/background.py`.
-    lockstep: Any = None  # See `lockstep.py`.
+    twin: dist.ProcessGroupGloo | None = None  # See `Group.twin`.
+    for_saving: dist.ProcessGroup | None = None  # See `checkpoint/background.py`.
+    lockstep: Any = None  # It is a `Lockstep`, whose module imports this one.
 
 
 _made: dict[str, weakref.ref[dist.ProcessGroup]] = {}  # by `Group._key`
 _states: weakref.WeakKeyDictionary[dist.ProcessGroup, GroupState] = weakref.WeakKeyDictionary()
-_options: list[Any] = [None]
+_options: list[Any] = [None]  # the back ends' options, by the numbers that `number_options` gave them
 
 
 @dataclass(frozen=True)
@@ -61,19 +62,19 @@ class Group:
 
     @property
     def carries_tokens(self) -> bool:
-        """NCCL runs a group's collectives one after another, so tokens must not share a group with gradients."""
+        """Whether the group is for tokens. NCCL runs a group's collectives in turn, so gradients must use another."""
         return self.purpose.startswith("experts") and self.size > 1
 
     @functools.cached_property
     def _key(self) -> str:
-        """Equal for groups that can share a process group, and empty where the default one serves."""
+        """A text that is equal for groups that can share a process group, and empty where the default one serves."""
         options = self.options if self.size > 1 else 0
         is_default = len(self.partition) == 1 and not (self.carries_tokens or options)
         return "" if is_default else repr((self.carries_tokens, options, self.partition))
 
     @property
     def process_group(self) -> dist.ProcessGroup | None:
-        """If it has yet to be made, every rank of the job must ask for it at the same point."""
+        """The process group, if there is one. If it is yet to be made, all ranks of the job must ask together."""
         if not self.partition:
             return None
         if not dist.is_initialized():
@@ -81,11 +82,12 @@ class Group:
         if not self._key:
             return dist.group.WORLD
         reference = _made.get(self._key)
-        return (reference and reference()) or self._make()
+        made = None if reference is None else reference()
+        return self._make() if made is None else made
 
     def _make(self) -> dist.ProcessGroup:
         settings: dict[str, Any] = {"timeout": default_timeout(), "group_desc": f"moe_comm.{self.purpose}"}
-        if self.size == 1:  # One call on each rank, where the other way takes as many as there are ranks.
+        if self.size == 1:  # This takes one call on each rank, where the other way takes one for every rank.
             made = dist.new_group(list(self.ranks), use_local_synchronization=True, **settings)
         else:
             options = _options[self.options]
@@ -107,25 +109,28 @@ class Group:
     def state(self) -> GroupState:
         process_group = self.process_group if self.size > 1 else None
         if process_group is None:
-            return self._own_state
-        return _states.get(process_group) or _states.setdefault(process_group, GroupState())
+            return self._unshared_state
+        state = _states.get(process_group)
+        if state is None:
+            state = _states.setdefault(process_group, GroupState())
+        return state
 
     @functools.cached_property
-    def _own_state(self) -> GroupState:
+    def _unshared_state(self) -> GroupState:
         return GroupState()
 
     @functools.cached_property
     def backends(self) -> str:
-        """Such as "cpu:gloo,cuda:nccl"."""
+        """The back end for each type of device, such as "cpu:gloo,cuda:nccl"."""
         return dist.get_backend_config() if self.partition else ""
 
     @property
     def uses_gloo(self) -> bool:
-        """For CPU tensors."""
+        """Whether gloo carries the group's CPU tensors."""
         return "cpu:gloo" in self.backends
 
-    def twin(self, timeout: Any = None) -> Any:
-        """A second connection between the same ranks, on gloo. Only they must ask for it at the same point.
+    def twin(self, timeout: timedelta | None = None) -> dist.ProcessGroupGloo:
+        """Returns a second connection between the members, on gloo. They alone must first ask for it at the same point.
 
         It does not come from `new_group`, which needs every rank, and hangs on gloo if the default group is bound
         to a GPU: the other ranks then wait in a split of NCCL's communicator that the members never join.
@@ -141,7 +146,7 @@ class Group:
         return self
 
     def gather_objects(self, value: Any) -> list[Any]:
-        """Every member's `value`. Slow: for set-up and for errors."""
+        """Returns every member's `value`. It is slow, so it is for setting up and for errors."""
         values = [value] * self.size
         if self.size > 1:
             dist.all_gather_object(values, value, group=self.process_group)
@@ -163,7 +168,7 @@ class Group:
             raise ValueError(f"{subject}: {name} must be the same on every rank, but is {found}")
 
     def lost_rank(self, during: object, error: Exception) -> dist.DistError:
-        """The error to raise for a back end's `error`, which says nothing of what was under way."""
+        """Returns the error to raise for a back end's `error`, which does not say what was under way."""
         return dist.DistError(
             f"{during} failed among ranks {list(self.ranks)}; one of them may have died or never arrived: {error}"
         )
@@ -200,14 +205,14 @@ def world_group() -> Group:
 
 
 def number_options(pg_options: Any) -> int:
-    """A number that stands for this very object. Back ends' options can be neither compared nor written down."""
+    """Returns a number for this very object, since a back end's options can be neither compared nor saved."""
     if not any(pg_options is known for known in _options):
         _options.append(pg_options)
     return next(number for number, known in enumerate(_options) if known is pg_options)
 
 
 def forget_destroyed_groups() -> None:
-    """A DDP wrapper or a mesh can keep a group of an earlier default group alive, though it no longer works."""
+    """Forgets the groups of an earlier default group. They no longer work, but DDP or a mesh may keep them alive."""
     world: Any = dist.group.WORLD
     if "" not in _made or _made[""]() is not world:
         _made.clear()

@@ -16,24 +16,28 @@ from .._compat.compiler import uses_cuda_graph_trees
 from .._compat.process_groups import default_timeout
 from .groups import Group
 
-_TAG = 0x73746570
+_CHECK_TAG = 0x73746570  # It keeps the checks' messages apart from those of tokens.
+# A claim says what a rank is doing. It has a text, the checksum of that text in case it was cut short, a flag, and the
+# number of the rank. Ranks are in step if their claims are equal up to the flag.
 _TEXT_BYTES = 248
-_CLAIM_BYTES = _TEXT_BYTES + 8  # a text, its checksum in case it was cut short, a flag, and the rank that it is from
-_MESSAGE_BYTES = 4 * _CLAIM_BYTES  # The same whatever a rank is doing, since gloo aborts on a longer one.
+_FLAG_AT = _TEXT_BYTES + 4
+_RANK_AT = _FLAG_AT + 1
+_CLAIM_BYTES = _RANK_AT + 3
+_MESSAGE_BYTES = 4 * _CLAIM_BYTES  # Every message has this size, since gloo aborts on one that is longer than expected.
 _CONNECTING = timedelta(seconds=60)
 
 _latest_model = 0
 
 
 class OutOfStepError(ValueError):
-    """Every rank of the group raises it at once."""
+    """The ranks of a group are doing different things. Every one of them raises it at once."""
 
 
 class Lockstep:
     """One process group's checks. Every member makes each of them, so their counters agree."""
 
     def __init__(self, group: Group) -> None:
-        self.steps = 0
+        self.tag = 0  # the number of checks so far
         self._timeout = default_timeout()
         self._bytes = np.zeros((2, group.size, _MESSAGE_BYTES), np.uint8)  # outgoing and incoming, for each member
         with torch.inference_mode(False):
@@ -41,7 +45,7 @@ class Lockstep:
         self.is_on = group.uses_gloo or _connect_by_gloo(group)
 
     def tell_all(self, group: Group, claim: bytes, counts: np.ndarray | None) -> tuple[list[bytes], np.ndarray | None]:
-        """Each member sends its claim to each other one, and with it their row of `counts` if that fits."""
+        """Returns every member's claim. The messages also carry each member its row of `counts`, if that fits."""
         outgoing, incoming = self._bytes
         outgoing[:, :_CLAIM_BYTES] = np.frombuffer(claim, np.uint8)
         end = _CLAIM_BYTES + (0 if counts is None else counts[0].nbytes)
@@ -56,8 +60,10 @@ class Lockstep:
         return claims, incoming[:, _CLAIM_BYTES:end].copy().view(counts.dtype)
 
     def disseminate(self, group: Group, claim: bytes) -> list[bytes]:
-        """The least and the greatest claim, in log2(ranks) rounds of one message."""
-        (outgoing, incoming), least, greatest, distance = self._bytes, claim, claim, 1
+        """Returns the least and the greatest claim, for which each member sends log2(members) messages."""
+        outgoing, incoming = self._bytes
+        least = greatest = claim
+        distance = 1
         while distance < group.size:
             target, source = (group.rank + distance) % group.size, (group.rank - distance) % group.size
             outgoing[target, : 2 * _CLAIM_BYTES] = np.frombuffer(least + greatest, np.uint8)
@@ -68,21 +74,26 @@ class Lockstep:
         return [least, greatest]
 
     def _swap(self, group: Group, targets: list[int], sources: list[int]) -> None:
-        (outgoing, incoming), upward, downward = self._messages, *_links(group)
-        works = [(upward if peer < group.rank else downward).recv(incoming[peer], peer, _TAG) for peer in sources]
-        works += [(downward if peer < group.rank else upward).send(outgoing[peer], peer, _TAG) for peer in targets]
+        outgoing, incoming = self._messages
+        upward, downward = _links(group)
+        works = [(upward if peer < group.rank else downward).recv(incoming[peer], peer, _CHECK_TAG) for peer in sources]
+        works += [
+            (downward if peer < group.rank else upward).send(outgoing[peer], peer, _CHECK_TAG) for peer in targets
+        ]
         for work in works:
             work.wait(self._timeout)
 
 
 class Checked(NamedTuple):
-    step: int = 0  # a number that is new with each check, and the same on every member
+    """What the members learn from a check that they pass."""
+
+    step: int = 0  # a tag for the messages that follow: new with each check, and the same on every member
     counts: np.ndarray | None = None  # the rows that came from each member, if the check could carry them
     any_flag: bool = False
 
 
 def _lockstep_of(group: Group) -> Lockstep:
-    """The first time, all members must ask at the same point."""
+    """Returns the group's checks. The first time, all members must ask at the same point."""
     state = group.state
     if state.lockstep is None:
         state.lockstep = Lockstep(group)
@@ -100,11 +111,11 @@ def check_in_step(
     if group.size == 1:
         return Checked(any_flag=flag)
     lockstep = _lockstep_of(group)
-    lockstep.steps += 1
+    lockstep.tag += 1
     if device.type == "cuda" and (torch.cuda.is_current_stream_capturing() or uses_cuda_graph_trees(device)):
         lockstep.is_on = False  # A rank that replays a CUDA graph runs no Python, and would keep the others waiting.
     if not lockstep.is_on:
-        return Checked(lockstep.steps, None, flag)
+        return Checked(lockstep.tag, any_flag=flag)
     text = doing.encode()
     claim = (
         text[:_TEXT_BYTES].ljust(_TEXT_BYTES)
@@ -119,17 +130,18 @@ def check_in_step(
             claims, received = lockstep.disseminate(group, claim), None
     except RuntimeError as error:
         raise group.lost_rank(doing, error) from error
-    if min(claims)[:-4] != max(claims)[:-4]:
-        first, second = sorted((min(claims), max(claims)), key=lambda claim: claim[-3:])
+    least, greatest = min(claims), max(claims)
+    if least[:_FLAG_AT] != greatest[:_FLAG_AT]:
+        first, second = sorted((least, greatest), key=lambda claim: claim[_RANK_AT:])
         raise OutOfStepError(
             f"the ranks are out of step: {_in_words(first)}, but {_in_words(second)}. Every rank must call the "
             "same MoE layers in the same order, if only with no tokens, and run their backward passes likewise"
         )
-    return Checked(lockstep.steps, received, bool(max(claims)[-4]))
+    return Checked(lockstep.tag, received, any_flag=bool(greatest[_FLAG_AT]))
 
 
 def connect_hosts(group: Group) -> None:
-    """Does now what the first check would have to. All members call it."""
+    """Opens the connections now that the first check would otherwise open. All members call it."""
     if group.size > 1:
         _lockstep_of(group)
         if group.carries_tokens and group.uses_gloo:
@@ -137,22 +149,24 @@ def connect_hosts(group: Group) -> None:
 
 
 def number_model(group: Group) -> int:
-    """A number that tells apart models whose layers have the same names. All members call it."""
+    """Returns a number that tells apart models whose layers have the same names. All members call it."""
     global _latest_model
     _latest_model = max(group.gather_objects(_latest_model)) + 1
     return _latest_model
 
 
 def _links(group: Group) -> tuple[Any, Any]:
-    """The connections towards higher and towards lower ranks. `dispatch/exchange.py` says why tokens have two."""
+    """Returns the connections towards higher and towards lower ranks. Tokens have two, so that both can run at once."""
     if not group.uses_gloo:
         return group.twin(), group.twin()
-    return group.process_group, group.twin() if group.carries_tokens else group.process_group
+    if group.carries_tokens:
+        return group.process_group, group.twin()
+    return group.process_group, group.process_group
 
 
 def _connect_by_gloo(group: Group) -> bool:
-    """NCCL may find a network where gloo does not. Such a job still runs, though unchecked."""
-    if "fake" in group.backends:  # It has no other ranks.
+    """Returns whether gloo connects the members. If only NCCL finds a network, the job runs unchecked."""
+    if "fake" in group.backends:  # A dry run's back end has no other ranks.
         return False
     group.gather_objects(None)  # Once all have arrived, a short timeout is safe.
     problem = None
@@ -160,14 +174,16 @@ def _connect_by_gloo(group: Group) -> bool:
         group.twin(_CONNECTING)
     except RuntimeError as error:
         problem = str(error)
-    if problem := next(filter(None, group.gather_objects(problem)), None):
+    problems = [theirs for theirs in group.gather_objects(problem) if theirs is not None]
+    if problems:
         warnings.warn(
             "moe_comm cannot check that ranks stay in step, as gloo cannot connect their hosts: "
-            f"set GLOO_SOCKET_IFNAME to an interface that joins them. gloo said: {problem}",
+            f"set GLOO_SOCKET_IFNAME to an interface that joins them. gloo said: {problems[0]}",
             stacklevel=2,
         )
-    return problem is None
+    return not problems
 
 
 def _in_words(claim: bytes) -> str:
-    return f"rank {int.from_bytes(claim[-3:])} is in {claim[:_TEXT_BYTES].decode(errors='ignore').rstrip()}"
+    doing = claim[:_TEXT_BYTES].decode(errors="ignore").rstrip()
+    return f"rank {int.from_bytes(claim[_RANK_AT:])} is in {doing}"

@@ -67,9 +67,14 @@ class Topology:
             warnings.warn("this Topology is one rank: call torch.distributed.init_process_group first", stacklevel=2)
         sizes = {"expert_parallel": expert_parallel, "context_parallel": context_parallel}
         world.require_same("Topology", {**sizes, "ranks_per_node": ranks_per_node})
+        if expert_parallel is None:
+            expert_parallel = world.size
+        _require_divisor("expert_parallel", expert_parallel, world.size)
+        _require_divisor("context_parallel", context_parallel, world.size)
         ranks = torch.arange(world.size, device="cpu")
-        experts, sequences = (ranks.view(-1, _divisor(name, size, world.size)) for name, size in sizes.items())
-        self._build(experts[None], sequences, ranks_per_node, links, pg_options)
+        self._build(
+            ranks.view(1, -1, expert_parallel), ranks.view(-1, context_parallel), ranks_per_node, links, pg_options
+        )
 
     @classmethod
     def from_mesh(
@@ -105,11 +110,9 @@ class Topology:
             ValueError: If a name is not the mesh's, a dimension has two roles, or the mesh lacks some ranks.
         """
         names = mesh.mesh_dim_names or ()
-        along_expert, along_replica, along_pipeline, along_tensor, along_context = (
-            [] if given is None else [given] if isinstance(given, str) else list(given)
-            for given in (expert, replica, pipeline, tensor, context)
-        )
-        roles, splits = along_expert + along_replica + along_pipeline, {*along_tensor, *along_context}
+        along_expert, along_pipeline = _as_list(expert), _as_list(pipeline)
+        roles = along_expert + _as_list(replica) + along_pipeline
+        splits = {*_as_list(tensor), *_as_list(context)}
         if unknown := {*roles, *splits} - set(names):
             raise ValueError(f"the mesh's dimensions are {names}, not {sorted(unknown)}")
         if len(set(roles)) < len(roles) or not splits.isdisjoint(along_pipeline):
@@ -121,11 +124,13 @@ class Topology:
         along_replica = [name for name in names if name not in along_expert + along_pipeline]
 
         def arranged(*alongs: Collection[str]) -> torch.Tensor:
+            """Returns the mesh's ranks with one axis for each of `alongs`, which joins the dimensions that it names."""
             axes = [sorted(map(names.index, along)) for along in alongs]
             sizes = [math.prod(mesh.shape[axis] for axis in group) for group in axes]
             return mesh.mesh.permute(*itertools.chain(*axes)).reshape(sizes)
 
-        topology, grid = cls.__new__(cls), arranged(along_pipeline, along_replica, along_expert)
+        topology = cls.__new__(cls)
+        grid = arranged(along_pipeline, along_replica, along_expert)
         topology._build(grid, arranged(set(names) - splits, splits), ranks_per_node, links, pg_options)
         if tensor is not None and mesh.size(names.index(tensor)) > 1:
             topology.tensor_parallel = mesh.size(names.index(tensor))
@@ -140,7 +145,7 @@ class Topology:
         links: LinkProfile | FilePath | None,
         pg_options: Any,
     ) -> None:
-        """`grid` holds the ranks as [pipeline stage, replica, expert shard], and `sequences` as [batch, part]."""
+        """Makes the groups from `grid`, [stage, replica, expert shard], and `sequences`, [batch, part], of ranks."""
         forget_destroyed_groups()
         self.world = world_group()
         self.node_of_rank = _nodes(self.world, ranks_per_node)
@@ -152,7 +157,7 @@ class Topology:
         self.all_ranks = self._hierarchy("all_ranks", grid.reshape(1, -1))
         self.sequence = self._group("stage.sequence", sequences)
         self._grid = next(stage for stage in grid if self.rank in stage)
-        self._meshes: dict[tuple[str, str], Any] = {}
+        self._meshes: dict[tuple[str, str], weakref.ref[DeviceMesh]] = {}
         self.tensor_parallel = 1
         self._data_dimensions: tuple[DeviceMesh, tuple[str, ...]] | None = None
 
@@ -204,23 +209,25 @@ class Topology:
         return torch.device("cpu")
 
     def expert_mesh(self, device_type: str) -> DeviceMesh:
-        """This pipeline stage's ranks as a ("replica", "expert") mesh."""
+        """Returns this pipeline stage's ranks as a ("replica", "expert") mesh."""
         groups: list[Any] = [self.replicas.flat.process_group, self.experts.flat.process_group]
         return self._mesh("expert", groups, device_type, self._grid, mesh_dim_names=("replica", "expert"))
 
     def stage_mesh(self, device_type: str) -> DeviceMesh:
-        """This pipeline stage's ranks in one dimension."""
+        """Returns this pipeline stage's ranks as a mesh of one dimension."""
         return self._mesh("stage", self.stage.flat.process_group, device_type)
 
     def _mesh(self, name: str, groups: Any, device_type: str, *args: Any, **kwargs: Any) -> DeviceMesh:
-        """Cached weakly, since a mesh keeps its process groups alive."""
-        if (reference := self._meshes.get((name, device_type))) is None or (mesh := reference()) is None:
+        """Makes a mesh, and caches it only weakly, since a mesh keeps its process groups alive."""
+        reference = self._meshes.get((name, device_type))
+        mesh = None if reference is None else reference()
+        if mesh is None:
             mesh = DeviceMesh.from_group(groups, device_type, *args, **kwargs)
             self._meshes[name, device_type] = weakref.ref(mesh)
         return mesh
 
     def data_mesh(self, device_type: str) -> DeviceMesh:
-        """The ranks of this stage that have losses of their own, over which dense gradients are averaged."""
+        """Returns the ranks of this stage that have losses of their own, over which dense gradients are averaged."""
         if self._data_dimensions is None:
             return self.stage_mesh(device_type)
         mesh, names = self._data_dimensions
@@ -229,30 +236,41 @@ class Topology:
         return mesh[names] if len(names) == 1 else flatten_mesh(mesh[names])
 
     def gather_by_stage(self, value: Any) -> list[Any]:
-        """The `value` of each pipeline stage, whose ranks must all pass the same. Every rank calls it."""
+        """Returns the `value` of each pipeline stage, whose ranks must all pass the same. Every rank calls it."""
         if self.stage.flat.size == self.world_size:
             return [value]
         values = self.world.gather_objects(value if self.stage.flat.rank == 0 else None)
         return [values[ranks[0]] for ranks in self.stage.flat.partition]
 
     def _group(self, purpose: str, members: torch.Tensor) -> Group:
-        """The row of `members` that this rank is in."""
+        """Returns the group of the row of `members` that this rank is in."""
         if not self.is_distributed:
             return Group()
         partition = tuple(sorted(map(tuple, members.tolist())))
-        own = next(ranks for ranks in partition if self.rank in ranks)
-        return Group(own, own.index(self.rank), partition, purpose, self._options[purpose.partition(".")[0]])
+        ranks = next(row for row in partition if self.rank in row)
+        options = self._options[purpose.partition(".")[0]]
+        return Group(ranks, rank=ranks.index(self.rank), partition=partition, purpose=purpose, options=options)
 
     def _hierarchy(self, purpose: str, members: torch.Tensor) -> HierarchicalGroup:
+        """Returns this rank's row of `members`, with two hops if all rows span several nodes of one size above 1."""
         members = members.sort().values
         flat = self._group(purpose, members)
-        sizes, own = {self._node_sizes(ranks) for ranks in members.tolist()}, self._node_sizes(flat.ranks)
-        if len(sizes) > 1 or len(set(own)) > 1 or len(own) == 1 or own[0] == 1:
-            return HierarchicalGroup(flat, flat, Group((self.rank,)), own, self.links)
-        across = rearrange(members, "group (node local) -> (group local) node", node=len(own))
-        inside = rearrange(members, "group (node local) -> (group node) local", node=len(own))
-        hops = self._group(f"{purpose}.across_nodes", across), self._group(f"{purpose}.inside_node", inside)
-        return HierarchicalGroup(flat, *hops, own, self.links)
+        sizes = self._node_sizes(flat.ranks)
+        groups_are_alike = all(self._node_sizes(ranks) == sizes for ranks in members.tolist())
+        nodes_are_alike = len(set(sizes)) == 1
+        if not (groups_are_alike and nodes_are_alike and len(sizes) > 1 and sizes[0] > 1):
+            return HierarchicalGroup(
+                flat, across_nodes=flat, inside_node=Group((self.rank,)), node_sizes=sizes, links=self.links
+            )
+        across = rearrange(members, "group (node local) -> (group local) node", node=len(sizes))
+        inside = rearrange(members, "group (node local) -> (group node) local", node=len(sizes))
+        return HierarchicalGroup(
+            flat,
+            across_nodes=self._group(f"{purpose}.across_nodes", across),
+            inside_node=self._group(f"{purpose}.inside_node", inside),
+            node_sizes=sizes,
+            links=self.links,
+        )
 
     def _node_sizes(self, ranks: Sequence[int]) -> tuple[int, ...]:
         return tuple(len(list(run)) for _, run in itertools.groupby(ranks, self.node_of_rank.__getitem__))
@@ -267,13 +285,17 @@ class Topology:
         )
 
 
-def _divisor(name: str, size: int | None, ranks: int) -> int:
-    size = ranks if size is None and name == "expert_parallel" else size
+def _as_list(dimensions: Dimensions | None) -> list[str]:
+    if dimensions is None:
+        return []
+    return [dimensions] if isinstance(dimensions, str) else list(dimensions)
+
+
+def _require_divisor(name: str, size: int, ranks: int) -> None:
     if not isinstance(size, int) or size < 1 or ranks % size:
         divisors = [n for n in range(1, ranks + 1) if ranks % n == 0]
         hint = "" if dist.is_initialized() else " (torch.distributed is not initialised)"
         raise ValueError(f"{name}={size!r} does not divide the {ranks} ranks{hint}: use one of {divisors}")
-    return size
 
 
 def _numbered_options(world: Group, pg_options: Any) -> dict[str, int]:
@@ -287,7 +309,7 @@ def _numbered_options(world: Group, pg_options: Any) -> dict[str, int]:
 
 
 def _nodes(world: Group, ranks_per_node: int | None) -> list[int]:
-    """Each rank's node. torchrun numbers ranks node by node, and its nodes may differ in size."""
+    """Returns each rank's node. torchrun numbers ranks node by node, and its nodes may differ in size."""
     if ranks_per_node is None:
         sizes = world.gather_objects(int(os.environ.get("LOCAL_WORLD_SIZE", world.size)))
     elif isinstance(ranks_per_node, int) and ranks_per_node >= 1:
@@ -296,7 +318,8 @@ def _nodes(world: Group, ranks_per_node: int | None) -> list[int]:
         raise ValueError(f"ranks_per_node must be a positive integer, not {ranks_per_node!r}")
     nodes: list[int] = []
     while len(nodes) < world.size:
-        nodes += [nodes[-1] + 1 if nodes else 0] * max(sizes[len(nodes)], 1)
+        node = nodes[-1] + 1 if nodes else 0
+        nodes += [node] * max(sizes[len(nodes)], 1)  # A node's first rank tells its size.
     return nodes[: world.size]
 
 

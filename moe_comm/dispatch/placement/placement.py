@@ -1,5 +1,6 @@
 """Where each layer's experts live, and the file that says so."""
 
+import os
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
@@ -47,12 +48,14 @@ class Placement:
         _FORMAT.write(path, {"layers": self.layers})
 
     def expert_map(self, name: str, num_experts: int, ranks: int) -> ExpertMap | None:
-        """The named layer's, if the placement has them. They must fit."""
+        """Returns the named layer's experts for each rank, or None if it is not named. Raises if they do not fit."""
         expert_map = self.layers.get(name)
-        placed = expert_map and (max(map(max, expert_map)) + 1, len(expert_map))
-        if placed and placed != (num_experts, ranks):
+        if expert_map is None:
+            return None
+        placed = max(map(max, expert_map)) + 1
+        if (placed, len(expert_map)) != (num_experts, ranks):
             raise ValueError(
-                f"the placement puts {placed[0]} experts of layer {name!r} on {placed[1]} ranks, but there are "
+                f"the placement puts {placed} experts of layer {name!r} on {len(expert_map)} ranks, but there are "
                 f"{num_experts} experts and {ranks} ranks in an expert-parallel group"
             )
         return expert_map
@@ -67,9 +70,11 @@ class Placement:
 def as_placement(placement: Placement | FilePath | None) -> Placement:
     if placement is None:
         return Placement({})
-    if not (isinstance(placement, Placement | str) or hasattr(placement, "__fspath__")):
+    if isinstance(placement, Placement):
+        return placement
+    if not isinstance(placement, str | os.PathLike):
         raise TypeError(f"placement must be a moe_comm.Placement or a file's path, not {type(placement).__name__}")
-    return placement if isinstance(placement, Placement) else Placement.load(placement)
+    return Placement.load(placement)
 
 
 def _checked(name: str, ranks: Any) -> ExpertMap:
@@ -89,7 +94,7 @@ def _checked(name: str, ranks: Any) -> ExpertMap:
     return expert_map
 
 
-def _expert_number(name: str, value: Any) -> int:
+def _expert_number(name: str, value: object) -> int:
     text = str(value).strip().removesuffix(".0")
     if not (text.isascii() and text.isdigit()):
         raise ValueError(f"layer {name!r} names the expert {value!r}, but experts are numbered 0, 1, 2 and so on")

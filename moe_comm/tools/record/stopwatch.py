@@ -16,17 +16,21 @@ class Step:
     """The times of one step, which go into `record` once the device has reached them."""
 
     def __init__(self, record: np.ndarray, keeps_spans: bool) -> None:
-        self.record, self._room, self._spans = record, MOST_SPANS * keeps_spans, bytearray()
+        self.record = record
+        self._room = MOST_SPANS if keeps_spans else 0
+        self._spans = bytearray()
         if keeps_spans:
             record["timeline"]["started"] = time.time()
 
     def add(self, seconds: np.ndarray, rows: list[int], marks: int) -> None:
-        """Five numbers are a span: a layer, a phase, whether in backward, and its two ends as places in `seconds`.
+        """Adds some spans to the record, and to its timeline while that has room.
 
-        The first `marks` spans follow each other, and the rest are exchanges in flight.
+        `rows` has five numbers for each: a layer, a phase, whether in backward, and its two ends as places in
+        `seconds`. The first `marks` spans follow each other, and the rest are exchanges in flight.
         """
         layer, phase, is_backward, first, last = np.fromiter(rows, np.intp, len(rows)).reshape(-1, 5).T
-        start, end, record = seconds[first], seconds[last], self.record[0]
+        start, end = seconds[first], seconds[last]
+        record = self.record[0]
         layers = record["layers"]["seconds"]
         totals = np.bincount(layer * _PHASES + phase, end - start, len(layers) * _PHASES).reshape(-1, _PHASES)
         layers += totals[:, : Phase.BEFORE_LAYERS]
@@ -36,7 +40,8 @@ class Step:
             spans = np.empty(len(layer), SPAN)
             for name, values in zip(SPAN.names or (), (start, end, layer, phase, is_backward), strict=True):
                 spans[name] = values
-            spans = spans if len(spans) <= self._room else np.sort(spans, order="start")[: self._room]
+            if len(spans) > self._room:
+                spans = np.sort(spans, order="start")[: self._room]
             self._spans += spans.tobytes()
             self._room -= len(spans)
 
@@ -46,28 +51,32 @@ class Step:
 
 
 class Stopwatch:
-    """While the model runs it only notes moments. The arithmetic is done for many of them at once."""
+    """Times a rank's phases. While the model runs it only notes moments, and it adds up many of them at once."""
 
     def __init__(self, clock: Clock) -> None:
-        self._clock, self._now = clock, clock.now
+        self._clock = clock
+        self._now = clock.now
         self._first_layer: int | None = None
         self._in_flight_since: dict[int, Any] = {}
 
     def start(self, step: Step) -> None:
-        self._step, self._origin, self._follows_forward = step, self._now(), False
+        self._step = step
+        self._origin = self._now()
+        self._follows_forward = False
         self._moments: list[Any] = [self._origin]
+        # These are plain tuples, since they are made inside the layer's passes. Each begins with a layer's number.
         self._marks: list[tuple[int, int, bool]] = [(0, Phase.BETWEEN_LAYERS, False)]
         self._flights: list[tuple[int, bool, Any, Any]] = []
 
     def mark(self, layer: int, phase: int, is_backward: bool) -> None:
-        """From now on, until the next mark."""
+        """Starts a span, which lasts until the next mark."""
         self._moments.append(self._now())
         self._marks.append((layer, phase, is_backward))
         if len(self._marks) > _MOST_PENDING:
             self._hand_in()
 
     def enter(self, layer: int, is_backward: bool) -> None:
-        """What came before was outside the layers, even if another micro-batch's pass had paused inside one."""
+        """Marks the way into a layer. The time before it was outside, even if a paired pass had paused inside one."""
         if self._first_layer is None:
             self._first_layer = layer
         # A forward pass that follows another is no new batch, but the next token of a generation, or it follows a
@@ -90,8 +99,9 @@ class Stopwatch:
         self._hand_in()
 
     def _hand_in(self) -> None:
-        """All but the last mark, whose span has not ended."""
-        step, moments, marks = self._step, self._moments, self._marks[:-1]
+        """Gives the step every span that has ended, which is all but that of the last mark."""
+        step = self._step
+        moments, marks = self._moments, self._marks[:-1]
         rows = [number for place, mark in enumerate(marks) for number in (*mark, place, place + 1)]
         self._moments, self._marks = moments[-1:], self._marks[-1:]
         for layer, is_backward, start, end in self._flights:
