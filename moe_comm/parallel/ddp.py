@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
-from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.weak import WeakIdKeyDictionary
 
@@ -179,10 +178,15 @@ class ReplicaAverager:
         if isinstance(layer.experts, FSDPModule):
             _refuse_fsdp(layer)
         for parameter in layer.experts.parameters():
-            if parameter not in self._cleared and not isinstance(parameter, DTensor):
-                self._clear_unmanaged(layer)
-                if parameter not in self._cleared:
-                    _refuse_fsdp(layer)
+            if parameter not in self._cleared:
+                self._check_new_parameters(layer)
+                break
+
+    def _check_new_parameters(self, layer: ExpertLayer) -> None:
+        self._clear_unmanaged(layer)
+        plain = set(layer.store.plain_tensors())
+        if any(parameter in plain and parameter not in self._cleared for parameter in layer.experts.parameters()):
+            _refuse_fsdp(layer)
 
     def _clear_unmanaged(self, layer: ExpertLayer) -> None:
         for module in layer.experts.modules():

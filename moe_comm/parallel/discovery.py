@@ -14,6 +14,7 @@ from ..comm.topology import Topology
 from ..experts.stores.base import ExpertStore
 from ..layer.base import ExpertLayer
 from .ddp import ReplicaAverager, Unreplicated
+from .guards import guard_wrappers
 from .optimizers import watch_all_optimizers
 
 M = TypeVar("M", bound=nn.Module)
@@ -39,10 +40,11 @@ class Parallelism:
         vars(self).update(state)
         self._hook_process()  # A model may be unpickled in a process that has never called `parallelize`.
 
-    @staticmethod
-    def _hook_process() -> None:
+    def _hook_process(self) -> None:
         """Installs the process-wide hooks that a spread model needs, and that no hook on the model could replace."""
-        watch_all_optimizers()
+        if self.topology.expert_parallel > 1:
+            guard_wrappers()
+            watch_all_optimizers()
 
     @property
     def needs_gradient_hooks(self) -> bool:

@@ -75,26 +75,15 @@ def _seconds_to_wait() -> float:
         raise ValueError(f"{_WAIT_VARIABLE} must be a number of seconds, not {os.environ[_WAIT_VARIABLE]!r}") from None
 
 
-def check_is_own_part(whole: DTensor, own_mesh: Any) -> None:
-    """A DTensor that was pickled on one rank keeps that rank's place in the mesh."""
-    saved_at = whole.device_mesh.get_coordinate()
-    if saved_at is not None and saved_at[-1] != own_mesh.get_coordinate()[-1]:
-        raise RuntimeError(
-            f"this state dict holds only the experts of another rank, number {saved_at[-1]} of its group: load each "
-            "rank's own file, and save with moe_comm.save_checkpoint in future"
-        )
-
-
-def _sharded_experts(model: nn.Module) -> list[nn.Module]:
-    return [layer.experts for layer in model.modules() if isinstance(layer, ExpertLayer) and layer.layout.ranks > 1]
+def _spread_layers(model: nn.Module) -> list[ExpertLayer]:
+    return [layer for layer in model.modules() if isinstance(layer, ExpertLayer) and layer.layout.ranks > 1]
 
 
 @functools.cache
 def guard_wrappers() -> None:
-    """Has DDP and FSDP1 refuse sharded experts from now on. It is called when a layer is first spread over ranks.
+    """Has DDP and FSDP1 refuse sharded experts from now on. It is called when a spread model first appears.
 
-    A wrapper calls nothing on its model before it overwrites the parameters, so the hook has to be process-wide. It
-    covers deep copies too, and a sharded model cannot be pickled into another process, since it holds process groups.
+    A wrapper calls nothing on its model before it overwrites the parameters, so the hook has to be process-wide.
     """
     register_module_module_registration_hook(_before_wrapping)
 
@@ -102,7 +91,7 @@ def guard_wrappers() -> None:
 def _before_wrapping(wrapper: nn.Module, name: str, model: nn.Module | None) -> None:
     """DDP stores its model before it broadcasts rank 0's parameters, and FSDP1 when it has flattened them."""
     if model is not None and isinstance(wrapper, DistributedDataParallel):
-        sharded = {p for experts in _sharded_experts(model) for p in experts.parameters() if not isinstance(p, DTensor)}
+        sharded = {tensor for layer in _spread_layers(model) for tensor in layer.store.plain_tensors()}
         ignored = getattr(wrapper, "parameters_to_ignore", ())
         if exposed := next(
             (name for name, p in model.named_parameters() if p in sharded and name not in ignored), None
@@ -113,7 +102,7 @@ def _before_wrapping(wrapper: nn.Module, name: str, model: nn.Module | None) -> 
                 "data_parallel"
             )
     elif model is not None and isinstance(wrapper, FullyShardedDataParallel):
-        flattened = [all(p.dim() == 1 for p in experts.parameters()) for experts in _sharded_experts(model)]
+        flattened = [all(p.dim() == 1 for p in layer.experts.parameters()) for layer in _spread_layers(model)]
         if any(flattened):
             raise RuntimeError(
                 "FullyShardedDataParallel mixes different ranks' experts: build the model again, and shard it with "

@@ -18,7 +18,6 @@ from ..layer.order import CallOrder
 from ..links import LinkProfile
 from ..routing.routing import Routing
 from .discovery import Parallelism
-from .guards import guard_wrappers
 
 _topologies: weakref.WeakKeyDictionary[Any, dict[Any, Topology]] = weakref.WeakKeyDictionary()  # by default group
 
@@ -44,7 +43,6 @@ def serve_host(layer: ExpertLayer, mesh: DeviceMesh, topology: Topology) -> None
     layer.set_layout(Layout(layer.num_experts, topology.experts, layer.dispatch, name, sums_gradients=True))
     layer.order = CallOrder(name)
     Parallelism(topology, "host").mark(layer)
-    guard_wrappers()
 
 
 def plan_for_hosts_experts(layer: ExpertLayer, topology: Topology, routing: Routing) -> DispatchPlan:

@@ -15,7 +15,6 @@ from ..dispatch.placement.placement import Placement, as_placement
 from ..layer.base import ExpertLayer
 from .discovery import Model, Parallelism, named_layers, parallelism_of, refuse_hosted, topology_of
 from .equal_draws import watch_draws
-from .guards import guard_wrappers
 from .optimizers import as_list, watch_optimizer
 from .state_dicts import show_whole_in_state_dicts
 
@@ -72,8 +71,6 @@ def shard(layer: ExpertLayer, layout: Layout, topology: Topology) -> None:
     is_whole = layer.layout.ranks == 1  # A loader may have read only this rank's experts.
     Parallelism(topology).mark(layer)
     layer.set_layout(layout)
-    if layout.ranks > 1:
-        guard_wrappers()
     show_whole_in_state_dicts(layer)
     if is_whole and layout.ranks > 1:
         layer.store.keep_local()

@@ -24,8 +24,10 @@ def spread_and_pickled(build):
     return pickle.dumps(mc.parallelize(build(), mc.Topology(), data_parallel=None))
 
 
-def shows_optimizer_state_whole(pickles):
+def guards_wrappers_and_optimizers(pickles):
     layer = pickle.loads(pickles[dist.get_rank()])
+    with pytest.raises(RuntimeError, match="would copy rank 0's experts"):
+        torch.nn.parallel.DistributedDataParallel(torch.nn.Sequential(layer))
     optimizer = torch.optim.AdamW(mc.expert_parameters(layer))
     for parameter in mc.expert_parameters(layer):
         parameter.grad = torch.ones_like(parameter)
@@ -46,7 +48,7 @@ def draws_lora_for_all_experts(pickles):
 
 
 @pytest.mark.parametrize(
-    ("build", "check"), [(build_layer, shows_optimizer_state_whole), (build_mixtral, draws_lora_for_all_experts)]
+    ("build", "check"), [(build_layer, guards_wrappers_and_optimizers), (build_mixtral, draws_lora_for_all_experts)]
 )
 def test_unpickling_installs_the_hooks(two_ranks, build, check):
     if build is build_mixtral:
