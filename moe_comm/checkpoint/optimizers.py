@@ -63,7 +63,7 @@ def optimizer_entries(model: Model, optimizer: Optimizers, world: Group) -> dict
     return agree(world, lambda: {key: stored(key, value) for key, value in entries.items()})
 
 
-def _shared_state(optimizer: Optimizer) -> dict[str, Any]:
+def _shared_state(optimizer: Optimizer) -> dict[Any, Any]:
     """Returns the state that belongs to no parameter."""
     return {key: value for key, value in optimizer.state.items() if isinstance(key, str)}
 
@@ -141,7 +141,7 @@ class SavedOptimizers:
     def _state_dict(self, optimizer: Optimizer) -> dict[str, Any]:
         """Returns the saved state as `optimizer` would show it, but with only this rank's experts."""
         saved = _state_by_parameter(self._values)
-        restored = optimizer.state_dict() | {"state": {}}
+        restored: dict[str, Any] = optimizer.state_dict() | {"state": {}}
         places = [(group, index) for group in restored["param_groups"] for index in group["params"]]
         items = [item for item in self._optimized if item.optimizer is optimizer]
         for item, (group, index) in zip(items, places, strict=True):

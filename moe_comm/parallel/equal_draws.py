@@ -8,9 +8,9 @@ import hashlib
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from ..comm.topology import Topology
@@ -62,7 +62,8 @@ class EqualDraws(FirstCallCheck):
             if len(experts) == 1 or first != _fingerprint(experts[1]):
                 yield name, first
 
-    def _key_values(self) -> dist.Store:
+    def _key_values(self) -> Any:
+        """Returns the process group's `Store`, whose `append` torch's annotations lack."""
         process_group = self._layer.layout.hierarchy.flat.process_group
         assert process_group is not None
         return process_group.get_group_store()
