@@ -105,7 +105,7 @@ class MoE(ExpertLayer):
             RuntimeError: For a second or forward-mode derivative, or under a transform of `torch.func`.
             torch.distributed.DistError: If a rank has died, or did not arrive in time.
         """
-        run = compiled.forward if self.compiles_whole() else forward
+        run = compiled.forward if torch.compiler.is_compiling() and self.compiles_whole() else forward
         return run(
             self,
             x,

@@ -1,4 +1,4 @@
-"""A layer as the back end of a host, which shards its weights, and reduces, clips and saves their gradients."""
+"""A layer as the back end of a framework, which shards and saves the weights, and reduces and clips their gradients."""
 
 import weakref
 from typing import Any
@@ -19,22 +19,30 @@ from ..links import LinkProfile
 from ..routing.routing import Routing
 from .discovery import Parallelism
 
-_topologies: weakref.WeakKeyDictionary[Any, dict[Any, Topology]] = weakref.WeakKeyDictionary()  # by default group
+#: The topologies of each default process group, by their arguments.
+_topologies: weakref.WeakKeyDictionary[Any, dict[tuple, Topology]] = weakref.WeakKeyDictionary()
 
 
 def shared_topology(expert_parallel: int, links: LinkProfile | FilePath | None) -> Topology:
-    """One for all layers, of which ranks may have different numbers. The first time, every rank must ask."""
+    """Returns one topology for all layers, since ranks may have different numbers of them.
+
+    Every rank must make the first call with these arguments.
+    """
     built = _topologies.setdefault(dist.group.WORLD, {})
     if (expert_parallel, links) not in built:
-        with torch.device("cpu"):  # Hosts build their models on `meta`.
+        with torch.device("cpu"):  # Frameworks build their models on `meta`.
             built[expert_parallel, links] = Topology(expert_parallel, links=links)
     return built[expert_parallel, links]
 
 
 def serve_host(layer: ExpertLayer, mesh: DeviceMesh, topology: Topology) -> None:
-    group, ranks = topology.experts.flat, dist.get_process_group_ranks(mesh.get_group())
+    """Gives `layer` the layout of experts that a framework has spread over `mesh`. Every rank of `mesh` calls it."""
+    group = topology.experts.flat
+    ranks = dist.get_process_group_ranks(mesh.get_group())
     if list(group.ranks) != ranks:
-        raise ValueError(f"the host spreads the experts over the ranks {ranks}, but moe_comm over {list(group.ranks)}")
+        raise ValueError(
+            f"the framework spreads the experts over the ranks {ranks}, but moe_comm over {list(group.ranks)}"
+        )
     with torch.device("cpu"):
         group.require_same("the expert-parallel back end", layer.dispatch.settings())
         connect_hosts(group)
@@ -46,9 +54,9 @@ def serve_host(layer: ExpertLayer, mesh: DeviceMesh, topology: Topology) -> None
 
 
 def plan_for_hosts_experts(layer: ExpertLayer, topology: Topology, routing: Routing) -> DispatchPlan:
-    """For weights that only the host can compute with."""
+    """Plans a dispatch without the experts' arithmetic, for weights that only the framework can compute with."""
     if "_dispatcher" not in vars(layer):
         vars(layer)["_dispatcher"] = Dispatcher(layer.num_experts, topology, layer.dispatch)
     dispatcher: Dispatcher = vars(layer)["_dispatcher"]
-    dispatcher._layout = layer.layout  # A recording replaces it.
+    dispatcher._layout = layer.layout  # A recording replaces the layer's layout.
     return dispatcher.plan(routing)

@@ -24,7 +24,11 @@ class ModuleListStore(ExpertStore):
         return None
 
     def modules(self) -> list[nn.Module]:
-        return [expert for expert in self.module if expert is not None]
+        held = []
+        for expert in self.module:
+            if expert is not None:
+                held.append(expert)
+        return held
 
     def parameters_over_experts(self) -> list[nn.Parameter]:
         return []
