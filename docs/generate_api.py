@@ -20,8 +20,9 @@ INTRODUCTION = """\
 # API reference
 
 This page lists the whole public interface: the names that `moe_comm`, `moe_comm.collectives` and `moe_comm.hf` export,
-those listed here from `moe_comm.links` and `moe_comm.integrations`, and the `moe-comm` commands with their flags and
-JSON keys. Programs that use only these keep working in later releases. Everything else is private, and may move.
+those listed here from `moe_comm.links`, `moe_comm.transports` and `moe_comm.integrations`, and the `moe-comm` commands
+with their flags and JSON keys. Programs that use only these keep working in later releases. Everything else is private,
+and may move.
 
 Names are given relative to the package, which the manual imports with `import moe_comm as mc`. Python's `help()` shows
 the same text, with type annotations. The [glossary](architecture.md#glossary) explains the terms.
@@ -72,8 +73,12 @@ SECTIONS = {
         "Dispatcher plan local_experts, DispatchPlan dispatch combine, Pending wait, ExpertBatch",
     ),
     "Plug-ins": (
-        "Implement one of these protocols to replace a part of the layer. See [your own GEMMs](gemms.md).",
-        "Gemms row_alignment multiply weight_gradient",
+        "Implement one of these protocols to replace a part of the layer. "
+        "See [your own transport](transports.md) and [your own GEMMs](gemms.md).",
+        "Transport prepare dispatch combine combine_backward dispatch_backward while_counting, transports.Delivery, "
+        "transports.Batch, transports.Chunk splits, "
+        "transports.Network rank size process_group wire_dtype all_to_all all_gather reduce_scatter track, "
+        "transports.Exchange, transports.ExpertResults sum_into, Gemms row_alignment multiply weight_gradient",
     ),
     "Profiling and placement": (
         "See [profiling](profiling.md) and [placement](placement.md).",
@@ -111,6 +116,9 @@ RETURNED = {
     "ExpertBatch": "layer.dispatcher",
     "Recorder": "tools.record.recorder",
 }
+
+#: Classes that the layer builds and hands to a plug-in, whose arguments are therefore private.
+GIVEN = {"Transport", *(f"transports.{name}" for name in ("Batch", "Chunk", "Network", "Exchange", "ExpertResults"))}
 
 _Kind = griffe.DocstringSectionKind
 _LISTS = {_Kind.parameters: "Arguments", _Kind.attributes: "Attributes", _Kind.raises: "Raises"}
@@ -173,7 +181,7 @@ def paragraphs(text: str) -> Iterator[str]:
 
 def describe(name: str, thing: griffe.Object, members: list[str]) -> Iterator[str]:
     is_protocol = thing.is_class and "Protocol" in map(str, thing.bases)
-    if not thing.is_attribute and not is_protocol and name not in RETURNED:
+    if not thing.is_attribute and not is_protocol and name not in {*RETURNED, *GIVEN}:
         yield signature(name, thing)
     yield from paragraphs(docstring(thing))
     if properties := [member for member in members if thing[member].is_attribute]:

@@ -8,6 +8,7 @@ from .checkpoint.state import load_checkpoint, save_checkpoint
 from .comm.topology import Topology
 from .dispatch.config import DispatchConfig
 from .dispatch.placement.placement import Placement
+from .dispatch.transport import Transport
 from .experts.modules import Experts, GatedMLP
 from .kernels.gemms import Gemms
 from .layer.dispatcher import Dispatcher
@@ -49,6 +50,7 @@ __all__ = [
     "SinkhornRouter",
     "TopKRouter",
     "Topology",
+    "Transport",
     "accumulate_gradients",
     "attach_aux_loss",
     "aux_loss",

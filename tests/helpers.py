@@ -9,7 +9,7 @@ import torch.distributed as dist
 from ranks import topology
 
 import moe_comm as mc
-from moe_comm.dispatch.exchange import Exchange
+from moe_comm.comm.exchange import Exchange
 from moe_comm.tools.diagnostics.parity import Trial
 
 #: `make thorough` tries more cases than fit into the time that CI has.
@@ -76,17 +76,17 @@ def own_tokens(*shape, seed=0, rank=None):
 @contextmanager
 def exchange_log():
     """Yields a list that gets ("start", stage, send splits, bytes per row) and ("wait", stage) events."""
-    events, start, wait = [], Exchange.start, Exchange.wait
+    events, begin, wait = [], Exchange.begin, Exchange.wait
 
-    def logged_start(self, outgoing, send):
-        events.append(("start", str(self._span), list(send), outgoing.shape[1] * outgoing.itemsize))
-        return start(self, outgoing, send)
+    def logged_start(self, waits, buffers, send, size):
+        events.append(("start", str(self._span), list(send), size))
+        return begin(self, waits, buffers, send, size)
 
     def logged_wait(self):
         events.append(("wait", str(self._span)))
         return wait(self)
 
-    with mock.patch.object(Exchange, "start", logged_start), mock.patch.object(Exchange, "wait", logged_wait):
+    with mock.patch.object(Exchange, "begin", logged_start), mock.patch.object(Exchange, "wait", logged_wait):
         yield events
 
 

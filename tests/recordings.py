@@ -11,8 +11,8 @@ from ranks import topology
 from torch.utils.checkpoint import checkpoint
 
 import moe_comm as mc
+from moe_comm.comm.exchange import AllToAll
 from moe_comm.comm.lockstep import Lockstep
-from moe_comm.dispatch.exchange import Exchange
 
 HOSTILE = '=1+1</script><img src=x onerror="alert(1)"><b>é'
 
@@ -25,7 +25,7 @@ def record(folder, ranks_per_node=2, expert_parallel=None, steps=3, tokens=300, 
     """Returns the bytes that this rank handed to exchanges, by receiver, and its experts' loads."""
     layer = small_layer(16, 4, hidden=128, **dispatch)
     mc.parallelize(layer, topology(expert_parallel, ranks_per_node), data_parallel=None)
-    sent, start = np.zeros(dist.get_world_size(), int), Exchange.start
+    sent, start = np.zeros(dist.get_world_size(), int), AllToAll.start
 
     def counted(self, outgoing, send):
         sent[list(self._group.ranks)] += np.array(send) * outgoing.shape[1] * outgoing.itemsize
@@ -37,7 +37,7 @@ def record(folder, ranks_per_node=2, expert_parallel=None, steps=3, tokens=300, 
         return claims, received
 
     with (
-        mock.patch.object(Exchange, "start", counted),
+        mock.patch.object(AllToAll, "start", counted),
         mock.patch.object(Lockstep, "tell_all", with_counts),
         mc.record_traffic(layer, folder) as recorder,
     ):

@@ -107,7 +107,8 @@ def public_callables():
         for method in ("forward", "from_mesh", "plan", "dispatch", "combine", "load", "save", "preset", "multiply"):
             if inspect.isclass(thing) and method in vars(thing):
                 found[f"{name}.{method}"] = getattr(thing, method)
-    del found["CheckpointError"], found["DispatchPlan"], found["Gemms"]  # Users build none of these.
+    for name in ("CheckpointError", "DispatchPlan", "Gemms", "Transport"):  # Users build none of these.
+        del found[name]
     return {name: thing for name, thing in found.items() if callable(thing)}
 
 

@@ -12,7 +12,7 @@ PACKAGE = Path(__file__).parent.parent / "moe_comm"
 #: From the top. A folder imports only from itself and from later lines.
 LEVELS = """
 __init__ __main__
-public
+public transports
 cli
 tools
 hf

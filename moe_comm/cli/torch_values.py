@@ -21,5 +21,6 @@ def shape_and_dtype(options: argparse.Namespace, *, on_gpu: bool) -> tuple[Shape
 
 
 def dispatch_config(options: argparse.Namespace) -> DispatchConfig:
-    settings = {field.name: getattr(options, field.name) for field in dataclasses.fields(DispatchConfig)}
+    names = [field.name for field in dataclasses.fields(DispatchConfig) if field.name != "transport"]
+    settings = {name: getattr(options, name) for name in names}
     return DispatchConfig(**{**settings, "wire_dtype": WIRE_DTYPES.get(options.wire_dtype)})

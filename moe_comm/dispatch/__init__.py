@@ -1,4 +1,5 @@
 """Moving tokens to their experts and results back. Nothing here knows of experts' arithmetic, or of autograd.
 
-`backend` is the interface, and `all_to_all` the back end that there is. `planner` sizes its calls on the host.
+`planner` decides what travels in a call. A `transport` moves the rows, and `all_to_all` is the default one. `arrival`
+orders the rows that have arrived by expert.
 """

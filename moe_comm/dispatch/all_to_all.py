@@ -1,242 +1,191 @@
-"""The all-to-all back end, with deduplication: a token crosses each hop once for each destination.
+"""The default transport: all-to-alls with deduplication, so that a token crosses each hop once for each destination.
 
 A rank holds its own rows first, and each hop appends those that it brings. The next hop, and at last the experts,
 gather from all of them. Combine is the transpose: each gather becomes a sum over its scatter index, and each
 exchange runs in reverse.
 """
 
-from collections.abc import Sequence
-from contextlib import AbstractContextManager
-from dataclasses import dataclass, replace
-from typing import Self
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..comm.activity import Activity
-from ..kernels import ExpertInput, GateSum, Kernels, MetadataGather, Permutation, RoutingMetadata, select_kernels
-from ..kernels.alignment import aligned
-from .backend import Check, Transfer, Work
-from .exchange import Exchange, beside_exchanges
-from .first_hop import FirstHop
-from .layout import Layout
-from .lending.decision import with_borrowed_slots
-from .plan import Choices, Chunk, Hop, Needs, Plan
-from .planner import Request, make_plan
+from ..comm.exchange import AllToAll
+from ..comm.span import Span
+from ..kernels import GateSum, MetadataGather, Permutation, RoutingMetadata
+from .hops import Hop, Path, path_of
+from .network import Network
+from .results import ExpertResults
+from .transport import Batch, Delivery, Transfer, Transport
 from .wire import RowFormat, Wire
 
-_Parts = tuple[Tensor | None, Tensor | None]  # rows, and their gates
+
+class _FirstHops(NamedTuple):
+    """The first hop's permutation for each chunk. They depend on nothing that arrives, so one launch makes them all."""
+
+    cut: tuple[int, int, int]  # the tokens in a chunk, the number of chunks, and the spacing
+    orders: list[Permutation]
 
 
-@dataclass
-class AllToAllHandle:
-    """See `backend.Handle`."""
-
-    chunk: Chunk
-    kernels: Kernels
-    row_format: RowFormat
-    received: Tensor  # [received rows, bytes]: what all hops have brought, as it came off the wire
-    by_hop: list[Permutation]  # the order in which the rows that were held at each hop left on it
-    by_expert: list[Permutation]  # the order in which each stack of experts takes the rows, with their gates
-    last_exchange: Exchange | None = None  # of the way back, if its receives have been posted early
-
-    def expert_inputs(self, tokens: Tensor) -> list[ExpertInput]:
-        received, inputs = self.row_format.payload(self.received) if self.by_hop else None, []
-        for gather_index, _, offsets, gates in self.by_expert:
-            assert gates is not None
-            inputs.append(
-                ExpertInput(self.kernels, tokens, received, gather_index, offsets, gates, self.chunk.even_load)
-            )
-        return inputs
-
-    def without_rows(self) -> Self:
-        return replace(self, received=self.row_format.empty(0, self.received.device))
-
-    def tensors(self) -> list[Tensor]:
-        indices = (tensor for order in (*self.by_hop, *self.by_expert) for tensor in order if tensor is not None)
-        return [self.received, *indices]
+#: A chunk's path, and the order of its first hop if that is known.
+Prepared = tuple[Path, Permutation | None]
+#: A chunk's path, and for each hop the gather index and the scatter index of the rows that left on it.
+Dispatched = tuple[Path, list[Tensor], list[Tensor]]
 
 
-class AllToAll:
-    """See `backend.Backend` for what each method does."""
+class AllToAllTransport(Transport):
+    """See `Transport` for what each method does."""
 
-    def __init__(self, layout: Layout, wire: Wire, device: torch.device, step: int = 0, borrowed: int = 0) -> None:
-        self.layout, self.device, self.step, self._borrowed = layout, device, step, borrowed
-        self.wire = wire if layout.ranks > 1 else replace(wire, narrow=None)  # Narrowing would save nothing.
-        self.kernels = select_kernels(layout.config.kernels, device)
-        self._first_hop = FirstHop(self.kernels, [])
+    supports_chunks = supports_lending = supports_padding = supports_wire_dtype = leaves_own_rows = True
 
-    def for_step(self, step: int) -> Self:
-        return type(self)(self.layout, self.wire, self.device, step, self._borrowed)
+    def while_counting(self, network: Network, ids: Tensor, length: int, chunks: int) -> _FirstHops:
+        return _first_hops(network, ids, length, chunks, spacing=0)
 
-    def beside_exchanges(self) -> AbstractContextManager:
-        return beside_exchanges(self.device)
-
-    def plan(
-        self,
-        ids: Tensor,
-        gates: Tensor,
-        needs: Needs,
-        check: Check,
-        *,
-        whole: bool = False,
-        expert_parameters: int = 0,
-        is_hidden: bool = False,
-        overlap: Work | None = None,
-    ) -> tuple[Plan, Choices]:
-        def while_counting(choices: Choices, likely_step: int, likely_chunks: int) -> None:
-            self._first_hop.permute(choices.ids, likely_step, likely_chunks)
-            if overlap is not None and self._has_short_exchanges():
-                overlap()
-
-        self._first_hop = FirstHop(self.kernels, self.layout.levels(self.wire.top_k))
-        request = Request(self.wire, needs, whole, expert_parameters, is_hidden)
-        plan, choices = make_plan(self.layout, check, ids, gates, request, while_counting)
-        if plan.lending is not None:
-            self.layout, self._borrowed = with_borrowed_slots(self.layout, self.wire.top_k), sum(plan.lending.borrow)
-            self._first_hop = FirstHop(self.kernels, self.layout.levels(self.wire.top_k))
-        self._first_hop.follow(plan, choices.ids)
-        self.step = check.step
-        return plan, choices
-
-    def _has_short_exchanges(self) -> bool:
-        """Between the GPUs of a node, the first exchange takes no longer than the host needs to start it."""
-        return self.device.type != "cpu" and len(self.layout.hierarchy.node_sizes) == 1
+    def prepare(self, network: Network, batch: Batch) -> list[Prepared]:
+        paths = [path_of(chunk, network.levels) for chunk in batch.chunks]
+        orders: list[Permutation | None] = [None] * len(paths)
+        if not batch.in_rounds and batch.chunks[0].positions is None:
+            spacings = [path.hops[0].spacing for path in paths]  # A shorter chunk at the end may have another.
+            cut = batch.chunks[0].tokens.stop, spacings.count(spacings[0]), spacings[0]
+            first_hops = batch.foreseen
+            if first_hops is None or first_hops.cut != cut:
+                first_hops = _first_hops(network, batch.ids, *cut)
+            orders[: len(first_hops.orders)] = first_hops.orders
+        return list(zip(paths, orders, strict=True))
 
     def dispatch(
-        self, chunk: Chunk, tokens: Tensor, ids: Tensor, gates: Tensor, *, combine_follows: bool = False
-    ) -> Transfer[AllToAllHandle]:
-        kernels, form = self.kernels, self.wire.to_experts(with_metadata=True)
-        last_exchange = self._expect(chunk, Activity.COMBINE, self.wire.from_experts()) if combine_follows else None
-        received, by_hop, arrived = form.empty(chunk.received_rows, self.device), [], 0
-        own, theirs = RoutingMetadata(ids, gates), None
-        for hop in chunk.hops:
-            order = self._first_hop.take(chunk) if theirs is None else None
-            by_hop.append(order or kernels.permute(ids, hop.level.buckets, sum(hop.send), hop.spacing, None, theirs))
-            index = by_hop[-1].gather_index
-            if hop.spacing and self.layout.meter:
-                self.layout.meter.padded(index)
-            exchange = self._send_on(Activity.DISPATCH, hop, form, tokens, received, arrived, index, (own, theirs))
-            arrived += len((yield from exchange.in_flight()))
-            theirs = self.wire.metadata(received[:arrived])
-        by_expert = [kernels.permute(ids, self.layout.own_experts, chunk.expert_rows, 0, gates, theirs)]
-        if self._borrowed:
-            order = kernels.permute(ids, self.layout.borrowed_experts, chunk.borrowed_rows, 0, gates, theirs)
-            by_expert.append(order._replace(offsets=order.offsets[: self._borrowed]))
-        if (alignment := self.layout.config.row_alignment) > 1:
-            by_expert = [aligned(order, alignment) for order in by_expert]
-        return AllToAllHandle(chunk, kernels, form, received, by_hop, by_expert, last_exchange)
+        self, network: Network, handle: Prepared, tokens: Tensor, ids: Tensor, gates: Tensor
+    ) -> Transfer[Delivery]:
+        path, order = handle
+        kernels, wire, form = network.kernels, network.wire, network.wire.to_experts(with_metadata=True)
+        _expect_reply(network, path, tokens.device)
+        received, arrived = form.empty(path.received_rows, tokens.device), 0
+        local, remote = RoutingMetadata(ids, gates), None
+        gather_indices, scatter_indices = [], []
+        for hop in path.hops:
+            leaving = sum(hop.send)
+            if order is None or remote is not None:
+                order = kernels.permute(ids, hop.level.buckets, leaving, hop.spacing, None, remote)
+            index = order.gather_index[:leaving]
+            gather_indices.append(index)
+            scatter_indices.append(order.scatter_index)
+            if hop.spacing and network.meter is not None:
+                network.meter.padded(index)
 
-    def combine(self, handle: AllToAllHandle, results: Sequence[Tensor], out: Tensor) -> Transfer[None]:
-        return self._send_back(Activity.COMBINE, handle, [(rows, None) for rows in results], out, None)
+            outgoing = form.empty(leaving, tokens.device)
+            metadata = MetadataGather(local, remote, wire.metadata(outgoing))
+            kernels.pack(tokens, form.payload(received[:arrived]), index, form.payload(outgoing), metadata)
+            exchange = _towards_experts(network, path, hop, received, arrived).start(outgoing, hop.send)
+            del outgoing, metadata  # The exchange frees the buffer as soon as it has finished.
+            yield exchange
+            arrived += sum(hop.receive)
+            remote = wire.metadata(received[:arrived])
+        assert remote is not None
+        return Delivery(form.whole_rows(received), *remote, handle=(path, gather_indices, scatter_indices))
 
-    def combine_backward(
-        self, handle: AllToAllHandle, grad: Tensor, needs: Needs = Needs()
-    ) -> Transfer[list[ExpertInput]]:
-        chunk, form = handle.chunk, self.wire.to_experts(with_metadata=False)
-        if needs.inputs:
-            returning = self.wire.from_experts(rows=needs.tokens, gates=needs.gates)
-            handle.last_exchange = self._expect(chunk, Activity.DISPATCH_BACKWARD, returning)
-        received, arrived = form.empty(chunk.received_rows, self.device), 0
-        for hop, order in zip(chunk.hops, handle.by_hop, strict=True):
-            exchange = self._send_on(Activity.COMBINE_BACKWARD, hop, form, grad, received, arrived, order.gather_index)
-            arrived += len((yield from exchange.in_flight()))
-        return replace(handle, row_format=form, received=received).expert_inputs(grad)
+    def combine(self, network: Network, handle: Dispatched, results: ExpertResults, out: Tensor) -> Transfer[None]:
+        return _send_back(network, handle, results, out, None)
+
+    def combine_backward(self, network: Network, handle: Dispatched, grad: Tensor) -> Transfer[Tensor]:
+        path, gather_indices, _ = handle
+        form = network.wire.to_experts(with_metadata=False)
+        _expect_reply(network, path, grad.device)
+        received, arrived = form.empty(path.received_rows, grad.device), 0
+        for hop, index in zip(path.hops, gather_indices, strict=True):
+            outgoing = form.empty(index.shape[0], grad.device)
+            network.kernels.pack(grad, form.payload(received[:arrived]), index, form.payload(outgoing), None)
+            exchange = _towards_experts(network, path, hop, received, arrived).start(outgoing, hop.send)
+            del outgoing  # The exchange frees the buffer as soon as it has finished.
+            yield exchange
+            arrived += sum(hop.receive)
+        return form.whole_rows(received)
 
     def dispatch_backward(
         self,
-        handle: AllToAllHandle,
-        grads: Sequence[tuple[Tensor | None, Tensor]],
+        network: Network,
+        handle: Dispatched,
+        grads: ExpertResults,
         out_tokens: Tensor | None,
         out_gates: Tensor | None,
     ) -> Transfer[None]:
-        return self._send_back(Activity.DISPATCH_BACKWARD, handle, grads, out_tokens, out_gates)
+        return _send_back(network, handle, grads, out_tokens, out_gates)
 
-    def _send_on(
-        self,
-        activity: Activity,
-        hop: Hop,
-        form: RowFormat,
-        own: Tensor,
-        received: Tensor,
-        arrived: int,
-        index: Tensor,
-        metadata: tuple[RoutingMetadata, RoutingMetadata | None] | None = None,
-    ) -> Exchange:
-        """Starts one hop towards the experts. `received` has `arrived` rows so far, and gets this hop's after them."""
-        outgoing = form.empty(len(index), self.device)
-        tails = None if metadata is None else MetadataGather(*metadata, self.wire.metadata(outgoing))
-        self.kernels.pack(own, form.payload(received[:arrived]), index, form.payload(outgoing), tails)
-        incoming = received[arrived : arrived + sum(hop.receive)]
-        return self._exchange(activity, hop, incoming, hop.receive).start(outgoing, hop.send)
 
-    def _send_back(
-        self,
-        activity: Activity,
-        handle: AllToAllHandle,
-        by_stack: Sequence[_Parts],
-        out_rows: Tensor | None,
-        out_gates: Tensor | None,
-    ) -> Transfer[None]:
-        """Sums by token at each rank on the way, so that one row for each token crosses each hop."""
-        hops, kernels = handle.chunk.hops, self.kernels
-        form = self.wire.from_experts(rows=out_rows is not None, gates=out_gates is not None)
-        last_exchange, handle.last_exchange = handle.last_exchange, None
+def empty_delivery(wire: Wire, path: Path, tokens: int, device: torch.device) -> Delivery:
+    """Returns a delivery with the shapes that dispatching a padded chunk of `tokens` gives, for `torch.compile`."""
+    form, held = wire.to_experts(with_metadata=True), tokens
+    gather_indices, scatter_indices = [], []
+    for hop in path.hops:
+        gather_indices.append(torch.empty(sum(hop.send), dtype=torch.int32, device=device))
+        scatter_indices.append(torch.empty(held, wire.top_k, dtype=torch.int32, device=device))
+        held += sum(hop.receive)
+    received = form.empty(path.received_rows, device)
+    handle = path, gather_indices, scatter_indices
+    return Delivery(form.whole_rows(received), *wire.metadata(received), handle=handle)
 
-        def parts(buffer: Tensor) -> _Parts:
-            return (
-                None if out_rows is None else form.payload(buffer),
-                None if out_gates is None else form.tail(buffer, self.wire.gate_dtype),
-            )
 
-        def add_up(index: Tensor, sources: _Parts, addends: _Parts, outs: _Parts) -> None:
-            of_gates = None if outs[1] is None or sources[1] is None else GateSum(sources[1], addends[1], outs[1])
-            kernels.gather_sum(None if outs[0] is None else sources[0], index, addends[0], outs[0], of_gates)
+def _first_hops(network: Network, ids: Tensor, length: int, chunks: int, spacing: int) -> _FirstHops:
+    """The chunks' sizes need not be known yet, as each gather index has room for any routing."""
+    buckets = network.levels[0].buckets
+    peers = buckets.count - 1
+    size = spacing * peers if spacing else length * min(ids.shape[1], peers)
+    orders = network.kernels.permute_slices(ids, buckets, length, chunks, size, spacing)
+    return _FirstHops((length, chunks, spacing), orders)
 
-        sums = form.empty(len(handle.by_expert[0].scatter_index) if hops else 0, self.device)
-        outs = parts(sums) if hops else (out_rows, out_gates)
-        for number, order in enumerate(handle.by_expert):
-            add_up(order.scatter_index, by_stack[number], outs if number else (None, None), outs)
-        by_hop = handle.by_hop
-        del by_stack, handle, outs  # Their memory can serve the next chunk while this one travels.
 
-        for hop, order in zip(reversed(hops), reversed(by_hop), strict=True):
-            held, is_last = len(order.scatter_index), hop is hops[0]
-            exchange = last_exchange if is_last and last_exchange else self._returning(activity, hop, form)
-            returned = yield from exchange.start(sums[held:], hop.receive).in_flight()
-            sums = sums[:held]
-            add_up(order.scatter_index, parts(returned), parts(sums), (out_rows, out_gates) if is_last else parts(sums))
-            del returned
+def _send_back(
+    network: Network, handle: Dispatched, results: ExpertResults, out_rows: Tensor | None, out_gates: Tensor | None
+) -> Transfer[None]:
+    """Sums by token at each rank on the way, so that one row for each token crosses each hop."""
+    path, _, scatter_indices = handle
+    form = network.wire.from_experts(rows=out_rows is not None, gates=out_gates is not None)
+    device = scatter_indices[0].device
 
-    def _expect(self, chunk: Chunk, activity: Activity, form: RowFormat) -> Exchange | None:
-        """Gets ready for what will come back over the slowest hop, before that hop is busy. See `Exchange`."""
-        return self._returning(activity, chunk.hops[0], form) if chunk.hops else None
+    def parts(buffer: Tensor) -> tuple[Tensor | None, Tensor | None]:
+        rows = None if out_rows is None else form.payload(buffer)
+        gates = None if out_gates is None else form.tail(buffer, network.wire.gate_dtype)
+        return rows, gates
 
-    def _returning(self, activity: Activity, hop: Hop, form: RowFormat) -> Exchange:
-        return self._exchange(activity, hop, form.empty(sum(hop.send), self.device), hop.send)
+    sums = form.empty(results.count, device)
+    results.sum_into(*parts(sums))
+    for hop, index in zip(reversed(path.hops), reversed(scatter_indices), strict=True):
+        held, is_last = index.shape[0], hop is path.hops[0]
+        if is_last and network.expected is not None:
+            exchange, network.expected = network.expected, None
+        else:
+            exchange = _from_experts(network, network.activity, hop, form, device)
+        exchange.is_relayed = not is_last
+        yield exchange.start(sums[held:], hop.receive)
 
-    def _exchange(self, activity: Activity, hop: Hop, incoming: Tensor, splits: list[int]) -> Exchange:
-        span = self.layout.span(activity, hop.level.name)
-        return Exchange(hop.level.group, incoming, splits, span, self.step, hop.level.crosses_nodes)
+        sums = sums[:held]
+        returned_rows, returned_gates = parts(exchange.incoming)
+        held_rows, held_gates = parts(sums)
+        total_rows, total_gates = (out_rows, out_gates) if is_last else (held_rows, held_gates)
+        of_gates = None
+        if returned_gates is not None and total_gates is not None:
+            of_gates = GateSum(returned_gates, held_gates, total_gates)
+        network.kernels.gather_sum(returned_rows, index, held_rows, total_rows, of_gates)
+        del exchange, returned_rows, returned_gates, of_gates  # Their memory can serve the next hop.
 
-    def restore(self, chunk: Chunk, tensors: Sequence[Tensor]) -> AllToAllHandle:
-        received, rest = tensors[0], iter(tensors[1:])
-        by_hop = [Permutation(next(rest), next(rest), next(rest), None) for _ in chunk.hops]
-        by_expert = [Permutation(index, next(rest), next(rest), next(rest)) for index in rest]
-        return AllToAllHandle(
-            chunk, self.kernels, self.wire.to_experts(with_metadata=True), received, by_hop, by_expert
-        )
 
-    def empty_handle(self, chunk: Chunk) -> AllToAllHandle:
-        def indices(size: int, held: int, buckets: int) -> list[Tensor]:
-            shapes = (size,), (held, self.wire.top_k), (buckets,)
-            return [torch.empty(shape, dtype=torch.int32, device=self.device) for shape in shapes]
+def _towards_experts(network: Network, path: Path, hop: Hop, received: Tensor, arrived: int) -> AllToAll:
+    """Makes the exchange that appends the rows of `hop` to the `arrived` rows that `received` has so far."""
+    incoming, level = received[arrived : arrived + sum(hop.receive)], hop.level
+    span = Span(network.layer, network.activity, level.name, network.meter)
+    exchange = AllToAll(level.group, incoming, hop.receive, span, network.tag, level.crosses_nodes)
+    exchange.is_relayed = hop is not path.hops[-1]
+    return exchange
 
-        held, by_hop = chunk.tokens.stop - chunk.tokens.start, []
-        for hop in chunk.hops:
-            by_hop += indices(sum(hop.send), held, hop.level.group.size)
-            held += sum(hop.receive)
-        received = self.wire.to_experts(with_metadata=True).empty(chunk.received_rows, self.device)
-        by_expert = indices(chunk.expert_rows, held, self.layout.own_experts.count)
-        gates = torch.empty(chunk.expert_rows, dtype=self.wire.gate_dtype, device=self.device)
-        return self.restore(chunk, [received, *by_hop, *by_expert, gates])
+
+def _from_experts(network: Network, activity: Activity, hop: Hop, form: RowFormat, device: torch.device) -> AllToAll:
+    incoming, level = form.empty(sum(hop.send), device), hop.level
+    span = Span(network.layer, activity, level.name, network.meter)
+    return AllToAll(level.group, incoming, hop.send, span, network.tag, level.crosses_nodes)
+
+
+def _expect_reply(network: Network, path: Path, device: torch.device) -> None:
+    """Gets ready for what will come back over the slowest hop, before that hop is busy. `AllToAll` says why."""
+    if (reply := network.reply) is not None:
+        form = network.wire.from_experts(rows=reply.rows, gates=reply.gates)
+        network.expected = _from_experts(network, reply.activity, path.hops[0], form, device)

@@ -1,5 +1,6 @@
 """The dispatch options."""
 
+import inspect
 import math
 from dataclasses import dataclass
 from numbers import Real
@@ -10,6 +11,7 @@ import torch
 from .._util.option_values import GEMMS
 from .._util.validation import require_one_of, require_positive_int
 from ..kernels.gemms import Gemms, require_gemms
+from .transport import Transport
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,9 +39,14 @@ class DispatchConfig:
         rebalance: Whether busy ranks lend copies of hot experts to idle ranks, for one call at a time. `None` lends
             when that is predicted to save time, `True` lends whatever it costs, and `False` never lends.
         max_borrowed: The most copies of experts that a rank borrows in a call, and the most that it lends.
+        transport: A subclass of `Transport`, which then moves the rows between ranks in place of the built-in
+            all-to-all.
 
     Raises:
-        ValueError: If a value is out of range, or if `max_tokens` is given without `padded` or with `rebalance=True`.
+        ValueError: If a value is out of range, if `max_tokens` is given without `padded` or with `rebalance=True`, or
+            if an option needs what the `transport` does not support.
+        TypeError: If `transport` is not a complete subclass of `Transport`, or `gemm` is neither a name nor a
+            complete `Gemms` object.
     """
 
     capacity_factor: float | None = None
@@ -53,6 +60,7 @@ class DispatchConfig:
     gemm: str | Gemms | None = None
     rebalance: bool | None = None
     max_borrowed: int | None = None
+    transport: type[Transport] | None = None
 
     def __post_init__(self) -> None:
         factor = self.capacity_factor
@@ -61,7 +69,8 @@ class DispatchConfig:
             raise ValueError(
                 f"capacity_factor must be a finite number above 0, not {factor!r}: use None for dropless routing"
             )
-        object.__setattr__(self, "capacity_factor", factor and float(factor))
+        if factor is not None:
+            object.__setattr__(self, "capacity_factor", float(factor))
         for name in ("max_tokens", "chunks", "max_rows", "max_borrowed"):
             if getattr(self, name) is not None:
                 require_positive_int(**{name: getattr(self, name)})
@@ -86,6 +95,31 @@ class DispatchConfig:
                 "rebalance=True needs the loads on the host, but with max_tokens nothing is read from the device: "
                 "leave one of them out"
             )
+        if self.transport is not None:
+            self._check_transport(self.transport)
+
+    def _check_transport(self, transport: type[Transport]) -> None:
+        if not (inspect.isclass(transport) and issubclass(transport, Transport)):
+            raise TypeError(
+                f"transport must be a subclass of moe_comm.Transport, not {transport!r}: pass the class itself, "
+                "since each layer makes an instance of its own"
+            )
+        if inspect.isabstract(transport):
+            raise TypeError(f"the transport {transport.__name__} lacks {sorted(transport.__abstractmethods__)}")
+        asked_for = {
+            "supports_chunks": ("chunks", self.chunks not in (None, 1)),
+            "supports_lending": ("rebalance", self.rebalance is True),
+            "supports_padding": ("padded", self.padded),
+            "supports_wire_dtype": ("wire_dtype", self.wire_dtype is not None),
+        }
+        for capability, (option, is_asked_for) in asked_for.items():
+            if is_asked_for and not getattr(transport, capability):
+                raise ValueError(
+                    f"{option}={getattr(self, option)} needs a transport with {capability} = True, which "
+                    f"{transport.__name__} is not: leave one of them out"
+                )
+        if self.hierarchical:
+            raise ValueError("hierarchical=True is an option of the built-in transport: leave it or transport out")
 
     @property
     def row_alignment(self) -> int:
@@ -95,11 +129,13 @@ class DispatchConfig:
     @property
     def has_plug_ins(self) -> bool:
         """Whether the options hold the user's own code, which a compiled graph cannot contain."""
-        return not isinstance(self.gemm, str | None)
+        return self.transport is not None or not isinstance(self.gemm, str | None)
 
     def settings(self) -> dict[str, Any]:
         """The options as values that ranks can compare and files can hold. A plug-in is given by its class's name."""
         settings = dict(vars(self))
         if not isinstance(self.gemm, str | None):
             settings["gemm"] = type(self.gemm).__name__
+        if self.transport is not None:
+            settings["transport"] = self.transport.__name__
         return settings

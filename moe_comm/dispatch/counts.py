@@ -1,26 +1,31 @@
-"""The one exchange of counts that sizes every hop of every chunk, and carries faults to all ranks."""
+"""The one exchange of counts that sizes every chunk, and carries faults to all ranks."""
 
 import functools
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from ..comm.activity import Activity
+from ..comm.exchange import AllToAll
 from ..kernels import Buckets, Kernels
-from .backend import Check, Work
-from .exchange import Exchange
 from .layout import Layout
-from .plan import Hop, Level, Needs
+from .plan import EXPERT_ROWS, OWN_EXPERT_ROWS, RANK_ROWS, Chunk, Needs, RowCounts
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
-# The columns of a slice's counts, as a source tells them to a destination.
-_NODE_ROWS, EXPERT_ROWS, _OWN_EXPERT_ROWS, _RANK_ROWS = range(4)  # and one for each further rank of that node
+
+class Check(Protocol):
+    """Makes sure that all ranks are in the same call. Planning makes the check before anything is sent."""
+
+    tag: int  # Once the check is made, this number tells the call's messages from all others.
+
+    def check(self, counts: np.ndarray | None = None) -> np.ndarray | None:
+        """If the check can carry `counts`, `[ranks, n]`, to those ranks, it returns the rows that came from them."""
 
 
 class CallInfo(NamedTuple):
@@ -43,43 +48,38 @@ class CallInfo(NamedTuple):
 
 @dataclass(frozen=True)
 class Counts:
+    """What a rank knows after the exchange."""
+
     layout: Layout
     longest: int  # the most tokens on any rank
     needs: Needs
     busiest: int  # the most expert rows on any rank, if max_rows is set
     sent: np.ndarray  # [destination, slice, column]
     received: np.ndarray  # [source, slice, column]
-    loads: np.ndarray | None = None  # [source, physical expert], if they were asked for
-    expert_parameters: int = 0
-    cpu_threads: int = 0
-    is_hidden: bool = False  # on all ranks
+    loads: np.ndarray | None  # [source, physical expert], if they were asked for
+    expert_parameters: int
+    cpu_threads: int
+    is_hidden: bool  # on all ranks
 
-    def expert_rows(self, slices: slice) -> tuple[int, int]:
-        """Those of this rank's own experts, and of borrowed ones."""
-        every, own = self.received[:, slices, EXPERT_ROWS : _OWN_EXPERT_ROWS + 1].sum((0, 1)).tolist()
-        return own, every - own
-
-    def hops(self, levels: list[Level], slices: slice) -> list[Hop]:
+    def chunks(self, count: int, length: int, longest_length: int) -> list[Chunk]:
+        """Merges the slices into `count` chunks. A slice has `length` tokens here, and `longest_length` at most."""
         inside = self.layout.hierarchy.inside_node
-        # Both [node, local rank, column].
-        sent, received = (
-            table[:, slices].sum(1).reshape(-1, inside.size, table.shape[2]) for table in (self.sent, self.received)
-        )
-        rows_for_me = received[:, :, _RANK_ROWS + inside.rank]
-        if len(levels) == 2:
-            relayed = received[:, inside.rank]  # This rank relays for those with its own local index.
-            splits = [
-                (sent[:, 0, _NODE_ROWS], relayed[:, _NODE_ROWS]),
-                (relayed[:, _RANK_ROWS:].sum(0), rows_for_me.sum(0)),
-            ]
-        else:
-            splits = [(sent[:, 0, _RANK_ROWS:].ravel(), rows_for_me.ravel())][: len(levels)]
-        hops = []
-        for level, (send, receive) in zip(levels, splits, strict=True):
-            hop = Hop(level, send.tolist(), receive.tolist())
-            hop.send[level.group.rank] = hop.receive[level.group.rank] = 0
-            hops.append(hop)
-        return hops
+        ranks, slices, columns = self.sent.shape
+        merged = slices // count
+        shape = (ranks // inside.size, inside.size, count, merged, columns)
+        sent, received = self.sent.reshape(shape).sum(3), self.received.reshape(shape).sum(3)
+        expert_rows = received[..., [EXPERT_ROWS, OWN_EXPERT_ROWS]].sum((0, 1)).tolist()
+        chunks = []
+        for number, (all_rows, own_rows) in enumerate(expert_rows):
+            chunk = Chunk(
+                tokens=slice(number * merged * length, (number + 1) * merged * length),
+                most_tokens=min(merged * longest_length, self.longest),
+                expert_rows=own_rows,
+                counts=RowCounts(sent[:, :, number], received[:, :, number], inside.rank),
+                borrowed_rows=all_rows - own_rows,
+            )
+            chunks.append(chunk)
+        return chunks
 
 
 def exchange_counts(
@@ -91,40 +91,50 @@ def exchange_counts(
     id_range: Sequence[Tensor],
     length: int,
     slices: int,
-    overlap: Work = lambda: None,
-    failure: Exception | None = None,
     *,
     with_loads: bool = False,
+    meanwhile: Callable[[], None] | None = None,
+    failure: Exception | None = None,
 ) -> Counts:
     """Counts `ids` in `slices` slices of `length` tokens, and tells each rank the part that concerns it.
 
-    This is the layer's one host synchronisation. It raises on every rank if any rank's call is at fault.
-    `overlap` queues work behind the copy to the host, so that the device does not run dry.
+    This is the layer's one wait for the device. It raises on every rank if any rank's call is at fault.
+    `meanwhile` queues work behind the copy to the host, so that the device does not run dry.
     """
-    ranks, columns = layout.ranks, _RANK_ROWS + layout.hierarchy.inside_node.size
+    ranks, group = layout.ranks, layout.hierarchy.flat
     message = count_message(layout, kernels, info, ids, id_range, length, slices, with_loads)
     carried = check.check(message.numpy() if message.is_cpu else None)
     if carried is not None:
-        both = np.stack([message.numpy(), carried])
+        sent, received = message.numpy(), carried
         if layout.meter is not None:
-            layout.meter.started(Activity.COUNTS, layout.hierarchy.flat, [1] * ranks, carried[0].nbytes)
+            layout.meter.started(Activity.COUNTS, group, [1] * ranks, carried[0].nbytes)
             layout.meter.finished()
     elif ranks > 1:
-        ones, span = [1] * ranks, layout.span(Activity.COUNTS)
-        exchange = Exchange(layout.hierarchy.flat, torch.empty_like(message), ones, span, check.step)
-        both = _to_host(torch.stack([message, exchange.start(message, ones).wait()]), overlap)
+        ones = [1] * ranks
+        exchange = AllToAll(group, torch.empty_like(message), ones, layout.span(Activity.COUNTS), check.tag)
+        sent, received = _to_host(torch.stack([message, exchange.start(message, ones).received()]), meanwhile)
     else:
-        both = _to_host(message.expand(2, -1, -1), overlap)
+        sent, received = _to_host(message.expand(2, -1, -1), meanwhile)
 
-    fields, table_start = len(info), both.shape[2] - slices * columns
-    infos = CallInfo(*both[1, :, :fields].T.tolist())  # Each field is now a list, by rank.
-    needs = _agree(layout, infos, both[1, :, fields : fields + 2], failure)
-    sent, received = both[:, :, table_start:].reshape(2, ranks, slices, columns)
-    loads_start = table_start - with_loads * layout.physical_experts
-    busiest = int(both[1, :, fields + 2 : loads_start].sum(0).max()) if layout.config.max_rows else 0
-    loads = both[1, :, loads_start:table_start] if with_loads else None
-    longest, parameters, threads = map(max, (infos.tokens, infos.expert_parameters, infos.cpu_threads))  # type: ignore[arg-type]
-    return Counts(layout, longest, needs, busiest, sent, received, loads, parameters, threads, all(infos.is_hidden))  # type: ignore[arg-type]
+    # The message has the parts that `count_message` has joined.
+    columns = RANK_ROWS + layout.hierarchy.inside_node.size
+    range_start = len(info)
+    table_start = received.shape[1] - slices * columns
+    loads_start = table_start - layout.physical_experts if with_loads else table_start
+    said = dict(zip(CallInfo._fields, received[:, :range_start].T.tolist(), strict=True))
+    needs = _agree(layout, said, received[:, range_start : range_start + 2], failure)
+    return Counts(
+        layout=layout,
+        longest=max(said["tokens"]),
+        needs=needs,
+        busiest=int(received[:, range_start + 2 : loads_start].sum(0).max()) if layout.config.max_rows else 0,
+        sent=sent[:, table_start:].reshape(ranks, slices, columns),
+        received=received[:, table_start:].reshape(ranks, slices, columns),
+        loads=received[:, loads_start:table_start] if with_loads else None,
+        expert_parameters=max(said["expert_parameters"]),
+        cpu_threads=max(said["cpu_threads"]),
+        is_hidden=all(said["is_hidden"]),
+    )
 
 
 def count_message(
@@ -137,21 +147,21 @@ def count_message(
     slices: int,
     with_loads: bool,
 ) -> Tensor:
-    """A row for each rank: the call's info, the range of its ids, the ranks' and the experts' loads, and the counts."""
+    """Returns a row for each rank: the call's info, the range of its ids, the ranks' and experts' loads, and counts."""
     table = count_table(layout, kernels, ids, length, slices)
-    shared = [to_device(info, ids.device), *(bound[None] for bound in id_range)]
+    for_all = [to_device(info, ids.device), id_range[0][None], id_range[1][None]]
     if layout.config.max_rows:
-        shared.append(table[:, :, EXPERT_ROWS].sum(1, dtype=torch.int32))
+        for_all.append(table[:, :, EXPERT_ROWS].sum(1, dtype=torch.int32))
     if with_loads:
-        shared.append(kernels.count(ids, Buckets(0, 1, layout.physical_experts), max(len(ids), 1), 1)[0, 1])
-    return torch.cat([*(part.expand(layout.ranks, -1) for part in shared), table.flatten(1)], dim=1)
+        for_all.append(kernels.count(ids, Buckets(0, 1, layout.physical_experts), max(len(ids), 1), 1)[0, 1])
+    return torch.cat([*[part.expand(layout.ranks, -1) for part in for_all], table.flatten(1)], dim=1)
 
 
 def count_table(layout: Layout, kernels: Kernels, ids: Tensor, length: int, slices: int) -> Tensor:
-    """`[destination, slice, column]`."""
+    """Returns the counts as `[destination, slice, column]`."""
     ranks, per_node = layout.ranks, layout.hierarchy.inside_node.size
     if slices == 0:
-        return ids.new_empty(ranks, 0, _RANK_ROWS + per_node)
+        return ids.new_empty(ranks, 0, RANK_ROWS + per_node)
     nodes, width = ranks // per_node, layout.slots_per_rank
     by_rank = by_node = kernels.count(ids, Buckets(0, width, ranks), length, slices)
     if per_node > 1:
@@ -173,37 +183,42 @@ def to_device(values: Sequence, device: torch.device) -> Tensor:
     return host.to(device, non_blocking=True)
 
 
-def _to_host(table: Tensor, overlap: Work) -> np.ndarray:
+def _to_host(table: Tensor, meanwhile: Callable[[], None] | None) -> np.ndarray:
     if table.is_cpu:
         return table.numpy()
     host = torch.empty(table.shape, dtype=table.dtype, device="cpu", pin_memory=table.is_cuda)
     host.copy_(table, non_blocking=table.is_cuda)
-    # An event, since waiting for the stream would wait for the overlapped work as well.
+    # The host waits for an event, since waiting for the stream would wait for the work of `meanwhile` as well.
     copied = torch.cuda.current_stream(table.device).record_event() if table.is_cuda else None
-    overlap()
+    if meanwhile is not None:
+        meanwhile()
     if copied is not None:
         copied.synchronize()
     return host.numpy()
 
 
-def _agree(layout: Layout, infos: tuple, id_ranges: np.ndarray, failure: Exception | None) -> Needs:
-    """Every rank reads the same infos, so all of them raise or none does."""
-    group, said = layout.hierarchy.flat, dict(zip(CallInfo._fields, infos, strict=True))
+def _agree(layout: Layout, said: dict[str, list[int]], id_ranges: np.ndarray, failure: Exception | None) -> Needs:
+    """`said` has each field of `CallInfo` by rank. Every rank reads the same, so all of them raise or none does."""
+    group = layout.hierarchy.flat
     if any(said["failed"]):
-        reasons = group.gather_objects(failure and f"{type(failure).__name__}: {failure}")
+        reasons = group.gather_objects(None if failure is None else f"{type(failure).__name__}: {failure}")
         if failure is not None:
             raise failure
         culprit = said["failed"].index(1)
         raise ValueError(f"{layout.name}: the call on rank {group.ranks[culprit]} failed: {reasons[culprit]}")
-    for field in ("top_k", "hidden_size"):
-        group.require_equal(layout.name, field, said[field])
-    for field in ("dtype", "gate_dtype"):
-        group.require_equal(layout.name, field, [DTYPES[code] for code in said[field]])
-    for rank, (lowest, highest) in zip(group.ranks, id_ranges.tolist(), strict=True):
-        check_id_range(layout, lowest, highest, rank)
-    weights = functools.reduce(operator.or_, said["experts_need_grad"])
-    needs = Needs(any(said["tokens_need_grad"]), any(said["gates_need_grad"]), weights)
-    if any(needs):
+    for field in ("top_k", "hidden_size", "dtype", "gate_dtype"):
+        if len(set(said[field])) > 1:
+            values = [DTYPES[code] for code in said[field]] if field.endswith("dtype") else said[field]
+            group.require_equal(layout.name, field, values)
+    if id_ranges.min() < -1 or id_ranges.max() >= layout.num_experts:
+        for rank, (lowest, highest) in zip(group.ranks, id_ranges.tolist(), strict=True):
+            check_id_range(layout, lowest, highest, rank)
+    needs = Needs(
+        tokens=any(said["tokens_need_grad"]),
+        gates=any(said["gates_need_grad"]),
+        experts=functools.reduce(operator.or_, said["experts_need_grad"]),
+    )
+    if any(needs) and not all(said["grad_enabled"]):
         group.require_equal(layout.name, "torch.is_grad_enabled()", list(map(bool, said["grad_enabled"])))
     return needs
 

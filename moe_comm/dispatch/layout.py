@@ -1,5 +1,6 @@
 """Where the experts are, and the levels of the network that lead to them."""
 
+import functools
 import json
 from dataclasses import dataclass, field, fields
 from typing import Any, Self
@@ -9,13 +10,18 @@ from torch import Tensor
 
 from ..comm.activity import Activity
 from ..comm.groups import Group, HierarchicalGroup
-from ..kernels import Buckets
+from ..comm.span import Span
+from ..kernels import Buckets, select_kernels
 from ..links import LinkProfile
+from .all_to_all import AllToAllTransport
 from .config import DispatchConfig
 from .defaults import wants_two_hops
-from .meter import Meter, Span
+from .local import LocalTransport
+from .meter import Meter
+from .network import Network, Reply
 from .placement.expert_map import ExpertMap, contiguous_map
 from .plan import Level
+from .transport import Transport
 from .wire import Wire
 
 
@@ -30,9 +36,16 @@ class Layout:
     expert_map: ExpertMap | None = None  # None if each rank's experts are contiguous
     meter: Meter | None = None
     borrowed_slots: int = 0  # on each rank, in a call that lends
-    sums_gradients: bool = False  # Whether a host divides the experts' gradients by the ranks.
-    #: The settings as text, which is how a compiled graph can hold it. Layers that are alike share a graph.
+    sums_gradients: bool = False  # A framework that owns the model divides the experts' gradients by the ranks itself.
+    #: The transport is made with the first layout of a layer, and `dataclasses.replace` hands it on to the later ones.
+    transport: Transport = field(default=LocalTransport(), repr=False, compare=False)
+    #: The settings as text, which is how a compiled graph can hold them. Layers that are alike share a graph.
     key: str = field(init=False, repr=False, compare=False)
+    ranks: int = field(init=False, repr=False, compare=False)
+    #: The most on any rank. Where the experts do not divide evenly, the last ranks' slots are not all used.
+    experts_per_rank: int = field(init=False, repr=False, compare=False)
+    #: The number on this rank, which may be 0.
+    held_experts: int = field(init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
         if self.config.hierarchical and len(set(self.hierarchy.node_sizes)) > 1:
@@ -40,68 +53,77 @@ class Layout:
                 f"{self.name}: hierarchical=True needs as many ranks of the expert-parallel group on each node, "
                 f"but they hold {list(self.hierarchy.node_sizes)}: change expert_parallel, or use hierarchical=None"
             )
+        ranks, rank = self.hierarchy.flat.size, self.hierarchy.flat.rank
+        if self.expert_map is None:
+            per_rank = -(-self.num_experts // ranks)
+            held = max(min(per_rank, self.num_experts - rank * per_rank), 0)
+        else:
+            per_rank = held = len(self.expert_map[0])
+        vars(self).update(key=self._as_text(), ranks=ranks, experts_per_rank=per_rank, held_experts=held)
+        self._make_transport()
+
+    def _make_transport(self) -> None:
+        kind = LocalTransport if self.ranks == 1 else self.config.transport or AllToAllTransport
+        if type(vars(self).get("transport")) is not kind:
+            vars(self)["transport"] = kind()
+
+    def _as_text(self) -> str:
         hierarchy = self.hierarchy
         groups = [_fields(group) for group in (hierarchy.flat, hierarchy.across_nodes, hierarchy.inside_node)]
-        links = hierarchy.links and hierarchy.links.as_dict()
-        settings = [self.num_experts, groups, hierarchy.node_sizes, links, self.config.settings(), self.expert_map]
-        object.__setattr__(self, "key", json.dumps([*settings, self.sums_gradients], default=str))
+        links = None if hierarchy.links is None else hierarchy.links.as_dict()
+        config = self.config.settings()
+        settings = [self.num_experts, groups, hierarchy.node_sizes, links, config, self.expert_map, self.sums_gradients]
+        return json.dumps(settings, default=str)
 
     @classmethod
     def from_key(cls, key: str) -> Self:
-        num_experts, groups, node_sizes, links, config, expert_map, *sums = json.loads(key)
+        num_experts, groups, node_sizes, links, config, expert_map, sums_gradients = json.loads(key)
         flat, across, inside = (Group(*_as_tuples(group)) for group in groups)
-        hierarchy = HierarchicalGroup(flat, across, inside, tuple(node_sizes), links and LinkProfile.from_dict(links))
-        config["wire_dtype"] = config["wire_dtype"] and getattr(torch, config["wire_dtype"].split(".")[1])
+        profile = None if links is None else LinkProfile.from_dict(links)
+        if config["wire_dtype"] is not None:
+            config["wire_dtype"] = getattr(torch, config["wire_dtype"].removeprefix("torch."))
         return cls(
             num_experts,
-            hierarchy,
+            HierarchicalGroup(flat, across, inside, tuple(node_sizes), profile),
             DispatchConfig(**config),
             expert_map=_as_tuples(expert_map),
-            sums_gradients=any(sums),
+            sums_gradients=sums_gradients,
         )
 
     def __getstate__(self) -> dict[str, Any]:
-        """A copy of a model is not part of the original's recording."""
-        return {**vars(self), "meter": None}
+        """A copy of a model is not part of the original's recording, and does not share its transport's buffers."""
+        return {**vars(self), "meter": None, "transport": None}
 
-    @property
-    def ranks(self) -> int:
-        return self.hierarchy.flat.size
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._make_transport()
 
-    @property
-    def experts_per_rank(self) -> int:
-        """The most on any rank. Where the experts do not divide evenly, the last ranks' slots are not all used."""
-        return len(self.expert_map[0]) if self.expert_map else -(-self.num_experts // self.ranks)
-
-    @property
-    def held_experts(self) -> int:
-        """This rank's, which may be none."""
-        most = self.experts_per_rank
-        return most if self.expert_map else max(min(most, self.num_experts - self.hierarchy.flat.rank * most), 0)
-
-    @property
+    @functools.cached_property
     def physical_experts(self) -> int:
         return self.ranks * self.experts_per_rank
 
-    @property
+    @functools.cached_property
     def slots_per_rank(self) -> int:
         """Dispatch takes id i to slot `i % slots_per_rank` of rank `i // slots_per_rank`."""
         return self.experts_per_rank + self.borrowed_slots
 
-    @property
+    @functools.cached_property
     def may_lend(self) -> bool:
-        """By default not with padding, which lending would enlarge."""
-        return self.ranks > 1 and bool(
-            not self.config.padded if self.config.rebalance is None else self.config.rebalance
-        )
+        if self.config.rebalance is None:  # Lending would enlarge the padding.
+            return self.transport.supports_lending and not self.config.padded
+        return self.transport.supports_lending and self.config.rebalance
 
-    @property
+    @functools.cached_property
+    def row_alignment(self) -> int:
+        return self.config.row_alignment
+
+    @functools.cached_property
     def has_redundant_experts(self) -> bool:
         return self.expert_map is not None and self.physical_experts > self.num_experts
 
     @property
     def experts_by_rank(self) -> ExpertMap:
-        """`expert_map`, also where it is the default."""
+        """The expert map, also where it is the default."""
         return self.expert_map or contiguous_map(self.num_experts, self.ranks)
 
     @property
@@ -114,16 +136,42 @@ class Layout:
     def wire(self, tokens: Tensor, gates: Tensor) -> Wire:
         return Wire(tokens.dtype, tokens.shape[1], gates.shape[1], gates.dtype, self.config.wire_dtype)
 
-    @property
+    def network(
+        self, wire: Wire, device: torch.device, tag: int, activity: Activity, reply: Reply | None = None
+    ) -> Network:
+        return Network(
+            hierarchy=self.hierarchy,
+            levels=self.levels(wire.top_k),
+            experts_per_rank=self.slots_per_rank,
+            kernels=select_kernels(self.config.kernels, device),
+            wire=wire,
+            layer=self.name,
+            meter=self.meter,
+            tag=tag,
+            activity=activity,
+            reply=reply,
+        )
+
+    @functools.cached_property
     def own_experts(self) -> Buckets:
-        """Kernels need at least one. On a rank that holds none, it gets no rows."""
+        """Kernels need at least one bucket. On a rank that holds no expert, that bucket gets no rows."""
         return Buckets(self.hierarchy.flat.rank * self.slots_per_rank, 1, max(self.held_experts, 1))
 
-    @property
+    @functools.cached_property
     def borrowed_experts(self) -> Buckets:
         return Buckets(self.own_experts.first + self.experts_per_rank, 1, self.borrowed_slots)
 
+    @functools.cached_property
+    def _levels_by_top_k(self) -> dict[int, list[Level]]:
+        return {}
+
     def levels(self, top_k: int) -> list[Level]:
+        """Returns the levels of the network that the built-in transport crosses, from the slowest on."""
+        if top_k not in self._levels_by_top_k:
+            self._levels_by_top_k[top_k] = self._choose_levels(top_k)
+        return self._levels_by_top_k[top_k]
+
+    def _choose_levels(self, top_k: int) -> list[Level]:
         if self.ranks == 1:
             return []
         hierarchy, per_rank = self.hierarchy, self.slots_per_rank
@@ -141,7 +189,7 @@ class Layout:
         ]
 
     def least_round_rows(self, top_k: int) -> int:
-        """The expert rows that one token from every rank can give one rank. No round can be smaller."""
+        """Returns the expert rows that one token from every rank can give one rank. No round can be smaller."""
         rows = self.ranks * min(top_k, self.slots_per_rank)
         if self.config.max_rows is not None and self.config.max_rows < rows:
             raise ValueError(

@@ -2,23 +2,25 @@
 
 from ..routing.capacity import capacity
 from .layout import Layout
-from .plan import Chunk, Hop, Needs, Plan
+from .plan import Chunk, Needs, Plan
 
 
 def padded_plan(layout: Layout, longest: int, top_k: int, chunks: int, needs: Needs) -> Plan:
-    """The plan for ranks of at most `longest` tokens, in up to `chunks` chunks, or in rounds if need be."""
+    """Returns the plan for ranks of at most `longest` tokens, in up to `chunks` chunks, or in rounds if need be."""
     factor, max_rows = layout.config.capacity_factor, layout.config.max_rows
     limit = longest if factor is None else capacity(factor, longest, top_k, layout.num_experts)
-    levels, slots = layout.levels(top_k), layout.ranks * layout.slots_per_rank
+    slots = layout.ranks * layout.slots_per_rank
 
     def chunk(tokens: range, per_expert: int, positions: range | None = None) -> Chunk:
-        hops, sources = [], 1  # A rank that relays holds the rows of several sources.
-        for level in levels:
-            hops.append(Hop.padded(level, sources * min(len(tokens), per_expert * level.buckets.width)))
-            sources *= level.group.size
         rows = min(len(tokens) * layout.least_round_rows(top_k), per_expert * slots)
-        even_load = min(len(tokens) * top_k, rows) if layout.ranks > 1 else None
-        return Chunk(slice(tokens.start, tokens.stop), hops, rows, positions, even_load)
+        return Chunk(
+            tokens=slice(tokens.start, tokens.stop),
+            most_tokens=len(tokens),
+            expert_rows=rows,
+            most_per_expert=per_expert,
+            positions=positions,
+            even_load=min(len(tokens) * top_k, rows) if layout.ranks > 1 else None,
+        )
 
     def by_tokens(step: int) -> list[Chunk]:
         return [chunk(part, limit) for part in _cut(longest, step)]
@@ -27,7 +29,9 @@ def padded_plan(layout: Layout, longest: int, top_k: int, chunks: int, needs: Ne
         return [chunk(range(longest), len(part), part) for part in _cut(limit, step)]
 
     # Any slice of the tokens might fill an expert's whole capacity, so where capacity is the tighter bound, cutting
-    # by tokens would multiply the padding. Cutting by position in expert adds none there.
+    # by tokens would multiply the padding. Cutting by position in expert adds none there. A user's transport
+    # sizes its buffers by the tokens alone.
+    levels = layout.levels(top_k) if layout.config.transport is None else []
     tight = [limit * level.buckets.width < longest for level in levels]
     cut_positions = any(tight) and all(tight)
     whole = chunk(range(longest), limit)

@@ -1,12 +1,17 @@
 """A plan: everything that the host knows about one call, before any row moves."""
 
 from dataclasses import dataclass
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
+import numpy as np
 from torch import Tensor
 
 from ..comm.groups import Group
 from ..kernels import Buckets
+
+#: The columns of the counts that a source tells a destination. `RANK_ROWS` is the first of one column for each rank
+#: of the destination's node.
+NODE_ROWS, EXPERT_ROWS, OWN_EXPERT_ROWS, RANK_ROWS = range(4)
 
 
 class Needs(NamedTuple):
@@ -14,7 +19,7 @@ class Needs(NamedTuple):
 
     tokens: bool = False
     gates: bool = False
-    experts: int = 0  # For stacked experts, a bit for each of their weights.
+    experts: int = 0  # Stacked experts have a bit for each of their weights.
 
     @property
     def inputs(self) -> bool:
@@ -34,35 +39,51 @@ class Level(NamedTuple):
     crosses_nodes: bool
 
 
-@dataclass(frozen=True)
-class Hop:
-    """The exchange on one level, with its split sizes. A rank's own rows stay put, so its own splits are 0."""
+class RowCounts(NamedTuple):
+    """One chunk's counts. Both tables are `[node, local rank, column]`."""
 
-    level: Level
-    send: list[int]
-    receive: list[int]
-    spacing: int = 0  # the size of every split, if they are padded
+    sent: np.ndarray  # by destination
+    received: np.ndarray  # by source
+    local_rank: int
 
-    @classmethod
-    def padded(cls, level: Level, split: int) -> Self:
-        splits = [0 if peer == level.group.rank else split for peer in range(level.group.size)]
-        return cls(level, splits, splits, split)
+    def between_ranks(self) -> tuple[list[int], list[int]]:
+        """Returns the rows for each rank and those from each rank, if tokens go straight to their experts' ranks."""
+        send = self.sent[:, 0, RANK_ROWS:].ravel()
+        receive = self.received[:, :, RANK_ROWS + self.local_rank].ravel()
+        return send.tolist(), receive.tolist()
 
 
 @dataclass(frozen=True)
 class Chunk:
-    """A part of a call that travels on its own."""
+    """A part of a call that travels on its own. Every rank has equally many chunks.
+
+    Attributes:
+        tokens: The slice of this rank's tokens that the chunk holds. It may reach beyond their end.
+        most_tokens: No rank has more tokens than this in the chunk. The number is the same on every rank.
+    """
 
     tokens: slice
-    hops: list[Hop]
-    expert_rows: int
-    positions: range | None = None  # If given, only the choices with these positions in their experts.
-    even_load: int | None = None  # If `expert_rows` has room for padding: those that even routing would bring.
-    borrowed_rows: int = 0  # The expert rows of borrowed experts, which `expert_rows` leaves out.
+    most_tokens: int
+    expert_rows: int  # for this rank's own experts
+    counts: RowCounts | None = None  # A padded chunk has none.
+    most_per_expert: int = 0  # In a padded chunk, one expert takes at most this many tokens from each rank.
+    positions: range | None = None  # If given, the chunk holds only the choices with these positions in their experts.
+    even_load: int | None = None  # In a padded chunk, even routing would bring this many expert rows.
+    borrowed_rows: int = 0  # for borrowed experts
 
-    @property
-    def received_rows(self) -> int:
-        return sum(sum(hop.receive) for hop in self.hops)
+    def splits(self) -> tuple[list[int], list[int]]:
+        """Counts the tokens that have an expert on each rank, each token once, without waiting for the device.
+
+        Returns:
+            For each rank, this one included: how many of this rank's tokens it needs, and how many of its tokens this
+            rank needs.
+
+        Raises:
+            ValueError: With `padded=True`, under which tokens are not counted.
+        """
+        if self.counts is None:
+            raise ValueError("a padded chunk has no counts: size its buffers by most_tokens")
+        return self.counts.between_ranks()
 
 
 class Lending(NamedTuple):
@@ -81,12 +102,8 @@ class Lending(NamedTuple):
 class Plan:
     chunks: list[Chunk]
     needs: Needs
-    in_rounds: bool = False  # One chunk at a time, with nothing kept for backward.
+    in_rounds: bool = False  # Rounds run one chunk at a time, and keep nothing for the backward pass.
     lending: Lending | None = None
-
-    @property
-    def hops(self) -> int:
-        return len(self.chunks[0].hops)
 
 
 class Choices(NamedTuple):

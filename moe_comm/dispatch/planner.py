@@ -1,4 +1,4 @@
-"""From a rank's routing to the plan that all ranks follow."""
+"""From a rank's routing to the plan that all ranks follow. All that is not moving rows happens here."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -10,109 +10,152 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .._compat.tensors import assert_async
+from ..comm.activity import Activity
 from ..kernels import Buckets, Kernels, select_kernels
 from ..routing.capacity import capacity, positions_in_expert
 from . import defaults
-from .backend import Check
-from .counts import DTYPES, CallInfo, Counts, check_id_range, exchange_counts
+from .counts import DTYPES, CallInfo, Check, check_id_range, exchange_counts
 from .layout import Layout
-from .lending import decision as rebalancing
+from .lending import decision
 from .padded import padded_plan
 from .placement.expert_map import to_physical
-from .plan import Choices, Chunk, Lending, Needs, Plan
+from .plan import Choices, Lending, Needs, Plan
 from .wire import Wire
 
-#: Takes the choices, and the likely length and number of the chunks.
-Overlap = Callable[[Choices, int, int], None]
+_LARGEST_INT32 = 2**31 - 1
 
 
 class Request(NamedTuple):
-    """See `Backend.plan`."""
+    """What a rank asks of a plan."""
 
     wire: Wire
-    needs: Needs
-    whole: bool
-    expert_parameters: int
-    is_hidden: bool
+    needs: Needs  # this rank's own
+    whole: bool = False  # A `Dispatcher` wants one chunk, which is sized exactly unless it is padded.
+    expert_parameters: int = 0  # the size of one expert, if the caller can lend them
+    is_hidden: bool = False  # Another micro-batch computes while the tokens travel, so chunks would only add launches.
+
+
+class Planned(NamedTuple):
+    layout: Layout  # In a call that lends, it has slots for the borrowed experts.
+    plan: Plan
+    choices: Choices
+    foreseen: Any = None  # from `Transport.while_counting`
 
 
 def make_plan(
-    layout: Layout, check: Check, ids: Tensor, gates: Tensor, request: Request, overlap: Overlap
-) -> tuple[Plan, Choices]:
-    """`overlap` is called while counts are on their way to the host."""
-    kept = choices = choose(layout, ids, gates, len(ids))
+    layout: Layout,
+    check: Check,
+    ids: Tensor,
+    gates: Tensor,
+    request: Request,
+    while_counting: Callable[[], None] | None = None,
+) -> Planned:
+    """Agrees with the other ranks on chunks and sizes. `ids` and `gates` are `[tokens, k]`.
+
+    `while_counting` is called if the host has to wait for counts that are on their way from a device.
+    """
+    choices = choose(layout, ids, gates, ids.shape[0])
     # A rank that is alone has at most tokens * k rows, so it need not count them.
     if layout.config.max_tokens is not None or (layout.ranks == 1 and not request.whole):
-        plan = _plan_alone(layout, check, ids, request)
+        planned = Planned(layout, _plan_alone(layout, check, ids, request), choices)
     else:
-        plan, choices = _plan_by_counts(layout, check, _id_range(ids), kept, request, overlap)
+        planned = _plan_by_counts(layout, check, _id_range(ids), choices, request, while_counting)
     if layout.meter is not None:
-        layout.meter.planned(plan, request.wire, ids, kept.ids)
-    return plan, choices
+        layout.meter.planned(planned.plan, request.wire, ids, choices.ids)
+    return planned
 
 
 def _plan_alone(layout: Layout, check: Check, ids: Tensor, request: Request) -> Plan:
     check.check()
-    check_alone(layout, ids, len(ids))
-    # No word comes from the others, so assume that they want all.
-    needs = Needs(True, True, True) if layout.ranks > 1 and torch.is_grad_enabled() else request.needs
-    longest = len(ids) if layout.ranks == 1 else layout.config.max_tokens or len(ids)
+    longest, needs = ids.shape[0], request.needs
+    check_alone(layout, ids, longest)
+    if layout.ranks > 1:
+        longest = layout.config.max_tokens or longest
+        if torch.is_grad_enabled():  # The other ranks do not say which gradients they want, so all are computed.
+            needs = Needs(tokens=True, gates=True, experts=True)
     return static_plan(layout, request.wire, ids.device, longest, needs, whole=request.whole)
 
 
 def _plan_by_counts(
-    layout: Layout, check: Check, id_range: Sequence[Tensor], choices: Choices, request: Request, overlap: Overlap
-) -> tuple[Plan, Choices]:
-    config, tokens, device, (wire, needs, whole, parameters, is_hidden) = (
-        layout.config,
-        len(choices.ids),
-        choices.ids.device,
-        request,
+    layout: Layout,
+    check: Check,
+    id_range: Sequence[Tensor],
+    choices: Choices,
+    request: Request,
+    while_counting: Callable[[], None] | None,
+) -> Planned:
+    config, wire, ids = layout.config, request.wire, choices.ids
+    tokens, device = ids.shape[0], ids.device
+    kernels, info = select_kernels(config.kernels, device), call_info(request, tokens, device)
+    slices = finest_slicing(layout, request.whole)
+    length = _slice_length(tokens, slices)
+    foreseen = None
+
+    def meanwhile() -> None:
+        nonlocal foreseen
+        if config.padded or request.whole:
+            return
+        chunks = _chunks_for(layout, request, device, tokens, request.is_hidden)  # if no rank has more tokens
+        network = layout.network(wire, device, check.tag, Activity.DISPATCH)
+        foreseen = layout.transport.while_counting(network, ids, length * slices // chunks, chunks)
+        if while_counting is not None:
+            while_counting()
+
+    with_loads = layout.may_lend and not request.whole
+    counts = exchange_counts(
+        layout, check, kernels, info, ids, id_range, length, slices, with_loads=with_loads, meanwhile=meanwhile
     )
-    kernels, dtypes = select_kernels(config.kernels, device), (DTYPES.index(wire.dtype), DTYPES.index(wire.gate_dtype))
-    compute = min(parameters, 2**31 - 1), torch.get_num_threads() if device.type == "cpu" else 0
-    info = CallInfo(0, tokens, wire.top_k, wire.hidden, *dtypes, torch.is_grad_enabled(), *needs, *compute, is_hidden)
-    slices = finest_slicing(layout, whole)
-    length = max(-(-tokens // max(slices, 1)), 1)
-
-    def chunks_for(longest: int, is_hidden: bool) -> int:
-        return 1 if whole or (is_hidden and config.chunks is None) else chunk_count(layout, wire, device, longest)
-
-    def while_counting() -> None:
-        if layout.ranks > 1 and not config.padded:
-            likely = chunks_for(tokens, is_hidden)  # if no rank has more tokens
-            overlap(choices, length * slices // likely, likely)
-
-    def count(**options: Any) -> Counts:
-        return exchange_counts(layout, check, kernels, info, choices.ids, id_range, length, slices, **options)
-
-    counts, lending = count(overlap=while_counting, with_loads=layout.may_lend and not whole), None
     layout.least_round_rows(wire.top_k)
-    if (moves := rebalancing.moves_for(counts, wire)) and counts.loads is not None:
-        layout, load = rebalancing.with_borrowed_slots(layout, wire.top_k), counts.loads[layout.hierarchy.flat.rank]
-        lending = rebalancing.lending_for(layout, counts.loads, moves)
-        choices = choices._replace(ids=rebalancing.to_slots(layout, kernels, choices.ids, load, moves, lending.shares))
-        if not config.padded:
-            counts = count()
-    if config.padded:
-        plan = static_plan(layout, wire, device, counts.longest, counts.needs, whole=whole)
-        return plan if lending is None else _padded_with(plan, lending), choices
 
-    if in_rounds := config.max_rows is not None and counts.busiest > config.max_rows:
-        # Rare, and slow anyway, so this path may synchronise again.
-        length = _tokens_per_round(layout, kernels, choices.ids, counts.longest, config.max_rows or 0)
-        chunks = slices = -(-counts.longest // length)
-        counts = count()
-    else:
-        chunks = chunks_for(counts.longest, counts.is_hidden)
-    return Plan(_exact_chunks(counts, wire.top_k, length, chunks), counts.needs, in_rounds, lending), choices
+    lending = None
+    if counts.loads is not None and (moves := decision.moves_for(counts, wire)):
+        layout, foreseen = decision.with_borrowed_slots(layout, wire.top_k), None
+        lending = decision.lending_for(layout, counts.loads, moves)
+        ids = decision.to_slots(layout, kernels, ids, counts.loads[layout.hierarchy.flat.rank], moves, lending.shares)
+        choices = choices._replace(ids=ids)
+        if not config.padded:
+            counts = exchange_counts(layout, check, kernels, info, ids, id_range, length, slices)
+
+    if config.padded:
+        plan = static_plan(layout, wire, device, counts.longest, counts.needs, whole=request.whole)
+        return Planned(layout, plan if lending is None else _padded_with(plan, lending), choices)
+    if config.max_rows is not None and counts.busiest > config.max_rows:
+        # Rounds are rare, and slow anyway, so this path may wait for the device again.
+        length = _tokens_per_round(layout, kernels, ids, counts.longest, config.max_rows)
+        rounds = -(-counts.longest // length)
+        counts = exchange_counts(layout, check, kernels, info, ids, id_range, length, rounds)
+        plan = Plan(counts.chunks(rounds, length, length), counts.needs, in_rounds=True, lending=lending)
+        return Planned(layout, plan, choices)
+    count = _chunks_for(layout, request, device, counts.longest, counts.is_hidden)
+    chunks = counts.chunks(count, length, _slice_length(counts.longest, slices))
+    return Planned(layout, Plan(chunks, counts.needs, lending=lending), choices, foreseen)
+
+
+def call_info(request: Request, tokens: int, device: torch.device) -> CallInfo:
+    wire, needs = request.wire, request.needs
+    return CallInfo(
+        tokens=tokens,
+        top_k=wire.top_k,
+        hidden_size=wire.hidden,
+        dtype=DTYPES.index(wire.dtype),
+        gate_dtype=DTYPES.index(wire.gate_dtype),
+        grad_enabled=torch.is_grad_enabled(),
+        tokens_need_grad=needs.tokens,
+        gates_need_grad=needs.gates,
+        experts_need_grad=needs.experts,
+        expert_parameters=min(request.expert_parameters, _LARGEST_INT32),
+        cpu_threads=torch.get_num_threads() if device.type == "cpu" else 0,
+        is_hidden=request.is_hidden,
+    )
 
 
 def _padded_with(plan: Plan, lending: Lending) -> Plan:
-    """No chunk has more rows for a stack of experts than the whole call."""
-    own, borrowed = lending.rows
+    """No chunk has more rows for a stack of experts than the whole call has."""
+    own_rows, borrowed_rows = lending.rows
     chunks = [
-        replace(chunk, expert_rows=min(chunk.expert_rows, own), borrowed_rows=min(chunk.expert_rows, borrowed))
+        replace(
+            chunk, expert_rows=min(chunk.expert_rows, own_rows), borrowed_rows=min(chunk.expert_rows, borrowed_rows)
+        )
         for chunk in plan.chunks
     ]
     return replace(plan, chunks=chunks, lending=lending)
@@ -127,7 +170,7 @@ def report_failure(
         kernels, slices = select_kernels("torch", device), finest_slicing(layout, whole)
         info, with_loads = CallInfo(failed=1), layout.may_lend and not whole
         exchange_counts(
-            layout, check, kernels, info, ids, _id_range(ids), 1, slices, failure=failure, with_loads=with_loads
+            layout, check, kernels, info, ids, _id_range(ids), 1, slices, with_loads=with_loads, failure=failure
         )
     else:
         check.check()  # With no counts to carry the fault, the others will time out, unless they have it too.
@@ -170,36 +213,43 @@ def static_plan(
 
 
 def chunk_count(layout: Layout, wire: Wire, device: torch.device, longest: int) -> int:
-    return layout.config.chunks or defaults.chunk_count(
-        layout.hierarchy, layout.experts_per_rank, wire, device, longest
-    )
+    if not layout.transport.supports_chunks:
+        return 1
+    if layout.config.chunks is not None:
+        return layout.config.chunks
+    return defaults.chunk_count(layout.hierarchy, layout.experts_per_rank, wire, device, longest)
+
+
+def _chunks_for(layout: Layout, request: Request, device: torch.device, longest: int, is_hidden: bool) -> int:
+    if request.whole or (is_hidden and layout.config.chunks is None):
+        return 1
+    return chunk_count(layout, request.wire, device, longest)
 
 
 def finest_slicing(layout: Layout, whole: bool) -> int:
     """Counts are exchanged before the chunk count is known, in slices that any chunk count can be made of."""
     if layout.config.padded:
         return 0
-    return 1 if whole else layout.config.chunks or defaults.most_chunks(layout.hierarchy)
+    if whole or not layout.transport.supports_chunks:
+        return 1
+    return layout.config.chunks or defaults.most_chunks(layout.hierarchy)
+
+
+def _slice_length(tokens: int, slices: int) -> int:
+    return max(-(-tokens // max(slices, 1)), 1)
 
 
 def _id_range(ids: Tensor) -> Sequence[Tensor]:
-    """The lowest and the highest, as int32."""
+    """Returns the lowest and the highest id, as int32."""
     if ids.numel() == 0:
         return ids.new_zeros(2, dtype=torch.int32).unbind()
-    return ids.aminmax() if ids.dtype == torch.int32 else ids.clamp(-(2**31), 2**31 - 1).int().aminmax()
-
-
-def _exact_chunks(counts: Counts, top_k: int, length: int, chunks: int) -> list[Chunk]:
-    levels, merged = counts.layout.levels(top_k), counts.sent.shape[1] // chunks
-    parts = [slice(start, start + merged) for start in range(0, chunks * merged, merged)]
-    return [
-        Chunk(slice(part.start * length, part.stop * length), counts.hops(levels, part), own, borrowed_rows=borrowed)
-        for part, (own, borrowed) in zip(parts, map(counts.expert_rows, parts), strict=True)
-    ]
+    if ids.dtype != torch.int32:
+        ids = ids.clamp(-_LARGEST_INT32 - 1, _LARGEST_INT32).int()
+    return ids.aminmax()
 
 
 def _tokens_per_round(layout: Layout, kernels: Kernels, ids: Tensor, longest: int, max_rows: int) -> int:
-    """A large number of tokens that every rank can send at a time, with no rank getting over `max_rows`."""
+    """Returns a large number of tokens that every rank can send at a time, with no rank getting over `max_rows`."""
     loads = kernels.count(ids, Buckets(0, layout.slots_per_rank, layout.ranks), 1, longest)[:, 1].contiguous()
     if layout.ranks > 1:
         dist.all_reduce(loads, group=layout.hierarchy.flat.process_group)

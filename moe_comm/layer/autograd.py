@@ -21,15 +21,15 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from .._compat.autograd import after_backward, backward_wants
-from .._compat.pytree import tree_flatten, tree_unflatten
 from .._util.autocast import without_autocast
 from .._util.derivatives import first_order_only, refuse_batched
 from ..kernels import ExpertInput, dense_rows
 from .call import Tensors
 from .order import Turn
-from .schedule import Pass, Stage, run_to_end, run_until
+from .saved import Skeleton, split_tensors
+from .schedule import Pass, Phase, run
 
-#: Makes the pass from its step, what forward has saved, and the outputs' gradients. It returns the inputs' gradients.
+#: Makes the pass from its tag, what forward has saved, and the outputs' gradients. It returns the inputs' gradients.
 #: If there are weights, but their gradients are not asked for yet, it also gets `postpone`. See `backward_pass`.
 Backward = Callable[..., Pass[Tensors]]
 
@@ -39,12 +39,16 @@ _BEFORE_WEIGHTS = 3  # inputs of the first node: the anchor, the tokens and the 
 class Graph:
     """The nodes of one call. Unless `start` is called there are none, and the outputs need no gradient."""
 
-    def __init__(self, turn: Turn) -> None:
-        self._backward = _BackwardPass(turn)
+    def __init__(self, turn: Turn, inputs: Tensors) -> None:
+        self._backward, self._inputs = _BackwardPass(turn), inputs
         self._ticket: Tensor | None = None
 
-    def start(self, inputs: Tensors, backward: Backward | None = None, *, sends_weight_gradients: bool = False) -> None:
-        """The first node takes every input, so a backward pass that wants any gradient also finishes the pass.
+    @property
+    def has_started(self) -> bool:
+        return self._ticket is not None
+
+    def start(self, backward: Backward | None = None, *, sends_weight_gradients: bool = False) -> None:
+        """Makes the first node. It takes every input, so a backward pass that wants any gradient finishes the pass.
 
         If `backward` is not known yet, a second call gives it.
         """
@@ -52,29 +56,31 @@ class Graph:
             self._backward.make, self._backward.sends_weight_gradients = backward, sends_weight_gradients
         if self._ticket is None:
             anchor = torch.empty(0, device=self._backward.device, requires_grad=True)
-            (self._ticket,) = _Node.apply(self._backward.finish, [], [], anchor, *inputs)
-            self._backward.first_node = weakref.ref(self._ticket.grad_fn) if self._ticket.grad_fn else None
+            (ticket,) = _Node.apply(self._backward.finish, [], [], anchor, *self._inputs)
+            self._ticket, self._inputs = ticket, ()
+            if ticket.grad_fn is not None:
+                self._backward.first_node = weakref.ref(ticket.grad_fn)
 
     def finish(self, outputs: Sequence[Tensor], saved: Any = None) -> Sequence[Tensor]:
-        """`outputs`, as results of the last node. `saved` is a tree of the tensors that backward needs.
+        """Returns `outputs` as results of the last node. `saved` is a tree of what the backward pass needs.
 
         This node saves last, and always saves something. Activation checkpointing recomputes at the first use of a
         saved tensor, and stops after the last one is saved. So all ranks start and stop with nothing in flight.
         """
-        # Not views: FSDP's hook on a view is lost when the view is changed in place.
+        # The outputs must not be views, as FSDP's hook on a view is lost when the view is changed in place.
         outputs = [output.detach() for output in outputs]
         if self._ticket is None:
             return outputs
-        leaves, structure = tree_flatten(saved)
-        start = functools.partial(self._backward.start, structure)
-        ticket, *outputs = _Node.apply(start, outputs, [self._ticket, *leaves], self._ticket)
+        tensors, rest = split_tensors(saved)
+        start = functools.partial(self._backward.start, rest)
+        ticket, *outputs = _Node.apply(start, outputs, [self._ticket, *tensors], self._ticket)
         if ticket.grad_fn is not None:
             self._backward.turn.awaits_backward(ticket.grad_fn)
         return outputs
 
     def close(self) -> None:
-        """The ticket leads to the nodes, which must not lead back to it."""
-        self._ticket = None
+        """Lets go of the ticket. It leads to the nodes, which must not lead back to it."""
+        self._ticket, self._inputs = None, ()
 
     def for_modules(self, *, recomputes: bool) -> "_ModuleNodes":
         return _ModuleNodes(self, recomputes)
@@ -84,54 +90,56 @@ class _BackwardPass:
     """Holds the paused pass between one node's backward and the next one's."""
 
     make: Backward
-    first_node: Any
-    sends_weight_gradients: bool  # If so, all ranks must postpone them, or none.
+    first_node: weakref.ref[Any]
+    sends_weight_gradients: bool  # If they travel, all ranks must postpone them, or none.
 
     def __init__(self, turn: Turn) -> None:
         self.device, self.turn = turn.device, turn.without_cache()
-        self._steps: Pass[Tensors] | None = None
+        self._pass: Pass[Tensors] | None = None
         self._postponed: list[Any] = []
 
     @property
     def is_under_way(self) -> bool:
-        return self._steps is not None
+        return self._pass is not None
 
-    def start(self, structure: Any, node: Any, grad_ticket: Tensor, grads: Sequence[Tensor]) -> Tensors:
+    def start(self, rest: Skeleton, node: Any, grad_ticket: Tensor, grads: Sequence[Tensor]) -> Tensors:
         refuse_batched(grads)
-        # This comes first. It may start a recomputation, which other ranks have started at an earlier node.
-        saved = tree_unflatten(node.saved_tensors[1:], structure)
-        weights = [edge for edge, _ in self.first_node().next_functions[_BEFORE_WEIGHTS:] if edge is not None]
-        options = {"postpone": self._postponed.append} if weights and not any(map(backward_wants, weights)) else {}
-        if options and (fsdp := self.turn.order.fsdp) is not None and fsdp.loses_split_gradients():
+        # Reading the saved tensors comes first. It may start a recomputation, which other ranks have already started.
+        saved = rest.filled(node.saved_tensors[1:])
+        first_node: Any = self.first_node()
+        weights = [edge for edge, _ in first_node.next_functions[_BEFORE_WEIGHTS:] if edge is not None]
+        is_split = bool(weights) and not any(map(backward_wants, weights))
+        fsdp, meter = self.turn.order.fsdp, self.turn.layout.meter
+        if is_split and fsdp is not None and fsdp.loses_split_gradients():
             raise RuntimeError(
                 "a schedule that splits the backward pass cannot find weights that FSDP has sharded again: "
                 "call moe_comm.prepare_schedule(schedule), or pass reshard_after_forward=False"
             )
-        if (meter := self.turn.layout.meter) is not None:
+        if meter is not None:
             meter.entered()
-        step = self.turn.check_backward(", for the inputs only," if options and self.sends_weight_gradients else "")
-        steps = self._steps = self.make(step, saved, grads, **options)
+        tag = self.turn.check_backward(", for the inputs only," if is_split and self.sends_weight_gradients else "")
+        options = {"postpone": self._postponed.append} if is_split else {}
+        a_pass = self._pass = self.make(tag, saved, grads, **options)
 
         def end() -> None:
             """An exception in another node, or a wish for only some gradients, may have left the pass unfinished."""
-            steps.close()
-            if self._steps is steps:
-                self._steps = None
+            a_pass.close()
+            if self._pass is a_pass:
+                self._pass = None
 
         after_backward(finished=end, failed=end)
-        self.run_until(Stage.SENDING)
+        self.run_until(Phase.SENDING)
         return ()
 
-    def run_until(self, stage: Stage) -> Any:
-        assert self._steps is not None
-        with without_autocast(self.device):
-            return run_until(self._steps, stage).arrived
+    def run_until(self, phase: Phase) -> Any:
+        assert self._pass is not None
+        return run(self._pass, self.device, until=phase)
 
     def finish(self, node: Any, grad_ticket: Tensor, grads: Sequence[Tensor]) -> Tensors:
-        with without_autocast(self.device):
-            if self._steps is None:
+        if self._pass is None:
+            with without_autocast(self.device):
                 return self._finish_later(vars(grad_ticket).get(__name__), len(node.needs_input_grad[4:]))
-            found = run_to_end(self._steps)
+        found = run(self._pass, self.device)
         if (meter := self.turn.layout.meter) is not None:
             meter.left()
         if self._postponed:
@@ -158,8 +166,9 @@ class _ModuleNodes:
     """Puts two more nodes round each chunk's experts, if those are modules. See `experts.per_module.Autograd`."""
 
     def __init__(self, graph: Graph, recomputes: bool) -> None:
-        # Weakly, since the backward pass holds the experts, and they hold this.
-        self._graph, self._recomputes, self._has_recorded = weakref.proxy(graph), recomputes, False
+        # The graph is held weakly, since its backward pass holds the experts, and they hold these nodes.
+        self._graph = weakref.proxy(graph)
+        self._recomputes, self._has_recorded = recomputes, False
         self._gradients: Any = None
 
     def record(self, function: Callable[[Tensor, Tensor], Tensor], rows: ExpertInput) -> Tensor:
@@ -172,13 +181,14 @@ class _ModuleNodes:
                     "parameters does, so no backward pass was planned: pass x.requires_grad_()"
                 )
             return results
-        backward, is_last_in_backward, self._has_recorded = graph._backward, not self._has_recorded, True
-        at_hand = [rows]  # Only while they are needed: in forward, and again in backward to recompute.
+        backward, is_last_in_backward = graph._backward, not self._has_recorded
+        self._has_recorded = True
+        at_hand = [rows]  # The rows stay only while they are needed: in forward, and again in backward to recompute.
 
         def before_experts(node: Any, grad_ticket: Tensor, grads: Sequence[Tensor]) -> Tensors:
             if not backward.is_under_way:  # Only the weights' gradients are asked for, from inside another chunk.
                 return [None]
-            rows, grad = backward.run_until(Stage.EXPERTS)
+            rows, grad = backward.run_until(Phase.EXPERTS)
             at_hand[:] = [rows]
             return [grad.gather()]
 
@@ -188,10 +198,10 @@ class _ModuleNodes:
             at_hand.clear()
             self._gradients = dense_rows(grads[0].detach()), grads[1].detach()
             if is_last_in_backward:
-                backward.run_until(Stage.RETURNING)
+                backward.run_until(Phase.RETURNING)
             return ()
 
-        def run(ticket: Tensor) -> tuple[Tensor, Tensor]:
+        def run_experts(ticket: Tensor) -> tuple[Tensor, Tensor]:
             if not at_hand:
                 raise RuntimeError(
                     "experts that are modules cannot be recomputed for their weights' gradients alone: leave out "
@@ -201,11 +211,11 @@ class _ModuleNodes:
             return ticket, function(*inputs)
 
         if self._recomputes:
-            # Out of sight of a checkpoint round the layer, whose recomputation may leave the experts out.
+            # The hooks hide this from a checkpoint round the layer, whose recomputation may leave the experts out.
             with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved):
-                ticket, results = checkpoint(run, graph._ticket, use_reentrant=False)
+                ticket, results = checkpoint(run_experts, graph._ticket, use_reentrant=False)
         else:
-            ticket, results = run(graph._ticket)
+            ticket, results = run_experts(graph._ticket)
         at_hand.clear()
         (graph._ticket,) = _Node.apply(before_experts, [], [], ticket, results)
         return dense_rows(results.detach())

@@ -1,87 +1,120 @@
 """The backward pass, which mirrors `forward.py`: combine's backward, the experts' gradients, dispatch's backward."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
-from typing import Any
+from contextlib import closing
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from ..comm.activity import Activity
+from ..dispatch.network import Reply
 from ..dispatch.plan import Chunk
+from ..dispatch.results import ExpertResults
 from ..kernels import dense_rows
-from .call import ByToken, Inputs, LayerCall, Tensors
-from .schedule import ChunkSteps, Pass, Pause, Schedule, Stage
+from .call import ByToken, Inputs, LayerCall, SavedChunk, SavePolicy, Tensors
+from .schedule import ChunkWork, Pass, Pause, Phase
 from .stacks import Stacks
+
+
+class _Gradients(NamedTuple):
+    out: Tensor  # given
+    tokens: ByToken | None  # None if no rank wants it
+    gates: ByToken | None
 
 
 def backward_pass(
     call: LayerCall,
-    step: int,
-    saved: tuple[Inputs, list[Tensors]],
+    tag: int,
+    saved: tuple[Inputs, list[SavedChunk]],
     grad_outputs: Sequence[Tensor],
     postpone: Callable[[Any], None] | None = None,
 ) -> Pass[Tensors]:
     """Returns the gradients of the tokens, of the gates, and of each of the experts' weights.
 
-    With `postpone`, the weights' are None, and it is given the function that computes them.
+    With `postpone`, the weights' gradients are None, and `postpone` is given the function that computes them.
     """
-    call, (inputs, by_chunk) = replace(call, backend=call.backend.for_step(step)), saved
-    plan, needs, stacks = call.plan, call.plan.needs, Stacks(call, inputs.weights)
-    is_split = postpone is not None
-    grad = dense_rows(grad_outputs[0].detach().reshape(inputs.tokens.shape))
-    outs = ByToken(inputs.tokens if needs.tokens else None, plan), ByToken(inputs.gates if needs.gates else None, plan)
-    # Last to first, as autograd goes through experts that are modules.
+    inputs, saved_chunks = saved
+    plan, stacks, is_split = call.plan, Stacks(call, tag, inputs.weights), postpone is not None
+    grads = _Gradients(
+        out=dense_rows(grad_outputs[0].detach().reshape(inputs.tokens.shape)),
+        tokens=ByToken(inputs.tokens, plan) if plan.needs.tokens else None,
+        gates=ByToken(inputs.gates, plan) if plan.needs.gates else None,
+    )
+    kept = call.prepare(tag, inputs.choices.ids) if call.policy is SavePolicy.NOTHING else saved_chunks
     chunks = [
-        _backward_chunk(call, chunk, inputs, by_chunk[number] if call.policy else None, stacks, is_split, grad, *outs)
-        for number, chunk in reversed(list(enumerate(plan.chunks)))
+        _backward_chunk(call, tag, chunk, of_chunk, inputs, stacks, grads, is_split)
+        for chunk, of_chunk in zip(plan.chunks, kept, strict=True)
     ]
-    with stacks, Schedule(chunks, plan.hops, returns=needs.inputs, one_at_a_time=plan.in_rounds) as schedule:
+    chunks.reverse()  # Autograd goes through experts that are modules from the last chunk to the first.
+    with closing(stacks), call.schedule(chunks) as schedule:
         yield from schedule.send(stacks.lend)
         yield from schedule.compute()
-        # No other rank waits for these. So they come after all that others do wait for, and hide its journey.
-        grad_weights = [None] * len(inputs.weights) if is_split else stacks.weight_gradients(step)
+        # No other rank waits for the weights' gradients. So they come last, and hide the journey of the others.
+        grad_weights = [None] * len(inputs.weights) if is_split else stacks.weight_gradients()
         yield from schedule.finish()
         if postpone is None:
-            stacks.add_others_gradients(grad_weights, step)
+            stacks.add_others_gradients(grad_weights)
         else:
             postpone(stacks.postponed_gradients)
-    return [*(out.total() for out in outs), *grad_weights]
+    grad_tokens = None if grads.tokens is None else grads.tokens.total()
+    grad_gates = None if grads.gates is None else grads.gates.total()
+    return [grad_tokens, grad_gates, *grad_weights]
 
 
 def _backward_chunk(
     call: LayerCall,
+    tag: int,
     chunk: Chunk,
+    kept: Any,
     inputs: Inputs,
-    saved: Any,
     stacks: Stacks,
+    grads: _Gradients,
     is_split: bool,
-    grad_out: Tensor,
-    grad_tokens: ByToken,
-    grad_gates: ByToken,
-) -> ChunkSteps:
-    backend, plan, needs = call.backend, call.plan, call.plan.needs
-    count = 1 + (plan.lending is not None and any(plan.lending.borrow))  # of the stacks
-    if saved is None:
-        activations, handle = [None] * count, (yield from backend.dispatch(chunk, *inputs.of(chunk)))
+) -> ChunkWork:
+    """`kept` is the `SavedChunk`, or if nothing was saved, the transport's handle for dispatching again."""
+    transport, plan, needs = call.layout.transport, call.plan, call.plan.needs
+    tokens = inputs.tokens[chunk.tokens]
+    if call.policy is SavePolicy.NOTHING:
+        ids, gates = inputs.choices.of(chunk), inputs.gates[chunk.tokens]
+        delivery = yield from transport.dispatch(call.network(tag, Activity.DISPATCH), kept, tokens, ids, gates)
+        arrival = call.order_by_expert(chunk, delivery, tokens, ids, gates)
+        activations = [None] * len(arrival.by_expert)
+        del delivery
     else:
-        activations, handle = saved[:count], backend.restore(chunk, saved[count:])
-    grads = yield from backend.combine_backward(handle, grad_out[chunk.tokens], needs)
-    rows = handle.expert_inputs(inputs.tokens[chunk.tokens])
+        arrival, activations = kept
 
-    yield Pause(Stage.EXPERTS, (rows[0], grads[0]))
+    reply = Reply(Activity.DISPATCH_BACKWARD, rows=needs.tokens, gates=needs.gates) if needs.inputs else None
+    network, grad_out = call.network(tag, Activity.COMBINE_BACKWARD, reply), grads.out[chunk.tokens]
+    delivered = yield from transport.combine_backward(network, arrival.handle, grad_out)
+    rows = call.expert_inputs(chunk, arrival, tokens, arrival.rows)
+    grad_results = call.expert_inputs(chunk, arrival, grad_out, delivered)
+
+    yield Pause(Phase.EXPERTS, (rows[0], grad_results[0]))
     # Deferring keeps every chunk's operands alive, which room for the worst case cannot afford.
     is_mostly_padding = chunk.even_load is not None and chunk.expert_rows > 2 * chunk.even_load
-    defer, is_last = (
-        (plan.hops > 0 or is_split) and not plan.in_rounds and not is_mostly_padding,
-        chunk is plan.chunks[0],
-    )
-    options, by_stack = {"for_tokens": needs.tokens, "defer": defer, "is_last": is_last}, []
+    defer = (call.layout.ranks > 1 or is_split) and not plan.in_rounds and not is_mostly_padding
+    computed = []
     for number, experts in enumerate(stacks):
         with call.computing():
-            by_stack.append(experts.input_gradients(rows[number], activations[number], grads[number], **options))
+            computed.append(
+                experts.input_gradients(
+                    rows[number],
+                    activations[number],
+                    grad_results[number],
+                    for_tokens=needs.tokens,
+                    defer=defer,
+                    is_last=chunk is plan.chunks[0],
+                )
+            )
+    if not needs.inputs:
+        return
 
-    if needs.inputs:
-        returning = backend.dispatch_backward(handle, by_stack, grad_tokens.part(chunk), grad_gates.part(chunk))
-        del handle, rows, grads, by_stack  # Their memory can serve the next chunk while this one travels.
-        yield from returning
-        grad_tokens.collect()
-        grad_gates.collect()
+    out_tokens = None if grads.tokens is None else grads.tokens.part(chunk)
+    out_gates = None if grads.gates is None else grads.gates.part(chunk)
+    by_expert = ExpertResults(call.kernels, arrival.by_expert, *zip(*computed, strict=True))
+    returning = transport.dispatch_backward(network.turned_back(), arrival.handle, by_expert, out_tokens, out_gates)
+    del arrival, delivered, rows, grad_results, computed  # Their memory can serve the next chunk.
+    yield from returning
+    for total, part in ((grads.tokens, out_tokens), (grads.gates, out_gates)):
+        if total is not None and part is not None:
+            total.collect(part)

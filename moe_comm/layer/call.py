@@ -3,7 +3,7 @@
 import enum
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -11,23 +11,29 @@ import torch
 from torch import Tensor
 
 from ..comm.activity import Activity
-from ..dispatch.backend import Backend
+from ..comm.exchange import between_nodes
+from ..dispatch.arrival import Arrival, expert_inputs, order_by_expert
 from ..dispatch.layout import Layout
+from ..dispatch.network import Network, Reply
 from ..dispatch.plan import Choices, Chunk, Plan
+from ..dispatch.transport import Batch, Delivery
+from ..dispatch.wire import Wire
 from ..experts.choice import stacked_experts
 from ..experts.interface import LocalExperts
 from ..experts.weights import AnyActivation
-from ..kernels import select_kernels
+from ..kernels import ExpertInput, Kernels, select_kernels
+from ..kernels.gpu import leaving_sms_for_nccl
+from .schedule import ChunkWork, Schedule
 
 Tensors = Sequence[Tensor | None]
 
 
-class SavePolicy(enum.IntEnum):
-    """How much forward saves of each chunk. Backward computes the rest again."""
+class SavePolicy(enum.Enum):
+    """How much the forward pass saves of each chunk. The backward pass computes the rest again."""
 
-    NOTHING = 0
-    EXCHANGED_ROWS = 1  # the handle
-    ACTIVATIONS = 2  # and the experts' activations
+    NOTHING = enum.auto()
+    EXCHANGED_ROWS = enum.auto()  # the chunk's arrival
+    ACTIVATIONS = enum.auto()  # that, and the experts' activations
 
     @classmethod
     def of(cls, plan: Plan, *, only_rows: bool = False) -> "SavePolicy":
@@ -36,20 +42,78 @@ class SavePolicy(enum.IntEnum):
         return cls.EXCHANGED_ROWS if only_rows else cls.ACTIVATIONS
 
 
+class Inputs(NamedTuple):
+    """The call's tensors. They are detached, and saved for the backward pass under every policy."""
+
+    tokens: Tensor  # [tokens, hidden]
+    gates: Tensor  # [tokens, k]
+    choices: Choices
+    weights: Tensors  # of stacked experts
+
+    def of(self, chunk: Chunk) -> tuple[Tensor, Tensor, Tensor]:
+        """Returns the chunk's tokens, expert ids and gates."""
+        return self.tokens[chunk.tokens], self.choices.of(chunk), self.gates[chunk.tokens]
+
+
+#: What the forward pass has saved of one chunk: its arrival, and the activations of each stack of experts.
+SavedChunk = tuple[Arrival, list[Tensor | None]]
+
+
 @dataclass(frozen=True)
 class LayerCall:
-    """Holds no tensor, since autograd keeps it for as long as the loss lives."""
+    """One planned call. It holds no tensor, since autograd keeps it for as long as the loss lives."""
 
     layout: Layout
     plan: Plan
-    backend: Backend
+    wire: Wire
+    device: torch.device
+    kernels: Kernels
     policy: SavePolicy
     experts: Callable[[Tensors], LocalExperts]  # from their weights
 
-    @contextmanager
-    def computing(self) -> Iterator[None]:
-        with self.layout.span(Activity.EXPERTS).timed(), self.backend.beside_exchanges():
-            yield
+    @property
+    def sends_weight_gradients(self) -> bool:
+        return self.plan.lending is not None or self.layout.has_redundant_experts
+
+    def network(self, tag: int, activity: Activity, reply: Reply | None = None) -> Network:
+        return self.layout.network(self.wire, self.device, tag, activity, reply)
+
+    def prepare(self, tag: int, ids: Tensor, foreseen: Any = None) -> Sequence[Any]:
+        """Returns the transport's handle for each chunk."""
+        batch = Batch(self.plan.chunks, ids, self.plan.in_rounds, foreseen)
+        return prepared(self.layout, self.network(tag, Activity.DISPATCH), batch)
+
+    def schedule(self, chunks: Sequence[ChunkWork]) -> Schedule:
+        overlaps = self.layout.ranks > 1 and not self.plan.in_rounds
+        return Schedule(chunks, overlaps=overlaps, hands_over=self.layout.transport.supports_chunks)
+
+    def order_by_expert(self, chunk: Chunk, delivery: Delivery, tokens: Tensor, ids: Tensor, gates: Tensor) -> Arrival:
+        return order_by_expert(self.layout, self.kernels, self.plan, chunk, delivery, tokens, ids, gates)
+
+    def expert_inputs(self, chunk: Chunk, arrival: Arrival, sent: Tensor, rows: Tensor | None) -> list[ExpertInput]:
+        return expert_inputs(self.layout, self.kernels, chunk, arrival, sent, rows)
+
+    def computing(self) -> AbstractContextManager:
+        """Returns the context for the experts' GEMMs."""
+        timing = self.layout.span(Activity.EXPERTS).timed()
+        # An exchange inside a node is over too soon to be worth SMs of its own.
+        return _beside_nccl(timing, self.device) if between_nodes else timing
+
+
+@contextmanager
+def _beside_nccl(timing: AbstractContextManager, device: torch.device) -> Iterator[None]:
+    with timing, leaving_sms_for_nccl(device):
+        yield
+
+
+def prepared(layout: Layout, network: Network, batch: Batch) -> Sequence[Any]:
+    handles = layout.transport.prepare(network, batch)
+    if not isinstance(handles, list | tuple) or len(handles) != len(batch.chunks):
+        raise TypeError(
+            f"{layout.name}: {type(layout.transport).__name__}.prepare must return a list with a handle for each of "
+            f"the {len(batch.chunks)} chunks"
+        )
+    return handles
 
 
 def gradient_scale(layout: Layout) -> float:
@@ -60,54 +124,38 @@ def gradient_scale(layout: Layout) -> float:
 def stacked_experts_for(
     layout: Layout, activation: AnyActivation, trainable: Sequence[bool], policy: SavePolicy, device: torch.device
 ) -> Callable[[Tensors], LocalExperts]:
-    config, saves = layout.config, policy == SavePolicy.ACTIVATIONS
-    kernels, is_padded = select_kernels(config.kernels, device), config.padded and layout.ranks > 1
-    settings = activation, trainable, gradient_scale(layout)
+    config = layout.config
     return functools.partial(
-        stacked_experts, *settings, kernels=kernels, gemm=config.gemm, is_padded=is_padded, saves=saves
+        stacked_experts,
+        activation,
+        trainable,
+        gradient_scale(layout),
+        kernels=select_kernels(config.kernels, device),
+        gemm=config.gemm,
+        is_padded=config.padded and layout.ranks > 1,
+        saves=policy is SavePolicy.ACTIVATIONS,
     )
 
 
-class Inputs(NamedTuple):
-    """Detached, and saved for backward under every policy."""
-
-    tokens: Tensor  # [tokens, hidden]
-    gates: Tensor  # [tokens, k]
-    choices: Choices
-    weights: Tensors  # of stacked experts
-
-    def of(self, chunk: Chunk) -> tuple[Tensor, Tensor, Tensor]:
-        """The chunk's tokens, expert ids and gates."""
-        return self.tokens[chunk.tokens], self.choices.of(chunk), self.gates[chunk.tokens]
-
-
 class ByToken:
-    """A result with one row per token, which chunks fill in. With `like=None`, nobody wants it."""
+    """A result with one row for each token, which the chunks fill in."""
 
-    def __init__(self, like: Tensor | None, plan: Plan) -> None:
+    def __init__(self, like: Tensor, plan: Plan) -> None:
         self._like = like
         # Chunks that are cut by position in expert each cover every token, and their results add up.
         self._adds = plan.chunks[0].positions is not None
-        self._parts: list[Tensor] = []
-        self._total: Any = None
-        if like is not None and self._adds:
+        if self._adds:
             self._total = like.new_zeros(like.shape, dtype=torch.promote_types(like.dtype, torch.float32))
-        elif like is not None:
+        else:
             self._total = like.new_empty(like.shape)
 
-    def part(self, chunk: Chunk) -> Any:
-        """Where the chunk is to put its rows."""
-        if self._like is None:
-            return None
-        if not self._adds:
-            return self._total[chunk.tokens]
-        self._parts.append(self._like.new_empty(self._like.shape))
-        return self._parts[-1]
+    def part(self, chunk: Chunk) -> Tensor:
+        """Returns the tensor for the chunk's rows. Once it is filled, pass it to `collect`."""
+        return self._like.new_empty(self._like.shape) if self._adds else self._total[chunk.tokens]
 
-    def collect(self) -> None:
-        """Takes in the oldest part, now filled. Chunks finish in the order in which they start."""
-        if self._parts:
-            self._total += self._parts.pop(0)
+    def collect(self, part: Tensor) -> None:
+        if self._adds:
+            self._total += part
 
-    def total(self) -> Any:
-        return None if self._like is None else self._total.to(self._like.dtype)
+    def total(self) -> Tensor:
+        return self._total.to(self._like.dtype)

@@ -4,6 +4,7 @@ They run the same passes as eager mode. The compiler sees neither kernels nor co
 schedule, or give two ranks different orders.
 """
 
+import functools
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
@@ -14,20 +15,26 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .._compat.tensors import assert_async
-from .._util.autocast import without_autocast
 from .._util.derivatives import first_order_only
-from ..dispatch.all_to_all import AllToAll
+from ..comm.activity import Activity
+from ..dispatch.all_to_all import empty_delivery
+from ..dispatch.arrival import Arrival
+from ..dispatch.hops import path_of
 from ..dispatch.layout import Layout
-from ..dispatch.plan import Choices, Needs
+from ..dispatch.plan import Choices, Needs, Plan
 from ..dispatch.planner import check_alone, choose, static_plan
-from ..kernels import Activation, Clamp
+from ..dispatch.transport import Batch
+from ..dispatch.wire import Wire
+from ..kernels import Activation, Clamp, Permutation, select_kernels
 from ..routing.routing import Routing
 from .backward import backward_pass
 from .base import ExpertLayer, layer_marked_by
-from .call import Inputs, LayerCall, SavePolicy, Tensors, stacked_experts_for
-from .forward import SharedExpert, forward_pass, route
+from .call import Inputs, LayerCall, SavedChunk, SavePolicy, stacked_experts_for
+from .forward import forward_pass, route
 from .order import CallOrder, Turn
-from .schedule import run_to_end
+from .saved import Skeleton, split_tensors
+from .schedule import run
+from .shared_expert import SharedExpert
 
 _anchors: dict[str, Tensor] = {}
 # Only tensors pass from a compiled forward pass to its backward pass, so a call's turn is found by one's memory.
@@ -42,9 +49,10 @@ def forward(
     shared: SharedExpert,
     instead_of_router: Callable[[], None] | None = None,
 ) -> Tensor:
-    """As `forward.forward`. Padding up to `max_tokens` gives the operations one shape, whatever the batch."""
+    """Does what `forward.forward` does. Padding up to `max_tokens` gives the operations one shape for any batch."""
     tokens, ids, gates, loss, stacked = route(layer, x, mask, router, instead_of_router)
-    layout, count, trains, mark = layer.layout, tokens.shape[0], torch.is_grad_enabled(), layer.mark()
+    layout, mark = layer.layout, layer.mark()
+    count, trains = tokens.shape[0], torch.is_grad_enabled()
     assert stacked is not None
     assert layout.config.max_tokens is not None
     weights, activation = stacked
@@ -62,10 +70,11 @@ def forward(
     out = _forward(floats, ids, mark, count, layout.key, activation.function, activation.gated, trains, clamp)[0]
     if is_idle:
         assert_async(out[0, 0] == 0, "moe_comm: padding has a result")
-    # Not a slice, which would fail in tracing on too many tokens, before the operation could say why.
+    # A slice would fail in tracing on too many tokens, before the operation could say why.
     out = F.pad(out, (0, 0, 0, -padding[3])).view(*x.shape[:-1], tokens.shape[1])
     out, shared_out = layer.after_combine(out, mask), shared()
-    return out.clone() if shared_out is None else out + shared_out  # Not a view. `Graph.finish` says why.
+    # The output must not be a view, for the reason that `Graph.finish` gives.
+    return out.clone() if shared_out is None else out + shared_out
 
 
 @torch.compiler.assume_constant_result
@@ -77,18 +86,62 @@ def _make_anchor(device: torch.device) -> str:
 
 
 def _activation(function: str, gated: bool, clamp: list[float] | None) -> Activation:
-    """An operation takes only plain values."""
-    return Activation(function, gated, None if clamp is None else Clamp(clamp[0], clamp[1], clamp[2], bool(clamp[3])))
+    """Builds the activation from the plain values that an operation takes."""
+    if clamp is None:
+        return Activation(function, gated)
+    limit, alpha, offset, interleaved = clamp
+    return Activation(function, gated, Clamp(limit, alpha, offset, bool(interleaved)))
 
 
 def _call(
-    layout: Layout, floats: Sequence[Tensor], activation: Activation, trains: bool, trainable: Sequence[bool], step: int
+    layout: Layout, floats: Sequence[Tensor], activation: Activation, trains: bool, trainable: Sequence[bool]
 ) -> LayerCall:
     tokens, gates, *_ = floats
-    backend, needs = AllToAll(layout, layout.wire(tokens, gates), tokens.device, step), Needs(trains, trains, trains)
-    plan = static_plan(layout, backend.wire, tokens.device, layout.config.max_tokens or 0, needs)
-    experts = stacked_experts_for(layout, activation, trainable, SavePolicy.of(plan), tokens.device)
-    return LayerCall(layout, plan, backend, SavePolicy.of(plan), experts)
+    wire, device = layout.wire(tokens, gates), tokens.device
+    needs = Needs(tokens=trains, gates=trains, experts=trains)
+    plan = static_plan(layout, wire, device, layout.config.max_tokens or 0, needs)
+    policy = SavePolicy.of(plan)
+    return LayerCall(
+        layout=layout,
+        plan=plan,
+        wire=wire,
+        device=device,
+        kernels=select_kernels(layout.config.kernels, device),
+        policy=policy,
+        experts=stacked_experts_for(layout, activation, trainable, policy, device),
+    )
+
+
+def _empty_saved(layout: Layout, plan: Plan, wire: Wire, width: int, device: torch.device) -> list[SavedChunk]:
+    """Returns what the forward pass saves, in empty tensors. `width` is that of the experts' pre-activations."""
+    if SavePolicy.of(plan) is SavePolicy.NOTHING:
+        return []
+
+    def empty(*shape: int, dtype: torch.dtype = torch.int32) -> Tensor:
+        return torch.empty(shape, dtype=dtype, device=device)
+
+    saved: list[SavedChunk] = []
+    for chunk in plan.chunks:
+        held, rows, handle = chunk.most_tokens, None, None
+        if layout.ranks > 1:
+            rows, _, _, handle = empty_delivery(wire, path_of(chunk, layout.levels(wire.top_k)), held, device)
+            held += len(rows)
+        by_expert = Permutation(
+            gather_index=empty(chunk.expert_rows),
+            scatter_index=empty(held, wire.top_k),
+            offsets=empty(layout.own_experts.count),
+            gates=empty(chunk.expert_rows, dtype=wire.gate_dtype),
+        )
+        saved.append((Arrival(rows, [by_expert], handle), [empty(chunk.expert_rows, width, dtype=wire.dtype)]))
+    return saved
+
+
+@functools.lru_cache(64)
+def _skeleton(key: str, wire: Wire, device: torch.device) -> Skeleton:
+    """Returns what the forward pass saves beside its tensors, which are all that reach the backward operation."""
+    layout = Layout.from_key(key)
+    plan = static_plan(layout, wire, device, layout.config.max_tokens or 0, Needs(tokens=True))
+    return split_tensors(_empty_saved(layout, plan, wire, 0, torch.device("meta")))[1]
 
 
 def _inputs(floats: Sequence[Tensor], choices: Choices) -> Inputs:
@@ -127,11 +180,14 @@ def _forward(
         if layer is not None:
             layer.router_loss.count_compiled_call()
         check_alone(layout, ids, count)
-        call = _call(layout, floats, _activation(function, gated, clamp), trains, (), turn.step)
-        with without_autocast(ids.device):
-            out, saved = run_to_end(forward_pass(call, _inputs(floats, choose(layout, ids, floats[1], count))))
-        outputs = [out, ids.new_empty(1), *(tensor for tensors in saved for tensor in tensors if tensor is not None)]
-        if turn.cached is not None:  # Copies, since the compiler reuses an operation's results as it likes.
+        call = _call(layout, floats, _activation(function, gated, clamp), trains, ())
+        inputs = _inputs(floats, choose(layout, ids, floats[1], count))
+        # An operation's results must not share memory, so each chunk makes its own permutations, as a round does.
+        batch = Batch(call.plan.chunks, inputs.choices.ids, in_rounds=True)
+        handles = layout.transport.prepare(call.network(turn.tag, Activity.DISPATCH), batch)
+        out, saved = run(forward_pass(call, turn.tag, handles, inputs), ids.device)
+        outputs = [out, ids.new_empty(1), *split_tensors(saved)[0]]
+        if turn.cached is not None:  # The cache takes copies, as the compiler reuses an operation's results.
             turn.cached.fill(plan=turn.without_cache(), output=[tensor.clone() for tensor in outputs])
     _turns[outputs[1].untyped_storage()] = turn.without_cache()
     return outputs
@@ -149,12 +205,10 @@ def _forward_shapes(
     trains: bool,
     clamp: list[float] | None = None,
 ) -> list[Tensor]:
-    call = _call(Layout.from_key(key), floats, _activation(function, gated, clamp), trains, (), 0)
+    call = _call(Layout.from_key(key), floats, _activation(function, gated, clamp), trains, ())
     tokens, _, up, *_ = floats
-    outputs = [tokens.new_empty(tokens.shape), ids.new_empty(1)]
-    for chunk in call.plan.chunks if call.policy else ():
-        outputs += [tokens.new_empty(chunk.expert_rows, up.shape[1]), *call.backend.empty_handle(chunk).tensors()]
-    return outputs
+    saved = _empty_saved(call.layout, call.plan, call.wire, up.shape[1], tokens.device)
+    return [tokens.new_empty(tokens.shape), ids.new_empty(1), *split_tensors(saved)[0]]
 
 
 @torch.library.custom_op("moe_comm::routed_experts_backward", mutates_args=())
@@ -172,16 +226,16 @@ def _backward(
     trainable: list[bool],
 ) -> list[Tensor]:
     """Returns the gradients of the tokens and the gates, and then those of the trainable weights."""
-    (ticket, *saved), (layout, order) = saved, _layout_and_order(key, layer_marked_by(mark))
+    ticket, *saved = saved
+    layout, order = _layout_and_order(key, layer_marked_by(mark))
     # Offloading moves the ticket, on all ranks alike.
     turn = _turns.get(ticket.untyped_storage()) or Turn(order, layout, ids.device, "forward pass", 0)
-    step = turn.check_backward()
-    call = _call(layout, floats, _activation(function, gated, clamp), True, trainable, step)
-    share = len(saved) // len(call.plan.chunks)
-    by_chunk: list[Tensors] = [saved[number * share :][:share] for number in range(len(call.plan.chunks))]
-    choices = Choices(ids) if call.policy else choose(layout, ids, floats[1], count)
-    with without_autocast(ids.device):
-        grads = run_to_end(backward_pass(call, step, (_inputs(floats, choices), by_chunk), [grad]))
+    tag = turn.check_backward()
+    call = _call(layout, floats, _activation(function, gated, clamp), True, trainable)
+    by_chunk = _skeleton(key, call.wire, ids.device).filled(saved)
+    dispatches_again = call.policy is SavePolicy.NOTHING
+    choices = choose(layout, ids, floats[1], count) if dispatches_again else Choices(ids)
+    grads = run(backward_pass(call, tag, (_inputs(floats, choices), by_chunk), [grad]), ids.device)
     return [tensor for tensor in grads if tensor is not None]
 
 
@@ -201,7 +255,8 @@ def _set_up_backward(ctx: Any, inputs: tuple, output: list[Tensor]) -> None:
 
 
 def _differentiate(ctx: Any, grad_outputs: list[Tensor]) -> tuple:
-    (ids, mark, *tensors), wanted = ctx.saved_tensors, [True, True, *ctx.trainable]
+    ids, mark, *tensors = ctx.saved_tensors
+    wanted = [True, True, *ctx.trainable]
     floats, saved = tensors[: len(wanted)], tensors[len(wanted) :]
     with torch.no_grad():
         found = _backward(grad_outputs[0], floats, saved, ids, mark, *ctx.settings, ctx.trainable)
@@ -214,6 +269,6 @@ _forward.register_autograd(_differentiate, setup_context=_set_up_backward)
 
 @torch.library.custom_op("moe_comm::note_attached_loss", mutates_args=("figure",))
 def _note_attached_loss(figure: Tensor, loss: Tensor, mark: Tensor) -> None:
-    """As an operation, it decides each time that a compiled graph runs, and not once when it is traced."""
+    """This is an operation, so that it decides each time that a compiled graph runs, and not once when it is traced."""
     if (layer := layer_marked_by(mark)) is not None:
         layer.router_loss.note_attached(figure, loss)

@@ -2,30 +2,32 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor
 
-from .._util.autocast import without_autocast
 from .._util.derivatives import refuse_transforms
 from .._util.validation import require_positive_int
+from ..comm.activity import Activity
 from ..comm.lockstep import check_in_step, connect_hosts, number_model
 from ..comm.topology import Topology
-from ..dispatch.all_to_all import AllToAll
-from ..dispatch.backend import Backend, Handle, Transfer
+from ..dispatch.arrival import Arrival, expert_inputs, order_by_expert
 from ..dispatch.config import DispatchConfig
 from ..dispatch.counts import check_dtype
 from ..dispatch.layout import Layout
-from ..dispatch.plan import Chunk, Needs
-from ..dispatch.planner import report_failure
+from ..dispatch.network import Network
+from ..dispatch.plan import Needs, Plan
+from ..dispatch.planner import Request, make_plan, report_failure
+from ..dispatch.results import ExpertResults
+from ..dispatch.transport import Batch, Transfer
 from ..kernels import dense_rows
 from ..routing.routing import Routing, check_routing, distinct_choices
-from .autograd import Graph
-from .call import Tensors
+from .autograd import Backward, Graph
+from .call import Tensors, prepared
 from .order import CallOrder, Turn
-from .schedule import Pass, Stage, as_pass, run_to_end, run_until
+from .schedule import Pass, Phase, as_pass, run
 
 T = TypeVar("T")
 
@@ -127,17 +129,17 @@ class Dispatcher:
             report_failure(self._layout, turn, failure, device, whole=True)
         ids, gates = distinct_choices(routing, None, self.config.kernels)
         if turn.cached is not None and turn.cached.is_filled:
-            number, chunk, ids = turn.cached.plan
-            return DispatchPlan(self, number, chunk, ids, gates.contiguous())
+            number, plan, ids = turn.cached.plan
+            return DispatchPlan(self, number, plan, ids, gates.contiguous())
         unknown_tokens = torch.empty(0, 0, dtype=torch.float32, device="meta")
-        backend = AllToAll(self._layout, self._layout.wire(unknown_tokens, gates), ids.device)
-        plan, choices = backend.plan(ids, gates, Needs(tokens=torch.is_grad_enabled()), turn, whole=True)
+        request = Request(self._layout.wire(unknown_tokens, gates), Needs(tokens=torch.is_grad_enabled()), whole=True)
+        _, plan, choices, _ = make_plan(self._layout, turn, ids, gates, request)
         if turn.cached is not None:
-            turn.cached.fill(plan=(turn.number, plan.chunks[0], choices.ids))
-        return DispatchPlan(self, turn.number, plan.chunks[0], choices.ids, gates.contiguous())
+            turn.cached.fill(plan=(turn.number, plan, choices.ids))
+        return DispatchPlan(self, turn.number, plan, choices.ids, gates.contiguous())
 
     def _compare_rows(self, x: Tensor) -> None:
-        """Only once, as it stops the host. The counts have left before a plan sees any rows."""
+        """The counts have left before a plan sees any rows, so the ranks compare those here, once, as it is slow."""
         if not self._has_compared_rows:
             self._layout.hierarchy.flat.require_same("Dispatcher", {"hidden_size": x.shape[-1], "dtype": x.dtype})
             self._has_compared_rows = True
@@ -146,9 +148,11 @@ class Dispatcher:
 class DispatchPlan:
     """The routes of one batch, from `Dispatcher.plan`. `combine` is the transpose of `dispatch`."""
 
-    def __init__(self, dispatcher: Dispatcher, number: int, chunk: Chunk, ids: Tensor, gates: Tensor) -> None:
-        self._dispatcher, self._number, self._chunk, self._ids, self._gates = dispatcher, number, chunk, ids, gates
-        self._arrived: tuple[Handle, torch.dtype, torch.Size] | None = None
+    def __init__(self, dispatcher: Dispatcher, number: int, plan: Plan, ids: Tensor, gates: Tensor) -> None:
+        self._dispatcher, self._layout = dispatcher, dispatcher._layout
+        self._number, self._plan, self._chunk = number, plan, plan.chunks[0]
+        self._ids, self._gates = ids, gates
+        self._arrived: tuple[Arrival, torch.dtype, torch.Size] | None = None
 
     @torch.compiler.disable
     def dispatch(self, x: Tensor) -> Pending[ExpertBatch]:
@@ -168,32 +172,41 @@ class DispatchPlan:
                 f"the plan is for {len(self._ids)} tokens on {self._ids.device}, "
                 f"but x has shape {list(x.shape)} on {x.device}"
             )
-        turn, tokens, hops = self._take_turn("dispatch"), dense_rows(x.flatten(0, -2)), len(self._chunk.hops)
+        turn, tokens = self._take_turn("dispatch"), dense_rows(x.flatten(0, -2))
         self._dispatcher._compare_rows(x)
-        backend, shape, gates_shape = self._backend(tokens, turn), tokens.shape, self._gates.shape
-        handles: list[Handle] = []  # One, once the rows have arrived.
+        layout, plan, chunk = self._layout, self._plan, self._chunk
+        network = self._network(tokens, turn.tag, Activity.DISPATCH)
+        kernels, tokens_shape, gates_shape = network.kernels, tokens.shape, self._gates.shape
+        arrivals: list[Arrival] = []  # It gets one, without its rows, once those have arrived.
 
-        def backward(step: int, saved: Any, grads: Sequence[Tensor]) -> Pass[Tensors]:
-            outs = grads[0].new_empty(shape), grads[1].new_empty(gates_shape)
-            transfer = backend.for_step(step).dispatch_backward(handles[0], [(dense_rows(grads[0]), grads[1])], *outs)
-            yield from as_pass(transfer, hops)
+        def forward(tokens: Tensor, ids: Tensor, gates: Tensor) -> Transfer[Arrival]:
+            (handle,) = prepared(layout, network, Batch(plan.chunks, ids))
+            delivery = yield from layout.transport.dispatch(network, handle, tokens, ids, gates)
+            return order_by_expert(layout, kernels, plan, chunk, delivery, tokens, ids, gates)
+
+        def backward(tag: int, saved: Any, grads: Sequence[Tensor]) -> Pass[Tensors]:
+            outs = grads[0].new_empty(tokens_shape), grads[1].new_empty(gates_shape)
+            by_expert = ExpertResults(kernels, arrivals[0].by_expert, [dense_rows(grads[0])], [grads[1].contiguous()])
+            back = replace(network, tag=tag, activity=Activity.DISPATCH_BACKWARD)
+            transfer = layout.transport.dispatch_backward(back, arrivals[0].handle, by_expert, *outs)
+            yield from as_pass(transfer, starts_all=True)
             return outs
 
-        transfer = backend.dispatch(self._chunk, tokens.detach(), self._ids, self._gates.detach())
-        graph, wait = _start(turn, as_pass(transfer, min(hops, 1)), [tokens, self._gates], backward)
+        sending = as_pass(forward(tokens.detach(), self._ids, self._gates.detach()), starts_all=False)
+        started = _Started(turn, sending, [tokens, self._gates], backward)
 
         def batch() -> ExpertBatch:
-            if hops > 1 and not turn.is_replayed:  # The second hop has yet to start.
-                check_in_step(
-                    turn.layout.hierarchy.flat, f"the wait for the {turn.doing} of {turn.order.name}", x.device
-                )
-            with closing(graph):
-                handle = wait()
-                (rows,) = handle.expert_inputs(tokens.detach())
-                handles.append(handle.without_rows())
-                self._arrived, offsets = (handles[0], x.dtype, x.shape[:-1]), rows.offsets.long()
-                gathered, gates = graph.finish([rows.gather(), rows.gates.clone()])
-            return ExpertBatch(gathered, gates, offsets.diff(prepend=offsets.new_zeros(1))[: turn.layout.held_experts])
+            if started.has_more_to_start:
+                doing = f"the wait for the {turn.doing} of {turn.order.name}"
+                check_in_step(layout.hierarchy.flat, doing, x.device)
+            with closing(started.graph):
+                arrival = started.wait()
+                (rows,) = expert_inputs(layout, kernels, chunk, arrival, tokens.detach(), arrival.rows)
+                arrivals.append(arrival._replace(rows=None))
+                self._arrived = arrivals[0], x.dtype, x.shape[:-1]
+                gathered, gates = started.graph.finish([rows.gather(), rows.gates.clone()])
+            offsets = rows.offsets.long()
+            return ExpertBatch(gathered, gates, offsets.diff(prepend=offsets.new_zeros(1))[: layout.held_experts])
 
         return Pending(batch)
 
@@ -218,26 +231,33 @@ class DispatchPlan:
                 f"combine takes one row for each of the batch's {self._chunk.expert_rows}, "
                 f"but got shape {list(rows.shape)}"
             )
-        (handle, dtype, leading_shape), turn, hops = self._arrived, self._take_turn("combine"), len(self._chunk.hops)
+        arrival, dtype, leading_shape = self._arrived
+        turn, layout, chunk = self._take_turn("combine"), self._layout, self._chunk
         rows = dense_rows(rows.to(dtype))  # Weighting made bf16 rows fp32, which would double the bytes.
-        backend, out = self._backend(rows, turn), rows.new_empty(len(self._ids), rows.shape[1])
+        network, out = self._network(rows, turn.tag, Activity.COMBINE), rows.new_empty(len(self._ids), rows.shape[1])
 
-        def forward(results: Tensor) -> Transfer[Tensor]:
-            yield from backend.combine(handle, [results], out)
+        def forward(results: ExpertResults) -> Transfer[Tensor]:
+            yield from layout.transport.combine(network, arrival.handle, results, out)
             return out
 
-        def backward(step: int, saved: Any, grads: Sequence[Tensor]) -> Pass[Tensors]:
+        def backward(tag: int, saved: Any, grads: Sequence[Tensor]) -> Pass[Tensors]:
             grad = dense_rows(grads[0].detach().flatten(0, -2))
-            arrived = yield from as_pass(backend.for_step(step).combine_backward(handle, grad), min(hops, 1))
-            return [arrived[0].gather()]
+            back = replace(network, tag=tag, activity=Activity.COMBINE_BACKWARD)
+            transfer = layout.transport.combine_backward(back, arrival.handle, grad)
+            delivered = yield from as_pass(transfer, starts_all=False)
+            (grad_rows,) = expert_inputs(layout, network.kernels, chunk, arrival, grad, delivered)
+            return [grad_rows.gather()]
 
-        graph, wait = _start(turn, as_pass(forward(rows.detach()), hops), [rows], backward)
+        returning = forward(ExpertResults(network.kernels, arrival.by_expert, [rows.detach()]))
+        started = _Started(turn, as_pass(returning, starts_all=True), [rows], backward)
         shape = (*leading_shape, rows.shape[1])
 
         def combined() -> Tensor:
-            with closing(graph):
-                result = wait()
-                return graph.finish([(result if turn.cached is None else result.clone()).view(shape)])[0]
+            with closing(started.graph):
+                result = started.wait()
+                if turn.cached is not None:  # The caller may change the output in place.
+                    result = result.clone()
+                return started.graph.finish([result.view(shape)])[0]
 
         return Pending(combined)
 
@@ -248,29 +268,27 @@ class DispatchPlan:
             turn.check()
         return turn
 
-    def _backend(self, rows: Tensor, turn: Turn) -> Backend:
+    def _network(self, rows: Tensor, tag: int, activity: Activity) -> Network:
         check_dtype(rows.dtype)
-        layout = self._dispatcher._layout
-        return AllToAll(layout, layout.wire(rows, self._gates), rows.device, turn.step)
+        return self._layout.network(self._layout.wire(rows, self._gates), rows.device, tag, activity)
 
 
-def _start(turn: Turn, steps: Pass[T], inputs: list[Tensor], backward: Any) -> tuple[Graph, Callable[[], T]]:
-    """Runs `steps` to their pause, unless their result is cached. Returns the function that gives the result."""
-    refuse_transforms(inputs)
-    device, cached = inputs[0].device, turn.cached
-    graph = Graph(turn)
-    if torch.is_grad_enabled():
-        graph.start(inputs, backward)
-    if cached is not None and cached.is_filled:
-        return graph, lambda: cached.output
-    with without_autocast(device):
-        run_until(steps, Stage.SENDING)
+class _Started(Generic[T]):
+    """A pass that has run to its pause, or whose result the recompute cache holds."""
 
-    def wait() -> T:
-        with without_autocast(device):
-            result = run_to_end(steps)
+    def __init__(self, turn: Turn, a_pass: Pass[T], inputs: list[Tensor], backward: Backward) -> None:
+        refuse_transforms(inputs)
+        self._turn, self._pass, self._is_replayed = turn, a_pass, turn.is_replayed
+        self.graph = Graph(turn, inputs)
+        if torch.is_grad_enabled():
+            self.graph.start(backward)
+        self.has_more_to_start = False if self._is_replayed else run(a_pass, turn.device, until=Phase.SENDING)
+
+    def wait(self) -> T:
+        cached = self._turn.cached
+        if cached is not None and self._is_replayed:
+            return cached.output
+        result = run(self._pass, self._turn.device)
         if cached is not None:
             cached.fill(output=result)
         return result
-
-    return graph, wait

@@ -1,11 +1,11 @@
 """One token's forward pass, from top to bottom: route, dispatch, experts, combine.
 
-`route` picks its experts. `dispatch_and_combine` plans the call and runs `forward_pass`, in which the token's chunk
-goes through `_forward_chunk`. The shared expert runs while the first exchanges are in flight.
+`route` picks its experts. `dispatch_and_combine` plans the call, runs `forward_pass`, and attaches the result to the
+model's graph. In that pass, the token's chunk goes through `_forward_chunk`.
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import closing
 from typing import Any, NamedTuple
 
@@ -13,26 +13,31 @@ import torch
 from torch import Tensor, nn
 
 from .._compat.autograd import innermost_pack_hook
-from .._util.autocast import autocast_dtype, without_autocast
+from .._util.autocast import autocast_dtype
 from .._util.derivatives import refuse_transforms
+from ..comm.activity import Activity
 from ..comm.lockstep import OutOfStepError
-from ..dispatch.all_to_all import AllToAll
-from ..dispatch.plan import Chunk, Needs, Plan
+from ..dispatch.network import Reply
+from ..dispatch.plan import Choices, Chunk, Needs, Plan
+from ..dispatch.planner import Request, make_plan
+from ..dispatch.results import ExpertResults
 from ..experts.interface import LocalExperts
 from ..experts.per_module import ModuleExperts
 from ..experts.weights import AnyActivation, ExpertWeights
-from ..kernels import accumulation_dtype
+from ..kernels import accumulation_dtype, select_kernels
 from ..routing.routing import Routing, check_routing, distinct_choices
 from . import recompute
 from .autograd import Graph
 from .backward import backward_pass
 from .base import ExpertLayer
-from .call import ByToken, Inputs, LayerCall, SavePolicy, Tensors, gradient_scale, stacked_experts_for
+from .call import ByToken, Inputs, LayerCall, SavedChunk, SavePolicy, Tensors, gradient_scale, stacked_experts_for
 from .interleaving import is_paired
-from .schedule import ChunkSteps, Pass, Pause, Schedule, Stage, run_to_end, run_until
+from .order import Turn
+from .schedule import ChunkWork, Pass, Pause, Phase, run
+from .shared_expert import SharedExpert, SharedExpertRun
 from .stacks import Stacks
 
-SharedExpert = Callable[[], Tensor | None]
+_COMBINE = Reply(Activity.COMBINE)
 
 
 class Routed(NamedTuple):
@@ -51,7 +56,7 @@ def forward(
     shared: SharedExpert,
     instead_of_router: Callable[[], None] | None = None,
 ) -> Tensor:
-    """The sum of the routed experts' weighted results and the shared expert's, shaped like `x`."""
+    """Returns the sum of the routed experts' weighted results and the shared expert's, shaped like `x`."""
     routed = route(layer, x, mask, router, instead_of_router)
     out, shared_out = dispatch_and_combine(layer, routed, (*x.shape[:-1], routed.tokens.shape[1]), shared)
     out = layer.after_combine(out, mask)
@@ -75,7 +80,7 @@ def route(
         instead_of_router = None
         routing = router()
         check_routing(routing, tokens)
-    except OutOfStepError:  # from a router that counts with the other ranks, which know already
+    except OutOfStepError:  # A router that counts with the other ranks has raised it on all of them.
         raise
     except (AssertionError, AttributeError, LookupError, RuntimeError, TypeError, ValueError) as failure:
         if instead_of_router is not None:
@@ -87,9 +92,9 @@ def route(
 
 @torch.compiler.disable
 def dispatch_and_combine(
-    layer: ExpertLayer, routed: Routed, shape: tuple[int, ...], shared: SharedExpert
+    layer: ExpertLayer, routed: Routed, shape: tuple[int, ...], shared_expert: SharedExpert
 ) -> tuple[Tensor, Tensor | None]:
-    """The routed experts' output, and the shared expert's."""
+    """Returns the routed experts' output, and the shared expert's."""
     tokens, device, meter = routed.tokens, routed.tokens.device, layer.layout.meter
     if meter is not None:
         meter.entered()
@@ -97,58 +102,43 @@ def dispatch_and_combine(
     weights: Tensors = () if routed.stacked is None else routed.stacked[0]
     refuse_transforms([tokens, gates, *weights])
 
-    turn = layer.order.next_turn(layer.layout, device)
-    graph, cached, needs = Graph(turn), turn.cached, _needs(layer, tokens, gates, weights)
-    shared_outs: list[Tensor | None] = []
-
-    def run_shared_early() -> None:
-        if needs.experts:
-            graph.start([tokens, gates, *weights])
-        if needs.experts or not torch.is_grad_enabled():  # Then no other rank's word can change the order.
-            shared_outs.append(shared())
-
+    turn, needs = layer.order.next_turn(layer.layout, device), _needs(layer, tokens, gates, weights)
+    graph = Graph(turn, [tokens, gates, *weights])
+    shared = SharedExpertRun(shared_expert, graph, layer.layout, device)
     with closing(graph), layer.in_call(bool(needs.experts)):
-        if cached is not None and cached.is_filled:  # A recomputation under `keep_exchanged_rows` sends nothing.
-            call, choices = cached.plan
-        else:
-            backend = AllToAll(layer.layout, layer.layout.wire(tokens, gates), device)
-            size = sum(weight.shape[1:].numel() for weight in weights if weight is not None)
-            # Under a checkpoint, both passes must have the same chunks, and only one of them may be paired.
-            is_hidden = is_paired() and innermost_pack_hook() is None
-            plan, choices = backend.plan(
-                routed.ids, gates, needs, turn, expert_parameters=size, is_hidden=is_hidden, overlap=run_shared_early
-            )
-            policy = SavePolicy.of(plan, only_rows=cached is not None and cached.keeps_rows)
-            call = LayerCall(layer.layout, plan, backend, policy, _experts(layer, routed, graph, plan, policy))
-        inputs = Inputs(tokens.detach(), gates.detach(), choices, [None if w is None else w.detach() for w in weights])
-        steps = forward_pass(call, inputs)
-        if cached is not None:
-            steps = recompute.through(cached, steps, (call, choices), device)
+        if needs.experts:  # All ranks train the same experts, so they know of the backward pass before they plan.
+            graph.start()
+        call, choices, handles = _plan(layer, routed, needs, turn, graph, shared)
+        if any(call.plan.needs):
+            graph.start(functools.partial(backward_pass, call), sends_weight_gradients=call.sends_weight_gradients)
 
-        if has_backward := any(call.plan.needs):
-            sends = call.plan.lending is not None or call.layout.has_redundant_experts
-            graph.start([tokens, gates, *weights], functools.partial(backward_pass, call), sends_weight_gradients=sends)
-        with closing(steps):
-            with without_autocast(device):
-                run_until(steps, Stage.SENDING)
-            # A recomputation stops at its last saved tensor. That must not be the shared expert's, with rows in flight.
-            if not shared_outs and (has_backward or not torch.is_grad_enabled()):
-                shared_outs.append(shared())
-            with without_autocast(device):
-                out, saved = run_to_end(steps)
-            (out,) = graph.finish([out.view(shape)], (inputs, saved))
-    shared_out = shared_outs[0] if shared_outs else shared()
+        inputs = Inputs(tokens.detach(), gates.detach(), choices, [None if w is None else w.detach() for w in weights])
+        a_pass = forward_pass(call, turn.tag, handles, inputs)
+        if turn.cached is not None:
+            a_pass = recompute.through(turn.cached, a_pass, (call, choices), device)
+        with closing(a_pass):
+            run(a_pass, device, until=Phase.SENDING)
+            shared.at(Phase.SENDING)
+            out, saved = run(a_pass, device)
+
+        (out,) = graph.finish([out.view(shape)], (inputs, saved))
+    shared.at(Phase.FINISHED)
     if meter is not None:
         meter.left()
-    return out, shared_out
+    return out, shared.output
 
 
-def forward_pass(call: LayerCall, inputs: Inputs) -> Pass[tuple[Tensor, list[Tensors]]]:
+def forward_pass(
+    call: LayerCall, tag: int, handles: Sequence[Any], inputs: Inputs
+) -> Pass[tuple[Tensor, list[SavedChunk]]]:
     """Returns the output, `[tokens, hidden]`, and what each chunk has saved."""
-    plan, stacks, out = call.plan, Stacks(call, inputs.weights), ByToken(inputs.tokens, call.plan)
-    saved: list[Tensors] = []
-    chunks = [_forward_chunk(call, chunk, inputs, stacks, out, saved) for chunk in plan.chunks]
-    with stacks, Schedule(chunks, plan.hops, returns=True, one_at_a_time=plan.in_rounds) as schedule:
+    stacks, out = Stacks(call, tag, inputs.weights), ByToken(inputs.tokens, call.plan)
+    saved: list[SavedChunk] = []
+    chunks = [
+        _forward_chunk(call, tag, chunk, handle, inputs, stacks, out, saved)
+        for chunk, handle in zip(call.plan.chunks, handles, strict=True)
+    ]
+    with closing(stacks), call.schedule(chunks) as schedule:
         yield from schedule.send(stacks.lend)
         yield from schedule.compute()
         yield from schedule.finish()
@@ -156,33 +146,75 @@ def forward_pass(call: LayerCall, inputs: Inputs) -> Pass[tuple[Tensor, list[Ten
 
 
 def _forward_chunk(
-    call: LayerCall, chunk: Chunk, inputs: Inputs, stacks: Stacks, out: ByToken, saved: list[Tensors]
-) -> ChunkSteps:
+    call: LayerCall,
+    tag: int,
+    chunk: Chunk,
+    handle: Any,
+    inputs: Inputs,
+    stacks: Stacks,
+    out: ByToken,
+    saved: list[SavedChunk],
+) -> ChunkWork:
+    transport, network = call.layout.transport, call.network(tag, Activity.DISPATCH, _COMBINE)
     tokens, ids, gates = inputs.of(chunk)
-    handle = yield from call.backend.dispatch(chunk, tokens, ids, gates, combine_follows=True)
+    delivery = yield from transport.dispatch(network, handle, tokens, ids, gates)
+    arrival = call.order_by_expert(chunk, delivery, tokens, ids, gates)
+    rows = call.expert_inputs(chunk, arrival, tokens, arrival.rows)
 
-    yield Pause(Stage.EXPERTS)
+    yield Pause(Phase.EXPERTS)
     computed = []
     for number, experts in enumerate(stacks):
         with call.computing():
-            computed.append(experts.forward(handle.expert_inputs(tokens)[number]))
+            computed.append(experts.forward(rows[number]))
     results, activations = zip(*computed, strict=True)
-    if call.policy:
-        saved.append(
-            [*(own if call.policy == SavePolicy.ACTIVATIONS else None for own in activations), *handle.tensors()]
-        )
+    if call.policy is SavePolicy.ACTIVATIONS:
+        saved.append((arrival, list(activations)))
+    elif call.policy is SavePolicy.EXCHANGED_ROWS:
+        saved.append((arrival, [None] * len(activations)))
 
-    combine = call.backend.combine(handle, results, out.part(chunk))
-    del handle, computed, results, activations  # Their memory can serve the next chunk while this one travels.
+    part, by_expert = out.part(chunk), ExpertResults(call.kernels, arrival.by_expert, results)
+    combine = transport.combine(network.turned_back(), arrival.handle, by_expert, part)
+    del delivery, arrival, rows, computed, results, activations  # Their memory can serve the next chunk.
     yield from combine
-    out.collect()
+    out.collect(part)
+
+
+def _plan(
+    layer: ExpertLayer, routed: Routed, needs: Needs, turn: Turn, graph: Graph, shared: SharedExpertRun
+) -> tuple[LayerCall, Choices, Sequence[Any]]:
+    """Returns the call, the routing that it follows, and the transport's handle for each chunk."""
+    if turn.cached is not None and turn.cached.is_filled:  # A recomputation under `keep_exchanged_rows` sends nothing.
+        call, choices = turn.cached.plan
+        return call, choices, ()
+    tokens, gates, device = routed.tokens, routed.gates.detach(), routed.tokens.device
+    weights: Tensors = () if routed.stacked is None else routed.stacked[0]
+    request = Request(
+        wire=layer.layout.wire(tokens, gates),
+        needs=needs,
+        expert_parameters=sum([weight.shape[1:].numel() for weight in weights if weight is not None]),
+        # Under a checkpoint, both passes must have the same chunks, and only one of them may be paired.
+        is_hidden=is_paired() and innermost_pack_hook() is None,
+    )
+    while_counting = functools.partial(shared.at, Phase.COUNTING)
+    layout, plan, choices, foreseen = make_plan(layer.layout, turn, routed.ids, gates, request, while_counting)
+    policy = SavePolicy.of(plan, only_rows=turn.cached is not None and turn.cached.keeps_rows)
+    call = LayerCall(
+        layout=layout,
+        plan=plan,
+        wire=request.wire,
+        device=device,
+        kernels=select_kernels(layout.config.kernels, device),
+        policy=policy,
+        experts=_experts(layer, routed, graph, plan, policy),
+    )
+    return call, choices, call.prepare(turn.tag, choices.ids, foreseen)
 
 
 def _needs(layer: ExpertLayer, tokens: Tensor, gates: Tensor, weights: Tensors) -> Needs:
     if not torch.is_grad_enabled():
         return Needs()
     if weights:
-        trainable = sum(1 << number for number, w in enumerate(weights) if w is not None and w.requires_grad)
+        trainable = sum([1 << number for number, w in enumerate(weights) if w is not None and w.requires_grad])
     else:
         trainable = any(parameter.requires_grad for parameter in layer.experts.parameters())
     return Needs(tokens.requires_grad, gates.requires_grad, trainable)
@@ -190,7 +222,7 @@ def _needs(layer: ExpertLayer, tokens: Tensor, gates: Tensor, weights: Tensors) 
 
 def _experts(
     layer: ExpertLayer, routed: Routed, graph: Graph, plan: Plan, policy: SavePolicy
-) -> Callable[[Any], LocalExperts]:
+) -> Callable[[Tensors], LocalExperts]:
     if routed.stacked is not None:
         weights, activation = routed.stacked
         trainable = [weight is not None and weight.requires_grad for weight in weights]
@@ -198,6 +230,6 @@ def _experts(
             trainable = plan.needs.of_weights(len(weights))
         return stacked_experts_for(layer.layout, activation, trainable, policy, routed.tokens.device)
     modules = layer.expert_modules() or [nn.Identity()]
-    autograd = graph.for_modules(recomputes=policy != SavePolicy.ACTIVATIONS)
+    autograd = graph.for_modules(recomputes=policy is not SavePolicy.ACTIVATIONS)
     experts = ModuleExperts(modules, gradient_scale(layer.layout), autocast_dtype(routed.tokens.device), autograd)
     return lambda _: experts

@@ -35,8 +35,12 @@ def hand_over() -> None:
 
 
 def is_paired() -> bool:
-    """Not in a call without gradients: round one, a model may be in another mode, or have its adapters off."""
-    if not _sides or (found := _sides.get(threading.get_ident())) is None:
+    """Returns whether this thread runs one pass of a pair, and may hand over to the other.
+
+    A call without gradients may not, as the model may then be in another mode, or have its adapters off.
+    """
+    found = _sides.get(threading.get_ident())
+    if found is None:
         return False
     return found[1] == _BACKWARD or torch.is_grad_enabled() or is_reentrant_first_pass()
 
@@ -58,7 +62,7 @@ class Interleaver:
         self._thread.shutdown()
 
     def run(self, forward: Callable[[], T], backward: Callable[[], object]) -> T:
-        """If one raises, the other is stopped at its pause, and the first exception comes out."""
+        """Runs both passes. If one raises, the other is stopped at its pause, and the first exception comes out."""
         pair = _Pair(self._keepers)
         in_this_context = contextvars.copy_context().run
         other = self._thread.submit(in_this_context, pair.run, _BACKWARD, _as_in_this_thread(backward, self._device))
@@ -68,7 +72,7 @@ class Interleaver:
             try:
                 raise pair.failures[0]
             finally:
-                pair.failures.clear()  # Its traceback leads here, and a cycle would keep both graphs alive.
+                pair.failures.clear()  # A failure's traceback leads here, and a cycle would keep both graphs alive.
         pair.restore(_FORWARD)
         return result
 
@@ -91,8 +95,12 @@ class _Pair:
     """The backward pass goes first, as it frees the memory that the forward pass takes."""
 
     def __init__(self, keepers: Sequence[Keeper]) -> None:
-        self._keepers, self._kept = keepers, [[keep() for keep in keepers]] * 2
-        self._changed, self._running, self._has_ended = threading.Condition(), _BACKWARD, [False, False]
+        self._keepers = keepers
+        initial = [keep() for keep in keepers]
+        self._kept = [initial, initial]  # by side
+        self._has_ended = [False, False]
+        self._running = _BACKWARD
+        self._changed = threading.Condition()
         self.failures: list[BaseException] = []
 
     def run(self, side: int, function: Callable[[], Any]) -> Any:
@@ -132,7 +140,7 @@ class _Pair:
             while self._running != side:
                 try:
                     self._changed.wait()
-                except BaseException as interrupt:  # Ctrl-C. The other pass is running, and must stop first.
+                except BaseException as interrupt:  # After Ctrl-C, the other pass is still running, and must stop.
                     self.failures.append(interrupt)
         if self.failures:
             raise _CancelledError
@@ -153,7 +161,7 @@ def _as_in_this_thread(backward: Callable[[], object], device: torch.device) -> 
             if dtype is not None:
                 contexts.enter_context(torch.autocast(device.type, dtype))
             contexts.enter_context(modes)
-            # Not in the one autograd thread of a GPU: a pause would block that for the forward pass's own gradients.
+            # A pause in a GPU's one autograd thread would block any gradient that the forward pass takes.
             contexts.enter_context(torch.autograd.set_multithreading_enabled(False))
             backward()
 

@@ -20,7 +20,7 @@ from . import recompute
 
 
 class Circumstances(NamedTuple):
-    """Those of a call that will have a backward pass."""
+    """The circumstances of a call that will have a backward pass."""
 
     is_checkpointed: bool
     ddp: Any  # the wrapper that it runs in, if any
@@ -43,18 +43,18 @@ class CallOrder:
 
     def __init__(self, name: str = "MoE") -> None:
         self.name = name
-        self.replicas_need_hooks = False  # Whether gradients that bypass autograd's hooks would go unaveraged.
+        self.replicas_need_hooks = False  # If so, gradients that bypass autograd's hooks would go unaveraged.
         self.fsdp: FsdpUnits | None = None  # the unit that holds its experts
         self._calls = self._copies = 0
         self._awaiting_backward: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()  # by autograd node
 
     def next_turn(self, layout: Layout, device: torch.device, doing: str = "forward pass") -> "Turn":
-        """The call that is about to be made. Unless it is replayed from the recompute cache, `check` it."""
-        if (calls := _watched.get()) is not None and (torch.is_grad_enabled() or is_reentrant_first_pass()):
+        """Returns the call that is about to be made. Unless it is replayed from the recompute cache, `check` it."""
+        calls = _watched.get()
+        if calls is not None and (torch.is_grad_enabled() or is_reentrant_first_pass()):
+            was_checkpointed = self in calls and calls[self].is_checkpointed
             is_checkpointed = innermost_pack_hook() is not None or is_reentrant_first_pass()
-            calls[self] = Circumstances(
-                is_checkpointed or (self in calls and calls[self].is_checkpointed), active_ddp()
-            )
+            calls[self] = Circumstances(is_checkpointed or was_checkpointed, active_ddp())
         return Turn(self, layout, device, doing, self._calls + 1, cached=recompute.next_entry())
 
     def __deepcopy__(self, memo: dict) -> Self:
@@ -70,14 +70,14 @@ class CallOrder:
 
 @dataclass
 class Turn:
-    """One call. It is a `dispatch.backend.Check`."""
+    """One call. It is a `dispatch.counts.Check`."""
 
     order: CallOrder
     layout: Layout
     device: torch.device
     doing: str
     number: int
-    step: int = 0
+    tag: int = 0
     cached: recompute.Entry | None = None  # under `keep_exchanged_rows`
 
     @property
@@ -92,8 +92,10 @@ class Turn:
         claim = f"the {self.doing} of {self.order.name}"
         if is_in_backward():
             calls = sorted(call for node, call in self.order._awaiting_backward.items() if backward_will_run(node))
-            claim = f"the recomputation of {claim}" + (f", for call {', '.join(map(str, calls))}" if calls else "")
-        self.step, received, _ = self._check(Activity.COUNTS, claim, counts)
+            claim = f"the recomputation of {claim}"
+            if calls:
+                claim += f", for call {', '.join(map(str, calls))}"
+        self.tag, received, _ = self._check(Activity.COUNTS, claim, counts)
         self.order._calls = self.number
         return received
 
@@ -103,15 +105,17 @@ class Turn:
             self.order._awaiting_backward[node] = self.number
 
     def check_backward(self, which: str = "") -> int:
-        """Raises on every rank unless all of them are about to run this call's backward pass. Returns the step."""
+        """Raises on every rank unless all of them are about to run this call's backward pass. Returns its tag."""
         of_what = "" if self.doing == "forward pass" else f" ({self.doing})"
         claim = f"the backward pass{which} of call {self.number}{of_what} of {self.order.name}"
-        return self._check(Activity.COMBINE_BACKWARD, claim).step
+        tag, _, _ = self._check(Activity.COMBINE_BACKWARD, claim)
+        return tag
 
     def check_weight_gradients(self) -> int:
-        """As `check_backward`, for weight gradients that were asked for after those of the inputs."""
+        """Does the same as `check_backward`, for weight gradients that were asked for after those of the inputs."""
         claim = f"the weight gradients of call {self.number} of {self.order.name}"
-        return self._check(Activity.LENT_GRADIENTS, claim).step
+        tag, _, _ = self._check(Activity.LENT_GRADIENTS, claim)
+        return tag
 
     def _check(self, following: Activity, claim: str, counts: np.ndarray | None = None) -> Checked:
         """This is where ranks wait for a late one, so a trace counts the time towards the exchange that follows."""

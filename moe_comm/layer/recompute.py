@@ -1,6 +1,6 @@
 """The recompute cache: activation checkpointing keeps what crossed the network, and its second pass sends nothing."""
 
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, closing
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
@@ -12,7 +12,7 @@ from torch.utils.checkpoint import create_selective_checkpoint_contexts
 from .._compat.autograd import innermost_pack_hook
 from .._compat.compiler import is_being_traced
 from .randomness import random_state, set_random_state
-from .schedule import Pass, Pause, Stage
+from .schedule import Pass, Pause, Phase
 
 _ACTIVE: ContextVar[tuple["RecomputeCache", ...]] = ContextVar("moe_comm_recompute_caches", default=())
 
@@ -67,16 +67,19 @@ class RecomputeCache(AbstractContextManager):
 
     def __exit__(self, *exception: object) -> None:
         _ACTIVE.reset(self._token)
-        self.pack_hook = None  # It leads to the checkpoint, which leads to this.
+        self.pack_hook = None  # The hook leads to the checkpoint, which leads back to this cache.
 
 
 def next_entry() -> Entry | None:
-    """The entry of the call that is about to be made: a filled one to replay, or an empty one to fill."""
-    if not (active := _ACTIVE.get()):
+    """Returns the entry of the call that is about to be made: a filled one to replay, or an empty one to fill."""
+    active = _ACTIVE.get()
+    if not active:
         return None
-    if not active[0].is_replaying:
+    if active[0].is_replaying:
+        entry = next(active[0].remaining, None)
+    else:
         entry = Entry(keeps_rows=innermost_pack_hook() is active[-1].pack_hook)
-    elif (entry := next(active[0].remaining, None)) is None:  # type: ignore[assignment]
+    if entry is None:
         raise RuntimeError("a recomputation calls more MoE layers than its first pass: make the region deterministic")
     for cache in active:  # Each region round the call will recompute it.
         if not cache.is_replaying:
@@ -84,19 +87,22 @@ def next_entry() -> Entry | None:
     return entry
 
 
-def through(entry: Entry, steps: Pass[tuple[Tensor, Any]], plan: Any, device: torch.device) -> Pass[tuple[Tensor, Any]]:
-    """Runs the forward pass `steps` and fills `entry`, or stands in for that pass if `entry` is filled."""
+def through(
+    entry: Entry, a_pass: Pass[tuple[Tensor, Any]], plan: Any, device: torch.device
+) -> Pass[tuple[Tensor, Any]]:
+    """Runs the forward pass `a_pass` and fills `entry`, or stands in for that pass if `entry` is filled."""
     if entry.is_filled:
-        yield Pause(Stage.SENDING)
+        yield Pause(Phase.SENDING)
         if entry.random_state is not None:
             set_random_state(entry.random_state, device)
         return entry.output.clone(), entry.saved
-    try:
-        yield next(steps)
+    with closing(a_pass):
+        for following in a_pass:
+            yield following
+            if isinstance(following, Pause):  # The shared expert has run in this first pause, and draws again.
+                break
         before = random_state(device)
-        output, saved = yield from steps
-    finally:
-        steps.close()
+        output, saved = yield from a_pass
     # Dropout after the layer must find the generator where the experts' own dropout left it.
     after = random_state(device)
     entry.random_state = None if all(map(torch.equal, before, after)) else after

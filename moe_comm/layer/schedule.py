@@ -1,6 +1,6 @@
-"""The order in which the chunks of a call take their steps, in either pass.
+"""The order in which the chunks of a call work, in either pass.
 
-It depends only on the plan, so every rank starts its collectives in the same order, across all of its
+The order depends only on the plan, so every rank starts its collectives in the same order, across all of its
 communicators. NCCL needs that: its kernels wait for their peers, and two orders can deadlock.
 """
 
@@ -9,65 +9,100 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
 from typing import Any, NamedTuple, Self, TypeVar
 
+import torch
+
+from .._util.autocast import without_autocast
+from ..comm.exchange import Exchange
+from ..dispatch.transport import Transfer
 from .interleaving import hand_over
 
 T = TypeVar("T")
 
 
-class Stage(enum.Enum):
-    """Where a pass pauses, so that whoever runs it can do other work."""
+class Phase(enum.Enum):
+    """Where a call pauses, so that whoever runs it can do other work."""
 
+    #: The token counts are on their way to the host. Only the forward pass has this pause, while it plans.
+    COUNTING = enum.auto()
     #: The first exchanges are in flight, and nothing can be computed until they arrive.
     SENDING = enum.auto()
     #: One chunk's rows have arrived, and its experts are next.
     EXPERTS = enum.auto()
     #: The last exchanges are in flight. In backward, the deferred weight gradients are next.
     RETURNING = enum.auto()
+    #: Nothing is left to do.
+    FINISHED = enum.auto()
 
 
 class Pause(NamedTuple):
-    stage: Stage
-    arrived: Any = None  # at `Stage.EXPERTS` in backward: the rows, and the gradients of their results
+    phase: Phase
+    value: Any = None  # what the pass has for whoever runs it
 
 
-#: A forward or backward pass, which returns a T. Closing it leaves nothing in flight.
-Pass = Generator[Pause, None, T]
-#: One chunk's part in a pass. It yields None whenever it has started an exchange.
-ChunkSteps = Generator[Pause | None, None, None]
+#: One chunk's part in a pass. It yields each exchange that it starts, and a pause before its experts compute.
+ChunkWork = Generator[Exchange | Pause, None, Any]
 
 
-def run_until(steps: Pass[Any], stage: Stage) -> Pause:
-    return next(pause for pause in steps if pause.stage is stage)
+class RunningChunk:
+    """A chunk's work, and where that has stopped."""
+
+    def __init__(self, work: ChunkWork) -> None:
+        self.work = work
+        self.stopped_at: Exchange | Pause | None = None
+        self.has_computed = False
+
+    def close(self) -> None:
+        if isinstance(self.stopped_at, Exchange):
+            self.stopped_at.close()
+        self.stopped_at = None
+        self.work.close()
 
 
-def run_to_end(steps: Generator[Any, None, T]) -> T:
-    try:
-        while True:
-            next(steps)
-    except StopIteration as stop:
-        return stop.value
+#: A forward or backward pass, which returns a T. It yields the chunk that is to work next, or a pause. `run` drives it,
+#: and closing it leaves nothing in flight.
+Pass = Generator[RunningChunk | Pause, None, T]
 
 
-def as_pass(transfer: Generator[None, None, T], hops: int) -> Pass[T]:
-    """One transfer on its own, which pauses only once, when it has started `hops` of its hops."""
-    with closing(transfer):
-        for _ in range(hops):
-            next(transfer)
-        yield Pause(Stage.SENDING)
-        return run_to_end(transfer)
+def run(a_pass: Pass[Any], device: torch.device, until: Phase = Phase.FINISHED) -> Any:
+    """Runs a pass on to its next pause of the phase `until`, and returns that pause's value, or the pass's result."""
+    with without_autocast(device):
+        try:
+            while True:
+                following = next(a_pass)
+                if isinstance(following, Pause):
+                    if following.phase is until:
+                        return following.value
+                    del following  # Its rows must not stay alive while the chunk goes on.
+                    continue
+                following.stopped_at = None
+                try:
+                    following.stopped_at = next(following.work)
+                except StopIteration as stop:
+                    following.stopped_at = Pause(Phase.FINISHED, stop.value)
+                if not isinstance(following.stopped_at, Exchange | Pause):
+                    raise TypeError(
+                        f"a transport must yield an Exchange from its network, not {following.stopped_at!r}: "
+                        "pass any other communication through network.track"
+                    )
+        except StopIteration as stop:
+            return stop.value
+        except BaseException:
+            a_pass.close()
+            raise
 
 
 class Schedule:
-    """Interleaves chunks that cross `hops` hops on the way out and, if the pass `returns` rows, on the way back.
+    """Has the chunks take turns. Run `send`, `compute` and `finish` in that order, inside a `with` block.
 
-    Run `send`, `compute` and `finish` in turn, inside a `with` block. The last two begin by waiting for the slowest
-    hop, so that is where another micro-batch's pass gets its turn.
+    Args:
+        overlaps: Whether rows travel while other chunks compute. If not, each chunk runs to its end before the next.
+        hands_over: Whether another micro-batch's pass may run while this one's rows travel. `compute` and `finish`
+            begin by waiting for the slowest exchanges, so that is where it does.
     """
 
-    def __init__(self, chunks: Sequence[ChunkSteps], hops: int, *, returns: bool, one_at_a_time: bool) -> None:
-        self._chunks = chunks
-        self._overlaps = hops > 0 and not one_at_a_time
-        self._middle_steps = 2 * hops - 1 if returns else hops
+    def __init__(self, chunks: Sequence[ChunkWork], *, overlaps: bool, hands_over: bool) -> None:
+        self._chunks = [RunningChunk(work) for work in chunks]
+        self._overlaps, self._hands_over = overlaps, overlaps and hands_over
 
     def __enter__(self) -> Self:
         return self
@@ -76,47 +111,81 @@ class Schedule:
         for chunk in self._chunks:
             chunk.close()
 
-    def send(self, second: Callable[[], None]) -> Iterator[Pause]:
+    def send(self, second: Callable[[], None]) -> Iterator[RunningChunk | Pause]:
         """Puts every chunk's first exchange in flight, so that the link has a queue to work through.
 
         `second` starts exchanges that the first chunk will need once it has begun to compute.
         """
-        ahead = self._chunks if self._overlaps else ()
-        for chunk in ahead[:1]:
-            yield from _step(chunk)
+        if self._overlaps:
+            yield self._chunks[0]
         second()
-        for chunk in ahead[1:]:
-            yield from _step(chunk)
-        yield Pause(Stage.SENDING)
+        if self._overlaps:
+            yield from self._chunks[1:]
+        yield Pause(Phase.SENDING)
 
-    def compute(self) -> Iterator[Pause]:
-        """Runs each chunk one step behind the one before, until only their last exchanges are left.
+    def compute(self) -> Iterator[RunningChunk | Pause]:
+        """Runs each chunk one exchange behind the one before, until only their last exchanges are left.
 
-        So while a chunk's experts compute, the next chunk's rows arrive, and the last one's results leave.
+        So while a chunk's experts compute, the next chunk's rows arrive, and the previous one's results leave.
         """
-        if self._overlaps:
+        if self._hands_over:
             hand_over()
-            # The first goes ahead alone. Waiting for the second's rows would leave processor and link idle.
-            for chunks in (self._chunks[:1], self._chunks[1:]):
-                for time in range(len(chunks) + self._middle_steps - 1):
-                    for step in range(self._middle_steps):
-                        if 0 <= time - step < len(chunks):
-                            yield from _step(chunks[time - step])
+        if self._overlaps:
+            # The first chunk goes ahead alone. Waiting for the second's rows would leave processor and link idle.
+            for waiting in (self._chunks[:1], self._chunks[1:]):
+                working: list[RunningChunk] = []
+                while waiting or working:
+                    newest_first = waiting[:1] + working
+                    waiting, working = waiting[1:], []
+                    for chunk in newest_first:
+                        yield from _to_next_exchange(chunk)
+                        if not (chunk.has_computed and _is_on_last_exchange(chunk)):
+                            working.append(chunk)
         else:
-            yield from self._to_the_end()
-        yield Pause(Stage.RETURNING)
+            for chunk in self._chunks:
+                yield from _to_the_end(chunk)
+        yield Pause(Phase.RETURNING)
 
-    def finish(self) -> Iterator[Pause]:
-        if self._overlaps:
+    def finish(self) -> Iterator[RunningChunk | Pause]:
+        if self._hands_over:
             hand_over()
-        yield from self._to_the_end()
-
-    def _to_the_end(self) -> Iterator[Pause]:
-        for chunk in self._chunks:
-            yield from filter(None, chunk)
+        if self._overlaps:
+            for chunk in self._chunks:
+                yield from _to_the_end(chunk)
 
 
-def _step(chunk: ChunkSteps) -> Iterator[Pause]:
-    """Runs `chunk` until it has started its next exchange."""
-    while (pause := next(chunk, None)) is not None:
-        yield pause
+def as_pass(transfer: Transfer[T], *, starts_all: bool) -> Pass[T]:
+    """Makes a pass of one transfer. It pauses once, with the first exchange in flight, or the last if `starts_all`.
+
+    The pause's value says whether a further exchange has yet to start.
+    """
+    with closing(RunningChunk(transfer)) as chunk:
+        yield chunk
+        while starts_all and not _is_on_last_exchange(chunk):
+            yield from _to_next_exchange(chunk)
+        yield Pause(Phase.SENDING, not _is_on_last_exchange(chunk))
+        yield from _to_the_end(chunk)
+        assert isinstance(chunk.stopped_at, Pause)
+        return chunk.stopped_at.value
+
+
+def _to_next_exchange(chunk: RunningChunk) -> Iterator[RunningChunk | Pause]:
+    """Waits for the chunk's exchange, and has the chunk work until it has started another, or has finished."""
+    if not isinstance(chunk.stopped_at, Pause):
+        if chunk.stopped_at is not None:
+            chunk.stopped_at.wait()
+        yield chunk
+    if isinstance(chunk.stopped_at, Pause) and chunk.stopped_at.phase is Phase.EXPERTS:
+        yield chunk.stopped_at
+        chunk.has_computed = True
+        yield chunk
+
+
+def _to_the_end(chunk: RunningChunk) -> Iterator[RunningChunk | Pause]:
+    while not (isinstance(chunk.stopped_at, Pause) and chunk.stopped_at.phase is Phase.FINISHED):
+        yield from _to_next_exchange(chunk)
+
+
+def _is_on_last_exchange(chunk: RunningChunk) -> bool:
+    """Returns whether the chunk's transfer has no further exchange to start."""
+    return not (isinstance(chunk.stopped_at, Exchange) and chunk.stopped_at.is_relayed)

@@ -40,6 +40,7 @@ def plan_layouts(model: Model, topology: Topology, placement: Placement) -> dict
             name=f"MoE layer {name!r}" if name else "MoE",
             expert_map=placement.expert_map(name, layer.num_experts, group.size),
             meter=layer.layout.meter,
+            transport=layer.layout.transport,
         )
         current_ranks = layer.layout.hierarchy.flat.ranks
         if layer.spread_over is not None and current_ranks != group.ranks:

@@ -11,8 +11,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import moe_comm as mc
-from moe_comm.dispatch.all_to_all import AllToAll
+from moe_comm.dispatch import counts
 from moe_comm.kernels import gpu
+from moe_comm.layer.shared_expert import SharedExpertRun
 from moe_comm.pricing.presets import PRESETS
 from moe_comm.tools.diagnostics import streams
 from moe_comm.tools.diagnostics.dry_run import fake_job, logged_step, meta_layer
@@ -88,12 +89,19 @@ def test_the_device_has_work_queued_while_the_host_waits(ranks, shared_gemms):
 
 
 def with_an_early_shared_expert(case):
-    def plan(self, *arguments, overlap, **options):
-        overlap()
-        return original(self, *arguments, **options)
+    def counted(*arguments, meanwhile=None, **options):
+        found = counts.exchange_counts(*arguments, **options)
+        meanwhile()
+        return found
 
-    original = AllToAll.plan
-    with mock.patch.object(AllToAll, "plan", plan):
+    def as_on_a_gpu(self, shared_expert, graph, layout, device):
+        original(self, shared_expert, graph, layout, torch.device("cuda"))
+
+    original = SharedExpertRun.__init__
+    with (
+        mock.patch("moe_comm.dispatch.planner.exchange_counts", counted),
+        mock.patch.object(SharedExpertRun, "__init__", as_on_a_gpu),
+    ):
         assert_matches_reference(case)
 
 

@@ -18,7 +18,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
 
 import moe_comm as mc
-from moe_comm.dispatch.exchange import Exchange
+from moe_comm.comm.exchange import AllToAll
 from moe_comm.experts.blocked import BlockedExperts
 
 
@@ -81,7 +81,7 @@ def anywhere_in_the_layer(kind, options, placement=None):
     expected = step()
     with (
         exchange_log() as events,
-        wire.before(Exchange, "start"),
+        wire.before(AllToAll, "start"),
         wire.before(BlockedExperts, "forward"),
         wire.before(BlockedExperts, "input_gradients"),
         wire.before(BlockedExperts, "weight_gradients"),
@@ -169,7 +169,7 @@ def test_a_torch_that_cannot_reset_fsdp_refuses_the_next_step(two_ranks):
 def memory_comes_back():
     layer, wire, buffers = sharded_layer(shared=True, chunks=2, router={"z_loss": 0.1}), Tripwire(), []
     wire.after(layer.shared_expert)
-    make = Exchange.__init__
+    make = AllToAll.__init__
 
     def noted(self, group, incoming, *rest):
         buffers.append(weakref.ref(incoming.untyped_storage()))
@@ -178,7 +178,7 @@ def memory_comes_back():
     gc.disable()
     try:
         for wire.trips_at in (1, 3):  # In forward, and then in backward.
-            with mock.patch.object(Exchange, "__init__", noted):
+            with mock.patch.object(AllToAll, "__init__", noted):
                 try:
                     layer(own_tokens(8, 16).requires_grad_()).sum().backward()
                 except torch.OutOfMemoryError:

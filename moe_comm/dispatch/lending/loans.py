@@ -4,14 +4,13 @@ Nothing is kept between passes: backward sends the weights again. So only one la
 """
 
 from collections.abc import Sequence
-from typing import Self
 
 import torch
 from torch import Tensor
 
 from ...comm.activity import Activity
+from ...comm.exchange import AllToAll
 from ...kernels import accumulation_dtype
-from ..exchange import Exchange
 from ..layout import Layout
 from ..plan import Lending
 
@@ -19,39 +18,39 @@ Tensors = Sequence[Tensor | None]
 
 
 class Loans:
-    """Those of one pass. Every rank of the group takes each step, also one that neither lends nor borrows."""
+    """The loans of one pass. Every rank of the group calls each method, also one that neither lends nor borrows."""
 
     def __init__(self, layout: Layout, lending: Lending, weights: Tensors) -> None:
         self._layout, self._lending, self._weights = layout, lending, weights
-        self._in_flight: list[tuple[int, Exchange]] = []  # each with the number of its weight
+        self._in_flight: list[tuple[int, AllToAll]] = []  # Each has the number of its weight beside it.
 
-    def send_weights(self, step: int) -> None:
+    def send_weights(self, tag: int) -> None:
         lending = self._lending
         for number, weight in enumerate(self._weights):
             if weight is not None:
                 outgoing = torch.stack([weight[expert] for expert in lending.lent]) if lending.lent else weight[:0]
-                self._start(Activity.LENT_WEIGHTS, step, number, outgoing, lending.lend, lending.borrow)
+                self._start(Activity.LENT_WEIGHTS, tag, number, outgoing, lending.lend, lending.borrow)
 
-    def send_gradients(self, step: int, grads: Tensors | None, trainable: Sequence[bool]) -> None:
-        """`grads` are those of the borrowed weights, if there are any."""
+    def send_gradients(self, tag: int, grads: Tensors | None, trainable: Sequence[bool]) -> None:
+        """Starts returning `grads`, the gradients of the borrowed weights, which are None if this rank borrows none."""
         for number, weight in enumerate(self._weights):
             if weight is not None and trainable[number]:
                 outgoing = weight[:0] if grads is None else grads[number]
                 assert outgoing is not None
-                self._start(Activity.LENT_GRADIENTS, step, number, outgoing, self._lending.borrow, self._lending.lend)
+                self._start(Activity.LENT_GRADIENTS, tag, number, outgoing, self._lending.borrow, self._lending.lend)
 
     def wait(self) -> Tensors:
-        """What was sent last, stacked like the weights."""
+        """Returns what the latest exchanges have brought, stacked like the weights."""
         arrived: list[Tensor | None] = [None] * len(self._weights)
         while self._in_flight:
             number, exchange = self._in_flight.pop(0)
             like = self._weights[number]
             assert like is not None
-            arrived[number] = exchange.wait().unflatten(1, like.shape[1:])
+            arrived[number] = exchange.received().unflatten(1, like.shape[1:])
         return arrived
 
     def add_gradients(self, grads: Tensors) -> None:
-        """Adds those of the copies to this rank's own, in the order of the ranks and in at least fp32."""
+        """Adds the gradients of the lent copies to `grads`, in the order of the ranks and in at least fp32."""
         for grad, returned in zip(grads, self.wait(), strict=False):
             if grad is None or returned is None:
                 continue
@@ -60,16 +59,13 @@ class Loans:
                 grad[expert].add_(sum(others, last.to(accumulation_dtype(grad.dtype))) if others else last)
 
     def _start(
-        self, activity: Activity, step: int, number: int, outgoing: Tensor, send: list[int], receive: list[int]
+        self, activity: Activity, tag: int, number: int, outgoing: Tensor, send: list[int], receive: list[int]
     ) -> None:
         rows, group = outgoing.flatten(1).contiguous(), self._layout.hierarchy.flat
         incoming, span = rows.new_empty(sum(receive), rows.shape[1]), self._layout.span(activity)
-        exchange = Exchange(group, incoming, receive, span, step, self._lending.crosses_nodes)
+        exchange = AllToAll(group, incoming, receive, span, tag, self._lending.crosses_nodes)
         self._in_flight.append((number, exchange.start(rows, send)))
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
+    def close(self) -> None:
         while self._in_flight:
             self._in_flight.pop(0)[1].close()

@@ -3,14 +3,14 @@
 import torch
 from torch import Tensor
 
+from ...comm.exchange import AllToAll
 from ...comm.groups import Group
-from ..exchange import Exchange
-from ..meter import Span
+from ...comm.span import Span
 from .expert_map import ExpertMap
 
 
 def migrate(stack: Tensor, old: ExpertMap, new: ExpertMap, group: Group, span: Span) -> Tensor:
-    """This rank's experts under `new`, from its `stack` under `old`. Every member of `group` calls it."""
+    """Returns this rank's experts under `new`, from its `stack` under `old`. Every member of `group` calls it."""
     if old == new:
         return stack
     ranks_of: dict[int, list[int]] = {}
@@ -29,6 +29,6 @@ def migrate(stack: Tensor, old: ExpertMap, new: ExpertMap, group: Group, span: S
     if stack.is_meta:
         return incoming
     rows = [tensor.view(len(tensor), stack.shape[1:].numel()).view(torch.uint8) for tensor in (incoming, outgoing)]
-    Exchange(group, rows[0], list(map(len, arriving)), span).start(rows[1], list(map(len, leaving))).wait()
+    AllToAll(group, rows[0], list(map(len, arriving)), span).start(rows[1], list(map(len, leaving))).wait()
     order = [index for indices in arriving for index in indices]
     return incoming[sorted(range(len(order)), key=order.__getitem__)]

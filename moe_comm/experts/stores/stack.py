@@ -10,8 +10,8 @@ from torch.optim import Optimizer
 
 from ..._compat.pytree import tree_leaves
 from ...comm.activity import Activity
+from ...comm.span import Span
 from ...dispatch.layout import Layout
-from ...dispatch.meter import Span
 from ...dispatch.placement.expert_map import ExpertMap, contiguous_map
 from ...dispatch.placement.migration import migrate
 from ..modules import Experts

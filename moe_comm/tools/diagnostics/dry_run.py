@@ -18,12 +18,13 @@ from ..._compat.process_groups import join_fake_job
 from ..._util.validation import require_positive_int
 from ...comm.topology import Topology
 from ...dispatch.config import DispatchConfig
-from ...dispatch.counts import DTYPES, CallInfo, count_message
+from ...dispatch.counts import count_message
 from ...dispatch.layout import Layout
 from ...dispatch.lending.balancing import rows_by_source
 from ...dispatch.lending.decision import Compute, choose_moves, to_slots, with_borrowed_slots
 from ...dispatch.plan import Needs
-from ...dispatch.planner import choose, finest_slicing
+from ...dispatch.planner import Request, call_info, choose, finest_slicing
+from ...dispatch.wire import Wire
 from ...experts.modules import Experts, GatedMLP
 from ...kernels import select_kernels
 from ...layer.moe import MoE
@@ -123,7 +124,9 @@ def _counts(layer: MoE, x: Tensor, skew: float) -> list[Tensor]:
     slices, kernels = finest_slicing(layout, whole=False), select_kernels("torch", torch.device("cpu"))
     weights, rank = [weight for weight in layer.stacked() if weight is not None], layout.hierarchy.flat.rank
     needs, size = Needs(True, True, 2 ** len(weights) - 1), sum(weight.shape[1:].numel() for weight in weights)
-    info = CallInfo(0, tokens, router.top_k, hidden, DTYPES.index(x.dtype), 0, 1, *needs, size)
+    info = call_info(
+        Request(Wire(x.dtype, hidden, router.top_k, torch.float32), needs, expert_parameters=size), tokens, x.device
+    )
     with torch.random.fork_rng([]), torch.no_grad():
         torch.default_generator.manual_seed(0)
         stand_in = TopKRouter(router.num_experts, router.num_experts, router.top_k, **groups).eval()

@@ -12,6 +12,7 @@ import torch
 
 from ...dispatch.config import DispatchConfig
 from ...dispatch.counts import CallInfo
+from ...dispatch.hops import path_of
 from ...dispatch.layout import Layout
 from ...dispatch.lending.decision import Compute
 from ...dispatch.padded import padded_plan
@@ -146,7 +147,8 @@ class LayerCost:
             expert_rows = rows_by_rank
         else:
             (chunk,) = padded_plan(layout, config.max_tokens, calls.wire.top_k, 1, Needs()).chunks
-            hops = self._padded_hops([hop.spacing for hop in chunk.hops])
+            path = path_of(chunk, layout.levels(calls.wire.top_k))
+            hops = self._padded_hops([hop.spacing for hop in path.hops])
             expert_rows = chunk.expert_rows
         traffic = self._traffic(config, hops)
         busiest_rows, compute_seconds = self._once(self._compute, factor)

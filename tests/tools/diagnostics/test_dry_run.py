@@ -8,7 +8,7 @@ import torch
 from helpers import FP8, needs_triton
 
 import moe_comm as mc
-from moe_comm.dispatch.exchange import Exchange
+from moe_comm.comm.exchange import AllToAll
 from moe_comm.pricing.presets import PRESETS
 from moe_comm.tools.diagnostics import operations
 from moe_comm.tools.diagnostics.dry_run import dry_run, fake_job, logged_step, meta_layer
@@ -54,10 +54,10 @@ def test_no_mode_touches_a_buffer_in_flight(options):
 @pytest.mark.parametrize(
     ("plant", "hazard"),
     [
-        (lambda exchange: exchange._incoming.sum(), "sum uses rows that are still arriving"),
-        (lambda exchange: exchange._outgoing[-1:].fill_(0), "fill_ overwrites rows that are still leaving"),
-        (lambda exchange: setattr(exchange, "_outgoing", None), "a buffer is freed while its exchange is in flight"),
-        (lambda exchange: exchange._works.clear(), "gemm_kernel uses rows that are still arriving"),
+        (lambda exchange: exchange.incoming.sum(), "sum uses rows that are still arriving"),
+        (lambda exchange: exchange._buffers[0][-1:].fill_(0), "fill_ overwrites rows that are still leaving"),
+        (lambda exchange: setattr(exchange, "_buffers", None), "a buffer is freed while its exchange is in flight"),
+        (lambda exchange: exchange._waits.clear(), "gemm_kernel uses rows that are still arriving"),
     ],
 )
 def test_a_planted_hazard_is_found(plant, hazard):
@@ -66,8 +66,8 @@ def test_a_planted_hazard_is_found(plant, hazard):
         plant(self)
         return self
 
-    original = Exchange.start
-    with mock.patch.object(Exchange, "start", start):
+    original = AllToAll.start
+    with mock.patch.object(AllToAll, "start", start):
         assert hazard in figures("qwen3-moe", 8)["hazards"]
 
 

@@ -20,7 +20,7 @@ from simulated import SETUP, Job
 from torch import nn
 
 import moe_comm as mc
-from moe_comm.dispatch.exchange import Exchange
+from moe_comm.comm.exchange import Exchange
 from moe_comm.tools.report.remedies import Remedies
 from moe_comm.tools.report.step_times import sort_steps
 from moe_comm.tools.report.timeline import timelines
