@@ -33,10 +33,13 @@ _ENTRY_FILES = (_INDEX, "adapter_model.safetensors")
 
 
 def in_numeric_order(key: str) -> str:
+    """Returns a key for sorting, by which layer 10 comes after layer 9."""
     return re.sub(r"\d+", lambda number: number[0].zfill(9), key)
 
 
-def on_first_rank(group: Group, action: Any, *args: Any, **kwargs: Any) -> Any:
+def on_first_rank(group: Group, action: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Runs `action` on the group's first rank. Every member calls it, and all raise if it fails."""
+
     def attempt() -> Any:
         try:
             return action(*args, **kwargs) if group.rank == 0 else None
@@ -47,21 +50,21 @@ def on_first_rank(group: Group, action: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 class Writer:
-    """Every rank makes one, and takes each of its steps."""
+    """Writes a model's folder. Every rank makes a writer, and makes each call to it."""
 
     def __init__(self, topology: Topology | None) -> None:
         self.world = world_group()
         self._stage = topology.stage.flat if topology is not None and topology.is_distributed else self.world
 
     def gather(self, tensor: Tensor) -> Tensor | None:
-        """The whole tensor in the writing rank's host memory. A stack of experts never lies whole on a device."""
+        """Returns the whole tensor in host memory on the rank that writes, and None on the others."""
         if tensor.is_meta:
             raise CheckpointError("the model is on the meta device, and has no values to save: call materialize first")
         return gathered_on_host(tensor, self._stage)
 
     @contextmanager
     def draft(self, path: FilePath) -> Iterator[Path]:
-        """A folder to write into. What is in `path` stays whole until all has been written."""
+        """Yields a folder to write into, and then moves its files into `path`, which stays whole until then."""
         draft = resolved(path) / self.world.gather_objects(draft_name(_DRAFT_PREFIX))[0]
         on_first_rank(self.world, _begin, draft)
         try:
@@ -74,15 +77,17 @@ class Writer:
     def write_model(
         self, path: FilePath, model: Any, sources: dict[str, Source], dtype: torch.dtype, *, is_untied: bool = False
     ) -> None:
-        """`model` gives the config and the published layout, and need have no values."""
+        """Writes the tensors that `sources` give. `model` has the config and the layout, and need have no values."""
         by_layer: dict[str, list[str]] = defaultdict(list)  # A published layout may merge tensors of one layer.
         for name in sources:
-            by_layer[layer[0] if (layer := re.match(r".*?\.\d+\.", name)) else ""].append(name)
-        counts = self.world.gather_objects(len(by_layer) * (self._stage.rank == 0))
+            layer = re.match(r".*?\.\d+\.", name)
+            by_layer[layer[0] if layer else ""].append(name)
+        counts = self.world.gather_objects(len(by_layer) if self._stage.rank == 0 else 0)  # of each rank's files
         written: dict[str, tuple[str, int]] = {}  # each tensor's file and size
 
         def write(tensors: dict[str, Any], file: Path) -> None:
-            published, seen = revert_weight_conversion(model, tensors), set()
+            published = revert_weight_conversion(model, tensors)
+            seen = set()
             for key, value in published.items():  # safetensors refuses weights that are tied but not declared so.
                 published[key] = value.contiguous().clone() if value.data_ptr() in seen else value.contiguous()
                 seen.add(value.data_ptr())
@@ -97,7 +102,8 @@ class Writer:
         with self.draft(path) as draft:
             # New weights lie beside any old ones for a moment, under other names.
             is_taken = self.world.gather_objects(any(draft.parent.glob("model-*.safetensors")))[0]
-            agree(self.world, lambda: write_stage(draft, f"-{draft.name[-8:]}" * is_taken))
+            suffix = f"-{draft.name[-8:]}" if is_taken else ""
+            agree(self.world, lambda: write_stage(draft, suffix))
             entries = {key: entry for theirs in self.world.gather_objects(written) for key, entry in theirs.items()}
             on_first_rank(self.world, _write_settings, model, draft, entries, dtype, is_untied)
 
@@ -106,13 +112,16 @@ def _write_settings(
     model: Any, draft: Path, entries: dict[str, tuple[str, int]], dtype: torch.dtype, is_untied: bool
 ) -> None:
     config = copy.deepcopy(model.config)
-    config.architectures, config.dtype = [type(model).__name__.removeprefix("FSDP")], dtype
-    for part in (config, config.get_text_config()) if is_untied else ():
-        part.tie_word_embeddings = False
+    config.architectures = [type(model).__name__.removeprefix("FSDP")]
+    config.dtype = dtype
+    if is_untied:
+        config.tie_word_embeddings = False
+        config.get_text_config().tie_word_embeddings = False
     config.save_pretrained(draft)
     if model.can_generate():
         model.generation_config.save_pretrained(draft)
-    files, size = {key: file for key, (file, _) in entries.items()}, sum(size for _, size in entries.values())
+    files = {key: file for key, (file, _) in entries.items()}
+    size = sum(size for _, size in entries.values())
     (draft / _INDEX).write_text(json.dumps({"metadata": {"total_size": size}, "weight_map": files}, indent=2))
 
 
@@ -123,9 +132,15 @@ def _begin(draft: Path) -> None:
 
 
 def _move_in(draft: Path) -> None:
-    """If the settings are the same, one rename turns the old model into the new. If not, there is none in between."""
-    folder, new = draft.parent, [file.relative_to(draft) for file in draft.rglob("*") if file.is_file()]
-    entries, weights = [f for f in new if f.name in _ENTRY_FILES], [f for f in new if _WEIGHT_FILE.fullmatch(f.name)]
+    """Moves a draft's files into the folder that holds it.
+
+    If the settings are the same, one rename turns the old model into the new. If not, the folder holds no model for a
+    moment, so that the old weights are never loaded with the new settings.
+    """
+    folder = draft.parent
+    new = [file.relative_to(draft) for file in draft.rglob("*") if file.is_file()]
+    entries = [file for file in new if file.name in _ENTRY_FILES]
+    weights = [file for file in new if _WEIGHT_FILE.fullmatch(file.name)]
     others = [file for file in new if file not in (*entries, *weights)]
     flush_to_disk(*(draft / file for file in new))  # A full disk must show before anything old is removed.
 
@@ -139,10 +154,13 @@ def _move_in(draft: Path) -> None:
 
     move(weights)
     if len(entries) > 1 or any(is_changed(file) for file in others if file.suffix == ".json"):
-        for file in (*entries, *[Path("model.safetensors")] * bool(weights)):
+        for file in entries:
             (folder / file).unlink(missing_ok=True)
+        if weights:
+            (folder / "model.safetensors").unlink(missing_ok=True)
     move(others)
     move(entries)
-    for file in folder.iterdir() if weights else ():
-        if _WEIGHT_FILE.fullmatch(file.name) and Path(file.name) not in weights:
-            file.unlink()  # transformers would prefer an older single file to the index.
+    if weights:
+        for file in folder.iterdir():
+            if _WEIGHT_FILE.fullmatch(file.name) and Path(file.name) not in weights:
+                file.unlink()  # transformers would prefer an older single file to the index.

@@ -31,13 +31,16 @@ L = TypeVar("L", bound=ExpertLayer)
 
 
 class RoutingProbe(ExpertLayer):
-    """Watches `module`: the ids in its arguments if it holds the experts, or in its result if it is a router."""
+    """Watches `module` for expert ids: in its arguments if it holds the experts, or in its result if it is a router."""
 
     def __init__(
         self, name: str, module: nn.Module, num_experts: int, is_router: bool, expert_ids: Callable | None = None
     ) -> None:
         super().__init__(num_experts, None, DispatchConfig())
-        self._name, self._module, self._is_router, self._expert_ids = name, module, is_router, expert_ids
+        self._name = name
+        self._module = module
+        self._is_router = is_router
+        self._expert_ids = expert_ids
         self.experts = nn.Module() if is_router else module
 
     def device_or(self, x: object) -> torch.device:
@@ -47,7 +50,8 @@ class RoutingProbe(ExpertLayer):
         return self._module.register_forward_hook(torch.compiler.disable(self._watch), with_kwargs=True)
 
     def _watch(self, module: nn.Module, args: tuple, kwargs: dict[str, Any], result: Any) -> None:
-        if (meter := self.layout.meter) is None or module is not self._module:  # A copy of the model has the hook too.
+        meter = self.layout.meter
+        if meter is None or module is not self._module:  # A copy of the model has the hook too.
             return
         meter.entered()
         with unseen_by_modes():
@@ -61,7 +65,7 @@ class RoutingProbe(ExpertLayer):
         meter.left()
 
     def _ids_among(self, tensors: list[Tensor], tokens: int) -> Tensor:
-        """`[tokens, k]`, from ids or from a routing map. Scores would not do: a bias or groups may steer the choice."""
+        """Returns `[tokens, k]` ids, from ids or a routing map. Scores would not do, as a bias may steer the choice."""
         found = [t for t in tensors if not t.is_floating_point() and t.dim() > 1 and t.shape[:-1].numel() == tokens]
         if self._is_router and any(t.dtype != torch.bool for t in found):  # torchtitan's gives both ids and a map.
             found = [t for t in found if t.dtype != torch.bool]
@@ -75,10 +79,11 @@ class RoutingProbe(ExpertLayer):
             )
         ids = found[0].flatten(0, -2)
         if not self._is_router:
-            return ids.masked_fill(ids == self.num_experts, -1)  # transformers' way to say "no expert"
+            return ids.masked_fill(ids == self.num_experts, -1)  # This is how transformers says "no expert".
         if ids.dtype != torch.bool:
             return ids
-        if ids.shape[1] != self.num_experts or (top_k := _number(self._module, _TOP_K)) is None:
+        top_k = _number(self._module, _TOP_K)
+        if ids.shape[1] != self.num_experts or top_k is None:
             raise ValueError(
                 f"the routing map of {self._name!r} needs {self.num_experts} columns, and its router a top_k: "
                 "pass expert_ids=, a function from the router's result to integers [tokens, k]"
@@ -88,19 +93,21 @@ class RoutingProbe(ExpertLayer):
 
 
 def experts_probes(model: Model) -> dict[str, RoutingProbe]:
-    """For a transformers model."""
-    return {
-        name: RoutingProbe(name, module, experts, is_router=False)
-        for name, module in named(model, nn.Module)
-        if name.rpartition(".")[2] == "experts"
-        and isinstance(experts := getattr(module, "num_experts", None), int)
-        and len(inspect.signature(module.forward).parameters) >= 3
-    }
+    """Returns a probe for each experts module of a transformers model, which takes tokens, ids and gates."""
+    probes = {}
+    for name, module in named(model, nn.Module):
+        if name.rpartition(".")[2] != "experts":
+            continue
+        experts = getattr(module, "num_experts", None)
+        if isinstance(experts, int) and len(inspect.signature(module.forward).parameters) >= 3:
+            probes[name] = RoutingProbe(name, module, experts, is_router=False)
+    return probes
 
 
 def router_probes(
     model: Model, routers: str | Sequence[str], num_experts: int | None, expert_ids: Callable | None
 ) -> dict[str, RoutingProbe]:
+    """Returns a probe for each outermost module whose name matches one of `routers`."""
     patterns = [routers] if isinstance(routers, str) else list(routers)
     if not patterns or not all(isinstance(pattern, str) for pattern in patterns):
         raise TypeError(f"routers must be a module's name, such as '*.feed_forward.router', or a list, not {routers!r}")
@@ -111,13 +118,17 @@ def router_probes(
             raise ValueError(f"no module is named like routers={pattern!r}. The model has {likely[-3:]}, among others")
 
     def probes_in(stage: nn.Module) -> dict[str, RoutingProbe]:
-        probes, inside = {}, set[nn.Module]()
+        probes = {}
+        inside: set[nn.Module] = set()
         for name, module in named(stage, nn.Module):
             if module not in inside and any(fnmatch.fnmatchcase(name, pattern) for pattern in patterns):
-                if (experts := _number(module, _NUM_EXPERTS) if num_experts is None else num_experts) is None:
+                experts = _number(module, _NUM_EXPERTS) if num_experts is None else num_experts
+                if experts is None:
                     raise ValueError(f"the router {name!r} does not say how many experts it has: pass num_experts=")
                 require_positive_int(num_experts=experts)
-                probes[_global_name(name, module)] = RoutingProbe(name, module, experts, True, expert_ids)
+                probes[_global_name(name, module)] = RoutingProbe(
+                    name, module, experts, is_router=True, expert_ids=expert_ids
+                )
                 inside.update(module.modules())
         return probes
 
@@ -125,14 +136,19 @@ def router_probes(
 
 
 def over_stages(model: Model, find: Callable[[nn.Module], dict[str, L]]) -> dict[str, L]:
-    """What `find` gives for each pipeline stage. Stages that use the same names get their place in front."""
+    """Joins what `find` gives for each pipeline stage. If stages use the same names, each gets its place in front."""
     found = [find(stage) for stage in stages(model)]
-    repeats = len({name for own in found for name in own}) < sum(map(len, found))
-    return {f"{place}." * repeats + name: layer for place, own in enumerate(found) for name, layer in own.items()}
+    joined = {name: layer for layers in found for name, layer in layers.items()}
+    if len(joined) == sum(map(len, found)):
+        return joined
+    return {f"{place}.{name}": layer for place, layers in enumerate(found) for name, layer in layers.items()}
 
 
 def _global_name(name: str, router: nn.Module) -> str:
-    """Megatron-Core numbers each pipeline stage's layers from 0, and tells a router its place in the whole from 1."""
+    """Returns a router's name with its layer's number in the whole model.
+
+    Megatron-Core numbers each pipeline stage's layers from 0, and tells a router its place in the whole from 1.
+    """
     number = _number(router, ["layer_number"])
     return name if number is None else re.sub(r"(?<=decoder\.layers\.)\d+", str(number - 1), name, count=1)
 
@@ -143,6 +159,7 @@ def _tensors(tree: Any) -> list[Tensor]:
 
 
 def _number(module: nn.Module, paths: Sequence[str]) -> int | None:
+    """Returns the first of the attributes at `paths` that is an integer."""
     for path in paths:
         with suppress(AttributeError, TypeError):
             return operator.index(operator.attrgetter(path)(module))

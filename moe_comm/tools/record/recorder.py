@@ -63,7 +63,9 @@ def record_traffic(
         layers = {**router_probes(model, routers, num_experts, expert_ids)}
     elif num_experts is not None or expert_ids is not None:
         raise ValueError("num_experts and expert_ids describe another library's routers: name those with routers=")
-    elif not (layers := over_stages(model, named_layers) or {**over_stages(model, experts_probes)}):
+    else:
+        layers = over_stages(model, named_layers) or {**over_stages(model, experts_probes)}
+    if not layers:
         raise ValueError("the model has no MoE layer that moe_comm knows: name its routers, as in routers='*.router'")
     if any(layer.layout.meter is not None for layer in layers.values()):
         raise ValueError("this model's traffic is being recorded already")
@@ -85,7 +87,9 @@ class Recorder:
     """A recording that is under way. `record_traffic` makes it."""
 
     def __init__(self, model: Model, layers: dict[str, ExpertLayer], folder: Path, steps_per_record: int) -> None:
-        first, world, topology = next(iter(layers.values())), world_group(), topology_of(model)
+        first = next(iter(layers.values()))
+        world = world_group()
+        topology = topology_of(model)
         is_watched = isinstance(first, RoutingProbe)
         self._device = first.device_or(topology)
         self._header = Header(
@@ -151,7 +155,9 @@ class Recorder:
         warnings.warn(f"recording has stopped, since {explanation}", stacklevel=2)
 
     def _sample(self, layer: int, ids: Tensor, load: Tensor) -> None:
-        if self._writer is None or (slot := self._writer.draw_slot(layer)) is None:
+        """Writes some of a call's routes into the trace, if the call is drawn for the sample."""
+        slot = None if self._writer is None else self._writer.draw_slot(layer)
+        if slot is None:
             return
         step, tokens = self._step, len(ids)
 
@@ -166,12 +172,12 @@ class Recorder:
         self._clock.when_ready(write, chosen, load)
 
     def _start_step(self) -> None:
-        """A record has the timeline of its last step, which is the least likely to be a warm-up."""
+        """Starts timing a step. A record keeps the timeline of its last, which is the least likely to be a warm-up."""
         self._times = Step(self._record, keeps_spans=(self._step + 1) % self._header.steps_per_record == 0)
         self._stopwatch.start(self._times)
 
     def _make_counters(self) -> None:
-        """One row for each layer, so that a record takes one copy from the device."""
+        """Gives each layer a row of one tensor to count in, so that a record takes one copy from the device."""
         self._widths = [math.prod(self._type["layers"].base[field].shape) for field in COUNTED]
         with torch.inference_mode(False):
             self._on_device = torch.zeros(len(self._meters), sum(self._widths), dtype=torch.int64, device=self._device)
@@ -190,7 +196,8 @@ class Recorder:
         def write(counts: np.ndarray) -> None:
             layers = record["layers"][0]
             for field, width in zip(COUNTED, self._widths, strict=True):
-                layers[field], counts = counts[:, :width].reshape(layers[field].shape), counts[:, width:]
+                layers[field] = counts[:, :width].reshape(layers[field].shape)
+                counts = counts[:, width:]
             self._latest = record
             self._write(TraceWriter.write_step, record, times.spans)
 
@@ -214,7 +221,7 @@ class Recorder:
 
 
 def _trainable_bytes_per_expert(layer: ExpertLayer) -> int:
-    """Gradients reach the stacks whole, also where only adapters on them train."""
+    """Returns the size of one expert's gradients, which are whole also where only adapters on it train."""
     if not any(parameter.requires_grad for parameter in layer.experts.parameters()):
         return 0
     return layer.store.per_expert(lambda parameter: parameter.numel() * parameter.itemsize)

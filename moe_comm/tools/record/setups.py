@@ -11,9 +11,9 @@ from .probes import RoutingProbe
 
 
 def setups_of(layers: list[ExpertLayer], model: Model) -> list[dict[str, Any]]:
-    """One for each layer, or one for all if they are alike, since a report parses every rank's."""
+    """Returns a setup for each layer, or one for all if they are alike, since a report parses every rank's."""
     topology = topology_of(model)
-    stage = 0 if topology is None else min(topology.stage.flat.ranks, default=0)  # its first rank
+    stage = 0 if topology is None else min(topology.stage.flat.ranks, default=0)  # A stage goes by its first rank.
     setups = [_setup_of(layer, model, stage) for layer in layers]
     return setups[:1] if setups.count(setups[0]) == len(setups) else setups
 
@@ -25,7 +25,7 @@ def _setup_of(layer: ExpertLayer, model: Model, pipeline_stage: int) -> dict[str
     marks = (parallelism_of(module) for module in (layer, *stages(model)))
     settings = layer.dispatch.settings()
     return setup | {
-        # As Python source, ready to be pasted.
+        # The values are Python source, so that the report can print a line to paste.
         "dispatch": {name: repr(value) for name, value in settings.items() if value != getattr(DispatchConfig, name)},
         "data_parallel": next((mark.data_parallel for mark in marks if mark is not None and mark.data_parallel), None),
         "transformers": hasattr(stages(model)[0], "gradient_checkpointing_enable"),
@@ -35,17 +35,20 @@ def _setup_of(layer: ExpertLayer, model: Model, pipeline_stage: int) -> dict[str
 
 
 def _balancing(layer: ExpertLayer, model: Model) -> dict[str, float]:
-    """The settings by which this model can even out its router, with their values."""
-    if isinstance(router := getattr(layer, "router", None), TopKRouter):
+    """Returns the settings by which this model can even out its router, with their values."""
+    router = getattr(layer, "router", None)
+    if isinstance(router, TopKRouter):
         names = ("balance_loss",) if router.quantile_balancing else ("balance_loss", "bias_update_rate")
         return {name: float(getattr(router, name)) for name in names}
     config = getattr(stages(model)[0], "config", None)
-    if isinstance(coefficient := getattr(config, "router_aux_loss_coef", None), float):
-        return {"router_aux_loss_coef": coefficient * bool(getattr(config, "output_router_logits", False))}
+    coefficient = getattr(config, "router_aux_loss_coef", None)
+    if isinstance(coefficient, float):
+        is_applied = getattr(config, "output_router_logits", False)
+        return {"router_aux_loss_coef": coefficient if is_applied else 0.0}
     return {}
 
 
 def nodes_by_launcher(ranks: int) -> list[int]:
-    """Each rank's node, for a job that has no `Topology`. Without torchrun's word, there is one node."""
+    """Returns each rank's node, for a job that has no `Topology`. Unless torchrun says otherwise, there is one node."""
     size = int(os.environ.get("LOCAL_WORLD_SIZE", ranks))
     return [rank // size if ranks % size == 0 else 0 for rank in range(ranks)]
