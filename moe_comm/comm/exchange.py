@@ -4,7 +4,7 @@ import weakref
 import zlib
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import Self
+from typing import Any, Self
 
 import torch
 import torch.distributed as dist
@@ -99,7 +99,7 @@ class AllToAll(Exchange):
             # Exchanges may be made in another order than they start in. And gloo cannot take back a receive, so if an
             # exception comes before the start, no later call's rows may match this tag.
             self._tag = zlib.crc32(str(span).encode(), tag) >> 1
-            self._links = group.process_group, group.twin()
+            self._links: tuple[Any, Any] = group.process_group, group.twin()
             self._post(incoming, self._receive, sends=False)
 
     def start(self, outgoing: Tensor, send: Sequence[int]) -> Self:
