@@ -82,9 +82,9 @@ class LinkProfile:
     factors_for: tuple[int, ...] = ()
 
     def __post_init__(self) -> None:
-        for tier in ("inside_node", "across_nodes"):
-            if not isinstance(getattr(self, tier), Link):
-                raise ValueError(f"{tier} must be a Link(latency, bandwidth), not {getattr(self, tier)!r}")
+        for level in ("inside_node", "across_nodes"):
+            if not isinstance(getattr(self, level), Link):
+                raise ValueError(f"{level} must be a Link(latency, bandwidth), not {getattr(self, level)!r}")
         if self.ports_per_node is not None:
             require_positive_int(ports_per_node=self.ports_per_node)
         require_one_of("backend", self.backend, ("nccl", "gloo"))
@@ -98,8 +98,10 @@ class LinkProfile:
         object.__setattr__(self, "factors_for", tuple(self.factors_for))
 
     def factor(self, collective: str, algorithm: str, nodes: Sequence[int]) -> float | None:
-        """None where that was not measured."""
-        return dict(self.factors).get(f"{collective}.{algorithm}") if tuple(nodes) == self.factors_for else None
+        """Returns the measured factor of an algorithm on such a group, or None if it was not measured."""
+        if tuple(nodes) != self.factors_for:
+            return None
+        return dict(self.factors).get(f"{collective}.{algorithm}")
 
     @classmethod
     def preset(cls, inside_node: str = DEFAULT_INSIDE_NODE, across_nodes: str = DEFAULT_ACROSS_NODES) -> Self:
@@ -130,19 +132,20 @@ class LinkProfile:
 
     @classmethod
     def from_dict(cls, content: dict[str, Any]) -> Self:
-        """The inverse of `as_dict`."""
+        """Returns the profile that `as_dict` gave, or that a person wrote."""
         fields = _known(content, [field.name for field in dataclasses.fields(cls)])
-        factors, nodes = fields.get("factors") or {}, fields.get("factors_for") or []
+        factors = fields.get("factors") or {}
+        nodes = fields.get("factors_for") or []
         if not isinstance(factors, dict) or not isinstance(nodes, list | tuple):
             raise ValueError("factors must be an object of numbers, and factors_for a list of rank counts")
         return cls(
-            _read_link(fields, "inside_node"),
-            _read_link(fields, "across_nodes"),
-            _read_ports(fields.get("ports_per_node", 1)),
-            str(fields.get("backend") or "nccl").strip().lower(),
-            _number(fields.get("overlap", 0.0)),
-            tuple((_plain(case), _number(factor)) for case, factor in factors.items()),
-            tuple(map(_number, nodes)),
+            inside_node=_read_link(fields, "inside_node"),
+            across_nodes=_read_link(fields, "across_nodes"),
+            ports_per_node=_read_ports(fields.get("ports_per_node", 1)),
+            backend=str(fields.get("backend") or "nccl").strip().lower(),
+            overlap=_number(fields.get("overlap", 0.0)),
+            factors=tuple((_plain(case), _number(factor)) for case, factor in factors.items()),
+            factors_for=tuple(map(_number, nodes)),
         )
 
     def save(self, path: FilePath) -> None:
@@ -150,7 +153,7 @@ class LinkProfile:
         _FORMAT.write(path, self.as_dict())
 
     def as_dict(self) -> dict[str, Any]:
-        """The fields as the file holds them."""
+        """Returns the fields as the file holds them."""
         ports = self.ports_per_node or "one per rank"
         return {**dataclasses.asdict(self), "ports_per_node": ports, "factors": dict(self.factors)}
 
@@ -160,16 +163,22 @@ def _plain(key: str) -> str:
 
 
 def _known(fields: dict[str, Any], names: Collection[str]) -> dict[str, Any]:
-    """Other keys are a person's notes, unless they look like a slip, which would silently bring in a default."""
+    """Returns the fields under plain keys.
+
+    A key that is not in `names` is a person's note. It is refused if it looks like a slip, which would silently bring
+    in a default.
+    """
     fields = {_plain(key): value for key, value in fields.items()}
+    missing = [name for name in names if name not in fields]
     for key in fields.keys() - names:
-        for meant in difflib.get_close_matches(key, [name for name in names if name not in fields], n=1):
-            raise ValueError(f'unknown field "{key}": did you mean "{meant}"?')
+        meant = difflib.get_close_matches(key, missing, n=1)
+        if meant:
+            raise ValueError(f'unknown field "{key}": did you mean "{meant[0]}"?')
     return fields
 
 
 def _number(value: Any) -> Any:
-    """A number, quoted or not, and an int if it is whole. Anything else stays, for the checks to name."""
+    """Returns a number, quoted or not, and as an int if it is whole. Anything else stays, for the checks to name."""
     try:
         number = float(value) if isinstance(value, str) else value
     except ValueError:
@@ -177,7 +186,7 @@ def _number(value: Any) -> Any:
     return int(number) if isinstance(number, float) and number.is_integer() else number
 
 
-def _read_ports(value: Any) -> int | None:
+def _read_ports(value: object) -> int | None:
     if isinstance(value, str) and _plain(value) == "one_per_rank":
         return None
     count = _number(value)
@@ -186,28 +195,30 @@ def _read_ports(value: Any) -> int | None:
     return count
 
 
-def _read_link(profile: dict[str, Any], tier: str) -> Link:
-    given = profile.get(tier)
+def _read_link(profile: dict[str, Any], level: str) -> Link:
+    given = profile.get(level)
     if isinstance(given, str) and given.strip().lower() in LINK_PRESETS:
         return LINK_PRESETS[given.strip().lower()]
     if not isinstance(given, dict):
         found = "is missing" if given is None else f"is {given!r}"
-        raise ValueError(f"{tier} needs a latency and a bandwidth, or one of {', '.join(LINK_PRESETS)}, but {found}")
+        raise ValueError(f"{level} needs a latency and a bandwidth, or one of {', '.join(LINK_PRESETS)}, but {found}")
     fields = _known(given, ("latency", "bandwidth"))
 
     def read(name: str, parse: Callable[[str], float], is_plausible: Callable[[float], bool]) -> float:
         value = _number(fields.get(name))
+        if value is None:
+            raise ValueError(f"{level}.{name}: it is missing")
+        # A bare number is in seconds or bytes per second, but a latency of 5 or a bandwidth of 400 is not.
+        if type(value) in (int, float) and is_plausible(value):
+            return float(value)
         try:
-            if value is None:
-                raise ValueError("it is missing")
-            # A bare number is in seconds or bytes per second, but a latency of 5 or a bandwidth of 400 is not.
-            return float(value) if type(value) in (int, float) and is_plausible(value) else parse(str(value))
+            return parse(str(value))
         except ValueError as error:
-            raise ValueError(f"{tier}.{name}: {error}") from None
+            raise ValueError(f"{level}.{name}: {error}") from None
 
     latency = read("latency", parse_time, lambda seconds: 0 <= seconds < 0.5)
     bandwidth = read("bandwidth", parse_rate, lambda rate: rate >= 1e4)
     try:
         return Link(latency, bandwidth)
     except ValueError as error:
-        raise ValueError(f"{tier}.{error}") from None
+        raise ValueError(f"{level}.{error}") from None

@@ -7,17 +7,20 @@ import unicodedata
 _QUANTITY = re.compile(r"\+?((?:\d[\d_,' ]*)?\.?\d+\.?(?:[eE][-+]?\d+)?)\s*(\D*)", re.ASCII)
 _AMOUNT = re.compile(r"(?P<prefix>[kmgtp]i?|kilo|mega|giga|tera)?\s*(?P<base>bits?|bytes?|b)?", re.IGNORECASE)
 _PER_SECOND = re.compile(r"\s*(/\s*s(ec(ond)?)?|ps|per second)$", re.IGNORECASE)
-_SECONDS = {"s": 1, "ms": 1e3, "us": 1e6, "\N{GREEK SMALL LETTER MU}s": 1e6, "ns": 1e9}  # how many make a second
+#: How many of each unit make a second.
+_SECONDS = {"s": 1, "ms": 1e3, "us": 1e6, "\N{GREEK SMALL LETTER MU}s": 1e6, "ns": 1e9}
 
 
 def parse_size(text: str) -> int:
-    """Bytes, from `500MB`, `1.5 GiB` or `4096`."""
+    """Returns the bytes in a text such as `500MB`, `1.5 GiB` or `4096`."""
     number, unit = _split(text, "a size, such as 500MB or 1.5GiB")
-    return round(number * _bytes_in(unit, text, small_b_is_bits=False) if unit else number)
+    if not unit:
+        return round(number)
+    return round(number * _bytes_in(unit, text, small_b_is_bits=False))
 
 
 def parse_rate(text: str) -> float:
-    """Bytes per second, from `50GB/s`, `400gbit` or `400 Gb/s`."""
+    """Returns the bytes per second in a text such as `50GB/s`, `400gbit` or `400 Gb/s`."""
     number, unit = _split(text, "a rate, such as 50GB/s or 400gbit")
     amount = _PER_SECOND.sub("", unit)
     if not amount:
@@ -27,16 +30,18 @@ def parse_rate(text: str) -> float:
 
 
 def parse_time(text: str) -> float:
-    """Seconds, from `5us`, `1.5 ms` or `2s`."""
+    """Returns the seconds in a text such as `5us`, `1.5 ms` or `2s`."""
     number, unit = _split(text, "a time, such as 5us or 1.5ms")
     unit = re.sub(r"sec(ond)?s?$", "s", unit.lower()).replace("milli", "m").replace("micro", "u").replace("nano", "n")
-    if unit not in _SECONDS and (unit or number):
+    if number == 0 and not unit:
+        return 0.0
+    if unit not in _SECONDS:
         raise ValueError(f"{text!r} needs a unit of time: s, ms, us or ns")
-    return number / _SECONDS.get(unit, 1)
+    return number / _SECONDS[unit]
 
 
 def parse_share(text: str) -> float:
-    """A part of a whole, from `10%` or `0.1`."""
+    """Returns the part of a whole in a text such as `10%` or `0.1`."""
     number, unit = _split(text, "a share, such as 10% or 0.1")
     if unit not in ("", "%") or (not unit and number >= 1):
         raise ValueError(f"{text!r} is not a share: write it as in 10% or 0.1")
@@ -44,14 +49,18 @@ def parse_share(text: str) -> float:
 
 
 def format_count(count: float) -> str:
-    """As models' sizes are given: `30.53B`."""
-    power = min(int(math.log10(max(float(f"{count:.4g}"), 1)) // 3), 4)
-    return f"{count / 1000**power:.4g}{('', 'k', 'M', 'B', 'T')[power]}"
+    """Writes a count as the sizes of models are written, as in `30.53B`."""
+    return _in_thousands(count, ("", "k", "M", "B", "T"))
 
 
 def format_size(size: float) -> str:
-    power = min(int(math.log10(max(float(f"{size:.4g}"), 1)) // 3), 5)
-    return f"{size / 1000**power:.4g} {('B', 'kB', 'MB', 'GB', 'TB', 'PB')[power]}"
+    return _in_thousands(size, (" B", " kB", " MB", " GB", " TB", " PB"))
+
+
+def _in_thousands(value: float, suffixes: tuple[str, ...]) -> str:
+    rounded = float(f"{value:.4g}")  # Rounding comes first, so that 999,999 is written as 1M and not as 1000k.
+    power = min(int(math.log10(max(rounded, 1)) // 3), len(suffixes) - 1)
+    return f"{value / 1000**power:.4g}{suffixes[power]}"
 
 
 def format_rate(rate: float) -> str:
@@ -59,11 +68,17 @@ def format_rate(rate: float) -> str:
 
 
 def format_time(seconds: float) -> str:
-    unit = "s" if seconds >= 1 or not seconds else "ms" if seconds >= 1e-3 else "us"
+    if seconds >= 1 or seconds == 0:
+        unit = "s"
+    elif seconds >= 1e-3:
+        unit = "ms"
+    else:
+        unit = "us"
     return f"{seconds * _SECONDS[unit]:.4g} {unit}"
 
 
 def _split(text: str, expected: str) -> tuple[float, str]:
+    """Returns the number that `text` begins with, and the unit after it."""
     # Normalising turns no-break spaces, the micro sign and full-width digits into their plain forms.
     match = _QUANTITY.fullmatch(unicodedata.normalize("NFKC", text).strip())
     if match is None:
@@ -94,5 +109,6 @@ def _bytes_in(unit: str, text: str, small_b_is_bits: bool) -> float:
         letter = prefix[:1].upper()
         in_bytes = f"{letter}B or {letter}iB" if letter else "B"
         raise ValueError(f"{text!r} is ambiguous: write {in_bytes} for bytes, or {letter}bit for bits")
-    scale = (1024 if prefix.endswith("i") else 1000) ** ("kmgtp".index(prefix[0]) + 1) if prefix else 1
+    power = "kmgtp".index(prefix[0]) + 1 if prefix else 0
+    scale = (1024 if prefix.endswith("i") else 1000) ** power
     return scale / 8 if base == "b" or base.lower().startswith("bit") else scale

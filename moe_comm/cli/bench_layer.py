@@ -41,7 +41,8 @@ def run(options: argparse.Namespace) -> int:
     with joined_job(options.timeout) as topology:
         shape, dtype = shape_and_dtype(options, on_gpu=topology.device.type == "cuda")
         result = bench_layer(shape, dtype, config, topology, options.rounds, liger=options.liger)
-        job, out = describe(topology), console(topology.rank)
+        job = describe(topology)
+    out = console(topology.rank)
     if options.json:
         out.print(json.dumps({**result, "job": job}), soft_wrap=True)
         return 0
@@ -60,19 +61,22 @@ def run(options: argparse.Namespace) -> int:
 
 
 def _dry_run(options: argparse.Namespace) -> int:
-    (shape, dtype), config, out = shape_and_dtype(options, on_gpu=True), dispatch_config(options), console()
+    shape, dtype = shape_and_dtype(options, on_gpu=True)
+    config = dispatch_config(options)
     result = dry_run(shape, dtype, config, 1 if options.ranks is None else options.ranks, options.ranks_per_node)
+    status = 1 if result["hazards"] else 0
+    out = console()
     if options.json:
         out.print(json.dumps(result), soft_wrap=True)
-        return int(bool(result["hazards"]))
+        return status
     out.print(f"{shape}, {result['dtype']}, ranks: {result['ranks']}. Counted for an H100, not measured.\n")
     out.print(table(["both passes", "per rank"], [[title, f"{result[key]:.4g}"] for key, title in _COUNTS.items()]))
     by_size = sorted(result["by_operation"].items(), key=lambda item: (-item[1]["gb"], -item[1]["launches"]))
-    rows = [[name, str(own["launches"]), f"{own['gb']:.3f}" if own["gb"] else ""] for name, own in by_size]
+    rows = [[name, str(cost["launches"]), f"{cost['gb']:.3f}" if cost["gb"] else ""] for name, cost in by_size]
     out.print()
     out.print(table(["operation", "launches", "GB"], rows))
     if config.padded:
         out.print("\nThe GB moved are for full buffers. The kernels pass padding by, so real routes move less.")
     for hazard in result["hazards"]:
         out.print(f"Hazard: {hazard}.", style="bold red")
-    return int(bool(result["hazards"]))
+    return status

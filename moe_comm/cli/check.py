@@ -28,7 +28,7 @@ def _check(options: argparse.Namespace) -> int:
         for key, value in describe(topology).items():
             out.print(f"{key:<9} {value}")
         by_rank = topology.world.gather_objects(unsafe_settings(os.environ, "cuda:nccl" in topology.world.backends))
-        for warning in dict.fromkeys(warning for own in by_rank for warning in own):
+        for warning in dict.fromkeys(warning for warnings in by_rank for warning in warnings):
             out.print(f"{'unsafe':<9} {printable(warning)}", style="yellow", soft_wrap=True)
         out.print()
         for finding in run_checks(topology, options.layout):

@@ -19,8 +19,10 @@ from .trace_options import print_gaps, trace_of
 def run_place(options: argparse.Namespace) -> int:
     for_sglang = options.format == "sglang"
     _check_output(options, for_sglang)
-    given, search = shown.overrides_of(options), Search(options.spare_slots, options.within_nodes, for_sglang)
-    given = dataclasses.replace(given, training=False) if for_sglang else given
+    given = shown.overrides_of(options)
+    if for_sglang:
+        given = dataclasses.replace(given, training=False)
+    search = Search(spare_slots=options.spare_slots, within_nodes=options.within_nodes, for_sglang=for_sglang)
     with trace_of(options) as trace:
         search.check(trace, shown.cluster_of(options, trace))
         rows = sglang.layer_rows(trace, options.model_layers) if for_sglang else None
@@ -35,13 +37,16 @@ def run_place(options: argparse.Namespace) -> int:
             f"--init-expert-location {shlex.quote(str(resolved(options.output)))} "
             f"--ep-size {predictor.cluster.expert_parallel} --ep-num-redundant-experts {redundant}"
         )
-    compared = [dataclasses.replace(getattr(outcome, name), name=name) for name in ("contiguous", "placed")]
+    compared = [
+        dataclasses.replace(outcome.contiguous, name="contiguous"),
+        dataclasses.replace(outcome.placed, name="placed"),
+    ]
     warnings = list(_warnings(outcome, predictor, options))
     if options.json:
         result = {
             **shown.common_fields(predictor),
             **{prediction.name: shown.fields_of(prediction, predictor) for prediction in compared},
-            "moved_layers": outcome.moved,
+            "moved_layers": outcome.moved_layers,
             "sglang_flags": flags,
             "warnings": warnings,
         }
@@ -66,7 +71,7 @@ def run_place(options: argparse.Namespace) -> int:
 
 
 def _check_output(options: argparse.Namespace, for_sglang: bool) -> None:
-    """Before the search, which may take a while."""
+    """Refuses bad options before the search, which may take a while."""
     output = resolved(options.output)
     if output.is_dir() or output.resolve() == resolved(options.trace).resolve():
         raise ValueError(f"--output must name a file that is not the trace, but is {options.output}")
@@ -80,12 +85,14 @@ def _check_output(options: argparse.Namespace, for_sglang: bool) -> None:
 
 def _verdict(outcome: Outcome, predictor: Predictor) -> Iterator[str]:
     layers = len(predictor.summary.names)
-    if not outcome.moved:
+    if not outcome.moved_layers:
         yield "It keeps contiguous experts, since no other placement is predicted to be faster. You do not need it."
         return
-    change = outcome.placed.total_seconds / (outcome.contiguous.total_seconds or 1) - 1
-    effect = f" On this trace, the MoE layers take {abs(change):.0%} {'more' if change > 0 else 'less'} time."
-    yield f"It moves experts in {outcome.moved} of {layers} layers." + effect * (not predictor.unknown)
+    text = f"It moves experts in {outcome.moved_layers} of {layers} layers."
+    if not predictor.unknown:
+        change = outcome.placed.total_seconds / (outcome.contiguous.total_seconds or 1) - 1
+        text += f" On this trace, the MoE layers take {abs(change):.0%} {'more' if change > 0 else 'less'} time."
+    yield text
     if outcome.placed.redundant_experts:
         yield shown.added_memory(outcome.placed, predictor) + " --spare-slots 0 forbids them."
     else:
@@ -94,11 +101,14 @@ def _verdict(outcome: Outcome, predictor: Predictor) -> Iterator[str]:
 
 def _warnings(outcome: Outcome, predictor: Predictor, options: argparse.Namespace) -> Iterator[str]:
     if outcome.is_slower:
-        remedy = f"Leave --spare-slots {options.spare_slots} out, to get only the redundant experts that pay off."
-        yield "this placement is predicted to be slower than contiguous experts. " + remedy * bool(options.spare_slots)
+        text = "this placement is predicted to be slower than contiguous experts."
+        if options.spare_slots:
+            text += f" Leave --spare-slots {options.spare_slots} out, to get only the redundant experts that pay off."
+        yield text
     if options.format != "sglang" and setup_of(predictor.summary.trace).get("data_parallel") == "fsdp":
         yield "the recorded job uses FSDP, which takes no placement. It needs data_parallel='ddp' to use this one."
     if outcome.placed.redundant_experts and "--ffn" in predictor.unknown and predictor.is_training:
         yield "the exchange of the redundant experts' gradients is not priced, and may make this placement slower."
-    if outcome.moved and not predictor.has_routes and predictor.cluster.node_of_member[-1] and not options.within_nodes:
+    may_change_nodes = len(predictor.cluster.node_sizes) > 1 and not options.within_nodes
+    if outcome.moved_layers and may_change_nodes and not predictor.has_routes:
         yield "experts may have changed nodes. If the router limits a token to a few groups, add --within-nodes."

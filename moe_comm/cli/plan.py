@@ -3,7 +3,8 @@
 import argparse
 import json
 from collections.abc import Iterator
-from typing import Any
+
+from rich.table import Table
 
 from .._util.units import format_size, format_time
 from ..dispatch.placement.placement import as_placement
@@ -17,7 +18,8 @@ from .trace_options import print_gaps, trace_of
 
 
 def run_plan(options: argparse.Namespace) -> int:
-    given, placement = shown.overrides_of(options), as_placement(options.placement)
+    given = shown.overrides_of(options)
+    placement = as_placement(options.placement)
     with trace_of(options) as trace:
         predictor = shown.predictor_of(options, trace, given, placement)
         found = predictor.compare(predictor.settings(options.capacity_factor))
@@ -44,7 +46,8 @@ def run_plan(options: argparse.Namespace) -> int:
         shown.say("\nBusy ranks can lend experts to idle ones. The bytes above leave that out. Call by call, it gives:")
         console().print(_lending_table(found.lending))
     if found.contiguous:
-        before, after = (format_time(fastest_plain(own).total_seconds) for own in (found.contiguous, found.settings))
+        before = format_time(fastest_plain(found.contiguous).total_seconds)
+        after = format_time(fastest_plain(found.settings).total_seconds)
         shown.say(f"\nA step takes {after} with this placement, and {before} with contiguous experts.")
     if best.redundant_experts:
         shown.say(shown.added_memory(best, predictor))
@@ -59,20 +62,23 @@ def _warnings(best: Prediction, found: Comparison, predictor: Predictor) -> Iter
     if best.config.max_tokens is not None:
         source = "what --tokens says" if predictor.given.tokens else "the longest call in this trace"
         added = format_size(max(best.buffer_bytes - plain.buffer_bytes, 0))
+        if predictor.unknown:  # The experts' activations come on top, and their size is unknown.
+            added = f"over {added}"
         yield (
             f"max_tokens={best.config.max_tokens} is {source}. A call with more tokens on a rank raises an error, as "
             "a longer prompt or a larger evaluation batch may. To plan for those, give the largest as --tokens. "
-            f"Padding adds {'over ' * bool(predictor.unknown)}{added} of buffers to each rank, and rules out lending."
+            f"Padding adds {added} of buffers to each rank, and rules out lending."
         )
     if found.contiguous and plain.total_seconds > fastest_plain(found.contiguous).total_seconds * (1 + 1e-9):
         yield "this placement is predicted to be slower than contiguous experts. Leave it out, or run `place` again."
 
 
-def _lending_table(gains: list[LendingGain]) -> Any:
+def _lending_table(gains: list[LendingGain]) -> Table:
     rows = [
         [
-            f"rebalance={gain.rebalance}" + ", the default" * (gain.rebalance is None),
-            *(f"{busiest:.2f}x" for busiest in (gain.busiest_rank_before, gain.busiest_rank)),
+            "rebalance=None, the default" if gain.rebalance is None else f"rebalance={gain.rebalance}",
+            f"{gain.busiest_rank_before:.2f}x",
+            f"{gain.busiest_rank:.2f}x",
             format_size(gain.lent_bytes),
             _change(gain.seconds_saved),
         ]
@@ -82,4 +88,6 @@ def _lending_table(gains: list[LendingGain]) -> Any:
 
 
 def _change(saved: float) -> str:
-    return f"{format_time(abs(saved))} {'more' if saved < 0 else 'less'}" if saved else "the same"
+    if saved == 0:
+        return "the same"
+    return f"{format_time(abs(saved))} {'more' if saved < 0 else 'less'}"

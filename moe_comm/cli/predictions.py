@@ -36,10 +36,12 @@ def cluster_of(options: argparse.Namespace, trace: Trace) -> TargetCluster:
 
 def predictor_of(options: argparse.Namespace, trace: Trace, overrides: Overrides, placement: Placement) -> Predictor:
     cluster = cluster_of(options, trace)
+    # The presets of links are those of GPUs, so naming one turns a trace from CPUs into a prediction for GPUs.
     means_gpus = (options.inside or options.across) and trace.headers[0].links is None
     links = links_of(options, GPU.links if means_gpus else default_links(trace, cluster))
     predictor = Predictor(Summary(trace), cluster, links, placement, overrides, with_progress)
-    trace.caveats += [_INDEPENDENT] * (not predictor.has_routes and "--top-k" not in predictor.unknown)
+    if not predictor.has_routes and "--top-k" not in predictor.unknown:
+        trace.caveats.append(_INDEPENDENT)
     return predictor
 
 
@@ -61,8 +63,9 @@ def assumptions(predictor: Predictor) -> str:
         f"{predictor.tflops:g} TFLOPS, with links of {format_rate(links.inside_node.bandwidth)} inside a node "
         f"and {format_rate(links.across_nodes.bandwidth)} a port."
     )
-    is_by_default = not predictor.is_training and predictor.given.training is None
-    return text + "\nThis trace has no backward passes. To predict training from it, add --training." * is_by_default
+    if not predictor.is_training and predictor.given.training is None:
+        text += "\nThis trace has no backward passes. To predict training from it, add --training."
+    return text
 
 
 def common_fields(predictor: Predictor) -> dict[str, Any]:
@@ -81,11 +84,12 @@ def common_fields(predictor: Predictor) -> dict[str, Any]:
 
 
 def arguments_of(config: DispatchConfig) -> dict[str, Any]:
+    """Returns the options that differ from the defaults."""
     return {key: value for key, value in vars(config).items() if value != getattr(DispatchConfig(), key)}
 
 
 def fields_of(prediction: Prediction, predictor: Predictor) -> dict[str, Any]:
-    """What the trace and the options do not tell is None."""
+    """Returns a prediction as JSON has it. A figure is None if the trace and the options do not determine it."""
     on_wire = "inter_node_bytes", "intra_node_bytes", "seconds"
     of_experts = "compute_seconds", "lending_seconds_saved", "total_seconds", "buffer_bytes", "redundant_bytes"
     knows_wire = predictor.unknown in ([], ["--ffn"])
@@ -111,21 +115,38 @@ _COLUMNS = {
     "buffer_bytes": ("buffers", format_size),
     "dropped_share": ("dropped", "{:.1%}".format),
 }
-_COLUMN_WIDTH, _NAME_WIDTH = 10, 30  # A longer name may wrap.
+_COLUMN_WIDTH = 10
+_NAME_WIDTH = 30  # A longer name may wrap.
 
 
 def print_table(predictions: Sequence[Prediction], predictor: Predictor) -> None:
-    """A column with nothing to say is left out. Those that do not fit the terminal go into another table."""
-    rows, out = {p.name + " *" * (not p.is_exact): fields_of(p, predictor) for p in predictions}, console()
+    """Prints the columns that have something to say. Those that do not fit the terminal go into a further table."""
+    rows = {}
+    for prediction in predictions:
+        name = prediction.name if prediction.is_exact else f"{prediction.name} *"
+        rows[name] = fields_of(prediction, predictor)
     keys = [key for key in _COLUMNS if any(row[key] for row in rows.values())]
-    fit = max((out.width - min(max(map(len, rows)), _NAME_WIDTH)) // _COLUMN_WIDTH, 1)
-    for part in (keys[start : start + fit] for start in range(0, len(keys), fit)):
-        cells = [[name, *(_COLUMNS[key][1](max(row[key], 0)) for key in part)] for name, row in rows.items()]
-        out.print("", table(["", *(_COLUMNS[key][0] for key in part)], cells))
+    out = console()
+    name_width = min(max(map(len, rows)), _NAME_WIDTH)
+    columns_that_fit = max((out.width - name_width) // _COLUMN_WIDTH, 1)
+    for start in range(0, len(keys), columns_that_fit):
+        header = [""]
+        cells = [[name] for name in rows]
+        for key in keys[start : start + columns_that_fit]:
+            title, show = _COLUMNS[key]
+            header.append(title)
+            for line, row in zip(cells, rows.values(), strict=True):
+                line.append(show(max(row[key], 0)))
+        out.print("", table(header, cells))
 
 
 def added_memory(prediction: Prediction, predictor: Predictor) -> str:
-    size = f"{format_size(prediction.redundant_bytes)} of weights to each rank, which is " * (not predictor.unknown)
-    text = f"Redundant experts add {size}{prediction.redundant_share:.0%} more memory for experts."
-    trains = " Their gradients and optimizer state grow as much, and the gradients are exchanged in each backward pass."
-    return text + trains * any(calls.needs.experts for calls in predictor.calls.values())
+    text = "Redundant experts add "
+    if not predictor.unknown:
+        text += f"{format_size(prediction.redundant_bytes)} of weights to each rank, which is "
+    text += f"{prediction.redundant_share:.0%} more memory for experts."
+    if any(calls.needs.experts for calls in predictor.calls.values()):
+        text += (
+            " Their gradients and optimizer state grow as much, and the gradients are exchanged in each backward pass."
+        )
+    return text

@@ -8,12 +8,15 @@ from rich.console import Console
 from rich.progress import track
 
 _Item = TypeVar("_Item")
-_QUIET_SECONDS = 2  # between two lines of a log
+_QUIET_SECONDS = 2  # At least this long passes between two lines of a log.
 _MOST_LINES = 4
 
 
 def with_progress(items: Sequence[_Item], description: str) -> Iterator[_Item]:
-    """A terminal gets a bar that vanishes at the end. A log gets a few plain lines, or none if the loop is quick."""
+    """Yields the items, and shows how many are done.
+
+    A terminal gets a bar that vanishes at the end. A log gets a few plain lines, or none if the loop is quick.
+    """
     errors = Console(stderr=True, markup=False, highlight=False)
     if errors.is_interactive:
         yield from track(items, description, console=errors, transient=True)

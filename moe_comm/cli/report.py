@@ -21,13 +21,13 @@ from ..tools.traces.labels import duration, short_names
 from ..tools.traces.opening import open_trace
 from ..tools.traces.summary import Summary
 from ..tools.traces.trace import MOST_EXPERTS_IN_ALL, MOST_RANKS
-from .common import console, printable, table
+from .common import Commands, console, printable, table
 from .trace_options import add_trace, print_gaps
 
 _LAYERS_SHOWN = 8
 
 
-def add_to(commands: Any) -> None:
+def add_to(commands: Commands) -> None:
     parser = commands.add_parser(
         "report",
         help="say where a step's time goes and what to change, or compare two runs",
@@ -60,8 +60,8 @@ def run(options: argparse.Namespace) -> int:
     if options.timeline and not (options.html or options.perfetto):
         raise ValueError("--timeline chooses the steps for --html or --perfetto: give one of those too")
     paths = [path for path in (options.trace, options.other) if path is not None]
-    for name in ("perfetto", "timeline", "csv", "alltoallv") if len(paths) > 1 else ():
-        if getattr(options, name) is not None:
+    for name in ("perfetto", "timeline", "csv", "alltoallv"):
+        if options.other is not None and getattr(options, name) is not None:
             raise ValueError(f"--{name} is for one trace, and two were given: run it on each of them")
     with ExitStack() as opened:
         verdicts = []
@@ -69,14 +69,18 @@ def run(options: argparse.Namespace) -> int:
             trace = opened.enter_context(open_trace(path, options.steps, options.experts))
             trace.path = Path(path)
             verdicts.append(Verdict(Summary(trace)))
-        _report(verdicts[0], options) if len(verdicts) == 1 else _compare(Comparison(*verdicts), options)
-    for path in (options.html, options.perfetto, options.csv, options.alltoallv) if not options.json else ():
-        if path is not None:
+        if options.other is None:
+            _report(verdicts[0], options)
+        else:
+            _compare(Comparison(*verdicts), options)
+    for path in (options.html, options.perfetto, options.csv, options.alltoallv):
+        if path is not None and not options.json:
             _say(f"Wrote {path}")
     return 0
 
 
-def _write(path: Path | None, write: Callable[..., None], *arguments: Any) -> None:
+def _write(path: Path | None, write: Callable[..., None], *arguments: object) -> None:
+    """Calls `write(*arguments, path)` if the user gave that path."""
     if path is not None:
         path.parent.mkdir(parents=True, exist_ok=True)
         write(*arguments, path)
@@ -98,14 +102,10 @@ def _report(verdict: Verdict, options: argparse.Namespace) -> None:
     print_gaps(verdict.summary.trace)
     _say(verdict.headline, "bold")
     if len(verdict.parts) > 1:
-        rows = [
-            [
-                part.label + (f" (unexplained: {part.contents})" if part.contents else ""),
-                duration(part.seconds),
-                f"{part.share:.0%}",
-            ]
-            for part in verdict.parts
-        ]
+        rows = []
+        for part in verdict.parts:
+            label = f"{part.label} (unexplained: {part.contents})" if part.contents else part.label
+            rows.append([label, duration(part.seconds), f"{part.share:.0%}"])
         console().print("", table(["Where it goes", "time", "share"], rows))
     _print_changes(verdict, "What to change")
     _print_list("Steps set apart", verdict.odd_steps_in_words)
@@ -169,25 +169,26 @@ def _print_changes(verdict: Verdict, title: str) -> None:
 
 
 def _print_layers(verdict: Verdict) -> None:
-    """A column that would say nothing is left out."""
+    """Prints the slowest or least even layers, and leaves out the columns that would say nothing."""
     summary, totals = verdict.summary, verdict.summary.totals
     times = {} if verdict.times is None or verdict.routes_only else verdict.times.by_layer()
     sent = ratio(totals["inter_node_bytes"] + totals["intra_node_bytes"], summary.steps).sum(1)
     over_mean = "{:.2f}x".format
-    columns: dict[str, tuple[Any, Callable[[float], str]]] = {
-        "busiest expert": (summary.imbalance("busiest_expert"), over_mean),
-        "busiest rank": (summary.imbalance("busiest_rank") * sent.any(), over_mean),
-        "before lending": (summary.imbalance("busiest_rank_before") * summary.lent.any(), over_mean),
-        "dropped": (ratio(totals["dropped"].sum(1), totals["choices"].sum(1)), "{:.1%}".format),
-        "sent": (sent, format_size),
-        **{name: (seconds, duration) for name, seconds in times.items()},
-    }
+    busiest_expert = summary.imbalance("busiest_expert")
+    columns: dict[str, tuple[np.ndarray, Callable[[float], str]]] = {"busiest expert": (busiest_expert, over_mean)}
+    if sent.any():
+        columns["busiest rank"] = summary.imbalance("busiest_rank"), over_mean
+    if summary.lent.any():
+        columns["before lending"] = summary.imbalance("busiest_rank_before"), over_mean
+    columns["dropped"] = ratio(totals["dropped"].sum(1), totals["choices"].sum(1)), "{:.1%}".format
+    columns["sent"] = sent, format_size
+    for name, seconds in times.items():
+        columns[name] = seconds, duration
     shown = {title: column for title, column in columns.items() if column[0].any()}
-    names, weight = (
-        short_names(summary.names),
-        np.sum(list(times.values()), 0) if times else columns["busiest expert"][0],
-    )
-    layers = sorted(sorted(range(len(names)), key=lambda layer: -weight[layer])[:_LAYERS_SHOWN])
+    names = short_names(summary.names)
+    severity = np.sum(list(times.values()), 0) if times else busiest_expert
+    worst_first = sorted(range(len(names)), key=lambda layer: -severity[layer])
+    layers = sorted(worst_first[:_LAYERS_SHOWN])
     if len(layers) < len(names):
         _say(f"These are the {len(layers)} {'slowest' if times else 'least even'} layers. --json and --html have all.")
     rows = [[printable(names[n]), *(show(values[n]) for values, show in shown.values())] for n in layers]

@@ -9,6 +9,7 @@ from .._util.option_values import DTYPES as DTYPE_NAMES
 from .._util.option_values import WIRE_DTYPES as WIRE_DTYPE_NAMES
 from ..dispatch.config import DispatchConfig
 from ..pricing.presets import PRESETS, Shape
+from .common import given
 
 DTYPES = {short: getattr(torch, name) for short, name in DTYPE_NAMES.items()}
 WIRE_DTYPES = {short: getattr(torch, name) for short, name in WIRE_DTYPE_NAMES.items()}
@@ -16,8 +17,8 @@ WIRE_DTYPES = {short: getattr(torch, name) for short, name in WIRE_DTYPE_NAMES.i
 
 def shape_and_dtype(options: argparse.Namespace, *, on_gpu: bool) -> tuple[Shape, torch.dtype]:
     preset, dtype = ("fine-grained", "bf16") if on_gpu else ("small", "fp32")
-    given = {field: value for field in Shape._fields if (value := getattr(options, field)) is not None}
-    return PRESETS[options.preset or preset]._replace(**given), DTYPES[options.dtype or dtype]
+    shape = PRESETS[options.preset or preset]._replace(**given(options, *Shape._fields))
+    return shape, DTYPES[options.dtype or dtype]
 
 
 def dispatch_config(options: argparse.Namespace) -> DispatchConfig:

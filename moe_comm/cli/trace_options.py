@@ -3,14 +3,13 @@
 import argparse
 import re
 from contextlib import AbstractContextManager
-from typing import Any
 
 from .._util.units import format_size
 from ..pricing import limits
 from ..tools.traces.opening import open_trace
 from ..tools.traces.records import MOST_EXPERTS
 from ..tools.traces.trace import Trace
-from .common import console, printable
+from .common import Options, console, printable
 
 _KINDS = (
     "a folder from record_traffic, or another program's file or folder of files: Megatron-Core's router traces "
@@ -41,7 +40,7 @@ def add_trace(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--experts", type=positive, help=experts)
 
 
-def add_cluster(parser: Any) -> None:
+def add_cluster(parser: Options) -> None:
     parser.add_argument("--nodes", type=positive, metavar="N", help="default: as recorded")
     parser.add_argument("--ranks-per-node", type=positive, metavar="R", help="default: as recorded")
     parser.add_argument("--expert-parallel", type=positive, metavar="N", help="ranks for one copy of the experts")

@@ -14,15 +14,18 @@ from .torch_values import WIRE_DTYPES, shape_and_dtype
 
 
 def run(options: argparse.Namespace) -> int:
-    device, out = torch.device("cuda" if torch.cuda.is_available() else "cpu"), console()
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     if device.type == "cpu" and not getattr(select_kernels("triton", torch.device("meta")), "INTERPRETED", False):
         raise ValueError("tuning needs a GPU, and torch finds none: a CPU has nothing to tune")
     path = options.output or tuning_path()
-    tuning, deadline = Tuning.load(path) if path.exists() else Tuning(), time.monotonic() + options.seconds
-    tuner = Tuner(*shape_and_dtype(options, on_gpu=True), WIRE_DTYPES.get(options.wire_dtype), options.ranks, device)
+    tuning = Tuning.load(path) if path.exists() else Tuning()
+    deadline = time.monotonic() + options.seconds
+    out = console()
+    shape, dtype = shape_and_dtype(options, on_gpu=True)
+    tuner = Tuner(shape, dtype, WIRE_DTYPES.get(options.wire_dtype), options.ranks, device)
     with trying(Tuning()):
         for key, choice, seconds, gain in tuner.improve(tuning, options.rounds):
-            tuning.save(path)  # After each, so that an interruption loses nothing.
+            tuning.save(path)  # Saving after each GEMM means that an interruption loses nothing.
             out.print(f"{key}: {choice}, {format_time(seconds)}, {gain:.2f}x", soft_wrap=True)
             if time.monotonic() > deadline:
                 out.print(f"Stopped after {options.seconds:g} seconds. Raise --seconds to tune whatever is left.")

@@ -21,14 +21,18 @@ ALGORITHMS = {
 """A dict from the name of each collective to the names of its algorithms."""
 
 
-# A round of steps costs some 100 us of Python, in which a GPU's links carry a hundred times what a CPU's do.
-_SEGMENT_BYTES, _MOST_SEGMENTS = {"gloo": 1 << 20, "nccl": 1 << 26}, 12
+# A wave of steps costs some 100 us of Python, in which a GPU's links carry a hundred times what a CPU's do.
+_SEGMENT_BYTES = {"gloo": 1 << 20, "nccl": 1 << 26}
+_MOST_SEGMENTS = 12
 
 
 def segments_of(collective: str, algorithm: str, nodes: Nodes, size: float, backend: str) -> int:
-    """With several segments in flight, the links inside the nodes work while those between them do."""
-    has_two_tiers = algorithm == "hierarchical" and 1 < len(nodes) < sum(nodes)
-    if not has_two_tiers or collective not in ("broadcast", "reduce", "all_reduce"):
+    """Returns how many segments a buffer is cut into.
+
+    With several in flight, the links inside the nodes work while those between them do.
+    """
+    has_two_levels = algorithm == "hierarchical" and 1 < len(nodes) < sum(nodes)
+    if not has_two_levels or collective not in ("broadcast", "reduce", "all_reduce"):
         return 1
     return min(max(int(size // _SEGMENT_BYTES[backend]), 1), _MOST_SEGMENTS)
 
@@ -63,10 +67,12 @@ def _halving_reduce_scatter(nodes: Nodes) -> Iterator[Step]:
     """Each run of ranks splits in two, and either half hands the other's blocks over, until all runs are single."""
     ranks = np.arange(sum(nodes))
     start, stop = np.zeros_like(ranks), np.full_like(ranks, len(ranks))
-    while (busy := stop - start > 1).any():
+    while (stop - start).max() > 1:
+        busy = stop - start > 1
         middle = (start + stop + 1) // 2
         is_low = ranks < middle
-        other_start, other_size = np.where(is_low, middle, start), np.where(is_low, stop - middle, middle - start)
+        other_start = np.where(is_low, middle, start)
+        other_size = np.where(is_low, stop - middle, middle - start)
         start, stop = np.where(is_low, start, middle), np.where(is_low, middle, stop)
         partner = other_start + (ranks - start) % np.maximum(other_size, 1)
         yield Step.of(ranks[busy], partner[busy], other_start[busy], other_size[busy], reduces=True)
@@ -79,7 +85,7 @@ def _pairwise_reduce_scatter(nodes: Nodes) -> Iterator[Step]:
 
 
 def _hierarchical_reduce_scatter(nodes: Nodes, in_rank_order: bool = True) -> Iterator[Step]:
-    """Pairwise inside each node, and then between them, so that a node sends each block once.
+    """Blocks are summed pairwise inside each node and then between nodes, so that a node sends each block once.
 
     An all-reduce does not mind who sums which block. It drops the rank order, and has contiguous messages for that.
     """
@@ -87,11 +93,16 @@ def _hierarchical_reduce_scatter(nodes: Nodes, in_rank_order: bool = True) -> It
         yield from _reduce_scatter_by_leaders(nodes)
         return
     grid = _grid(nodes)
-    owned, stride = (grid, nodes[0]) if in_rank_order else (np.arange(grid.size).reshape(grid.T.shape).T, 1)
+    if in_rank_order:
+        block_of_rank = grid
+        stride = nodes[0]
+    else:
+        block_of_rank = np.arange(grid.size).reshape(grid.T.shape).T
+        stride = 1
     source, target = _pairs(nodes[0])
-    yield Step.of(grid[:, source], grid[:, target], owned[0, target], len(nodes), stride=stride, reduces=True)
+    yield Step.of(grid[:, source], grid[:, target], block_of_rank[0, target], len(nodes), stride=stride, reduces=True)
     source, target = _pairs(len(nodes))
-    yield Step.of(grid[source], grid[target], owned[target], 1, reduces=True)
+    yield Step.of(grid[source], grid[target], block_of_rank[target], 1, reduces=True)
 
 
 def _reduce_scatter_by_leaders(nodes: Nodes) -> Iterator[Step]:
@@ -126,7 +137,8 @@ def _hierarchical_reduce(nodes: Nodes, root: int) -> Iterator[Step]:
         yield Step.of(*_followers(nodes, leaders), 0, sum(nodes), reduces=True)
         yield from _binomial_tree(leaders, home, 0, sum(nodes))
         return
-    grid, parts = _grid(nodes), np.arange(nodes[0]) * len(nodes)
+    grid = _grid(nodes)
+    parts = np.arange(nodes[0]) * len(nodes)
     source, target = _pairs(nodes[0])
     yield Step.of(grid[:, source], grid[:, target], parts[target], len(nodes), reduces=True)
     yield from _binomial_tree(grid, home, parts, len(nodes))
@@ -135,13 +147,14 @@ def _hierarchical_reduce(nodes: Nodes, root: int) -> Iterator[Step]:
 
 
 def _root_reduce(nodes: Nodes, root: int) -> Iterator[Step]:
-    """Everything goes straight to the root. It is here to be compared with."""
+    """Everything goes straight to the root. This algorithm is here only for comparison."""
     yield Step.of(np.delete(np.arange(sum(nodes)), root), root, 0, sum(nodes), reduces=True)
 
 
 def _binomial_tree(members: np.ndarray, top: int, first: np.ndarray | int, count: int) -> Iterator[Step]:
     """Sums into `members[top]`. Each column of `members` is a tree of its own."""
-    members, distance = np.roll(members, -top, axis=0), 1
+    members = np.roll(members, -top, axis=0)
+    distance = 1
     while distance < len(members):
         senders = np.arange(distance, len(members), 2 * distance)
         yield Step.of(members[senders], members[senders - distance], first, count, reduces=True)
@@ -162,13 +175,13 @@ def _all_to_all(nodes: Nodes) -> Iterator[Step]:
 
 
 def _pairs(count: int) -> tuple[np.ndarray, np.ndarray]:
-    """All ordered pairs. Everyone starts with the next one up, so that they do not all send to the same one first."""
+    """Returns all ordered pairs. Each source starts with the next one up, so that no target is everyone's first."""
     source = np.arange(count, dtype=np.int32)[:, None]
     return source, (source + source.T[:, 1:]) % count
 
 
 def _grid(nodes: Nodes) -> np.ndarray:
-    """The ranks as [node, local index]."""
+    """Returns the ranks as `[node, local index]`."""
     return np.arange(sum(nodes), dtype=np.int32).reshape(len(nodes), -1)
 
 
@@ -177,7 +190,7 @@ def _leaders(nodes: Nodes) -> np.ndarray:
 
 
 def _followers(nodes: Nodes, leaders: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The ranks that do not lead, and the leader of each."""
+    """Returns the ranks that do not lead, and the leader of each."""
     members = np.delete(np.arange(sum(nodes)), leaders)
     return members, leaders[node_of_each_rank(nodes)[members]]
 

@@ -11,11 +11,11 @@ import numpy as np
 from .._util.validation import require_non_negative, require_one_of, require_positive_int
 from ..links import Link, LinkProfile
 from .algorithms import ALGORITHMS, segments_of, steps_of
-from .equal_nodes import rounds_on_equal_nodes
+from .equal_nodes import waves_on_equal_nodes
 from .limits import MOST_GROUP_RANKS
 from .steps import Nodes, node_of_each_rank, staggered
 
-# What gloo runs. Its reduce-scatter is a whole all-reduce.
+# This is the collective and the algorithm that gloo runs for each. Its reduce-scatter is a whole all-reduce.
 _GLOO = {
     "broadcast": ("broadcast", "tree"),
     "reduce": ("reduce", "ring"),
@@ -27,27 +27,36 @@ _GLOO = {
 
 
 class Loads(NamedTuple):
-    """What the busiest link of each kind carries in its busier direction, with one entry for each round of steps."""
+    """What the busiest link of each kind carries in its busier direction, with one entry for each wave of steps."""
 
     inside_messages: np.ndarray
     inside_bytes: np.ndarray
     across_messages: np.ndarray
-    across_bytes: np.ndarray  # of a rank
-    node_bytes: np.ndarray
+    across_bytes: np.ndarray  # of the busiest rank
+    node_bytes: np.ndarray  # of the busiest node
 
     def seconds(self, links: LinkProfile, scale: float | np.ndarray = 1.0, sharing: int = 1) -> np.ndarray:
-        """With `scale` times the bytes, and `sharing` groups like this one on each node's ports."""
-        inside, across, port_bytes = links.inside_node, links.across_nodes, self.across_bytes
+        """Returns each wave's time, with `scale` times the bytes, and `sharing` such groups on each node's ports."""
+        port_bytes = self.across_bytes
         if links.ports_per_node is not None:
             port_bytes = np.maximum(port_bytes, self.node_bytes * sharing / links.ports_per_node)
 
-        def on(link: Link, messages: np.ndarray, size: np.ndarray) -> np.ndarray:
-            alpha, beta = messages * link.latency, size * scale / link.bandwidth
+        def seconds_on(link: Link, messages: np.ndarray, size: np.ndarray) -> np.ndarray:
+            alpha = messages * link.latency
+            beta = size * scale / link.bandwidth
             return alpha + beta - links.overlap * np.minimum(alpha, beta)
 
-        return np.maximum(
-            on(inside, self.inside_messages, self.inside_bytes), on(across, self.across_messages, port_bytes)
-        )
+        inside = seconds_on(links.inside_node, self.inside_messages, self.inside_bytes)
+        across = seconds_on(links.across_nodes, self.across_messages, port_bytes)
+        return np.maximum(inside, across)
+
+
+class Totals(NamedTuple):
+    """The three byte counts of a `Price`, in blocks. A block is one rank's share of the buffer."""
+
+    per_rank: float
+    through_busiest_rank: float
+    per_node: float
 
 
 @dataclass(frozen=True)
@@ -74,7 +83,7 @@ class Price:
 def price(
     collective: str, algorithm: str, size: float, nodes: Sequence[int], links: LinkProfile, *, sharing: int = 1
 ) -> Price:
-    """The predicted cost of one collective.
+    """Returns the predicted cost of one collective.
 
     Args:
         collective, algorithm: A key of `ALGORITHMS`, and one of its names.
@@ -96,18 +105,29 @@ def price(
     if sum(nodes) > MOST_GROUP_RANKS:
         raise ValueError(f"the cost model takes groups of up to {MOST_GROUP_RANKS} ranks, not {sum(nodes)}")
     factor = links.factor(collective, algorithm, nodes) or 1.0
+    sizes = tuple(nodes)
 
-    def priced(model: tuple[str, str]) -> Price:
-        loads, totals = traffic_of(*model, tuple(nodes), segments_of(*model, tuple(nodes), size, links.backend))
+    def priced_as(modelled: str, by_algorithm: str) -> Price:
+        segments = segments_of(modelled, by_algorithm, sizes, size, links.backend)
+        loads, blocks = traffic_of(modelled, by_algorithm, sizes, segments)
         seconds = loads.seconds(links, size * factor, sharing)
-        return Price(algorithm, math.fsum(seconds), len(seconds), *(total * size / sum(nodes) for total in totals))
+        return Price(
+            algorithm=algorithm,
+            seconds=math.fsum(seconds),
+            steps=len(seconds),
+            bytes_per_rank=blocks.per_rank * size / sum(nodes),
+            bytes_through_busiest_rank=blocks.through_busiest_rank * size / sum(nodes),
+            bytes_per_node=blocks.per_node * size / sum(nodes),
+        )
 
-    models = _native_models(collective, links.backend) if algorithm == "native" else [(collective, algorithm)]
-    return min(map(priced, models), key=lambda found: found.seconds)
+    if algorithm != "native":
+        return priced_as(collective, algorithm)
+    candidates = [priced_as(*model) for model in _native_models(collective, links.backend)]
+    return min(candidates, key=lambda found: found.seconds)
 
 
 def all_to_all_seconds(sent: np.ndarray, node_of_rank: Sequence[int], links: LinkProfile) -> float:
-    """The predicted time of one all-to-all with uneven splits.
+    """Returns the predicted time of one all-to-all with uneven splits.
 
     Args:
         sent: `[ranks, ranks]`, the bytes that rank i sends to rank j. The diagonal is free.
@@ -125,70 +145,90 @@ def all_to_all_seconds(sent: np.ndarray, node_of_rank: Sequence[int], links: Lin
         raise ValueError(f"sent must be [{len(node)}, {len(node)}], as node_of_rank is long, not {list(sent.shape)}")
     if not 0 <= sent.min(initial=0) <= sent.max(initial=0) < np.inf:
         raise ValueError("sent must hold finite numbers of bytes, 0 or more")
-    # Sums along the matrix's axes, as listing its messages takes several times as long.
-    leaves = node[:, None] != node
-    tiers = np.stack([~leaves, leaves]) & (sent > 0)
-    np.fill_diagonal(tiers[0], False)
-    messages = [tiers.sum(axis, dtype=np.int32) for axis in (2, 1)]
-    sizes = np.multiply(tiers, sent, dtype=float)
+    # The tally is summed along the matrix's axes, because listing its messages takes several times as long.
+    crosses_nodes = node[:, None] != node
+    is_message = np.stack([~crosses_nodes, crosses_nodes]) & (sent > 0)
+    np.fill_diagonal(is_message[0], False)
+    messages = [is_message.sum(2, dtype=np.int32), is_message.sum(1, dtype=np.int32)]
+    sizes = np.multiply(is_message, sent, dtype=float)
     ones = np.ones(len(node))
-    return float(_peaks(np.array([messages, [sizes @ ones, ones @ sizes]]), node).seconds(links))
+    tally = np.array([messages, [sizes @ ones, ones @ sizes]])
+    return float(_peaks(tally, node).seconds(links))
 
 
 def bus_factor(collective: str, ranks: int) -> float:
-    """Bus bandwidth over algorithm bandwidth, as nccl-tests defines them."""
+    """Returns the bus bandwidth over the algorithm bandwidth, as nccl-tests defines them."""
     if collective in ("broadcast", "reduce"):
         return 1.0
     return (2 if collective == "all_reduce" else 1) * (ranks - 1) / ranks
 
 
 @functools.lru_cache(maxsize=1024)
-def traffic_of(collective: str, algorithm: str, nodes: Nodes, segments: int) -> tuple[Loads, tuple[float, ...]]:
-    """The loads for a buffer of one byte, and the three byte counts of a `Price` in blocks."""
-    totals: tuple[float, ...]
-    if (rounds := rounds_on_equal_nodes(collective, algorithm, nodes, segments)) is None:
-        rounds, totals = _counted(collective, algorithm, nodes, segments)
+def traffic_of(collective: str, algorithm: str, nodes: Nodes, segments: int) -> tuple[Loads, Totals]:
+    """Returns the loads for a buffer of one byte, and the totals."""
+    waves = waves_on_equal_nodes(collective, algorithm, nodes, segments)
+    if waves is None:
+        waves, totals = _counted(collective, algorithm, nodes, segments)
     else:
-        _, inside, _, across, by_node = rounds.sum(0)
-        sent = len(rounds) if algorithm == "ring" else inside + across  # In a ring, a rank uses one tier only.
-        totals = sent, 2 * sent, by_node
-    parts = sum(nodes) * segments
-    return Loads(*(rounds / (1, parts, 1, parts, parts)).T), tuple(float(total / segments) for total in totals)
+        whole = Loads(*waves.sum(0))
+        # In a ring, a rank sends one block in each step, on only one of its two links.
+        sent = len(waves) if algorithm == "ring" else float(whole.inside_bytes + whole.across_bytes)
+        totals = Totals(per_rank=sent, through_busiest_rank=2 * sent, per_node=float(whole.node_bytes))
+    in_blocks = Loads(*waves.T)
+    blocks = sum(nodes) * segments
+    loads = in_blocks._replace(
+        inside_bytes=in_blocks.inside_bytes / blocks,
+        across_bytes=in_blocks.across_bytes / blocks,
+        node_bytes=in_blocks.node_bytes / blocks,
+    )
+    return loads, Totals(*(float(total / segments) for total in totals))
 
 
-def _counted(collective: str, algorithm: str, nodes: Nodes, segments: int) -> tuple[np.ndarray, tuple[float, ...]]:
-    """Each round's loads and the byte counts, in blocks of a segment, from the steps that the executor runs."""
-    node, steps, peaks = node_of_each_rank(nodes), steps_of(collective, algorithm, nodes), []
-    blocks = np.zeros((2, 2, len(node)))
+def _counted(collective: str, algorithm: str, nodes: Nodes, segments: int) -> tuple[np.ndarray, Totals]:
+    """Returns each wave's loads and the totals, in blocks of a segment, from the steps that the executor runs."""
+    node = node_of_each_rank(nodes)
+    steps = steps_of(collective, algorithm, nodes)
 
     @functools.lru_cache(maxsize=segments)
     def tally_of(number: int) -> np.ndarray:
         return _tally(steps[number].source, steps[number].target, steps[number].count, node)
 
-    for together in staggered(len(steps), segments):
-        tally = functools.reduce(np.add, (tally_of(number) for _, number in together))
+    peaks = []
+    blocks = np.zeros((2, 2, len(node)))  # [sent or received, inside or across, rank]
+    for wave in staggered(len(steps), segments):
+        tally = functools.reduce(np.add, (tally_of(number) for _, number in wave))
         peaks.append(_peaks(tally, node))
         blocks += tally[1]
-    totals = blocks[0].sum(0).max(), blocks.sum((0, 1)).max(), np.bincount(node, blocks[0, 1]).max()
+    sent_inside, sent_across = blocks[0]
+    totals = Totals(
+        per_rank=(sent_inside + sent_across).max(),
+        through_busiest_rank=blocks.sum((0, 1)).max(),
+        per_node=np.bincount(node, sent_across).max(),
+    )
     return np.array(peaks).reshape(-1, len(Loads._fields)), totals
 
 
 def _native_models(collective: str, backend: str) -> list[tuple[str, str]]:
-    """NCCL tunes itself to the topology, so it is credited with the best of the algorithms that scale."""
+    """Returns the pairs of a collective and an algorithm that the back end may run.
+
+    NCCL tunes itself to the topology, so it is credited with the best of the algorithms that scale.
+    """
     if backend == "gloo" or collective == "all_to_all":
         return [_GLOO[collective]]
     return [(collective, algorithm) for algorithm in ("hierarchical", "ring", "tree")]
 
 
 def _tally(source: np.ndarray, target: np.ndarray, sizes: np.ndarray, node: np.ndarray) -> np.ndarray:
-    """[messages or bytes, sent or received, inside or across, rank]."""
-    tier = (node[source] != node[target]) * len(node)
-    links = tier + source, tier + target
-    counts = [[np.bincount(link, weights, 2 * len(node)) for link in links] for weights in (None, sizes)]
-    return np.array(counts, dtype=float).reshape(2, 2, 2, len(node))
+    """Adds messages up, into `[messages or bytes, sent or received, inside or across, rank]`."""
+    ranks = len(node)
+    first_link = np.where(node[source] != node[target], ranks, 0)  # The links across nodes are numbered last.
+    ends = first_link + source, first_link + target
+    messages = [np.bincount(links, minlength=2 * ranks) for links in ends]
+    total_sizes = [np.bincount(links, sizes, minlength=2 * ranks) for links in ends]
+    return np.array([messages, total_sizes], dtype=float).reshape(2, 2, 2, ranks)
 
 
 def _peaks(tally: np.ndarray, node: np.ndarray) -> Loads:
     (inside_messages, across_messages), (inside_bytes, across_bytes) = tally.max((1, 3), initial=0)
-    node_bytes = max(np.bincount(node, direction[1]).max(initial=0) for direction in tally[1])
+    node_bytes = max(np.bincount(node, across).max(initial=0) for _, across in tally[1])
     return Loads(inside_messages, inside_bytes, across_messages, across_bytes, node_bytes)

@@ -8,21 +8,27 @@ import numpy as np
 from .steps import Nodes, staggered
 
 
-def rounds_on_equal_nodes(collective: str, algorithm: str, nodes: Nodes, segments: int) -> np.ndarray | None:
-    """One row for each round: the fields of `Loads`, with sizes in blocks. None if the messages must be counted."""
+def waves_on_equal_nodes(collective: str, algorithm: str, nodes: Nodes, segments: int) -> np.ndarray | None:
+    """Returns a row for each wave, with the fields of `Loads` in blocks, or None if the messages must be counted."""
     if collective in ("broadcast", "reduce") or algorithm in ("tree", "root") or len(set(nodes)) > 1:
         return None
-    count, size, ranks = len(nodes), nodes[0], sum(nodes)
+    node_count, per_node, ranks = len(nodes), nodes[0], sum(nodes)
+    near = per_node - 1
     if algorithm == "ring":
-        steps = np.tile([size > 1, size > 1, count > 1, count > 1, count > 1], (ranks - 1, 1))
+        inside = 1 if near else 0
+        across = 1 if node_count > 1 else 0
+        steps = np.tile([inside, inside, across, across, across], (ranks - 1, 1))
     elif algorithm == "pairwise":
-        steps = np.array([[size - 1, size - 1, ranks - size, ranks - size, size * (ranks - size)]])
+        far = ranks - per_node
+        steps = np.array([[near, near, far, far, per_node * far]])
     else:
-        across = (count - 1) * (size if collective == "all_to_all" else 1)
-        steps = np.array([[size - 1, (size - 1) * count, 0, 0, 0], [0, 0, count - 1, across, size * across]])
+        across = (node_count - 1) * (per_node if collective == "all_to_all" else 1)
+        steps = np.array([[near, near * node_count, 0, 0, 0], [0, 0, node_count - 1, across, per_node * across]])
     steps = steps[steps.any(1)].astype(float)
-    if collective in ("all_reduce", "all_gather"):
-        steps = np.concatenate([steps, steps[::-1]]) if collective == "all_reduce" else steps[::-1]
+    if collective == "all_reduce":
+        steps = np.concatenate([steps, steps[::-1]])
+    elif collective == "all_gather":
+        steps = steps[::-1]
     if segments == 1:
         return steps
-    return np.array([sum(steps[number] for _, number in together) for together in staggered(len(steps), segments)])
+    return np.array([sum(steps[number] for _, number in wave) for wave in staggered(len(steps), segments)])

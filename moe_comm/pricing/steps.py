@@ -1,11 +1,12 @@
 """The language that algorithms are written in. The executor runs it, and the cost model prices it."""
 
 import dataclasses
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 #: How many ranks each node holds. Ranks are numbered node by node.
 Nodes = tuple[int, ...]
@@ -30,28 +31,40 @@ class Step:
 
     @classmethod
     def of(
-        cls, source: Any, target: Any, first: Any, count: Any, *, into: Any = None, stride: int = 1, reduces: bool
+        cls,
+        source: ArrayLike,
+        target: ArrayLike,
+        first: ArrayLike,
+        count: ArrayLike,
+        *,
+        into: ArrayLike | None = None,
+        stride: int = 1,
+        reduces: bool,
     ) -> Self:
-        """From numbers and arrays that broadcast against each other."""
+        """Builds a step from numbers and arrays that broadcast against each other. `into` defaults to `first`."""
         given = source, target, first, count, first if into is None else into
-        source, target, first, count, into = (
-            column.reshape(-1) for column in np.broadcast_arrays(*(np.asarray(value, np.int32) for value in given))
-        )
-        return cls(source, target, first, count, into, stride, reduces)
+        columns = np.broadcast_arrays(*(np.asarray(value, np.int32) for value in given))
+        source, target, first, count, into = (column.reshape(-1) for column in columns)
+        return cls(source=source, target=target, first=first, count=count, into=into, stride=stride, reduces=reduces)
 
 
-def backwards(steps: Iterable[Step]) -> list[Step]:
-    """The same messages the other way, as copies: a reduce becomes a broadcast, and a reduce-scatter an all-gather."""
-    return [dataclasses.replace(s, source=s.target, target=s.source, reduces=False) for s in steps][::-1]
+def backwards(steps: Sequence[Step]) -> list[Step]:
+    """Returns the same messages the other way, as copies.
+
+    A reduce so becomes a broadcast, and a reduce-scatter an all-gather.
+    """
+    return [dataclasses.replace(step, source=step.target, target=step.source, reduces=False) for step in steps[::-1]]
 
 
 def staggered(steps: int, segments: int) -> list[list[tuple[int, int]]]:
-    """A buffer may be cut into segments that take the same steps, each one behind the last.
+    """Returns the waves of a buffer that is cut into segments, each of which takes its steps one behind the last.
 
-    Returns the pairs of a segment and a step that run at once, round by round.
+    A wave is the pairs of a segment and a step that run at once.
     """
-    rounds = range(steps + segments - 1 if steps else 0)
-    return [[(segment, now - segment) for segment in range(segments) if 0 <= now - segment < steps] for now in rounds]
+    if steps == 0:
+        return []
+    waves = range(steps + segments - 1)
+    return [[(segment, wave - segment) for segment in range(segments) if 0 <= wave - segment < steps] for wave in waves]
 
 
 def node_of_each_rank(nodes: Sequence[int]) -> np.ndarray:

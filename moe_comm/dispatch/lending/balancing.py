@@ -28,47 +28,50 @@ class Move(NamedTuple):
 
 
 class Limits(NamedTuple):
-    """The most copies for one rank."""
+    """The most copies that one rank may borrow, and that it may lend."""
 
     borrowed: int
     lent: float = math.inf
 
 
 def plan_moves(loads: np.ndarray, node_of_rank: Sequence[int], prices: Prices, limits: Limits) -> list[Move]:
-    """The moves with the least `predicted_rows`, in order, of three plans: none, inside nodes, and across them too.
+    """Returns the sorted moves of the plan with the least `predicted_rows`. `loads` is `[source rank, expert]`.
 
-    `loads` is `[source rank, expert]`.
+    There are three plans: to lend nothing, to lend inside nodes, and to lend across them too.
     """
     by_expert = loads.sum(0)
     by_rank = by_expert.reshape(len(loads), -1).sum(1).tolist()
-    best, mean = max(by_rank), sum(by_rank) / len(by_rank)
+    best = max(by_rank)
+    mean = sum(by_rank) / len(by_rank)
     if best - mean <= prices.call + min(prices.inside_node, prices.across_nodes):
         return []
     nodes = [list(ranks) for _, ranks in itertools.groupby(range(len(by_rank)), node_of_rank.__getitem__)]
     fullest_node = max(sum(by_rank[rank] for rank in node) / len(node) for node in nodes)
+    # A plan is the load that it aims for, and the sets of ranks that it levels in turn, each with its price of a copy.
     inside = [(node, prices.inside_node) for node in nodes]
-    options = [(fullest_node, inside)]
+    plans = [(fullest_node, inside)]
     if fullest_node - mean > prices.across_nodes:
-        options.append((mean, [*inside, (list(range(len(by_rank))), prices.across_nodes)]))
+        plans.append((mean, [*inside, (list(range(len(by_rank))), prices.across_nodes)]))
 
     chosen: list[Move] = []
-    for even, scopes in reversed(options):
-        if even + prices.call > best:  # It could not win.
+    per_rank = loads.shape[1] // len(loads)
+    for even, scopes in reversed(plans):
+        if even + prices.call > best:  # This plan could not win even if it reached its aim.
             continue
         levelling = _Levelling(loads, by_expert.tolist(), by_rank.copy(), limits)
         for ranks, price in scopes:
             levelling.level(ranks, max(math.ceil(even), int(even * (1 + TOLERANCE))), price)
-        rows = predicted_rows(by_rank, levelling.moves, loads.shape[1] // len(loads), node_of_rank, prices)
+        rows = predicted_rows(by_rank, levelling.moves, per_rank, node_of_rank, prices)
         if rows < best or (rows == best and chosen):  # In a tie, staying inside nodes wins.
             best, chosen = rows, levelling.moves
     # A rank that would not be the last to finish anyway need not lend.
-    return sorted(move for move in chosen if by_rank[move.expert * len(loads) // loads.shape[1]] > best - prices.call)
+    return sorted(move for move in chosen if by_rank[move.expert // per_rank] > best - prices.call)
 
 
 def predicted_rows(
     by_rank: Sequence[int], moves: Sequence[Move], per_rank: int, node_of_rank: Sequence[int], prices: Prices
 ) -> float:
-    """The busiest rank's time after `moves`, if no copy were hidden behind compute."""
+    """Returns the busiest rank's time after `moves`, in rows, if no copy were hidden behind compute."""
     busy = list(map(float, by_rank))
     for expert, target, rows in moves:
         lender = expert // per_rank
@@ -80,12 +83,15 @@ def predicted_rows(
 
 class _Levelling:
     def __init__(self, loads: np.ndarray, by_expert: list[int], by_rank: list[int], limits: Limits) -> None:
-        self._loads, self._by_expert, self._by_rank, self._limits = loads, by_expert, by_rank, limits
-        self._copies = [0] * len(by_rank)  # No rank both lends and borrows.
+        self._loads = loads
+        self._by_expert = by_expert
+        self._by_rank = by_rank
+        self._limits = limits
+        self._copies = [0] * len(by_rank)  # One count serves both limits, because no rank both lends and borrows.
         self.moves: list[Move] = []
 
     def level(self, ranks: list[int], level: int, price: float) -> None:
-        """Again and again, the fullest of `ranks` lends to the emptiest, while a copy saves more than its `price`."""
+        """Makes the fullest of `ranks` lend to the emptiest, for as long as a copy saves more than its `price`."""
         by_rank, by_expert, copies, limits = self._by_rank, self._by_expert, self._copies, self._limits
         lenders = sorted(
             (-by_rank[rank], rank) for rank in ranks if by_rank[rank] > level and copies[rank] < limits.lent
@@ -95,14 +101,15 @@ class _Levelling:
         )
         per_rank = len(by_expert) // len(by_rank)
         while lenders and idle:
-            lender, target = heapq.heappop(lenders)[1], idle[0][1]
+            _, lender = heapq.heappop(lenders)
+            _, target = idle[0]
             held = slice(lender * per_rank, (lender + 1) * per_rank)
             rows = min(by_rank[lender] - level, level - by_rank[target], max(by_expert[held]))
             if rows <= price:
                 continue
-            # Of the experts that have so many, the one that most of the target's own tokens have chosen.
-            own = zip(by_expert[held], self._loads[target, held].tolist(), strict=True)
-            kept_at_home = [count if total >= rows else -1 for total, count in own]
+            # Of the experts that have so many rows, this takes the one that most of the target's own tokens chose.
+            candidates = zip(by_expert[held], self._loads[target, held].tolist(), strict=True)
+            kept_at_home = [count if total >= rows else -1 for total, count in candidates]
             expert = held.start + kept_at_home.index(max(kept_at_home))
             self.moves.append(Move(expert, target, rows))
             by_expert[expert] -= rows
@@ -118,29 +125,35 @@ class _Levelling:
 
 
 def rows_by_source(loads: np.ndarray, moves: Sequence[Move], node_of_rank: Sequence[int]) -> np.ndarray:
-    """`[move, source rank]`: whose rows each copy takes.
+    """Returns how many rows each copy takes from each rank, as `[move, source rank]`.
 
     An expert and its copies first take their own ranks' rows, then those of their nodes, and then the rest.
     """
     expert, rank, wanted = np.array(moves, np.int64).T
     lent, first, owner = np.unique(expert, return_index=True, return_inverse=True)
-    left, nodes = loads[:, lent].T.astype(np.int64, order="C"), np.asarray(node_of_rank)
-    # The experts themselves join their copies, in the order of the ranks.
+    left = loads[:, lent].T.astype(np.int64, order="C")  # [lent expert, source rank]
+    nodes = np.asarray(node_of_rank)
+    # A taker is a copy, or the lent expert itself. Takers are ordered by their expert, and then by their rank.
     owner = np.concatenate([owner, np.arange(len(lent))])
     rank = np.concatenate([rank, lent * len(loads) // loads.shape[1]])
     wanted = np.concatenate([wanted, left.sum(1) - np.add.reduceat(wanted, first)])
     order = np.lexsort((rank, owner))
-    owner, rank, wanted, first = owner[order], rank[order], wanted[order], first + np.arange(len(lent))
+    owner, rank, wanted = owner[order], rank[order], wanted[order]
+    first = first + np.arange(len(lent))
 
-    taken, own = np.zeros((len(order), len(loads)), np.int64), np.minimum(wanted, left[owner, rank])
-    taken[np.arange(len(order)), rank] = own
-    left[owner, rank] -= own
-    wanted -= own
-    for domain in (nodes, 0 * nodes):
+    at_home = np.minimum(wanted, left[owner, rank])
+    taken = np.zeros((len(order), len(loads)), np.int64)
+    taken[np.arange(len(order)), rank] = at_home
+    left[owner, rank] -= at_home
+    wanted -= at_home
+    whole_group = 0 * nodes
+    for domain in (nodes, whole_group):
         # In each domain, takers and sources are laid out end to end, and each pair gets their overlap.
         offered = left[owner] * (domain[rank, None] == domain)
-        key, before = owner * len(loads) + domain[rank], wanted.cumsum() - wanted
-        start, ends = (before - before[np.searchsorted(key, key)])[:, None], offered.cumsum(1)
+        ends = offered.cumsum(1)
+        queue = owner * len(loads) + domain[rank]
+        before = wanted.cumsum() - wanted
+        start = (before - before[np.searchsorted(queue, queue)])[:, None]
         share = np.maximum(np.minimum(start + wanted[:, None], ends) - np.maximum(start, ends - offered), 0)
         taken += share
         wanted -= share.sum(1)

@@ -113,7 +113,15 @@ def lending_for(layout: Layout, loads: np.ndarray, moves: list[Move]) -> Lending
         moved[move.target] += share
         moved[lender] -= share
     lent_experts = [move.expert % per_rank for move in sorted(lent, key=lambda move: move.target)]
-    return Lending(lent_experts, lend, borrow, shares, moved, (own_rows, borrowed_rows), crosses_nodes)
+    return Lending(
+        lent=lent_experts,
+        lend=lend,
+        borrow=borrow,
+        shares=shares,
+        moved=moved,
+        rows=(own_rows, borrowed_rows),
+        crosses_nodes=crosses_nodes,
+    )
 
 
 def to_slots(

@@ -9,12 +9,13 @@ from typing import Any, NamedTuple
 from ...pricing.limits import require_within_limits
 from .workload import Model
 
-Matrices = dict[str, tuple[int, int]]  # inputs and outputs, by transformers' name
+#: Each matrix's inputs and outputs, by its name in transformers.
+Matrices = dict[str, tuple[int, int]]
 
 _EXPERTS = "num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts"
 _SHARED_EXPERTS = "n_shared_experts", "num_shared_experts", "moe_num_shared_experts"
 _FULL_ATTENTION_EVERY = "full_attention_interval", "global_attn_every_n_layers", "sliding_window_pattern"
-#: These take `tie_word_embeddings` from the outer config, where it is false unless it is given.
+#: These families wrap a text model. They take `tie_word_embeddings` from the outer config, by default false.
 _WRAPPERS = {
     "aria": "aria_text",
     "glm4v_moe": "glm4v_moe_text",
@@ -26,10 +27,33 @@ _LINEAR_CHUNK = 64
 
 
 class Architecture(NamedTuple):
+    """What a config describes.
+
+    Attributes:
+        projections: The names of attention's matrices that LoRA adapts.
+        is_nested: Whether this is the language model inside a larger one.
+    """
+
     family: str
     model: Model
-    projections: tuple[str, ...]  # the names of attention's matrices that LoRA adapts
-    is_nested: bool  # whether this is the language model inside a larger one
+    projections: tuple[str, ...]
+    is_nested: bool
+
+
+class _Attention(NamedTuple):
+    """One kind of attention, in one layer."""
+
+    matrices: Matrices  # LoRA adapts these.
+    other_parameters: int
+
+    @property
+    def parameters(self) -> int:
+        return self.other_parameters + sum(inputs * outputs for inputs, outputs in self.matrices.values())
+
+    @property
+    def adapter_parameters(self) -> int:
+        """The parameters that LoRA adds for each unit of its rank."""
+        return sum(inputs + outputs for inputs, outputs in self.matrices.values())
 
 
 @functools.cache
@@ -59,11 +83,11 @@ class _Keys:
         return self._values.get(key)
 
     def number(self, *names: str, least: int = 1, default: int | None = None) -> int:
-        """By the first of `names` that the family has. `default` stands in if it has none, or if the value is null."""
+        """Returns the value of the first of `names` that the family has, or `default` for none or for null."""
         key = next((name for name in names if name in self), names[0])
         value = self.get(key)
         if isinstance(value, list) and value and all(other == value[0] for other in value):
-            value = value[0]  # Hunyuan repeats some for each layer.
+            value = value[0]  # Hunyuan repeats some values for each layer.
         if value is None and default is not None:
             return default
         if type(value) not in (int, float) or not least <= value <= 10**9 or value % 1:
@@ -71,20 +95,22 @@ class _Keys:
         return int(value)
 
     def kinds(self, key: str, known: tuple[str, ...]) -> list[str] | None:
-        """A list with one entry for each layer, if the config has it."""
-        kinds, layers = self.get(key), self.number("num_hidden_layers")
-        if kinds is not None and not (
-            isinstance(kinds, list) and len(kinds) == layers and all(k in known for k in kinds)
-        ):
+        """Returns the list under `key`, which has an entry for each layer, or None if the config has none."""
+        kinds = self.get(key)
+        if kinds is None:
+            return None
+        layers = self.number("num_hidden_layers")
+        if not isinstance(kinds, list) or len(kinds) != layers or any(kind not in known for kind in kinds):
             raise ValueError(f'"{key}" must list one of {", ".join(known)} for each of the {layers} layers')
         return kinds
 
 
-def architecture_of(config: Any) -> Architecture:
-    """Raises `ValueError` for what it cannot count."""
+def architecture_of(config: object) -> Architecture:
+    """Returns what a parsed config.json describes. Raises `ValueError` if its parameters cannot be counted."""
     if not isinstance(config, dict):
         raise ValueError("it does not hold a JSON object")
-    outer, is_nested = config, isinstance(config.get("text_config"), dict)
+    outer = config
+    is_nested = isinstance(config.get("text_config"), dict)
     if is_nested:
         config = {"model_type": _WRAPPERS.get(str(outer.get("model_type"))), **outer["text_config"]}
     family = _family_of(config, outer)
@@ -96,12 +122,13 @@ def architecture_of(config: Any) -> Architecture:
     keys = _Keys(config, family)
     layers, hidden = keys.number("num_hidden_layers"), keys.number("hidden_size")
     require_within_limits(layers=layers)
-    if not isinstance(tied := keys.get("tie_word_embeddings"), bool):
+    tied = keys.get("tie_word_embeddings")
+    if not isinstance(tied, bool):
         raise ValueError(f'"tie_word_embeddings" must be true or false, not {json.dumps(tied)[:40]}')
 
-    blocks, attention = _feed_forward(keys, layers), _attention(keys, layers, hidden)
-    projections = attention.pop("projections")
-    if keys.get("shared_expert_gate"):  # One row in each MoE layer.
+    blocks = _feed_forward(keys, layers)
+    attention, projections = _attention(keys, layers, hidden)
+    if keys.get("shared_expert_gate"):  # The gate is one row in each MoE layer, and is counted with attention.
         attention["attention"] += round(hidden * (1 - blocks.get("dense_layers", 0) / layers))
     model = Model(
         layers=layers, hidden=hidden, vocabulary=keys.number("vocab_size"), tied_embeddings=tied, **blocks, **attention
@@ -115,16 +142,17 @@ def _family_of(config: dict[str, Any], outer: dict[str, Any]) -> str:
         raise ValueError('it has no "model_type", so it is not a config of transformers')
     if family in _WRAPPERS and config is outer:
         raise ValueError(f'a {family} config needs a "text_config"')
-    if (family := _WRAPPERS.get(family, family)) not in families():
+    family = _WRAPPERS.get(family, family)
+    if family not in families():
         near = difflib.get_close_matches(family[:100], families(), n=3, cutoff=0.75)
-        raise ValueError(
-            f"the family {family[:100]!r} is unknown" + f" (similar names: {', '.join(near)})" * bool(near)
-        )
+        hint = f" (similar names: {', '.join(near)})" if near else ""
+        raise ValueError(f"the family {family[:100]!r} is unknown{hint}")
     return family
 
 
-def _ties_embeddings(outer: dict[str, Any], inner: dict[str, Any]) -> Any:
-    key, wrapper = "tie_word_embeddings", str(outer.get("model_type"))
+def _ties_embeddings(outer: dict[str, Any], inner: dict[str, Any]) -> object:
+    key = "tie_word_embeddings"
+    wrapper = str(outer.get("model_type"))
     if wrapper == "glm4v_moe":
         return outer.get(key) or inner.get(key, False)
     if key in outer or wrapper in _WRAPPERS:
@@ -135,18 +163,17 @@ def _ties_embeddings(outer: dict[str, Any], inner: dict[str, Any]) -> Any:
 
 
 def _feed_forward(keys: _Keys, layers: int) -> dict[str, Any]:
-    experts, dense_layers = (
-        keys.number(*_EXPERTS, least=0, default=None if any(map(keys.__contains__, _EXPERTS)) else 0),
-        0,
-    )
+    """Returns the fields of `Model` that describe the experts and the feed-forward blocks."""
+    has_experts = any(key in keys for key in _EXPERTS)
+    experts = keys.number(*_EXPERTS, least=0) if has_experts else 0
     if not experts:
         return {"dense_ffn": keys.number("intermediate_size")}
     width = keys.number("moe_intermediate_size", "intermediate_size")
     shared = keys.number("shared_expert_intermediate_size", "shared_intermediate_size", least=0, default=0)
     dense_layers = layers - sum(_is_sparse(keys, layers))
-    dense_width = keys.number("prefix_dense_intermediate_size", default=0) or keys.number(
-        "intermediate_size", least=0, default=0
-    )
+    dense_width = keys.number("prefix_dense_intermediate_size", default=0)
+    if not dense_width:
+        dense_width = keys.number("intermediate_size", least=0, default=0)
     return {
         "experts": experts,
         "top_k": keys.number("num_experts_per_tok", "moe_k", "moe_topk"),
@@ -158,64 +185,81 @@ def _feed_forward(keys: _Keys, layers: int) -> dict[str, Any]:
 
 
 def _is_sparse(keys: _Keys, layers: int) -> list[bool]:
-    if (kinds := keys.kinds("mlp_layer_types", ("dense", "sparse"))) is not None:
+    """Returns whether each layer has experts."""
+    kinds = keys.kinds("mlp_layer_types", ("dense", "sparse"))
+    if kinds is not None:
         return [kind == "sparse" for kind in kinds]
     first = keys.number("first_k_dense_replace", "num_dense_layers", "moe_layer_start_index", least=0, default=0)
     last = keys.number("moe_layer_end_index", least=-1, default=-1)
-    step, dense = keys.number("decoder_sparse_step", "moe_layer_interval", default=1), keys.get("mlp_only_layers") or []
+    every = keys.number("decoder_sparse_step", "moe_layer_interval", default=1)
+    dense = keys.get("mlp_only_layers") or []
     if not isinstance(dense, list) or any(type(place) is not int for place in dense):
         raise ValueError('"mlp_only_layers" must be a list of layer numbers')
     chosen = set(range(first, layers if last == -1 else min(last + 1, layers))) - set(dense)
-    return [place in chosen and (place + 1) % step == 0 for place in range(layers)]
+    return [place in chosen and (place + 1) % every == 0 for place in range(layers)]
 
 
-def _attention(keys: _Keys, layers: int, hidden: int) -> dict[str, Any]:
-    """The fields of `Model` that describe it, and `projections`."""
+def _attention(keys: _Keys, layers: int, hidden: int) -> tuple[dict[str, Any], tuple[str, ...]]:
+    """Returns the fields of `Model` that describe attention, and the names of the matrices that LoRA adapts."""
     heads = keys.number("num_attention_heads")
-    usual, width, unadapted = (_latent if "kv_lora_rank" in keys else _grouped_query)(keys, hidden, heads)
+    if "kv_lora_rank" in keys:
+        usual, width = _latent(keys, hidden, heads)
+    else:
+        usual, width = _grouped_query(keys, hidden, heads)
     is_linear = "linear_num_key_heads" in keys
     windowed = _windowed_layers(keys, layers, "linear_attention" if is_linear else "sliding_attention")
-    linear, convolution = _gated_delta_net(keys, hidden) if is_linear and windowed else ({}, 0)
-    kinds = (
-        [(layers - windowed, usual, unadapted), (windowed, linear, convolution)]
-        if linear
-        else [(layers, usual, unadapted)]
-    )
+    layers_of_kind = [(layers, usual)]
+    window = 0
+    if windowed and is_linear:
+        layers_of_kind = [(layers - windowed, usual), (windowed, _gated_delta_net(keys, hidden))]
+        window = _LINEAR_CHUNK
+    elif windowed:
+        window = keys.number("sliding_window")
 
-    parameters = sum(count * (more + sum(a * b for a, b in own.values())) for count, own, more in kinds)
-    return {
+    parameters = sum(count * kind.parameters for count, kind in layers_of_kind) + _indexers(keys, layers, hidden)
+    fields = {
         "heads": heads,
-        "attention": round((parameters + _indexers(keys, layers, hidden)) / layers),
+        "attention": round(parameters / layers),
         "attention_width": width,
-        "attention_lora": round(sum(count * sum(map(sum, own.values())) for count, own, _ in kinds) / layers),
+        "attention_lora": round(sum(count * kind.adapter_parameters for count, kind in layers_of_kind) / layers),
         "windowed_share": windowed / layers,
-        "window": windowed and (_LINEAR_CHUNK if is_linear else keys.number("sliding_window")),
-        "projections": tuple(name for count, own, _ in kinds if count for name in own),
+        "window": window,
     }
+    return fields, tuple(name for count, kind in layers_of_kind if count for name in kind.matrices)
 
 
-def _grouped_query(keys: _Keys, hidden: int, heads: int) -> tuple[Matrices, int, int]:
-    """The matrices that LoRA adapts, the width of all heads, and the other parameters."""
-    size, gate = keys.number("head_dim", default=hidden // heads), keys.get("attention_gate")
-    width, narrow = heads * size, keys.number("num_key_value_heads", default=heads) * size
+def _grouped_query(keys: _Keys, hidden: int, heads: int) -> tuple[_Attention, int]:
+    """Returns grouped-query attention, and the width of all its heads."""
+    size = keys.number("head_dim", default=hidden // heads)
+    width = heads * size
+    narrow = keys.number("num_key_value_heads", default=heads) * size
     # A gate on the output is a part of the queries' matrix, or else has the same name as the feed-forward block's.
-    query = {gate: (hidden, 2 * width)} if gate not in (None, "gate_proj") else {"q_proj": (hidden, width)}
-    others = {"k_proj": (hidden, narrow), "v_proj": (hidden, narrow), "o_proj": (width, hidden)}
-    return query | others, width, hidden * width if gate == "gate_proj" else 0
+    gate = keys.get("attention_gate")
+    query = {"q_proj": (hidden, width)} if gate in (None, "gate_proj") else {gate: (hidden, 2 * width)}
+    matrices = query | {"k_proj": (hidden, narrow), "v_proj": (hidden, narrow), "o_proj": (width, hidden)}
+    return _Attention(matrices, other_parameters=hidden * width if gate == "gate_proj" else 0), width
 
 
-def _latent(keys: _Keys, hidden: int, heads: int) -> tuple[Matrices, int, int]:
-    """Multi-head latent attention, as `_grouped_query` describes it."""
-    rank, value = keys.number("kv_lora_rank"), keys.number("v_head_dim")
-    rotated, plain = keys.number("qk_rope_head_dim", least=0), keys.number("qk_nope_head_dim", least=0)
-    queries, low = heads * (rotated + plain), keys.number("q_lora_rank", default=0)
-    matrices = {"q_a_proj": (hidden, low), "q_b_proj": (low, queries)} if low else {"q_proj": (hidden, queries)}
-    matrices |= {"kv_a_proj_with_mqa": (hidden, rank + rotated), "kv_b_proj": (rank, heads * (plain + value))}
-    return matrices | {"o_proj": (heads * value, hidden)}, (queries + heads * value) // 2, 0
+def _latent(keys: _Keys, hidden: int, heads: int) -> tuple[_Attention, int]:
+    """Returns multi-head latent attention, and the mean of the widths of its queries and its values."""
+    kv_rank = keys.number("kv_lora_rank")
+    value = keys.number("v_head_dim")
+    rotated = keys.number("qk_rope_head_dim", least=0)
+    plain = keys.number("qk_nope_head_dim", least=0)
+    query_rank = keys.number("q_lora_rank", default=0)
+    queries = heads * (rotated + plain)
+    if query_rank:
+        matrices = {"q_a_proj": (hidden, query_rank), "q_b_proj": (query_rank, queries)}
+    else:
+        matrices = {"q_proj": (hidden, queries)}
+    matrices["kv_a_proj_with_mqa"] = hidden, kv_rank + rotated
+    matrices["kv_b_proj"] = kv_rank, heads * (plain + value)
+    matrices["o_proj"] = heads * value, hidden
+    return _Attention(matrices, other_parameters=0), (queries + heads * value) // 2
 
 
-def _gated_delta_net(keys: _Keys, hidden: int) -> tuple[Matrices, int]:
-    """The matrices of Qwen's linear attention, and the parameters of its convolution."""
+def _gated_delta_net(keys: _Keys, hidden: int) -> _Attention:
+    """Returns Qwen's linear attention, whose other parameters are those of its convolution."""
     heads = keys.number("linear_num_value_heads")
     values = heads * keys.number("linear_value_head_dim")
     mixed = 2 * keys.number("linear_num_key_heads") * keys.number("linear_key_head_dim") + values
@@ -224,11 +268,12 @@ def _gated_delta_net(keys: _Keys, hidden: int) -> tuple[Matrices, int]:
     else:
         outputs = {"in_proj_qkv": mixed, "in_proj_z": values, "in_proj_b": heads, "in_proj_a": heads}
     matrices = {name: (hidden, size) for name, size in outputs.items()} | {"out_proj": (values, hidden)}
-    return matrices, mixed * keys.number("linear_conv_kernel_dim")
+    return _Attention(matrices, other_parameters=mixed * keys.number("linear_conv_kernel_dim"))
 
 
 def _windowed_layers(keys: _Keys, layers: int, kind: str) -> int:
-    if (kinds := keys.kinds("layer_types", ("full_attention", kind))) is not None:
+    kinds = keys.kinds("layer_types", ("full_attention", kind))
+    if kinds is not None:
         return kinds.count(kind)
     if kind == "sliding_attention" and not keys.get("sliding_window"):
         return 0
@@ -238,18 +283,17 @@ def _windowed_layers(keys: _Keys, layers: int, kind: str) -> int:
 
 
 def _indexers(keys: _Keys, layers: int, hidden: int) -> int:
-    """The parameters, in all layers, that choose the tokens of DeepSeek's sparse attention."""
+    """Returns the parameters, in all layers, that choose the tokens of DeepSeek's sparse attention."""
     if "index_n_heads" not in keys:
         return 0
-    if (kinds := keys.kinds("indexer_types", ("full", "shared"))) is not None:
+    kinds = keys.kinds("indexer_types", ("full", "shared"))
+    if kinds is not None:
         count = kinds.count("full")
     elif keys.get("index_topk_pattern") is not None:
         raise ValueError('"index_topk_pattern" is not read: give "indexer_types", as transformers saves it')
     else:
-        every, offset = (
-            keys.number("index_topk_freq", default=1),
-            keys.number("index_skip_topk_offset", least=0, default=2),
-        )
+        every = keys.number("index_topk_freq", default=1)
+        offset = keys.number("index_skip_topk_offset", least=0, default=2)
         count = sum(max(place - offset + 1, 0) % every == 0 for place in range(layers))
     heads, size = keys.number("index_n_heads"), keys.number("index_head_dim")
     return count * (keys.number("q_lora_rank") * heads * size + hidden * (size + heads))

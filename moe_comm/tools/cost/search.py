@@ -12,12 +12,11 @@ from .step_cost import StepPrice, price_step
 from .step_memory import step_memory
 from .workload import RECOMPUTATIONS, Job, Strategy
 
-_MOST_TRIED = 10 * MOST_LAYOUTS  # Most of them are found impossible, or too large, at once.
-_SAVINGS = {"--recompute full": {"recompute": "full"}, "--optimizer-precision bf16": {"optimizer_precision": "bf16"}}
+_MOST_TRIED = 10 * MOST_LAYOUTS  # Most candidates are quickly found impossible, or too large for the memory.
 
 
 def rank_layouts(job: Job, **fixed: int) -> list[StepPrice]:
-    """The layouts that fit in memory and have the `fixed` fields, fastest first when interleaved.
+    """Returns the layouts that fit in memory and have the `fixed` fields, fastest first when interleaved.
 
     Those that moe_comm cannot run are left out, unless there are no others.
     """
@@ -25,7 +24,9 @@ def rank_layouts(job: Job, **fixed: int) -> list[StepPrice]:
     fitting = [layout for layout in possible if _fits(job, layout)]
     if not fitting:
         raise ValueError(_why_none_fits(job, possible))
-    fitting = [layout for layout in fitting if not layout.obstacle(job)] or fitting
+    runnable = [layout for layout in fitting if not layout.obstacle(job)]
+    if runnable:
+        fitting = runnable
     if len(fitting) > MOST_LAYOUTS:
         raise ValueError(_too_many())
     prices = [price_step(job, layout) for layout in fitting]
@@ -33,7 +34,7 @@ def rank_layouts(job: Job, **fixed: int) -> list[StepPrice]:
 
 
 def with_least_recomputation(job: Job, **fixed: int) -> Job:
-    """The job with the cheapest kind of recomputation under which a layout fits, or else with the leanest."""
+    """Returns the job with the cheapest kind of recomputation under which a layout fits, or else with the leanest."""
     possible = _possible(job, fixed)
     for recompute in RECOMPUTATIONS:
         job = dataclasses.replace(job, training=dataclasses.replace(job.training, recompute=recompute))
@@ -59,21 +60,29 @@ def _possible(job: Job, fixed: dict[str, int]) -> list[Strategy]:
 
 
 def _candidates(job: Job, fixed: dict[str, int]) -> Iterator[Strategy]:
-    """The first is always given, so that an error can say what is wrong with it."""
+    """Yields the layouts that use all ranks. The first comes even if it does not, so that an error can name it."""
     ranks, model = job.cluster.ranks, job.model
     small = [n for n in range(1, math.isqrt(ranks) + 1) if ranks % n == 0]
     divisors = sorted({*small, *(ranks // n for n in small)})
 
-    def choices(name: str, most: int, multiple: int) -> list[int]:
-        return [fixed[name]] if name in fixed else [n for n in divisors if n <= max(most, 1) and multiple % n == 0]
+    def degrees(name: str, *, most: int, dividing: int) -> list[int]:
+        if name in fixed:
+            return [fixed[name]]
+        return [n for n in divisors if n <= max(most, 1) and dividing % n == 0]
 
-    pairs = itertools.product(choices("tensor", ranks, model.heads), choices("pipeline", model.layers, ranks))
-    for number, (tensor, pipeline) in enumerate(pairs):
+    tensor_degrees = degrees("tensor", most=ranks, dividing=model.heads)
+    pipeline_degrees = degrees("pipeline", most=model.layers, dividing=ranks)
+    for number, (tensor, pipeline) in enumerate(itertools.product(tensor_degrees, pipeline_degrees)):
         data = fixed.get("data", max(ranks // (tensor * pipeline), 1))
-        if data * tensor * pipeline == ranks or number == 0:
-            for expert in choices("expert", model.experts, data * tensor):
-                for fsdp in [fixed["fsdp"]] if "fsdp" in fixed else [False, True][: 1 + (data * tensor > 1)]:
-                    yield Strategy(data, tensor, pipeline, expert, bool(fsdp))
+        if data * tensor * pipeline != ranks and number > 0:
+            continue
+        if "fsdp" in fixed:
+            shardings = [bool(fixed["fsdp"])]
+        else:
+            shardings = [False, True] if data * tensor > 1 else [False]
+        for expert in degrees("expert", most=model.experts, dividing=data * tensor):
+            for fsdp in shardings:
+                yield Strategy(data=data, tensor=tensor, pipeline=pipeline, expert=expert, fsdp=fsdp)
 
 
 def _fault(job: Job, layout: Strategy) -> str | None:
@@ -96,14 +105,20 @@ def _fits(job: Job, layout: Strategy) -> bool:
 
 
 def _why_none_fits(job: Job, possible: list[Strategy]) -> str:
-    cluster, leanest = job.cluster, min(possible, key=lambda layout: _need(job, layout))
-    remedy = "Use more ranks, shorter sequences or a smaller micro-batch, or train fewer parameters with LoRA"
-    for flags in (*([flag] for flag in _SAVINGS), list(_SAVINGS)):
-        changes: dict = {name: value for flag in flags for name, value in _SAVINGS[flag].items()}
-        if job.training.dtype == "bf16" or "optimizer_precision" not in changes:
-            leaner = dataclasses.replace(job, training=dataclasses.replace(job.training, **changes))
-            if any(_fits(leaner, layout) for layout in possible[:MOST_LAYOUTS]):
-                remedy = f"One fits with {' '.join(flags)}"
-                break
-    room = f"{format_size(cluster.memory)} with {100 * cluster.headroom:g}% headroom"
-    return f"no layout fits in {room}: the leanest, {leanest}, needs {format_size(_need(job, leanest))}. {remedy}"
+    leanest = min(possible, key=lambda layout: _need(job, layout))
+    need = format_size(_need(job, leanest))
+    return f"no layout fits in {job.cluster.room}: the leanest, {leanest}, needs {need}. {_remedy(job, possible)}"
+
+
+def _remedy(job: Job, possible: list[Strategy]) -> str:
+    recomputing = dataclasses.replace(job.training, recompute="full")
+    savings = {"--recompute full": recomputing}
+    if job.training.dtype == "bf16":
+        narrow = "--optimizer-precision bf16"
+        savings[narrow] = dataclasses.replace(job.training, optimizer_precision="bf16")
+        savings[f"--recompute full {narrow}"] = dataclasses.replace(recomputing, optimizer_precision="bf16")
+    for flags, training in savings.items():
+        leaner = dataclasses.replace(job, training=training)
+        if any(_fits(leaner, layout) for layout in possible[:MOST_LAYOUTS]):
+            return f"One fits with {flags}"
+    return "Use more ranks, shorter sequences or a smaller micro-batch, or train fewer parameters with LoRA"

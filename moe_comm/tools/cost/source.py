@@ -14,31 +14,34 @@ from .families import Architecture, architecture_of
 
 
 class Source(NamedTuple):
+    """A model, and where the printed code can load it from. A preset has no such place."""
+
     architecture: Architecture
-    config: str | None = None  # the file or the name that transformers reads the config from
-    weights: str | None = None  # the folder or the name that has the weights, if there are any
+    config: str | None = None  # a file, or a hub name
+    weights: str | None = None  # a folder, or a hub name
 
 
 def find_model(name: str) -> Source:
-    """A preset comes before a path of the same name, and a path before the hub."""
+    """Returns the model that `name` stands for. A preset comes before a path, and a path before the hub."""
     if name in MODEL_CONFIGS:
         return Source(architecture_of(MODEL_CONFIGS[name]))
     path = resolved(name)
     if not name or not path.exists():
-        return Source(_read(_download(name), name), name, name)
+        return Source(_read(_download(name), name), config=name, weights=name)
     file = path / "config.json" if path.is_dir() else path
     if not file.is_file():
         raise ValueError(f"{name} is not a config.json, or a folder that has one")
     has_weights = file.name == "config.json" and any(file.parent.glob("*.safetensors"))
-    return Source(_read(file, str(file)), str(file), str(file.parent) if has_weights else None)
+    return Source(_read(file, str(file)), config=str(file), weights=str(file.parent) if has_weights else None)
 
 
 def _read(file: Path, name: str) -> Architecture:
-    if (size := file.stat().st_size) > MOST_CONFIG_BYTES:
+    size = file.stat().st_size
+    if size > MOST_CONFIG_BYTES:
         raise ValueError(f"{name} has {format_size(size)}, and a config.json at most {format_size(MOST_CONFIG_BYTES)}")
     text = read_edited_text(file)
     try:
-        config = json.loads(text)  # As strictly as transformers, which has to load the same file.
+        config = json.loads(text)  # This is as strict as transformers, which has to load the same file.
     except (ValueError, RecursionError) as error:
         raise ValueError(f"{name} is not valid JSON: {error}") from None
     try:

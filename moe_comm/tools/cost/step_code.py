@@ -12,23 +12,28 @@ _DTYPES = {"bf16": "torch.bfloat16", "fp32": "torch.float32"}
 
 
 def builds_model(source: Source | None, layout: Strategy) -> bool:
-    """Whether the code is whole. How to cut a model into stages, or along its heads, depends on the model's code."""
+    """Returns whether the code can build the model itself.
+
+    It cannot cut a model into stages, or along its heads, since that depends on the model's own code.
+    """
     if source is None or source.config is None or not source.architecture.model.moe_layers:
         return False
     return layout.tensor == layout.pipeline == 1 and not source.architecture.is_nested
 
 
 def code_for(job: Job, layout: Strategy, source: Source | None, links: str | None) -> str:
-    """`source` is None if no config describes the model. `links` is the path of a link profile."""
+    """Returns the program. `source` is None if no config describes the model, and `links` is a profile's path."""
     stage = Stage(job, layout)
     if not builds_model(source, layout):
         source = None
+    lines = list(_topology(layout, links))
     if layout.pipeline > 1:
-        parts = [_pipeline(stage)]
+        lines += _pipeline(stage)
     else:
-        parts = [_from_transformers(job, source) if source else _own_model(stage, ""), _parallelize(stage, source)]
-        parts.append(_accumulation(stage, source))
-    body = "\n".join(line for part in (_topology(layout, links), *parts) for line in part)
+        lines += _from_transformers(job, source) if source else _users_model(stage, stages=1)
+        lines += _parallelize(stage, source)
+        lines += _accumulation(stage, source)
+    body = "\n".join(lines)
     return "\n".join([*_imports(body), "", body, ""])
 
 
@@ -47,7 +52,7 @@ def _imports(body: str) -> Iterator[str]:
 
 
 def _literal(text: str) -> str:
-    """A user's path stays text, in Python and on a terminal."""
+    """Quotes a user's path, so that it stays text both in Python and on a terminal."""
     return json.dumps(text) if text.isascii() else ascii(text)
 
 
@@ -59,7 +64,7 @@ def _topology(layout: Strategy, links: str | None) -> Iterator[str]:
     if layout.tensor == layout.pipeline == 1:
         yield f"topology = mc.Topology(expert_parallel={layout.expert}{profile})"
         return
-    sharing = max(layout.expert // layout.tensor, 1)  # data-parallel ranks in one group of experts
+    sharing = max(layout.expert // layout.tensor, 1)  # So many data-parallel ranks share one copy of the experts.
     sizes = {"pp": layout.pipeline, "dp": layout.data // sharing, "ep": sharing, "tp": layout.tensor}
     sizes = {name: size for name, size in sizes.items() if size > 1 or name == "dp"}
     along = [name for name in ("ep", "tp") if name in sizes and layout.expert > 1]
@@ -74,11 +79,14 @@ def _tuple(names: Iterable[str]) -> str:
 
 
 def _checkpoint_options(job: Job) -> str:
-    return "use_reentrant=False" + ", context_fn=mc.keep_exchanged_rows" * (job.training.recompute == "keep-rows")
+    if job.training.recompute == "keep-rows":
+        return "use_reentrant=False, context_fn=mc.keep_exchanged_rows"
+    return "use_reentrant=False"
 
 
 def _from_transformers(job: Job, source: Source) -> Iterator[str]:
-    training, dtype = job.training, _DTYPES[job.training.weights]
+    training = job.training
+    dtype = _DTYPES[training.weights]
     yield "torch.manual_seed(0)"
     if source.weights:
         yield f"model = mc.hf.from_pretrained({_literal(source.weights)}, topology, dtype={dtype}).train()"
@@ -98,23 +106,27 @@ def _from_transformers(job: Job, source: Source) -> Iterator[str]:
         yield f"model = peft.get_peft_model(model, lora, autocast_adapter_dtype={training.is_mixed})"
 
 
-def _own_model(stage: Stage, place: str) -> Iterator[str]:
+def _users_model(stage: Stage, *, stages: int) -> Iterator[str]:
     training, batch = stage.job.training, stage.job.batch
     wishes = "build_model returns your model, which maps token ids to logits, and a list of its transformer blocks."
-    if place:
+    results = "model, blocks"
+    arguments = []
+    if stages > 1:
+        results += ", examples"
+        arguments.append(f"stage=number, stages={stages}")
         wishes = (
             "build_model returns that stage of your model, a list of its transformer blocks, and examples of the "
             f"stage's input and output for {batch.micro} x {batch.length} tokens. The last stage gives logits."
         )
     if stage.layout.tensor > 1:
+        arguments.append('tensor_mesh=mesh["tp"]')
         wishes += ' The model is split over mesh["tp"], and gives each MoE layer this rank\'s slice of the sequence.'
     if training.lora_rank:
         wishes += f" It is frozen, in {training.dtype}, but for LoRA's adapters, in {training.optimizer_precision}."
     else:
         wishes += f" Its weights are in {training.optimizer_precision}, on topology.device or on the meta device."
     yield from textwrap.wrap(wishes, 100, initial_indent="# ", subsequent_indent="# ")
-    arguments = [place] * bool(place) + ['tensor_mesh=mesh["tp"]'] * (stage.layout.tensor > 1)
-    yield f"model, blocks{', examples' * bool(place)} = build_model({', '.join(arguments)})"
+    yield f"{results} = build_model({', '.join(arguments)})"
     if training.recomputes:
         yield "for block in blocks:"
         yield f"    block.forward = functools.partial(checkpoint, block.forward, {_checkpoint_options(stage.job)})"
@@ -125,10 +137,11 @@ def _parallelize(stage: Stage, source: Source | None) -> Iterator[str]:
     if not layout.fsdp:
         yield "model = mc.parallelize(model, topology, gradient_as_bucket_view=True)"
     else:
-        options = (
-            ', data_parallel="fsdp"' + ", units=blocks" * (source is None) + ", mp_policy=policy" * training.is_mixed
-        )
+        options = ', data_parallel="fsdp"'
+        if source is None:
+            options += ", units=blocks"
         if training.is_mixed:
+            options += ", mp_policy=policy"
             yield "policy = MixedPrecisionPolicy(torch.bfloat16, torch.float32, cast_forward_inputs=False)"
         if layout.pipeline > 1:
             yield from ("model = mc.parallelize(", f"    model, topology{options}, reshard_after_forward=False", ")")
@@ -145,7 +158,7 @@ def _optimizer(stage: Stage, parameters: str) -> str:
 
 
 def _autocast(stage: Stage, *lines: str) -> list[str]:
-    """FSDP casts the weights itself."""
+    """Returns `lines` under autocast if the precision is mixed, except with FSDP, which casts the weights itself."""
     if stage.layout.fsdp or not stage.job.training.is_mixed:
         return list(lines)
     return ["    with torch.autocast(topology.device.type, torch.bfloat16):", *(f"    {line}" for line in lines)]
@@ -166,7 +179,8 @@ _CROSS_ENTROPY = "torch.nn.functional.cross_entropy(logits.float().flatten(0, 1)
 
 def _accumulation(stage: Stage, source: Source | None) -> Iterator[str]:
     call = "model(inputs, use_cache=False).logits" if source else "model(inputs)"
-    micro, sync = stage.job.batch.micro, ", sync_each_batch=True" * stage.layout.fsdp
+    micro = stage.job.batch.micro
+    sync = ", sync_each_batch=True" if stage.layout.fsdp else ""
     yield from (_optimizer(stage, "p in model.parameters()"), "", "", "def loss_of(micro_batch):")
     yield "    inputs, targets = micro_batch"
     yield from _autocast(stage, f"    logits = {call}")
@@ -180,12 +194,18 @@ def _accumulation(stage: Stage, source: Source | None) -> Iterator[str]:
 
 
 def _pipeline(stage: Stage) -> Iterator[str]:
-    count = stage.layout.pipeline * (1 + stage.is_dual_pipe)
-    # 1F1B needs a micro-batch for each stage.
-    schedule = "DualPipeV" if stage.is_dual_pipe else "1F1B" if stage.micro_batches >= count else "GPipe"
+    count = stage.layout.pipeline
+    if stage.is_dual_pipe:
+        count *= 2
+        schedule = "DualPipeV"
+    elif stage.micro_batches >= count:  # 1F1B needs a micro-batch for each stage.
+        schedule = "1F1B"
+    else:
+        schedule = "GPipe"
+    numbers = f"(place, {count - 1} - place)" if stage.is_dual_pipe else "[place]"
     yield 'place, group, parts, stages = mesh.get_local_rank("pp"), mesh.get_group("pp"), [], []'
-    yield f"for number in {f'(place, {count - 1} - place)' if stage.is_dual_pipe else '[place]'}:"
-    lines = [*_own_model(stage, f"stage=number, stages={count}"), *_parallelize(stage, None)]
+    yield f"for number in {numbers}:"
+    lines = [*_users_model(stage, stages=count), *_parallelize(stage, None)]
     lines += [
         f"stage = pipelining.PipelineStage(model, number, {count}, topology.device, *examples, group=group)",
         "parts.append(model)",
@@ -194,8 +214,8 @@ def _pipeline(stage: Stage) -> Iterator[str]:
     yield from (f"    {line}" for line in lines)
     yield from ("mc.attach_aux_loss(parts, 1.0)", _optimizer(stage, "part in parts for p in part.parameters()"))
     yield from ("", "", "def loss_of(logits, targets):", f"    return {_CROSS_ENTROPY}", "", "")
-    own = "stages" if stage.is_dual_pipe else "stage"
-    arguments = f"{own}, {stage.micro_batches}, loss_fn=loss_of"
+    scheduled = "stages" if stage.is_dual_pipe else "stage"
+    arguments = f"{scheduled}, {stage.micro_batches}, loss_fn=loss_of"
     yield f"schedule = mc.prepare_schedule(pipelining.Schedule{schedule}({arguments}))"
     passes = [
         "    first, losses = [inputs] if stages[0].is_first else [], []",

@@ -19,7 +19,8 @@ from ...pricing.fit import Timing, fit_links
 from .measure import largest, median_seconds
 
 # Calls are timed back to back, as nccl-tests does, so that the barrier before them counts for little.
-_SECONDS_PER_ROUND, _MOST_REPEATS = 0.06, 50
+_SECONDS_PER_ROUND = 0.06
+_MOST_REPEATS = 50
 
 
 class Result(NamedTuple):
@@ -31,13 +32,16 @@ def sizes_between(smallest: int, largest: int, factor: int) -> list[int]:
     require_positive_int(**{"the smallest size": smallest})
     if largest < smallest or factor < 2:
         raise ValueError(f"sizes cannot rise from {smallest} to {largest} bytes by a factor of {factor}")
-    return [size for power in range(largest.bit_length()) if (size := smallest * factor**power) <= largest]
+    sizes = [smallest]
+    while sizes[-1] * factor <= largest:
+        sizes.append(sizes[-1] * factor)
+    return sizes
 
 
 def sweep(
     topology: Topology, cases: Sequence[tuple[str, str]], sizes: Sequence[int], dtype: torch.dtype, rounds: int
 ) -> Iterator[Result]:
-    """Each pair of a collective and an algorithm, at each size. All ranks get the same results."""
+    """Measures each pair of a collective and an algorithm, at each size. All ranks get the same results."""
     require_positive_int(rounds=rounds)
     settings = {"cases": list(cases), "sizes": list(sizes), "dtype": dtype, "rounds": rounds}
     topology.world.require_same("bench collectives", settings)
@@ -47,7 +51,7 @@ def sweep(
 
 
 def sweep_inside_nodes(topology: Topology, sizes: Sequence[int], dtype: torch.dtype, rounds: int) -> Iterator[Result]:
-    """Where there is a network, its time hides that of the links inside a node. This shows those alone."""
+    """Measures the links inside a node alone, since the network's time hides theirs in the other results."""
     if topology.all_ranks.has_two_hops:
         inside = topology.all_ranks.inside_node
         node = HierarchicalGroup(inside, inside, Group(ranks=(topology.rank,)), (inside.size,))
@@ -56,13 +60,16 @@ def sweep_inside_nodes(topology: Topology, sizes: Sequence[int], dtype: torch.dt
 
 
 def fitted_links(results: Sequence[Result], topology: Topology) -> LinkProfile:
-    """Rank 0 fits for all, as the last digit can differ between one kind of CPU and another."""
-    timings, backend = [result.timing for result in results], "nccl" if topology.device.type == "cuda" else "gloo"
-    return topology.world.gather_objects(fit_links(timings, backend) if topology.rank == 0 else None)[0]
+    """Returns the profile that fits the results. Rank 0 fits for all, as the last digit can differ between CPUs."""
+    links = None
+    if topology.rank == 0:
+        backend = "nccl" if topology.device.type == "cuda" else "gloo"
+        links = fit_links([result.timing for result in results], backend)
+    return topology.world.gather_objects(links)[0]
 
 
 def save_on_every_node(links: LinkProfile, path: str, topology: Topology) -> None:
-    """Nodes need not share a file system. Where they do, each writes the same text."""
+    """Has each node's first rank write the profile. If nodes share a file system, they all write the same text."""
     with raising_together(topology.world, ValueError):
         if topology.node_of_rank.index(topology.node_of_rank[topology.rank]) == topology.rank:
             try:
@@ -86,7 +93,7 @@ def _measure(
     block = max(size // (dtype.itemsize * group.size), 1)
     tensor = _pattern(block if collective == "all_gather" else block * group.size, group.rank, dtype, device)
     run = functools.partial(getattr(collectives, collective), topology=hierarchy, algorithm=algorithm)
-    is_wrong = not torch.equal(run(tensor.clone()), _expected(collective, tensor, group))  # Also the warm-up.
+    is_wrong = not torch.equal(run(tensor.clone()), _expected(collective, tensor, group))  # This also warms up.
     tensor.zero_()  # Sums in place would grow without end.
 
     def seconds_per_call(repeats: int, rounds: int) -> float:
@@ -99,14 +106,17 @@ def _measure(
     repeats = min(math.ceil(_SECONDS_PER_ROUND / seconds_per_call(1, 1)), _MOST_REPEATS)
     size = block * group.size * dtype.itemsize
     timing = Timing(collective, algorithm, size, hierarchy.node_sizes, seconds_per_call(repeats, rounds))
-    return Result(timing, not largest(is_wrong, device))
+    return Result(timing, is_correct=not largest(is_wrong, device))
 
 
 def _pattern(length: int, rank: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """Whole numbers that differ by rank and place, and cancel so that even bf16 holds their sums exactly."""
+    """Returns whole numbers that differ by rank and place, and cancel so that even bf16 holds their sums exactly."""
     period = torch.arange(251, device=device)
-    values = ((period + 1) * (rank // 2 + 1) % 251 % 7 - 3) * (-1) ** rank + (period == rank % 251)
-    return values.to(dtype).repeat(-(-length // len(period)))[:length]
+    values = (period + 1) * (rank // 2 + 1) % 251 % 7 - 3
+    if rank % 2:  # An odd rank cancels the even one before it.
+        values = -values
+    values[rank % 251] += 1  # The sum still shows whether each rank took part.
+    return values.to(dtype).repeat(math.ceil(length / len(period)))[:length]
 
 
 def _expected(collective: str, tensor: Tensor, group: Group) -> Tensor:

@@ -1,50 +1,57 @@
 """Packing one layer's experts into the ranks' slots: with an even load, and with high affinity inside nodes."""
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
 from ...dispatch.placement.expert_map import ExpertMap
 from .affinity import ExpertAffinity, physical_routes
 
-TOLERANCE = 0.03  # How far over the mean a rank's load may be, to spare redundant experts or to save bytes.
-_LEAST_GAIN = 0.001  # visits for each token. Below it, another search would fit the sample's chance.
+#: How far over the mean a rank's load may be, to spare redundant experts or to save bytes.
+TOLERANCE = 0.03
+# A swap must save so many visits for each token. A smaller gain is likely to be the sample's chance.
+_LEAST_GAIN = 0.001
 
 
 def pack(load: np.ndarray, routes: np.ndarray, node_of_rank: np.ndarray, slots: int) -> ExpertMap:
-    """A pure function of each expert's load and of some tokens' routes, `[tokens, k]`. Each rank has `slots`."""
-    ranks, load = len(node_of_rank), load + 1e-9
+    """Returns a map with `slots` experts on each rank, from each expert's load and some routes, `[tokens, k]`."""
+    ranks = len(node_of_rank)
+    load = load + 1e-9  # An idle expert must have a share too.
     physical = _PhysicalExperts(load, ranks, slots)
     limit = max((1 + TOLERANCE) * load.sum() / ranks, physical.loads().max())
     # On one node, experts that are chosen together still save rows by sharing a rank.
     home_of_rank = node_of_rank if node_of_rank[-1] else np.arange(ranks)
-    before = physical.expert_map()
+    by_load_alone = physical.expert_map()
     if not len(routes):
-        return before
+        return by_load_alone
     physical.group_by_affinity(routes, home_of_rank, limit)
     physical.even_out(home_of_rank)
     physical.even_out(np.zeros(ranks, int), enough=limit)
-    return physical.expert_map() if physical.loads().max() <= limit * (1 + 1e-9) else before
+    if physical.loads().max() > limit * (1 + 1e-9):
+        return by_load_alone
+    return physical.expert_map()
 
 
 def pack_within_nodes(load: np.ndarray, node_of_rank: np.ndarray, slots: int) -> ExpertMap:
-    """Every expert stays on the node that contiguous experts give it, so no more bytes cross the network."""
-    nodes = load.reshape(node_of_rank[-1] + 1, -1) + 1e-9
-    maps = (_PhysicalExperts(own, len(node_of_rank) // len(nodes), slots).expert_map() for own in nodes)
-    return tuple(
-        tuple(node * nodes.shape[1] + expert for expert in held) for node, own in enumerate(maps) for held in own
-    )
+    """Returns a map in which every expert stays on its default node, so that no more bytes cross the network."""
+    by_node = load.reshape(node_of_rank[-1] + 1, -1) + 1e-9
+    nodes, per_node = by_node.shape
+    expert_map = []
+    for node, node_load in enumerate(by_node):
+        for held in _PhysicalExperts(node_load, len(node_of_rank) // nodes, slots).expert_map():
+            expert_map.append(tuple(node * per_node + expert for expert in held))
+    return tuple(expert_map)
 
 
 def busiest_share(expert_map: ExpertMap, load: np.ndarray) -> float:
-    """The busiest rank's load over the mean."""
+    """Returns the busiest rank's load over the mean."""
     experts = np.array(expert_map)
-    return float((load / np.bincount(experts.ravel()))[experts].sum(1).max() * len(experts) / max(load.sum(), 1e-9))
+    by_rank = (load / np.bincount(experts.ravel()))[experts].sum(1)
+    return float(by_rank.max() * len(experts) / max(load.sum(), 1e-9))
 
 
 class _PhysicalExperts:
-    """Each one's logical expert, share of the load and rank. Swapping two keeps the ranks equally full."""
+    """Each physical expert's logical expert, share of the load and rank. A swap keeps the ranks equally full."""
 
     def __init__(self, load: np.ndarray, ranks: int, per_rank: int) -> None:
         self._ranks = ranks
@@ -73,22 +80,26 @@ class _PhysicalExperts:
 
     def even_out(self, home_of_rank: np.ndarray, enough: float = 0) -> None:
         """Swaps within each home while that lightens its busiest rank, and that rank has more than `enough`."""
-        for home in range(home_of_rank[-1] + 1) if len(self._expert) > self._ranks else ():
-            members, theirs = np.flatnonzero(home_of_rank == home), np.flatnonzero(home_of_rank[self._rank] == home)
-            experts, shares = self._expert[theirs], self._share[theirs]
+        if len(self._expert) <= self._ranks:  # With one expert on each rank, a swap changes nothing.
+            return
+        for home in range(home_of_rank[-1] + 1):
+            members = np.flatnonzero(home_of_rank == home)
+            in_home = np.flatnonzero(home_of_rank[self._rank] == home)
+            experts, shares = self._expert[in_home], self._share[in_home]
             while True:
-                loads, ranks = self.loads(), self._rank[theirs]
+                loads, ranks = self.loads(), self._rank[in_home]
                 busiest = members[loads[members].argmax()]
-                ours = theirs[ranks == busiest]
-                moved = self._share[ours, None] - shares
+                on_busiest = in_home[ranks == busiest]
+                moved = self._share[on_busiest, None] - shares
                 peak = np.maximum(loads[busiest] - moved, loads[ranks] + moved)
-                peak[self._holds[ranks, self._expert[ours, None]] | self._holds[busiest, experts]] = np.inf
-                a, b = divmod(int(peak.argmin()), len(theirs))
+                would_hold_twice = self._holds[ranks, self._expert[on_busiest, None]] | self._holds[busiest, experts]
+                peak[would_hold_twice] = np.inf
+                a, b = divmod(int(peak.argmin()), len(in_home))
                 if loads[busiest] <= enough or peak[a, b] >= loads[busiest] * (1 - 1e-4):
                     break
-                self._swap(ours[a], theirs[b])
+                self._swap(on_busiest[a], in_home[b])
 
-    def _swap(self, a: Any, b: Any) -> None:
+    def _swap(self, a: int, b: int) -> None:
         rank, expert, holds = self._rank, self._expert, self._holds
         holds[rank[a], expert[a]] = holds[rank[b], expert[b]] = False
         rank[a], rank[b] = rank[b], rank[a]
@@ -111,9 +122,12 @@ class _PhysicalExperts:
         home_of_rank: np.ndarray,
         limit: float,
     ) -> None:
-        homes, added = int(home_of_rank[-1]) + 1, self._share[movable] - self._share[movable, None]
-        # Half of the tolerance is kept for evening out the ranks inside a home.
-        room = limit * len(home_of_rank) / homes * (1 - TOLERANCE / 2 * (homes < len(home_of_rank)))
+        """Makes the swaps that `gains` favours and that keep the load under `limit`, until none gains `least`."""
+        homes = int(home_of_rank[-1]) + 1
+        added = self._share[movable] - self._share[movable, None]
+        room = limit * len(home_of_rank) / homes
+        if homes < len(home_of_rank):  # Half of the tolerance is kept for evening out the ranks inside a home.
+            room *= 1 - TOLERANCE / 2
         for _ in range(2 * len(self._expert)):
             every_home = home_of_rank[self._rank]
             home = every_home[movable]
@@ -121,8 +135,11 @@ class _PhysicalExperts:
             gain = gains(every_home) * (fits & fits.T & (home[:, None] != home))
             if gain.max() < least:
                 return
-            while gain.flat[best := int(gain.argmax())] >= 0.5:  # Swaps between other homes leave these gains alone.
-                a, b = divmod(best, len(home))
+            while True:
+                a, b = divmod(int(gain.argmax()), len(home))
+                if gain[a, b] < 0.5:
+                    break
                 self._swap(movable[a], movable[b])
+                # The swap changes the gains of these two homes, and leaves those between all others as they are.
                 touched = np.flatnonzero((home == home[a]) | (home == home[b]))
-                gain[touched], gain[:, touched] = 0, 0
+                gain[touched] = gain[:, touched] = 0

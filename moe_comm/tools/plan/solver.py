@@ -1,6 +1,7 @@
 """Where experts should live. A few packings of each layer are priced, and none is taken that loses to the default."""
 
 import functools
+import math
 import operator
 import warnings
 from collections.abc import Iterable
@@ -26,9 +27,9 @@ from .layer_cost import Prediction
 from .packing import TOLERANCE, busiest_share, pack, pack_within_nodes
 from .prediction import Predictor, Progress, silently
 
-_LEAST_GAIN = 0.01  # for which experts move
+_LEAST_GAIN = 0.01  # Experts move only if that saves this share of the time.
 _PRICE_OF_MEMORY = 0.1  # To double its experts' memory, a layer must save this share of its time.
-_EVEN_NODES = 1.3  # the fullest one's load over the mean
+_EVEN_NODES = 1.3  # Nodes count as even while the fullest one's load over the mean is at most this.
 _MOST_TOKENS = 16384
 
 
@@ -100,12 +101,12 @@ class Outcome(NamedTuple):
     placement: Placement
     contiguous: Prediction
     placed: Prediction
-    moved: int  # layers
-    is_slower: bool  # It can be, only if redundant experts were asked for.
+    moved_layers: int
+    is_slower: bool  # A placement can be slower only if the user asked for redundant experts.
 
 
 class _Option(NamedTuple):
-    expert_map: ExpertMap | None  # None for contiguous experts
+    expert_map: ExpertMap | None  # None stands for contiguous experts.
     cost: Prediction
 
 
@@ -113,9 +114,10 @@ class _Option(NamedTuple):
 class Search:
     spare_slots: int | None = None
     within_nodes: bool = False
-    for_sglang: bool = False  # It gives every layer equally many slots, and lends no experts.
+    for_sglang: bool = False  # SGLang gives every layer equally many slots, and lends no experts.
 
     def check(self, trace: Trace, cluster: TargetCluster) -> None:
+        """Raises `ValueError` if the trace cannot be placed as asked. It is quick, so it runs before the search."""
         spare, ranks = self.spare_slots, cluster.expert_parallel
         if spare is not None and (not isinstance(spare, int) or spare < 0):
             raise ValueError(f"spare_slots must be 0 or more, not {spare!r}")
@@ -125,7 +127,7 @@ class Search:
             )
         for experts in set(trace.layers.values()):
             limits.require_count("the number of experts to place in a layer", experts, limits.MOST_PLACED_EXPERTS)
-            slots = ranks * min(-(-experts // ranks) + (spare or 0), experts)
+            slots = ranks * min(math.ceil(experts / ranks) + (spare or 0), experts)
             limits.require_count("a layer's experts with the redundant ones", slots, limits.MOST_PHYSICAL_EXPERTS)
             if self.within_nodes and experts % ranks:
                 raise ValueError(f"to stay within their nodes, {experts} experts must divide among the {ranks} ranks")
@@ -135,12 +137,17 @@ class Search:
     def run(self, predictor: Predictor) -> Outcome:
         trace, ranks = predictor.summary.trace, predictor.cluster.expert_parallel
         config = self._config(predictor)
-        names, chosen, contiguous = predictor.summary.names, [], []
-        together = [names] if self.for_sglang else predictor.progress([[name] for name in names], "Placing layers")
-        for group in together:
-            layers = [_Layer(predictor, name, config, self) for name in group]
-            chosen += self._choose(layers, predictor.progress if self.for_sglang else silently)
-            contiguous += [layer.contiguous for layer in layers]
+        names = predictor.summary.names
+        if self.for_sglang:
+            layers = [_Layer(predictor, name, config, self) for name in names]
+            chosen = self._choose(layers, predictor.progress)
+            contiguous = [layer.contiguous for layer in layers]
+        else:
+            chosen, contiguous = [], []
+            for name in predictor.progress(names, "Placing layers"):
+                layer = _Layer(predictor, name, config, self)
+                chosen += self._choose([layer], silently)
+                contiguous.append(layer.contiguous)
         maps = {
             name: option.expert_map or contiguous_map(trace.layers[name], ranks)
             for name, option in zip(names, chosen, strict=True)
@@ -149,7 +156,13 @@ class Search:
         before, after = _total(contiguous), _total(chosen)
         figures = ("busiest_rows", "seconds") if predictor.unknown else ("total_seconds",)
         is_slower = any(getattr(after, figure) > getattr(before, figure) * (1 + 1e-9) for figure in figures)
-        return Outcome(Placement(maps), before, after, sum(bool(option.expert_map) for option in chosen), is_slower)
+        return Outcome(
+            placement=Placement(maps),
+            contiguous=before,
+            placed=after,
+            moved_layers=len([option for option in chosen if option.expert_map]),
+            is_slower=is_slower,
+        )
 
     def _config(self, predictor: Predictor) -> DispatchConfig:
         """Returns the recorded job's route, and whether it lends experts. A job that lends needs less help."""
@@ -169,29 +182,32 @@ class Search:
         return DispatchConfig(hierarchical=hierarchical, rebalance=False)
 
     def _choose(self, layers: list["_Layer"], progress: Progress) -> list[_Option]:
-        """All `layers` get equally many spare slots."""
-        first, contiguous = layers[0], _total(layer.contiguous for layer in layers)
+        """Returns the best option for each of `layers`, which all get equally many spare slots."""
+        first = layers[0]
+        contiguous = _total(layer.contiguous for layer in layers)
         best: list[_Option] = []
         least = np.inf
-        for spare in [self.spare_slots] if self.spare_slots is not None else range(first.most_spare + 1):
+        spare_counts = range(first.most_spare + 1) if self.spare_slots is None else [self.spare_slots]
+        for spare in spare_counts:
             tried = [layer.best(spare) for layer in progress(layers, f"Placing layers with {spare} spare slots")]
             cost = _total(tried)
             score = _score(cost, contiguous, first.is_priced) * (1 + _PRICE_OF_MEMORY * cost.redundant_share)
             if best and score > least * (1 - _LEAST_GAIN):
                 break
-            best, least = tried, score
+            best = tried
+            least = score
             if all(layer.is_even(option) for layer, option in zip(layers, tried, strict=True)):
                 break
         return best
 
 
 def setup_of(trace: Trace) -> dict[str, Any]:
-    """How the first layer was set up, if the trace says."""
+    """Returns how the first layer was set up, if the trace says."""
     return (trace.headers[0].setups or [{}])[0]
 
 
 def _are_stacked(trace: Trace) -> bool:
-    """Experts that are a list of modules can be neither lent nor redundant."""
+    """Returns whether the experts are stacked. A list of modules can be neither lent nor redundant."""
     return bool(setup_of(trace).get("stacked", True))
 
 
@@ -200,65 +216,93 @@ def _total(options: Iterable[_Option]) -> Prediction:
 
 
 def _score(cost: Prediction, contiguous: Prediction, is_priced: bool) -> float:
-    """Its time over that of contiguous experts. It is above 1 if it could be slower."""
+    """Returns a placement's time over that of contiguous experts. The score is above 1 if it could be slower."""
 
     def ratio(figure: float, before: float) -> float:
         return figure / before if before else 1.0
 
+    def overlapped(prediction: Prediction) -> float:
+        """Where compute hides the exchanges, or they hide it, only the longer of the two counts."""
+        wire = prediction.seconds - prediction.wire_saved
+        return max(wire, prediction.compute_seconds - prediction.compute_saved)
+
     if is_priced:
         mean = ratio(cost.total_seconds, contiguous.total_seconds)
-        # Where compute hides the exchanges, or they hide it, only the longer of the two counts.
-        worst = ratio(*(max(p.seconds - p.wire_saved, p.compute_seconds - p.compute_saved) for p in (cost, contiguous)))
-    else:  # Without the sizes, neither can be traded for the other.
-        both = ratio(cost.busiest_rows, contiguous.busiest_rows), ratio(cost.seconds, contiguous.seconds)
-        mean, worst = sum(both) / 2, max(both)
+        worst = ratio(overlapped(cost), overlapped(contiguous))
+    else:  # Without the sizes, compute cannot be traded for time on the wire.
+        of_rows = ratio(cost.busiest_rows, contiguous.busiest_rows)
+        of_wire = ratio(cost.seconds, contiguous.seconds)
+        mean = (of_rows + of_wire) / 2
+        worst = max(of_rows, of_wire)
     return max(mean, worst) if worst > 1 + 1e-9 else mean
 
 
 class _Layer:
+    """The packings of one layer, and their prices."""
+
     def __init__(self, predictor: Predictor, name: str, config: DispatchConfig, search: Search) -> None:
-        summary, number = predictor.summary, predictor.summary.names.index(name)
-        self._predictor, self._name, self._config, self._search = predictor, name, config, search
-        self._load, self._nodes = summary.kept[number, : summary.experts[number]], predictor.cluster.node_of_member
-        self._own, self.is_priced = -(-len(self._load) // len(self._nodes)), not predictor.unknown
-        room = limits.MOST_PHYSICAL_EXPERTS // len(self._nodes) - self._own
-        self.most_spare = min(-(-self._own // 2), room) if self.is_priced and _are_stacked(summary.trace) else 0
-        self._sampled, self._routes = None, np.empty((0, 1), int)
+        summary = predictor.summary
+        number = summary.names.index(name)
+        self._predictor = predictor
+        self._name = name
+        self._config = config
+        self._search = search
+        self._load = summary.kept[number, : summary.experts[number]]
+        self._node_of_rank = predictor.cluster.node_of_member
+        self._nodes = len(predictor.cluster.node_sizes)
+        self._ranks = predictor.cluster.expert_parallel
+        self._least_slots = math.ceil(len(self._load) / self._ranks)
+        self.is_priced = not predictor.unknown
+        self.most_spare = 0
+        if self.is_priced and _are_stacked(summary.trace):
+            room = limits.MOST_PHYSICAL_EXPERTS // self._ranks - self._least_slots
+            self.most_spare = min(math.ceil(self._least_slots / 2), room)
+        self._sampled = None
+        self._routes = np.empty((0, 1), int)
         if self._load.any():
             # If no call in the chosen steps happened to be sampled, their loads still say much.
             samples = summary.trace.samples(name) or [[Sample(self._routes, 0, self._load)]]
             self._sampled = predictor.sampled(name, samples)
             if self._sampled.has_routes:
                 routes = self._sampled.routes.reshape(-1, self._sampled.routes.shape[2])
-                self._routes = routes[:: -(-len(routes) // _MOST_TOKENS)]
+                self._routes = routes[:: math.ceil(len(routes) / _MOST_TOKENS)]
         self.contiguous = self._priced(None)
 
     def _priced(self, expert_map: ExpertMap | None) -> _Option:
         if self._sampled is None:  # The layer had no tokens, so only its memory counts.
-            slots = len(expert_map[0]) if expert_map else self._own
-            cost = Prediction("", self._config, own_experts=self._own, redundant_experts=slots - self._own)
-            return _Option(expert_map, cost)
-        return _Option(
-            expert_map, self._predictor.cost(self._name, self._sampled, expert_map).predict("", self._config)
-        )
+            redundant = len(expert_map[0]) - self._least_slots if expert_map else 0
+            cost = Prediction("", self._config, own_experts=self._least_slots, redundant_experts=redundant)
+        else:
+            cost = self._predictor.cost(self._name, self._sampled, expert_map).predict("", self._config)
+        return _Option(expert_map, cost)
 
     def is_even(self, option: _Option) -> bool:
         return option.expert_map is not None and busiest_share(option.expert_map, self._load) <= 1 + TOLERANCE
 
     def _staying_may_win(self, moved: _Option) -> bool:
-        """Gradients cross the network if copies do. So do more tokens, if the router limits each to a few groups."""
-        by_node = self._load.reshape(self._nodes[-1] + 1, -1).sum(1)
+        """Returns whether keeping experts on their nodes could beat `moved`, which may send more between nodes.
+
+        Gradients cross the network if an expert's instances do. So do more tokens, if the router limits each of them
+        to a few groups.
+        """
+        by_node = self._load.reshape(self._nodes, -1).sum(1)
         margin = 1 if by_node.max() <= _EVEN_NODES * by_node.mean() else 1.1  # Uneven nodes have more to make up for.
         return moved.cost.inter_node_bytes > margin * self.contiguous.cost.inter_node_bytes
 
     def best(self, spare: int) -> _Option:
-        experts, ranks, nodes = len(self._load), len(self._nodes), int(self._nodes[-1]) + 1
-        must_stay = self._search.within_nodes and nodes > 1
-        slots, options = min(self._own + spare, experts // nodes if must_stay else experts), []
+        """Returns the best packing with so many spare slots on each rank, or contiguous experts if it gains nothing."""
+        experts = len(self._load)
+        per_node = experts // self._nodes
+        divides_evenly = experts % self._ranks == 0
+        must_stay = self._search.within_nodes and self._nodes > 1
+        slots = min(self._least_slots + spare, per_node if must_stay else experts)
+        options = []
         if not must_stay:
-            options.append(self._priced(pack(self._load, self._routes, self._nodes, slots)))
-        if experts % ranks == 0 and slots <= experts // nodes and (must_stay or self._staying_may_win(options[0])):
-            options.append(self._priced(pack_within_nodes(self._load, self._nodes, slots)))
+            options.append(self._priced(pack(self._load, self._routes, self._node_of_rank, slots)))
+        if divides_evenly and slots <= per_node and (must_stay or self._staying_may_win(options[0])):
+            options.append(self._priced(pack_within_nodes(self._load, self._node_of_rank, slots)))
         scores = [_score(option.cost, self.contiguous.cost, self.is_priced) for option in options]
-        may_stay = slots == self._own and not (self._search.for_sglang and experts % ranks)
-        return self.contiguous if may_stay and min(scores) > 1 - _LEAST_GAIN else options[int(np.argmin(scores))]
+        may_stay_contiguous = slots == self._least_slots and (divides_evenly or not self._search.for_sglang)
+        if may_stay_contiguous and min(scores) > 1 - _LEAST_GAIN:
+            return self.contiguous
+        return options[int(np.argmin(scores))]

@@ -137,7 +137,7 @@ def test_the_formulas_for_equal_nodes_give_what_counting_the_messages_gives(coun
         alpha_beta.traffic_of.cache_clear()
         return [dataclasses.astuple(price(*case, size, [ranks] * count, SLOW_NETWORK))[1:] for case in cases]
 
-    with mock.patch.object(alpha_beta, "rounds_on_equal_nodes", return_value=None):
+    with mock.patch.object(alpha_beta, "waves_on_equal_nodes", return_value=None):
         counted = prices()
     np.testing.assert_allclose(prices(), counted)
 
