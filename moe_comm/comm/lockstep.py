@@ -87,7 +87,7 @@ class Lockstep:
 class Checked(NamedTuple):
     """What the members learn from a check that they pass."""
 
-    step: int = 0  # a tag for the messages that follow: new with each check, and the same on every member
+    tag: int = 0  # for the messages that follow: new with each check, and the same on every member
     counts: np.ndarray | None = None  # the rows that came from each member, if the check could carry them
     any_flag: bool = False
 

@@ -238,7 +238,7 @@ def after_a_capture():
     with mock.patch("torch.cuda.is_current_stream_capturing", return_value=True):
         lockstep.check_in_step(group, "capturing", torch.device("cuda", 0))
     if dist.get_rank() == 0:  # The other rank replays its graph.
-        assert lockstep.check_in_step(group, "an eager call", torch.device("cpu")).step == 2
+        assert lockstep.check_in_step(group, "an eager call", torch.device("cpu")).tag == 2
 
 
 def test_a_rank_does_not_wait_for_those_that_replay_a_cuda_graph():

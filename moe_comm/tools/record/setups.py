@@ -23,15 +23,25 @@ def _setup_of(layer: ExpertLayer, model: Model, pipeline_stage: int) -> dict[str
     if isinstance(layer, RoutingProbe):
         return setup
     marks = (parallelism_of(module) for module in (layer, *stages(model)))
-    settings = layer.dispatch.settings()
     return setup | {
-        # The values are Python source, so that the report can print a line to paste.
-        "dispatch": {name: repr(value) for name, value in settings.items() if value != getattr(DispatchConfig, name)},
+        "dispatch": _as_source(layer.dispatch),
         "data_parallel": next((mark.data_parallel for mark in marks if mark is not None and mark.data_parallel), None),
         "transformers": hasattr(stages(model)[0], "gradient_checkpointing_enable"),
         "pipeline_stage": pipeline_stage,
         "stacked": layer.store.gives_stacks,
     }
+
+
+def _as_source(config: DispatchConfig) -> dict[str, str]:
+    """Returns the options that are not defaults as Python source, so that the report can print a line to paste."""
+    settings = config.settings()
+    source = {name: repr(value) for name, value in settings.items() if value != getattr(DispatchConfig, name)}
+    # The settings have a plug-in as the name of its class.
+    if not isinstance(config.gemm, str | None):
+        source["gemm"] = f"{settings['gemm']}()"
+    if config.transport is not None:
+        source["transport"] = settings["transport"]
+    return source
 
 
 def _balancing(layer: ExpertLayer, model: Model) -> dict[str, float]:

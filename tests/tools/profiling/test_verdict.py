@@ -282,3 +282,16 @@ def test_real_ranks_show_the_cause_behind_another_ranks_warm_up(two_ranks, tmp_p
     assert verdict["changes"][0]["cause"] == cause
     assert verdict["slowest_rank"] == 1 or cause not in ("slow_rank", "hot_experts")
     assert verdict["warm_up_steps"][0]["late_rank"] == 0
+
+
+def test_the_line_to_paste_keeps_a_plug_in(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parents[3] / "examples")
+    from aligned_gemms import AlignedGemms
+    from all_gather_transport import AllGatherTransport
+
+    layer = small_layer(gemm=AlignedGemms(), transport=AllGatherTransport)
+    with mc.record_traffic(layer, tmp_path):
+        layer(torch.randn(9, 16))
+    names = {"mc": mc, "AlignedGemms": AlignedGemms, "AllGatherTransport": AllGatherTransport}
+    exec(Remedies(Summary(Trace(tmp_path)), 0).config(), names)
+    assert (type(names["dispatch"].gemm), names["dispatch"].transport) == (AlignedGemms, AllGatherTransport)
