@@ -132,8 +132,8 @@ def _factors(name: str, chunk: _Operands) -> tuple[ExpertInput, Tensor]:
     if name == "down":
         return grad, hidden
     if name == "up_bias":
-        held = len(rows.own) + (0 if rows.received is None else len(rows.received))
-        return replace(rows, own=hidden.new_ones(held, 1), received=None), grad_pre
+        held = len(rows.local) + (0 if rows.received is None else len(rows.received))
+        return replace(rows, local=hidden.new_ones(held, 1), received=None), grad_pre
     return grad, rows.gates[:, None].to(hidden.dtype)
 
 

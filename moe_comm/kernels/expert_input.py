@@ -16,7 +16,7 @@ class ExpertInput:
     """
 
     kernels: Kernels
-    own: Tensor  # [tokens, hidden]: this rank's tokens
+    local: Tensor  # [tokens, hidden]: this rank's tokens
     received: Tensor | None  # [received rows, hidden], in the wire's format
     gather_index: Tensor  # [expert rows]: into this rank's tokens followed by `received`, or -1 for padding
     offsets: Tensor  # [local experts]: the expert row after each expert's last
@@ -26,8 +26,8 @@ class ExpertInput:
     def gather(self, expert_rows: slice = slice(None)) -> Tensor:
         """Returns a copy of some expert rows, in the tokens' dtype, with zeros for padding."""
         index = self.gather_index[expert_rows]
-        out = self.own.new_empty(index.shape[0], self.own.shape[1])
-        self.kernels.gather(self.own, self.received, index, out)
+        out = self.local.new_empty(index.shape[0], self.local.shape[1])
+        self.kernels.gather(self.local, self.received, index, out)
         return out
 
 

@@ -43,7 +43,7 @@ class RoutingMetadata(NamedTuple):
 class MetadataGather(NamedTuple):
     """The routing metadata that `Kernels.pack` gathers beside the rows, and where it goes."""
 
-    own: RoutingMetadata
+    local: RoutingMetadata
     received: RoutingMetadata | None
     out: RoutingMetadata
 

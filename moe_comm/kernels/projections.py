@@ -107,15 +107,15 @@ def _merged(chunks: Sequence[tuple[ExpertInput, Tensor]], scale: float) -> tuple
     """
     first, first_other = chunks[0]
     if len(chunks) == 1:
-        rows = first.own.new_empty(first_other.shape[0], first.own.shape[1])
-        first.kernels.merge(first.own, first.received, first.gather_index, first.offsets[None], 0, scale, rows)
+        rows = first.local.new_empty(first_other.shape[0], first.local.shape[1])
+        first.kernels.merge(first.local, first.received, first.gather_index, first.offsets[None], 0, scale, rows)
         return first.offsets, rows, first_other
     size = sum(other.shape[0] for _, other in chunks)
-    rows = first.own.new_empty(size, first.own.shape[1])
+    rows = first.local.new_empty(size, first.local.shape[1])
     offsets = torch.stack([part.offsets for part, _ in chunks])
     others = first_other.new_empty(size, first_other.shape[1])
     for number, (part, other) in enumerate(chunks):
-        part.kernels.merge(part.own, part.received, part.gather_index, offsets, number, scale, rows)
+        part.kernels.merge(part.local, part.received, part.gather_index, offsets, number, scale, rows)
         part.kernels.merge(other, None, None, offsets, number, 1.0, others)
     return offsets.sum(0, dtype=torch.int32), rows, others
 

@@ -134,7 +134,7 @@ def pack(local: Tensor, received: Tensor | None, index: Tensor, out: Tensor, met
 def gather_metadata(metadata: MetadataGather, index: Tensor) -> None:
     """Gathers the ids, with -1 for padding, and then the gates, with 0 for padding."""
     both_received = metadata.received or (None, None)
-    for local, received, out, padding in zip(metadata.own, both_received, metadata.out, (-1, 0), strict=True):
+    for local, received, out, padding in zip(metadata.local, both_received, metadata.out, (-1, 0), strict=True):
         padding_row = local.new_full((1, local.shape[1]), padding)  # An index of -1 reads this row, which comes last.
         parts = [local, padding_row] if received is None else [local, received, padding_row]
         out.copy_(torch.cat(parts)[index])

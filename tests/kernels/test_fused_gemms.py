@@ -34,24 +34,24 @@ def fused():
 
 def expert_input(counts, width, dtype, wire):
     """With three rows of padding after the last expert's."""
-    own = torch.randn(9, width).to(dtype)
+    local = torch.randn(9, width).to(dtype)
     received = None if wire == "own rows only" else wire_rows(torch.randn(7, width), wire or dtype)
     index = torch.randint(9 if received is None else 16, (sum(counts) + 3,)).int()
     index[-3:] = -1
     return ExpertInput(
-        torch_kernels, own, received, index, torch.tensor(counts).cumsum(0).int(), torch.rand(len(index))
+        torch_kernels, local, received, index, torch.tensor(counts).cumsum(0).int(), torch.rand(len(index))
     )
 
 
 def by_expert_row(rows, width):
     """Its padding must not be read."""
-    values = torch.randn(len(rows.gates), width).to(rows.own.dtype)
+    values = torch.randn(len(rows.gates), width).to(rows.local.dtype)
     values[-3:] = math.nan
     return values
 
 
 def matrices(rows, k, n, transposed):
-    weights = (torch.randn(len(rows.offsets), k, n) / k**0.5).to(rows.own.dtype)
+    weights = (torch.randn(len(rows.offsets), k, n) / k**0.5).to(rows.local.dtype)
     return weights.mT.contiguous().mT if transposed else weights
 
 
@@ -110,11 +110,11 @@ def test_weight_gradients_over_chunks(fused, seed, counts, hidden, ffn, dtype, w
     expected = (expected if rows_first else expected.mT).to(dtype)
     for gemms, kernels in ((fused, "triton"), (unfused, "triton"), (unfused, "torch")):
         kernels = select_kernels(kernels, ACCELERATOR)
-        own = [(dataclasses.replace(rows, kernels=kernels), other) for rows, other in factors]
-        total = gemms.sum_weight_gradients(own[:1], 0.25, None, rows_first=rows_first, is_last=chunks == 1)
+        pairs = [(dataclasses.replace(rows, kernels=kernels), other) for rows, other in factors]
+        total = gemms.sum_weight_gradients(pairs[:1], 0.25, None, rows_first=rows_first, is_last=chunks == 1)
         if chunks > 1:
             assert total.dtype == torch.float32
-            total = gemms.sum_weight_gradients(own[1:], 0.25, total, rows_first=rows_first, is_last=True)
+            total = gemms.sum_weight_gradients(pairs[1:], 0.25, total, rows_first=rows_first, is_last=True)
         assert_near(total, expected, dtype)
 
 

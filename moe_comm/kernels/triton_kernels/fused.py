@@ -29,7 +29,7 @@ def _in_order(rows: Tensor, offsets: Tensor) -> ExpertInput:
     """Describes rows that are already ordered by expert."""
     return ExpertInput(
         kernels=torch_kernels,
-        own=rows,
+        local=rows,
         received=None,
         gather_index=torch.arange(len(rows), dtype=torch.int32, device=rows.device),
         offsets=offsets,

@@ -19,11 +19,11 @@ from .products import add_product, compile_options, halves_of, quarters_of, tile
 _compiled: set[tuple] = set()
 
 
-@triton.jit(do_not_specialize=["own_rows", "experts"], do_not_specialize_on_alignment=["index", "offsets", "gates"])
+@triton.jit(do_not_specialize=["local_rows", "experts"], do_not_specialize_on_alignment=["index", "offsets", "gates"])
 def gemm_kernel(
-    own: tl.tensor,
+    local: tl.tensor,
     received: tl.tensor,
-    index: tl.tensor,  # If None, `own` is in the order of the expert rows.
+    index: tl.tensor,  # If None, `local` is in the order of the expert rows.
     offsets: tl.tensor,
     gates: tl.tensor,
     weights: tl.tensor,
@@ -32,7 +32,7 @@ def gemm_kernel(
     pre: tl.tensor,
     hidden: tl.tensor,
     gate_parts: tl.tensor,  # [expert rows, tiles across]: each tile's part of the gate's gradient
-    own_rows: int,
+    local_rows: int,
     experts: int,
     KIND: tl.constexpr,
     FUNCTION: tl.constexpr,
@@ -42,7 +42,7 @@ def gemm_kernel(
     GROUPS_BLOCK: tl.constexpr,
     K: tl.constexpr,
     N: tl.constexpr,
-    OWN_STRIDE: tl.constexpr,
+    LOCAL_STRIDE: tl.constexpr,
     RECEIVED_STRIDE: tl.constexpr,
     WEIGHT_STRIDES: tl.constexpr,
     BLOCK_M: tl.constexpr,
@@ -75,7 +75,7 @@ def gemm_kernel(
         matrix = weights + group.to(tl.int64) * WEIGHT_STRIDES[0]
         total = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
         for done in range(0, K, BLOCK_K):
-            a = load_rows(own, received, own_rows, source, done, BLOCK_K, K, OWN_STRIDE, RECEIVED_STRIDE, dtype)
+            a = load_rows(local, received, local_rows, source, done, BLOCK_K, K, LOCAL_STRIDE, RECEIVED_STRIDE, dtype)
             inner = (done + tl.arange(0, BLOCK_K))[:, None]
             cells = matrix + (inner * WEIGHT_STRIDES[1] + column * WEIGHT_STRIDES[2])
             b = tl.load(cells, exists & (inner < K) if K % BLOCK_K else exists, other=0.0)
@@ -151,12 +151,12 @@ def _run(
     (groups, k, n), size, device = weights.shape, len(rows.gather_index), weights.device
     if k * weights.stride(1) + n * weights.stride(2) >= 1 << 32:
         raise ValueError(f"an expert's matrix must have fewer than 2^31 elements, but is {k} x {n}: use more experts")
-    own, received, index = (rows.own, rows.received, rows.gather_index) if left is None else (left, None, None)
-    problem = Problem(kind, weights.dtype, (own if received is None else received).dtype, (k, n))
+    local, received, index = (rows.local, rows.received, rows.gather_index) if left is None else (left, None, None)
+    problem = Problem(kind, weights.dtype, (local if received is None else received).dtype, (k, n))
     bias = None if bias is None else bias.contiguous()
     shape = {"KIND": kind, **constants_of(activation), "GROUPS_BLOCK": groups_block(groups), "K": k, "N": n}
     strides = {
-        "OWN_STRIDE": row_stride(own),
+        "LOCAL_STRIDE": row_stride(local),
         "RECEIVED_STRIDE": row_stride(received),
         "WEIGHT_STRIDES": weights.stride(),
     }
@@ -169,7 +169,7 @@ def _run(
         launch(
             gemm_kernel,
             grid_size(device, tiles, tile.blocks_per_sm),
-            *(own, received, index, rows.offsets, rows.gates, weights, bias, out, pre, hidden, parts, len(own)),
+            *(local, received, index, rows.offsets, rows.gates, weights, bias, out, pre, hidden, parts, len(local)),
             groups,
             BLOCK_M=tile.m,
             BLOCK_N=block_n,

@@ -1,4 +1,4 @@
-"""Loading rows from where they lie: among a rank's own, or among those that it received, in any wire format.
+"""Loading rows from where they lie: among a rank's tokens, or among the rows that it received, in any wire format.
 
 FP8 is encoded and decoded by integer arithmetic, which an A100 has too.
 """
@@ -39,14 +39,14 @@ def scale_of(row: tl.tensor, start: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor
 
 @triton.jit
 def load_rows(
-    own: tl.tensor,
+    local: tl.tensor,
     received: tl.tensor,
-    own_rows: tl.tensor,
-    source: tl.tensor,  # [rows]: into the own rows and then the received ones, or -1 for zeros
+    local_rows: tl.tensor,
+    source: tl.tensor,  # [rows]: into the local rows and then the received ones, or -1 for zeros
     start: tl.tensor,
     COLUMNS: tl.constexpr,  # For FP8, they must lie within one scale block.
     WIDTH: tl.constexpr,
-    OWN_STRIDE: tl.constexpr,
+    LOCAL_STRIDE: tl.constexpr,
     RECEIVED_STRIDE: tl.constexpr,
     DTYPE: tl.constexpr,
 ) -> tl.tensor:
@@ -54,13 +54,13 @@ def load_rows(
     inside = (source >= 0)[:, None]
     if WIDTH % COLUMNS:
         inside &= column < WIDTH
-    row = own + source.to(tl.int64) * OWN_STRIDE
+    row = local + source.to(tl.int64) * LOCAL_STRIDE
     if received is None:
         values = tl.load(row[:, None] + column, inside, other=0.0).to(DTYPE)
     else:
-        is_received = source >= own_rows
-        other = received + (source - own_rows).to(tl.int64) * RECEIVED_STRIDE
-        if received.dtype.element_ty == own.dtype.element_ty:
+        is_received = source >= local_rows
+        other = received + (source - local_rows).to(tl.int64) * RECEIVED_STRIDE
+        if received.dtype.element_ty == local.dtype.element_ty:
             # One load, which a GEMM can then copy straight into shared memory.
             values = tl.load(tl.where(is_received, other, row)[:, None] + column, inside, other=0.0).to(DTYPE)
         else:

@@ -225,8 +225,8 @@ def _gather(
     top_k = 0
     if metadata is not None:
         received_metadata = metadata.received or (None, None)
-        ids_and_gates = (*metadata.own, *received_metadata, *metadata.out)
-        top_k = metadata.own.ids.shape[1]
+        ids_and_gates = (*metadata.local, *received_metadata, *metadata.out)
+        top_k = metadata.local.ids.shape[1]
     programs, constants = _tiling(local, received, out, len(index))
     launch(
         gather_kernel,

@@ -24,20 +24,29 @@ def _pick(four: tl.tuple, number: tl.tensor) -> tl.tensor:
 
 
 @triton.jit(
-    do_not_specialize=["own_rows0", "own_rows1", "own_rows2", "own_rows3", "groups", "chunks", "adds", "is_last"]
+    do_not_specialize=[
+        "local_rows0",
+        "local_rows1",
+        "local_rows2",
+        "local_rows3",
+        "groups",
+        "chunks",
+        "adds",
+        "is_last",
+    ]
 )
 def weight_gradient_kernel(
     total: tl.tensor,  # fp32: read if `adds`, and written unless `is_last`
     out: tl.tensor,
-    owns: tl.tuple,
+    local_parts: tl.tuple,
     receiveds: tl.tuple,
     indices: tl.tuple,
     offsets: tl.tuple,
     others: tl.tuple,
-    own_rows0: int,  # Not in a tuple, whose integers Triton always specialises on.
-    own_rows1: int,
-    own_rows2: int,
-    own_rows3: int,
+    local_rows0: int,  # Not in a tuple, whose integers Triton always specialises on.
+    local_rows1: int,
+    local_rows2: int,
+    local_rows3: int,
     groups: int,
     chunks: int,
     adds: int,
@@ -46,7 +55,7 @@ def weight_gradient_kernel(
     ROWS_FIRST: tl.constexpr,
     M: tl.constexpr,
     N: tl.constexpr,
-    OWN_STRIDE: tl.constexpr,
+    LOCAL_STRIDE: tl.constexpr,
     RECEIVED_STRIDE: tl.constexpr,
     OTHER_STRIDE: tl.constexpr,
     BLOCK_M: tl.constexpr,
@@ -64,21 +73,25 @@ def weight_gradient_kernel(
         top, left = m_tile * BLOCK_M, n_tile * BLOCK_N
         product = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
         for chunk in range(chunks):
-            own, index, other = _pick(owns, chunk), _pick(indices, chunk), _pick(others, chunk)
+            local, index, other = _pick(local_parts, chunk), _pick(indices, chunk), _pick(others, chunk)
             received = None if receiveds is None else _pick(receiveds, chunk)
-            own_rows, ends = _pick((own_rows0, own_rows1, own_rows2, own_rows3), chunk), _pick(offsets, chunk)
+            local_rows, ends = _pick((local_rows0, local_rows1, local_rows2, local_rows3), chunk), _pick(offsets, chunk)
             start, end = tl.load(ends + group - 1, group > 0, other=0), tl.load(ends + group)
-            # Each step loads the next one's indices, or its own rows would have to wait for them.
+            # Each step loads the next one's indices, or its rows would have to wait for them.
             source = tl.load(index + start + tl.arange(0, BLOCK_K), start + tl.arange(0, BLOCK_K) < end, other=-1)
             for first in range(start, end, BLOCK_K):
                 row = first + tl.arange(0, BLOCK_K)
                 in_order = tl.where(row < end, row, -1)
                 if ROWS_FIRST:
-                    a = load_rows(own, received, own_rows, source, top, BLOCK_M, M, OWN_STRIDE, RECEIVED_STRIDE, dtype)
+                    a = load_rows(
+                        local, received, local_rows, source, top, BLOCK_M, M, LOCAL_STRIDE, RECEIVED_STRIDE, dtype
+                    )
                     b = load_rows(other, None, 0, in_order, left, BLOCK_N, N, OTHER_STRIDE, 0, dtype)
                 else:
                     a = load_rows(other, None, 0, in_order, top, BLOCK_M, M, OTHER_STRIDE, 0, dtype)
-                    b = load_rows(own, received, own_rows, source, left, BLOCK_N, N, OWN_STRIDE, RECEIVED_STRIDE, dtype)
+                    b = load_rows(
+                        local, received, local_rows, source, left, BLOCK_N, N, LOCAL_STRIDE, RECEIVED_STRIDE, dtype
+                    )
                 product = add_product(product, tl.trans(a), b, PRECISION)
                 source = tl.load(index + row + BLOCK_K, row + BLOCK_K < end, other=-1)
 
@@ -103,27 +116,27 @@ def weight_gradient(
         chunks = chunks[-_CHUNKS:]
     inputs, others = zip(*chunks, *[chunks[0]] * (_CHUNKS - len(chunks)), strict=True)
     first, other, device = inputs[0], others[0], others[0].device
-    groups, widths = len(first.offsets), (first.own.shape[1], other.shape[1])
+    groups, widths = len(first.offsets), (first.local.shape[1], other.shape[1])
     (m, n), adds = widths if rows_first else widths[::-1], total is not None
     if total is None:
         total = other.new_empty((0,) if is_last else (groups, m, n), dtype=torch.float32)
     out = total if adds and other.dtype == total.dtype else other.new_empty((groups, m, n) if is_last else (0,))
 
-    received = (first.own if first.received is None else first.received).dtype
+    received = (first.local if first.received is None else first.received).dtype
     tile = tile_for(Problem("weight gradient", other.dtype, received, (m, n)), gpu_of(device), "large")
     most = fp8.BLOCK if received == torch.uint8 else 256
     block_m, block_n = power_of_two(m, 16, min(tile.m, most)), power_of_two(n, 16, min(tile.n, most))
     launch(
         weight_gradient_kernel,
         grid_size(device, groups * cdiv(m, block_m) * cdiv(n, block_n), tile.blocks_per_sm),
-        *(total, out, tuple(rows.own for rows in inputs)),
+        *(total, out, tuple(rows.local for rows in inputs)),
         None if first.received is None else tuple(rows.received for rows in inputs),
         *(tuple(rows.gather_index for rows in inputs), tuple(rows.offsets for rows in inputs), others),
-        *(*(len(rows.own) for rows in inputs), groups, len(chunks), int(adds), int(is_last), float(scale)),
+        *(*(len(rows.local) for rows in inputs), groups, len(chunks), int(adds), int(is_last), float(scale)),
         ROWS_FIRST=rows_first,
         M=m,
         N=n,
-        OWN_STRIDE=row_stride(first.own),
+        LOCAL_STRIDE=row_stride(first.local),
         RECEIVED_STRIDE=row_stride(first.received),
         OTHER_STRIDE=row_stride(other),
         BLOCK_M=block_m,
