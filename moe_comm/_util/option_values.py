@@ -1,18 +1,5 @@
 """What options can be set to. The command line lists these without importing torch."""
 
-from typing import NamedTuple
-
-
-class Shape(NamedTuple):
-    """The sizes of one MoE layer's call."""
-
-    tokens: int  # on each rank
-    hidden: int
-    ffn: int
-    experts: int
-    top_k: int
-
-
 GEMMS = ("fused", "grouped_mm")
 #: The layouts that `moe-comm check` tries.
 LAYOUTS = ("flat", "hierarchical", "replicas")

@@ -1,8 +1,17 @@
 """The models that the commands know by name. `cost step` prices a whole one, and `bench` and `tune` run a layer."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
-from .._util.option_values import Shape
+
+class Shape(NamedTuple):
+    """The sizes of one MoE layer's call."""
+
+    tokens: int  # on each rank
+    hidden: int
+    ffn: int
+    experts: int
+    top_k: int
+
 
 #: Configs of transformers. A key that is left out has the default of its family, as in a config.json.
 MODEL_CONFIGS: dict[str, dict[str, Any]] = {

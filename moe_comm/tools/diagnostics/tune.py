@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..._compat.pytree import tree_leaves
-from ..._util.option_values import GEMMS, Shape
+from ..._util.option_values import GEMMS
 from ..._util.validation import require_positive_int
 from ...dispatch.wire import Wire
 from ...experts.choice import shape_key, stacked_experts
@@ -20,6 +20,7 @@ from ...kernels.projections import Projections
 from ...kernels.tiles import BATCHES, Problem, batch_of, default_tile
 from ...kernels.torch_gemms import has_native_kernel
 from ...kernels.tuning import Tile, Tuning, trying
+from ...pricing.presets import Shape
 from .layer_bench import check_room
 from .measure import Name, Work, median_seconds
 
