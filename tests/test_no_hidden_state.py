@@ -33,7 +33,7 @@ for module in pkgutil.walk_packages(mc.__path__, "moe_comm."):
             importlib.import_module(module.name)
         except ImportError:  # An optional dependency is missing.
             pass
-assert "moe_comm.parallel.guards" in sys.modules
+assert "moe_comm.parallel.wrapper_guard" in sys.modules
 assert hooks() == [], hooks()
 assert torch.overrides._get_current_function_mode() is None
 assert torch.utils._python_dispatch._get_current_dispatch_mode() is None

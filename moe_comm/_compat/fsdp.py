@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from .lookup import private, require
 
@@ -92,10 +92,6 @@ class FsdpUnits:
                 return True
         return False
 
-    def manage(self, parameter: Tensor) -> bool:
-        """Whether `parameter` is one that these units have gathered."""
-        return any(parameter is _gathered(sharded) for group in self._groups for sharded in _parameters(group))
-
     def mend_empty_shards(self) -> None:
         """Restores the shape of each shard without elements. FSDP empties the cut dimension, and then refuses that."""
         for group in self._groups:
@@ -116,6 +112,11 @@ class FsdpUnits:
         for state in self._states:
             require("torch", state, "_is_root", "_state_ctx")
         return [(module, state) for module, state in zip(self._modules, self._states, strict=True) if state._is_root]
+
+
+def is_managed_by_fsdp(module: nn.Module) -> bool:
+    """Whether FSDP has been applied to `module` or to a module around it, and was not told to ignore all of it."""
+    return vars(module).get("_is_fsdp_managed_module", False)
 
 
 def drop_unreduced_gradients(root: Any) -> None:

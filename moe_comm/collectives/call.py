@@ -11,8 +11,14 @@ from ..comm.groups import Group
 from ..pricing.algorithms import ALGORITHMS
 
 _SUMMABLE = (
-    *(torch.float64, torch.float32, torch.bfloat16, torch.float16),
-    *(torch.int64, torch.int32, torch.int8, torch.uint8),
+    torch.float64,
+    torch.float32,
+    torch.bfloat16,
+    torch.float16,
+    torch.int64,
+    torch.int32,
+    torch.int8,
+    torch.uint8,
 )
 
 

@@ -9,7 +9,8 @@ from ..pricing.alpha_beta import price
 from ..pricing.limits import MOST_GROUP_RANKS
 from ..pricing.steps import Nodes
 
-#: The model is not exact, and the back end's own code needs no Python between its steps.
+#: How much faster another algorithm must be predicted to be, since the model is not exact, and the back end's own code
+#: needs no Python between its steps.
 CLEAR_GAIN = 1.2
 
 
@@ -30,13 +31,13 @@ def choose(collective: str, size: int, nodes: Nodes, links: LinkProfile | None, 
         ValueError: As `price` does.
     """
     if narrow_wire:
-        # The back ends cannot sum in another dtype than they send. Of the others, this one has the fewest bytes
+        # The back ends cannot sum in another dtype than they send. Of our algorithms, this one has the fewest bytes
         # between nodes, and rounds each value a few times however many ranks there are.
         return "hierarchical"
     if links is None or sum(nodes) > MOST_GROUP_RANKS:
         return "native"
     if links.backend == "nccl" and links.factor(collective, "native", nodes) is None:
-        return "native"  # Only a measurement can speak against NCCL.
+        return "native"  # NCCL's own algorithm is kept unless a measurement shows it to be slower.
     seconds = {name: price(collective, name, size, nodes, links).seconds for name in ALGORITHMS[collective]}
     if links.backend == "nccl":  # Measured latencies are mostly Python's, which NCCL's own steps do not pay.
         inside, across = (Link(0, link.bandwidth) for link in (links.inside_node, links.across_nodes))

@@ -1,4 +1,4 @@
-"""Averaging buckets of gradients while backward goes on, for DDP and for the experts' replicas."""
+"""Averages buckets of gradients while the backward pass goes on, for DDP and for the experts' replicas."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -32,7 +32,7 @@ class ReductionConfig:
     stochastic_rounding: bool = False
 
     def __post_init__(self) -> None:
-        Call("all_reduce", **vars(self))
+        Call("all_reduce", **vars(self))  # Building a call checks the values.
 
 
 class BucketAverager:
@@ -47,12 +47,13 @@ class BucketAverager:
     """
 
     def __init__(self, topology: Topology | HierarchicalGroup, config: ReductionConfig | None = None) -> None:
-        self.hierarchy, self.config = hierarchy_of(topology), config or ReductionConfig()
+        self.hierarchy = hierarchy_of(topology)
+        self.config = config or ReductionConfig()
         is_valid = isinstance(self.config, ReductionConfig)
         self.hierarchy.flat.require_same("ReductionConfig", vars(self.config) if is_valid else {"type": repr(config)})
         if not is_valid:
             raise ValueError(f"config must be a ReductionConfig, not {config!r}")
-        # Its own, so that rounding takes no numbers away from dropout.
+        # With a generator of its own, rounding takes no random numbers away from dropout.
         self._generator = torch.Generator("cpu").manual_seed(torch.initial_seed())
 
     def start(self, bucket: Tensor) -> Future[Tensor]:

@@ -1,4 +1,4 @@
-"""From a caller's tensor to a flat buffer and back, round the algorithm that is chosen."""
+"""Runs a collective: it flattens the caller's tensor, runs the chosen algorithm, and gives the result its shape."""
 
 import dataclasses
 import functools
@@ -35,11 +35,11 @@ def launch(
     hierarchy = hierarchy_of(topology)
     group = hierarchy.flat
     if check:
-        shape, dtype = getattr(tensor, "shape", None), getattr(tensor, "dtype", None)
+        shape, dtype = getattr(tensor, "shape", None), getattr(tensor, "dtype", None)  # It may not be a tensor.
         group.require_same("collectives", {**vars(call), "shape": shape, "dtype": dtype})
     call.check(tensor, group)
     if group.size > 1:
-        group.connect()  # Here, and not on the thread that may run the steps.
+        group.connect()  # This must not be left to the thread that may run the steps.
     call = dataclasses.replace(call, algorithm=_algorithm(call, tensor, hierarchy))
     noise = rank_noise(generator, group.ranks[group.rank], tensor.device) if call.stochastic_rounding else None
     wire = None if call.wire_dtype is None else Rounding(call.wire_dtype, noise)
@@ -68,14 +68,16 @@ def launch(
 
 
 def _algorithm(call: Call, tensor: Tensor, hierarchy: HierarchicalGroup) -> str:
-    group, links, algorithm = hierarchy.flat, hierarchy.links, call.algorithm
+    group = hierarchy.flat
+    links = hierarchy.links
+    algorithm = call.algorithm
     on_nccl = "cuda:nccl" in group.backends
     can_send = not (tensor.is_cuda and group.uses_gloo and not on_nccl)
     if algorithm == "auto":
         backend = "gloo" if tensor.is_cpu else "nccl"
         if links is not None and links.backend != backend:
             links = dataclasses.replace(links, backend=backend, factors=())
-        size = tensor.nbytes * (group.size if call.collective == "all_gather" else 1)
+        size = tensor.nbytes * group.size if call.collective == "all_gather" else tensor.nbytes
         narrow_wire = call.wire_dtype is not None
         algorithm = choose(
             call.collective, size, hierarchy.node_sizes, links if can_send else None, narrow_wire=narrow_wire
@@ -86,10 +88,12 @@ def _algorithm(call: Call, tensor: Tensor, hierarchy: HierarchicalGroup) -> str:
 
 
 def _flattened(call: Call, tensor: Tensor, hierarchy: HierarchicalGroup) -> Tensor:
-    """A view where that is safe, and otherwise a copy."""
+    """Returns the buffer to work on, which is a view of `tensor` where that is safe, and otherwise a copy."""
     group = hierarchy.flat
-    if call.collective in ("reduce_scatter", "all_to_all") and (missing := -len(tensor) % group.size):
-        tensor = torch.cat([tensor, tensor.new_zeros(missing, *tensor.shape[1:])])
+    if call.collective in ("reduce_scatter", "all_to_all"):
+        missing = -len(tensor) % group.size
+        if missing:
+            tensor = torch.cat([tensor, tensor.new_zeros(missing, *tensor.shape[1:])])
     elif call.collective == "reduce" and group.rank != call.root:
         tensor = tensor.clone(memory_format=torch.contiguous_format)
     flat = tensor.contiguous().as_strided((tensor.numel(),), (1,))
@@ -97,14 +101,18 @@ def _flattened(call: Call, tensor: Tensor, hierarchy: HierarchicalGroup) -> Tens
 
 
 def _shaped(call: Call, result: Tensor, tensor: Tensor, hierarchy: HierarchicalGroup) -> Tensor:
-    group, result = hierarchy.flat, result.view(tensor.dtype)
+    """Gives the flat `result` its shape, and copies it into `tensor` if the collective works in place."""
+    group = hierarchy.flat
+    result = result.view(tensor.dtype)
     row = tensor.shape[1:]
     if call.collective == "all_gather":
-        return result.view(group.size * (len(tensor) if tensor.ndim else 1), *row)
+        rows_per_rank = len(tensor) if tensor.ndim else 1
+        return result.view(group.size * rows_per_rank, *row)
     if call.collective in ("reduce_scatter", "all_to_all"):
         padded = -(-len(tensor) // group.size)
-        own = min(max(len(tensor) - group.rank * padded, 0), padded)
-        return result.view(group.size if call.collective == "all_to_all" else 1, padded, *row)[:, :own].flatten(0, 1)
+        real = min(max(len(tensor) - group.rank * padded, 0), padded)
+        senders = group.size if call.collective == "all_to_all" else 1
+        return result.view(senders, padded, *row)[:, :real].flatten(0, 1)
     if result.data_ptr() != tensor.data_ptr() and (call.collective != "reduce" or group.rank == call.root):
         tensor.detach().copy_(result.view(tensor.shape))
     return tensor

@@ -13,7 +13,9 @@ _OPS = {"sum": dist.ReduceOp.SUM, "avg": dist.ReduceOp.SUM, "min": dist.ReduceOp
 
 def start_native(call: Call, flat: Tensor, group: Group) -> Callable[[], Tensor]:
     """Launches the collective, and returns the function that waits for it and gives its result."""
-    name, op, process_group = call.collective, _OPS[call.op], group.process_group
+    name = call.collective
+    op = _OPS[call.op]
+    process_group = group.process_group
     if call.op == "avg" and group.uses_gloo:  # Dividing first keeps fp16 from overflowing. NCCL's AVG does so too.
         flat = flat / group.size if name == "reduce_scatter" else flat.div_(group.size)
     elif call.op == "avg":
@@ -35,7 +37,7 @@ def start_native(call: Call, flat: Tensor, group: Group) -> Callable[[], Tensor]
         result = flat.new_empty(len(flat))
         work = dist.all_to_all_single(result, flat, group=process_group, async_op=True)
 
-    def finish(keep_alive: Tensor = flat) -> Tensor:
+    def finish(keep_alive: Tensor = flat) -> Tensor:  # The default holds the input until the work is done.
         work.wait()
         return result
 

@@ -70,7 +70,7 @@ def reduce(
     check: bool = False,
 ) -> Result:
     """Sums into the root's `tensor`, and returns it. The other ranks' stay as they are."""
-    call = Call("reduce", algorithm, op, root, wire_dtype, stochastic_rounding)
+    call = Call("reduce", algorithm, op, root, wire_dtype=wire_dtype, stochastic_rounding=stochastic_rounding)
     return launch(call, tensor, topology, async_op, check, generator)
 
 
@@ -88,7 +88,7 @@ def all_reduce(
     check: bool = False,
 ) -> Result:
     """Sums in place, to the same bits on every rank, and returns `tensor`."""
-    call = Call("all_reduce", algorithm, op, 0, wire_dtype, stochastic_rounding)
+    call = Call("all_reduce", algorithm, op, wire_dtype=wire_dtype, stochastic_rounding=stochastic_rounding)
     return launch(call, tensor, topology, async_op, check, generator)
 
 
@@ -119,7 +119,7 @@ def reduce_scatter(
     check: bool = False,
 ) -> Result:
     """Returns this rank's rows of the sum. Each rank has `ceil(rows / ranks)` of them, until they run out."""
-    call = Call("reduce_scatter", algorithm, op, 0, wire_dtype, stochastic_rounding)
+    call = Call("reduce_scatter", algorithm, op, wire_dtype=wire_dtype, stochastic_rounding=stochastic_rounding)
     return launch(call, tensor, topology, async_op, check, generator)
 
 

@@ -1,4 +1,4 @@
-"""From the fp32 of the sums to the bf16 of the wire."""
+"""Rounds the fp32 of the sums to the bf16 of the wire."""
 
 from dataclasses import dataclass
 
@@ -18,7 +18,7 @@ class Rounding:
 
 
 def round_stochastically(values: Tensor, noise: torch.Generator) -> Tensor:
-    """fp32 to bf16, up or down with the odds that make the mean exact. What bf16 can hold does not change."""
+    """Rounds fp32 to bf16, up or down with the odds that make the mean exact. What bf16 can hold does not change."""
     # bf16 is the upper half of fp32, so a carry out of the lower half is a step away from zero.
     bits = torch.empty_like(values, dtype=torch.int32).random_(1 << 16, generator=noise)
     rounded = bits.add_(values.view(torch.int32)).bitwise_and_(-1 << 16).view(torch.float32)
@@ -26,6 +26,6 @@ def round_stochastically(values: Tensor, noise: torch.Generator) -> Tensor:
 
 
 def rank_noise(generator: torch.Generator | None, rank: int, device: torch.device) -> torch.Generator:
-    """Ranks are often seeded alike. Their errors only cancel if each has noise of its own."""
+    """Returns a generator for this rank. Ranks are often seeded alike, and their errors cancel only if they differ."""
     seed = int(torch.randint(1 << 62, (), generator=generator, device="cpu"))
     return torch.Generator(device).manual_seed(seed + rank)

@@ -28,7 +28,7 @@ def _with_gated_shared_expert(block: Any, hidden_states: Tensor) -> Tensor:
     return block.experts(tokens, ids, gates, shared=shared).view(hidden_states.shape)
 
 
-#: By the names of a block's children.
+#: The known forms, by the names of a block's children.
 _FORMS = {
     frozenset(("gate", "experts", "shared_experts")): _with_plain_shared_expert,
     frozenset(("gate", "experts", "shared_expert", "shared_expert_gate")): _with_gated_shared_expert,
@@ -36,9 +36,10 @@ _FORMS = {
 
 
 def overlap_shared_expert(block: nn.Module, hidden_size: int) -> bool:
-    """Reorders `block` if it computes what a known form does. False if a shared expert is left to run on its own."""
+    """Reorders `block` if it computes what a known form does. Returns False if a shared expert still runs alone."""
     children = frozenset(name for name, _ in block.named_children())
-    if (form := _FORMS.get(children)) is not None and _computes_the_same(block, form, hidden_size):
+    form = _FORMS.get(children)
+    if form is not None and _computes_the_same(block, form, hidden_size):
         block.forward = functools.partial(form, block)
         return True
     return not any("shared" in name for name in children)
@@ -54,7 +55,7 @@ def warn_of_no_overlap(block_class: str) -> None:
 
 
 def _computes_the_same(block: nn.Module, form: Callable[[Any, Tensor], Tensor], hidden_size: int) -> bool:
-    """Runs both on stand-ins for the block's children, in training and evaluation, and compares every bit."""
+    """Runs the block's `forward` and the `form` on stand-ins for its children, and compares every bit."""
     forward = type(block).forward
     if "forward" in vars(block) or len(inspect.signature(forward).parameters) != 2:
         return False
@@ -65,7 +66,7 @@ def _computes_the_same(block: nn.Module, form: Callable[[Any, Tensor], Tensor], 
         try:
             with torch.random.fork_rng([]), torch.device("cpu"):
                 theirs = forward(stand_in, x.to(dtype, copy=True))
-        except (AttributeError, IndexError, RuntimeError, TypeError, ValueError):  # It needs more than the form has.
+        except (AttributeError, IndexError, RuntimeError, TypeError, ValueError):  # The block needs other parts.
             return False
         ours = form(stand_in, x.to(dtype))
         if not (isinstance(theirs, Tensor) and theirs.dtype == ours.dtype and torch.equal(theirs, ours)):
@@ -74,8 +75,9 @@ def _computes_the_same(block: nn.Module, form: Callable[[Any, Tensor], Tensor], 
 
 
 def _gate(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Stands in for a router. Its gates depend on the shape of `x`, since a real one may tell sequences apart."""
     tokens = x.flatten(0, -2)
-    return tokens, tokens[:, :2] / 3 + x.dim(), tokens[:, :2].argsort()  # A router may tell sequences apart.
+    return tokens, tokens[:, :2] / 3 + x.dim(), tokens[:, :2].argsort()
 
 
 def _experts(tokens: Tensor, ids: Tensor, gates: Tensor, shared: Callable[[], Any] = lambda: 0) -> Tensor:

@@ -21,7 +21,7 @@ _UPCYCLED = {"llama": "mixtral", "mistral": "mixtral", "qwen2": "qwen2_moe", "qw
 
 
 class NotExpressibleError(ValueError):
-    """No file has been touched."""
+    """No published family can express the model. It is raised before any file is touched."""
 
 
 class Settings(NamedTuple):
@@ -52,7 +52,7 @@ _FIXED: dict[str, dict[str, Any]] = {
 
 
 def settings_of(name: str, layer: MoE) -> Settings:
-    """Raises for what no family can express."""
+    """Returns the settings of `layer`, or raises if no family could express them."""
 
     def refuse(setting: str, remedy: str = "keep it with moe_comm.save_checkpoint") -> NotExpressibleError:
         return NotExpressibleError(f"no family that can be exported has {setting}, as layer {name!r} does: {remedy}")
@@ -67,53 +67,77 @@ def settings_of(name: str, layer: MoE) -> Settings:
     if shared is not None and not _is_a(shared, GatedMLP):
         raise refuse(f"a shared_expert of class {type(shared).__name__}", "use moe_comm.GatedMLP")
     if layer.store.gives_stacks:
-        if experts.weights().up_bias is not None or experts.limit is not None or experts.activation not in _HIDDEN_ACTS:
-            unusual = {"bias=True": experts.weights().up_bias is not None, f"limit={experts.limit}": experts.limit}
-            raise refuse(f"experts with {next(filter(unusual.get, unusual), f'activation={experts.activation!r}')}")
-        form: tuple[Any, str] = experts.ffn_size, experts.activation
+        if experts.weights().up_bias is not None:
+            raise refuse("experts with bias=True")
+        if experts.limit is not None:
+            raise refuse(f"experts with limit={experts.limit}")
+        if experts.activation not in _HIDDEN_ACTS:
+            raise refuse(f"experts with activation={experts.activation!r}")
+        ffn_size, activation = experts.ffn_size, experts.activation
     else:
-        sizes = {
-            own.up_proj.out_features if _is_a(own, GatedMLP) else None for own in map(unwrapped, experts.children())
-        }
+        modules = [unwrapped(module) for module in experts.children()]
+        sizes = {module.up_proj.out_features if _is_a(module, GatedMLP) else None for module in modules}
         if None in sizes or len(sizes) > 1:
             raise refuse("experts that are other modules than moe_comm.GatedMLP of one size")
-        form = next(iter(sizes), 0), "swiglu"
+        ffn_size, activation = next(iter(sizes), 0), "swiglu"
     if _is_a(router, TopKRouter):
-        biases = bool(router.bias_update_rate), router.quantile_balancing
-        rule = router.score, router.normalize, router.scale, router.groups, router.top_groups, *biases
+        rule = {
+            "score": router.score,
+            "normalize": router.normalize,
+            "scale": router.scale,
+            "groups": router.groups,
+            "top_groups": router.top_groups,
+            "bias_update_rate": bool(router.bias_update_rate),
+            "quantile_balancing": router.quantile_balancing,
+        }
     elif _is_a(router, SinkhornRouter):
-        rule = "sigmoid" if router.top_k == 1 else "softmax", False, 1.0, None, None, False, False
+        rule = {"score": "sigmoid" if router.top_k == 1 else "softmax", "normalize": False}
     else:
         raise refuse(f"a router of class {type(router).__name__}")
-    return Settings(layer.num_experts, router.top_k, *form, *rule, 0 if shared is None else shared.up_proj.out_features)
+    return Settings(
+        num_experts=layer.num_experts,
+        top_k=router.top_k,
+        ffn_size=ffn_size,
+        activation=activation,
+        shared_expert=0 if shared is None else shared.up_proj.out_features,
+        **rule,
+    )
 
 
 def _is_a(module: nn.Module, kind: type[nn.Module]) -> bool:
-    """FSDP's subclasses count, but not one that computes something else."""
+    """Whether `module` computes what `kind` does. FSDP's subclasses do, but one with its own `forward` may not."""
     return isinstance(module, kind) and type(module).forward is kind.forward
 
 
 def fitted_config(config: Any, by_layer: dict[str, Settings], sparse: Sequence[int]) -> Any:
-    """A copy of `config` that has these layers at the places `sparse`. Only fields at their defaults may change."""
-    family, (first, own) = config.model_type, next(iter(by_layer.items()))
+    """Returns a copy of `config` with these layers at the places `sparse`. Only fields at their defaults may change."""
+    family = config.model_type
+    first, settings = next(iter(by_layer.items()))
     if family not in _FIXED:
         raise NotExpressibleError(f"the config is for {family!r}, but the families are {', '.join(_FIXED)}")
     for name, other in by_layer.items():
-        if field := next((field for field in own._fields if getattr(own, field) != getattr(other, field)), None):
-            raise NotExpressibleError(f"{family} has one {field} for all layers, but {first!r} and {name!r} differ")
+        for field in Settings._fields:
+            if getattr(settings, field) != getattr(other, field):
+                raise NotExpressibleError(f"{family} has one {field} for all layers, but {first!r} and {name!r} differ")
     for field, value in _FIXED[family].items():
-        if getattr(own, field) != value:
-            setting = f"{field}={getattr(own, field)!r}" if value or field == "groups" else field
+        if getattr(settings, field) != value:
+            setting = f"{field}={getattr(settings, field)!r}" if value or field == "groups" else field
             raise NotExpressibleError(
                 f"{family} cannot express the {setting} of layer {first!r}: choose another family"
             )
-    if config.hidden_act != _HIDDEN_ACTS[own.activation] or (own.shared_expert and own.activation != "swiglu"):
-        raise NotExpressibleError(
+    if config.hidden_act != _HIDDEN_ACTS[settings.activation] or (
+        settings.shared_expert and settings.activation != "swiglu"
+    ):
+        message = (
             f"{family} has one activation, and the config's is hidden_act={config.hidden_act!r}, but layer {first!r} "
-            f"has activation={own.activation!r}" + (" and a SwiGLU shared_expert" if own.shared_expert else "")
+            f"has activation={settings.activation!r}"
         )
-    fitted, defaults = copy.deepcopy(config), type(config)()
-    for field, value in {**_fields(config, own), **_places(config, sparse)}.items():
+        if settings.shared_expert:
+            message += " and a SwiGLU shared_expert"
+        raise NotExpressibleError(message)
+    fitted = copy.deepcopy(config)
+    defaults = type(config)()
+    for field, value in {**_fields(config, settings), **_places(config, sparse)}.items():
         if getattr(config, field) not in (value, getattr(defaults, field)):
             raise NotExpressibleError(
                 f"the config has {field}={getattr(config, field)!r}, but the model needs {value!r}"
@@ -122,28 +146,35 @@ def fitted_config(config: Any, by_layer: dict[str, Settings], sparse: Sequence[i
     return fitted
 
 
-def _fields(config: Any, own: Settings) -> dict[str, Any]:
-    fields: dict[str, Any] = {"num_experts_per_tok": own.top_k}
+def _fields(config: Any, settings: Settings) -> dict[str, Any]:
+    """Returns the values of the config's fields that describe an MoE layer."""
+    fields: dict[str, Any] = {"num_experts_per_tok": settings.top_k}
     if config.model_type == "mixtral":
-        return fields | {"num_local_experts": own.num_experts, "intermediate_size": own.ffn_size}
-    fields |= {"moe_intermediate_size": own.ffn_size, "norm_topk_prob": own.normalize}
+        return fields | {"num_local_experts": settings.num_experts, "intermediate_size": settings.ffn_size}
+    fields |= {"moe_intermediate_size": settings.ffn_size, "norm_topk_prob": settings.normalize}
     if config.model_type == "qwen2_moe":
-        fields["shared_expert_intermediate_size"] = own.shared_expert or _IDLE_SHARED_FFN
+        fields["shared_expert_intermediate_size"] = settings.shared_expert or _IDLE_SHARED_FFN
     if config.model_type != "deepseek_v3":
-        return fields | {"num_experts": own.num_experts}
-    if own.shared_expert % own.ffn_size:
+        return fields | {"num_experts": settings.num_experts}
+    if settings.shared_expert % settings.ffn_size:
         raise NotExpressibleError(
-            f"deepseek_v3 cannot express a shared_expert of size {own.shared_expert}, no multiple of {own.ffn_size}"
+            f"deepseek_v3 cannot express a shared_expert of size {settings.shared_expert}, "
+            f"no multiple of {settings.ffn_size}"
         )
-    if own.num_experts < 2 * (own.groups or 1):
-        raise NotExpressibleError(f"deepseek_v3 needs two experts in each of the groups={own.groups or 1}")
-    fields |= {"n_routed_experts": own.num_experts, "n_shared_experts": own.shared_expert // own.ffn_size}
-    fields |= {"n_group": own.groups or 1, "topk_group": own.top_groups or 1}
-    return fields | {"routed_scaling_factor": float(own.scale), "num_mtp_layers": 0}
+    if settings.num_experts < 2 * (settings.groups or 1):
+        raise NotExpressibleError(f"deepseek_v3 needs two experts in each of the groups={settings.groups or 1}")
+    fields |= {
+        "n_routed_experts": settings.num_experts,
+        "n_shared_experts": settings.shared_expert // settings.ffn_size,
+    }
+    fields |= {"n_group": settings.groups or 1, "topk_group": settings.top_groups or 1}
+    return fields | {"routed_scaling_factor": float(settings.scale), "num_mtp_layers": 0}
 
 
 def _places(config: Any, sparse: Sequence[int]) -> dict[str, Any]:
-    family, dense = config.model_type, sorted(set(range(config.num_hidden_layers)) - set(sparse))
+    """Returns the values of the config's fields that say which layers are dense."""
+    family = config.model_type
+    dense = sorted(set(range(config.num_hidden_layers)) - set(sparse))
     if family == "deepseek_v3" and dense == list(range(len(dense))):
         return {"first_k_dense_replace": len(dense)}
     if family.startswith("qwen") and all((place + 1) % config.decoder_sparse_step == 0 for place in sparse):
@@ -157,7 +188,7 @@ def _places(config: Any, sparse: Sequence[int]) -> dict[str, Any]:
 
 
 def upcycled_config(dense: Any) -> Any:
-    """That of the MoE family which is the `dense` one but for its MLPs."""
+    """Returns a config of the MoE family that differs from the `dense` one only in its MLPs."""
     if (family := _UPCYCLED.get(dense.model_type)) is None:
         raise NotExpressibleError(
             f"{dense.model_type} has no MoE family, as {', '.join(_UPCYCLED)} have: use moe_comm.save_checkpoint"
@@ -166,7 +197,7 @@ def upcycled_config(dense: Any) -> Any:
     shared = {field.name for field in dataclasses.fields(kind)} & {field.name for field in dataclasses.fields(dense)}
     options = {name: copy.deepcopy(getattr(dense, name)) for name in (*shared, "head_dim") if hasattr(dense, name)}
     if family == "mixtral":
-        del options["intermediate_size"]  # It is the experts' there.
+        del options["intermediate_size"]  # In mixtral, this field is the experts' size.
         if getattr(dense, "attention_bias", False):
             raise NotExpressibleError("mixtral cannot express attention_bias=True: use moe_comm.save_checkpoint")
     if family == "qwen3_moe":

@@ -28,8 +28,9 @@ def _generate(model: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def _generate_in_step(model: Any, *args: Any, **kwargs: Any) -> Any:
-    """A rank that has finished its own sequences goes on serving its experts, until all have."""
-    topology, generate = topology_of(model), type(model).generate
+    """Generates, and then goes on serving this rank's experts until all ranks have finished their sequences."""
+    topology = topology_of(model)
+    generate = type(model).generate
     if topology is None or topology.world_size == 1:
         return generate(model, *args, **kwargs)
     if model.config.is_encoder_decoder:
@@ -39,10 +40,11 @@ def _generate_in_step(model: Any, *args: Any, **kwargs: Any) -> Any:
 
     @torch.compiler.disable
     def count_busy(is_busy: bool) -> torch.Tensor:
-        dist.all_reduce(count := torch.full((), is_busy, dtype=torch.int32, device=topology.device), group=group)
+        count = torch.full((), is_busy, dtype=torch.int32, device=topology.device)
+        dist.all_reduce(count, group=group)
         return count
 
-    def announce(*_: Any) -> None:
+    def announce(*_: object) -> None:
         count_busy(True)
 
     # transformers' own synced_gpus would repeat this rank's last pass, which overruns a static cache.
@@ -55,13 +57,14 @@ def _generate_in_step(model: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def _save_pretrained(model: Any, save_directory: Any, *args: Any, **kwargs: Any) -> Any:
-    """Scripts call this on rank 0 alone, so gathering the experts here would hang."""
+    """Saves a model that one rank holds whole. Scripts call this on rank 0 alone, so gathering experts would hang."""
     topology = topology_of(model)
     if topology is not None and topology.is_distributed:
         raise RuntimeError(
             "this model's experts are sharded: call moe_comm.hf.save_pretrained(model, path) on every rank"
         )
-    if any(isinstance(layer, MoE) for layer in layers(model)):  # transformers would load random MLPs from its own.
+    # From an upcycled model's own names, transformers would load a dense model with random MLPs.
+    if any(isinstance(layer, MoE) for layer in layers(model)):
         try:
             if dist.is_initialized() and dist.get_world_size() > 1:
                 raise NotExpressibleError("only moe_comm.hf.save_pretrained, on every rank, converts it in this job")

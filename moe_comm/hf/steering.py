@@ -10,15 +10,21 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.hooks import RemovableHandle
 
 from .._compat.tensors import assert_async
+from ..layer.base import ExpertLayer
 
 _current: ContextVar["_GivenTopK | None"] = ContextVar("moe_comm_given_top_k", default=None)
 
 
 class _GivenTopK(TorchFunctionMode):
-    """Routers differ in their scores and their normalisation, but nearly all choose by one `topk` over the experts."""
+    """Makes a `topk` over the experts return the given ids.
+
+    Routers differ in their scores and their normalisation, but nearly all choose by one such call.
+    """
 
     def __init__(self, ids: Tensor, num_experts: int) -> None:
-        self.ids, self._num_experts, self.was_asked = ids, num_experts, False
+        self.ids = ids
+        self.was_asked = False
+        self._num_experts = num_experts
         self._masked: Tensor | None = None
         self._unmasked: Tensor | None = None
 
@@ -29,18 +35,23 @@ class _GivenTopK(TorchFunctionMode):
         is_choice = function in (torch.topk, Tensor.topk) and args[0].shape[-1] == self._num_experts
         if not is_choice or result.indices.shape[-1] != self.ids.shape[1] or result.indices.numel() != self.ids.numel():
             return result
-        self.was_asked, indices = True, self.ids.clamp(min=0).view(result.indices.shape)
+        self.was_asked = True
+        indices = self.ids.clamp(min=0).view(result.indices.shape)
         # A router that limits its groups masks the others' scores, and the given experts may be among those.
         scores: Any = self._unmasked if args[0] is self._masked else args[0]
         return type(result)((scores.gather(-1, indices), indices))
 
 
-def steer(block: nn.Module, layer: Any, choose: Callable[[Tensor], Tensor | None]) -> list[RemovableHandle]:
-    """`choose` takes the block's input, and gives ids `[tokens, k]`, or None to leave the router alone."""
+def steer(block: nn.Module, layer: ExpertLayer, choose: Callable[[Tensor], Tensor | None]) -> list[RemovableHandle]:
+    """Hooks `block`, so that its router takes the ids that `choose` gives.
+
+    `choose` takes the block's input, and returns ids `[tokens, k]`, or None to leave the router alone.
+    """
 
     @torch.compiler.disable
     def begin(_: nn.Module, args: tuple, kwargs: dict[str, Any]) -> None:
-        if (ids := choose(args[0] if args else kwargs["hidden_states"])) is not None:
+        ids = choose(args[0] if args else kwargs["hidden_states"])
+        if ids is not None:
             assert_async(((ids < 0) == (ids[:, :1] < 0)).all(), "moe_comm: a route has -1 beside an expert")
             _current.set(_GivenTopK(ids, layer.num_experts).__enter__())
 

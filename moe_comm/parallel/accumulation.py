@@ -5,7 +5,7 @@ import operator
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, closing, contextmanager
-from typing import Any, TypeVar
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -16,6 +16,7 @@ from .._compat.compiler import uses_cuda_graph_trees
 from .._compat.ddp import arm_ddp, can_arm_ddp_late
 from .._compat.fsdp import FsdpUnits
 from .._compat.tensors import version_of
+from ..comm.groups import Group
 from ..comm.lockstep import check_in_step
 from ..layer.interleaving import Interleaver
 from ..layer.order import CallOrder, Circumstances, watch_calls
@@ -52,7 +53,8 @@ def accumulate_gradients(
     with closing(Accumulation(model, sync_each_batch=sync_each_batch)) as accumulation:
 
         def forward(batch: B) -> Tensor:
-            if not isinstance(loss := loss_fn(batch), Tensor):
+            loss = loss_fn(batch)
+            if not isinstance(loss, Tensor):
                 raise TypeError(f"loss_fn must return the loss as a tensor, not {type(loss).__name__}")
             accumulation.defer(loss, loss.backward)
             return loss.detach()
@@ -62,8 +64,20 @@ def accumulate_gradients(
     return losses
 
 
+class _Deferred(NamedTuple):
+    loss: Tensor
+    backward: Callable[[], object]
+
+
+#: The identity and the version of each buffer, by its module and its name.
+_BufferVersions = dict[tuple[nn.Module, str], tuple[int, int]]
+
+
 class Accumulation:
-    """One optimizer step's micro-batches. `run` each forward pass, which `defer`s its backward pass, and `finish`."""
+    """Runs the micro-batches of one optimizer step.
+
+    Give each forward pass to `run`, and have it hand its backward pass to `defer`. Call `finish` after the last.
+    """
 
     def __init__(self, model: Model, *, sync_each_batch: bool = False) -> None:
         roots = [model] if isinstance(model, nn.Module) else model
@@ -73,30 +87,34 @@ class Accumulation:
         self._fsdp = FsdpUnits([module for module in self._modules if isinstance(module, FSDPModule)])
         marks = [mark for module in self._modules if (mark := parallelism_of(module))]
         self._averagers = {mark.averager for mark in marks if mark.averager is not None}
-        self._holds_fsdp, self._holds_ddp = not sync_each_batch, all(map(can_arm_ddp_late, self._ddp))
+        # These say whether FSDP and DDP keep their gradients unreduced until the last backward pass.
+        self._holds_fsdp = not sync_each_batch
+        self._holds_ddp = all(map(can_arm_ddp_late, self._ddp))
 
         spread = [layer for layer in self._layers.values() if layer.layout.ranks > 1]
         self._device = spread[0].device_or(None) if spread else None
         keepers = [self._fsdp.keep_state, self._keep_trainable]
         self._interleaver = None if self._device is None else Interleaver(self._device, keepers)
         self._trained = [p for root in roots for p in root.parameters() if p.requires_grad]
-        # The ranks whose collectives must come in one order.
-        topology, has_fsdp = topology_of(model), any(isinstance(module, FSDPModule) for module in self._modules)
-        self._group = None if topology is None else (topology.stage if has_fsdp else topology.experts).flat
-        self._deferred: list[tuple[Tensor, Callable[[], object]]] = []
-        self._obstacle: str | None = None  # to overlapping the backward pass that is waiting
+        self._group: Group | None = None  # the ranks whose collectives must come in one order
+        if (topology := topology_of(model)) is not None:
+            has_fsdp = any(isinstance(module, FSDPModule) for module in self._modules)
+            self._group = topology.stage.flat if has_fsdp else topology.experts.flat
+        self._deferred: list[_Deferred] = []
+        self._obstacle: str | None = None  # why the backward pass that is waiting must run alone
 
     def defer(self, loss: Tensor, backward: Callable[[], object]) -> None:
-        self._deferred.append((loss, backward))
+        self._deferred.append(_Deferred(loss, backward))
 
     def run(self, forward: Callable[[], Tensor]) -> Tensor:
         """Runs `forward` beside the backward pass that is waiting."""
-        waiting, self._deferred = self._deferred, []
+        waiting = self._deferred
+        self._deferred = []
         calls: dict[CallOrder, Circumstances] = {}
 
         def backward() -> None:
             while waiting:
-                waiting.pop(0)[1]()
+                waiting.pop(0).backward()
 
         def watched_forward() -> Tensor:
             with watch_calls(calls):
@@ -106,14 +124,17 @@ class Accumulation:
             warn_of_plain_loop(self._obstacle)
         with self._cleaning_up(), self._holding_back():
             if waiting and not self._obstacle and self._interleaver is not None:
-                buffers, result = self._buffer_versions(), self._interleaver.run(watched_forward, backward)
+                buffers = self._buffer_versions()
+                result = self._interleaver.run(watched_forward, backward)
             else:
                 backward()
-                buffers, result = self._buffer_versions(), watched_forward()
+                buffers = self._buffer_versions()
+                result = watched_forward()
         if self._device is not None and self._group is not None:
-            own = self._find_obstacle(calls, buffers)  # A cache may grow on one rank alone.
-            anywhere = check_in_step(self._group, "the end of a micro-batch", self._device, flag=bool(own)).any_flag
-            self._obstacle = own or ("another rank must" if anywhere else None)
+            # The ranks must agree, though an obstacle, such as a cache that grows, may arise on one alone.
+            obstacle = self._find_obstacle(calls, buffers)
+            agreed = check_in_step(self._group, "the end of a micro-batch", self._device, flag=obstacle is not None)
+            self._obstacle = "another rank must" if obstacle is None and agreed.any_flag else obstacle
         return result
 
     def finish(self) -> None:
@@ -121,8 +142,9 @@ class Accumulation:
         with self._cleaning_up():
             while self._deferred:
                 loss, backward = self._deferred.pop(0)
-                for ddp in self._ddp if self._holds_ddp else ():
-                    arm_ddp(ddp, loss)
+                if self._holds_ddp:
+                    for ddp in self._ddp:
+                        arm_ddp(ddp, loss)
                 backward()
 
     def close(self) -> None:
@@ -134,11 +156,13 @@ class Accumulation:
 
     @contextmanager
     def _holding_back(self) -> Iterator[None]:
-        """Also round the last forward pass: DDP would else reduce the backward pass that runs beside it."""
+        """Puts off all reductions. The last forward pass needs that too, or DDP would reduce the pass beside it."""
         with ExitStack() as contexts:
-            wrappers: list[Any] = [*self._ddp, *self._averagers]
-            for wrapper in wrappers if self._holds_ddp else ():
-                contexts.enter_context(wrapper.no_sync())
+            if self._holds_ddp:
+                for ddp in self._ddp:
+                    contexts.enter_context(ddp.no_sync())
+                for averager in self._averagers:
+                    contexts.enter_context(averager.no_sync())
             contexts.enter_context(self._fsdp.more_to_come(reduces=not self._holds_fsdp))
             yield
 
@@ -152,7 +176,10 @@ class Accumulation:
             raise
 
     def _keep_trainable(self) -> Callable[[], None]:
-        """Backward skips a parameter that is frozen at that moment, and a forward pass may freeze some for a while."""
+        """Notes which parameters train, and returns the function that puts that back.
+
+        A backward pass skips a parameter that is frozen at that moment, and a forward pass may freeze some for a while.
+        """
         flags = list(map(_REQUIRES_GRAD, self._trained))
 
         def put_back() -> None:
@@ -162,23 +189,20 @@ class Accumulation:
 
         return put_back
 
-    def _buffer_versions(self) -> dict[tuple[nn.Module, str], tuple[int, int]]:
-        """A router's load is left out: only the loss over the global batch reads it."""
+    def _buffer_versions(self) -> _BufferVersions:
+        """Leaves out the routers' loads, which only the loss over the global batch reads."""
+        if self._interleaver is None:
+            return {}
         return {
             (module, name): (id(buffer), version_of(buffer))
-            for module in (self._modules if self._interleaver else ())
+            for module in self._modules
             for name, buffer in module.named_buffers(recurse=False)
             if not (name == "load" and isinstance(module, LinearRouter))
         }
 
-    def _find_obstacle(self, calls: dict[CallOrder, Circumstances], buffers: dict[Any, Any]) -> str | None:
-        """Why the backward pass of the forward pass that has just run must not overlap with the next."""
-        device = self._device
-        if (
-            device
-            and device.type == "cuda"
-            and (torch.cuda.is_current_stream_capturing() or uses_cuda_graph_trees(device))
-        ):
+    def _find_obstacle(self, calls: dict[CallOrder, Circumstances], buffers: _BufferVersions) -> str | None:
+        """Says why the micro-batch that has just run must not overlap its backward pass with the next."""
+        if self._device is not None and _uses_cuda_graphs(self._device):
             return "CUDA graphs are in use"
         if not self._holds_ddp:
             return "DDP has static_graph or delayed reduction, with which it cannot hold gradients back"
@@ -186,11 +210,17 @@ class Accumulation:
             if buffers.get((module, name)) != version:
                 return f"each forward pass changes the buffer {name!r} of {type(module).__name__}"
         for order, call in calls.items():
-            if (layer := self._layers.get(order)) is None or call.ddp not in (None, *self._ddp):
+            layer = self._layers.get(order)
+            if layer is None or call.ddp not in (None, *self._ddp):
                 return "loss_fn trains more than the model that was given: pass all of it, in its DDP wrapper"
-            if call.is_checkpointed and (shared := layer.shared_with_recomputation()):
+            shared = layer.shared_with_recomputation() if call.is_checkpointed else None
+            if shared is not None:
                 return f"a recomputation would share {shared} with the next forward pass"
         return None
+
+
+def _uses_cuda_graphs(device: torch.device) -> bool:
+    return device.type == "cuda" and (torch.cuda.is_current_stream_capturing() or uses_cuda_graph_trees(device))
 
 
 @functools.cache

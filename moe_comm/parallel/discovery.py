@@ -13,9 +13,10 @@ from .._compat.modules import WRAPPER_NAMES, uncompiled
 from ..comm.topology import Topology
 from ..experts.stores.base import ExpertStore
 from ..layer.base import ExpertLayer
-from .ddp import ReplicaAverager, Unreplicated
-from .guards import guard_wrappers
+from .ddp import Unreplicated
 from .optimizers import watch_all_optimizers
+from .replicas import ReplicaAverager
+from .wrapper_guard import guard_wrappers
 
 M = TypeVar("M", bound=nn.Module)
 _DATA_PARALLEL = (DistributedDataParallel, Unreplicated)

@@ -1,22 +1,20 @@
-"""Stops tools that take sharded experts for replicated ones, before they lose any."""
+"""Stops one rank from saving a state dict with sharded experts as if it held them all."""
 
-import functools
+import math
 import os
 import time
 from contextlib import suppress
 from typing import Any, NoReturn, Self
 
 import torch.distributed as dist
-from torch import Tensor, nn
-from torch.distributed.fsdp import FullyShardedDataParallel
+from torch import Tensor
 from torch.distributed.tensor import DTensor
-from torch.nn.modules.module import register_module_module_registration_hook
-from torch.nn.parallel import DistributedDataParallel
 
 from ..comm.groups import Group
-from ..layer.base import ExpertLayer
 
-_WAIT_VARIABLE, _WAIT_SECONDS = "MOE_COMM_SAVE_WAIT", 20
+_WAIT_VARIABLE = "MOE_COMM_SAVE_WAIT"
+_WAIT_SECONDS = 20
+_COUNTER = "moe_comm saves"
 _REMEDY = (
     "call moe_comm.save_checkpoint or moe_comm.hf.save_pretrained on every rank, or see moe_comm.integrations for "
     "accelerate and Lightning"
@@ -24,11 +22,12 @@ _REMEDY = (
 
 
 def guarded(entry: Tensor, group: Group) -> Tensor:
-    """Has experts in a state dict refuse the writers that would keep this rank's part alone."""
+    """Returns `entry`, a state dict's tensor of experts, which now refuses writers that would keep one part of it."""
     if group.size > 1:
         vars(entry)["_moe_comm_guard"] = _PicklingGuard(group)
         if isinstance(entry, DTensor):
-            vars(entry.untyped_storage())["data_ptr"] = _refuse_address  # It fails anyway, but does not say why.
+            # safetensors asks for the address. A DTensor has none, and its own error does not name the remedy.
+            vars(entry.untyped_storage())["data_ptr"] = _refuse_address
     return entry
 
 
@@ -37,35 +36,42 @@ def _refuse_address() -> NoReturn:
 
 
 class _PicklingGuard:
+    """An attribute of a tensor, which checks that all ranks are saving when the tensor is pickled."""
+
     def __init__(self, group: Group) -> None:
         self._group = group
 
     def __reduce__(self) -> tuple:
         require_all_ranks(self._group)
-        return set, ()  # Something that `torch.load` takes with `weights_only`.
+        return set, ()  # `torch.load` accepts a set even with `weights_only`.
 
     def __deepcopy__(self, memo: dict) -> Self:
         return self
 
 
 def require_all_ranks(group: Group) -> None:
-    """Raises unless the others save their parts too. A collective would hang, or meet a barrier of theirs."""
-    if not (seconds := _seconds_to_wait()):
+    """Raises unless the other ranks save their parts too.
+
+    It counts them in the group's store, since a collective would hang, or be matched with a barrier of theirs.
+    """
+    seconds = _seconds_to_wait()
+    if not seconds:
         return
     process_group: Any = group.process_group
-    store, deadline = process_group.get_group_store(), time.monotonic() + seconds
-    arrived = store.add("moe_comm saves", 1)
-    wanted = -(-arrived // group.size) * group.size
-    with suppress(dist.DistError):  # The store's host has saved its part, and left.
+    store = process_group.get_group_store()
+    deadline = time.monotonic() + seconds
+    arrived = store.add(_COUNTER, 1)
+    wanted = math.ceil(arrived / group.size) * group.size  # The counter goes on from one save to the next.
+    with suppress(dist.DistError):  # The rank that serves the store may have saved its part, and left.
         while arrived < wanted:
             if time.monotonic() > deadline:
-                store.add("moe_comm saves", -1)
+                store.add(_COUNTER, -1)
                 raise RuntimeError(
                     f"rank {group.ranks[group.rank]} alone is saving, but holds only its own experts, and the others' "
                     f"would be lost: {_REMEDY}. If they save over {seconds:g} s later, set {_WAIT_VARIABLE}=0"
                 )
             time.sleep(0.005)
-            arrived = store.add("moe_comm saves", 0)
+            arrived = store.add(_COUNTER, 0)
 
 
 def _seconds_to_wait() -> float:
@@ -73,38 +79,3 @@ def _seconds_to_wait() -> float:
         return float(os.environ.get(_WAIT_VARIABLE) or _WAIT_SECONDS)
     except ValueError:
         raise ValueError(f"{_WAIT_VARIABLE} must be a number of seconds, not {os.environ[_WAIT_VARIABLE]!r}") from None
-
-
-def _spread_layers(model: nn.Module) -> list[ExpertLayer]:
-    return [layer for layer in model.modules() if isinstance(layer, ExpertLayer) and layer.layout.ranks > 1]
-
-
-@functools.cache
-def guard_wrappers() -> None:
-    """Has DDP and FSDP1 refuse sharded experts from now on. It is called when a spread model first appears.
-
-    A wrapper calls nothing on its model before it overwrites the parameters, so the hook has to be process-wide.
-    """
-    register_module_module_registration_hook(_before_wrapping)
-
-
-def _before_wrapping(wrapper: nn.Module, name: str, model: nn.Module | None) -> None:
-    """DDP stores its model before it broadcasts rank 0's parameters, and FSDP1 when it has flattened them."""
-    if model is not None and isinstance(wrapper, DistributedDataParallel):
-        sharded = {tensor for layer in _spread_layers(model) for tensor in layer.store.plain_tensors()}
-        ignored = getattr(wrapper, "parameters_to_ignore", ())
-        if exposed := next(
-            (name for name, p in model.named_parameters() if p in sharded and name not in ignored), None
-        ):
-            raise RuntimeError(
-                f"DistributedDataParallel would copy rank 0's experts over this rank's, such as {exposed}: call "
-                "moe_comm.parallelize on the very module that DDP wraps, after any other wrapping, or use its "
-                "data_parallel"
-            )
-    elif model is not None and isinstance(wrapper, FullyShardedDataParallel):
-        flattened = [all(p.dim() == 1 for p in layer.experts.parameters()) for layer in _spread_layers(model)]
-        if any(flattened):
-            raise RuntimeError(
-                "FullyShardedDataParallel mixes different ranks' experts: build the model again, and shard it with "
-                "moe_comm.parallelize(data_parallel='fsdp')"
-            )

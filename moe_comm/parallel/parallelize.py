@@ -17,7 +17,7 @@ from ..layer.base import ExpertLayer
 from ..layer.moe import MoE
 from ..layer.order import CallOrder
 from ..routing.base import LinearRouter
-from .ddp import CopyableDDP, ReplicaAverager, Unreplicated, hide_from_ddp
+from .ddp import CopyableDDP, Unreplicated, hide_from_ddp
 from .discovery import (
     Parallelism,
     expert_parameters,
@@ -30,7 +30,8 @@ from .discovery import (
 from .fsdp import check_layers, shard_fully
 from .initialisation import materialize_for_ddp
 from .recovery import Recovery
-from .router_training import ModelCalls
+from .replicas import ReplicaAverager
+from .router_training import watch_model_calls
 from .sharding import equalise, plan_layouts, shard
 
 
@@ -105,7 +106,7 @@ def parallelize(
     if uses_fsdp:
         shard_fully(model, topology, **options)
     parallelism.hooks += Recovery(list(layouts), routers, topology.stage.flat).watch(model)
-    parallelism.hooks += ModelCalls(model).watch(model)
+    parallelism.hooks += watch_model_calls(model)
     if uses_fsdp:
         _average_beside_fsdp(list(layouts), parallelism)
         return model

@@ -1,7 +1,8 @@
-"""torch's pipeline schedules that split the backward pass, or pair it with a forward pass."""
+"""Adapts those of torch's pipeline schedules that split the backward pass, or pair it with a forward pass."""
 
 import functools
-from typing import Any, TypeVar
+from collections.abc import Callable
+from typing import TypeVar
 
 import torch
 from torch import nn
@@ -34,22 +35,23 @@ def prepare_schedule(schedule: S) -> S:
         runtime = PipelineRuntime(schedule)
         runtime.on_paired_passes(functools.partial(_overlap, runtime.device))
         runtime.after_split_last_backward(_average_gradients)
-        for module in runtime.modules if runtime.splits_backward else ():
-            if isinstance(module, FSDPModule):
-                module.set_reshard_after_forward(False)
+        if runtime.splits_backward:
+            for module in runtime.modules:
+                if isinstance(module, FSDPModule):
+                    module.set_reshard_after_forward(False)
         for layer in layers(runtime.modules):
             layer.order.replicas_need_hooks = False
     return schedule
 
 
-def _overlap(device: torch.device, forward: Any, backward: Any) -> None:
-    """They are of different stages, so they share no module."""
+def _overlap(device: torch.device, forward: Callable[[], None], backward: Callable[[], None]) -> None:
+    """Has the two passes take turns. That is safe because they are of different stages, and share no module."""
     with Interleaver(device) as interleaver:
         interleaver.run(forward, backward)
 
 
 def _average_gradients(stage: nn.Module) -> None:
-    """Adds zeros through autograd, which calls the hooks. FSDP's stages reduce on their own."""
+    """Adds zeros to the gradients through autograd, which calls the hooks that average them. FSDP needs no help."""
     marks = [mark for module in stage.modules() if (mark := parallelism_of(module))]
     if any(mark.needs_gradient_hooks for mark in marks) or isinstance(stage, DistributedDataParallel):
         trained = [parameter for parameter in stage.parameters() if parameter.requires_grad]

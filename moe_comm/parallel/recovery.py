@@ -1,17 +1,18 @@
-"""Undoing what a failed pass leaves behind in a model, so that a loop may catch the exception and go on.
+"""Undoes what a failed pass leaves behind in a model, so that a loop may catch the exception and go on.
 
-The layers see to their own exchanges. What is left lies round them: DDP's and FSDP's record of the step, the routers'
-loads, and the graphs of their losses.
+The layers see to their own exchanges. This module sees to what lies around them: DDP's and FSDP's record of the step,
+the routers' loads, and the graphs of their losses.
 """
 
 import weakref
 from collections.abc import Sequence
-from typing import Any
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
+from torch.nn.parallel import DistributedDataParallel
 from torch.utils.hooks import RemovableHandle
 
 from .._compat.autograd import after_backward, is_in_backward
@@ -27,29 +28,41 @@ class _Loads:
     """What the routers had counted before a pass."""
 
     def __init__(self, routers: Sequence[LinearRouter]) -> None:
-        self._routers, self._joined = routers, torch.cat([router.load.to(routers[0].load.device) for router in routers])
+        self._routers = routers
+        self._joined = torch.cat([router.load.to(routers[0].load.device) for router in routers])
         self._calls = [(router.margins, len(router.margins.calls)) for router in routers if router.margins is not None]
 
     def restore(self) -> None:
-        for router, load in zip(self._routers, self._joined.split([r.num_experts for r in self._routers]), strict=True):
-            # Not a copy: several forward passes may be undone, in any order.
+        loads = self._joined.split([router.num_experts for router in self._routers])
+        for router, load in zip(self._routers, loads, strict=True):
+            # The minimum is right even if several forward passes are undone, in any order.
             torch.minimum(router.load, load.to(router.load.device), out=router.load)
         for margins, count in self._calls:
             del margins.calls[count:]
 
 
+class _Start(NamedTuple):
+    """What a forward pass found when it began."""
+
+    loads: _Loads | None
+    ddp: weakref.ref[DistributedDataParallel] | None
+
+
 class Recovery:
-    """Hooks on a model. They do nothing in a graph that is compiled, or in a recomputation."""
+    """The hooks on a model that undo a failed pass. They do nothing in a compiled graph, or in a recomputation."""
 
     def __init__(self, layers: Sequence[ExpertLayer], routers: Sequence[LinearRouter], dense: Group) -> None:
-        self._layers, self._routers, self._dense = layers, routers, dense
-        self._before: tuple[_Loads | None, Any] | None = None  # the loads, and DDP, while a forward pass is under way
-        self._must_drain_ddp = self._is_beyond_repair = False
+        self._layers = layers
+        self._routers = routers
+        self._dense = dense
+        self._start: _Start | None = None  # This is set while a forward pass is under way.
+        self._must_drain_ddp = False
+        self._is_beyond_repair = False
 
     def watch(self, model: nn.Module) -> list[RemovableHandle]:
         return [
             model.register_forward_pre_hook(self._begin, prepend=True),
-            model.register_forward_hook(self._watch_backward, prepend=True),  # So that it comes before FSDP's.
+            model.register_forward_hook(self._watch_backward, prepend=True),  # It must come before FSDP's hook.
             model.register_forward_hook(self._succeed),
             model.register_forward_hook(self._end, always_call=True),
         ]
@@ -69,29 +82,33 @@ class Recovery:
                 thread.join()
             dist.barrier(ddp.process_group)
             self._must_drain_ddp = False
-        counts_load = self._routers and torch.is_grad_enabled()
-        self._before = _Loads(self._routers) if counts_load else None, ddp and weakref.ref(ddp)
+        loads = _Loads(self._routers) if self._routers and torch.is_grad_enabled() else None
+        self._start = _Start(loads, None if ddp is None else weakref.ref(ddp))
 
     def _watch_backward(self, model: nn.Module, inputs: object, output: object) -> None:
-        if torch.compiler.is_compiling() or is_in_backward() or self._before is None:
+        if torch.compiler.is_compiling() or is_in_backward() or self._start is None or not torch.is_grad_enabled():
             return
-        (loads, ddp), root = self._before, weakref.ref(model)
+        start = self._start
+        root = weakref.ref(model)
 
         def undo_if_backward_fails(_: object) -> None:
-            after_backward(failed=lambda: self._undo_backward(root(), loads, ddp and ddp()))
+            after_backward(failed=lambda: self._undo_backward(root(), start))
 
-        for tensor in tree_leaves(output) if torch.is_grad_enabled() else ():
+        for tensor in tree_leaves(output):
             if isinstance(tensor, Tensor) and tensor.grad_fn is not None:
                 tensor.register_hook(undo_if_backward_fails)
 
     def _succeed(self, model: nn.Module, inputs: object, output: object) -> None:
         if not (torch.compiler.is_compiling() or is_in_backward()):
-            self._before = None
+            self._start = None
 
     def _end(self, model: nn.Module, inputs: object, output: object) -> None:
-        if not (torch.compiler.is_compiling() or is_in_backward() or self._before is None):
-            (loads, _), self._before = self._before, None
-            self._undo_forward(model, loads)
+        """Runs after every forward pass, and finds that it has failed if `_succeed` has not run."""
+        if torch.compiler.is_compiling() or is_in_backward() or self._start is None:
+            return
+        loads = self._start.loads
+        self._start = None
+        self._undo_forward(model, loads)
 
     @torch.no_grad()
     def _undo_forward(self, model: nn.Module | None, loads: _Loads | None) -> None:
@@ -105,8 +122,9 @@ class Recovery:
             else:
                 self._is_beyond_repair = True
 
-    def _undo_backward(self, model: nn.Module | None, loads: _Loads | None, ddp: Any) -> None:
-        self._undo_forward(model, loads)
+    def _undo_backward(self, model: nn.Module | None, start: _Start) -> None:
+        self._undo_forward(model, start.loads)
+        ddp = None if start.ddp is None else start.ddp()
         if ddp is not None:
             forget_backward(ddp)
             self._must_drain_ddp = True

@@ -1,4 +1,4 @@
-"""Recording a model's routes and replaying them, so that training follows the experts that sampling used."""
+"""Records a model's routes and replays them, so that training follows the experts that sampling used."""
 
 import functools
 from collections.abc import Iterator, Mapping, Sequence
@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
 from .._compat.autograd import is_recomputing, is_reentrant_first_pass
@@ -19,7 +20,7 @@ _is_idle = ContextVar("moe_comm_is_idle", default=False)
 
 @contextmanager
 def idle_passes() -> Iterator[None]:
-    """Passes that only serve other ranks' tokens are neither recorded nor replayed."""
+    """Marks passes that only serve other ranks' tokens, so that they are neither recorded nor replayed."""
     token = _is_idle.set(True)
     try:
         yield
@@ -92,27 +93,32 @@ def _layers(model: Model) -> dict[str, ExpertLayer]:
 
 
 def _by_layer(names: list[str], routes: Any) -> dict[str, list[Tensor]]:
+    """Splits the arrays that inference servers return, `[..., tokens, layers, k]`, into each layer's passes."""
     arrays = [routes] if isinstance(routes, Tensor | np.ndarray) else routes
-    passes = [
-        own if isinstance(own, Tensor) else torch.from_numpy(np.asarray(own).astype(np.int64, casting="same_kind"))
-        for own in arrays
-    ]
+    passes = [_as_tensor(array) for array in arrays]
     for ids in passes:
         if ids.dim() < 3 or ids.shape[-2] != len(names):
             raise ValueError(f"routes must be [tokens, {len(names)} MoE layers, k], not {list(ids.shape)}")
     return {name: [ids.select(-2, number) for ids in passes] for number, name in enumerate(names)}
 
 
+def _as_tensor(ids: Tensor | ArrayLike) -> Tensor:
+    if isinstance(ids, Tensor):
+        return ids
+    return torch.from_numpy(np.asarray(ids).astype(np.int64, casting="same_kind"))
+
+
 class _Replay:
-    """Chooses one layer's ids.
+    """Chooses one layer's ids from the recorded passes.
 
     A checkpointed layer may be recomputed after the context has ended, and needs the same routes then. So the
-    hook stays until backward can no longer be pending, which is at the next pass that has gradients.
+    hooks stay until no backward pass can be pending, which is at the next forward pass that has gradients.
     """
 
     def __init__(self, name: str, layer: ExpertLayer, model: nn.Module, passes: Sequence[Tensor] | Tensor) -> None:
-        self._name, self._num_experts, self._layer = name, layer.num_experts, layer
-        self._remaining: list[Tensor] | None = [passes] if isinstance(passes, Tensor) else list(passes)
+        self._name = name
+        self._layer = layer
+        self._remaining: list[Tensor] | None = [passes] if isinstance(passes, Tensor) else list(passes)  # until closed
         self._awaiting_backward: list[Tensor] = []
         self._recomputed = False
         self._handles = layer.steer_routes(model, self)
@@ -129,6 +135,7 @@ class _Replay:
             handle.remove()
 
     def __call__(self, x: Tensor) -> Tensor | None:
+        """Returns the ids for the layer's input `x`, or None to leave the choice to the router."""
         if _is_idle.get():
             return None
         has_backward = torch.is_grad_enabled() or is_reentrant_first_pass()
@@ -146,7 +153,9 @@ class _Replay:
             return None
         ids = self._next(x, self._remaining)
         if has_backward:
-            self._awaiting_backward = [ids] if self._recomputed else [*self._awaiting_backward, ids]
+            if self._recomputed:  # The pass that was waiting has had its backward pass.
+                self._awaiting_backward = []
+            self._awaiting_backward.append(ids)
             self._recomputed = False
         return ids
 
@@ -156,8 +165,11 @@ class _Replay:
         ids = remaining.pop(0)
         if ids.shape[:-1].numel() != x.shape[:-1].numel():
             raise ValueError(f"layer {self._name!r} has routes of shape {list(ids.shape)} for x of {list(x.shape)}")
-        # Routes that were stored come on the host, where looking is free. On a GPU, the gather asserts.
-        if ids.is_cpu and len(wrong := ids[(ids < -1) | (ids >= self._num_experts)]):
-            raise ValueError(f"a route of layer {self._name!r} names expert {wrong[0]}, of {self._num_experts}")
-        # A copy, since routes that were recorded in inference mode could not be saved for backward.
+        # Routes that were stored come on the CPU, where a check costs no wait. On a GPU, the router's gather asserts.
+        if ids.is_cpu:
+            num_experts = self._layer.num_experts
+            wrong = ids[(ids < -1) | (ids >= num_experts)]
+            if len(wrong):
+                raise ValueError(f"a route of layer {self._name!r} names expert {wrong[0]}, of {num_experts}")
+        # The ids are copied, since those that were recorded in inference mode could not be saved for the backward pass.
         return ids.to(x.device, torch.int64, copy=True).reshape(-1, ids.shape[-1])

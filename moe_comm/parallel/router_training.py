@@ -2,6 +2,7 @@
 
 import itertools
 import warnings
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -15,6 +16,7 @@ from ..layer.model_calls import latest_losses, watch_calls_of
 from ..layer.moe import MoE
 from ..routing.base import LinearRouter
 from ..routing.quantiles import update_biases
+from ..routing.router_loss import RouterLoss
 from .discovery import Model, layers, named, named_layers, stages, topology_of, unconverted_experts
 
 
@@ -41,19 +43,21 @@ def aux_loss(model: Model) -> Tensor:
         terms = [loss for loss in losses if loss is not None]
     else:
         terms = _latest_losses(model)
+    if len(terms) > 1:
+        return torch.stack(terms).sum()
     if terms:
-        return torch.stack(terms).sum() if len(terms) > 1 else terms[0].clone()
+        return terms[0].clone()
     parameter = next((parameter for stage in stages(model) for parameter in stage.parameters()), None)
     return torch.zeros((), device=None if parameter is None else parameter.device)
 
 
 @torch.compiler.disable
 def _latest_losses(model: Model) -> list[Tensor]:
-    _warn_of_hosts_losses(model)
+    _warn_of_framework_losses(model)
     return [term for stage in stages(model) for term in latest_losses(stage)]
 
 
-def _warn_of_hosts_losses(model: Model) -> None:
+def _warn_of_framework_losses(model: Model) -> None:
     if any(not isinstance(layer, MoE) for layer in layers(model)):
         warnings.warn(
             "this model keeps its own routers, whose losses moe_comm does not see. transformers adds them to its loss "
@@ -62,25 +66,28 @@ def _warn_of_hosts_losses(model: Model) -> None:
         )
 
 
-class ModelCalls:
-    """Hooks that tell layers which are compiled whole where a call of their model begins and ends."""
+def watch_model_calls(model: nn.Module) -> list[RemovableHandle]:
+    """Hooks `model`, so that `aux_loss` knows where its calls begin. Returns the hooks that serve compiled graphs."""
+    watch_calls_of(model)
+    sums = _CompiledSums([layer.router_loss for layer in layers(model) if layer.dispatch.max_tokens is not None])
+    if not sums.losses or isinstance(model, ExpertLayer):
+        return []
+    return [model.register_forward_pre_hook(sums.begin), model.register_forward_hook(sums.end, always_call=True)]
 
-    def __init__(self, model: nn.Module) -> None:
-        self._losses = [layer.router_loss for layer in layers(model) if layer.dispatch.max_tokens is not None]
 
-    def watch(self, model: nn.Module) -> list[RemovableHandle]:
-        watch_calls_of(model)
-        if not self._losses or isinstance(model, ExpertLayer):
-            return []
-        return [model.register_forward_pre_hook(self._begin), model.register_forward_hook(self._end, always_call=True)]
+class _CompiledSums:
+    """The hooks that tell layers which are compiled whole where a call of their model begins and ends."""
 
-    def _begin(self, *_: object) -> None:
-        for loss in self._losses:
-            loss.mark_model_call(True)
+    def __init__(self, losses: list[RouterLoss]) -> None:
+        self.losses = losses
 
-    def _end(self, *_: object) -> None:
-        for loss in self._losses:
-            loss.mark_model_call(False)
+    def begin(self, *_: object) -> None:
+        for loss in self.losses:
+            loss.mark_model_call(has_begun=True)
+
+    def end(self, *_: object) -> None:
+        for loss in self.losses:
+            loss.mark_model_call(has_begun=False)
 
 
 def attach_aux_loss(model: Model, scale: float | Tensor | None) -> None:
@@ -94,14 +101,14 @@ def attach_aux_loss(model: Model, scale: float | Tensor | None) -> None:
         scale: The factor that multiplies your training loss before the backward pass, such as one over the number of
             micro-batches, or a loss scaler's scale. It is a number or a scalar tensor. `None` undoes the attachment.
     """
-    _warn_of_hosts_losses(model)
+    _warn_of_framework_losses(model)
     for stage in stages(model):
         watch_calls_of(stage)
     for layer in layers(model):
-        tensors = itertools.chain(
-            layer.experts.parameters(), layer.parameters(), *(s.parameters() for s in stages(model))
-        )
-        layer.router_loss.attach(scale, next(tensors, torch.empty(0)).device)  # Experts need have no parameters.
+        # Experts need not have parameters, so the device is that of the nearest parameter.
+        holders = (layer.experts, layer, *stages(model))
+        parameters = itertools.chain.from_iterable(holder.parameters() for holder in holders)
+        layer.router_loss.attach(scale, next(parameters, torch.empty(0)).device)
 
 
 @torch.no_grad()
@@ -122,53 +129,78 @@ def update_routers(model: Model, *, bias_update_rate: float = 0.0) -> dict[str, 
             No bias has moved by then.
     """
     require_non_negative(bias_update_rate=bias_update_rate)
-    routers, hosts = dict(named(model, LinearRouter)), _hosts_routers(model)
+    routers = dict(named(model, LinearRouter))
+    foreign = _framework_routers(model)
     if bias_update_rate:
-        _require_biases(model, hosts)
-    loads = {name: found[0] for name, found in hosts.items() if found is not None}
-    for name in hosts.keys() - loads.keys():
+        _require_biases(model, foreign)
+    counted = {name: router for name, router in foreign.items() if router is not None}
+    for name in foreign.keys() - counted.keys():
         warnings.warn(f"update_routers leaves {name!r} to its host, which balances it", stacklevel=2)
 
-    if local := [router for router in routers.values() if router.group.size > 1 and not router.load_is_global]:
+    local = [router for router in routers.values() if router.group.size > 1 and not router.load_is_global]
+    if local:
         _add_up([router.load for router in local], local[0].group, local[0].load.device)
-    if loads and (topology := topology_of(model)) is not None and topology.stage.flat.size > 1:
-        _add_up(list(loads.values()), topology.stage.flat, topology.device)
-    if by_quantile := [(r.margins, r.get_buffer("bias"), r.top_k) for r in routers.values() if r.margins is not None]:
+    topology = topology_of(model) if counted else None
+    if topology is not None and topology.stage.flat.size > 1:
+        _add_up([router.load for router in counted.values()], topology.stage.flat, topology.device)
+    by_quantile = [
+        (router.margins, router.get_buffer("bias"), router.top_k)
+        for router in routers.values()
+        if router.margins is not None
+    ]
+    if by_quantile:
         update_biases(by_quantile, next(iter(routers.values())).group)
-    result = {name: router.end_step() for name, router in routers.items()}
-    for name, load in loads.items():
-        result[name], bias = load.clone(), (hosts[name] or (None, None))[1]
+
+    loads = {name: router.end_step() for name, router in routers.items()}
+    for name, (load, bias) in counted.items():
+        loads[name] = load.clone()
         if bias_update_rate and bias is not None:
             bias.view(-1).add_((load.sum() - load * len(load)).sign().to(bias), alpha=bias_update_rate)
         load.zero_()
-    return result
+    return loads
 
 
 def _add_up(loads: list[Tensor], group: Group, device: torch.device) -> None:
+    """Sums each of `loads` over the ranks, in place, with one all-reduce."""
     total = torch.cat([load.to(device) for load in loads])
     dist.all_reduce(total, group=group.process_group)
     for load, summed in zip(loads, total.split([len(load) for load in loads]), strict=True):
         load.copy_(summed)
 
 
-def _hosts_routers(model: Model) -> dict[str, tuple[Tensor, Tensor | None] | None]:
+class _FrameworkRouter(NamedTuple):
+    """What moe_comm knows of a router that belongs to a framework's model."""
+
+    load: Tensor
+    correction_bias: Tensor | None
+
+
+def _framework_routers(model: Model) -> dict[str, _FrameworkRouter | None]:
+    """Returns the frameworks' routers by the names of their layers. One that its framework balances is None."""
     whole = nn.ModuleList(stages(model))
-    return {name: own.hosts_router(whole) for name, own in named_layers(model).items() if not isinstance(own, MoE)}
+    routers = {}
+    for name, layer in named_layers(model).items():
+        if not isinstance(layer, MoE):
+            found = layer.hosts_router(whole)
+            routers[name] = None if found is None else _FrameworkRouter(*found)
+    return routers
 
 
 def require_correction_biases(model: Model) -> None:
-    _require_biases(model, _hosts_routers(model))
+    """Raises unless `update_routers` could move the correction biases of every layer."""
+    _require_biases(model, _framework_routers(model))
 
 
-def _require_biases(model: Model, hosts: dict[str, tuple[Tensor, Tensor | None] | None]) -> None:
-    if not hosts:
+def _require_biases(model: Model, routers: dict[str, _FrameworkRouter | None]) -> None:
+    if not routers:
         raise ValueError(unconverted_experts(model) or "built-in routers take bias_update_rate when they are built")
     if any(getattr(stage, "peft_config", None) for stage in stages(model)):
         raise ValueError("saved adapters would not hold the moved correction biases: leave bias_update_rate out")
-    for name, found in hosts.items():
-        if found is None or found[1] is None:
+    for name, router in routers.items():
+        bias = None if router is None else router.correction_bias
+        if bias is None:
             raise ValueError(f"the router of {name!r} has no correction bias: leave bias_update_rate out")
-        if found[1].itemsize < 4:
+        if bias.itemsize < 4:
             raise ValueError(
-                f"the correction bias of {name!r} is {found[1].dtype}, in which steps would vanish: keep it in fp32"
+                f"the correction bias of {name!r} is {bias.dtype}, in which steps would vanish: keep it in fp32"
             )

@@ -15,13 +15,13 @@ from .routing import Routing
 
 
 class LinearRouter(ConvertibleModule):
-    """Scores tokens by `weight`, `[experts, hidden]`.
+    """The base of the built-in routers, which score tokens by `weight`, `[experts, hidden]`.
 
     `load` counts each expert's training tokens since the last `update_routers`.
     """
 
     load: Tensor
-    margins: Margins | None = None  # under quantile balancing
+    margins: Margins | None = None  # Only quantile balancing keeps these.
 
     def __init__(self, hidden_size: int, num_experts: int, top_k: int, jitter: float, init: Initialiser | None) -> None:
         super().__init__()
@@ -30,14 +30,20 @@ class LinearRouter(ConvertibleModule):
         require_callable(init=init)
         if top_k > num_experts:
             raise ValueError(f"top_k={top_k} is more than num_experts={num_experts}")
-        self.hidden_size, self.num_experts, self.top_k, self.jitter = hidden_size, num_experts, top_k, jitter
-        self.weight, self._init = nn.Parameter(torch.empty(num_experts, hidden_size)), init
+        self.hidden_size = hidden_size
+        self.num_experts = num_experts
+        self.top_k = top_k
+        self.jitter = jitter
+        self.weight = nn.Parameter(torch.empty(num_experts, hidden_size))
+        self._init = init
         self.register_buffer("load", torch.zeros(num_experts, dtype=torch.int64), persistent=False)
-        self.group = Group()  # The ranks whose tokens make up the global batch. `parallelize` sets it.
-        self.sequence_group = Group()  # Those that hold the other parts of this rank's sequences.
-        # Before it counts with those, it checks that they are in step: first the ones that may be in a layer's check.
+        # `parallelize` sets the next four.
+        self.group = Group()  # the ranks whose tokens make up the global batch
+        self.sequence_group = Group()  # the ranks that hold the other parts of this rank's sequences
+        # The router checks that these groups are in step before it counts with other ranks. The expert-parallel group
+        # comes first, since its ranks may be waiting in a layer's check.
         self.checked_groups: tuple[Group, ...] = ()
-        self.title = "a router"  # for errors
+        self.title = "a router"  # its name in errors
         self.register_load_state_dict_post_hook(_restart_load)
 
     def reset_parameters(self) -> None:
@@ -46,11 +52,13 @@ class LinearRouter(ConvertibleModule):
             buffer.zero_()
 
     def logits(self, x: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor | None]:
-        """Logits `[tokens, experts]` in at least fp32, and the mask as `[tokens]`."""
+        """Returns the logits `[tokens, experts]` in at least fp32, and the mask as `[tokens]`."""
         check_tokens(x, mask, self.hidden_size)
-        tokens, mask = x.flatten(0, -2) if x.dim() > 1 else x[None], None if mask is None else mask.flatten()
+        tokens = x.flatten(0, -2) if x.dim() > 1 else x[None]
+        if mask is not None:
+            mask = mask.flatten()
         if self.jitter and self.training:
-            # In fp32, since bf16 cannot tell 1.002 from 1.
+            # The noise is in fp32, since bf16 cannot tell 1.002 from 1.
             tokens = tokens * torch.empty_like(tokens, dtype=torch.float32).uniform_(1 - self.jitter, 1 + self.jitter)
         return router_logits(tokens, self.weight, mask), mask
 
@@ -61,12 +69,12 @@ class LinearRouter(ConvertibleModule):
         if self.is_training_pass():
             count_once(self.load, counts)
 
-    def routing(self, ids: Tensor, weights: Tensor, mask: Tensor | None) -> Routing:
-        """The result of a router that has no loss. Counts it as load."""
+    def routing(self, ids: Tensor, gates: Tensor, mask: Tensor | None) -> Routing:
+        """Counts `ids` as load, and returns the result of a router that has no loss."""
         if mask is not None:
             ids = ids.masked_fill(~mask[:, None], -1)
         self.add_load(expert_counts(ids, self.num_experts))
-        return Routing(ids, weights)
+        return Routing(ids, gates)
 
     @property
     def has_loss(self) -> bool:
@@ -79,7 +87,7 @@ class LinearRouter(ConvertibleModule):
 
     @property
     def joins_sequences(self) -> bool:
-        """Whether its loss takes in other ranks' parts of each sequence."""
+        """Whether the router's loss takes in other ranks' parts of each sequence."""
         return False
 
     def end_step(self) -> Tensor:
@@ -93,7 +101,7 @@ class LinearRouter(ConvertibleModule):
 
 
 def _restart_load(router: LinearRouter, *_: object) -> None:
-    """The load is not saved, and after `to_empty` or `assign=True` it has no values."""
+    """Zeroes the load, which a state dict does not hold, and which has no values after `to_empty` or `assign=True`."""
     if router.load.is_meta:
         router.load = torch.empty_like(router.load, device=router.weight.device)
     router.load.zero_()
@@ -102,8 +110,12 @@ def _restart_load(router: LinearRouter, *_: object) -> None:
 
 
 def count_once(load: Tensor, counts: Tensor) -> None:
-    # Through `data`: a compiled checkpoint saves the load as an input, and would object to the change.
-    _add_once_op(load.data, counts) if torch.compiler.is_compiling() else _add_once(load, counts)
+    """Adds `counts` to `load`, unless this pass is a recomputation."""
+    if torch.compiler.is_compiling():
+        # A compiled checkpoint saves the load as an input, and would object to a change that did not go through `data`.
+        _add_once_op(load.data, counts)
+    else:
+        _add_once(load, counts)
 
 
 def _add_once(load: Tensor, counts: Tensor) -> None:
@@ -111,7 +123,7 @@ def _add_once(load: Tensor, counts: Tensor) -> None:
         load.add_(counts)
 
 
-# As an operation, it decides each time that a compiled graph runs, and not once when it is traced.
+# An operation decides each time that a compiled graph runs, where a function would decide once, when it is traced.
 _add_once_op = torch.library.custom_op("moe_comm::add_once", _add_once, mutates_args=("load",))
 
 

@@ -11,7 +11,7 @@ def capacity(factor: float, tokens: int, top_k: int, num_experts: int) -> int:
 
 
 def positions_in_expert(ids: Tensor, gates: Tensor) -> Tensor:
-    """Each choice's position in its expert: largest gate first, ties by token, non-finite last."""
+    """Returns each choice's position in its expert: the largest gate first, ties by token, and non-finite ones last."""
     priority = gates.detach().nan_to_num(-torch.inf, -torch.inf, -torch.inf).flatten()
     by_gate = priority.argsort(descending=True, stable=True)
     experts, by_expert = ids.flatten()[by_gate].sort(stable=True)

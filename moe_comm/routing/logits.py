@@ -10,7 +10,7 @@ from ..kernels import accumulation_dtype
 
 
 def router_logits(tokens: Tensor, weight: Tensor, mask: Tensor | None) -> Tensor:
-    """`tokens @ weight.T`, with masked tokens read as zeros, so that a NaN in padding reaches no gradient."""
+    """Returns `tokens @ weight.T`, with masked tokens read as zeros, so that a NaN in padding reaches no gradient."""
     return _Logits.apply(tokens, weight, mask)
 
 
@@ -24,7 +24,7 @@ def _operands(tokens: Tensor, weight: Tensor, mask: Tensor | None) -> tuple[Tens
 
 
 class _Logits(torch.autograd.Function):
-    """Keeps the tokens as they came. Plain autograd would keep a masked fp32 copy beside them."""
+    """The projection, which saves only the tokens as they came. Plain autograd would save a masked fp32 copy too."""
 
     @staticmethod
     def forward(ctx: Any, tokens: Tensor, weight: Tensor, mask: Tensor | None) -> Tensor:
@@ -39,7 +39,9 @@ class _Logits(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
         tokens, weight, mask = ctx.saved_tensors
         left, right = _operands(tokens, weight, mask)
-        grad = grad.to(left.dtype) if mask is None else grad.to(left.dtype).masked_fill(~mask[:, None], 0)
+        grad = grad.to(left.dtype)
+        if mask is not None:
+            grad = grad.masked_fill(~mask[:, None], 0)
         with without_autocast(tokens.device):
             grad_tokens = (grad @ right).to(tokens.dtype) if ctx.needs_input_grad[0] else None
             grad_weight = (grad.T @ left).to(weight.dtype) if ctx.needs_input_grad[1] else None

@@ -2,7 +2,7 @@
 
 A token's threshold is its best biased score that it did not choose, and its margin for an expert is that expert's
 plain score minus the threshold. With a share of `tokens * k / experts`, an expert's next bias is minus the margin that
-just misses the share. The margins stay on their ranks: those agree on the quantile by counting.
+just misses the share. The margins stay on their ranks, which agree on the quantile by counting.
 """
 
 import itertools
@@ -27,15 +27,19 @@ class Margins:
 
     def __init__(self) -> None:
         self.calls: list[Tensor] = []
-        _by_number[number := next(_numbers)] = self
-        self._number = torch.tensor(number, device="cpu")  # As a tensor, so that layers share a compiled graph.
+        number = next(_numbers)
+        _by_number[number] = self
+        self._number = torch.tensor(number, device="cpu")  # An int would give each layer a compiled graph of its own.
 
     def __reduce__(self) -> tuple:
         return Margins, ()
 
     def add(self, scores: Tensor, bias: Tensor, top_k: int, mask: Tensor | None, load: Tensor) -> None:
-        margins = (scores - (scores + bias).topk(top_k + 1).values[:, -1:]).float()
-        counted = margins.isfinite().all(1) if mask is None else margins.isfinite().all(1) & mask
+        thresholds = (scores + bias).topk(top_k + 1).values[:, -1:]
+        margins = (scores - thresholds).float()
+        counted = margins.isfinite().all(1)
+        if mask is not None:
+            counted = counted & mask
         keep = _keep_op if torch.compiler.is_compiling() else _keep
         keep(load.data, margins.where(counted[:, None], -torch.inf), self._number)
 
@@ -46,7 +50,8 @@ def _keep(load: Tensor, margins: Tensor, number: Tensor) -> None:
     if margins.is_cuda and torch.cuda.is_current_stream_capturing():
         raise RuntimeError("a CUDA graph cannot keep the scores that quantile_balancing needs: use bias_update_rate")
     calls = _by_number[int(number)].calls
-    if (before := sum(map(len, calls))) < _MANY_TOKENS <= before + len(margins):
+    before = sum(map(len, calls))
+    if before < _MANY_TOKENS <= before + len(margins):
         warnings.warn(
             f"quantile_balancing holds the scores of {_MANY_TOKENS:,} tokens: call update_routers after each step",
             stacklevel=2,
@@ -58,28 +63,32 @@ def _keep_copy(load: Tensor, margins: Tensor, number: Tensor) -> None:
     _keep(load, margins.clone(), number)  # The compiler reuses an argument's memory.
 
 
-# It claims to change the load, since the compiler would drop an operation that has no effect that it knows of.
+# The operation claims to change the load, since the compiler would drop one that has no effect that it knows of.
 _keep_op = torch.library.custom_op("moe_comm::keep_margins", _keep_copy, mutates_args=("load",))
 
 
 def update_biases(routers: Sequence[tuple[Margins, Tensor, int]], group: Group) -> None:
-    """Takes each router's margins, bias and top k, and uses the margins up. It never waits for the device.
+    """Sets each router's bias from its margins and its top k, and uses the margins up. It never waits for the device.
 
     Five all-reduces serve all the routers: one counts the tokens, and each other finds a byte of the exact quantiles.
     """
-    keys = []
+    keys = []  # For each router, these are `[experts, tokens]`: integers in the order of the margins, sorted.
     for margins, bias, _ in routers:
-        joined, margins.calls = torch.cat([bias.new_empty(0, len(bias)), *margins.calls]), []
+        joined = torch.cat([bias.new_empty(0, len(bias)), *margins.calls])
+        margins.calls = []
         keys.append(_flipped(joined.view(torch.int32)).T.contiguous().sort().values)
-    sizes, device = [len(own) for own in keys], keys[0].device
+    sizes = [len(of_router) for of_router in keys]
+    device = keys[0].device
 
     def count_at_least(bounds: Tensor) -> Tensor:
+        """Counts, over all ranks, how many of each expert's keys reach each of its `bounds`."""
         by_router = zip(keys, bounds.int().split(sizes), strict=True)
-        counts = torch.cat([own.shape[1] - torch.searchsorted(own, bound) for own, bound in by_router])
+        counts = torch.cat([rows.shape[1] - torch.searchsorted(rows, bound) for rows, bound in by_router])
         if group.size > 1:
             dist.all_reduce(counts, group=group.process_group)
         return counts
 
+    # Tokens that do not count have margins of -inf, which are below the least float.
     least = torch.full((sum(sizes), 1), torch.finfo(torch.float32).min, dtype=torch.float32, device=device)
     tokens = count_at_least(_flipped(least.view(torch.int32))).split(sizes)
     shares = torch.cat([count * top_k // len(count) for count, (*_, top_k) in zip(tokens, routers, strict=True)])

@@ -57,29 +57,33 @@ def check_routing(routing: Routing, tokens: Tensor | None = None) -> None:
 
 
 def distinct_choices(routing: Routing, mask: Tensor | None = None, kernels: str | None = None) -> tuple[Tensor, Tensor]:
-    """Ids with repeats and masked tokens as -1, and gates in at least fp32 with those of repeats added."""
+    """Returns the ids, with -1 for repeats and masked tokens, and the gates in at least fp32, with repeats' added."""
     if (fused := routing_kernels(kernels, routing.weights)) is not None:
         return _Distinct.apply(routing.expert_ids, routing.weights, mask, fused)
     ids = routing.expert_ids.long()
-    weights = routing.weights.to(accumulation_dtype(routing.weights.dtype))
+    gates = routing.weights.to(accumulation_dtype(routing.weights.dtype))
     if mask is not None:
         ids = ids.masked_fill(~mask.reshape(-1, 1), -1)
     if ids.shape[1] == 1:
-        return ids, weights
+        return ids, gates
     same = ids[:, :, None] == ids[:, None, :]
-    return ids.masked_fill(same.tril(-1).any(2), -1), torch.where(same, weights[:, None, :], 0).sum(2)
+    is_repeat = same.tril(-1).any(2)
+    return ids.masked_fill(is_repeat, -1), torch.where(same, gates[:, None, :], 0).sum(2)
 
 
 class _Distinct(torch.autograd.Function):
-    """`distinct_choices` as one kernel."""
+    """Does what `distinct_choices` does, in one kernel."""
 
     @staticmethod
-    def forward(ctx: Any, ids: Tensor, weights: Tensor, mask: Tensor | None, kernels: Any) -> tuple[Tensor, Tensor]:
-        ids, gates, firsts = kernels.distinct(ids, weights, mask)
+    def forward(ctx: Any, ids: Tensor, gates: Tensor, mask: Tensor | None, kernels: Any) -> tuple[Tensor, Tensor]:
+        ids, gates, firsts = kernels.distinct(ids, gates, mask)
         ctx.save_for_backward(firsts)
         ctx.set_materialize_grads(False)
         return ids, gates
 
     @staticmethod
     def backward(ctx: Any, _: None, grad: Tensor | None) -> tuple[Tensor | None, ...]:
-        return None, None if grad is None else grad.gather(1, ctx.saved_tensors[0]), None, None
+        if grad is not None:
+            (firsts,) = ctx.saved_tensors  # For each choice, this is where its expert first comes in the row.
+            grad = grad.gather(1, firsts)
+        return None, grad, None, None

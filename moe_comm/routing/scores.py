@@ -14,7 +14,7 @@ _MOST_FUSED_EXPERTS = 2048  # A token's scores must fit in registers.
 
 
 class Scored(NamedTuple):
-    """The last three are there if the rule asks for them."""
+    """The choices and their gates, and those of the three statistics that the rule asks for."""
 
     ids: Tensor  # [tokens, k], with -1 for masked tokens
     gates: Tensor  # [tokens, k]
@@ -32,14 +32,16 @@ def score(
     ids: Tensor | None = None,
     kernels: str | None = None,
 ) -> Scored:
-    """The tokens are `sequences` runs of equal length. `ids`, if given, stand in for the choice."""
-    fused = routing_kernels(kernels, logits) if ids is None and logits.shape[1] <= _MOST_FUSED_EXPERTS else None
-    if fused is not None:
-        return Scored(*_Fused.apply(logits, rule, bias, mask, sequences, fused))
+    """Chooses the experts of `sequences` runs of tokens of equal length. `ids`, if given, stand in for the choice."""
+    if ids is None and logits.shape[1] <= _MOST_FUSED_EXPERTS:
+        fused = routing_kernels(kernels, logits)
+        if fused is not None:
+            return Scored(*_Fused.apply(logits, rule, bias, mask, sequences, fused))
 
     scores, logs = scores_and_logs(logits, rule.score)
     if ids is None:
-        ids = _choose(logits.detach(), logs.detach(), None if bias is None else scores.detach() + bias, rule)
+        biased = None if bias is None else scores.detach() + bias
+        ids = _choose(logits.detach(), logs.detach(), biased, rule)
         gates = logs.gather(1, ids).softmax(1) if rule.normalize else scores.gather(1, ids)
     else:
         gates = (logs if rule.normalize else scores).gather(1, ids.clamp(min=0))
@@ -49,41 +51,46 @@ def score(
     if mask is not None:
         ids = ids.masked_fill(~mask[:, None], -1)
 
-    shape, sums = (sequences, logits.shape[0] // max(sequences, 1)), None
+    shape = sequences, logits.shape[0] // max(sequences, 1)
+    sums = None
     if rule.sums:
         probabilities = scores if rule.score == "softmax" else logs.softmax(1)
-        sums = (
-            (probabilities if mask is None else probabilities.masked_fill(~mask[:, None], 0)).unflatten(0, shape).sum(1)
-        )
+        if mask is not None:
+            probabilities = probabilities.masked_fill(~mask[:, None], 0)
+        sums = probabilities.unflatten(0, shape).sum(1)
     counts = expert_counts(ids.unflatten(0, shape), logits.shape[1]) if rule.counts else None
     partitions = logits.logsumexp(1) if rule.partitions else None
-    return Scored(ids, gates if rule.scale == 1 else gates * rule.scale, counts, sums, partitions)
+    if rule.scale != 1:
+        gates = gates * rule.scale
+    return Scored(ids=ids, gates=gates, counts=counts, sums=sums, partitions=partitions)
 
 
 def scores_and_logs(logits: Tensor, kind: str) -> tuple[Tensor, Tensor]:
-    """The scores, and their logarithms up to a constant: scores that are too small for a float still have a ratio."""
+    """Returns the scores, and their logarithms up to a constant, which give a ratio even if the scores underflow."""
     if kind == "softmax":
         return logits.softmax(1), logits
     if kind == "sigmoid":
         return logits.sigmoid(), F.logsigmoid(logits)
-    # Further down, softplus is the exponential, even in fp64.
+    # Below -40, softplus equals the exponential even in fp64, so its logarithm is the logit.
     logs = torch.where(logits < -40, logits, F.softplus(logits.clamp(min=-40), threshold=40).log()) / 2
     return logs.exp(), logs
 
 
 def _choose(logits: Tensor, logs: Tensor, biased: Tensor | None, rule: TopK) -> Tensor:
-    """Without a bias, the logits have the scores' order, and keep it where those have saturated."""
+    """Returns each token's best experts. Without a bias it ranks the logits, which differ even if scores saturate."""
     keys = logits if biased is None else biased
     if rule.groups is not None and rule.top_groups is not None:
         by_group = (logs.softmax(1) if biased is None else biased).unflatten(1, (rule.groups, -1))
         best = by_group.topk(min(2, by_group.shape[2])).values.sum(2).topk(rule.top_groups).indices
         left_out = torch.ones_like(by_group[:, :, 0], dtype=torch.bool).scatter(1, best, False)
-        # Not 0, which would beat scores that the bias has made negative.
+        # A fill of 0 would beat the scores that the bias has made negative.
         keys = keys.unflatten(1, (rule.groups, -1)).masked_fill(left_out[:, :, None], -torch.inf).flatten(1)
     return keys.topk(rule.top_k).indices
 
 
 class _Fused(torch.autograd.Function):
+    """Does what `score` does, in one kernel."""
+
     @staticmethod
     def forward(
         ctx: Any, logits: Tensor, rule: TopK, bias: Tensor | None, mask: Tensor | None, sequences: int, kernels: Any
@@ -96,11 +103,17 @@ class _Fused(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *given: Tensor | None) -> tuple[Tensor | None, ...]:
-        (logits, mask, ids), grads = ctx.saved_tensors, (given[1], *given[3:])
-        present, has_graph = [grad for grad in grads if grad is not None], torch.is_grad_enabled()
+        logits, mask, ids = ctx.saved_tensors
+        _, grad_gates, _, grad_sums, grad_partitions = given
+        grads = grad_gates, grad_sums, grad_partitions
+        present = [grad for grad in grads if grad is not None]
+        has_graph = torch.is_grad_enabled()
         if not (has_graph or is_under_func_transform() or any(map(is_batched_gradient, present))):
-            return ctx.kernels.choose_backward(logits, ctx.rule, mask, ctx.sequences, ids, *grads), *[None] * 5
-        with torch.enable_grad():  # The kernel gives one first derivative, and torch all the others.
-            _, gates, _, *totals = score(logits, ctx.rule, None, mask, ctx.sequences, ids)
-        outputs: Any = [output for output, grad in zip((gates, *totals), grads, strict=True) if grad is not None]
-        return *torch.autograd.grad(outputs, logits, present, create_graph=has_graph), *[None] * 5
+            grad_logits = ctx.kernels.choose_backward(logits, ctx.rule, mask, ctx.sequences, ids, *grads)
+        else:  # The kernel gives only a plain first derivative, so torch's version is differentiated instead.
+            with torch.enable_grad():
+                scored = score(logits, ctx.rule, None, mask, ctx.sequences, ids)
+            pairs = zip((scored.gates, scored.sums, scored.partitions), grads, strict=True)
+            outputs = [output for output, grad in pairs if output is not None and grad is not None]
+            (grad_logits,) = torch.autograd.grad(outputs, logits, present, create_graph=has_graph)
+        return grad_logits, None, None, None, None, None

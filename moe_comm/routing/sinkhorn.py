@@ -40,7 +40,7 @@ class SinkhornRouter(LinearRouter):
     ) -> None:
         super().__init__(hidden_size, num_experts, top_k, jitter, init)
         require_positive_int(iterations=iterations)
-        self.iterations = iterations  # Fixed, since testing for convergence would read the device.
+        self.iterations = iterations  # The number is fixed, since a test of convergence would wait for the device.
         self.reset_parameters()
 
     def forward(self, x: Tensor, mask: Tensor | None = None, *, expert_ids: Tensor | None = None) -> Routing:
@@ -55,8 +55,10 @@ class SinkhornRouter(LinearRouter):
         return self.routing(expert_ids, losses.scores_of(scores, expert_ids), mask)
 
     def _offsets(self, logits: Tensor, mask: Tensor | None) -> Tensor:
-        """What to add to each expert's logits. Masked and non-finite tokens have no say in it."""
-        counted = logits.isfinite().all(1) if mask is None else logits.isfinite().all(1) & mask
+        """Returns what to add to each expert's logits. Masked and non-finite tokens have no say in it."""
+        counted = logits.isfinite().all(1)
+        if mask is not None:
+            counted = counted & mask
         offsets = logits.new_zeros(self.num_experts)
         for _ in range(self.iterations):
             shares = (logits + offsets).log_softmax(1).masked_fill(~counted[:, None], -torch.inf)

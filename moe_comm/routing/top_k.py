@@ -83,11 +83,17 @@ class TopKRouter(LinearRouter):
                 "quantile_balancing sets the bias itself, and ranks all experts together: leave bias_update_rate and "
                 "groups out, and keep top_k below num_experts"
             )
-        self.score, self.scale, self.groups, self.top_groups = score, scale, groups, top_groups
+        self.score = score
+        self.scale = scale
+        self.groups, self.top_groups = groups, top_groups
         self.normalize = top_k > 1 if normalize is None else normalize
-        self.bias_update_rate, self.balance_loss, self.z_loss = bias_update_rate, balance_loss, z_loss
-        self.balance_over, self.quantile_balancing = balance_over, quantile_balancing
-        self.margins, has_bias = Margins() if quantile_balancing else None, bias_update_rate or quantile_balancing
+        self.bias_update_rate = bias_update_rate
+        self.balance_loss = balance_loss
+        self.z_loss = z_loss
+        self.balance_over = balance_over
+        self.quantile_balancing = quantile_balancing
+        self.margins = Margins() if quantile_balancing else None
+        has_bias = bias_update_rate > 0 or quantile_balancing
         self.register_buffer("bias", torch.zeros(num_experts, dtype=torch.float32) if has_bias else None)
         self.reset_parameters()
 
@@ -113,19 +119,29 @@ class TopKRouter(LinearRouter):
         """
         logits, mask = self.logits(x, mask)
         sequences = x.shape[:-2].numel() if self.balance_loss and self.balance_over == "sequence" else 1
-        wanted = bool(self.balance_loss) or self.training, bool(self.balance_loss), bool(self.z_loss)
-        rule = TopK(self.top_k, self.score, self.normalize, self.scale, self.groups, self.top_groups, *wanted)
+        rule = TopK(
+            top_k=self.top_k,
+            score=self.score,
+            normalize=self.normalize,
+            scale=self.scale,
+            groups=self.groups,
+            top_groups=self.top_groups,
+            counts=bool(self.balance_loss) or self.training,
+            sums=bool(self.balance_loss),
+            partitions=bool(self.z_loss),
+        )
         scored = totals = score(logits, rule, self.bias, mask, sequences, expert_ids, self.kernels)
-        if counted is not None and any(wanted):
+        if counted is not None and (rule.counts or rule.partitions):
             check_tokens(x, counted, None)
             mask = counted.flatten() if mask is None else counted.flatten() & mask
             totals = score(logits, rule, self.bias, mask, sequences, expert_ids, self.kernels)
         if self.margins is not None and self.bias is not None and self.is_training_pass():
-            self.margins.add(scores_and_logs(logits.detach(), self.score)[0], self.bias, self.top_k, mask, self.load)
+            scores, _ = scores_and_logs(logits.detach(), self.score)
+            self.margins.add(scores, self.bias, self.top_k, mask, self.load)
         return Routing(scored.ids, scored.gates, self._loss(totals, mask, sequences))
 
     def _loss(self, scored: Scored, mask: Tensor | None, sequences: int) -> Tensor | None:
-        """Also counts the load."""
+        """Counts the load, and returns the sum of the losses if the router has any."""
         ids, _, counts, sums, partitions = scored
         global_counts = None if counts is None else self._count(counts)
         if sums is None and partitions is None:
@@ -136,12 +152,12 @@ class TopKRouter(LinearRouter):
                 self._check("the loss", self.checked_groups[:1], ids.device)
                 self._check(f"the loss of {sequences} split sequences", [self.sequence_group], ids.device)
             totals = losses.over_ranks(totals, sequences, self.sequence_group)
-        terms = []
-        if totals.sums is not None:
-            terms.append(losses.balance_loss(self.balance_loss, totals, global_counts))
+        if totals.sums is None:
+            return self.z_loss * losses.z_loss(totals, sequences)
+        loss = losses.balance_loss(self.balance_loss, totals, global_counts)
         if totals.squares is not None:
-            terms.append(self.z_loss * losses.z_loss(totals, sequences))
-        return sum(terms[1:], terms[0])
+            loss = loss + self.z_loss * losses.z_loss(totals, sequences)
+        return loss
 
     @property
     def has_loss(self) -> bool:
@@ -162,7 +178,7 @@ class TopKRouter(LinearRouter):
         return load
 
     def _count(self, counts: Tensor) -> Tensor | None:
-        """Adds `[sequences, experts]` to the load, and returns the global batch's, if the loss is to use those."""
+        """Adds `counts`, `[sequences, experts]`, to the load. Returns the global batch's, if the loss needs them."""
         if not (self.load_is_global and self.is_training_pass()):
             self.add_load(counts[0] if counts.shape[0] == 1 else counts.sum(0))
             return None
@@ -173,7 +189,9 @@ class TopKRouter(LinearRouter):
         return self.load[None]
 
     def _check(self, doing: str, groups: Sequence[Group], device: torch.device) -> None:
-        for group in () if torch.compiler.is_compiling() or is_recomputing() else groups:
+        if torch.compiler.is_compiling() or is_recomputing():
+            return
+        for group in groups:
             check_in_step(group, f"{doing} by {self.title}", device)
 
     @contextmanager

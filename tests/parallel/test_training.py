@@ -29,7 +29,7 @@ from torch.testing import assert_close
 
 import moe_comm as mc
 from moe_comm.collectives import launch
-from moe_comm.parallel.ddp import ReplicaAverager
+from moe_comm.parallel.replicas import ReplicaAverager
 
 pytestmark = pytest.mark.slow
 
