@@ -31,7 +31,7 @@ def agree(group: Group, action: Callable[[], T]) -> T:
 
 @contextmanager
 def refusing(what: str) -> Iterator[None]:
-    """Turns any error into a `CheckpointError`. Pickling and `load_state_dict` run the user's code, so need this."""
+    """Turns any error into a `CheckpointError`, for the user's code that pickling and `load_state_dict` run."""
     try:
         yield
     except Exception as error:

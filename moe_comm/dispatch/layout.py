@@ -96,7 +96,7 @@ class Layout:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        self._make_transport()
+        self.__post_init__()  # It makes a transport, and derived fields that an earlier release's pickle lacks.
 
     @functools.cached_property
     def physical_experts(self) -> int:

@@ -58,7 +58,7 @@ def test_functions_objects_and_a_modules_extra_state_load():
     assert model.note == mc.Placement({"moe": [[1], [0]]})
     assert extra["functions"] == [mc.aux_loss, mc.clip_grad_norm_, mc.collectives.price]
     assert (extra["series"].path, extra["series"].keep) == (Path("/runs/a"), 2)
-    assert (type(extra["dispatcher"]), extra["dispatcher"].num_experts) == (mc.Dispatcher, 2)
+    assert (type(extra["dispatcher"]), extra["dispatcher"].local_experts) == (mc.Dispatcher, range(2))
 
 
 def test_a_name_that_several_modules_have_goes_by_the_path_and_is_never_guessed(monkeypatch):
