@@ -16,7 +16,7 @@ ExpertMap = tuple[tuple[int, ...], ...]
 
 
 def contiguous_map(num_experts: int, ranks: int) -> ExpertMap:
-    """As DTensor and FSDP cut a dimension, so the last ranks may have fewer experts, or none."""
+    """Cuts the experts as DTensor and FSDP cut a dimension, so the last ranks may have fewer, or none."""
     count = -(-num_experts // ranks)
     return tuple(tuple(range(num_experts)[rank * count : (rank + 1) * count]) for rank in range(ranks))
 
@@ -26,7 +26,7 @@ def instances(expert_map: ExpertMap) -> Counter[int]:
 
 
 def to_physical(expert_map: ExpertMap, ids: Tensor, rank: int) -> Tensor:
-    """An expert's instances take tokens in turn. Ids out of range stay harmless until they are reported."""
+    """Gives an expert's instances its tokens in turn. Ids out of range stay harmless until they are reported."""
     physical, counts = _physical_table(expert_map, ids.device)
     rows = ids.clamp(-1, len(physical) - 2)
     if physical.shape[1] == 1:
@@ -35,9 +35,9 @@ def to_physical(expert_map: ExpertMap, ids: Tensor, rank: int) -> Tensor:
     return physical[rows, turns % counts[rows]]
 
 
-@functools.lru_cache(1024)  # Copying it to a GPU at each call would stall the host.
+@functools.lru_cache(1024)  # Copying the table to a GPU at each call would stall the host.
 def _physical_table(expert_map: ExpertMap, device: torch.device) -> tuple[Tensor, Tensor]:
-    """Each logical expert's physical ones, and how many it has. The last row serves the id -1."""
+    """Returns each logical expert's physical ones, and how many it has. The last row serves the id -1."""
     by_expert: list[list[int]] = [[] for _ in instances(expert_map)]
     for number, expert in enumerate(expert for held in expert_map for expert in held):
         by_expert[expert].append(number)

@@ -81,7 +81,8 @@ def gemm_kernel(
             b = tl.load(cells, exists & (inner < K) if K % BLOCK_K else exists, other=0.0)
             total = add_product(total, a, b, PRECISION)
 
-        gate, row, real = tl.load(gates + row, real, other=0.0)[:, None], row.to(tl.int64)[:, None], real[:, None]
+        gate = tl.load(gates + row, real, other=0.0)[:, None]
+        row, real = row.to(tl.int64)[:, None], real[:, None]
         if bias is not None:
             addend = tl.load(bias + group * N + column, exists, other=0.0).to(tl.float32)
             total += addend if KIND == "up" else gate * addend
@@ -106,7 +107,7 @@ def gemm_kernel(
 
 @triton.jit
 def _activate(
-    pre: tl.tensor,  # rounded as backward will find it
+    pre: tl.tensor,  # It is rounded as the backward pass will find it.
     gate: tl.tensor,
     out: tl.tensor,
     hidden: tl.tensor,
@@ -148,8 +149,9 @@ def _run(
     hidden: Tensor | None = None,
 ) -> Tensor | None:
     """Returns the parts of the gates' gradients, if `kind` has any."""
-    (groups, k, n), size, device = weights.shape, len(rows.gather_index), weights.device
-    if k * weights.stride(1) + n * weights.stride(2) >= 1 << 32:
+    groups, k, n = weights.shape
+    size, device = len(rows.gather_index), weights.device
+    if (k - 1) * weights.stride(1) + (n - 1) * weights.stride(2) >= (1 << 31) - 1:
         raise ValueError(f"an expert's matrix must have fewer than 2^31 elements, but is {k} x {n}: use more experts")
     local, received, index = (rows.local, rows.received, rows.gather_index) if left is None else (left, None, None)
     problem = Problem(kind, weights.dtype, (local if received is None else received).dtype, (k, n))
@@ -181,7 +183,8 @@ def _run(
         return parts
 
     # The first call compiles for every size of batch, so that no later one stalls all ranks.
-    if (key := (device, problem, *shape.values(), *strides.values(), bias is None, out is None)) not in _compiled:
+    key = (device, problem, *shape.values(), *strides.values(), bias is None, out is None)
+    if key not in _compiled:
         for batch in BATCHES:
             start(batch, 0)
         _compiled.add(key)

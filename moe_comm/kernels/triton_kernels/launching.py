@@ -11,14 +11,14 @@ from ..._compat.tensors import FakeTensor
 
 INTERPRETED: bool = triton.knobs.runtime.interpret
 
-#: Each is told of every launch, with the kernel, its programs and its arguments by name. Torch's modes see none.
+#: A listener gets each launch's kernel, programs and arguments by name, since torch's dispatch modes see no launch.
 listeners: list[Callable[[Any, int, dict[str, Any]], None]] = []
 
 
 def launch(kernel: Any, programs: int, *arguments: Any, **constants: Any) -> None:
     """Runs `kernel` on the current stream. The grid has one dimension, the only one that reaches 2^31.
 
-    With no programs, it is only compiled. So a first call with no rows leaves nothing to compile later.
+    With no programs, the kernel is only compiled. So a first call with no rows leaves nothing to compile later.
     """
     first, *others = (argument for argument in arguments if isinstance(argument, Tensor))
     device = first.device
@@ -38,12 +38,12 @@ def cdiv(size: int, block: int) -> int:
 
 
 def power_of_two(size: int, least: int, most: int = 1 << 20) -> int:
-    """The smallest power of two that covers `size`, kept within the two bounds."""
+    """Returns the smallest power of two that covers `size`, kept within the two bounds."""
     return min(max(1 << (size - 1).bit_length(), least), most)
 
 
 def groups_block(groups: int) -> int:
-    """Wide enough for any number of borrowed experts, so that none compiles anything."""
+    """Returns a block that is wide enough for any number of borrowed experts, so that lending compiles nothing."""
     return power_of_two(groups, 64)
 
 

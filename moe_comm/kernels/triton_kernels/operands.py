@@ -17,7 +17,7 @@ def _decode(byte: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def encode(values: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """The bytes of a tile that is one scale block wide, and each row's scale."""
+    """Returns the FP8 bytes of a tile that is one scale block wide, and each row's scale."""
     # As integers, infinity and NaN compare above every finite magnitude.
     largest = tl.max(values.to(tl.int32, bitcast=True) & 0x7FFFFFFF, 1)
     exponent = tl.maximum((tl.minimum(largest, 0x7F800000) + 0x1FFFFF) >> 23, 9) - 8
@@ -33,7 +33,7 @@ def encode(values: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 
 @triton.jit
 def scale_of(row: tl.tensor, start: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
-    """Where FP8 rows keep the scale of the block that holds column `start`."""
+    """Returns where FP8 rows keep the scale of the block that holds column `start`."""
     return (row + (WIDTH + 3) // 4 * 4).to(tl.pointer_type(tl.float32)) + start // 128
 
 
@@ -61,7 +61,7 @@ def load_rows(
         is_received = source >= local_rows
         other = received + (source - local_rows).to(tl.int64) * RECEIVED_STRIDE
         if received.dtype.element_ty == local.dtype.element_ty:
-            # One load, which a GEMM can then copy straight into shared memory.
+            # A GEMM can copy a single load straight into shared memory.
             values = tl.load(tl.where(is_received, other, row)[:, None] + column, inside, other=0.0).to(DTYPE)
         else:
             arrived = tl.load(other[:, None] + column, inside & is_received[:, None], other=0.0)

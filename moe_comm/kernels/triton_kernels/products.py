@@ -42,7 +42,7 @@ def halves_of(tile: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 
 @triton.jit
 def quarters_of(tile: tl.tensor) -> tl.tuple:
-    """From left to right. Beside a whole tile, its epilogue's other operands would not fit in registers."""
+    """Cuts a tile in four, from left to right. An epilogue's other operands fit in registers only then."""
     left, right = halves_of(tile)
     return halves_of(left) + halves_of(right)
 

@@ -15,7 +15,8 @@ from .launching import cdiv, launch, power_of_two, row_stride
 from .operands import load_rows
 from .products import add_product, compile_options, quarters_of, tile_of
 
-_CHUNKS = 4  # in one launch. It is always given this many, so that their number compiles nothing.
+#: A launch is always given this many chunks, so that their real number compiles nothing.
+_CHUNKS = 4
 
 
 @triton.jit
@@ -43,7 +44,7 @@ def weight_gradient_kernel(
     indices: tl.tuple,
     offsets: tl.tuple,
     others: tl.tuple,
-    local_rows0: int,  # Not in a tuple, whose integers Triton always specialises on.
+    local_rows0: int,  # These are no tuple, because Triton always specialises on a tuple's integers.
     local_rows1: int,
     local_rows2: int,
     local_rows3: int,
@@ -114,10 +115,13 @@ def weight_gradient(
     if len(chunks) > _CHUNKS:
         total = weight_gradient(chunks[:-_CHUNKS], scale, total, rows_first=rows_first, is_last=False)
         chunks = chunks[-_CHUNKS:]
-    inputs, others = zip(*chunks, *[chunks[0]] * (_CHUNKS - len(chunks)), strict=True)
-    first, other, device = inputs[0], others[0], others[0].device
-    groups, widths = len(first.offsets), (first.local.shape[1], other.shape[1])
-    (m, n), adds = widths if rows_first else widths[::-1], total is not None
+    unused = [chunks[0]] * (_CHUNKS - len(chunks))
+    inputs, others = zip(*chunks, *unused, strict=True)
+    first, other = chunks[0]
+    groups, device, adds = len(first.offsets), other.device, total is not None
+    m, n = first.local.shape[1], other.shape[1]
+    if not rows_first:
+        m, n = n, m
     if total is None:
         total = other.new_empty((0,) if is_last else (groups, m, n), dtype=torch.float32)
     out = total if adds and other.dtype == total.dtype else other.new_empty((groups, m, n) if is_last else (0,))
@@ -129,10 +133,19 @@ def weight_gradient(
     launch(
         weight_gradient_kernel,
         grid_size(device, groups * cdiv(m, block_m) * cdiv(n, block_n), tile.blocks_per_sm),
-        *(total, out, tuple(rows.local for rows in inputs)),
+        total,
+        out,
+        tuple(rows.local for rows in inputs),
         None if first.received is None else tuple(rows.received for rows in inputs),
-        *(tuple(rows.gather_index for rows in inputs), tuple(rows.offsets for rows in inputs), others),
-        *(*(len(rows.local) for rows in inputs), groups, len(chunks), int(adds), int(is_last), float(scale)),
+        tuple(rows.gather_index for rows in inputs),
+        tuple(rows.offsets for rows in inputs),
+        others,
+        *[len(rows.local) for rows in inputs],
+        groups,
+        len(chunks),
+        int(adds),
+        int(is_last),
+        float(scale),
         ROWS_FIRST=rows_first,
         M=m,
         N=n,

@@ -21,11 +21,13 @@ class Finding(NamedTuple):
 
 
 def run_checks(topology: Topology, only: str | None = None) -> Iterator[Finding]:
-    """Every rank gets the same findings. `only` is one of `choices.LAYOUTS`."""
+    """Yields the same findings on every rank. `only` is one of `choices.LAYOUTS`."""
     layouts = _layouts(topology)
     if only is not None and only not in layouts:
         raise ValueError(f"{topology.world_size} ranks have no layout {only!r}: use an even number of at least 4")
-    for layout, where, settings in [layouts[only]] if only else layouts.values():
+    if only is not None:
+        layouts = {only: layouts[only]}
+    for layout, where, settings in layouts.values():
         cases = {name: _with(case, **settings) for name, case in _cases(where.expert_parallel).items()}
         for name, case in cases.items():
             tensor, error = max(Trial(case, where).errors().items(), key=lambda item: item[1])

@@ -41,7 +41,7 @@ _MOST_RANKS = 4096
 
 
 def dry_run(shape: Shape, dtype: torch.dtype, config: DispatchConfig, ranks: int, per_node: int = 8) -> dict[str, Any]:
-    """The figures for one rank, over both passes."""
+    """Returns the figures for one rank, over both passes."""
     require_positive_int(**shape._asdict(), ranks=ranks, ranks_per_node=per_node)
     if config.kernels not in (None, "triton"):
         raise ValueError(f"a dry run counts Triton's kernels, which GPUs use: leave out kernels={config.kernels!r}")
@@ -87,7 +87,7 @@ def fake_job(ranks: int, per_node: int = 8) -> Iterator[Topology]:
 
 
 def meta_layer(shape: Shape, dtype: torch.dtype, config: DispatchConfig, topology: Topology) -> MoE:
-    """With a balance loss. At DeepSeek-V3's shape, it has that model's router and shared expert."""
+    """Builds a layer with a balance loss. At DeepSeek-V3's shape, it has that model's router and shared expert."""
     is_deepseek = shape[1:] == PRESETS["deepseek-v3"][1:]
     settings: Any = _DEEPSEEK_ROUTER if is_deepseek else {}
     with torch.device("meta"):
@@ -102,13 +102,14 @@ def meta_layer(shape: Shape, dtype: torch.dtype, config: DispatchConfig, topolog
 
 
 def logged_step(layer: MoE, tokens: int, skew: float = 0) -> tuple[OperationLog, int]:
-    """The log of both passes, and the most memory that they hold at once, the weights' gradients included.
+    """Returns the log of both passes, and the most memory that they hold at once, the weights' gradients included.
 
     The logit of the nth expert is lowered by `skew * log(n)`.
     """
     router: Any = layer.router
     x = router.weight.new_empty(tokens, router.hidden_size).requires_grad_()
-    grads, counts = (torch.empty_like(x), torch.ones((), device=x.device)), _counts(layer, x, skew)
+    grads = torch.empty_like(x), torch.ones((), device=x.device)
+    counts = _counts(layer, x, skew)
     log = OperationLog(lambda: counts.pop(0))
     layer.zero_grad()
     with log.recording(), LiveBytes() as live:
@@ -117,41 +118,53 @@ def logged_step(layer: MoE, tokens: int, skew: float = 0) -> tuple[OperationLog,
 
 
 def _counts(layer: MoE, x: Tensor, skew: float) -> list[Tensor]:
-    """For each exchange of counts: what this rank would send to each rank, and what it would receive."""
-    layout, router, (tokens, hidden) = layer.layout, layer.router, x.shape
+    """Returns, for each exchange of counts, what this rank would send to each rank and what it would receive."""
+    layout, router = layer.layout, layer.router
     assert isinstance(router, TopKRouter)
-    groups: Any = {"groups": router.groups, "top_groups": router.top_groups}
-    slices, kernels = finest_slicing(layout, whole=False), select_kernels("torch", torch.device("cpu"))
-    weights, rank = [weight for weight in layer.stacked() if weight is not None], layout.hierarchy.flat.rank
-    needs, size = Needs(True, True, 2 ** len(weights) - 1), sum(weight.shape[1:].numel() for weight in weights)
-    info = call_info(
-        Request(Wire(x.dtype, hidden, router.top_k, torch.float32), needs, expert_parameters=size), tokens, x.device
-    )
-    with torch.random.fork_rng([]), torch.no_grad():
-        torch.default_generator.manual_seed(0)
-        stand_in = TopKRouter(router.num_experts, router.num_experts, router.top_k, **groups).eval()
-        torch.nn.init.eye_(stand_in.weight)
-        popularity = -skew * torch.arange(1, router.num_experts + 1).log()
-        noises = (torch.randn(tokens, router.num_experts) for _ in range(min(layout.ranks, _DISTINCT_BATCHES)))
-        routings = [stand_in(noise + popularity) for noise in noises]
-    batches = [choose(layout, routing.expert_ids, routing.weights, tokens).ids for routing in routings]
+    tokens, hidden = x.shape
+    rank, slices = layout.hierarchy.flat.rank, finest_slicing(layout, whole=False)
+    kernels = select_kernels("torch", torch.device("cpu"))
+    weights = [weight for weight in layer.stacked() if weight is not None]
+    size = sum(weight.shape[1:].numel() for weight in weights)
+    needs = Needs(tokens=True, gates=True, experts=2 ** len(weights) - 1)
+    wire = Wire(x.dtype, hidden, router.top_k, torch.float32)
+    info = call_info(Request(wire, needs, expert_parameters=size), tokens, x.device)
+    batches = _random_batches(layout, router, tokens, skew)
 
     def exchanged(layout: Layout, renumbered: list[Tensor], with_loads: bool) -> Tensor:
-        sizes = batches[0].aminmax(), -(-tokens // max(slices, 1)), slices
-        messages = [count_message(layout, kernels, info, ids, *sizes, with_loads) for ids in renumbered]
+        id_range, length = batches[0].aminmax(), -(-tokens // max(slices, 1))
+        messages = [
+            count_message(layout, kernels, info, ids, id_range, length, slices, with_loads) for ids in renumbered
+        ]
         by_source = [messages[source % len(messages)] for source in range(layout.ranks)]
         return torch.stack([by_source[rank], torch.stack([message[rank] for message in by_source])])
 
-    first, by_source = (
-        exchanged(layout, batches, layout.may_lend),
-        [batches[n % len(batches)] for n in range(layout.ranks)],
-    )
+    first = exchanged(layout, batches, layout.may_lend)
+    if not layout.may_lend:
+        return [first]
+    by_source = [batches[source % len(batches)] for source in range(layout.ranks)]
     loads = np.stack([np.bincount(ids[ids >= 0], minlength=layout.physical_experts) for ids in by_source])
-    if not layout.may_lend or not (moves := choose_moves(layout, loads, Compute(size, x.dtype, needs), router.top_k)):
+    moves = choose_moves(layout, loads, Compute(size, x.dtype, needs), router.top_k)
+    if not moves:
         return [first]
     wide = with_borrowed_slots(layout, router.top_k)
     shares = rows_by_source(loads, moves, layout.hierarchy.node_of_member).T.tolist()
     renumbered = [
-        to_slots(wide, kernels, ids, load, moves, own) for ids, load, own in zip(by_source, loads, shares, strict=True)
+        to_slots(wide, kernels, ids, load, moves, of_source)
+        for ids, load, of_source in zip(by_source, loads, shares, strict=True)
     ]
     return [first, exchanged(wide, renumbered, False)]
+
+
+@torch.no_grad()
+def _random_batches(layout: Layout, router: TopKRouter, tokens: int, skew: float) -> list[Tensor]:
+    """Returns the expert ids of several ranks' batches, as a router like `router` picks them from random logits."""
+    experts = router.num_experts
+    with torch.random.fork_rng([]):
+        torch.default_generator.manual_seed(0)
+        stand_in = TopKRouter(experts, experts, router.top_k, groups=router.groups, top_groups=router.top_groups).eval()
+        torch.nn.init.eye_(stand_in.weight)
+        popularity = -skew * torch.arange(1, experts + 1).log()
+        count = min(layout.ranks, _DISTINCT_BATCHES)
+        routings = [stand_in(torch.randn(tokens, experts) + popularity) for _ in range(count)]
+    return [choose(layout, routing.expert_ids, routing.weights, tokens).ids for routing in routings]

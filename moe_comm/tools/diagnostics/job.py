@@ -21,7 +21,7 @@ _MOST_LOCAL_RANKS = 64
 
 @contextmanager
 def joined_job(timeout_s: float) -> Iterator[Topology]:
-    """NCCL where there is CUDA and gloo otherwise, or no process group at all outside torchrun."""
+    """Joins torchrun's job, by NCCL where there is CUDA and otherwise by gloo. Outside torchrun, it starts no group."""
     starts = "RANK" in os.environ and not dist.is_initialized()
     if starts and torch.cuda.is_available():
         local_rank = int(os.environ.get("LOCAL_RANK", 0))
@@ -33,7 +33,7 @@ def joined_job(timeout_s: float) -> Iterator[Topology]:
     if starts:
         _join(timeout_s)
     yield Topology()
-    if starts:  # Not after an error, when it could wait for ranks that are stuck.
+    if starts:  # This is skipped after an error, when it could wait for ranks that are stuck.
         dist.destroy_process_group()
 
 
@@ -66,7 +66,10 @@ def _be_rank(rank: int, ranks: int, folder: str, timeout_s: float, status: Any, 
 
 
 def rank_environment(rank: int, ranks: int, gpus: int) -> dict[str, str]:
-    """What torchrun would set. NCCL refuses two ranks of one host on one GPU, so ranks that share one pose as hosts."""
+    """Returns the variables that torchrun would set.
+
+    NCCL refuses two ranks of one host on one GPU, so ranks that share a GPU pose as different hosts.
+    """
     names = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": ranks}
     posing = {"NCCL_HOSTID": f"moe_comm-{rank}", "NCCL_MULTI_RANK_GPU_ENABLE": "1", "NCCL_IB_DISABLE": "1"}
     loopback = {"NCCL_SOCKET_IFNAME": "lo", "GLOO_SOCKET_IFNAME": "lo"}
@@ -87,7 +90,7 @@ def describe(topology: Topology) -> dict[str, str]:
     backend = dist.get_backend() if dist.is_initialized() else "no process group"
     if backend == "nccl":
         backend += " " + ".".join(map(str, torch.cuda.nccl.version()))
-    own = {
+    versions = {
         "moe_comm": _installed_version("moe-comm"),
         "python": platform.python_version(),
         "torch": str(torch.__version__),
@@ -97,8 +100,8 @@ def describe(topology: Topology) -> dict[str, str]:
         "kernels": select_kernels(None, device).NAME,
         "backend": backend,
     }
-    gathered = topology.world.gather_objects(own)
-    found = {key: " | ".join(dict.fromkeys(theirs[key] for theirs in gathered)) for key in own}
+    gathered = topology.world.gather_objects(versions)
+    found = {key: " | ".join(dict.fromkeys(theirs[key] for theirs in gathered)) for key in versions}
     sizes = topology.stage.node_sizes
     return {**found, "topology": f"ranks: {topology.world_size}, nodes: {len(sizes)}, ranks per node: {list(sizes)}"}
 

@@ -15,7 +15,7 @@ _HARMFUL = {
 
 
 def unsafe_settings(environment: Mapping[str, str], uses_nccl: bool) -> list[str]:
-    """Each with its remedy."""
+    """Returns a sentence for each harmful setting, with its remedy."""
     found = [
         f"{name}={value} {harm}: unset it" for (name, value), harm in _HARMFUL.items() if environment.get(name) == value
     ]

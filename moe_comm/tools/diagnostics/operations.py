@@ -65,12 +65,13 @@ class Operation(NamedTuple):
 
 
 class _Region:
-    """The bytes that a tensor lies between. It does not keep them alive."""
+    """The range of bytes that a tensor spans. A region does not keep the memory alive."""
 
     def __init__(self, tensor: Tensor) -> None:
-        self.storage, self.start = weakref.ref(tensor.untyped_storage()), int(tensor.storage_offset()) * tensor.itemsize
+        self.storage = weakref.ref(tensor.untyped_storage())
+        self.start = int(tensor.storage_offset()) * tensor.itemsize
         last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-        self.end = self.start + (last + 1) * tensor.itemsize * (tensor.numel() > 0)
+        self.end = self.start + (last + 1) * tensor.itemsize if tensor.numel() > 0 else self.start
 
     def meets(self, other: "_Region") -> bool:
         return self.storage() is other.storage() and max(self.start, other.start) < min(self.end, other.end)
@@ -112,7 +113,8 @@ class OperationLog(TorchDispatchMode):
         elif name in _FILLS:
             entry = Operation(name, "other", _bytes(outputs))
         elif name in _ONE_SWEEP or torch.Tag.pointwise in operation.tags:
-            entry = Operation(name, "other", _bytes(inputs[name == "copy_" :], outputs))
+            read = inputs[1:] if name == "copy_" else inputs  # A copy does not read its destination.
+            entry = Operation(name, "other", _bytes(read, outputs))
         else:
             raise ValueError(f"the memory traffic of {operation} is not known: add it to {__name__}")
         self._note(entry, inputs, _on_device(written_arguments(operation, args, kwargs)))

@@ -18,7 +18,7 @@ _ALLOCATIONS = {torch.ops.aten.empty, torch.ops.aten.empty_like, torch.ops.aten.
 
 
 def count_host_syncs(trial: Trial) -> int:
-    """How often a forward and backward pass makes the host wait for the GPU."""
+    """Counts how often a forward and a backward pass make the host wait for the GPU."""
     trial.run()  # Compiling kernels and connecting communicators both synchronise.
     torch.cuda.synchronize()
     torch.cuda.set_sync_debug_mode("warn")
@@ -78,7 +78,10 @@ class _Disturbance(TorchDispatchMode):
 
     def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if not operation.is_view and self._random.random() < 0.03:
-            stall_gpu(5_000_000) if self._on_gpu else time.sleep(0.002)
+            if self._on_gpu:
+                stall_gpu(5_000_000)
+            else:
+                time.sleep(0.002)
         result = operation(*args, **(kwargs or {}))
         if operation.overloadpacket in _ALLOCATIONS and result.dtype != torch.bool:
             result.fill_(torch.nan if result.is_floating_point() else torch.iinfo(result.dtype).max)

@@ -55,7 +55,7 @@ class LayerMeter:
         self.mark()
 
     def mark(self, phase: int | None = None) -> None:
-        """With no phase, one has just ended."""
+        """Notes that `phase` begins. With no phase, it notes that one has just ended."""
         is_backward = is_in_backward()
         if phase is None:
             phase = _AFTER_A_PHASE[self._is_inside[is_backward]]
@@ -72,7 +72,8 @@ class LayerMeter:
         if any(plan.needs) or is_reentrant_first_pass():
             figures["trained"] += 1
             figures["trained_tokens"] += tokens
-        figures["returned"] += plan.needs.tokens or is_reentrant_first_pass()
+        if plan.needs.tokens or is_reentrant_first_pass():
+            figures["returned"] += 1
         figures["tokens"] += tokens
         figures["longest"] = max(figures["longest"], tokens)
         figures["top_k"], figures["hidden"], figures["itemsize"] = wire.top_k, wire.hidden, wire.dtype.itemsize
@@ -94,9 +95,8 @@ class LayerMeter:
         load = served = count(ids, 1, experts)
         if layout.config.capacity_factor is not None:
             served = count(ids.masked_fill(kept < 0, -1), 1, experts)
-        for total, part in zip(
-            self.counts, (load, served, count(kept, layout.experts_per_rank, layout.ranks)), strict=False
-        ):
+        work = count(kept, layout.experts_per_rank, layout.ranks)
+        for total, part in zip(self.counts, (load, served, work), strict=False):
             total[: len(part)].add_(part)
         self._sample(self.number, ids, load)
 
