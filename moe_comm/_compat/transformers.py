@@ -4,8 +4,8 @@ An override that transformers no longer calls would fail in silence: `Trainer` w
 norm, for one. So each name is checked before it is relied on.
 """
 
+import re
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any
 
 import transformers
@@ -20,6 +20,7 @@ def use_experts_implementation(config: Any, name: str) -> None:
 
 
 def attends_eagerly(decoder: Any) -> bool:
+    """Whether `decoder` uses the eager kind of attention. One without a config has no other."""
     if not hasattr(decoder, "config"):
         return True
     require("transformers", decoder.config, "_attn_implementation")
@@ -27,6 +28,7 @@ def attends_eagerly(decoder: Any) -> bool:
 
 
 def gated_activation(experts: Any) -> Callable[[Tensor], Tensor]:
+    """Returns the function that `experts` apply between their two projections."""
     require("transformers", experts, "_apply_gate")
     return experts._apply_gate
 
@@ -44,7 +46,7 @@ def classes_by_config(model_class: Any) -> Any:
     return model_class._model_mapping
 
 
-def with_own_state(model_class: Any, state_for: Callable[[Any, list[str], Any], Any]) -> Any:
+def with_local_state(model_class: Any, state_for: Callable[[Any, list[str], Any], Any]) -> Any:
     """Returns a subclass whose `from_pretrained` builds a `model_class` on the meta device, and lets a context fill it.
 
     `state_for(model, files, load_config)` is a context manager that gives the state dict to load.
@@ -67,6 +69,8 @@ _Base: Any = transformers.Trainer if TYPE_CHECKING else object
 class TrainerOverrides(_Base):
     """Hands the private methods of `Trainer` that assume replicated parameters to methods of a subclass."""
 
+    _has_exported = False
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         require("transformers", transformers.Trainer, *OVERRIDDEN_IN_TRAINER)
         super().__init__(*args, **kwargs)
@@ -77,19 +81,18 @@ class TrainerOverrides(_Base):
     def _get_grad_norm(self, model: nn.Module, grad_norm: Any = None) -> Any:
         return self._clip_all_ranks(float("inf")) if grad_norm is None else grad_norm
 
-    def _defer_fsdp_gradient_reduction(self) -> AbstractContextManager:
-        return nullcontext()  # Whole gradients would take the memory that FSDP is there to save.
-
-    def leave_wrapping_to_us(self) -> None:
-        """Has the model treated as one that transformers sharded: no DDP, and no optimizer call over several meshes."""
-        require("transformers", self, "is_distributed_loading_by_transformers")
-        self.is_distributed_loading_by_transformers = True
-
-    def _sync_replicated_trainable_parameters(self, model: nn.Module) -> None:
-        """Does nothing, since transformers would average the adapters of different ranks' experts."""
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        # Every rank must take part in the export, but transformers 5.17 calls `_save` only on the rank that writes.
+        self._export(output_dir or self.args.output_dir)
+        self._has_exported = True
+        try:
+            super().save_model(output_dir, _internal_call)
+        finally:
+            self._has_exported = False
 
     def _save(self, output_dir: str | None = None, state_dict: Any = None) -> None:
-        self._export(output_dir or self.args.output_dir)
+        if not self._has_exported:
+            self._export(output_dir or self.args.output_dir)
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         self._save_run(output_dir)
@@ -105,4 +108,6 @@ class TrainerOverrides(_Base):
         self._load_from_checkpoint(self.state.best_model_checkpoint)
 
 
-OVERRIDDEN_IN_TRAINER = [name for name in vars(TrainerOverrides) if name.startswith("_") and not name.startswith("__")]
+OVERRIDDEN_IN_TRAINER = [
+    name for name, member in vars(TrainerOverrides).items() if callable(member) and re.match("_[a-z]", name)
+]

@@ -12,7 +12,7 @@ import transformers
 from safetensors import SafetensorError, safe_open
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 
-from .._compat.transformers import classes_by_config, with_own_state
+from .._compat.transformers import classes_by_config, with_local_state
 from .._util.files import FilePath, resolved
 from ..comm.topology import Topology
 from ..dispatch.config import DispatchConfig
@@ -60,8 +60,10 @@ def from_pretrained(
             other than FP8 or MXFP4.
         OSError: If transformers cannot find the model.
     """
-    path = resolved(path) if str(path).startswith("~") else path  # Anything else may be a name on the hub.
-    if not isinstance(config := options.get("config"), transformers.PreTrainedConfig):
+    if str(path).startswith("~"):  # Any other path is left as it is, since it may be a name on the hub.
+        path = resolved(path)
+    config = options.get("config")
+    if not isinstance(config, transformers.PreTrainedConfig):
         hub_options = {name: options[name] for name in _HUB_OPTIONS if name in options}
         config = transformers.AutoConfig.from_pretrained(config or path, **hub_options)
     if options.get("distributed_config") is not None:
@@ -70,30 +72,38 @@ def from_pretrained(
         )
     if options.get("use_kernels"):
         warnings.warn("use_kernels is ignored, since a hub kernel may replace a whole MoE block", stacklevel=2)
-    plain = _concrete_class(model_class, config, path)
+    concrete_class = _concrete_class(model_class, config, path)
     _dequantise(config, options, path)
 
     @contextmanager
-    def own_state(model: Any, files: list[str], load_config: Any) -> Iterator[dict[str, Any]]:
-        was_quantised, model.is_quantized = getattr(model, "is_quantized", False), False
-        convert(model, dispatch).is_quantized = was_quantised
+    def local_state(model: Any, files: list[str], load_config: Any) -> Iterator[dict[str, Any]]:
+        # `convert` refuses a quantised model, but this one is dequantised as it loads.
+        was_quantised = getattr(model, "is_quantized", False)
+        model.is_quantized = False
+        convert(model, dispatch)
+        model.is_quantized = was_quantised
         with ExitStack() as open_files:
-            yield _own_part(model, _unread_tensors(files, open_files), load_config.weight_mapping or [], topology)
+            tensors = _unread_tensors(files, open_files)
+            yield _local_part(model, tensors, load_config.weight_mapping or [], topology)
 
-    loader = with_own_state(plain, own_state)
-    loaded = loader.from_pretrained(
-        path, **{"device_map": {"": topology.device}, "use_safetensors": True, **options, "use_kernels": False}
-    )
-    parallelize(loaded[0] if options.get("output_loading_info") else loaded, topology, data_parallel=None)
+    loader = with_local_state(concrete_class, local_state)
+    options.setdefault("device_map", {"": topology.device})
+    options.setdefault("use_safetensors", True)
+    options["use_kernels"] = False
+    loaded = loader.from_pretrained(path, **options)
+    model = loaded[0] if options.get("output_loading_info") else loaded
+    parallelize(model, topology, data_parallel=None)
     return loaded
 
 
 def _concrete_class(model_class: Any, config: Any, path: FilePath) -> Any:
-    named = getattr(transformers, (config.architectures or [""])[0], None)
+    """Returns the model class to build: the one asked for, or the one that an auto class or the checkpoint names."""
+    named = getattr(transformers, config.architectures[0], None) if config.architectures else None
     if named is not None and not isinstance(config, named.config_class):
         named = None  # A text model that was cut out of a larger one may still name that.
     model_class = model_class or named or transformers.AutoModelForCausalLM
-    if (classes := classes_by_config(model_class)) is None:
+    classes = classes_by_config(model_class)
+    if classes is None:
         return model_class
     if type(config) not in classes:
         raise ValueError(f"{path} holds a {config.model_type} model, which {model_class.__name__} does not know")
@@ -101,12 +111,14 @@ def _concrete_class(model_class: Any, config: Any, path: FilePath) -> Any:
 
 
 def _dequantise(config: Any, options: dict[str, Any], path: FilePath) -> None:
+    """Adds to `options` what makes transformers dequantise the checkpoint, if it is quantised."""
     if options.get("quantization_config") is not None:
         raise ValueError("moe_comm computes experts in 16 or 32 bits: leave quantization_config out")
     stored = getattr(config, "quantization_config", None)
     if stored is None:
         return
-    method = (stored if isinstance(stored, dict) else stored.to_dict()).get("quant_method")
+    settings = stored if isinstance(stored, dict) else stored.to_dict()
+    method = settings.get("quant_method")
     if method not in _DEQUANTISERS:
         raise ValueError(
             f"{path} is quantised with {method}, and only {' and '.join(_DEQUANTISERS)} can be dequantised as they "
@@ -116,6 +128,7 @@ def _dequantise(config: Any, options: dict[str, Any], path: FilePath) -> None:
 
 
 def _unread_tensors(files: list[str], open_files: ExitStack) -> dict[str, Any]:
+    """Returns a handle on each tensor in `files`, which reads only the part that is asked for."""
     tensors = {}
     for file in files:
         try:
@@ -126,12 +139,12 @@ def _unread_tensors(files: list[str], open_files: ExitStack) -> dict[str, Any]:
     return tensors
 
 
-def _own_part(model: Any, tensors: dict[str, Any], rules: list[Any], topology: Topology) -> dict[str, Any]:
+def _local_part(model: Any, tensors: dict[str, Any], rules: list[Any], topology: Topology) -> dict[str, Any]:
     """Shrinks the empty `model` to this rank's experts, and returns a checkpoint that seems to have no others."""
     whole = model.state_dict()
     renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
     converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
-    sources = defaultdict(list)  # of each of the model's tensors, by the rule that takes them there
+    sources = defaultdict(list)  # the checkpoint's keys, by the model's tensor and the rule that leads to it
     for key in sorted(tensors, key=in_numeric_order):
         sources[rename_source_key(key, renamings, converters, model.base_model_prefix, whole)].append(key)
 
@@ -139,27 +152,29 @@ def _own_part(model: Any, tensors: dict[str, Any], rules: list[Any], topology: T
     for layer, planned in plan_layouts(model, topology, Placement({})).items():
         layer.set_layout(planned)
         for parameter in layer.experts.parameters():
-            parameter.data, layouts[parameter] = parameter.data[: planned.held_experts], planned
+            parameter.data = parameter.data[: planned.held_experts]
+            layouts[parameter] = planned
     by_name = {name: layouts[parameter] for name, parameter in model.named_parameters() if parameter in layouts}
-    own = dict(tensors)
+    local = dict(tensors)
     for (target, _), keys in sources.items():
-        if (layout := by_name.get(target)) is None:
+        layout = by_name.get(target)
+        if layout is None:
             continue
         first = min(layout.local_experts, default=0)
-        own_experts = slice(first, first + layout.held_experts)
+        local_experts = slice(first, first + layout.held_experts)
         if len(keys) == layout.num_experts:
-            for key in set(keys) - set(keys[own_experts]):
-                del own[key]
-            if not layout.held_experts:  # transformers would report it as missing.
-                own[target] = torch.empty(0, *whole[target].shape[1:], dtype=whole[target].dtype)
+            for key in set(keys) - set(keys[local_experts]):
+                del local[key]
+            if not layout.held_experts:  # transformers would report a stack without any tensor as missing.
+                local[target] = torch.empty(0, *whole[target].shape[1:], dtype=whole[target].dtype)
         elif len(keys) == 1 and tensors[keys[0]].get_shape()[:1] == [layout.num_experts]:
-            own[keys[0]] = _Rows(tensors[keys[0]], own_experts)
+            local[keys[0]] = _Rows(tensors[keys[0]], local_experts)
         else:
             raise ValueError(
                 f"{target} has {layout.num_experts} experts, but the checkpoint has {len(keys)} tensors for it, such "
                 f"as {keys[0]} of shape {tensors[keys[0]].get_shape()}: expected one for each expert, or one stack"
             )
-    return own
+    return local
 
 
 @dataclass

@@ -1,4 +1,4 @@
-"""transformers' Trainer, where it assumes that every rank holds the same parameters."""
+"""Replaces the parts of transformers' Trainer that assume that every rank holds the same parameters."""
 
 import functools
 import warnings
@@ -24,12 +24,13 @@ from ..parallel.router_training import attach_aux_loss, require_correction_biase
 from ..parallel.sharding import shard_all
 from .conversion import convert
 from .families import NotExpressibleError
-from .fsdp_arguments import apply_fsdp, hidden_from_accelerate
+from .fsdp_arguments import apply_fsdp, hidden_from_accelerate, prepare_without_ddp, reshard, split_groups_by_mesh
 from .saving import check_adapters, save_pretrained
 from .writing import Writer, on_first_rank
 
 #: The subfolder of a Trainer's checkpoint that a run resumes from, under any layout.
 _RESUME = "moe_comm"
+#: Their trainers and callbacks do not look at the gradients between micro-batches.
 _KNOWN_PACKAGES = ("moe_comm", "transformers", "trl")
 
 
@@ -56,6 +57,7 @@ class ExpertParallelMixin(TrainerOverrides):
 
     _accumulation: Accumulation | None = None
     _is_training = False
+    _uses_fsdp = False
     _reference: nn.Module | None = None
 
     def __init__(
@@ -66,27 +68,30 @@ class ExpertParallelMixin(TrainerOverrides):
         bias_update_rate: float = 0.0,
         **options: Any,
     ) -> None:
-        given = (own for own in (*more, options.get("args")) if isinstance(own, transformers.TrainingArguments))
-        args = next(given, None) or transformers.TrainingArguments()
+        args = _training_arguments([*more, options.get("args")])
         _check(model, args, options)
         args.device  # noqa: B018  This joins the process group.
-        self._topology, self._dispatch = topology or topology_of(model) or Topology(), layers(model)[0].dispatch
-        self._placement = shard_all(model, self._topology)  # Before Trainer moves it to a device that it may not fit.
+        self._topology = topology or topology_of(model) or Topology()
+        self._dispatch = layers(model)[0].dispatch
+        # Trainer moves the model to a device, which may have no room for all experts.
+        self._placement = shard_all(model, self._topology)
         with hidden_from_accelerate(args) as fsdp:
             super().__init__(model, *more, **options)
-        adapt_gradients(self.accelerator, lambda: [self.model])  # Wherever else a Trainer clips.
+        adapt_gradients(self.accelerator, lambda: [self.model])  # A subclass may clip through accelerate.
         self._uses_fsdp = fsdp is not None
+        if self._uses_fsdp:
+            prepare_without_ddp(self.accelerator)
         # A subclass may have added adapters. After this, Trainer's own DDP wrap is safe.
         self._parallelize(self.model, fsdp)
         if self._reference is not None and layers(self._reference):
-            if fsdp is not None:  # It needs no master weights, and has no backward pass to reshard it.
+            if fsdp is not None:  # The reference needs no master weights, and has no backward pass to reshard it.
                 self._reference.requires_grad_(False)
                 fsdp = fsdp | {"reshard_after_forward": True}
             self._parallelize(self._reference, fsdp)
         if bias_update_rate:
             require_correction_biases(self.model)
-        self._has_own_routers = any(isinstance(layer, MoE) for layer in layers(model))
-        if self._has_own_routers or bias_update_rate:
+        self._has_builtin_routers = any(isinstance(layer, MoE) for layer in layers(model))
+        if self._has_builtin_routers or bias_update_rate:
             self.add_callback(_RouterUpdate(bias_update_rate))
 
     def _parallelize(self, model: nn.Module, fsdp: dict[str, Any] | None) -> None:
@@ -94,7 +99,14 @@ class ExpertParallelMixin(TrainerOverrides):
             parallelize(model, self._topology, data_parallel=None, placement=self._placement)
         else:
             apply_fsdp(model, self._topology, fsdp, self.accelerator.mixed_precision)
-            self.leave_wrapping_to_us()
+
+    def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
+        if not self._uses_fsdp or self.optimizer is not None:
+            return super().create_optimizer(*args, **kwargs)
+        reshard(self.model)
+        optimizer = super().create_optimizer(*args, **kwargs)
+        split_groups_by_mesh(optimizer)
+        return optimizer
 
     @property
     def ref_model(self) -> nn.Module | None:
@@ -103,9 +115,9 @@ class ExpertParallelMixin(TrainerOverrides):
 
     @ref_model.setter
     def ref_model(self, model: nn.Module | None) -> None:
-        if model is not None and unconverted_experts(model):
-            convert(model, self._dispatch)
         if model is not None:
+            if unconverted_experts(model):
+                convert(model, self._dispatch)
             shard_all(model, self._topology)
         self._reference = model
 
@@ -118,21 +130,25 @@ class ExpertParallelMixin(TrainerOverrides):
             self._end_accumulation()
 
     def training_step(self, model: nn.Module, *args: Any, **kwargs: Any) -> Tensor:
-        if self._has_own_routers:
+        if self._has_builtin_routers:
             scale = 1 if self.accelerator.scaler is None else self.accelerator.scaler.get_scale()
             attach_aux_loss(self.model, scale / self.current_gradient_accumulation_steps)
-        step, is_last = (
-            functools.partial(super().training_step, model, *args, **kwargs),
-            self.accelerator.sync_gradients,
-        )
-        if self._accumulation is None and (is_last or not self._may_defer_backward()):
-            return step()
-        # Trainer's own step runs as it is, but its backward pass waits for the next micro-batch's forward pass.
-        accumulation = self._accumulation = self._accumulation or Accumulation(model, sync_each_batch=self._uses_fsdp)
+        run_micro_batch = functools.partial(super().training_step, model, *args, **kwargs)
+        is_last = self.accelerator.sync_gradients
+        if self._accumulation is None:
+            if is_last or not self._may_defer_backward():
+                return run_micro_batch()
+            self._accumulation = Accumulation(model, sync_each_batch=self._uses_fsdp)
+        accumulation = self._accumulation
         backward = self.accelerator.backward
-        self.accelerator.backward = lambda loss, **more: accumulation.defer(loss, lambda: backward(loss, **more))
+
+        def defer_backward(loss: Tensor, **options: Any) -> None:
+            accumulation.defer(loss, lambda: backward(loss, **options))
+
+        # Trainer's method runs as it is, but its backward pass waits for the next micro-batch's forward pass.
+        self.accelerator.backward = defer_backward
         try:
-            loss = accumulation.run(step)
+            loss = accumulation.run(run_micro_batch)
         finally:
             self.accelerator.backward = backward
         if is_last:
@@ -141,19 +157,19 @@ class ExpertParallelMixin(TrainerOverrides):
         return loss
 
     def _may_defer_backward(self) -> bool:
-        """Not if someone may look at a micro-batch's gradients, or change its weights, right after its step."""
+        """Whether it is certain that nothing reads a micro-batch's gradients, or changes weights, right after it."""
         if not self._is_training or self.accelerator.gradient_state.plugin_kwargs.get("sync_each_batch"):
             return False
-        steps = [kind for kind in type(self).__mro__ if "training_step" in vars(kind)]
-        watchers = [type(callback).on_substep_end for callback in self.callback_handler.callbacks]
-        foreign = [
-            own.__qualname__ for own in (*steps, *watchers) if own.__module__.split(".")[0] not in _KNOWN_PACKAGES
-        ]
-        if foreign:
-            warn_of_plain_loop(f"{foreign[0]} may need each micro-batch's gradients at once")
-        elif offloads := getattr(self.args, "activation_offloading", False):
+        overriders = [kind for kind in type(self).__mro__ if "training_step" in vars(kind)]
+        callbacks = [type(callback).on_substep_end for callback in self.callback_handler.callbacks]
+        for code in (*overriders, *callbacks):
+            if code.__module__.partition(".")[0] not in _KNOWN_PACKAGES:
+                warn_of_plain_loop(f"{code.__qualname__} may need each micro-batch's gradients at once")
+                return False
+        if getattr(self.args, "activation_offloading", False):
             warn_of_plain_loop("TRL's activation offloading holds one micro-batch at a time")
-        return not (foreign or offloads or self.args.optim.endswith("lomo"))
+            return False
+        return not self.args.optim.endswith("lomo")  # LOMO changes the weights inside its backward pass.
 
     def _end_accumulation(self) -> None:
         if self._accumulation is not None:
@@ -166,8 +182,9 @@ class ExpertParallelMixin(TrainerOverrides):
 
     def _export(self, output_dir: str) -> None:
         folder = resolved(output_dir)
-        if self._has_own_routers:
-            save_checkpoint(folder, self.model)  # It alone loads into the upcycled model, and takes any setting.
+        if self._has_builtin_routers:
+            # Only a checkpoint loads back into the upcycled model, and can hold it whatever its routers' settings.
+            save_checkpoint(folder, self.model)
         try:
             save_pretrained(self.model, folder)
         except NotExpressibleError as problem:
@@ -199,6 +216,7 @@ class ExpertParallelMixin(TrainerOverrides):
             load_checkpoint(Path(checkpoint, _RESUME), self.model, self._plain_optimizer(), extra=extra, frozen=False)
 
     def _plain_optimizer(self) -> Any:
+        """Returns the optimizer without accelerate's wrapper."""
         return getattr(self.optimizer, "optimizer", self.optimizer)
 
 
@@ -227,6 +245,14 @@ class _RouterUpdate(transformers.TrainerCallback):
 
     def on_optimizer_step(self, *args: Any, **kwargs: Any) -> None:
         update_routers(kwargs["model"], bias_update_rate=self._rate)
+
+
+def _training_arguments(candidates: list[object]) -> transformers.TrainingArguments:
+    """Finds them among a Trainer's arguments, since each subclass has its own order. Without any, the defaults hold."""
+    for candidate in candidates:
+        if isinstance(candidate, transformers.TrainingArguments):
+            return candidate
+    return transformers.TrainingArguments()
 
 
 def _check(model: nn.Module, args: Any, options: dict[str, Any]) -> None:

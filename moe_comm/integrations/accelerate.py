@@ -1,4 +1,4 @@
-"""accelerate, where it assumes that every rank holds the same parameters."""
+"""Replaces the parts of accelerate that assume that every rank holds the same parameters."""
 
 import functools
 from collections.abc import Callable, Iterable
@@ -30,15 +30,16 @@ def adapt(accelerator: A) -> A:
     Raises:
         ValueError: If the accelerator uses FSDP, DeepSpeed or Megatron-LM.
     """
-    own: Any = accelerator
-    adapt_gradients(own, lambda: prepared(own)[0])
+    adapt_gradients(accelerator, lambda: prepared(accelerator)[0])
     for verb, function in (("save", save_checkpoint), ("load", load_checkpoint)):
-        setattr(own, f"{verb}_state", functools.partial(_with_checkpoints, own, verb, function))
+        setattr(accelerator, f"{verb}_state", functools.partial(_with_checkpoints, accelerator, verb, function))
     return accelerator
 
 
 def adapt_gradients(accelerator: Any, models: Callable[[], Iterable[nn.Module]]) -> None:
-    if (kind := accelerator.distributed_type.value) in ("FSDP", "DEEPSPEED", "MEGATRON_LM"):
+    """Makes `accelerator` clip and scale across all ranks. `models` returns the models that may have experts."""
+    kind = accelerator.distributed_type.value
+    if kind in ("FSDP", "DEEPSPEED", "MEGATRON_LM"):
         raise ValueError(
             f"accelerate's {kind} would mix different ranks' experts: launch without it, and shard with "
             "moe_comm.parallelize(data_parallel='fsdp'), or with fsdp=True in the arguments of moe_comm.hf.Trainer"
@@ -49,9 +50,7 @@ def adapt_gradients(accelerator: Any, models: Callable[[], Iterable[nn.Module]])
         model = next((model for model in models() if not set(expert_parameters(model)).isdisjoint(given)), None)
         if model is None:
             return type(accelerator).clip_grad_norm_(accelerator, given, max_norm, norm_type)
-        if norm_type != 2 or {p for p in given if p.grad is not None} != {
-            p for p in model.parameters() if p.grad is not None
-        }:
+        if norm_type != 2 or _with_gradients(given) != _with_gradients(model.parameters()):
             raise ValueError("sharded experts are clipped with the whole model, by its 2-norm: pass model.parameters()")
         accelerator.unscale_gradients()
         return clip_grad_norm_(model, max_norm)
@@ -61,22 +60,30 @@ def adapt_gradients(accelerator: Any, models: Callable[[], Iterable[nn.Module]])
         accelerator.scaler.__class__ = GradScaler
 
 
-def _with_checkpoints(accelerator: Any, verb: str, function: Any, *args: Any, **kwargs: Any) -> Any:
+def _with_gradients(parameters: Iterable[Tensor]) -> set[Tensor]:
+    return {parameter for parameter in parameters if parameter.grad is not None}
+
+
+def _with_checkpoints(accelerator: Any, verb: str, function: Callable[..., object], *args: Any, **kwargs: Any) -> Any:
     """Saves or loads the models with experts, and their optimizers. accelerate sees to the rest."""
     models, optimizers = prepared(accelerator)
-    sharded = {model: [o for o in optimizers if _trains(o, model)] for model in models if layers(model)}
-    other_models = [model for model in models if model not in sharded]
-    other_optimizers = [o for o in optimizers if not any(o in own for own in sharded.values())]
-    folders = []
+    sharded_models = [model for model in models if layers(model)]
+    other_models = [model for model in models if model not in sharded_models]
+    other_optimizers = [
+        optimizer for optimizer in optimizers if not any(_trains(optimizer, model) for model in sharded_models)
+    ]
+    folders = []  # accelerate may choose the folder itself, and tells it only to its hooks.
     with (
         seeing_only(accelerator, other_models, other_optimizers),
         getattr(accelerator, f"register_{verb}_state_pre_hook")(lambda *given: folders.append(given[-1])),
     ):
         result = getattr(type(accelerator), f"{verb}_state")(accelerator, *args, **kwargs)
-    for number, (model, own) in enumerate(sharded.items()):
-        function(Path(folders[0], f"moe_comm-{number}"), model, [optimizer.optimizer for optimizer in own])
+    for number, model in enumerate(sharded_models):
+        unwrapped = [optimizer.optimizer for optimizer in optimizers if _trains(optimizer, model)]
+        function(Path(folders[0], f"moe_comm-{number}"), model, unwrapped)
     return result
 
 
 def _trains(optimizer: Any, model: nn.Module) -> bool:
-    return not set(model.parameters()).isdisjoint(p for group in optimizer.param_groups for p in group["params"])
+    trained = {parameter for group in optimizer.param_groups for parameter in group["params"]}
+    return not trained.isdisjoint(model.parameters())

@@ -5,6 +5,8 @@ import importlib.util
 import sys
 from typing import Any
 
+import torch
+
 from .._util.files import FilePath
 from ..checkpoint.state import load_checkpoint, save_checkpoint
 from ..comm.topology import Topology
@@ -15,9 +17,8 @@ from ..parallel.sharding import shard_all
 
 # Lightning comes under two names, and each takes only its own strategies.
 _IS_UNIFIED = "pytorch_lightning" not in sys.modules and importlib.util.find_spec("lightning") is not None
-_DDPStrategy: Any = importlib.import_module(
-    "lightning.pytorch" if _IS_UNIFIED else "pytorch_lightning"
-).strategies.DDPStrategy
+_PACKAGE = "lightning.pytorch" if _IS_UNIFIED else "pytorch_lightning"
+_DDPStrategy: Any = importlib.import_module(_PACKAGE).strategies.DDPStrategy
 
 
 class ExpertParallelStrategy(_DDPStrategy):
@@ -30,7 +31,8 @@ class ExpertParallelStrategy(_DDPStrategy):
         options: Further arguments for `DDPStrategy`.
     """
 
-    restore_checkpoint_after_setup = True  # when the experts are sharded, and the optimizers are there
+    # `load_checkpoint` restores the model and the optimizers, once the experts are sharded and the optimizers exist.
+    restore_checkpoint_after_setup = True
     lightning_restore_optimizer = False
 
     def __init__(self, expert_parallel: int | None = None, **options: Any) -> None:
@@ -40,23 +42,25 @@ class ExpertParallelStrategy(_DDPStrategy):
     def model_to_device(self) -> None:
         model = self.lightning_module
         topology = topology_of(model) or Topology(self._expert_parallel, self.num_processes)
-        placement = shard_all(model, topology)  # The device may not fit the whole.
+        placement = shard_all(model, topology)  # The device may have no room for all experts.
         super().model_to_device()
         parallelize(model, topology, data_parallel=None, placement=placement)
         self.precision_plugin.clip_grad_by_norm = self._clip
         if getattr(self.precision_plugin, "scaler", None) is not None:
             self.precision_plugin.scaler.__class__ = GradScaler
 
-    def _clip(self, optimizer: Any, max_norm: float) -> None:
-        own = {parameter for group in optimizer.param_groups for parameter in group["params"]}
-        if any(p.grad is not None and p not in own for p in self.lightning_module.parameters()):
+    def _clip(self, optimizer: torch.optim.Optimizer, max_norm: float) -> None:
+        trained = {parameter for group in optimizer.param_groups for parameter in group["params"]}
+        if any(p.grad is not None and p not in trained for p in self.lightning_module.parameters()):
             raise ValueError("sharded experts are clipped with the whole model: use one optimizer")
         clip_grad_norm_(self.lightning_module, max_norm)
 
     def lightning_module_state_dict(self) -> dict[str, Any]:
+        """Returns nothing, since `save_checkpoint` writes the model's state itself."""
         return {}
 
-    def optimizer_state(self, optimizer: Any) -> dict[str, Any]:
+    def optimizer_state(self, optimizer: torch.optim.Optimizer) -> dict[str, Any]:
+        """Returns nothing, since `save_checkpoint` writes the optimizers' state itself."""
         return {}
 
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: FilePath, storage_options: Any = None) -> None:
@@ -68,4 +72,4 @@ class ExpertParallelStrategy(_DDPStrategy):
         return load_checkpoint(checkpoint_path, self.lightning_module, optimizers)["lightning"]
 
     def load_model_state_dict(self, checkpoint: Any, strict: bool = True) -> None:
-        """`load_checkpoint` has done so."""
+        """Does nothing, since `load_checkpoint` has loaded the model's state."""

@@ -10,6 +10,7 @@ from torch.testing import assert_close
 import moe_comm as mc
 
 transformers = pytest.importorskip("transformers")
+pytest.importorskip("transformers.distributed.expert_parallel", reason="the back end needs transformers 5.27")
 from hf_models import arguments, assert_follows_and_resumes, logged, sequences, small_model, token_ids  # noqa: E402
 from transformers.distributed import DistributedConfig  # noqa: E402
 

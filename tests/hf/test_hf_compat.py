@@ -2,6 +2,8 @@
 
 import inspect
 import re
+import subprocess
+import sys
 import warnings
 
 import pytest
@@ -52,6 +54,28 @@ def test_a_renamed_choice_of_experts_implementation_is_an_error(monkeypatch):
     monkeypatch.delattr(transformers.PreTrainedConfig, "_experts_implementation")
     with pytest.raises(ImportError, match=r"needs MixtralConfig\._experts_implementation"):
         mc.hf.convert(model)
+
+
+WITHOUT_THE_REGISTRY = """
+import sys, pytest, transformers
+
+transformers.Trainer  # This loads the parts of transformers that need the module themselves.
+config = transformers.MixtralConfig(vocab_size=64, hidden_size=32, intermediate_size=48, num_hidden_layers=1)
+model = transformers.MixtralForCausalLM(config)
+sys.modules["transformers.distributed.expert_parallel"] = None
+
+import moe_comm as mc
+
+assert mc.expert_parameters(mc.hf.convert(model))
+with pytest.raises(ImportError, match="ep_implementation needs transformers 5.27"):
+    mc.hf.ep_implementation(mc.DispatchConfig())
+"""
+
+
+@pytest.mark.slow
+def test_only_the_back_end_needs_transformers_registry_of_them():
+    result = subprocess.run([sys.executable, "-c", WITHOUT_THE_REGISTRY], capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
 
 
 def routed(block, x):
