@@ -3,6 +3,7 @@
 import atexit
 import threading
 from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -61,7 +62,7 @@ def _side_stream(group: Group, device: torch.device) -> torch.cuda.Stream:
 
 def _on_thread(finish: Callable[[], Tensor], backlog: Backlog) -> Future[Tensor]:
     """Runs `finish` on a new thread, once the group's previous thread has ended."""
-    outcome: Future[Tensor] = Future()
+    outcome: Future[Any] = Future()
     earlier = backlog.thread
     inference = torch.is_inference_mode_enabled()
 

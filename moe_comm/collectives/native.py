@@ -6,6 +6,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ..comm.groups import Group
+from ..comm.names import all_gather_single, reduce_scatter_single
 from .call import Call
 
 _OPS = {"sum": dist.ReduceOp.SUM, "avg": dist.ReduceOp.SUM, "min": dist.ReduceOp.MIN, "max": dist.ReduceOp.MAX}
@@ -29,10 +30,10 @@ def start_native(call: Call, flat: Tensor, group: Group) -> Callable[[], Tensor]
         work = dist.all_reduce(flat, op, process_group, async_op=True)
     elif name == "all_gather":
         result = flat.new_empty(len(flat) * group.size)
-        work = _newest("all_gather_single", "all_gather_into_tensor")(result, flat, process_group, async_op=True)
+        work = all_gather_single(result, flat, process_group, async_op=True)
     elif name == "reduce_scatter":
         result = flat.new_empty(len(flat) // group.size)
-        work = _newest("reduce_scatter_single", "reduce_scatter_tensor")(result, flat, op, process_group, async_op=True)
+        work = reduce_scatter_single(result, flat, op, process_group, async_op=True)
     else:
         result = flat.new_empty(len(flat))
         work = dist.all_to_all_single(result, flat, group=process_group, async_op=True)
@@ -42,7 +43,3 @@ def start_native(call: Call, flat: Tensor, group: Group) -> Callable[[], Tensor]
         return result
 
     return finish
-
-
-def _newest(name: str, before_torch_2_13: str) -> Callable:
-    return getattr(dist, name, None) or getattr(dist, before_torch_2_13)
