@@ -14,7 +14,7 @@ def is_transformers_model(module: nn.Module) -> bool:
     return any(kind.__name__ == "PreTrainedModel" for kind in type(module).__mro__)
 
 
-def hosts_initialiser(module: nn.Module, model: Any, device: torch.device) -> Callable[[], object] | None:
+def framework_initialiser(module: nn.Module, model: Any, device: torch.device) -> Callable[[], object] | None:
     """Returns the function with which a framework initialises `module` alone, or None if no framework owns it.
 
     `model` is the innermost transformers model that `module` is in, if any.

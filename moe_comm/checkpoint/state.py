@@ -25,7 +25,7 @@ from ..parallel.discovery import (
     frozen_correction_biases,
     names_in_several_stages,
     plain_name,
-    refuse_hosted,
+    refuse_if_back_end,
     stages,
     topology_of,
 )
@@ -82,7 +82,7 @@ def save(
     afterwards: Callable[[], None] = lambda: None,
 ) -> None:
     """Does the work of `save_checkpoint`, and calls `afterwards` once the checkpoint is complete."""
-    refuse_hosted(model, "use the host's checkpoints")
+    refuse_if_back_end(model, "use the framework's checkpoints")
     wait_for_checkpoint()
     world, topology = world_group(), topology_of(model)
     if topology is not None and topology.world_size > world.size:  # Torch would take this rank's part for the whole.
@@ -134,7 +134,7 @@ def load_checkpoint(
         CheckpointError: If the checkpoint is damaged, incomplete or from a newer release, if it does not fit the model,
             or if the other ranks are loading a different one. Nothing has changed by then.
     """
-    refuse_hosted(model, "use the host's checkpoints")
+    refuse_if_back_end(model, "use the framework's checkpoints")
     wait_for_checkpoint()
     path, world = resolved(path), world_group()
     checkpoint = Checkpoint(path, world)

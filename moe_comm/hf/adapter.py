@@ -72,7 +72,7 @@ class ExpertsAdapter(ExpertLayer):
         return getattr(*self._place)
 
     @property
-    def host(self) -> Any:
+    def unwrapped(self) -> Any:
         """The experts' module of transformers, without wrappers."""
         return self._unwrapped[0]
 
@@ -92,7 +92,7 @@ class ExpertsAdapter(ExpertLayer):
                 ids = ids.where(mask.view(-1, 1), -1)
             count_once(self._load, expert_counts(ids, self.num_experts))
 
-    def hosts_router(self, model: nn.Module) -> tuple[Tensor, Tensor | None]:
+    def framework_router(self, model: nn.Module) -> tuple[Tensor, Tensor | None]:
         block = self._block_in(model)
         for name, tensor in (*block.named_buffers(), *block.named_parameters()):
             is_bias = name.endswith(_CORRECTION_BIASES) and tensor.numel() == self.num_experts
@@ -111,14 +111,14 @@ class ExpertsAdapter(ExpertLayer):
         return self.block
 
     def stacked(self) -> ExpertWeights:
-        module = self.host
+        module = self.unwrapped
         up, down, *biases = [getattr(module, name) for name in weight_names(module)]
         if module.is_transposed:
             up, down = up.mT, down.mT
         return ExpertWeights(up, down, *biases)
 
     def activation(self) -> AnyActivation:
-        return self._known or _activation(self.host)
+        return self._known or _activation(self.unwrapped)
 
     def set_layout(self, layout: Layout) -> None:
         super().set_layout(layout)

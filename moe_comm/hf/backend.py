@@ -15,8 +15,8 @@ from ..comm.topology import Topology
 from ..dispatch.config import DispatchConfig
 from ..layer.forward import SharedExpert
 from ..links import LinkProfile
+from ..parallel.back_end import plan_dispatch_only, serve_framework, shared_topology
 from ..parallel.discovery import has_experts_interface
-from ..parallel.hosted import plan_for_hosts_experts, serve_host, shared_topology
 from ..routing.routing import Routing
 from .adapter import IMPLEMENTATION, ExpertsAdapter, weight_names
 
@@ -61,7 +61,7 @@ def _back_end(dispatch: DispatchConfig, links: Links, module: Any, ep_mesh: Devi
     if not has_experts_interface(module):
         raise ValueError(f"{type(module).__name__} is not behind the experts interface: use ep_implementation='auto'")
     layer = _BackEndAdapter(module, dispatch, tp_mesh, shared_topology(ep_mesh.size(), links))
-    serve_host(layer, ep_mesh, layer.topology)
+    serve_framework(layer, ep_mesh, layer.topology)
     module.add_module(IMPLEMENTATION, layer.train(module.training))
     return lambda x, ids, gates: layer(x, ids, gates, lambda: None)
 
@@ -93,13 +93,13 @@ class _BackEndAdapter(ExpertsAdapter):
         return next(module for module in model.modules() if self.experts in module.children())
 
     def _on_local_tokens(self, x: Tensor, ids: Tensor, gates: Tensor, shared: SharedExpert) -> Tensor:
-        module = self.host
+        module = self.unwrapped
         is_plain = all(getattr(module, name).itemsize > 1 for name in weight_names(module))
         if is_plain and not getattr(module, "has_post_expert_norm", False):
             return super().forward(x, ids, gates, shared)
         # Only transformers can compute these experts, so moe_comm just moves their rows.
         self.count_load(ids)
-        plan = plan_for_hosts_experts(self, self.topology, Routing(ids, gates))
+        plan = plan_dispatch_only(self, self.topology, Routing(ids, gates))
         batch = plan.dispatch(x).wait()
         # One more row keeps a rank that got none in the graph. Like padding, it has a gate of 0.
         rows = F.pad(batch.tokens, (0, 0, 0, 1))

@@ -8,7 +8,7 @@ from torch.distributed.tensor import DTensor
 
 from .._compat.transformers import use_experts_implementation
 from ..dispatch.config import DispatchConfig
-from ..parallel.discovery import has_experts_interface, refuse_hosted
+from ..parallel.discovery import has_experts_interface, refuse_if_back_end
 from .adapter import IMPLEMENTATION, ExpertsAdapter, weight_names
 from .blocks import overlap_shared_expert, warn_of_no_overlap
 from .methods import adapt_methods
@@ -30,7 +30,7 @@ def convert(model: M, dispatch: DispatchConfig = DispatchConfig()) -> M:
     Raises:
         ValueError: If the model has no such experts, is quantised, has adapters, or has been converted already.
     """
-    refuse_hosted(model, "leave convert out")
+    refuse_if_back_end(model, "leave convert out")
     experts = {name: module for name, module in model.named_modules() if has_experts_interface(module)}
     problem = _problem_of_model(model, experts)
     if problem is not None:

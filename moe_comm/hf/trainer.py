@@ -17,7 +17,7 @@ from ..comm.topology import Topology
 from ..integrations.accelerate import adapt_gradients
 from ..layer.moe import MoE
 from ..parallel.accumulation import Accumulation, warn_of_plain_loop
-from ..parallel.discovery import layers, refuse_hosted, stages, topology_of, unconverted_experts
+from ..parallel.discovery import layers, refuse_if_back_end, stages, topology_of, unconverted_experts
 from ..parallel.gradients import clip_grad_norm_
 from ..parallel.parallelize import parallelize
 from ..parallel.router_training import attach_aux_loss, require_correction_biases, update_routers
@@ -258,7 +258,7 @@ def _training_arguments(candidates: list[object]) -> transformers.TrainingArgume
 def _check(model: nn.Module, args: Any, options: dict[str, Any]) -> None:
     if options.get("model_init") is not None or not isinstance(model, nn.Module) or not layers(model):
         raise ValueError("this Trainer needs a model from moe_comm.hf.convert, from_pretrained or upcycle")
-    refuse_hosted(model, "use transformers' own Trainer")
+    refuse_if_back_end(model, "use transformers' own Trainer")
     check_adapters(model)
     if stages(model)[0] is not model:
         raise ValueError("Trainer wraps the model itself: pass it without DDP, and compile it with torch_compile=True")

@@ -19,7 +19,7 @@ from ..layer import compiled
 from ..layer.base import ExpertLayer
 from ..layer.dispatcher import DispatchPlan
 from ..layer.forward import forward
-from ..parallel.hosted import plan_for_hosts_experts, serve_host, shared_topology
+from ..parallel.back_end import plan_dispatch_only, serve_framework, shared_topology
 from ..routing.routing import Routing
 
 with importing_torchtitan():
@@ -113,7 +113,7 @@ class TokenDispatcher(BaseEPTokenDispatcher):
             return
         if self.topology is None:
             self.topology = shared_topology(mesh.size(), self._links)
-        serve_host(self.moe_comm, mesh, self.topology)
+        serve_framework(self.moe_comm, mesh, self.topology)
         self._is_connected = True
 
     def is_expert_parallel(self) -> bool:
@@ -130,7 +130,7 @@ class TokenDispatcher(BaseEPTokenDispatcher):
         def send(x: Tensor, gates: Tensor, ids: Tensor) -> tuple[Tensor, Tensor | None, Tensor]:
             nonlocal plan
             assert self.topology is not None
-            plan = plan_for_hosts_experts(self.moe_comm, self.topology, Routing(ids, gates))
+            plan = plan_dispatch_only(self.moe_comm, self.topology, Routing(ids, gates))
             batch = plan.dispatch(x).wait()
             return batch.tokens, batch.weights, batch.counts
 

@@ -145,9 +145,11 @@ class ExpertLayer(ConvertibleModule):
         self._refuse_routes()
 
     def _refuse_routes(self) -> NoReturn:
-        raise TypeError(f"{self.layout.name} is routed by its host, so its routes cannot be recorded or replayed here")
+        raise TypeError(
+            f"{self.layout.name} is routed by its framework, so its routes cannot be recorded or replayed here"
+        )
 
-    def hosts_router(self, model: nn.Module) -> tuple[Tensor, Tensor | None] | None:
+    def framework_router(self, model: nn.Module) -> tuple[Tensor, Tensor | None] | None:
         """Returns the load of a framework's router since the last `update_routers`, and any correction bias."""
         return None
 

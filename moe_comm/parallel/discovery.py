@@ -157,7 +157,7 @@ def frozen_correction_biases(model: Model) -> list[nn.Parameter]:
     biases = []
     for stage in stages(model):
         for layer in layers(stage):
-            router = layer.hosts_router(stage)
+            router = layer.framework_router(stage)
             bias = None if router is None else router[1]
             if isinstance(bias, nn.Parameter) and not bias.requires_grad:
                 biases.append(bias)
@@ -178,8 +178,8 @@ def names_in_several_stages(model: Model, names: list[str]) -> list[str]:
     return [name for name, count in counts.items() if count > 1]
 
 
-def refuse_hosted(model: Model, remedy: str) -> None:
+def refuse_if_back_end(model: Model, remedy: str) -> None:
     """Raises if transformers or torchtitan has sharded the model, and moe_comm is only its back end."""
     marks = [parallelism_of(layer) for layer in layers(model)]
     if any(mark is not None and mark.data_parallel == "host" for mark in marks):
-        raise ValueError(f"this model is sharded by its host, with moe_comm as a back end: {remedy}")
+        raise ValueError(f"this model is sharded by its framework, with moe_comm as a back end: {remedy}")

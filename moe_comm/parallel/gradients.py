@@ -16,7 +16,7 @@ from ..dispatch.placement.expert_map import instances
 from ..experts.stores.base import ExpertStore
 from ..kernels import accumulation_dtype
 from ..layer.base import ExpertLayer
-from .discovery import Model, layers, refuse_hosted, stages, stores_by_parameter, topology_of
+from .discovery import Model, layers, refuse_if_back_end, stages, stores_by_parameter, topology_of
 from .optimizers import parameters_of
 
 
@@ -38,7 +38,7 @@ def clip_grad_norm_(model: Model, max_norm: float) -> Tensor:
     """
     if not max_norm >= 0:
         raise ValueError(f"max_norm must be 0 or more, not {max_norm!r}")
-    refuse_hosted(model, "let the host clip it")
+    refuse_if_back_end(model, "let the framework clip it")
     topology = topology_of(model)
     parameters = list(dict.fromkeys(parameter for stage in stages(model) for parameter in stage.parameters()))
     ranks = 1 if topology is None else topology.stage.flat.size

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from .._compat.model_initialisers import hosts_initialiser, is_transformers_model
+from .._compat.model_initialisers import framework_initialiser, is_transformers_model
 from .._compat.modules import WRAPPER_NAMES, initialiser_of
 from .._util.dtensors import local_shard, shard_like
 from .._util.random_draws import own_random_state
@@ -114,7 +114,7 @@ def _draw_defaults(model: nn.Module, device: torch.device, *, has_init: bool) ->
             _fill(module, pending.pop(module), device)
 
     fill(model)
-    _run(model, drawn, device, lambda module, outer_model: hosts_initialiser(module, outer_model, device))
+    _run(model, drawn, device, lambda module, outer_model: framework_initialiser(module, outer_model, device))
     return drawn
 
 
@@ -126,7 +126,7 @@ def _pending_tensors(model: nn.Module, device: torch.device, *, has_init: bool) 
         on_meta = {key: tensor for key, tensor in tensors if tensor.is_meta}
         if not on_meta:
             continue
-        if not (has_init or initialiser_of(module) or hosts_initialiser(module, outer_model, device)):
+        if not (has_init or initialiser_of(module) or framework_initialiser(module, outer_model, device)):
             first = f"{name}.{next(iter(on_meta))}".lstrip(".")
             raise ValueError(
                 f"{first} is on the meta device, but {type(module).__name__} has no reset_parameters() to give it "

@@ -24,7 +24,7 @@ from .discovery import (
     named,
     named_layers,
     parallelism_of,
-    refuse_hosted,
+    refuse_if_back_end,
     unconverted_experts,
 )
 from .fsdp import check_layers, shard_fully
@@ -78,7 +78,7 @@ def parallelize(
         raise ValueError("FSDP reduces gradients itself: leave reduction out, and use mp_policy's reduce_dtype")
     if not isinstance(reduction, ReductionConfig | None):
         raise TypeError(f"reduction must be a moe_comm.collectives.ReductionConfig, not {reduction!r}")
-    refuse_hosted(model, "leave parallelize out")
+    refuse_if_back_end(model, "leave parallelize out")
     marks = [mark for module in model.modules() if (mark := parallelism_of(module)) is not None]
     if any(mark.data_parallel is not None for mark in marks):
         raise ValueError("this model, or a part of it, has been parallelized already")

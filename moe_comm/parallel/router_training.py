@@ -135,7 +135,7 @@ def update_routers(model: Model, *, bias_update_rate: float = 0.0) -> dict[str, 
         _require_biases(model, foreign)
     counted = {name: router for name, router in foreign.items() if router is not None}
     for name in foreign.keys() - counted.keys():
-        warnings.warn(f"update_routers leaves {name!r} to its host, which balances it", stacklevel=2)
+        warnings.warn(f"update_routers leaves {name!r} to its framework, which balances it", stacklevel=2)
 
     local = [router for router in routers.values() if router.group.size > 1 and not router.load_is_global]
     if local:
@@ -181,7 +181,7 @@ def _framework_routers(model: Model) -> dict[str, _FrameworkRouter | None]:
     routers = {}
     for name, layer in named_layers(model).items():
         if not isinstance(layer, MoE):
-            found = layer.hosts_router(whole)
+            found = layer.framework_router(whole)
             routers[name] = None if found is None else _FrameworkRouter(*found)
     return routers
 

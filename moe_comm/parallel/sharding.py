@@ -13,7 +13,7 @@ from ..comm.topology import Topology
 from ..dispatch.layout import Layout
 from ..dispatch.placement.placement import Placement, as_placement
 from ..layer.base import ExpertLayer
-from .discovery import Model, Parallelism, named_layers, parallelism_of, refuse_hosted, topology_of
+from .discovery import Model, Parallelism, named_layers, parallelism_of, refuse_if_back_end, topology_of
 from .equal_draws import watch_draws
 from .optimizers import as_list, watch_optimizer
 from .state_dicts import show_whole_in_state_dicts
@@ -26,7 +26,7 @@ def plan_layouts(model: Model, topology: Topology, placement: Placement) -> dict
             f"the Topology has {topology.world_size} of the job's {world_group().size} ranks: "
             "build it after torch.distributed.init_process_group"
         )
-    refuse_hosted(model, "its experts cannot be sharded or placed again")
+    refuse_if_back_end(model, "its experts cannot be sharded or placed again")
     layers, group = named_layers(model), topology.experts.flat
     everywhere = {name for names in topology.gather_by_stage(list(layers)) for name in names}
     if unknown := [name for name in placement.layers if name not in everywhere]:

@@ -128,7 +128,7 @@ def helpers_refuse(folder):
         lambda: mc.load_checkpoint(folder / "checkpoint", model),
         lambda: mc.hf.save_pretrained(model, folder / "exported"),
     ):
-        with pytest.raises(ValueError, match="host"):
+        with pytest.raises(ValueError, match="sharded by its framework"):
             action()
 
 

@@ -35,7 +35,7 @@ def shared_topology(expert_parallel: int, links: LinkProfile | FilePath | None) 
     return built[expert_parallel, links]
 
 
-def serve_host(layer: ExpertLayer, mesh: DeviceMesh, topology: Topology) -> None:
+def serve_framework(layer: ExpertLayer, mesh: DeviceMesh, topology: Topology) -> None:
     """Gives `layer` the layout of experts that a framework has spread over `mesh`. Every rank of `mesh` calls it."""
     group = topology.experts.flat
     ranks = dist.get_process_group_ranks(mesh.get_group())
@@ -53,7 +53,7 @@ def serve_host(layer: ExpertLayer, mesh: DeviceMesh, topology: Topology) -> None
     Parallelism(topology, "host").mark(layer)
 
 
-def plan_for_hosts_experts(layer: ExpertLayer, topology: Topology, routing: Routing) -> DispatchPlan:
+def plan_dispatch_only(layer: ExpertLayer, topology: Topology, routing: Routing) -> DispatchPlan:
     """Plans a dispatch without the experts' arithmetic, for weights that only the framework can compute with."""
     if "_dispatcher" not in vars(layer):
         vars(layer)["_dispatcher"] = Dispatcher(layer.num_experts, topology, layer.dispatch)
