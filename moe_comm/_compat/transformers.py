@@ -19,14 +19,6 @@ def use_experts_implementation(config: Any, name: str) -> None:
     config._experts_implementation = name
 
 
-def attends_eagerly(decoder: Any) -> bool:
-    """Whether `decoder` uses the eager kind of attention. One without a config has no other."""
-    if not hasattr(decoder, "config"):
-        return True
-    require("transformers", decoder.config, "_attn_implementation")
-    return decoder.config._attn_implementation == "eager"
-
-
 def gated_activation(experts: Any) -> Callable[[Tensor], Tensor]:
     """Returns the function that `experts` apply between their two projections."""
     require("transformers", experts, "_apply_gate")
@@ -36,6 +28,17 @@ def gated_activation(experts: Any) -> Callable[[Tensor], Tensor]:
 def keys_not_saved(model: Any) -> set[str]:
     require("transformers", model, "_keys_to_ignore_on_save")
     return set(model._keys_to_ignore_on_save or ())
+
+
+def forget_dequantisation(model: Any) -> None:
+    """Has a model that was dequantised as it loaded saved by its family's plain rules.
+
+    transformers 5.27 sees to that itself. 5.17 keeps the rules of the load, and reversing them writes wrong weights.
+    """
+    rules = vars(model).get("_weight_conversions") or []
+    operations = [operation for rule in rules for operation in getattr(rule, "operations", ())]
+    if any(type(operation).__name__.endswith("Dequantize") for operation in operations):
+        del model._weight_conversions
 
 
 def classes_by_config(model_class: Any) -> Any:

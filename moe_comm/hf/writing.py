@@ -15,6 +15,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 from transformers.core_model_loading import revert_weight_conversion
 
+from .._compat.transformers import forget_dequantisation
 from .._util.drafts import draft_name, drafts_in, flush_to_disk, publish
 from .._util.files import FilePath, cause_of, resolved
 from ..checkpoint.errors import CheckpointError, agree
@@ -84,6 +85,7 @@ class Writer:
             by_layer[layer[0] if layer else ""].append(name)
         counts = self.world.gather_objects(len(by_layer) if self._stage.rank == 0 else 0)  # of each rank's files
         written: dict[str, tuple[str, int]] = {}  # each tensor's file and size
+        forget_dequantisation(model)
 
         def write(tensors: dict[str, Any], file: Path) -> None:
             published = revert_weight_conversion(model, tensors)

@@ -24,7 +24,7 @@ def figures(kind, padding, how):
         model = mc.hf.upcycle(small_model(kind), 4, 2, dispatch=dispatch, **options)
     model = mc.parallelize(model.train(), mc.Topology(), data_parallel=None)
     if "checkpointed" in how:
-        model.activation_checkpointing_enable()
+        model.gradient_checkpointing_enable()
         mc.attach_aux_loss(model, 1.0) if kind != "converted" else None
     if "blocks" in how:
         for block in model.model.layers:

@@ -96,7 +96,11 @@ def test_fsdp_in_bf16_with_an_fp32_gate_follows_ddp(two_ranks, tmp_path, dtype, 
 
 def ernie():
     sizes = {"moe_num_experts": 8, "moe_k": 2, "moe_intermediate_size": 16, "moe_layer_start_index": 1}
-    return mc.hf.convert(small_model("ernie4_5_moe", **sizes))
+    model = small_model("ernie4_5_moe", **sizes)
+    router = model.model.layers[1].mlp.gate
+    if not router.weight.any():  # transformers 5.17 leaves it at zero, so all tokens would choose alike.
+        torch.nn.init.normal_(router.weight, std=model.config.initializer_range)
+    return mc.hf.convert(model)
 
 
 def biases_after_training(folder, resume, fsdp):

@@ -96,7 +96,7 @@ def _from_transformers(job: Job, source: Source) -> Iterator[str]:
         yield 'with torch.device("meta"):'
         yield f"    model = mc.hf.convert(transformers.AutoModelForCausalLM.from_config(config, dtype={dtype}))"
     if training.recomputes:
-        yield f"model.activation_checkpointing_enable(dict({_checkpoint_options(job)}))"
+        yield f"model.gradient_checkpointing_enable(dict({_checkpoint_options(job)}))"
     if training.lora_rank:
         if not source.weights:
             yield "mc.materialize(mc.parallelize(model, topology, data_parallel=None), topology.device)"
