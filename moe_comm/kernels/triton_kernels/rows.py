@@ -176,7 +176,8 @@ def merge_kernel(
     position = row.to(tl.int64)
     for other in range(chunks):
         last = tl.where(other > chunk, group - 1, group)
-        position += tl.load(offsets + other * groups + last, (last >= 0) & (other != chunk), other=0)
+        last = tl.where(other == chunk, -1, last)  # Triton 3.9's interpreter rejects a scalar as part of a mask.
+        position += tl.load(offsets + other * groups + last, last >= 0, other=0)
     source = tl.where(real, row, -1) if index is None else tl.load(index + row, real, other=-1)
     values = load_rows(
         local, received, local_rows, source, start, COLUMNS, WIDTH, LOCAL_STRIDE, RECEIVED_STRIDE, tl.float32
