@@ -141,7 +141,7 @@ class ReplicaAverager:
         if isinstance(layer.experts, FSDPModule):
             _refuse_fsdp(layer)
         for parameter in layer.experts.parameters():
-            if parameter not in self._safe_from_fsdp:
+            if parameter not in self._safe_from_fsdp and not parameter.is_meta:
                 self._note_safe_parameters(layer)
                 if parameter not in self._safe_from_fsdp:
                     _refuse_fsdp(layer)
@@ -150,6 +150,8 @@ class ReplicaAverager:
         plain = set(layer.store.plain_tensors())
         for module in layer.experts.modules():
             for parameter in module.parameters(recurse=False):
+                if parameter.is_meta:  # `materialize` cannot swap a tensor that has a weak reference.
+                    continue
                 if parameter not in plain or not is_managed_by_fsdp(module):
                     self._safe_from_fsdp[parameter] = True
 
