@@ -22,7 +22,7 @@ class Exchange:
 
     Attributes:
         is_relayed: Set this to true before you yield the exchange, if another follows it in the same transfer. The
-            layer then starts that one sooner. The result is the same either way.
+            layer then starts that one sooner. The result is the same either way, but all ranks must set it alike.
     """
 
     is_relayed = False
@@ -31,6 +31,10 @@ class Exchange:
         self._group, self._span, self._crosses_nodes = group, span, crosses_nodes
         self._waits: list[Callable[[], object]] = []
         self._buffers: Sequence[Tensor] | None = None
+
+    @property
+    def is_in_flight(self) -> bool:
+        return self._buffers is not None
 
     def begin(self, wait: Callable[[], object] | None, buffers: Sequence[Tensor], send: list[int], size: int) -> Self:
         """Notes that `send[i]` rows of `size` bytes have begun to travel to member i, until `wait` returns."""
@@ -64,7 +68,7 @@ class Exchange:
 
         The other ranks have started it too, or are about to. Dropping its buffers now would stall the connection.
         """
-        if self._buffers is not None:
+        if self.is_in_flight:
             with suppress(dist.DistError):
                 self.wait()
 

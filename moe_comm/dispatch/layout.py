@@ -21,6 +21,7 @@ from .meter import Meter
 from .network import Network, Reply
 from .placement.expert_map import ExpertMap, contiguous_map
 from .plan import Level
+from .plug_in import PlugInTransport
 from .transport import Transport
 from .wire import Wire
 
@@ -37,7 +38,7 @@ class Layout:
     meter: Meter | None = None
     borrowed_slots: int = 0  # on each rank, in a call that lends
     sums_gradients: bool = False  # A framework that owns the model divides the experts' gradients by the ranks itself.
-    #: The transport is made with the first layout of a layer, and `dataclasses.replace` hands it on to the later ones.
+    #: A user's transport is made with a layer's first layout, and `dataclasses.replace` hands it on to the later ones.
     transport: Transport = field(default=LocalTransport(), repr=False, compare=False)
     #: The settings as text, which is how a compiled graph can hold them. Layers that are alike share a graph.
     key: str = field(init=False, repr=False, compare=False)
@@ -63,9 +64,14 @@ class Layout:
         self._make_transport()
 
     def _make_transport(self) -> None:
-        kind = LocalTransport if self.ranks == 1 else self.config.transport or AllToAllTransport
-        if type(vars(self).get("transport")) is not kind:
-            vars(self)["transport"] = kind()
+        made, users_kind = vars(self).get("transport"), self.config.transport
+        if self.ranks == 1:
+            made = LocalTransport()
+        elif users_kind is None:
+            made = AllToAllTransport()
+        elif not (isinstance(made, PlugInTransport) and type(made.users) is users_kind):
+            made = PlugInTransport(users_kind)
+        vars(self)["transport"] = made
 
     def _as_text(self) -> str:
         hierarchy = self.hierarchy

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
@@ -32,9 +32,10 @@ class Reply(NamedTuple):
 class Network:
     """The ranks of a layer's expert-parallel group, and the collectives between them, for one transfer.
 
-    Each method starts a collective and returns an `Exchange`, which the transport must yield. The layer then waits
-    for it, times it, records its bytes, and names it if a rank is lost. Tensors are contiguous matrices, and must be
-    left alone until the transport resumes. On a GPU, the stream waits and the host does not.
+    `all_to_all`, `all_gather` and `reduce_scatter` start a collective and return an `Exchange`, which the transport
+    must yield. The layer then waits for it, times it, records its bytes, and names it if a rank is lost. Tensors are
+    contiguous matrices, and must be left alone until the transport resumes. On a GPU, the stream waits and the host
+    does not. Ranks are numbered within the group. Members that the API reference does not list are private.
 
     Attributes:
         experts_per_rank: The expert with id `i` is on rank `i // experts_per_rank`. The number is larger in a call
@@ -53,6 +54,8 @@ class Network:
     reply: Reply | None = None
     #: The last exchange of the reply, if a transport has made it early.
     expected: AllToAll | None = None
+    #: The exchanges that the public methods have started.
+    started: list[Exchange] = field(default_factory=list)
 
     @property
     def rank(self) -> int:
@@ -80,7 +83,9 @@ class Network:
         """Sends the next `send[i]` rows of `outgoing` to rank i, whose `receive[i]` rows come next in `incoming`."""
         self._check(incoming, sum(receive), outgoing, sum(send))
         group, span = self.hierarchy.flat, self._span()
-        return AllToAll(group, incoming, receive, span, self.tag, self._crosses_nodes()).start(outgoing, send)
+        exchange = AllToAll(group, incoming, receive, span, self.tag, self._crosses_nodes())
+        self.started.append(exchange)
+        return exchange.start(outgoing, send)
 
     def all_gather(self, gathered: Sequence[Tensor], parts: Sequence[Tensor]) -> Exchange:
         """Fills each tensor of `gathered` with all ranks' tensors at the same place in `parts`, in rank order.
@@ -106,12 +111,13 @@ class Network:
         Args:
             wait: Returns once the rows have arrived, or on a GPU, makes the current stream wait for them.
             buffers: At least one tensor that the communication uses. These are kept alive until it has ended.
-            send: The number of rows that go to each rank, for a recording.
+            send: For each rank of the group, the number of rows that go to it, for a recording.
             size: The bytes in each of those rows.
         """
         if not buffers or len(send) != self.size:
             raise ValueError(f"track needs at least one buffer, and a number of rows for each of {self.size} ranks")
         exchange = Exchange(self.hierarchy.flat, self._span(), self._crosses_nodes())
+        self.started.append(exchange)
         return exchange.begin(wait, buffers, list(send), size)
 
     def turned_back(self) -> "Network":

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 
 from ..kernels import GateSum, Kernels, Permutation
@@ -53,10 +54,23 @@ class ExpertResults:
     def _check(self, rows: Tensor | None, gates: Tensor | None) -> None:
         if not self._by_expert:
             raise ValueError("the experts' results have been summed already: call sum_into once in a transfer")
-        for name, out, source in (("rows", rows, self._rows[0]), ("gates", gates, self._by_expert[0].scatter_index)):
-            if out is None:
-                continue
-            if source is None or (name == "gates" and self._gates is None):
-                raise ValueError(f"this transfer brings back no {name}: give sum_into None for them")
-            if out.shape != (self.count, source.shape[1]):
-                raise ValueError(f"sum_into needs {name} of [{self.count}, {source.shape[1]}], not {list(out.shape)}")
+        results, ids = self._rows[0], self._by_expert[0].scatter_index
+        if rows is not None:
+            if results is None:
+                raise ValueError("this transfer brings back no rows: give sum_into None for them")
+            self._check_fits("rows", rows, results.shape[1], (results.dtype, torch.bfloat16), results.device)
+        if gates is not None:
+            if self._gates is None:
+                raise ValueError("this transfer brings back no gates: give sum_into None for them")
+            self._check_fits("gates", gates, ids.shape[1], (self._gates[0].dtype,), ids.device)
+
+    def _check_fits(
+        self, name: str, out: Tensor, width: int, dtypes: tuple[torch.dtype, ...], device: torch.device
+    ) -> None:
+        """The kernels write raw memory."""
+        has_shape = out.shape == (self.count, width) and (out.stride(1) == 1 or width == 1 or self.count == 0)
+        if not has_shape or out.dtype not in dtypes or out.device != device:
+            raise ValueError(
+                f"sum_into needs {name} of [{self.count}, {width}] in {dtypes[0]} on {device}, with a unit stride "
+                f"along a row, not {list(out.shape)} in {out.dtype} on {out.device} with the strides {out.stride()}"
+            )

@@ -2,7 +2,7 @@
 
 import abc
 from collections.abc import Generator, Sequence
-from typing import Any, ClassVar, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from torch import Tensor
 
@@ -40,12 +40,11 @@ class Delivery(NamedTuple):
     too, and are ignored: tokens that have no expert here, and padding whose ids are all -1.
 
     Attributes:
-        rows: The tokens, `[n, hidden]`, in the dtype that they were given in. Any further columns are ignored. The
-            layer keeps this tensor for the backward pass, so its memory must not be used again.
+        rows: The tokens, `[n, hidden]`, in the dtype that they were given in. Any further columns are ignored.
         ids: Each row's expert ids as they were given, `[n, k]`. The ids of other ranks' experts may be replaced by -1.
         gates: Each row's gates as they were given, `[n, k]`.
         handle: Anything that the transport needs again for this chunk. The layer passes it to the other three
-            transfers. Tensors that it holds in tuples, lists and dicts are saved as autograd saves tensors, so
+            transfers. `MoE` saves the tensors that it holds in tuples, lists and dicts as autograd saves tensors, so
             activation checkpointing frees them.
     """
 
@@ -66,8 +65,9 @@ class Transport(abc.ABC):
 
     `dispatch` and `combine` run in the forward pass, and their transposes in the backward pass. These four transfers
     are generators: each starts an exchange on its `network`, and yields it. The layer does other work meanwhile, and
-    resumes the generator when the exchange has finished. All ranks make the same calls in the same order, and each must
-    yield equally often, even with no tokens. No tensor needs a gradient, and autocast is off.
+    resumes the generator when the exchange has finished. All ranks make the same calls in the same order. In each call,
+    every rank must yield as often as the others do, even with no tokens. No tensor needs a gradient, and autocast
+    is off.
 
     Several calls may await their backward passes at once, so what belongs to a call goes into its handle. A handle may
     serve more than one transfer of a kind, and must not be changed.
@@ -77,21 +77,24 @@ class Transport(abc.ABC):
 
     Attributes:
         supports_chunks: Several of its transfers may be under way at once. A call is then cut into chunks, and may
-            overlap with another micro-batch.
+            overlap with another micro-batch. The layer then keeps the rows that `dispatch` and `combine_backward`
+            deliver, so each transfer needs new memory for them. Without this, the layer copies them, and one buffer
+            may serve all transfers.
         supports_lending: It follows `network.experts_per_rank`, which may differ from call to call.
         supports_padding: It needs no counts but `chunk.most_tokens`, as `padded=True` and `max_tokens` require. With
             `max_tokens` it must not read the device, if the step is to be captured in a CUDA graph.
-        supports_wire_dtype: It narrows rows to `network.wire_dtype` while they travel.
+        supports_wire_dtype: It narrows rows while they travel, and delivers them in their own dtype again. They travel
+            to the experts in `network.wire_dtype`, which for FP8 needs scales, and back in bf16.
         leaves_own_rows: It delivers only other ranks' tokens, and the experts read this rank's where they lie. The
             sums of `ExpertResults` then begin with one for each of this rank's tokens, and the transport adds those to
             what comes back.
     """
 
-    supports_chunks: ClassVar[bool] = False
-    supports_lending: ClassVar[bool] = False
-    supports_padding: ClassVar[bool] = False
-    supports_wire_dtype: ClassVar[bool] = False
-    leaves_own_rows: ClassVar[bool] = False
+    supports_chunks: bool = False
+    supports_lending: bool = False
+    supports_padding: bool = False
+    supports_wire_dtype: bool = False
+    leaves_own_rows: bool = False
 
     def while_counting(self, network: Network, ids: Tensor, length: int, chunks: int) -> Any:
         """May queue work on the device while the host waits for the token counts. By default, it does nothing.

@@ -26,7 +26,7 @@ from .._util.derivatives import first_order_only, refuse_batched
 from ..kernels import ExpertInput, dense_rows
 from .call import Tensors
 from .order import Turn
-from .saved import Skeleton, split_tensors
+from .saved import LatestSkeleton, Skeleton, split_tensors
 from .schedule import Pass, Phase, run
 
 #: Makes the pass from its tag, what forward has saved, and the outputs' gradients. It returns the inputs' gradients.
@@ -71,7 +71,8 @@ class Graph:
         outputs = [output.detach() for output in outputs]
         if self._ticket is None:
             return outputs
-        tensors, rest = split_tensors(saved)
+        tensors, skeleton = split_tensors(saved)
+        rest = skeleton if self._backward.turn.layout.config.transport is None else LatestSkeleton(skeleton, tensors)
         start = functools.partial(self._backward.start, rest)
         ticket, *outputs = _Node.apply(start, outputs, [self._ticket, *tensors], self._ticket)
         if ticket.grad_fn is not None:
@@ -102,7 +103,9 @@ class _BackwardPass:
     def is_under_way(self) -> bool:
         return self._pass is not None
 
-    def start(self, rest: Skeleton, node: Any, grad_ticket: Tensor, grads: Sequence[Tensor]) -> Tensors:
+    def start(
+        self, rest: Skeleton | LatestSkeleton, node: Any, grad_ticket: Tensor, grads: Sequence[Tensor]
+    ) -> Tensors:
         refuse_batched(grads)
         # Reading the saved tensors comes first. It may start a recomputation, which other ranks have already started.
         saved = rest.filled(node.saved_tensors[1:])

@@ -40,10 +40,13 @@ def backward_pass(
         tokens=ByToken(inputs.tokens, plan) if plan.needs.tokens else None,
         gates=ByToken(inputs.gates, plan) if plan.needs.gates else None,
     )
-    kept = call.prepare(tag, inputs.choices.ids) if call.policy is SavePolicy.NOTHING else saved_chunks
+    handles: Sequence[Any] = [None] * len(plan.chunks)
+    kept: Sequence[SavedChunk | None] = saved_chunks
+    if call.policy is SavePolicy.NOTHING:
+        handles, kept = call.prepare(tag, inputs.choices.ids), [None] * len(plan.chunks)
     chunks = [
-        _backward_chunk(call, tag, chunk, of_chunk, inputs, stacks, grads, is_split)
-        for chunk, of_chunk in zip(plan.chunks, kept, strict=True)
+        _backward_chunk(call, tag, chunk, handle, of_chunk, inputs, stacks, grads, is_split)
+        for chunk, handle, of_chunk in zip(plan.chunks, handles, kept, strict=True)
     ]
     chunks.reverse()  # Autograd goes through experts that are modules from the last chunk to the first.
     with closing(stacks), call.schedule(chunks) as schedule:
@@ -65,23 +68,24 @@ def _backward_chunk(
     call: LayerCall,
     tag: int,
     chunk: Chunk,
-    kept: Any,
+    handle: Any,
+    saved: SavedChunk | None,
     inputs: Inputs,
     stacks: Stacks,
     grads: _Gradients,
     is_split: bool,
 ) -> ChunkWork:
-    """`kept` is the `SavedChunk`, or if nothing was saved, the transport's handle for dispatching again."""
+    """If nothing was saved, the chunk is dispatched again, with the `handle` that the transport has prepared."""
     transport, plan, needs = call.layout.transport, call.plan, call.plan.needs
     tokens = inputs.tokens[chunk.tokens]
-    if call.policy is SavePolicy.NOTHING:
+    if saved is None:
         ids, gates = inputs.choices.of(chunk), inputs.gates[chunk.tokens]
-        delivery = yield from transport.dispatch(call.network(tag, Activity.DISPATCH), kept, tokens, ids, gates)
-        arrival = call.order_by_expert(chunk, delivery, tokens, ids, gates)
-        activations = [None] * len(arrival.by_expert)
+        delivery = yield from transport.dispatch(call.network(tag, Activity.DISPATCH), handle, tokens, ids, gates)
+        arrival = call.order_by_expert(chunk, delivery, ids, gates)
+        activations: list[Tensor | None] = [None] * len(arrival.by_expert)
         del delivery
     else:
-        arrival, activations = kept
+        arrival, activations = saved
 
     reply = Reply(Activity.DISPATCH_BACKWARD, rows=needs.tokens, gates=needs.gates) if needs.inputs else None
     network, grad_out = call.network(tag, Activity.COMBINE_BACKWARD, reply), grads.out[chunk.tokens]

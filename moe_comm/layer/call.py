@@ -81,14 +81,14 @@ class LayerCall:
     def prepare(self, tag: int, ids: Tensor, foreseen: Any = None) -> Sequence[Any]:
         """Returns the transport's handle for each chunk."""
         batch = Batch(self.plan.chunks, ids, self.plan.in_rounds, foreseen)
-        return prepared(self.layout, self.network(tag, Activity.DISPATCH), batch)
+        return self.layout.transport.prepare(self.network(tag, Activity.DISPATCH), batch)
 
     def schedule(self, chunks: Sequence[ChunkWork]) -> Schedule:
         overlaps = self.layout.ranks > 1 and not self.plan.in_rounds
         return Schedule(chunks, overlaps=overlaps, hands_over=self.layout.transport.supports_chunks)
 
-    def order_by_expert(self, chunk: Chunk, delivery: Delivery, tokens: Tensor, ids: Tensor, gates: Tensor) -> Arrival:
-        return order_by_expert(self.layout, self.kernels, self.plan, chunk, delivery, tokens, ids, gates)
+    def order_by_expert(self, chunk: Chunk, delivery: Delivery, ids: Tensor, gates: Tensor) -> Arrival:
+        return order_by_expert(self.layout, self.kernels, self.plan, chunk, delivery, ids, gates)
 
     def expert_inputs(self, chunk: Chunk, arrival: Arrival, sent: Tensor, rows: Tensor | None) -> list[ExpertInput]:
         return expert_inputs(self.layout, self.kernels, chunk, arrival, sent, rows)
@@ -104,16 +104,6 @@ class LayerCall:
 def _beside_nccl(timing: AbstractContextManager, device: torch.device) -> Iterator[None]:
     with timing, leaving_sms_for_nccl(device):
         yield
-
-
-def prepared(layout: Layout, network: Network, batch: Batch) -> Sequence[Any]:
-    handles = layout.transport.prepare(network, batch)
-    if not isinstance(handles, list | tuple) or len(handles) != len(batch.chunks):
-        raise TypeError(
-            f"{layout.name}: {type(layout.transport).__name__}.prepare must return a list with a handle for each of "
-            f"the {len(batch.chunks)} chunks"
-        )
-    return handles
 
 
 def gradient_scale(layout: Layout) -> float:

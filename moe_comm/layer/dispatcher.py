@@ -25,7 +25,7 @@ from ..dispatch.transport import Batch, Transfer
 from ..kernels import dense_rows
 from ..routing.routing import Routing, check_routing, distinct_choices
 from .autograd import Backward, Graph
-from .call import Tensors, prepared
+from .call import Tensors
 from .order import CallOrder, Turn
 from .schedule import Pass, Phase, as_pass, run
 
@@ -180,19 +180,19 @@ class DispatchPlan:
         arrivals: list[Arrival] = []  # It gets one, without its rows, once those have arrived.
 
         def forward(tokens: Tensor, ids: Tensor, gates: Tensor) -> Transfer[Arrival]:
-            (handle,) = prepared(layout, network, Batch(plan.chunks, ids))
+            (handle,) = layout.transport.prepare(network, Batch(plan.chunks, ids))
             delivery = yield from layout.transport.dispatch(network, handle, tokens, ids, gates)
-            return order_by_expert(layout, kernels, plan, chunk, delivery, tokens, ids, gates)
+            return order_by_expert(layout, kernels, plan, chunk, delivery, ids, gates)
 
         def backward(tag: int, saved: Any, grads: Sequence[Tensor]) -> Pass[Tensors]:
             outs = grads[0].new_empty(tokens_shape), grads[1].new_empty(gates_shape)
             by_expert = ExpertResults(kernels, arrivals[0].by_expert, [dense_rows(grads[0])], [grads[1].contiguous()])
-            back = replace(network, tag=tag, activity=Activity.DISPATCH_BACKWARD)
+            back = replace(network, started=[], tag=tag, activity=Activity.DISPATCH_BACKWARD)
             transfer = layout.transport.dispatch_backward(back, arrivals[0].handle, by_expert, *outs)
-            yield from as_pass(transfer, starts_all=True)
+            yield from as_pass(transfer, layout.transport, starts_all=True)
             return outs
 
-        sending = as_pass(forward(tokens.detach(), self._ids, self._gates.detach()), starts_all=False)
+        sending = as_pass(forward(tokens.detach(), self._ids, self._gates.detach()), layout.transport, starts_all=False)
         started = _Started(turn, sending, [tokens, self._gates], backward)
 
         def batch() -> ExpertBatch:
@@ -242,14 +242,14 @@ class DispatchPlan:
 
         def backward(tag: int, saved: Any, grads: Sequence[Tensor]) -> Pass[Tensors]:
             grad = dense_rows(grads[0].detach().flatten(0, -2))
-            back = replace(network, tag=tag, activity=Activity.COMBINE_BACKWARD)
+            back = replace(network, started=[], tag=tag, activity=Activity.COMBINE_BACKWARD)
             transfer = layout.transport.combine_backward(back, arrival.handle, grad)
-            delivered = yield from as_pass(transfer, starts_all=False)
+            delivered = yield from as_pass(transfer, layout.transport, starts_all=False)
             (grad_rows,) = expert_inputs(layout, network.kernels, chunk, arrival, grad, delivered)
             return [grad_rows.gather()]
 
         returning = forward(ExpertResults(network.kernels, arrival.by_expert, [rows.detach()]))
-        started = _Started(turn, as_pass(returning, starts_all=True), [rows], backward)
+        started = _Started(turn, as_pass(returning, layout.transport, starts_all=True), [rows], backward)
         shape = (*leading_shape, rows.shape[1])
 
         def combined() -> Tensor:

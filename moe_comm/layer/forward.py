@@ -158,7 +158,7 @@ def _forward_chunk(
     transport, network = call.layout.transport, call.network(tag, Activity.DISPATCH, _COMBINE)
     tokens, ids, gates = inputs.of(chunk)
     delivery = yield from transport.dispatch(network, handle, tokens, ids, gates)
-    arrival = call.order_by_expert(chunk, delivery, tokens, ids, gates)
+    arrival = call.order_by_expert(chunk, delivery, ids, gates)
     rows = call.expert_inputs(chunk, arrival, tokens, arrival.rows)
 
     yield Pause(Phase.EXPERTS)

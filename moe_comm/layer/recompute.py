@@ -99,9 +99,9 @@ def through(
     with closing(a_pass):
         for following in a_pass:
             yield following
-            if isinstance(following, Pause):  # The shared expert has run in this first pause, and draws again.
+            if isinstance(following, Pause):  # This pause is the first, in which the shared expert has run.
                 break
-        before = random_state(device)
+        before = random_state(device)  # A recomputation runs the shared expert again, so its draws are left out.
         output, saved = yield from a_pass
     # Dropout after the layer must find the generator where the experts' own dropout left it.
     after = random_state(device)

@@ -5,15 +5,16 @@ communicators. NCCL needs that: its kernels wait for their peers, and two orders
 """
 
 import enum
+from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
-from typing import Any, NamedTuple, Self, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar, cast
 
 import torch
 
 from .._util.autocast import without_autocast
 from ..comm.exchange import Exchange
-from ..dispatch.transport import Transfer
+from ..dispatch.transport import Transfer, Transport
 from .interleaving import hand_over
 
 T = TypeVar("T")
@@ -46,8 +47,8 @@ ChunkWork = Generator[Exchange | Pause, None, Any]
 class RunningChunk:
     """A chunk's work, and where that has stopped."""
 
-    def __init__(self, work: ChunkWork) -> None:
-        self.work = work
+    def __init__(self, work: ChunkWork, previous: "RunningChunk | None" = None) -> None:
+        self.work, self.previous = work, previous
         self.stopped_at: Exchange | Pause | None = None
         self.has_computed = False
 
@@ -79,11 +80,6 @@ def run(a_pass: Pass[Any], device: torch.device, until: Phase = Phase.FINISHED) 
                     following.stopped_at = next(following.work)
                 except StopIteration as stop:
                     following.stopped_at = Pause(Phase.FINISHED, stop.value)
-                if not isinstance(following.stopped_at, Exchange | Pause):
-                    raise TypeError(
-                        f"a transport must yield an Exchange from its network, not {following.stopped_at!r}: "
-                        "pass any other communication through network.track"
-                    )
         except StopIteration as stop:
             return stop.value
         except BaseException:
@@ -101,7 +97,9 @@ class Schedule:
     """
 
     def __init__(self, chunks: Sequence[ChunkWork], *, overlaps: bool, hands_over: bool) -> None:
-        self._chunks = [RunningChunk(work) for work in chunks]
+        self._chunks: list[RunningChunk] = []
+        for work in chunks:
+            self._chunks.append(RunningChunk(work, previous=self._chunks[-1] if self._chunks else None))
         self._overlaps, self._hands_over = overlaps, overlaps and hands_over
 
     def __enter__(self) -> Self:
@@ -111,14 +109,14 @@ class Schedule:
         for chunk in self._chunks:
             chunk.close()
 
-    def send(self, second: Callable[[], None]) -> Iterator[RunningChunk | Pause]:
+    def send(self, lend: Callable[[], None]) -> Iterator[RunningChunk | Pause]:
         """Puts every chunk's first exchange in flight, so that the link has a queue to work through.
 
-        `second` starts exchanges that the first chunk will need once it has begun to compute.
+        `lend` starts the exchanges of lent weights, which the first chunk needs once it has begun to compute.
         """
         if self._overlaps:
             yield self._chunks[0]
-        second()
+        lend()
         if self._overlaps:
             yield from self._chunks[1:]
         yield Pause(Phase.SENDING)
@@ -132,15 +130,8 @@ class Schedule:
             hand_over()
         if self._overlaps:
             # The first chunk goes ahead alone. Waiting for the second's rows would leave processor and link idle.
-            for waiting in (self._chunks[:1], self._chunks[1:]):
-                working: list[RunningChunk] = []
-                while waiting or working:
-                    newest_first = waiting[:1] + working
-                    waiting, working = waiting[1:], []
-                    for chunk in newest_first:
-                        yield from _to_next_exchange(chunk)
-                        if not (chunk.has_computed and _is_on_last_exchange(chunk)):
-                            working.append(chunk)
+            yield from _staggered(self._chunks[:1])
+            yield from _staggered(self._chunks[1:])
         else:
             for chunk in self._chunks:
                 yield from _to_the_end(chunk)
@@ -154,13 +145,15 @@ class Schedule:
                 yield from _to_the_end(chunk)
 
 
-def as_pass(transfer: Transfer[T], *, starts_all: bool) -> Pass[T]:
+def as_pass(transfer: Transfer[T], transport: Transport, *, starts_all: bool) -> Pass[T]:
     """Makes a pass of one transfer. It pauses once, with the first exchange in flight, or the last if `starts_all`.
 
     The pause's value says whether a further exchange has yet to start.
     """
     with closing(RunningChunk(transfer)) as chunk:
         yield chunk
+        if not transport.supports_chunks:  # The caller may start another transfer during the pause.
+            yield from _to_the_end(chunk)
         while starts_all and not _is_on_last_exchange(chunk):
             yield from _to_next_exchange(chunk)
         yield Pause(Phase.SENDING, not _is_on_last_exchange(chunk))
@@ -169,14 +162,31 @@ def as_pass(transfer: Transfer[T], *, starts_all: bool) -> Pass[T]:
         return chunk.stopped_at.value
 
 
+def _staggered(chunks: list[RunningChunk]) -> Iterator[RunningChunk | Pause]:
+    """In each turn, one more chunk joins, and all that have joined go on by one exchange, from the newest."""
+    waiting, working = deque(chunks), deque[RunningChunk]()
+    while waiting or working:
+        if waiting:
+            working.appendleft(waiting.popleft())
+        for chunk in list(working):
+            yield from _to_next_exchange(chunk)
+            if chunk.has_computed and _is_on_last_exchange(chunk):
+                working.remove(chunk)
+
+
 def _to_next_exchange(chunk: RunningChunk) -> Iterator[RunningChunk | Pause]:
-    """Waits for the chunk's exchange, and has the chunk work until it has started another, or has finished."""
+    """Waits for the chunk's exchange, and has the chunk work until it has started another, or has finished.
+
+    Each time that the chunk is yielded, `run` has it work, and changes its `stopped_at`.
+    """
     if not isinstance(chunk.stopped_at, Pause):
         if chunk.stopped_at is not None:
             chunk.stopped_at.wait()
         yield chunk
-    if isinstance(chunk.stopped_at, Pause) and chunk.stopped_at.phase is Phase.EXPERTS:
-        yield chunk.stopped_at
+    is_at_experts = isinstance(chunk.stopped_at, Pause) and chunk.stopped_at.phase is Phase.EXPERTS
+    # Both passes rely on the chunks computing in order, though a later one may need fewer exchanges to arrive.
+    if is_at_experts and (chunk.previous is None or chunk.previous.has_computed):
+        yield cast(Pause, chunk.stopped_at)
         chunk.has_computed = True
         yield chunk
 

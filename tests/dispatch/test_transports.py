@@ -3,10 +3,12 @@
 import ast
 import copy
 import dataclasses
+import random
 import re
 import sys
 import traceback
 from pathlib import Path
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -32,10 +34,12 @@ from torch.utils.checkpoint import checkpoint
 import moe_comm as mc
 from moe_comm.comm.exchange import Exchange
 from moe_comm.tools.diagnostics.parity import Case, Trial
+from moe_comm.transports import Delivery
 
 ROOT = Path(__file__).parents[2]
 EXAMPLE = ROOT / "examples/all_gather_transport.py"
 sys.path.append(str(EXAMPLE.parent))  # The ranks import the example by its name too.
+from aligned_gemms import AlignedGemms  # noqa: E402
 from all_gather_transport import AllGatherTransport, compare  # noqa: E402
 
 manual = {"__name__": __name__}
@@ -86,7 +90,71 @@ class LeavesOwnRows(AllGatherTransport):
                 out.copy_(whole[: len(out)] + part[: len(out)])
 
 
-TRANSPORTS = [AllGatherTransport, SimpleAllToAll, Blocking, LeavesOwnRows]
+class OneBuffer(AllGatherTransport):
+    """Delivers all rows in one buffer, and overwrites that in the next transfer."""
+
+    supports_chunks = supports_lending = False
+
+    def __init__(self):
+        self.buffer, self.is_busy = torch.empty(1 << 16, dtype=torch.uint8), False
+
+    def through_buffer(self, transfer):
+        assert not self.is_busy
+        self.is_busy = True
+        self.buffer.data.fill_(255)
+        result = yield from transfer
+        self.is_busy = False
+        return result
+
+    def in_buffer(self, rows):
+        return self.buffer.data[: rows.nbytes].view(rows.dtype).view(rows.shape).copy_(rows)
+
+    def dispatch(self, *arguments):
+        delivery = yield from self.through_buffer(super().dispatch(*arguments))
+        return delivery._replace(rows=self.in_buffer(delivery.rows))
+
+    def combine_backward(self, *arguments):
+        return self.in_buffer((yield from self.through_buffer(super().combine_backward(*arguments))))
+
+    def combine(self, *arguments):
+        return self.through_buffer(super().combine(*arguments))
+
+    def dispatch_backward(self, *arguments):
+        return self.through_buffer(super().dispatch_backward(*arguments))
+
+
+class Shuffled(AllGatherTransport):
+    """Delivers rows in a new order each time, which an opaque handle holds. Earlier chunks take more exchanges."""
+
+    def prepare(self, network, batch):
+        handles = super().prepare(network, batch)
+        return [(handle, 2 * (len(handles) - number)) for number, handle in enumerate(handles)]
+
+    def dispatch(self, network, handle, tokens, ids, gates):
+        handle, detours = handle
+        for _ in range(detours):
+            yield network.all_gather([torch.empty(network.size, 1)], [torch.zeros(1, 1)])
+        *parts, _ = yield from super().dispatch(network, handle, tokens, ids, gates)
+        order = torch.tensor(random.sample(range(len(parts[0])), len(parts[0])), dtype=torch.int64)
+        return Delivery(*(part[order] for part in parts), SimpleNamespace(order=order, inner=handle))
+
+    def combine(self, network, handle, results, out):
+        yield from self.dispatch_backward(network, handle, results, out, None)
+
+    def combine_backward(self, network, handle, grad):
+        return (yield from super().combine_backward(network, handle.inner, grad))[handle.order]
+
+    def dispatch_backward(self, network, handle, grads, *outs):
+        def sum_into(*sums):
+            grads.sum_into(*sums)
+            for tensor in filter(torch.is_tensor, sums):
+                tensor[handle.order] = tensor.clone()
+
+        in_order = SimpleNamespace(count=grads.count, sum_into=sum_into)
+        yield from super().dispatch_backward(network, handle.inner, in_order, *outs)
+
+
+TRANSPORTS = [AllGatherTransport, SimpleAllToAll, Blocking, LeavesOwnRows, OneBuffer, Shuffled]
 CASES = {
     "plain": (Case(tokens=(7, 3)), {}),
     "bf16 under autocast": (Case(dtype=torch.bfloat16, autocast=True), {}),
@@ -112,6 +180,15 @@ def plugged(case, transport, **options):
 def test_outputs_and_gradients(two_ranks, transport, name):
     case, options = CASES[name]
     two_ranks.run(assert_matches_reference, plugged(case, transport, **options))
+
+
+@pytest.mark.parametrize("activation", ["swiglu", "modules"])
+def test_a_chunk_that_arrives_early_waits_for_its_turn(two_ranks, activation):
+    two_ranks.run(assert_matches_reference, plugged(Case(activation=activation), Shuffled, chunks=4))
+
+
+def test_deferred_weight_gradients_do_not_read_a_reused_buffer(two_ranks):
+    two_ranks.run(assert_matches_reference, plugged(Case(), OneBuffer, gemm=AlignedGemms(4)))
 
 
 @st.composite
@@ -166,7 +243,7 @@ def wrapped(transport):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("transport", [AllGatherTransport, SimpleAllToAll])
+@pytest.mark.parametrize("transport", [AllGatherTransport, Shuffled])
 def test_checkpointed_and_compiled(two_ranks, transport):
     two_ranks.run(wrapped, transport)
 
@@ -184,9 +261,10 @@ def dispatched(transport):
     router, narrow = mc.TopKRouter(16, 8, 2), torch.randn(16, 5)
     x = own_tokens(7 + dist.get_rank(), 16).requires_grad_()
     plan = dispatcher.plan(router(x))
-    batch = plan.dispatch(x).wait()
+    first, second = plan.dispatch(x), dispatcher.plan(router(-x)).dispatch(-x)
+    batch, other = first.wait(), second.wait()
     y = plan.combine(batch.tokens.tanh() @ narrow * batch.weights[:, None]).wait()
-    y.square().sum().backward()
+    (y.square().sum() + other.tokens.square().sum()).backward()
     return y.detach(), batch.counts, x.grad, router.weight.grad
 
 
@@ -241,7 +319,7 @@ def instances():
         layer(own_tokens(4096, 16))
     mc.move_experts(layer, mc.Placement({"": [[4, 5, 6, 7], [0, 1, 2, 3]]}), None)
     assert len(started(events, "combine")) == 1
-    assert type(transport) is SimpleAllToAll
+    assert type(transport.users) is SimpleAllToAll
     assert layer.layout.transport is transport
     assert sharded_layer(transport=SimpleAllToAll).layout.transport is not transport
     assert copy.deepcopy(layer).layout.transport is not transport
@@ -282,7 +360,15 @@ def with_mistakes():
     def forgets_to_return(self, *arguments):
         yield from AllGatherTransport.combine_backward(self, *arguments)
 
+    def forgets_to_yield(self, *arguments):
+        list(AllGatherTransport.combine(self, *arguments))
+        yield from ()
+
     mistakes = {
+        "and not yielded it": {"combine": forgets_to_yield},
+        "must be a generator": {"combine": lambda *arguments: None},
+        "give padding the id -1": delivering(lambda found: found._replace(ids=found.ids * 0 + 4 * dist.get_rank())),
+        "unit stride": combine_by(lambda network, results, out: results.sum_into(out.new_empty(16, 12).T)),
         "a handle for each": {"prepare": lambda self, network, batch: None},
         "must return a moe_comm.transports.Delivery": delivering(tuple),
         "must deliver rows as torch.float32": delivering(lambda found: found._replace(rows=found.rows.double())),
@@ -295,7 +381,7 @@ def with_mistakes():
     }
     for words, methods in mistakes.items():
         layer = sharded_layer(transport=type("Faulty", (AllGatherTransport,), methods))
-        with pytest.raises((TypeError, ValueError), match=words):
+        with pytest.raises((TypeError, ValueError, RuntimeError), match=words):
             layer(own_tokens(6, 16)).sum().backward()
 
 
