@@ -46,7 +46,9 @@ class ReplicaAverager:
             layer.register_forward_pre_hook(self)
             layer.on_new_parameters = self.watch
             self.watch(layer)
-            self._note_safe_parameters(layer)
+            # FSDP marks a module with buffers even if it ignores its parameters, so only now are those known as safe.
+            if layer.layout.ranks > 1 and next(layer.experts.buffers(), None) is not None:
+                self._note_safe_parameters(layer)
 
     def retire(self) -> None:
         """Makes the hooks do nothing, so that another averager, or FSDP, can take over."""
