@@ -62,7 +62,9 @@ def load_rows(
         other = received + (source - local_rows).to(tl.int64) * RECEIVED_STRIDE
         if received.dtype.element_ty == local.dtype.element_ty:
             # A GEMM can copy a single load straight into shared memory.
-            values = tl.load(tl.where(is_received, other, row)[:, None] + column, inside, other=0.0).to(DTYPE)
+            # The choice is between whole tiles, since Triton 3.9 forgets the alignment of a choice between rows.
+            cells = tl.where(is_received[:, None], other[:, None] + column, row[:, None] + column)
+            values = tl.load(cells, inside, other=0.0).to(DTYPE)
         else:
             arrived = tl.load(other[:, None] + column, inside & is_received[:, None], other=0.0)
             if received.dtype.element_ty == tl.uint8:

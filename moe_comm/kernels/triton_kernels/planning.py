@@ -132,8 +132,8 @@ def place_kernel(
         before += tl.sum(tl.where(other < block, found, 0), 0)
     spaced = spacing * tl.where((skip >= 0) & (bucket > skip), bucket - 1, bucket)
     starts = tl.where(spacing > 0, spaced, tl.cumsum(totals, 0) - totals)
-    # Only the first block writes these. Triton 3.9's interpreter rejects a mask that joins a vector and a scalar.
-    tl.store(offsets + part * COUNT + bucket, starts + totals, bucket < tl.where(block == 0, COUNT, 0))
+    if block == 0:  # This test is not part of the mask, where Triton 3.9's interpreter rejects a scalar.
+        tl.store(offsets + part * COUNT + bucket, starts + totals, bucket < COUNT)
     base = part.to(tl.int64) * size
 
     # The blocks share the padding out: what follows the last row or, if buckets are spaced, each one's last row.
