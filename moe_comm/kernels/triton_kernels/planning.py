@@ -151,14 +151,13 @@ def place_kernel(
     for start in range(part * slice_rows + block * block_rows, end, ROWS):
         row = start + tl.arange(0, ROWS)
         unplaced = tl.zeros((ROWS, BUCKETS), tl.int32)
-        highest = tl.full((ROWS,), -1, tl.int32)
+        nowhere = tl.where(row >= local_rows, PADDING, -1)  # the scatter index of an id that gets no position
         for choice in range(TOP_K):
             expert = load_metadata(ids, received_ids, local_rows, row, choice, row < end, -1, STRIDES[0], STRIDES[1])
             unplaced |= (_bucket_of(expert, first, skip, WIDTH, COUNT)[:, None] == bucket[None, :]).to(tl.int32)
-            highest = tl.maximum(highest, expert)
+            nowhere = tl.where(expert >= 0, -1, nowhere)
         position_after = free[None, :] + tl.cumsum(unplaced, 0)
         free += tl.sum(unplaced, 0)
-        nowhere = tl.where((highest < 0) & (row >= local_rows), PADDING, -1)
         for choice in range(TOP_K):
             expert = load_metadata(ids, received_ids, local_rows, row, choice, row < end, -1, STRIDES[0], STRIDES[1])
             takes = tl.where(_bucket_of(expert, first, skip, WIDTH, COUNT)[:, None] == bucket[None, :], unplaced, 0)
