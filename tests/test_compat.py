@@ -12,6 +12,7 @@ from unittest import mock
 import pytest
 import torch
 from helpers import own_tokens, small_layer
+from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 import moe_comm as mc
@@ -36,9 +37,17 @@ def test_no_other_file_names_anything_private_of_another_library():
         for _, node in nodes
         if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store) and ast.unparse(node.value) == "self"
     }
-    ours = (
-        defined | assigned | {"_replace", "_asdict", "_fields", "_native", "_compat", "_util", "_moe_comm_parallelism"}
-    )
+    in_classes = {
+        name.id
+        for _, node in nodes
+        if isinstance(node, ast.ClassDef)
+        for statement in node.body
+        if isinstance(statement, ast.Assign | ast.AnnAssign)
+        for name in ast.walk(statement)
+        if isinstance(name, ast.Name) and isinstance(name.ctx, ast.Store)
+    }
+    ours = defined | assigned | in_classes
+    ours |= {"_replace", "_asdict", "_fields", "_native", "_compat", "_util", "_moe_comm_parallelism"}
     found = []
     for file, node in nodes:
         names = []
@@ -171,6 +180,7 @@ def test_a_torchtitan_that_cannot_be_imported_is_an_error_that_names_the_release
         (torch.nn.Module.to, "self._apply("),
         (torch.nn.Module.to_empty, "self._apply("),
         (DistributedDataParallel.__init__, "_ddp_params_and_buffers_to_ignore"),
+        (inspect.unwrap(fully_shard).__code__, "_is_fsdp_managed_module"),
         (torch.nn.MultiheadAttention, "_reset_parameters"),
     ],
 )
