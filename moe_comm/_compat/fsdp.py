@@ -84,6 +84,25 @@ class FsdpUnits:
             for (owner, name), value in zip(flags, before, strict=True):
                 setattr(owner, name, value)
 
+    def reopen_backward(self) -> None:
+        """Gathers the units that are recomputed after their gradients were reduced, and has FSDP reduce them again.
+
+        Reentrant checkpointing does that to a unit that ran twice. FSDP sets no hooks in the second recomputation, and
+        skips the unit at the end of the pass, so it would lose those gradients.
+        """
+        phases = private(f"{_FSDP}._fsdp_common:TrainingState")
+        require("torch", phases, "PRE_BACKWARD", "POST_BACKWARD")
+        for state in self._states:
+            require("torch", state, "_training_state")
+            if state._training_state is not phases.PRE_BACKWARD:
+                continue
+            for group in _parameter_groups(state):
+                require("torch", group, "_training_state", "unshard", "wait_for_unshard")
+                if group._training_state is phases.POST_BACKWARD:
+                    group._training_state = phases.PRE_BACKWARD
+                    group.unshard()
+                    group.wait_for_unshard()
+
     def loses_split_gradients(self) -> bool:
         """Whether a pipeline stage, known by its settings, has looked for weights that were sharded again."""
         for group in self._groups:

@@ -84,8 +84,10 @@ class LayerCall:
         return self.layout.transport.prepare(self.network(tag, Activity.DISPATCH), batch)
 
     def schedule(self, chunks: Sequence[ChunkWork]) -> Schedule:
-        overlaps = self.layout.ranks > 1 and not self.plan.in_rounds
-        return Schedule(chunks, overlaps=overlaps, hands_over=self.layout.transport.supports_chunks)
+        is_spread = self.layout.ranks > 1
+        # The hand-overs must not depend on the plan. Replicas plan apart, but FSDP's collectives join them.
+        hands_over = is_spread and self.layout.transport.supports_chunks
+        return Schedule(chunks, overlaps=is_spread and not self.plan.in_rounds, hands_over=hands_over)
 
     def order_by_expert(self, chunk: Chunk, delivery: Delivery, ids: Tensor, gates: Tensor) -> Arrival:
         return order_by_expert(self.layout, self.kernels, self.plan, chunk, delivery, ids, gates)

@@ -100,7 +100,7 @@ class Schedule:
         self._chunks: list[RunningChunk] = []
         for work in chunks:
             self._chunks.append(RunningChunk(work, previous=self._chunks[-1] if self._chunks else None))
-        self._overlaps, self._hands_over = overlaps, overlaps and hands_over
+        self._overlaps, self._hands_over = overlaps, hands_over
 
     def __enter__(self) -> Self:
         return self

@@ -77,12 +77,15 @@ def shard_fully(model: nn.Module, topology: Topology, *, units: Units | None = N
 
     all_units = _units_in(model)
     _prefetch_in_order(model, all_units)
+    if not all(layer.store.gives_stacks for layer in layers(model)):
+        _prefetch_backward_in_order(model)
     for layer in layers(model):
         layer.order.fsdp = FsdpUnits([layer.store.fsdp_unit])
         if not layer.layout.held_experts:
             layer.order.fsdp.mend_empty_shards()
             layer.store.fsdp_unit.register_forward_pre_hook(_EmptyStacks(layer))
     for unit in all_units[1:]:
+        unit.register_forward_pre_hook(functools.partial(_before_recomputation, FsdpUnits([unit])), prepend=True)
         if inside := layers(unit):
             is_its_unit = unit is inside[0].store.fsdp_unit
             check = functools.partial(_check_in_step, topology.stage.flat, inside[0], is_its_unit)
@@ -105,6 +108,29 @@ def _prefetch_in_order(model: nn.Module, all_units: list[Any]) -> None:
         of_layer = _units_in(layer.store.fsdp_unit)
         end = all_units.index(of_layer[-1]) + 1
         of_layer[0].set_modules_to_forward_prefetch([*of_layer[1:], *all_units[end : end + 1]])
+
+
+def _prefetch_backward_in_order(model: nn.Module) -> None:
+    """Names what the backward pass gathers next, for a model whose experts are modules.
+
+    FSDP would go by the units in which this rank has parameters. A rank without an expert has fewer of those, so it
+    would start its collectives in another order than the rest.
+    """
+    units = _units_as_they_end(model)
+    # The first unit names itself, since FSDP takes an empty list for its own order.
+    for earlier, unit in itertools.pairwise([units[0], *units]):
+        unit.set_modules_to_backward_prefetch([earlier])
+
+
+def _units_as_they_end(module: nn.Module) -> list[Any]:
+    inner = [unit for child in module.children() for unit in _units_as_they_end(child)]
+    return [*inner, module] if isinstance(module, FSDPModule) else inner
+
+
+@torch.compiler.disable
+def _before_recomputation(unit: FsdpUnits, module: nn.Module, inputs: object) -> None:
+    if is_in_backward():
+        unit.reopen_backward()
 
 
 class _EmptyStacks:

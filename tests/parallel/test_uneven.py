@@ -61,7 +61,7 @@ def trains_and_resumes(folder, count, modules, layouts):
     assert_close(state, {key: alone.state_dict()[key] for key in state}, rtol=1e-3, atol=1e-5)
 
 
-@pytest.mark.parametrize(("count", "modules"), [(3, False), (5, True), *thorough((7, False))])
+@pytest.mark.parametrize(("count", "modules"), [(3, False), (5, True), (3, True), *thorough((7, False))])
 def test_training_follows_one_process_from_layout_to_layout(four_ranks, tmp_path, count, modules):
     layouts = [(4, "fsdp"), (2, "fsdp"), (4, "ddp"), *thorough((2, "ddp"))]
     four_ranks.run(trains_and_resumes, tmp_path, count, modules, layouts)
