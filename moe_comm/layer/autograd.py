@@ -20,7 +20,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from .._compat.autograd import after_backward, backward_wants
+from .._compat.autograd import after_backward, backward_retains_graph, backward_wants
 from .._util.autocast import without_autocast
 from .._util.derivatives import first_order_only, refuse_batched
 from ..kernels import ExpertInput, dense_rows
@@ -112,13 +112,9 @@ class _BackwardPass:
         first_node: Any = self.first_node()
         weights = [edge for edge, _ in first_node.next_functions[_BEFORE_WEIGHTS:] if edge is not None]
         is_split = bool(weights) and not any(map(backward_wants, weights))
-        fsdp, meter = self.turn.order.fsdp, self.turn.layout.meter
-        if is_split and fsdp is not None and fsdp.loses_split_gradients():
-            raise RuntimeError(
-                "a schedule that splits the backward pass cannot find weights that FSDP has sharded again: "
-                "call moe_comm.prepare_schedule(schedule), or pass reshard_after_forward=False"
-            )
-        if meter is not None:
+        if is_split:
+            self.check_split()
+        if (meter := self.turn.layout.meter) is not None:
             meter.entered()
         tag = self.turn.check_backward(", for the inputs only," if is_split and self.sends_weight_gradients else "")
         options = {"postpone": self._postponed.append} if is_split else {}
@@ -133,6 +129,23 @@ class _BackwardPass:
         after_backward(finished=end, failed=end)
         self.run_until(Phase.SENDING)
         return ()
+
+    def check_split(self) -> None:
+        """Raises if the weights' gradients, which this pass does not ask for, could not be found later."""
+        fsdp = self.turn.order.fsdp
+        if fsdp is not None and fsdp.loses_split_gradients():
+            raise RuntimeError(
+                "a schedule that splits the backward pass cannot find weights that FSDP has sharded again: "
+                "call moe_comm.prepare_schedule(schedule), or pass reshard_after_forward=False"
+            )
+
+    def check_late_weight_gradients(self, *_: object) -> None:
+        """Raises if weight gradients are computed after their pass has ended, and nothing would average them."""
+        if not self.is_under_way and self.turn.order.replicas_need_hooks:
+            raise RuntimeError(
+                "a schedule that splits the backward pass bypasses the hooks that average gradients over replicas: "
+                "call moe_comm.prepare_schedule(schedule)"
+            )
 
     def run_until(self, phase: Phase) -> Any:
         assert self._pass is not None
@@ -157,11 +170,7 @@ class _BackwardPass:
                 "an MoE layer's weight gradients can follow its input gradients once, from the very gradient that "
                 "reached its node in that pass: otherwise, ask for them from the layer's output"
             )
-        if self.turn.order.replicas_need_hooks:
-            raise RuntimeError(
-                "a schedule that splits the backward pass bypasses the hooks that average gradients over replicas: "
-                "call moe_comm.prepare_schedule(schedule)"
-            )
+        self.check_late_weight_gradients()
         return [None, None, *postponed.pop()(self.turn.check_weight_gradients)]
 
 
@@ -191,6 +200,8 @@ class _ModuleNodes:
         def before_experts(node: Any, grad_ticket: Tensor, grads: Sequence[Tensor]) -> Tensors:
             if not backward.is_under_way:  # Only the weights' gradients are asked for, from inside another chunk.
                 return [None]
+            if backward_retains_graph():  # Otherwise the weights' gradients cannot follow later.
+                _watch_for_split(backward, node)
             rows, grad = backward.run_until(Phase.EXPERTS)
             at_hand[:] = [rows]
             return [grad.gather()]
@@ -226,6 +237,29 @@ class _ModuleNodes:
     def gradients(self) -> tuple[Tensor, Tensor]:
         gradients, self._gradients = self._gradients, None
         return gradients
+
+
+def _watch_for_split(backward: _BackwardPass, before_experts: Any) -> None:
+    """Makes the checks of a split pass for experts that are modules, whose weights only their own nodes lead to."""
+    (after_experts, _), (results, _) = before_experts.next_functions
+    consumers: dict[Any, list[Any]] = {after_experts: [], results: []}
+    unvisited = [] if results in (None, after_experts) else [results]
+    while unvisited:
+        node = unvisited.pop()
+        for source, _ in node.next_functions:
+            if source is not None and source not in consumers:
+                unvisited.append(source)
+            consumers.setdefault(source, []).append(node)
+    weights = [node for node in consumers if hasattr(node, "variable")]
+    if not weights or any(map(backward_wants, weights)):
+        return
+    backward.check_split()
+    # The nodes that depend on the rows belong to this call alone, whereas autocast shares a weight's cast among calls.
+    unvisited = [after_experts]
+    while unvisited:
+        for node in consumers.pop(unvisited.pop(), ()):
+            node.register_prehook(backward.check_late_weight_gradients)
+            unvisited.append(node)
 
 
 class _Node(torch.autograd.Function):

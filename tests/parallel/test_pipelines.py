@@ -148,8 +148,13 @@ def test_each_schedule_follows_one_process(four_ranks, settings):
     four_ranks.run(pipelined, one_process(), *settings)
 
 
-def split_without_preparing(data_parallel):
-    model = mc.parallelize(nn.Sequential(small_layer()), topology(), data_parallel=data_parallel)
+def split_without_preparing(data_parallel, modules):
+    layer = mc.MoE(mc.TopKRouter(16, 4, 2), [mc.GatedMLP(16, 8) for _ in range(4)]) if modules else small_layer()
+    model = mc.parallelize(nn.Sequential(layer), topology(), data_parallel=data_parallel)
+    if data_parallel == "ddp":  # Only the inputs' gradients may well be wanted.
+        x = own_tokens(8, 16).requires_grad_()
+        with model.no_sync():
+            torch.autograd.grad(model(x).sum(), x, retain_graph=True)
     if data_parallel == "fsdp":  # as a pipeline stage does
         model.set_reshard_after_backward(False), model.set_requires_gradient_sync(False)
     with pytest.raises(RuntimeError) as caught:
@@ -158,8 +163,9 @@ def split_without_preparing(data_parallel):
 
 
 @pytest.mark.parametrize("data_parallel", ["ddp", "fsdp"])
-def test_a_split_that_would_lose_gradients_is_refused(two_ranks, data_parallel):
-    two_ranks.run(split_without_preparing, data_parallel)
+@pytest.mark.parametrize("modules", [False, True])
+def test_a_split_that_would_lose_gradients_is_refused(two_ranks, data_parallel, modules):
+    two_ranks.run(split_without_preparing, data_parallel, modules, limit=30)
 
 
 def test_only_a_schedule_is_prepared():
