@@ -17,11 +17,11 @@ from .._compat.process_groups import default_timeout
 from .groups import Group
 
 _CHECK_TAG = 0x73746570  # It keeps the checks' messages apart from those of tokens.
-# A claim says what a rank is doing. It has a text, the checksum of that text in case it was cut short, a flag, and the
-# number of the rank. Ranks are in step if their claims are equal up to the flag.
-_TEXT_BYTES = 248
+# A claim says what a rank is doing. It has a text, the checksum of that text in case it was cut short, a flag, the
+# checksum of any details, and the number of the rank. Ranks are in step if their claims are equal up to the flag.
+_TEXT_BYTES = 244
 _FLAG_AT = _TEXT_BYTES + 4
-_RANK_AT = _FLAG_AT + 1
+_RANK_AT = _FLAG_AT + 5
 _CLAIM_BYTES = _RANK_AT + 3
 _MESSAGE_BYTES = 4 * _CLAIM_BYTES  # Every message has this size, since gloo aborts on one that is longer than expected.
 _CONNECTING = timedelta(seconds=60)
@@ -90,6 +90,7 @@ class Checked(NamedTuple):
     tag: int = 0  # for the messages that follow: new with each check, and the same on every member
     counts: np.ndarray | None = None  # the rows that came from each member, if the check could carry them
     any_flag: bool = False
+    are_alike: bool = True  # False if their flags or their details are known to differ
 
 
 def _lockstep_of(group: Group) -> Lockstep:
@@ -101,9 +102,16 @@ def _lockstep_of(group: Group) -> Lockstep:
 
 
 def check_in_step(
-    group: Group, doing: str, device: torch.device, counts: np.ndarray | None = None, flag: bool = False
+    group: Group,
+    doing: str,
+    device: torch.device,
+    counts: np.ndarray | None = None,
+    flag: bool = False,
+    details: str = "",
 ) -> Checked:
-    """Raises on every member unless all are `doing` the same. They also learn whether any has set its `flag`.
+    """Raises on every member unless all are `doing` the same.
+
+    They also learn whether any has set its `flag`, and whether their `details` differ.
 
     Where tokens are on CPUs, a layer's `counts`, `[members, n]`, take the same way as the check would. They then
     share its messages, so that the check costs nothing.
@@ -121,6 +129,7 @@ def check_in_step(
         text[:_TEXT_BYTES].ljust(_TEXT_BYTES)
         + zlib.crc32(text).to_bytes(4)
         + bytes([flag])
+        + zlib.crc32(details.encode()).to_bytes(4)
         + group.ranks[group.rank].to_bytes(3)
     )
     try:
@@ -137,7 +146,7 @@ def check_in_step(
             f"the ranks are out of step: {_in_words(first)}, but {_in_words(second)}. Every rank must call the "
             "same MoE layers in the same order, if only with no tokens, and run their backward passes likewise"
         )
-    return Checked(lockstep.tag, received, any_flag=bool(greatest[_FLAG_AT]))
+    return Checked(lockstep.tag, received, bool(greatest[_FLAG_AT]), least[:_RANK_AT] == greatest[:_RANK_AT])
 
 
 def connect_hosts(group: Group) -> None:

@@ -23,8 +23,9 @@ class Check(Protocol):
     """Makes sure that all ranks are in the same call. Planning makes the check before anything is sent."""
 
     tag: int  # Once the check is made, this number tells the call's messages from all others.
+    are_alike: bool  # Once the check is made, this is false if the ranks are known to have given different `details`.
 
-    def check(self, counts: np.ndarray | None = None) -> np.ndarray | None:
+    def check(self, counts: np.ndarray | None = None, details: str = "") -> np.ndarray | None:
         """If the check can carry `counts`, `[ranks, n]`, to those ranks, it returns the rows that came from them."""
 
 
@@ -135,6 +136,20 @@ def exchange_counts(
         cpu_threads=max(said["cpu_threads"]),
         is_hidden=all(said["is_hidden"]),
     )
+
+
+def agree_without_counts(layout: Layout, check: Check, info: CallInfo, failure: Exception | None = None) -> None:
+    """Raises on every rank if any rank's call is at fault, for a call that exchanges no counts.
+
+    The check between the hosts compares the calls, and the ranks say more only if those differ.
+    """
+    details = info.failed, info.top_k, info.hidden_size, info.dtype, info.gate_dtype, info.grad_enabled
+    check.check(details=str(details))
+    if not check.are_alike:
+        gathered = np.array(layout.hierarchy.flat.gather_objects(info))
+        _agree(layout, dict(zip(CallInfo._fields, gathered.T.tolist(), strict=True)), np.zeros((1, 2)), failure)
+    if failure is not None:
+        raise failure
 
 
 def count_message(

@@ -14,7 +14,7 @@ from ..comm.activity import Activity
 from ..kernels import Buckets, Kernels, select_kernels
 from ..routing.capacity import capacity, positions_in_expert
 from . import defaults
-from .counts import DTYPES, CallInfo, Check, check_id_range, exchange_counts
+from .counts import DTYPES, CallInfo, Check, agree_without_counts, check_id_range, exchange_counts
 from .layout import Layout
 from .lending import decision
 from .padded import padded_plan
@@ -66,9 +66,8 @@ def make_plan(
 
 
 def _plan_alone(layout: Layout, check: Check, ids: Tensor, request: Request) -> Plan:
-    check.check()
     longest, needs = ids.shape[0], request.needs
-    check_alone(layout, ids, longest)
+    check_static_call(layout, check, ids, call_info(request, longest, ids.device))
     if layout.ranks > 1:
         longest = layout.config.max_tokens or longest
         if torch.is_grad_enabled():  # The other ranks do not say which gradients they want, so all are computed.
@@ -173,7 +172,7 @@ def report_failure(
             layout, check, kernels, info, ids, _id_range(ids), 1, slices, with_loads=with_loads, failure=failure
         )
     else:
-        check.check()  # With no counts to carry the fault, the others will time out, unless they have it too.
+        agree_without_counts(layout, check, CallInfo(failed=1), failure)
     raise failure
 
 
@@ -189,8 +188,16 @@ def choose(layout: Layout, ids: Tensor, gates: Tensor, tokens: int) -> Choices:
     return Choices(ids.int().contiguous(), positions)
 
 
-def check_alone(layout: Layout, ids: Tensor, tokens: int) -> None:
-    """Checks a call that exchanges no counts, without reading the device."""
+def check_static_call(layout: Layout, check: Check, ids: Tensor, info: CallInfo) -> None:
+    """Checks a call that exchanges no counts, without reading the device. A fault raises on every rank."""
+    try:
+        _check_own_tokens(layout, ids, info.tokens)
+    except ValueError as failure:
+        report_failure(layout, check, failure, ids.device)
+    agree_without_counts(layout, check, info)
+
+
+def _check_own_tokens(layout: Layout, ids: Tensor, tokens: int) -> None:
     group, max_tokens = layout.hierarchy.flat, layout.config.max_tokens
     if max_tokens is not None and tokens > max_tokens:
         raise ValueError(

@@ -22,7 +22,7 @@ from ..dispatch.arrival import Arrival
 from ..dispatch.hops import path_of
 from ..dispatch.layout import Layout
 from ..dispatch.plan import Choices, Needs, Plan
-from ..dispatch.planner import check_alone, choose, static_plan
+from ..dispatch.planner import Request, call_info, check_static_call, choose, static_plan
 from ..dispatch.transport import Batch
 from ..dispatch.wire import Wire
 from ..kernels import Activation, Clamp, Permutation, select_kernels
@@ -175,11 +175,11 @@ def _forward(
     if turn.cached is not None and turn.cached.is_filled:
         turn, outputs = turn.cached.plan, [tensor.clone() for tensor in turn.cached.output]
     else:
+        info = call_info(Request(layout.wire(floats[0], floats[1]), Needs(tokens=trains)), count, ids.device)
         with nullcontext() if layer is None else layer.in_call(trains):
-            turn.check()
+            check_static_call(layout, turn, ids, info._replace(grad_enabled=trains))
         if layer is not None:
             layer.router_loss.count_compiled_call()
-        check_alone(layout, ids, count)
         call = _call(layout, floats, _activation(function, gated, clamp), trains, ())
         inputs = _inputs(floats, choose(layout, ids, floats[1], count))
         # An operation's results must not share memory, so each chunk makes its own permutations, as a round does.

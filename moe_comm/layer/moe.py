@@ -101,7 +101,7 @@ class MoE(ExpertLayer):
 
         Raises:
             ValueError: On every rank, if any rank has wrong shapes, dtypes or expert ids, or if the ranks are out of
-                step. With `max_tokens`, only the rank that has the wrong arguments raises.
+                step, or if any has more than `max_tokens` tokens.
             RuntimeError: For a second or forward-mode derivative, or under a transform of `torch.func`.
             torch.distributed.DistError: If a rank has died, or did not arrive in time.
         """

@@ -38,6 +38,14 @@ def watch_calls(calls: dict["CallOrder", Circumstances]) -> Iterator[None]:
         _watched.reset(token)
 
 
+@dataclass
+class _Copies:
+    """Counts the deep copies that this rank has made of one layer, and of its copies."""
+
+    original: str
+    count: int = 0
+
+
 class CallOrder:
     """Numbers the calls of one layer or dispatcher, which all ranks of its group must make alike."""
 
@@ -45,7 +53,10 @@ class CallOrder:
         self.name = name
         self.replicas_need_hooks = False  # If so, gradients that bypass autograd's hooks would go unaveraged.
         self.fsdp: FsdpUnits | None = None  # the unit that holds its experts
-        self._calls = self._copies = 0
+        self._title = name  # In the checks, this tells a copy from the other copies.
+        self._calls = 0
+        self._copies = _Copies(name)
+        self._place: int | None = None  # among the copies, until the ranks have agreed on this one's title
         self._awaiting_backward: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()  # by autograd node
 
     def next_turn(self, layout: Layout, device: torch.device, doing: str = "forward pass") -> "Turn":
@@ -59,8 +70,9 @@ class CallOrder:
 
     def __deepcopy__(self, memo: dict) -> Self:
         """A copy of a model, such as a reference policy, is another model."""
-        self._copies += 1
-        copy = type(self)(f"copy {self._copies} of {self.name}")
+        self._copies.count += 1
+        copy = type(self)(f"a copy of {self._copies.original}")
+        copy._copies, copy._place = self._copies, self._copies.count
         copy.replicas_need_hooks = self.replicas_need_hooks
         return copy
 
@@ -78,6 +90,7 @@ class Turn:
     doing: str
     number: int
     tag: int = 0
+    are_alike: bool = True
     cached: recompute.Entry | None = None  # under `keep_exchanged_rows`
 
     @property
@@ -87,17 +100,26 @@ class Turn:
     def without_cache(self) -> Self:
         return self if self.cached is None else replace(self, cached=None)
 
-    def check(self, counts: np.ndarray | None = None) -> np.ndarray | None:
+    def check(self, counts: np.ndarray | None = None, details: str = "") -> np.ndarray | None:
         """Raises on every rank unless all of them are about to make this call."""
-        claim = f"the {self.doing} of {self.order.name}"
+        title = self.order._title if self.order._place is None else self._title_of_copy()
+        claim = f"the {self.doing} of {title}"
         if is_in_backward():
             calls = sorted(call for node, call in self.order._awaiting_backward.items() if backward_will_run(node))
             claim = f"the recomputation of {claim}"
             if calls:
                 claim += f", for call {', '.join(map(str, calls))}"
-        self.tag, received, _ = self._check(Activity.COUNTS, claim, counts)
-        self.order._calls = self.number
+        self.tag, received, _, self.are_alike = self._check(Activity.COUNTS, claim, counts, details)
+        self.order._calls, self.order._title, self.order._place = self.number, title, None
         return received
+
+    def _title_of_copy(self) -> str:
+        """Numbers a copy at its first call. Its place serves only if all ranks have made equally many copies."""
+        copies, claim = self.order._copies, f"the first {self.doing} of {self.order.name}"
+        checked = self._check(Activity.COUNTS, claim, details=str(copies.count))
+        if checked.are_alike:
+            return f"copy {self.order._place} of {copies.original}"
+        return f"{self.order.name} that first ran in turn {checked.tag}"
 
     def awaits_backward(self, node: Any) -> None:
         """Lets a recomputation say which call it is for."""
@@ -107,19 +129,17 @@ class Turn:
     def check_backward(self, which: str = "") -> int:
         """Raises on every rank unless all of them are about to run this call's backward pass. Returns its tag."""
         of_what = "" if self.doing == "forward pass" else f" ({self.doing})"
-        claim = f"the backward pass{which} of call {self.number}{of_what} of {self.order.name}"
-        tag, _, _ = self._check(Activity.COMBINE_BACKWARD, claim)
-        return tag
+        claim = f"the backward pass{which} of call {self.number}{of_what} of {self.order._title}"
+        return self._check(Activity.COMBINE_BACKWARD, claim).tag
 
     def check_weight_gradients(self) -> int:
         """Does the same as `check_backward`, for weight gradients that were asked for after those of the inputs."""
-        claim = f"the weight gradients of call {self.number} of {self.order.name}"
-        tag, _, _ = self._check(Activity.LENT_GRADIENTS, claim)
-        return tag
+        claim = f"the weight gradients of call {self.number} of {self.order._title}"
+        return self._check(Activity.LENT_GRADIENTS, claim).tag
 
-    def _check(self, following: Activity, claim: str, counts: np.ndarray | None = None) -> Checked:
+    def _check(self, following: Activity, claim: str, counts: np.ndarray | None = None, details: str = "") -> Checked:
         """This is where ranks wait for a late one, so a trace counts the time towards the exchange that follows."""
         if self.layout.ranks == 1:
             return Checked()
         with self.layout.span(following).timed():
-            return check_in_step(self.layout.hierarchy.flat, claim, self.device, counts)
+            return check_in_step(self.layout.hierarchy.flat, claim, self.device, counts, details=details)

@@ -112,8 +112,8 @@ BAD_CALLS = {
 }
 
 
-def bad_call(message, padded):
-    layer, x = sharded_layer(padded=padded), own_tokens(1, 16)
+def bad_call(message, options):
+    layer, x = sharded_layer(**options), own_tokens(1, 16)
     before = layer(x)
     with pytest.raises(ValueError, match=message):
         BAD_CALLS[message](layer, x) if dist.get_rank() == 1 else layer(x)
@@ -121,9 +121,24 @@ def bad_call(message, padded):
 
 
 @pytest.mark.parametrize("message", BAD_CALLS)
-@pytest.mark.parametrize("padded", [False, True])
-def test_one_ranks_bad_call_raises_on_all_and_the_job_can_go_on(two_ranks, message, padded):
-    two_ranks.run(bad_call, message, padded)
+@pytest.mark.parametrize("options", [{}, {"padded": True}, {"padded": True, "max_tokens": 2}])
+def test_one_ranks_bad_call_raises_on_all_and_the_job_can_go_on(two_ranks, message, options):
+    two_ranks.run(bad_call, message, options, limit=30)
+
+
+def too_many_tokens(compiled):
+    layer, x = sharded_layer(padded=True, max_tokens=4), own_tokens(5, 16)
+    call = torch.compile(layer, backend="aot_eager", fullgraph=True) if compiled else layer
+    with torch.no_grad():
+        before = call(x[:4])
+        with pytest.raises(ValueError, match="rank 1 has 5 tokens, more than max_tokens=4"):
+            call(x[: 4 + dist.get_rank()])
+        assert torch.equal(call(x[:4]), before)
+
+
+@pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_more_than_max_tokens_on_one_rank_raises_on_all(two_ranks, compiled):
+    two_ranks.run(too_many_tokens, compiled, limit=90)
 
 
 def bad_call_beside_a_routers_collective():

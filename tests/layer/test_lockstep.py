@@ -105,6 +105,20 @@ def test_also_where_layers_share_a_compiled_graph(two_ranks, slip):
     two_ranks.run(slips_and_goes_on, slip, STATIC, True, limit=90)
 
 
+def with_snapshots_on_one_rank():
+    model, kept = two_layers(), []
+    for place in range(2):
+        copies = [copy.deepcopy(model) for _ in range(1 + is_odd_one_out())]
+        kept.append(copies[place % len(copies)])
+        assert_close(kept[-1](tokens()), model(tokens()))
+    with out_of_step("the forward pass of a copy of", "the forward pass of a copy of"):
+        kept[is_odd_one_out()](tokens())
+
+
+def test_a_copy_that_one_rank_makes_and_never_runs_does_not_count(two_ranks):
+    two_ranks.run(with_snapshots_on_one_rank, limit=30)
+
+
 def before_a_routers_collective():
     model = two_layers(1, router={"balance_loss": 0.1, "balance_over": "global_batch"})
     with out_of_step(r"the count of the global batch by router '0\.router'", r".* router '1\.router'"):
