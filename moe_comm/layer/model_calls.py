@@ -2,13 +2,15 @@
 
 A layer may run several times in one call, as in a looped transformer. So each module that holds a layer with a router
 loss has a pair of hooks, which note when its calls begin and end. A module gets them when such a layer is put into it,
-or when it is given to `parallelize`, `aux_loss` or `attach_aux_loss`.
+or when it is given to `parallelize`, `aux_loss` or `attach_aux_loss`. Since `model.forward(x)` runs no hooks, the
+outermost of these modules also has its `forward` method watched.
 """
 
 import functools
 import math
+import weakref
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -20,8 +22,10 @@ from .._compat.autograd import is_in_backward
 from .._compat.modules import WRAPPER_NAMES
 from ..routing.router_loss import RouterLoss, clock
 from .base import ExpertLayer
+from .watched_forward import WatchedForward, is_watched
 
 _ATTRIBUTE = "_moe_comm_calls"
+_by_number: weakref.WeakValueDictionary[int, "_Calls"] = weakref.WeakValueDictionary()
 
 
 class _Call(NamedTuple):
@@ -38,10 +42,13 @@ class _Calls:
         self.losses: dict[RouterLoss, bool] = {}  # with whether the layer has static shapes
         self.latest = _Call()
         self._under_way: list[int] = []  # when each began, since a module may call itself
+        self.is_model = False  # whether the module was given to `parallelize` or `attach_aux_loss`
+        self.number = next(clock)  # A compiled graph finds this object by its number.
+        _by_number[self.number] = self
 
-    def __getstate__(self) -> dict[str, Any]:
-        """A copy has not been called yet."""
-        return {**vars(_Calls()), "losses": self.losses}
+    def __reduce__(self) -> tuple:
+        """A copy has not been called yet, and has a number of its own."""
+        return _Calls, (), {"losses": self.losses, "is_model": self.is_model}
 
     @torch.compiler.disable
     def begin(self, *_: object) -> None:
@@ -67,10 +74,31 @@ class _Calls:
     def begin_unless_in_graph(self, module: nn.Module, *_: object) -> None:
         if not _is_compiled_whole(module):
             self.begin()
+        elif self.is_model and (figures := _attached_figures(module)):
+            _mark_call(figures, self.number, True)
 
     def end_unless_in_graph(self, module: nn.Module, *_: object) -> None:
         if not _is_compiled_whole(module):
             self.end()
+        elif self.is_model and (figures := _attached_figures(module)):
+            _mark_call(figures, self.number, False)
+
+
+@torch.library.custom_op("moe_comm::mark_call", mutates_args=("figures",))
+def _mark_call(figures: list[Tensor], number: int, has_begun: bool) -> None:
+    """Notes a call from inside its graph. Claiming to change the `figures` keeps it in order with the layers."""
+    if (calls := _by_number.get(number)) is None:
+        return
+    if has_begun:
+        calls.begin()
+    else:
+        calls.end()
+
+
+def _attached_figures(module: nn.Module) -> list[Tensor]:
+    """Returns the tensors in which the compiled layers of `module` add up their attached losses."""
+    losses = [part.router_loss for part in module.modules() if isinstance(part, ExpertLayer)]
+    return [loss.compiled.data for loss in losses if loss.scale is not None and loss.compiled is not None]
 
 
 class _Hooks(NamedTuple):
@@ -118,6 +146,13 @@ def _watch(module: nn.Module, losses: Mapping[RouterLoss, bool], shared: _Calls 
     vars(module)[_ATTRIBUTE] = _Hooks(calls, handles, must_be_traced)
 
 
+def _watch_forward(module: nn.Module) -> None:
+    """Watches the `forward` method of a module that has hooks, unless somebody else has replaced that method."""
+    calls = _calls_of(module)
+    if calls is not None and _has_forward(module) and "forward" not in vars(module):
+        vars(module)["forward"] = WatchedForward(module, calls.begin_unless_in_graph, calls.end_unless_in_graph)
+
+
 def _watch_layer(module: nn.Module, layer: ExpertLayer) -> None:
     _watch(module, {layer.router_loss: layer.dispatch.max_tokens is not None})
 
@@ -143,6 +178,13 @@ def _on_new_child(parent: nn.Module, name: str, child: nn.Module | None) -> None
         _watch(parent, calls.losses, shared=calls if name in WRAPPER_NAMES else None)
     if isinstance(child, ExpertLayer) and child.router_loss.is_expected:
         _watch_layer(parent, child)
+    elif calls is None:
+        return
+    if _has_forward(parent):
+        for part in filter(is_watched, child.modules()):
+            del vars(part)["forward"]
+        if name not in WRAPPER_NAMES:
+            _watch_forward(parent)
 
 
 def _layers_and_holders(model: nn.Module) -> Iterator[tuple[str, ExpertLayer, list[nn.Module]]]:
@@ -156,9 +198,14 @@ def _layers_and_holders(model: nn.Module) -> Iterator[tuple[str, ExpertLayer, li
 
 def watch_calls_of(model: nn.Module) -> None:
     """Gives the hooks to the modules that lack them, because a layer was put into a part that they held already."""
+    is_new = _calls_of(model) is None
     for _, layer, holders in _layers_and_holders(model):
         for holder in holders:
             _watch_layer(holder, layer)
+    if is_new:
+        _watch_forward(model)
+    if (calls := _calls_of(model)) is not None:
+        calls.is_model = True
 
 
 def latest_losses(model: nn.Module) -> list[Tensor]:
@@ -171,6 +218,9 @@ def latest_losses(model: nn.Module) -> list[Tensor]:
             layer.router_loss.note_use()
             for holder in holders:
                 _watch_layer(holder, layer)
+        calls = _calls_of(model)
+        if calls is not None and any(layer.router_loss.latest_tick > calls.latest.ended for _, layer, _ in found):
+            _watch_forward(model)  # Its layers have run without its hooks, so this may be how it is called.
 
 
 def _latest_of(name: str, loss: RouterLoss, holders: Sequence[nn.Module]) -> Iterator[Tensor]:
@@ -180,8 +230,13 @@ def _latest_of(name: str, loss: RouterLoss, holders: Sequence[nn.Module]) -> Ite
     chosen, in_doubt_after = _Call(), math.inf
     for depth, call in enumerate(calls):
         if call.began > chosen.ended:
-            # If a holder has a forward method, that may have made this call and earlier ones, unseen by its hooks.
-            if any(map(_has_forward, holders[:depth])):
+            if _may_have_run_unseen(holders[:depth], loss):
                 in_doubt_after = min(in_doubt_after, chosen.ended)
             chosen = call
     return loss.since(chosen.began, in_doubt_after, name)
+
+
+def _may_have_run_unseen(holders: Sequence[nn.Module], loss: RouterLoss) -> bool:
+    """Whether the `forward` method of one of `holders` may have made several calls of the part inside them."""
+    with_forward = [holder for holder in holders if _has_forward(holder)]
+    return bool(with_forward) and (loss.ran_in_graph or not all(map(is_watched, with_forward)))

@@ -169,6 +169,11 @@ class RouterLoss:
     def latest_tick(self) -> int:
         return self._runs[-1].tick if self._runs else 0
 
+    @property
+    def ran_in_graph(self) -> bool:
+        """Whether the latest run was part of a compiled graph."""
+        return self.compiled is not None and bool(self._runs) and self._runs[-1].loss is None
+
     def note_use(self) -> None:
         """Notes that `aux_loss` has had its chance to read the losses so far."""
         for run in self._runs:

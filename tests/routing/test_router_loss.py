@@ -1,6 +1,8 @@
 """`aux_loss` covers every call of a layer in the latest call of the model, and nothing else."""
 
 import copy
+import inspect
+import pickle
 import weakref
 
 import pytest
@@ -48,6 +50,11 @@ def module_is_static(module):
     return any(isinstance(part, mc.MoE) and part.dispatch.padded for part in module.modules())
 
 
+def compiled_in_place(module):
+    module.compile(backend="aot_eager", fullgraph=module_is_static(module))
+    return module
+
+
 def checkpointed(model):
     model.call = lambda block, x: checkpoint(block, x, use_reentrant=False)
     return model
@@ -77,6 +84,10 @@ class CallsForward(nn.Module):
 SETUPS = {
     "plain": ({}, lambda model: model),
     "inside a wrapper that calls its forward method": ({}, CallsForward),
+    "by its forward method": ({}, lambda model: model.forward),
+    "by its compiled forward method": ({}, lambda model: torch.compile(model.forward, backend="aot_eager")),
+    "compiled in place": ({}, compiled_in_place),
+    "compiled whole in place": (STATIC, lambda model: compiled_in_place(parallelized(model))),
     "parallelized": ({}, lambda model: mc.parallelize(model, mc.Topology())),
     "checkpointed": ({}, checkpointed),
     "compiled": ({}, compiled),
@@ -144,13 +155,15 @@ def test_the_model_is_the_one_that_is_asked_about():
     assert_close(mc.aux_loss(outer), sum(expected))
 
 
-def test_a_layer_that_the_latest_call_skipped_adds_nothing():
+@pytest.mark.parametrize("method", ["__call__", "forward"])
+def test_a_layer_that_the_latest_call_skipped_adds_nothing(method):
     class Drops(nn.Sequential):
         def forward(self, x, layers):
             return nn.Sequential(*list(self)[:layers])(x)
 
     model, x = Drops(*(small_layer(router={"z_loss": 0.1}) for _ in range(2))), own_tokens(6, 16)
-    model(x, 2), model(x, 1)
+    getattr(model, method)(x, 2).sum().backward()
+    getattr(model, method)(x, 1)
     assert_close(mc.aux_loss(model), model[0].router(x).loss)
 
 
@@ -187,12 +200,30 @@ def test_a_graph_that_is_retained_still_serves():
 
 
 def test_a_loop_whose_call_was_not_seen_is_refused():
-    model, x = parallelized(Looped()), own_tokens(6, 16)
+    outer, x = CallsForward(Looped()), own_tokens(6, 16)
+    model = outer.model
     model.forward(x)
     with pytest.raises(RuntimeError, match=r"'block\.1' has run several times.*not model\.forward"):
         mc.aux_loss(model)
     model(x)
     assert_close(mc.aux_loss(model), by_hand(x)[0])
+
+
+def test_the_latest_call_of_a_part_counts():
+    model, x = Looped(), own_tokens(6, 16)
+    model.block(2 * x), model.block(x)
+    assert_close(mc.aux_loss(model), model.block[1].router(model.block[0](x)).loss)
+
+
+def test_a_watched_forward_method_passes_for_the_models_own():
+    model, x = nn.Sequential(small_layer(router={"z_loss": 0.1})), own_tokens(6, 16)
+    assert list(inspect.signature(model.forward).parameters) == ["input"]
+    assert model.forward.__func__ is nn.Sequential.forward
+    for twin in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
+        assert twin.forward.__self__ is twin
+        assert_close(twin.forward(x), model(x))
+    model = weakref.ref(model)
+    assert model() is None
 
 
 @pytest.mark.parametrize("attached", [False, True])
