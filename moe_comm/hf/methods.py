@@ -1,7 +1,9 @@
 """The two methods of a transformers model that cannot stay as they are once its experts are sharded."""
 
 import functools
+import json
 import warnings
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,6 +16,8 @@ from ..parallel.replay import idle_passes
 from .exporting import export_upcycled
 from .families import NotExpressibleError
 from .padding import generating
+
+_NO_WEIGHTS = "none, since this upcycled model must be written by moe_comm.hf.save_pretrained"
 
 
 def adapt_methods(model: Any) -> None:
@@ -64,7 +68,8 @@ def _save_pretrained(model: Any, save_directory: Any, *args: Any, **kwargs: Any)
             "this model's experts are sharded: call moe_comm.hf.save_pretrained(model, path) on every rank"
         )
     # From an upcycled model's own names, transformers would load a dense model with random MLPs.
-    if any(isinstance(layer, MoE) for layer in layers(model)):
+    is_upcycled = any(isinstance(layer, MoE) for layer in layers(model))
+    if is_upcycled:
         try:
             if dist.is_initialized() and dist.get_world_size() > 1:
                 raise NotExpressibleError("only moe_comm.hf.save_pretrained, on every rank, converts it in this job")
@@ -77,4 +82,14 @@ def _save_pretrained(model: Any, save_directory: Any, *args: Any, **kwargs: Any)
             return export_upcycled(model, save_directory)
         except NotExpressibleError as problem:
             warnings.warn(f"from_pretrained will not load this model's experts, since {problem}", stacklevel=2)
-    return type(model).save_pretrained(model, save_directory, *args, **kwargs)
+    result = type(model).save_pretrained(model, save_directory, *args, **kwargs)
+    if is_upcycled and (not dist.is_initialized() or dist.get_rank() == 0):
+        _make_unloadable(Path(save_directory, "config.json"))
+    return result
+
+
+def _make_unloadable(config: Path) -> None:
+    """Has `from_pretrained` raise, by naming no file of weights. `Trainer` does not look there when it resumes."""
+    if config.exists():
+        fields = json.loads(config.read_text(encoding="utf-8")) | {"transformers_weights": _NO_WEIGHTS}
+        config.write_text(json.dumps(fields, indent=2) + "\n", encoding="utf-8")

@@ -1,13 +1,16 @@
 """Takes the attention mask to the experts, whose interface has none, so that padding stays off the wire.
 
 Padding never counts in a router's loss or load. It is left uncomputed only where no loss can read its result, which
-is known from the model's `labels`, or because the model is generating.
+is known from the model's `labels`, or because the model is generating. A further loss may read more than the labels
+say, so the backward pass checks that no gradient comes to the padding that was left out.
 """
 
 import functools
 import inspect
+import math
 import types
-from collections.abc import Iterable, Iterator
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -15,6 +18,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.attention.flex_attention import BlockMask, create_mask
 
 from .._compat.autograd import innermost_pack_hook, is_recomputing
 from ..layer.moe import MoE
@@ -44,6 +48,7 @@ class RealTokens:
         self._masks: dict[bool, Tensor | None] = {}  # The key says whether the pass is a recomputation.
         self.from_decoder: Tensor | None = None
         self._gets_keyword = True  # Older decoders, such as Falcon's, pass no keywords on to their layers.
+        self.is_first = False  # whether no earlier layer of the decoder has experts
 
     def of(self, x: Tensor) -> Masks:
         """Returns the masks for the experts' input `x`. A compiled decoder layer computes all tokens."""
@@ -77,9 +82,36 @@ class RealTokens:
         hidden = output[0] if isinstance(output, tuple) else output
         if isinstance(hidden, Tensor) and hidden.requires_grad:
             hidden.register_hook(functools.partial(self._before_backward, masks))
+            # The residual stream takes every gradient down to the lowest layer that gets one, so one check is enough.
+            is_lowest = self.is_first or not (args and isinstance(args[0], Tensor) and args[0].requires_grad)
+            if is_lowest and masks is not None and masks[0].shape == hidden.shape[:2]:
+                hidden.register_hook(functools.partial(_refuse_gradient_of_skipped, masks[0]))
 
     def _before_backward(self, masks: Tensor | None, gradient: Tensor) -> None:
         self._masks[True] = masks
+
+
+#: Each entry says whether a loss has read skipped padding, once the device has passed the entry's event.
+_verdicts: deque[tuple[Tensor, torch.Event | None]] = deque()
+
+
+def _refuse_gradient_of_skipped(computed: Tensor, gradient: Tensor) -> None:
+    """Raises if a loss has read a position that was not `computed`. A GPU tells a pass later, since nothing waits."""
+    largest = torch.linalg.vector_norm(gradient.detach().flatten(2), math.inf, dim=2)
+    was_read = ((largest > 0) & ~computed.to(largest.device)).any()  # The NaN from an overflow does not count.
+    on_host = was_read.to("cpu", non_blocking=True)
+    event = None
+    if not was_read.is_cpu:
+        event = torch.Event(was_read.device)
+        event.record()
+    _verdicts.append((on_host, event))
+    while _verdicts and (_verdicts[0][1] is None or _verdicts[0][1].query()):
+        if _verdicts.popleft()[0]:
+            _verdicts.clear()
+            raise RuntimeError(
+                "a loss reads the model's results for padding, which the experts skipped because the labels ignore "
+                "it: mask that loss too, or call the model without labels and compute the whole loss from its logits"
+            )
 
 
 class _Purpose:
@@ -110,8 +142,10 @@ class _Purpose:
             return torch.ones_like(real)
         has_label = labels.to(real.device) != _IGNORED_LABEL
         is_read = has_label | F.pad(has_label[:, 1:], (0, 1))  # A causal loss reads the position before each label.
-        # If the loss reads a result of padding, as it does after padding on the left, the sequence goes whole.
-        return real | (is_read & ~real).any(1, keepdim=True)
+        # A convolution or a recurrent layer may pass on any position that comes before a real token.
+        is_passed_on = real.flip(1).cumsum(1).flip(1) > 0
+        # If the loss itself reads a result of padding, the sequence goes whole.
+        return is_passed_on | (is_read & ~real).any(1, keepdim=True)
 
 
 @contextmanager
@@ -145,6 +179,7 @@ def pass_masks_down(model: nn.Module, paths: Iterable[str]) -> dict[str, RealTok
     purpose = vars(model).setdefault(_PURPOSE, _Purpose())
     for decoder_path, by_block in by_decoder.items():
         decoder = model.get_submodule(decoder_path)
+        next(iter(by_block.values())).is_first = True
         add_masks = _AddMasks(_place_of("attention_mask", decoder), list(by_block.values()), purpose)
         decoder.register_forward_pre_hook(add_masks, with_kwargs=True)
         for block, reader in by_block.items():
@@ -174,14 +209,39 @@ def _watch_labels(model: nn.Module, purpose: _Purpose) -> None:
     @functools.wraps(type(model).forward)
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         labels = args[place] if len(args) > place else kwargs.get("labels")
-        # With `shift_labels`, transformers' loss ignores the labels.
-        if torch.compiler.is_compiling() or not isinstance(labels, Tensor) or kwargs.get("shift_labels") is not None:
+        if torch.compiler.is_compiling() or not isinstance(labels, Tensor) or not _labels_decide(self, kwargs):
             return type(self).forward(self, *args, **kwargs)
         with vars(self)[_PURPOSE].labelled(labels):
             return type(self).forward(self, *args, **kwargs)
 
     vars(model)[_PURPOSE] = purpose
     model.forward = types.MethodType(forward, model)  # A deep copy binds a method to the copied model.
+
+
+def _labels_decide(model: nn.Module, kwargs: dict[str, Any]) -> bool:
+    """Whether the labels say which results of this call will be read, and a backward pass can confirm that."""
+    if kwargs.get("shift_labels") is not None:  # transformers' loss then ignores the labels.
+        return False
+    if kwargs.get("output_hidden_states") or getattr(getattr(model, "config", None), "output_hidden_states", False):
+        return False
+    return torch.is_grad_enabled() and any(parameter.requires_grad for parameter in model.parameters())
+
+
+def _real_tokens(mask: object, batch: int, length: int) -> Tensor | None:
+    """Returns `[batch, length]`, which is false for the padding in an attention mask, or None if it shows none."""
+    if isinstance(mask, Mapping):  # Each type of layer has a mask, and all of them hide the padding.
+        found = (_real_tokens(of_type, batch, length) for of_type in mask.values())
+        return next((real for real in found if real is not None), None)
+    if isinstance(mask, BlockMask):
+        mask = create_mask(mask.mask_mod, batch, 1, *mask.seq_lengths, device=mask.kv_indices.device)
+    if not isinstance(mask, Tensor) or mask.dim() < 2 or mask.shape[0] not in (1, batch) or mask.shape[-1] < length:
+        return None
+    mask = mask[..., -length:]  # Any earlier columns are for the cache.
+    if mask.dim() == 2:
+        return (mask != 0).expand(batch, length)
+    strongest = mask.amax(tuple(range(1, mask.dim() - 1)))  # Padding is what no position attends to.
+    real = strongest > _MASKED_SCORE if mask.is_floating_point() else strongest != 0
+    return real.expand(batch, length)
 
 
 @dataclass(eq=False)
@@ -195,21 +255,20 @@ class _AddMasks:
     def __call__(self, decoder: nn.Module, args: tuple, kwargs: dict[str, Any]) -> _Arguments:
         mask = args[self.place] if len(args) > self.place else kwargs.get("attention_mask")
         inputs = [x for x in (*args[:1], kwargs.get("input_ids"), kwargs.get("inputs_embeds")) if x is not None]
-        both = self._stacked_masks(mask, inputs[0].shape[1]) if inputs and isinstance(mask, Tensor) else None
+        both = self._stacked_masks(mask, *inputs[0].shape[:2]) if inputs and inputs[0].dim() > 1 else None
         for reader in self.readers:
             reader.from_decoder = both
         return args, kwargs if both is None else {**kwargs, _KEYWORD: both}
 
-    def _stacked_masks(self, mask: Tensor, length: int) -> Tensor | None:
-        if mask.dim() == 2:
-            real = mask[:, -length:] != 0  # Any earlier columns are for the cache.
-            computed = torch.ones_like(real) if torch.compiler.is_compiling() else self.purpose.positions_read(real)
-            return torch.stack([computed, real])
-        if mask.dim() == 4 and mask.shape[2] == mask.shape[3] == length:
-            strongest = mask.amax((1, 2))  # Padding is what no position attends to.
-            real = strongest > _MASKED_SCORE if mask.is_floating_point() else strongest != 0
-            return torch.stack([torch.ones_like(real), real])
-        return None
+    def _stacked_masks(self, mask: object, batch: int, length: int) -> Tensor | None:
+        is_plain = isinstance(mask, Tensor) and mask.dim() == 2
+        if not is_plain and self.purpose.is_generating:  # A static cache's mask does not end with this call's tokens.
+            return None
+        real = _real_tokens(mask, batch, length)
+        if real is None:
+            return None
+        may_skip = is_plain and not torch.compiler.is_compiling()
+        return torch.stack([self.purpose.positions_read(real) if may_skip else torch.ones_like(real), real])
 
 
 def mask_layer(layer: MoE, reader: RealTokens) -> None:

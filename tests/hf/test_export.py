@@ -208,6 +208,8 @@ def test_an_upcycled_model_that_its_family_cannot_express(tmp_path, family, sett
         mc.hf.save_pretrained(model, tmp_path)
     with pytest.warns(UserWarning, match=f"will not load this model's experts, since .*{message}"):
         model.save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match=r"must be written by moe_comm\.hf\.save_pretrained"):
+        transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
 
 
 def test_the_stock_trainer_still_resumes_an_upcycled_model(tmp_path):
