@@ -61,7 +61,8 @@ SECTIONS = {
     "Training": (
         "See [the training loop](training.md), [parallel layouts](parallelism.md) and [pre-training](pretraining.md).",
         "Topology from_mesh rank world_size expert_parallel num_nodes ranks_per_node device, parallelize, materialize, "
-        "accumulate_gradients, clip_grad_norm_, GradScaler, Muon step, expert_parameters, keep_exchanged_rows, "
+        "accumulate_gradients, clip_grad_norm_, GradScaler, Muon step, expert_parameters, count_parameters, "
+        "keep_exchanged_rows, "
         "prepare_schedule",
     ),
     "Saving and loading": (

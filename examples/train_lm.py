@@ -193,14 +193,6 @@ def summary(losses: list[Tensor], loads: list[Tensor], tokens_per_step: int, sta
     return f"loss {loss.item():.4f}  {speed:,.0f} tokens/s  busiest expert {busiest:.2f}x the mean"
 
 
-def join_job() -> None:
-    """torchrun's store outlives a restart, so each attempt needs keys of its own, or it would call dead ranks."""
-    store, rank, ranks = next(dist.rendezvous("env://"))
-    attempt = (store.add("ranks started", 1) - 1) // ranks
-    backend = "nccl" if torch.cuda.is_available() else "gloo"
-    dist.init_process_group(backend, store=dist.PrefixStore(f"attempt {attempt}", store), rank=rank, world_size=ranks)
-
-
 def parse_arguments() -> argparse.Namespace:
     def positive(text: str) -> int:
         if int(text) < 1:
@@ -270,7 +262,7 @@ if __name__ == "__main__":
     if torch.cuda.is_available():
         torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)))
     if "RANK" in os.environ:
-        join_job()
+        dist.init_process_group("nccl" if torch.cuda.is_available() else "gloo")
     try:
         train(arguments)
     except (OSError, ValueError, mc.CheckpointError) as error:

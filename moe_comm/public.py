@@ -16,6 +16,7 @@ from .layer.moe import MoE
 from .layer.recompute import keep_exchanged_rows
 from .links import LinkProfile
 from .parallel.accumulation import accumulate_gradients
+from .parallel.counting import count_parameters
 from .parallel.discovery import expert_parameters
 from .parallel.gradients import GradScaler, clip_grad_norm_
 from .parallel.initialisation import materialize
@@ -56,6 +57,7 @@ __all__ = [
     "aux_loss",
     "clip_grad_norm_",
     "collectives",
+    "count_parameters",
     "expert_parameters",
     "keep_exchanged_rows",
     "load_checkpoint",

@@ -41,6 +41,12 @@ def initialiser_of(module: nn.Module) -> Callable[[], None] | None:
     return getattr(module, "reset_parameters", None) or getattr(module, "_reset_parameters", None)
 
 
+def is_persistent(module: nn.Module, name: str) -> bool:
+    """Returns whether a state dict holds `module`'s own buffer `name`."""
+    require("torch", module, "_non_persistent_buffers_set")
+    return name not in module._non_persistent_buffers_set
+
+
 class ConvertibleModule(nn.Module):
     """A module that is told when `to`, `bfloat16`, `to_empty` and the like replace its tensors."""
 

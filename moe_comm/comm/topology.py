@@ -3,7 +3,6 @@
 import itertools
 import math
 import os
-import warnings
 import weakref
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, Self
@@ -18,6 +17,7 @@ from .._util.files import FilePath
 from ..links import LinkProfile
 from .failures import raising_together
 from .groups import Group, HierarchicalGroup, forget_destroyed_groups, number_options, world_group
+from .restarts import clear_addresses
 
 Dimensions = str | Sequence[str]
 
@@ -47,7 +47,7 @@ class Topology:
 
     Raises:
         ValueError: On every rank, if the ranks pass different values, if a size does not divide the number of ranks, or
-            if the link profile cannot be read.
+            if the link profile cannot be read. Also if torchrun has started several ranks without a process group.
     """
 
     #: The ranks that hold parts of the same sequences. A topology that the first release pickled has this default.
@@ -64,7 +64,10 @@ class Topology:
     ) -> None:
         world = world_group()
         if world.process_group is None and os.environ.get("WORLD_SIZE", "1") != "1":
-            warnings.warn("this Topology is one rank: call torch.distributed.init_process_group first", stacklevel=2)
+            raise ValueError(
+                f"WORLD_SIZE says that this job has {os.environ['WORLD_SIZE']} ranks, but each would train alone: call "
+                "torch.distributed.init_process_group first, or unset WORLD_SIZE in a process that is to work alone"
+            )
         sizes = {"expert_parallel": expert_parallel, "context_parallel": context_parallel}
         world.require_same("Topology", {**sizes, "ranks_per_node": ranks_per_node})
         if expert_parallel is None:
@@ -148,6 +151,7 @@ class Topology:
         """Makes the groups from `grid`, [stage, replica, expert shard], and `sequences`, [batch, part], of ranks."""
         forget_destroyed_groups()
         self.world = world_group()
+        clear_addresses(self.world)
         self.node_of_rank = _nodes(self.world, ranks_per_node)
         self.links = agreed_links(self.world, links)
         self._options = _numbered_options(self.world, pg_options)

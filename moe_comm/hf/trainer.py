@@ -1,6 +1,7 @@
 """Replaces the parts of transformers' Trainer that assume that every rank holds the same parameters."""
 
 import functools
+import logging
 import warnings
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,7 @@ from ..comm.topology import Topology
 from ..integrations.accelerate import adapt_gradients
 from ..layer.moe import MoE
 from ..parallel.accumulation import Accumulation, warn_of_plain_loop
+from ..parallel.counting import count_parameters
 from ..parallel.discovery import layers, refuse_if_back_end, stages, topology_of, unconverted_experts
 from ..parallel.gradients import clip_grad_norm_
 from ..parallel.parallelize import parallelize
@@ -32,6 +34,7 @@ from .writing import Writer, on_first_rank
 _RESUME = "moe_comm"
 #: Their trainers and callbacks do not look at the gradients between micro-batches.
 _KNOWN_PACKAGES = ("moe_comm", "transformers", "trl")
+_LOGGED_COUNT = "  Number of trainable parameters = "
 
 
 class ExpertParallelMixin(TrainerOverrides):
@@ -123,11 +126,24 @@ class ExpertParallelMixin(TrainerOverrides):
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
         self._is_training = True
+        log = logging.getLogger(transformers.Trainer.__module__)
+        log.addFilter(self._correct_logged_count)
         try:
             return super().train(*args, **kwargs)
         finally:
+            log.removeFilter(self._correct_logged_count)
             self._is_training = False
             self._end_accumulation()
+
+    def _correct_logged_count(self, record: logging.LogRecord) -> bool:
+        """Puts the whole model's size into Trainer's log, for which it counts by a function and not by a method."""
+        if str(record.msg).startswith(_LOGGED_COUNT):
+            record.msg, record.args = f"{_LOGGED_COUNT}{self.get_num_trainable_parameters():,}", ()
+        return True
+
+    def get_num_trainable_parameters(self) -> int:
+        """Returns the number of trainable parameters, with the experts of all ranks."""
+        return count_parameters(self.model, only_trainable=True)
 
     def training_step(self, model: nn.Module, *args: Any, **kwargs: Any) -> Tensor:
         if self._has_builtin_routers:

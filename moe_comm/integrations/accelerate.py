@@ -47,21 +47,16 @@ def adapt_gradients(accelerator: Any, models: Callable[[], Iterable[nn.Module]])
 
     def clip(parameters: Iterable[Tensor], max_norm: float, norm_type: float = 2) -> Any:
         given = [parameters] if isinstance(parameters, Tensor) else list(parameters)
-        model = next((model for model in models() if not set(expert_parameters(model)).isdisjoint(given)), None)
-        if model is None:
-            return type(accelerator).clip_grad_norm_(accelerator, given, max_norm, norm_type)
-        if norm_type != 2 or _with_gradients(given) != _with_gradients(model.parameters()):
-            raise ValueError("sharded experts are clipped with the whole model, by its 2-norm: pass model.parameters()")
+        if norm_type != 2:
+            if all(set(expert_parameters(model)).isdisjoint(given) for model in models()):
+                return type(accelerator).clip_grad_norm_(accelerator, given, max_norm, norm_type)
+            raise ValueError("sharded experts are clipped by their 2-norm: leave norm_type out")
         accelerator.unscale_gradients()
-        return clip_grad_norm_(model, max_norm)
+        return clip_grad_norm_(given, max_norm)
 
     accelerator.clip_grad_norm_ = clip
     if accelerator.scaler is not None:
         accelerator.scaler.__class__ = GradScaler
-
-
-def _with_gradients(parameters: Iterable[Tensor]) -> set[Tensor]:
-    return {parameter for parameter in parameters if parameter.grad is not None}
 
 
 def _with_checkpoints(accelerator: Any, verb: str, function: Callable[..., object], *args: Any, **kwargs: Any) -> Any:

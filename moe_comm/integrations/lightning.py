@@ -8,12 +8,16 @@ from typing import Any
 import torch
 
 from .._util.files import FilePath
+from .._util.validation import require_non_negative
 from ..checkpoint.state import load_checkpoint, save_checkpoint
 from ..comm.topology import Topology
-from ..parallel.discovery import topology_of
+from ..parallel.discovery import named, topology_of
 from ..parallel.gradients import GradScaler, clip_grad_norm_
+from ..parallel.optimizers import parameters_of
 from ..parallel.parallelize import parallelize
+from ..parallel.router_training import update_routers
 from ..parallel.sharding import shard_all
+from ..routing.base import LinearRouter
 
 # Lightning comes under two names, and each takes only its own strategies.
 _IS_UNIFIED = "pytorch_lightning" not in sys.modules and importlib.util.find_spec("lightning") is not None
@@ -24,10 +28,12 @@ _DDPStrategy: Any = importlib.import_module(_PACKAGE).strategies.DDPStrategy
 class ExpertParallelStrategy(_DDPStrategy):
     """Lightning's DDP strategy, extended to shard the experts, and to clip, save and resume across all ranks.
 
-    A checkpoint is a folder that `load_checkpoint` reads too. Import Lightning before this module.
+    It calls `update_routers` after each optimizer step. A checkpoint is a folder that `load_checkpoint` reads too.
+    Import Lightning before this module.
 
     Args:
         expert_parallel: The number of ranks that one copy of the experts is spread over. By default, it is all ranks.
+        bias_update_rate: If this is above 0, `update_routers` moves a transformers model's correction biases by it.
         options: Further arguments for `DDPStrategy`.
     """
 
@@ -35,9 +41,12 @@ class ExpertParallelStrategy(_DDPStrategy):
     restore_checkpoint_after_setup = True
     lightning_restore_optimizer = False
 
-    def __init__(self, expert_parallel: int | None = None, **options: Any) -> None:
+    def __init__(self, expert_parallel: int | None = None, *, bias_update_rate: float = 0.0, **options: Any) -> None:
+        require_non_negative(bias_update_rate=bias_update_rate)
         super().__init__(**options)
         self._expert_parallel = expert_parallel
+        self._bias_update_rate = bias_update_rate
+        self._has_stepped = False
 
     def model_to_device(self) -> None:
         model = self.lightning_module
@@ -50,10 +59,31 @@ class ExpertParallelStrategy(_DDPStrategy):
             self.precision_plugin.scaler.__class__ = GradScaler
 
     def _clip(self, optimizer: torch.optim.Optimizer, max_norm: float) -> None:
-        trained = {parameter for group in optimizer.param_groups for parameter in group["params"]}
-        if any(p.grad is not None and p not in trained for p in self.lightning_module.parameters()):
-            raise ValueError("sharded experts are clipped with the whole model: use one optimizer")
-        clip_grad_norm_(self.lightning_module, max_norm)
+        clip_grad_norm_(parameters_of(optimizer), max_norm)
+
+    def optimizer_step(self, *args: Any, **kwargs: Any) -> Any:
+        result = super().optimizer_step(*args, **kwargs)
+        self._has_stepped = True
+        return result
+
+    def _update_routers(self) -> None:
+        """Ends the routers' step as late as it can, so that a hook's own `update_routers` still finds the load."""
+        model = self.lightning_module
+        if self._has_stepped and (self._bias_update_rate or any(named(model, LinearRouter))):
+            update_routers(model, bias_update_rate=self._bias_update_rate)
+        self._has_stepped = False
+
+    def on_train_batch_start(self, *args: Any, **kwargs: Any) -> None:
+        self._update_routers()
+        super().on_train_batch_start(*args, **kwargs)
+
+    def on_validation_start(self) -> None:
+        self._update_routers()
+        super().on_validation_start()
+
+    def on_train_end(self) -> None:
+        self._update_routers()
+        super().on_train_end()
 
     def lightning_module_state_dict(self) -> dict[str, Any]:
         """Returns nothing, since `save_checkpoint` writes the model's state itself."""
@@ -64,6 +94,7 @@ class ExpertParallelStrategy(_DDPStrategy):
         return {}
 
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: FilePath, storage_options: Any = None) -> None:
+        self._update_routers()
         optimizers = self.optimizers if "optimizer_states" in checkpoint else None
         save_checkpoint(filepath, self.lightning_module, optimizers, extra={"lightning": self.broadcast(checkpoint)})
 

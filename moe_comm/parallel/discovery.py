@@ -1,5 +1,6 @@
 """Finding the MoE layers, the expert parameters and the topology in a model."""
 
+import weakref
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -12,14 +13,16 @@ from torch.utils.hooks import RemovableHandle
 from .._compat.modules import WRAPPER_NAMES, uncompiled
 from ..comm.topology import Topology
 from ..experts.stores.base import ExpertStore
-from ..layer.base import ExpertLayer
+from ..layer.base import ExpertLayer, all_layers
 from .ddp import Unreplicated
 from .optimizers import watch_all_optimizers
 from .replicas import ReplicaAverager
+from .updates import watch_updates
 from .wrapper_guard import guard_wrappers
 
 M = TypeVar("M", bound=nn.Module)
 _DATA_PARALLEL = (DistributedDataParallel, Unreplicated)
+_marked: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
 #: A module, or the pipeline stages that one rank holds.
 Model = nn.Module | Sequence[nn.Module]
@@ -46,6 +49,7 @@ class Parallelism:
         if self.topology.expert_parallel > 1:
             guard_wrappers()
             watch_all_optimizers()
+            watch_updates()
 
     @property
     def needs_gradient_hooks(self) -> bool:
@@ -63,10 +67,16 @@ class Parallelism:
 
     def mark(self, module: nn.Module) -> None:
         vars(module)["_moe_comm_parallelism"] = self
+        _marked.add(module)
 
 
 def parallelism_of(module: nn.Module) -> Parallelism | None:
     return vars(module).get("_moe_comm_parallelism")
+
+
+def parallelized_modules() -> list[nn.Module]:
+    """Returns the models and the layers in this process that have been parallelized, and the layers of their copies."""
+    return [module for module in {*_marked, *all_layers()} if parallelism_of(module) is not None]
 
 
 def stages(model: Model) -> list[nn.Module]:

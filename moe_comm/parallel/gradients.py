@@ -2,32 +2,34 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Replicate
 
 from .._compat.scaler import OverflowAwareScaler
 from .._compat.tensors import foreach_mul_, foreach_norm
+from .._util.dtensors import gathered
 from ..dispatch.placement.expert_map import instances
 from ..experts.stores.base import ExpertStore
 from ..kernels import accumulation_dtype
 from ..layer.base import ExpertLayer
-from .discovery import Model, layers, refuse_if_back_end, stages, stores_by_parameter, topology_of
+from .discovery import Model, layers, parallelized_modules, refuse_if_back_end, stages, stores_by_parameter, topology_of
 from .optimizers import parameters_of
 
 
 @torch.no_grad()
-def clip_grad_norm_(model: Model, max_norm: float) -> Tensor:
-    """Clips the gradients in place, by their 2-norm over the whole model on all ranks. Every rank calls it.
+def clip_grad_norm_(model: Model | Iterable[Tensor] | Tensor, max_norm: float) -> Tensor:
+    """Clips the gradients in place, by their 2-norm over all ranks. Every rank calls it.
 
     Torch's own function would see only this rank's experts.
 
     Args:
-        model: A module, or a list of the pipeline stages that this rank holds.
+        model: A module, or a list of the pipeline stages that this rank holds. As with torch's function, it may also be
+            the parameters to clip, such as `model.parameters()` or those of one optimizer.
         max_norm: The largest norm to allow. With `math.inf`, the norm is measured and nothing is clipped.
 
     Returns:
@@ -35,14 +37,18 @@ def clip_grad_norm_(model: Model, max_norm: float) -> Tensor:
 
     Raises:
         ValueError: If `max_norm` is negative or NaN.
+        TypeError: If `model` is neither modules nor tensors.
     """
     if not max_norm >= 0:
         raise ValueError(f"max_norm must be 0 or more, not {max_norm!r}")
-    refuse_if_back_end(model, "let the framework clip it")
-    topology = topology_of(model)
-    parameters = list(dict.fromkeys(parameter for stage in stages(model) for parameter in stage.parameters()))
+    parameters, owners = _parameters_and_owners(model)
+    refuse_if_back_end(owners, "let the framework clip it")
+    topology = topology_of(owners)
+    if topology is None and any(isinstance(parameter, DTensor) for parameter in parameters):
+        # Only their own meshes say how these parameters are sharded.
+        return gathered(torch.nn.utils.clip_grad_norm_(parameters, max_norm)).float()
     ranks = 1 if topology is None else topology.stage.flat.size
-    groups = _local_gradients(parameters, stores_by_parameter(model))
+    groups = _local_gradients(parameters, stores_by_parameter(owners))
 
     if topology is not None:
         device = topology.device
@@ -53,9 +59,9 @@ def clip_grad_norm_(model: Model, max_norm: float) -> Tensor:
         norms = torch.stack(foreach_norm(grads, 2, accumulation_dtype(kind.dtype)))
         # Each part of a gradient is held by `ranks / parts` ranks, and must count once.
         squares += norms.double().square().sum().to(device) * (kind.parts / ranks)
-    for layer in layers(model):
+    for layer in dict.fromkeys(layers(owners)):
         if layer.layout.has_redundant_experts:
-            squares -= _counted_too_often(layer) * (layer.layout.ranks / ranks)
+            squares -= _counted_too_often(layer, set(parameters)) * (layer.layout.ranks / ranks)
     if topology is not None and topology.world_size > 1:
         dist.all_reduce(squares)
     norm = squares.sqrt().float()
@@ -65,6 +71,26 @@ def clip_grad_norm_(model: Model, max_norm: float) -> Tensor:
     for kind, grads in groups.items():
         foreach_mul_(grads, factor.to(kind.device))
     return norm
+
+
+def _parameters_and_owners(model: Model | Iterable[Tensor] | Tensor) -> tuple[list[Tensor], list[nn.Module]]:
+    """Returns the parameters that the caller means, and the modules that know how those are spread over the ranks."""
+    given: list[Any] = [model] if isinstance(model, nn.Module | Tensor) else list(model)
+    if not given:  # This rank may hold none of the experts that the other ranks are clipping.
+        return [], parallelized_modules()
+    if all(isinstance(each, nn.Module) for each in given):
+        return list(dict.fromkeys(parameter for stage in stages(given) for parameter in stage.parameters())), given
+    if not all(isinstance(each, Tensor) for each in given):
+        raise TypeError(f"clip_grad_norm_ takes a model or its parameters, but was given a {type(given[0]).__name__}")
+    wanted = set(given)
+    owners = [module for module in parallelized_modules() if not wanted.isdisjoint(_parameters_in(module))]
+    return list(dict.fromkeys(given)), owners
+
+
+def _parameters_in(module: nn.Module) -> Iterable[Tensor]:
+    yield from module.parameters()
+    if isinstance(module, ExpertLayer):  # The layer for a framework's experts does not have them as a child.
+        yield from module.experts.parameters()
 
 
 class _Kind(NamedTuple):
@@ -86,12 +112,12 @@ def _local_gradients(parameters: Sequence[Tensor], stores: dict[Tensor, ExpertSt
     return groups
 
 
-def _counted_too_often(layer: ExpertLayer) -> Tensor:
+def _counted_too_often(layer: ExpertLayer, clipped: set[Tensor]) -> Tensor:
     """Returns the share of this rank's squared gradients that other instances of the same experts stand for."""
     counts = instances(layer.layout.experts_by_rank)
     excess = torch.zeros((), dtype=torch.float64, device="cpu")
     for parameter, store in layer.store.by_parameter().items():
-        if parameter.grad is None:
+        if parameter.grad is None or parameter not in clipped:
             continue
         for expert, grad in zip(layer.layout.local_experts, store.by_expert(parameter.grad), strict=True):
             if counts[expert] > 1:

@@ -19,6 +19,7 @@ class Muon(torch.optim.Muon):
     """`torch.optim.Muon`, which also takes stacks `[experts, rows, columns]`, and treats each matrix on its own.
 
     The result is the same under every layout. Under FSDP, a matrix that is cut among ranks is gathered for its update.
+    Experts that a converted model stores as `[inputs, outputs]` get the step of the same map as an `nn.Linear`.
 
     Args:
         params: Matrices and stacks of matrices, or parameter groups of them. Give embeddings, norms and biases to
@@ -52,6 +53,7 @@ class Muon(torch.optim.Muon):
         """Updates the parameters, and returns the result of `closure`. Under FSDP, every rank calls it."""
         with torch.enable_grad():
             loss = None if closure is None else closure()
+        transposed = {stack for layer in all_layers() for stack in layer.store.transposed_stacks()}
         for group in self.param_groups:
             settings = {name: group[name] for name in _SETTINGS}
             for parameter in group["params"]:
@@ -61,7 +63,7 @@ class Muon(torch.optim.Muon):
                 if "momentum_buffer" not in state:
                     state["momentum_buffer"] = torch.zeros_like(parameter.grad)
                 update = _update_sharded if isinstance(parameter, DTensor) else _update
-                update(parameter, parameter.grad, state["momentum_buffer"], settings)
+                update(parameter, parameter.grad, state["momentum_buffer"], settings, parameter in transposed)
         return loss
 
 
@@ -69,13 +71,17 @@ def _matrices(tensor: Tensor) -> list[Tensor]:
     return [tensor] if tensor.dim() == 2 else list(tensor.unbind())
 
 
-def _update(parameter: Tensor, grad: Tensor, momentum: Tensor, settings: dict[str, Any]) -> None:
+def _update(parameter: Tensor, grad: Tensor, momentum: Tensor, settings: dict[str, Any], is_transposed: bool) -> None:
+    if is_transposed:  # The size of the step depends on which side is the output.
+        parameter, grad, momentum = parameter.mT, grad.mT, momentum.mT
     muon_step(
         _matrices(parameter), _matrices(grad), _matrices(momentum), **settings, has_complex=parameter.is_complex()
     )
 
 
-def _update_sharded(parameter: DTensor, grad: DTensor, momentum: DTensor, settings: dict[str, Any]) -> None:
+def _update_sharded(
+    parameter: DTensor, grad: DTensor, momentum: DTensor, settings: dict[str, Any], is_transposed: bool
+) -> None:
     """Applies momentum and decay to the shards, so that only the direction has to be gathered."""
     is_stack = parameter.dim() == 3
     grad = grad.redistribute(placements=parameter.placements)
@@ -83,6 +89,6 @@ def _update_sharded(parameter: DTensor, grad: DTensor, momentum: DTensor, settin
     direction = grad.lerp(momentum, settings["momentum"]) if settings["nesterov"] else momentum.clone()
     whole = gathered(direction, by_matrix=is_stack)
     change = torch.zeros_like(whole)
-    _update(change, whole, whole, settings | {"momentum": 0.0, "weight_decay": 0.0, "nesterov": False})
+    _update(change, whole, whole, settings | {"momentum": 0.0, "weight_decay": 0.0, "nesterov": False}, is_transposed)
     local = parameter.to_local().mul_(1 - settings["lr"] * settings["weight_decay"])
     local.add_(shard_like(change, parameter, by_matrix=is_stack).to(local.device))

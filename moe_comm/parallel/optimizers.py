@@ -31,6 +31,11 @@ def parameters_of(optimizer: Optimizer) -> list[Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
+def known_optimizers() -> list[Optimizer]:
+    """Returns the optimizers in this process that have stepped, or that this package has been given."""
+    return list(_watched)
+
+
 @functools.cache
 def watch_all_optimizers() -> None:
     """Hooks the steps of every optimizer in this process, since torch tells a model nothing of its optimizers."""

@@ -27,12 +27,13 @@ from .discovery import (
     refuse_if_back_end,
     unconverted_experts,
 )
+from .first_rank import dense_for_fsdp
 from .fsdp import check_layers, shard_fully
 from .initialisation import materialize_for_ddp
 from .recovery import Recovery
 from .replicas import ReplicaAverager
 from .router_training import watch_model_calls
-from .sharding import equalise, plan_layouts, shard
+from .sharding import equalise, plan_layouts, shard_model
 
 
 def parallelize(
@@ -47,7 +48,8 @@ def parallelize(
     """Shards every MoE layer's experts in place, and makes the rest data-parallel. Every rank calls it.
 
     Move the model to its device first, and build the optimizer afterwards. After `data_parallel=None`, it may be
-    called again, for instance once adapters have been added.
+    called again, for instance once adapters have been added. As under DDP, all ranks start from the first rank's
+    weights, so that rank alone may have loaded them.
 
     Args:
         model: An `MoE`, or any module with such layers in it, or a model from `hf.convert`.
@@ -93,8 +95,7 @@ def parallelize(
 
     for mark in marks:
         mark.retire()
-    for layer, layout in layouts.items():
-        shard(layer, layout, topology)
+    shard_model(model, layouts, topology, dense_for_fsdp(model, topology, options) if data_parallel == "fsdp" else ())
     parallelism = Parallelism(topology, data_parallel)
     for module in (model, *layouts):
         parallelism.mark(module)

@@ -1,6 +1,7 @@
 """Giving each rank its experts, at the start or while a job runs."""
 
-from collections.abc import Sequence
+import gc
+from collections.abc import Collection, Sequence
 
 import torch.distributed as dist
 from torch import Tensor, nn
@@ -11,11 +12,14 @@ from .._util.files import FilePath
 from ..comm.groups import world_group
 from ..comm.topology import Topology
 from ..dispatch.layout import Layout
+from ..dispatch.placement.expert_map import ExpertMap
 from ..dispatch.placement.placement import Placement, as_placement
-from ..layer.base import ExpertLayer
+from ..layer.base import ExpertLayer, spread_layers
+from .counting import count_whole_in_frameworks
 from .discovery import Model, Parallelism, named_layers, parallelism_of, refuse_if_back_end, topology_of
 from .equal_draws import watch_draws
-from .optimizers import as_list, watch_optimizer
+from .first_rank import copy_from_first_rank
+from .optimizers import as_list, known_optimizers, parameters_of, watch_optimizer
 from .state_dicts import show_whole_in_state_dicts
 
 
@@ -33,15 +37,8 @@ def plan_layouts(model: Model, topology: Topology, placement: Placement) -> dict
         raise ValueError(f"the placement has the layer {unknown[0]!r}, but the model's are {sorted(everywhere)}")
     layouts = {}
     for name, layer in layers.items():
-        layout = Layout(
-            layer.num_experts,
-            topology.experts,
-            layer.dispatch,
-            name=f"MoE layer {name!r}" if name else "MoE",
-            expert_map=placement.expert_map(name, layer.num_experts, group.size),
-            meter=layer.layout.meter,
-            transport=layer.layout.transport,
-        )
+        expert_map = placement.expert_map(name, layer.num_experts, group.size)
+        layout = _new_layout(layer, topology, f"MoE layer {name!r}" if name else "MoE", expert_map)
         current_ranks = layer.layout.hierarchy.flat.ranks
         if layer.spread_over is not None and current_ranks != group.ranks:
             raise ValueError(f"{layout.name} is already sharded over the ranks {list(current_ranks)}")
@@ -49,6 +46,18 @@ def plan_layouts(model: Model, topology: Topology, placement: Placement) -> dict
         layouts[layer] = layout
     _refuse_shared_experts(layers)
     return layouts
+
+
+def _new_layout(layer: ExpertLayer, topology: Topology, name: str, expert_map: ExpertMap | None) -> Layout:
+    return Layout(
+        layer.num_experts,
+        topology.experts,
+        layer.dispatch,
+        name=name,
+        expert_map=expert_map,
+        meter=layer.layout.meter,
+        transport=layer.layout.transport,
+    )
 
 
 def _refuse_shared_experts(layers: dict[str, ExpertLayer]) -> None:
@@ -62,7 +71,17 @@ def _refuse_shared_experts(layers: dict[str, ExpertLayer]) -> None:
                 )
 
 
-def shard(layer: ExpertLayer, layout: Layout, topology: Topology) -> None:
+def shard_model(
+    model: nn.Module, layouts: dict[ExpertLayer, Layout], topology: Topology, dense: Collection[Tensor] = ()
+) -> None:
+    """Gives each rank its part of the first rank's experts, and that rank's values of the tensors in `dense`."""
+    copy_from_first_rank(model, topology, dense)
+    for layer, layout in layouts.items():
+        _shard(layer, layout, topology)
+    count_whole_in_frameworks(model)
+
+
+def _shard(layer: ExpertLayer, layout: Layout, topology: Topology) -> None:
     """Drops the other ranks' experts, or fetches this rank's if the layer has been sharded before."""
     layer.spread_over = topology
     if (parallelism := parallelism_of(layer)) is not None:
@@ -80,12 +99,11 @@ def shard(layer: ExpertLayer, layout: Layout, topology: Topology) -> None:
         _add_up_over_tensor_ranks(layer, topology.tensor_parallel)
 
 
-def shard_all(model: Model, topology: Topology) -> Placement:
+def shard_all(model: nn.Module, topology: Topology) -> Placement:
     """Shards the experts, and nothing else. They keep the placement that they have, which is returned."""
     expert_maps = {name: layer.layout.expert_map for name, layer in named_layers(model).items()}
     placement = Placement({name: expert_map for name, expert_map in expert_maps.items() if expert_map})
-    for layer, layout in plan_layouts(model, topology, placement).items():
-        shard(layer, layout, topology)
+    shard_model(model, plan_layouts(model, topology, placement), topology)
     return placement
 
 
@@ -106,6 +124,9 @@ def move_experts(
 ) -> None:
     """Moves a running job's experts, with their gradients and optimizer state. All ranks call it between steps.
 
+    The experts of the model's deep copies move too, unless an optimizer trains them. So averaged weights still line up
+    with the model's.
+
     Args:
         model: A module, or a list of the pipeline stages that this rank holds.
         placement: A `Placement`, the path of one, or `None` for contiguous experts.
@@ -123,6 +144,7 @@ def move_experts(
     optimizers = as_list(optimizer)
     for each in optimizers:
         watch_optimizer(each)
+    layouts |= _layouts_of_copies(layouts, topology)
     for layer in layouts:
         for parameter, store in layer.store.by_parameter().items():
             store.check_move(parameter)
@@ -130,6 +152,30 @@ def move_experts(
                 store.check_state(each, parameter)
     for layer, layout in layouts.items():
         _move(layer, layout, optimizers)
+
+
+def _layouts_of_copies(layouts: dict[ExpertLayer, Layout], topology: Topology) -> dict[ExpertLayer, Layout]:
+    """Returns the new layout for each untrained deep copy of a layer in `layouts`, in one order on all ranks."""
+    gc.collect()  # A copy that has been dropped may linger on some ranks only.
+    trained = {parameter for optimizer in known_optimizers() for parameter in parameters_of(optimizer)}
+    others = [other for other in spread_layers() if other not in layouts]
+    others = [other for other in others if other.store.gives_stacks and trained.isdisjoint(other.experts.parameters())]
+    others.sort(key=lambda other: other.order.name)
+    copies = {layer: [other for other in others if _is_copy(other, layer)] for layer in layouts}
+    counts = {f"the number of deep copies of {layer.layout.name}": len(found) for layer, found in copies.items()}
+    topology.stage.flat.require_same("move_experts", counts)
+    return {
+        other: _new_layout(other, topology, layouts[layer].name, layouts[layer].expert_map)
+        for layer, found in copies.items()
+        for other in found
+    }
+
+
+def _is_copy(other: ExpertLayer, layer: ExpertLayer) -> bool:
+    """Returns whether `other` is a deep copy of `layer`, or of one of its copies, and still lines up with it."""
+    is_laid_out_alike = other.layout.experts_by_rank == layer.layout.experts_by_rank
+    is_named_after_it = other.order.name.endswith(f" of {layer.order.name}")
+    return is_named_after_it and other.spread_over is layer.spread_over and is_laid_out_alike
 
 
 def _move(layer: ExpertLayer, layout: Layout, optimizers: Sequence[Optimizer]) -> None:

@@ -79,7 +79,7 @@ def two_optimizers_and_per_rank_extras(path):
         model = mc.parallelize(Model(), topology())
         experts = mc.expert_parameters(model)
         dense = [p for p in model.parameters() if all(p is not q for q in experts)]
-        return model, [torch.optim.Adafactor(experts), torch.optim.SGD(dense, lr=0.1, momentum=0.9)]
+        return model, [torch.optim.RMSprop(experts), torch.optim.SGD(dense, lr=0.1, momentum=0.9)]
 
     model, optimizers = build()
     for optimizer in optimizers:

@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from helpers import as_under_torchrun
+from helpers import as_under_torchrun, own_tokens, small_layer
 from models import Model, batch, optimizer_for, task_loss, whole_state
 from ranks import topology
 from torch.testing import assert_close
@@ -57,7 +57,7 @@ def accelerate_run(folder, resume=False, expert_parallel=None):
             if step == 1:
                 accelerator.save_state(folder)
         if dist.is_initialized():
-            with pytest.raises(ValueError, match="whole model"):
+            with pytest.raises(ValueError, match="leave norm_type out"):
                 accelerator.clip_grad_norm_(model.parameters(), 0.1, norm_type=1)
     return curve, whole_state(model)
 
@@ -98,6 +98,10 @@ class Task(lightning.LightningModule):
         self.log("loss", loss, sync_dist=True)
         return loss
 
+    def on_train_batch_end(self, *_):
+        if not dist.is_initialized():  # With ranks, the strategy does this.
+            mc.update_routers(self)
+
     def configure_optimizers(self):
         optimizer = optimizer_for(self)
         return [optimizer], [torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)]
@@ -124,6 +128,48 @@ def test_lightning_follows_one_process_and_resumes_under_another_layout(four_ran
     assert_close(resumed, (curve[2:], state), **CLOSE)
     mc.load_checkpoint(tmp_path / "best/last.ckpt", task := Task(seed=1))
     assert_close(whole_state(task), state, **CLOSE)
+
+
+class BalancedTask(lightning.LightningModule):
+    def __init__(self, updates_itself):
+        super().__init__()
+        torch.manual_seed(0)
+        self.layer, self.updates_itself = small_layer(router={"bias_update_rate": 0.1}), updates_itself
+
+    def training_step(self, number):
+        return self.layer(own_tokens(12, 16, seed=int(number))).square().mean()
+
+    def on_train_batch_end(self, outputs, batch, number):
+        if self.updates_itself and number % 2:
+            assert mc.update_routers(self)["layer.router"].sum() == 2 * 2 * 12 * 2
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=0.1)
+
+
+def lightning_updates_routers():
+    plain = BalancedTask(updates_itself=False)
+    mc.parallelize(plain, topology(), data_parallel=None)
+    wrapped, optimizer = torch.nn.parallel.DistributedDataParallel(plain), plain.configure_optimizers()
+    plain.forward = plain.training_step
+    for number in range(6):
+        (wrapped(number) / 2).backward()
+        if number % 2:
+            optimizer.step(), optimizer.zero_grad(), mc.update_routers(plain)
+    assert plain.layer.router.bias.any()
+    quiet = dict.fromkeys(("logger", "enable_progress_bar", "enable_model_summary", "enable_checkpointing"), False)
+    for updates_itself in (False, True):
+        strategy = ExpertParallelStrategy(cluster_environment=TorchElasticEnvironment())
+        with as_under_torchrun(), mock.patch.dict("os.environ", GROUP_RANK="0"):
+            trainer = lightning.Trainer(
+                strategy=strategy, devices=2, accelerator="cpu", max_epochs=1, accumulate_grad_batches=2, **quiet
+            )
+            trainer.fit(task := BalancedTask(updates_itself), list(range(6)))
+        assert_close(whole_state(task), whole_state(plain))
+
+
+def test_lightning_updates_the_routers_once_a_step_even_if_a_hook_does_too(two_ranks):
+    two_ranks.run(lightning_updates_routers)
 
 
 @pytest.mark.parametrize(("name", "other"), [("_models", "_optimizers"), ("_optimizers", "_models")])

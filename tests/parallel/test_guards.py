@@ -164,7 +164,8 @@ def test_state_dicts_of_one_process_load_into_a_sharded_run(two_ranks):
 def shows_state_that_mixes_experts():
     layer = mc.MoE(mc.TopKRouter(16, 4, 2), mc.Experts(16, 8, 4, bias=True))
     mc.parallelize(layer, topology(), data_parallel=None)(torch.randn(8, 16)).sum().backward()
-    (optimizer := torch.optim.Adafactor(layer.parameters())).step()
+    (optimizer := torch.optim.AdamW(layer.parameters())).step()
+    optimizer.state[layer.experts.down_proj_bias]["col_var"] = torch.ones(1, 16)
     with pytest.warns(UserWarning, match="one rank's state only.*col_var"):
         optimizer.state_dict()
 

@@ -63,6 +63,35 @@ def test_it_follows_torch_from_layout_to_layout(four_ranks, tmp_path, count, nes
     four_ranks.run(follows_torch, tmp_path, count, nesterov)
 
 
+def steps_transposed_experts():
+    from hf_models import small_model
+
+    for data_parallel in ("ddp", "fsdp"):
+        model = mc.hf.convert(small_model("gpt_oss"))
+        experts = model.model.layers[0].mlp.experts
+        expected = {}
+        for name in ("gate_up_proj", "down_proj"):
+            stack = getattr(experts, name)
+            matrices = [nn.Parameter(matrix.T.clone()) for matrix in stack.detach()]
+            for matrix, grad in zip(matrices, gradient(name, stack.shape, 0), strict=True):
+                matrix.grad = grad.T
+            torch.optim.Muon(matrices, lr=0.05).step()
+            expected[name] = torch.stack(matrices).mT.detach()
+        mc.parallelize(model, topology(), data_parallel=data_parallel)
+        for name, whole in expected.items():
+            stack, grad = getattr(experts, name), gradient(name, whole.shape, 0)
+            if isinstance(stack, DTensor):
+                grad = distribute_tensor(grad, stack.device_mesh, stack.placements, src_data_rank=None)
+            stack.grad = stores_by_parameter(model)[stack].local(grad)
+            mc.Muon([stack], lr=0.05).step()
+            assert_close(stores_by_parameter(model)[stack].whole(stack.detach()).full_tensor(), whole)
+
+
+def test_transposed_experts_get_the_step_of_a_linear_layer(two_ranks):
+    pytest.importorskip("transformers")
+    two_ranks.run(steps_transposed_experts)
+
+
 def test_what_is_no_matrix_of_one_expert_is_refused():
     layer = mc.MoE(mc.TopKRouter(4, 4, 2), mc.Experts(4, 4, 4, bias=True))
     with pytest.raises(ValueError, match=r"\[4, 8\] runs over experts, which it would mix.*AdamW"):

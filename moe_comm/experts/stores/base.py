@@ -52,6 +52,8 @@ class ExpertStore:
 
     #: Whether the weights reach the GEMMs as stacks. Only then can they be lent, or be part of a compiled graph.
     gives_stacks = True
+    #: The dimension along which a parameter that holds several experts runs over them.
+    expert_dimension = 0
 
     def __init__(self, layer: Owner, module: nn.Module) -> None:
         self.layer = layer
@@ -131,6 +133,20 @@ class ExpertStore:
 
     def _experts_in(self, parameter: Tensor) -> int:
         return self.layout.num_experts if isinstance(parameter, DTensor) else self.layout.held_experts
+
+    def values_elsewhere(self, only_trainable: bool) -> int:
+        """Returns how many more values the parameters have in a single process than their shapes show here."""
+        held, experts, missing = self.layout.held_experts, self.layout.num_experts, 0
+        for parameter in self.module.parameters():
+            if not isinstance(parameter, DTensor) and (parameter.requires_grad or not only_trainable):
+                of_one_expert = parameter.numel() // held if held else parameter.shape[1:].numel()
+                missing += of_one_expert * (experts - held)
+        return missing
+
+    def transposed_stacks(self) -> list[nn.Parameter]:
+        """Returns the stacks whose matrices are `[inputs, outputs]`, as those of some transformers models are."""
+        owners = [module for module in self.module.modules() if vars(module).get("is_transposed")]
+        return [stack for module in owners for stack in module.parameters(recurse=False) if stack.dim() == 3]
 
     def settings(self) -> dict[str, object]:
         """Returns the facts about the parameters on which all ranks must agree."""

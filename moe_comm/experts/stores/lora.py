@@ -57,6 +57,7 @@ class LoraStore(StackStore):
 class ColumnStore(StackStore):
     """A matrix `[rows, n * experts]` in whose columns the experts take turns. The whole is `[rows, n, experts]`."""
 
+    expert_dimension = 1
     _expert_dim = 2
 
     def _experts_first(self, tensor: Tensor, experts: int) -> Tensor:

@@ -10,6 +10,9 @@ from ..._util.random_draws import own_random_state
 from ...dispatch.layout import Layout
 from .base import ExpertStore
 
+#: The list keeps the name, size and `requires_grad` of each parameter of the other ranks' experts in this attribute.
+_DROPPED = "_moe_comm_dropped"
+
 
 class ModuleListStore(ExpertStore):
     """A list in which the other ranks' experts are None.
@@ -35,6 +38,12 @@ class ModuleListStore(ExpertStore):
 
     def _experts_in(self, parameter: Tensor) -> int:
         return self.layout.held_experts
+
+    def values_elsewhere(self, only_trainable: bool) -> int:
+        # A parameter of another rank's expert is taken to be frozen or unfrozen together with its namesakes here.
+        trains = {name: p.requires_grad for expert in self.modules() for name, p in expert.named_parameters()}
+        dropped = vars(self.module).get(_DROPPED, ())
+        return sum(size for name, size, trained in dropped if trains.get(name, trained) or not only_trainable)
 
     def settings(self) -> dict[str, object]:
         return super().settings() if self.layout.ranks == 1 else {}  # Otherwise ranks hold different modules.
@@ -62,8 +71,11 @@ class ModuleListStore(ExpertStore):
         return all_have_parameters and all(self.layout.experts_by_rank)
 
     def keep_local(self) -> None:
+        names = {p: name for expert in self.modules() for name, p in expert.named_parameters()}
         for expert in set(range(self.layout.num_experts)) - set(self.layout.local_experts):
             self.module.register_module(str(expert), None)
+        kept = set(self.module.parameters())
+        vars(self.module)[_DROPPED] = [(name, p.numel(), p.requires_grad) for p, name in names.items() if p not in kept]
 
     def draw(self, fill: Callable[[nn.Module], None], device: torch.device) -> None:
         # A rank has only its own experts, so one stream of numbers would give all ranks the same ones.
