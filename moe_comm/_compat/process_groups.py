@@ -1,11 +1,12 @@
 """Private parts of process groups and device meshes."""
 
+import json
 from datetime import timedelta
 from typing import Any
 
 import torch.distributed as dist
 
-from .lookup import private, require
+from .lookup import is_missing, private, require
 
 flatten_mesh = private("torch.distributed.device_mesh:DeviceMesh._flatten")
 
@@ -26,6 +27,22 @@ def default_timeout() -> timedelta:
             require("torch", options, "_timeout")
             return options._timeout
     return dist.default_pg_timeout
+
+
+def default_collectives(*, only_unfinished: bool) -> dict[str, int]:
+    """Returns the number of the default group's latest collective, by back end, from torch's flight recorders.
+
+    A back end is left out if it has recorded no such collective, or if this build of torch lacks its recorder.
+    """
+    world: Any = dist.group.WORLD
+    latest: dict[str, int] = {}
+    for backend, name in (("gloo", "_dump_fr_trace_json"), ("nccl", "_dump_nccl_trace_json")):
+        dump = private(f"torch._C._distributed_c10d:{name}")
+        for entry in () if is_missing(dump) else json.loads(dump(True, False)).get("entries", ()):
+            is_wanted = not (entry["is_p2p"] or (only_unfinished and entry["retired"]))
+            if is_wanted and entry["process_group"][0] == world.group_name:
+                latest[backend] = max(latest.get(backend, 0), entry["collective_seq_id"])
+    return latest
 
 
 def set_timeout(options: Any, timeout: timedelta) -> None:

@@ -7,6 +7,7 @@ from typing import TypeVar
 from .._util.files import cause_of
 from ..comm.failures import raising_together
 from ..comm.groups import Group
+from ..comm.roll_call import wait_for_all_ranks
 
 T = TypeVar("T")
 
@@ -17,6 +18,16 @@ class CheckpointError(RuntimeError):
 
 class DamagedCheckpointError(CheckpointError):
     """A checkpoint's files are not those that were saved."""
+
+
+def require_all_ranks(verb: str) -> None:
+    """Waits for the other ranks, and raises as soon as one is known not to come. It precedes the first collective."""
+    problem = wait_for_all_ranks()
+    if problem is not None:
+        raise CheckpointError(
+            f"every rank must {verb}, since each holds its own experts, but {problem}: "
+            "make this call on every rank, and not under `if rank == 0`"
+        )
 
 
 def agree(group: Group, action: Callable[[], T]) -> T:

@@ -11,7 +11,7 @@ from .._util.validation import require_positive_int
 from ..comm.groups import world_group
 from ..parallel.discovery import Model
 from .background import wait_for_checkpoint
-from .errors import CheckpointError, DamagedCheckpointError, agree
+from .errors import CheckpointError, DamagedCheckpointError, agree, require_all_ranks
 from .folder import DATA_PREFIX, INDEX, remove_debris
 from .optimizers import Optimizers
 from .state import load_checkpoint, save
@@ -56,6 +56,7 @@ class Checkpoints:
         Raises:
             CheckpointError: As `save_checkpoint` does.
         """
+        require_all_ranks("save")
         world_group().require_same("Checkpoints.save", {"step": step})
         if not re.fullmatch(r"0|[1-9]\d*", str(step)):
             raise ValueError(f"step must be an integer, 0 or more, not {step!r}")
@@ -75,6 +76,7 @@ class Checkpoints:
         Raises:
             CheckpointError: If that save does not fit the model, or if there are saves and all are damaged.
         """
+        require_all_ranks("load")
         wait_for_checkpoint()
         world = world_group()
         listing = agree(world, lambda: (self._steps(), self._finished()))

@@ -30,7 +30,7 @@ from ..parallel.discovery import (
     topology_of,
 )
 from .background import wait_for_checkpoint, write_in_background
-from .errors import CheckpointError, DamagedCheckpointError, agree, refusing
+from .errors import CheckpointError, DamagedCheckpointError, agree, refusing, require_all_ranks
 from .extras import SavedExtras, extra_entries
 from .folder import INDEX, FolderWriter, write
 from .optimizers import Optimizers, SavedOptimizers, optimizer_entries
@@ -66,7 +66,7 @@ def save_checkpoint(
 
     Raises:
         CheckpointError: If the folder cannot be written, a value cannot be saved whole, an optimizer has a parameter
-            that the model lacks, or two pipeline stages use one name.
+            that the model lacks, two pipeline stages use one name, or another rank has gone on without saving.
         ValueError: If an optimizer's state cannot be split by expert.
     """
     save(resolved(path), model, optimizer, extra, frozen, background)
@@ -83,6 +83,7 @@ def save(
 ) -> None:
     """Does the work of `save_checkpoint`, and calls `afterwards` once the checkpoint is complete."""
     refuse_if_back_end(model, "use the framework's checkpoints")
+    require_all_ranks("save")
     wait_for_checkpoint()
     world, topology = world_group(), topology_of(model)
     if topology is not None and topology.world_size > world.size:  # Torch would take this rank's part for the whole.
@@ -135,6 +136,7 @@ def load_checkpoint(
             or if the other ranks are loading a different one. Nothing has changed by then.
     """
     refuse_if_back_end(model, "use the framework's checkpoints")
+    require_all_ranks("load")
     wait_for_checkpoint()
     path, world = resolved(path), world_group()
     checkpoint = Checkpoint(path, world)

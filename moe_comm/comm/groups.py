@@ -37,6 +37,9 @@ class GroupState:
     twin: dist.ProcessGroupGloo | None = None  # See `Group.twin`.
     for_saving: dist.ProcessGroup | None = None  # See `checkpoint/background.py`.
     lockstep: Any = None  # It is a `Lockstep`, whose module imports this one.
+    # Only the default group uses the last two. See `roll_call.py`.
+    roll_calls: int = 0
+    listener: Any = None
 
 
 _made: dict[str, weakref.ref[dist.ProcessGroup]] = {}  # by `Group._key`

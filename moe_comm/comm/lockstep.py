@@ -15,6 +15,7 @@ import torch
 from .._compat.compiler import uses_cuda_graph_trees
 from .._compat.process_groups import default_timeout
 from .groups import Group
+from .roll_call import answer_for
 
 _CHECK_TAG = 0x73746570  # It keeps the checks' messages apart from those of tokens.
 # A claim says what a rank is doing. It has a text, the checksum of that text in case it was cut short, a flag, the
@@ -43,6 +44,8 @@ class Lockstep:
         with torch.inference_mode(False):
             self._messages = [[[message] for message in side] for side in torch.from_numpy(self._bytes)]
         self.is_on = group.uses_gloo or _connect_by_gloo(group)
+        if self.is_on:
+            answer_for(group, self)
 
     def tell_all(self, group: Group, claim: bytes, counts: np.ndarray | None) -> tuple[list[bytes], np.ndarray | None]:
         """Returns every member's claim. The messages also carry each member its row of `counts`, if that fits."""

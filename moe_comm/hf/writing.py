@@ -18,7 +18,7 @@ from transformers.core_model_loading import revert_weight_conversion
 from .._compat.transformers import forget_dequantisation
 from .._util.drafts import draft_name, drafts_in, flush_to_disk, publish
 from .._util.files import FilePath, cause_of, resolved
-from ..checkpoint.errors import CheckpointError, agree
+from ..checkpoint.errors import CheckpointError, agree, require_all_ranks
 from ..comm.groups import Group, world_group
 from ..comm.topology import Topology
 from ..experts.stores.sharded import gathered_on_host
@@ -54,6 +54,7 @@ class Writer:
     """Writes a model's folder. Every rank makes a writer, and makes each call to it."""
 
     def __init__(self, topology: Topology | None) -> None:
+        require_all_ranks("save")
         self.world = world_group()
         self._stage = topology.stage.flat if topology is not None and topology.is_distributed else self.world
 
