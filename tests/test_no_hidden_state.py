@@ -12,8 +12,6 @@ FRAME_NAMES = {
     *("_getframe", "_current_frames", "currentframe", "getouterframes", "walk_stack", "extract_stack"),
     *("f_back", "f_locals", "f_globals", "f_code", "tb_frame", "gi_frame"),
 }
-# It looks for an optimizer that wraps the one that is stepping, and that keeps no other trace of it.
-GUARDS = {"parallel/optimizers.py"}
 
 IMPORTS_EVERYTHING = """
 import importlib, pkgutil, sys
@@ -66,4 +64,4 @@ def reads_frames(source):
 def test_no_source_file_reads_a_stack_frame():
     assert all(map(reads_frames, ["sys._getframe(1)", "inspect.stack()", "from inspect import currentframe"]))
     readers = {path.relative_to(PACKAGE).as_posix() for path in PACKAGE.rglob("*.py") if reads_frames(path.read_text())}
-    assert readers <= GUARDS
+    assert readers == set()

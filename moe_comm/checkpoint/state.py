@@ -20,6 +20,7 @@ from torch.distributed.tensor import DTensor
 
 from .._util.files import FilePath, resolved
 from ..comm.groups import world_group
+from ..parallel.audit import audit_before_saving
 from ..parallel.discovery import (
     Model,
     frozen_correction_biases,
@@ -88,6 +89,7 @@ def save(
     world, topology = world_group(), topology_of(model)
     if topology is not None and topology.world_size > world.size:  # Torch would take this rank's part for the whole.
         raise CheckpointError("the model is spread over ranks that are gone: save it before destroy_process_group")
+    audit_before_saving(model)
     state = _model_state(model, frozen)
     _check_stages_differ(model, list(state))
     state |= optimizer_entries(model, optimizer, world) | extra_entries(extra or {}, model, world)

@@ -16,6 +16,7 @@ from ..comm.failures import raising_together
 from ..comm.groups import world_group
 from ..experts.stores.stack import StackStore
 from ..layer.moe import MoE
+from ..parallel.audit import audit_before_saving
 from ..parallel.discovery import Model, named, plain_name, refuse_if_back_end, stages, topology_of
 from .families import NotExpressibleError, Settings, fitted_config, settings_of, upcycled_config
 from .writing import Source, Writer, in_numeric_order
@@ -60,6 +61,7 @@ def export(model: Model, path: FilePath, config: Any, rename: Rename | None = No
     if not isinstance(config, transformers.PreTrainedConfig):
         raise TypeError(f"config must be a transformers config, such as MixtralConfig, not {type(config).__name__}")
     refuse_if_back_end(model, "call its own save_pretrained on every rank")
+    audit_before_saving(model)
     _export(model, path, config, rename or {}, "ForCausalLM")
 
 

@@ -1,8 +1,9 @@
 """The state and the checks that every expert-parallel layer has, whoever owns its router and its weights."""
 
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from types import MappingProxyType
 from typing import Any, NoReturn
 
 import torch
@@ -28,19 +29,19 @@ from ..routing.router_loss import RouterLoss
 from .order import CallOrder
 
 _CPU = torch.device("cpu")
-_NO_CHECK = nullcontext()
+_NO_AUDIT = nullcontext()
 _layers: weakref.WeakSet["ExpertLayer"] = weakref.WeakSet()
 _by_address: weakref.WeakValueDictionary[int, "ExpertLayer"] = weakref.WeakValueDictionary()
 
 
-class FirstCallCheck:
-    """A check of the experts' values that runs around a layer's first training call."""
+class LayerAudit:
+    """What a layer knows of the audit of its model, which is in `parallel/audit.py`."""
 
-    def around_call(self) -> AbstractContextManager[None]:
+    def around_call(self, layer: "ExpertLayer", trains: bool) -> AbstractContextManager[None]:
         raise NotImplementedError
 
-    def accept(self) -> None:
-        """Notes that the experts now have values that the user chose."""
+    def accept(self, layer: "ExpertLayer") -> None:
+        """Notes that the layer's experts now have values that the user chose."""
         raise NotImplementedError
 
 
@@ -60,7 +61,11 @@ class ExpertLayer(ConvertibleModule):
     #: Whether PEFT can put its wrappers in the place of `experts`.
     peft_may_wrap = False
     has_builtin_router = False
-    first_call_check: FirstCallCheck | None = None
+    audit: LayerAudit | None = None
+    #: The audit's sketches of the experts as the user chose them, by which it knows those that are meant to be copies.
+    origins: Mapping[str, list[int]] = MappingProxyType({})
+    #: Whether the latest state dict had every rank's experts. One rank's part may have been loaded on all of them.
+    has_loaded_all_experts = True
     #: The number of contexts of `replay_routes` that the layer is in.
     replays = 0
 
@@ -166,11 +171,7 @@ class ExpertLayer(ConvertibleModule):
 
     def in_call(self, trains: bool) -> AbstractContextManager[None]:
         """Returns the context that each call runs in, outside any compiled graph."""
-        check = self.first_call_check
-        if check is None or not trains:
-            return _NO_CHECK
-        self.first_call_check = None
-        return check.around_call()
+        return _NO_AUDIT if self.audit is None else self.audit.around_call(self, trains)
 
     @torch.compiler.disable
     def report_failure(self, failure: Exception, x: object) -> NoReturn:
@@ -244,5 +245,5 @@ def _announce_new_parameters(layer: ExpertLayer, *_: object) -> None:
 
 
 def _accept_values(layer: ExpertLayer, *_: object) -> None:
-    if layer.first_call_check is not None:
-        layer.first_call_check.accept()
+    if layer.audit is not None and layer.has_loaded_all_experts:
+        layer.audit.accept(layer)

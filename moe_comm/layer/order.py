@@ -49,6 +49,9 @@ class _Copies:
 class CallOrder:
     """Numbers the calls of one layer or dispatcher, which all ranks of its group must make alike."""
 
+    #: The audit sets this before a forward pass. After the pass's check, it says whether any rank had set it.
+    flag = False
+
     def __init__(self, name: str = "MoE") -> None:
         self.name = name
         self.replicas_need_hooks = False  # If so, gradients that bypass autograd's hooks would go unaveraged.
@@ -109,7 +112,9 @@ class Turn:
             claim = f"the recomputation of {claim}"
             if calls:
                 claim += f", for call {', '.join(map(str, calls))}"
-        self.tag, received, _, self.are_alike = self._check(Activity.COUNTS, claim, counts, details)
+        self.tag, received, any_flag, self.are_alike = self._check(Activity.COUNTS, claim, counts, details)
+        if any_flag:
+            self.order.flag = True
         self.order._calls, self.order._title, self.order._place = self.number, title, None
         return received
 
@@ -142,4 +147,5 @@ class Turn:
         if self.layout.ranks == 1:
             return Checked()
         with self.layout.span(following).timed():
-            return check_in_step(self.layout.hierarchy.flat, claim, self.device, counts, details=details)
+            flag = self.order.flag and not is_in_backward()
+            return check_in_step(self.layout.hierarchy.flat, claim, self.device, counts, flag, details=details)

@@ -2,15 +2,18 @@
 
 import copy
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
-from typing import Any
+from contextlib import contextmanager, nullcontext
+from typing import Any, NoReturn
 
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from .._compat.ddp import ignore_in_ddp, ignored_in_ddp
+from .._compat.join import stop_joining, waits_in_join
 from ..collectives import BucketAverager, ReductionConfig, ddp_hook
+from ..comm.groups import world_group
 from ..comm.topology import Topology
+from ..layer.base import ExpertLayer
 
 
 class Unreplicated(nn.Module):
@@ -33,6 +36,11 @@ class Unreplicated(nn.Module):
         finally:
             self.require_backward_grad_sync = before
 
+    def join(self, divide_by_initial_world_size: bool = True, enable: bool = True, **_: bool) -> nullcontext[None]:
+        if enable and world_group().size > 1:
+            _refuse_join()
+        return nullcontext()
+
 
 class CopyableDDP(DistributedDataParallel):
     """A DDP that can be deep-copied. A copy of torch's loses its hook, and fails on any group but the default one."""
@@ -46,12 +54,29 @@ class CopyableDDP(DistributedDataParallel):
         if "process_group" not in options and (reduction is not None or topology.links is not None):
             self.register_comm_hook(BucketAverager(topology.stage, reduction), ddp_hook)
 
+    @property
+    def join_process_group(self) -> Any:
+        """`Join` asks for this as it is built. A rank that has joined stands in for DDP's collectives only."""
+        is_waiting = waits_in_join(self) and self.process_group.size() > 1
+        if is_waiting and any(isinstance(module, ExpertLayer) for module in self.modules()):
+            stop_joining(self)
+            _refuse_join()
+        return super().join_process_group
+
     def __deepcopy__(self, memo: dict) -> nn.Module:
         topology, reduction, options = self._arguments
         twin = CopyableDDP(copy.deepcopy(self.module, memo), topology, reduction, options | {"init_sync": False})
         twin.training = self.training
         ignore_in_ddp(twin, ignored_in_ddp(self))
         return twin
+
+
+def _refuse_join() -> NoReturn:
+    raise RuntimeError(
+        "join() cannot work with MoE layers, since a rank that has run out of data must still serve its experts: have "
+        "it go on with empty batches, give every rank the same number of batches, or pass "
+        "throw_on_early_termination=True to DDP's join"
+    )
 
 
 def hide_from_ddp(model: nn.Module, tensors: Iterable[Tensor]) -> None:

@@ -1,7 +1,6 @@
 """Showing an optimizer's state for sharded experts whole in its state dict, as the model's weights are."""
 
 import functools
-import traceback
 import warnings
 import weakref
 from collections.abc import Iterator, Sequence
@@ -16,8 +15,6 @@ from ..experts.stores.base import ExpertStore
 from ..layer.base import spread_layers
 from .guards import guarded, require_all_ranks
 
-#: These optimizers broadcast or average parameters over all ranks. Their package is slow to import, so they go by name.
-_ASSUME_REPLICAS = ("ZeroRedundancyOptimizer", "PostLocalSGDOptimizer")
 _watched: weakref.WeakSet[Optimizer] = weakref.WeakSet()
 
 
@@ -57,18 +54,16 @@ def watch_optimizer(optimizer: Optimizer, *step_arguments: object) -> None:
 
 
 def _refuse_broadcasts(optimizer: Optimizer) -> None:
-    experts = {tensor for layer in spread_layers() for tensor in layer.store.plain_tensors()}
-    if not experts:
+    """The audit would come too late for this optimizer, whose broadcast hangs if ranks hold different shapes."""
+    # Its package is slow to import, so it goes by name.
+    if not any(kind.__name__ == "ZeroRedundancyOptimizer" for kind in type(optimizer).__mro__):
         return
-    # An optimizer that wraps another may run no hooks of its own, and then shows only as the caller.
-    callers = [frame.f_locals.get("self") for frame, _ in traceback.walk_stack(None)]
-    for candidate in (optimizer, *callers):
-        kinds = [kind.__name__ for kind in type(candidate).__mro__ if kind.__name__ in _ASSUME_REPLICAS]
-        if candidate is not None and kinds and not experts.isdisjoint(parameters_of(candidate)):
-            raise RuntimeError(
-                f"{kinds[0]} would copy one rank's experts over another's: give moe_comm.expert_parameters(model) an "
-                "ordinary optimizer of their own, or use data_parallel='fsdp'"
-            )
+    experts = {tensor for layer in spread_layers() for tensor in layer.store.plain_tensors()}
+    if not experts.isdisjoint(parameters_of(optimizer)):
+        raise RuntimeError(
+            "ZeroRedundancyOptimizer would copy one rank's experts over another's: give "
+            "moe_comm.expert_parameters(model) an ordinary optimizer of their own, or use data_parallel='fsdp'"
+        )
 
 
 def _converted(optimizer: Optimizer) -> Iterator[tuple[int, Tensor, ExpertStore]]:

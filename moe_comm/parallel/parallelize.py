@@ -17,6 +17,7 @@ from ..layer.base import ExpertLayer
 from ..layer.moe import MoE
 from ..layer.order import CallOrder
 from ..routing.base import LinearRouter
+from .audit import start_audit
 from .ddp import CopyableDDP, Unreplicated, hide_from_ddp
 from .discovery import (
     Parallelism,
@@ -110,6 +111,7 @@ def parallelize(
     parallelism.hooks += watch_model_calls(model)
     if uses_fsdp:
         _average_beside_fsdp(list(layouts), parallelism)
+        start_audit(model, topology, data_parallel)
         return model
     if data_parallel == "ddp" and any(parameter.is_meta for parameter in model.parameters()):
         materialize_for_ddp(model, topology.device)
@@ -120,6 +122,7 @@ def parallelize(
     hide_from_ddp(model, not_replicated)
     for layer in layouts:
         equalise(layer, topology)
+    start_audit(model, topology, data_parallel)
     buckets = BucketAverager(topology.replicas, reduction)
     parallelism.averager = ReplicaAverager(list(layouts), buckets, options.get("bucket_cap_mb"))
     if data_parallel != "ddp":

@@ -17,7 +17,6 @@ from ..dispatch.placement.placement import Placement, as_placement
 from ..layer.base import ExpertLayer, spread_layers
 from .counting import count_whole_in_frameworks
 from .discovery import Model, Parallelism, named_layers, parallelism_of, refuse_if_back_end, topology_of
-from .equal_draws import watch_draws
 from .first_rank import copy_from_first_rank
 from .optimizers import as_list, known_optimizers, parameters_of, watch_optimizer
 from .state_dicts import show_whole_in_state_dicts
@@ -94,7 +93,6 @@ def _shard(layer: ExpertLayer, layout: Layout, topology: Topology) -> None:
     show_whole_in_state_dicts(layer)
     if is_whole and layout.ranks > 1:
         layer.store.keep_local()
-    watch_draws(layer, topology)
     if topology.tensor_parallel > 1:
         _add_up_over_tensor_ranks(layer, topology.tensor_parallel)
 

@@ -44,6 +44,11 @@ class _TakeLocal:
 
     def __call__(self, owner: nn.Module, state: dict[str, Any], prefix: str, *_: object) -> None:
         stores = self.layer.store.by_parameter()
+        self.layer.has_loaded_all_experts = True
         for name, parameter in owner.named_parameters(prefix.removesuffix(".")):
-            if parameter in stores and name in state and stores[parameter].is_whole(state[name], parameter):
+            if parameter not in stores or name not in state:
+                continue
+            if stores[parameter].is_whole(state[name], parameter):
                 state[name] = stores[parameter].local(state[name])
+            elif stores[parameter].converts():
+                self.layer.has_loaded_all_experts = False

@@ -22,6 +22,7 @@ class LinearRouter(ConvertibleModule):
 
     load: Tensor
     margins: Margins | None = None  # Only quantile balancing keeps these.
+    has_ended_a_step = False
 
     def __init__(self, hidden_size: int, num_experts: int, top_k: int, jitter: float, init: Initialiser | None) -> None:
         super().__init__()
@@ -92,6 +93,7 @@ class LinearRouter(ConvertibleModule):
 
     def end_step(self) -> Tensor:
         """Returns the load, which the caller has summed over the ranks, and starts it again."""
+        self.has_ended_a_step = True
         load = self.load.clone()
         self.load.zero_()
         return load

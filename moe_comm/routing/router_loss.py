@@ -48,6 +48,17 @@ class _Run:
             tensor.grad_fn.register_prehook(on_backward)
 
 
+@dataclass
+class _Collection:
+    """Whether any loss of a layer has ever been trained on. A graph holds this, so it must not lead back to a loss."""
+
+    was_possible: bool = False
+    has_happened: bool = False
+
+    def note(self, _: object) -> None:
+        self.has_happened = True
+
+
 class RouterLoss:
     """Holds one layer's router losses since the outermost module around it was called, so memory cannot grow."""
 
@@ -56,6 +67,7 @@ class RouterLoss:
         self.is_expected = False  # whether the router may have a loss
         self.open_calls: dict[object, int] = {}  # the tick at which each call around the layer began, by its hooks
         self._runs: list[_Run] = []
+        self._collection = _Collection()
         # A compiled graph keeps one running sum in place of the runs' losses. `mark_model_call` restarts it.
         self.compiled: Tensor | None = None
         self._compiled_lost_its_graph = False
@@ -90,6 +102,11 @@ class RouterLoss:
             run.is_used = True  # There is nothing to miss.
             return
         self.is_expected = True
+        if not self._collection.has_happened:
+            self._collection.was_possible |= lacks_graph or loss.requires_grad
+            self._collection.has_happened = self.scale is not None
+            if loss.grad_fn is not None:
+                loss.grad_fn.register_prehook(self._collection.note)
         run.watch_backward(gates, frees_loss=shares_graph)
         if self.scale is None:
             run.lost_its_graph = lacks_graph
@@ -164,6 +181,11 @@ class RouterLoss:
                 self._runs = [earlier for earlier in self._runs if earlier.tick > oldest_wanted]
         self._runs.append(run)
         return run
+
+    @property
+    def is_uncollected(self) -> bool:
+        """Whether the layer has had losses to train on, and no backward pass has come to any of them."""
+        return self._collection.was_possible and not self._collection.has_happened and self.scale is None
 
     @property
     def latest_tick(self) -> int:

@@ -2,7 +2,6 @@
 
 import copy
 import os
-import warnings
 from unittest import mock
 
 import pytest
@@ -68,19 +67,14 @@ def test_wrappers_keep_the_experts_or_are_stopped():
 
 
 def optimizers_that_assume_replicas(modules):
-    from torch.distributed.algorithms.model_averaging.averagers import PeriodicModelAverager
-    from torch.distributed.optim import PostLocalSGDOptimizer, ZeroRedundancyOptimizer
+    from torch.distributed.optim import ZeroRedundancyOptimizer
 
     model = sharded(data_parallel="ddp", modules=modules)
     before = [parameter.clone() for parameter in model.parameters()]
     task_loss(model(batch(0, 0)[0]), batch(0, 0)[1]).backward()
-    for build in (
-        lambda: ZeroRedundancyOptimizer(model.parameters(), torch.optim.SGD, lr=1.0),
-        lambda: PostLocalSGDOptimizer(torch.optim.SGD(model.parameters(), lr=1.0), PeriodicModelAverager(1)),
-    ):
-        with pytest.raises(RuntimeError, match="expert_parameters"):
-            build().step()
-        assert_close(list(model.parameters()), before)
+    with pytest.raises(RuntimeError, match="expert_parameters"):
+        ZeroRedundancyOptimizer(model.parameters(), torch.optim.SGD, lr=1.0).step()
+    assert_close(list(model.parameters()), before)
     experts = set(mc.expert_parameters(model))
     ZeroRedundancyOptimizer([p for p in model.parameters() if p not in experts], torch.optim.SGD, lr=1.0).step()
     assert not torch.equal(model.module.head.weight, Model(modules=modules).head.weight)
@@ -243,19 +237,20 @@ def test_fsdp_reshards_to_a_number_of_ranks(four_ranks, expert_parallel):
     four_ranks.run(follows_one_process, expert_parallel, reshard_after_forward=2)
 
 
-def warnings_after_adding(modules, draw):
+def runs_after_adding(modules, draw):
     model = sharded(modules=modules)
     experts = model.blocks["1"].moe.experts
-    for holder, shape in [(own, (3,)) for own in experts.children()] if modules else [(experts, (4, 3))]:
+    for holder, shape in [(own, (16,)) for own in experts.children()] if modules else [(experts, (4, 16))]:
         holder.added = nn.Parameter(draw(shape))
-    with warnings.catch_warnings(record=True) as seen:
-        warnings.simplefilter("always")
-        mc.parallelize(model, topology(), data_parallel=None)(batch(0, 0)[0])
-    return [str(warning.message) for warning in seen]
+    mc.parallelize(model, topology(), data_parallel=None)(batch(0, 0)[0])
+
+
+def adds_parameters(modules):
+    with pytest.raises(RuntimeError, match=r"the same values of added in MoE layer 'blocks\.1\.moe'"):
+        runs_after_adding(modules, torch.randn)
+    runs_after_adding(modules, torch.zeros)
 
 
 @pytest.mark.parametrize("modules", [False, True])
-def test_parameters_that_all_ranks_drew_alike_after_sharding_get_a_warning(two_ranks, modules):
-    for (message,) in two_ranks.run(warnings_after_adding, modules, torch.randn):
-        assert "'blocks.1.moe': ranks have drawn the same values for their experts' added" in message
-    assert two_ranks.run(warnings_after_adding, modules, torch.zeros) == [[], []]
+def test_parameters_that_all_ranks_drew_alike_after_sharding_are_refused(two_ranks, modules):
+    two_ranks.run(adds_parameters, modules)

@@ -2,6 +2,7 @@
 
 import functools
 import warnings
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -149,7 +150,7 @@ def test_only_meta_tensors_are_filled_and_none_is_forgotten():
         mc.Experts(2, 2, 2, init=torch.randn_like)
 
 
-def warnings_by_the_first_step(count, data_parallel, how):
+def first_step(count, data_parallel, how):
     layer = small_layer(count, **{"padded": True, "max_tokens": 4} if how == "compiled" else {})
     for stack in mc.expert_parameters(layer) if how == "upcycled" else ():
         stack.data[:] = stack.data[0].clone()
@@ -158,10 +159,8 @@ def warnings_by_the_first_step(count, data_parallel, how):
         nn.init.normal_((parameter.to_local() if data_parallel == "fsdp" else parameter).detach())
     if how == "compiled":
         layer.compile(fullgraph=True, backend="aot_eager")
-    with warnings.catch_warnings(record=True, action="always") as seen:
-        for _ in range(2):
-            model(own_tokens(4, 16)).sum().backward()
-    return sum("have drawn the same values" in str(warning.message) for warning in seen)
+    with pytest.raises(RuntimeError, match="have become copies") if how in ("drawn", "compiled") else nullcontext():
+        model(own_tokens(4, 16)).sum().backward()
 
 
 @pytest.mark.parametrize(
@@ -175,5 +174,5 @@ def warnings_by_the_first_step(count, data_parallel, how):
         (2, "fsdp", "upcycled"),
     ],
 )
-def test_ranks_that_have_drawn_each_others_experts_are_warned_once(two_ranks, count, data_parallel, how):
-    assert two_ranks.run(warnings_by_the_first_step, count, data_parallel, how) == [how in ("drawn", "compiled")] * 2
+def test_ranks_that_have_drawn_each_others_experts_are_stopped(two_ranks, count, data_parallel, how):
+    two_ranks.run(first_step, count, data_parallel, how)

@@ -158,11 +158,16 @@ class ExpertStore:
             settings[f"{name}.requires_grad"] = parameter.requires_grad
         return settings
 
-    def values_by_name(self) -> dict[str, Sequence[Tensor]]:
-        """Returns what this rank holds of each of its experts, under the name of each parameter."""
+    def values_by_name(self, *, of_gradients: bool = False) -> dict[str, Sequence[Tensor]]:
+        """Returns what this rank holds of each of its experts, or of their gradients, by the parameters' names."""
         if not self.layout.held_experts:
             return {}
-        return {name: self.of(p).by_expert(p.detach()) for name, p in self.module.named_parameters()}
+        values = {}
+        for name, parameter in self.module.named_parameters():
+            tensor = parameter.grad if of_gradients else parameter
+            if tensor is not None:
+                values[name] = self.of(parameter).by_expert(tensor.detach())
+        return values
 
     # Converting a parameter, its gradient or its optimizer state
 

@@ -48,11 +48,13 @@ class ModuleListStore(ExpertStore):
     def settings(self) -> dict[str, object]:
         return super().settings() if self.layout.ranks == 1 else {}  # Otherwise ranks hold different modules.
 
-    def values_by_name(self) -> dict[str, Sequence[Tensor]]:
+    def values_by_name(self, *, of_gradients: bool = False) -> dict[str, Sequence[Tensor]]:
         values: dict[str, list[Tensor]] = {}
         for expert in self.module.children():
             for name, parameter in expert.named_parameters():
-                values.setdefault(name, []).extend(self.by_expert(parameter.detach()))
+                tensor = parameter.grad if of_gradients else parameter
+                if tensor is not None:
+                    values.setdefault(name, []).extend(self.by_expert(tensor.detach()))
         return dict(values)
 
     def by_expert(self, tensor: Tensor) -> Sequence[Tensor]:
