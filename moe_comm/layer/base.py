@@ -40,8 +40,7 @@ class LayerAudit:
     def around_call(self, layer: "ExpertLayer", trains: bool) -> AbstractContextManager[None]:
         raise NotImplementedError
 
-    def accept(self, layer: "ExpertLayer") -> None:
-        """Notes that the layer's experts now have values that the user chose."""
+    def after_load(self, layer: "ExpertLayer") -> None:
         raise NotImplementedError
 
 
@@ -81,7 +80,7 @@ class ExpertLayer(ConvertibleModule):
         self.label: str | None = None  # It stands for the layer's path in the model, where wrappers may change that.
         self.on_new_parameters: Callable[[ExpertLayer], None] | None = None
         self.register_load_state_dict_post_hook(_announce_new_parameters)
-        self.register_load_state_dict_post_hook(_accept_values)
+        self.register_load_state_dict_post_hook(_tell_audit)
         _layers.add(self)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -244,6 +243,6 @@ def _announce_new_parameters(layer: ExpertLayer, *_: object) -> None:
         layer.on_new_parameters(layer)
 
 
-def _accept_values(layer: ExpertLayer, *_: object) -> None:
-    if layer.audit is not None and layer.has_loaded_all_experts:
-        layer.audit.accept(layer)
+def _tell_audit(layer: ExpertLayer, *_: object) -> None:
+    if layer.audit is not None:
+        layer.audit.after_load(layer)

@@ -10,6 +10,7 @@ its own.
 
 import copy
 import functools
+import math
 import os
 import uuid
 import weakref
@@ -49,7 +50,7 @@ def start_audit(model: nn.Module, topology: Topology, data_parallel: str | None)
     audit = Audit(model, topology, data_parallel, _Names(stage.gather_objects(uuid.uuid4().hex)[0]))
     for layer in layers(model):
         if layer.audit is None:
-            audit.accept(layer)
+            _accept_experts(layer)
         layer.audit = audit
 
 
@@ -90,9 +91,14 @@ class Audit(LayerAudit):
         self._meetings = Meetings(topology.stage.flat)
         self._period = max(PERIOD, topology.stage.flat.size)
         self._calls = 0  # the training calls of all layers
-        self._next_unseen = 0  # the call at which to look, for as long as no optimizer has been seen
+        self._next_unseen: float = 0  # the call at which to look, for as long as no optimizer has been seen
         self._flags = 0  # The first call raises one, and so does each step. All ranks count alike.
         self._has_stepped = False  # since the latest flag
+        self._doubts_load = (
+            False  # Every rank may have loaded one rank's experts, which even an evaluation must notice.
+        )
+        # Replicas may make different numbers of calls, so with those only steps tell when weights should be equal.
+        self._is_one_group = topology.replicas.flat.size == 1
         _audits.add(self)
         _watch_steps()
 
@@ -106,9 +112,11 @@ class Audit(LayerAudit):
     def __reduce__(self) -> tuple:
         return type(None), ()
 
-    def accept(self, layer: ExpertLayer) -> None:
-        if layer.layout.ranks > 1:
-            layer.origins = origins_of(layer)
+    def after_load(self, layer: ExpertLayer) -> None:
+        if layer.has_loaded_all_experts:
+            _accept_experts(layer)
+        elif layer.layout.ranks > 1 and self._is_one_group:
+            self._doubts_load = True
 
     def around_call(self, layer: ExpertLayer, trains: bool) -> AbstractContextManager[None]:
         if is_in_backward():
@@ -116,7 +124,8 @@ class Audit(LayerAudit):
         trains = trains or torch.is_grad_enabled() or is_reentrant_first_pass()
         self._calls += trains
         is_unseen = self._calls > self._next_unseen and not self._observer.steps
-        layer.order.flag = trains and (self._has_stepped or is_unseen) and _may_look(layer.device_or(None))
+        is_wanted = self._doubts_load or (trains and (self._has_stepped or is_unseen))
+        layer.order.flag = is_wanted and _may_look(layer.device_or(None))
         return _Call(self, layer)
 
     def before_step(self, optimizer: Optimizer) -> None:
@@ -136,12 +145,11 @@ class Audit(LayerAudit):
         """Counts a call in which some rank has raised the flag, and audits the model if that is due."""
         steps = self._flags
         self._flags += 1
-        self._has_stepped = False
+        self._has_stepped = self._doubts_load = False
         model = self._model()
         if model is not None and not self._observer.steps:
-            # Replicas may make different numbers of calls, so only steps tell when their weights should be equal.
-            is_one_group = self._topology.replicas.flat.size == 1
-            self._next_unseen = max(2 * self._calls, _UNSEEN_CALLS * len(layers(model))) if is_one_group else 2**63
+            later = max(2 * self._calls, _UNSEEN_CALLS * len(layers(model)))
+            self._next_unseen = later if self._is_one_group else math.inf
         if model is None or not self._is_due(steps):
             return
         self._name = self._name or self._names.take()
@@ -179,6 +187,13 @@ class _Call:
             order.flag = False
             if failure is None:
                 self._audit.after_flag(self._layer)
+
+
+def _accept_experts(layer: ExpertLayer) -> None:
+    """Notes that the experts now have values that the user chose, copies included."""
+    if layer.layout.ranks > 1:
+        with unseen_by_modes():
+            layer.origins = origins_of(layer)
 
 
 @functools.cache

@@ -190,7 +190,8 @@ def origins_of(layer: ExpertLayer) -> dict[str, list[int]]:
 
 
 def _stacks(spread: Sequence[ExpertLayer]) -> dict[str, Stack]:
-    experts, stacks = {}, {}
+    experts: dict[tuple[str, int], Tensor] = {}
+    stacks: dict[str, Stack] = {}
     for layer in spread:
         for name, held in _first_experts(layer).items():
             title = _title(layer, name)
@@ -282,7 +283,7 @@ def _if_varied(sample: np.ndarray) -> int | None:
 
 def _on_host(parts: Mapping[K, Tensor]) -> dict[K, np.ndarray]:
     """Reads vectors of one dtype, with one wait for each device."""
-    read = {}
+    read: dict[K, np.ndarray] = {}
     for device in {part.device for part in parts.values()}:
         here = {key: part for key, part in parts.items() if part.device == device}
         joined = torch.cat(list(here.values())).cpu().numpy()

@@ -133,7 +133,8 @@ def loads_one_ranks_parameters():
     saved = [{name: parameter.detach().clone() for name, parameter in model.named_parameters()}]
     dist.broadcast_object_list(saved)
     model.load_state_dict(saved[0])
-    loop(model)
+    with torch.no_grad():
+        model(tokens(0))
 
 
 def builds_the_optimizer_early():
@@ -312,6 +313,23 @@ def hold_meeting(meetings, *arguments, hold=audit_meeting.Meetings.hold):
 )
 def test_a_right_loop_passes_its_audits(four_ranks, program):
     four_ranks.run(is_right, program)
+
+
+def loads_one_ranks_state(path):
+    model, first = spread(), dist.get_rank() == 0
+    state = model.state_dict()
+    if first:
+        torch.save({name: value.clone() for name, value in state.items()}, path)
+        with pytest.raises(RuntimeError, match="size mismatch"):
+            build().load_state_dict(dict(model.module.named_parameters()))
+    dist.barrier()
+    if not first:
+        with pytest.raises(RuntimeError, match="experts of another rank"):
+            model.load_state_dict(torch.load(path))
+
+
+def test_a_file_with_one_ranks_experts_is_not_taken_for_the_model(four_ranks, tmp_path):
+    four_ranks.run(loads_one_ranks_state, tmp_path / "state.pt")
 
 
 def saves_after_drifting(folder):
