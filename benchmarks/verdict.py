@@ -50,6 +50,7 @@ def train(topology, folder, cause, warms_up):
             (loss + mc.aux_loss(model)).backward()
             optimizer.step()
             optimizer.zero_grad()
+            mc.update_routers(model)
             recorder.step()
     dist.barrier()
 

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from .._util.dtensors import gathered
 from .._util.files import FilePath
+from ..checkpoint.errors import require_all_ranks
 from ..comm.failures import raising_together
 from ..comm.groups import world_group
 from ..experts.stores.stack import StackStore
@@ -61,6 +62,7 @@ def export(model: Model, path: FilePath, config: Any, rename: Rename | None = No
     if not isinstance(config, transformers.PreTrainedConfig):
         raise TypeError(f"config must be a transformers config, such as MixtralConfig, not {type(config).__name__}")
     refuse_if_back_end(model, "call its own save_pretrained on every rank")
+    require_all_ranks("save")
     audit_before_saving(model)
     _export(model, path, config, rename or {}, "ForCausalLM")
 

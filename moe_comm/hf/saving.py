@@ -10,6 +10,7 @@ from transformers import PreTrainedModel
 
 from .._compat.transformers import keys_not_saved
 from .._util.files import FilePath
+from ..checkpoint.errors import require_all_ranks
 from ..layer.moe import MoE
 from ..parallel.audit import audit_before_saving
 from ..parallel.discovery import layers, plain_name, refuse_if_back_end, stages, stores_by_parameter, topology_of
@@ -34,6 +35,7 @@ def save_pretrained(model: nn.Module, path: FilePath) -> None:
     refuse_if_back_end(model, "call its own save_pretrained on every rank")
     inner: Any = stages(model)[0]
     check_adapters(inner)
+    require_all_ranks("save")
     audit_before_saving(inner)
     if any(isinstance(layer, MoE) for layer in layers(inner)):
         export_upcycled(inner, path)

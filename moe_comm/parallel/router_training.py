@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 from torch.utils.hooks import RemovableHandle
 
 from .._util.validation import require_non_negative
@@ -126,10 +127,11 @@ def update_routers(model: Model, *, bias_update_rate: float = 0.0) -> dict[str, 
 
     Raises:
         ValueError: If `bias_update_rate` is given but a layer has no correction bias, or the model has PEFT adapters.
-            No bias has moved by then.
+            Also for a DDP wrapper whose routers have biases and were never parallelized. No bias has moved by then.
     """
     require_non_negative(bias_update_rate=bias_update_rate)
     routers = dict(named(model, LinearRouter))
+    _refuse_plain_ddp(model, routers)
     foreign = _framework_routers(model)
     if bias_update_rate:
         _require_biases(model, foreign)
@@ -158,6 +160,18 @@ def update_routers(model: Model, *, bias_update_rate: float = 0.0) -> dict[str, 
             bias.view(-1).add_((load.sum() - load * len(load)).sign().to(bias), alpha=bias_update_rate)
         load.zero_()
     return loads
+
+
+def _refuse_plain_ddp(model: Model, routers: dict[str, LinearRouter]) -> None:
+    """Only `parallelize` tells a router of the other ranks, without which its bias would follow one rank's tokens."""
+    if not isinstance(model, DistributedDataParallel) or model.process_group.size() == 1:
+        return
+    for name, router in routers.items():
+        if router.group.size == 1 and getattr(router, "bias", None) is not None:
+            raise ValueError(
+                f"the router {name!r} would balance one rank's tokens only: call moe_comm.parallelize in place of "
+                "DistributedDataParallel. With Topology(expert_parallel=1), every rank keeps all experts"
+            )
 
 
 def _add_up(loads: list[Tensor], group: Group, device: torch.device) -> None:

@@ -291,6 +291,12 @@ def copies_the_model():
     loop(copy.deepcopy(model), steps=3)
 
 
+def is_compiled_whole():
+    model = spread(build(dispatch=mc.DispatchConfig(padded=True, max_tokens=12)))
+    model.module.compile(fullgraph=True, backend="aot_eager")
+    loop(model, steps=3)
+
+
 def is_right(program):
     with mock.patch.object(audit_meeting.Meetings, "hold", autospec=True, side_effect=hold_meeting) as hold:
         program()
@@ -308,7 +314,7 @@ def hold_meeting(meetings, *arguments, hold=audit_meeting.Meetings.hold):
     [
         *(upcycles, warms_up_from_zero, has_idle_experts, skips_steps_together, accumulates_unevenly, only_benchmarks),
         *(keeps_values_of_its_own, steps_experts_less_often, steps_master_weights, has_redundant_experts),
-        *(recomputes_under_fsdp, copies_the_model),
+        *(recomputes_under_fsdp, copies_the_model, is_compiled_whole),
     ],
 )
 def test_a_right_loop_passes_its_audits(four_ranks, program):
@@ -383,3 +389,29 @@ def joins():
 
 def test_join_is_refused_where_it_would_hang(four_ranks):
     four_ranks.run(joins)
+
+
+def balances_under_plain_ddp():
+    with pytest.raises(ValueError, match=r"'2\.router' would balance one rank's tokens.*parallelize"):
+        mc.update_routers(nn.parallel.DistributedDataParallel(build(bias_update_rate=0.01)))
+
+
+def test_a_bias_under_torchs_own_ddp_is_refused(four_ranks):
+    four_ranks.run(balances_under_plain_ddp)
+
+
+def publishes_after_drifting(folder):
+    from hf_models import small_model
+
+    model = spread(mc.hf.convert(small_model("qwen3_moe")))
+    optimizer, ids = torch.optim.SGD(model.parameters(), 0.1), torch.arange(8)[None] + dist.get_rank()
+    model.module(ids, labels=ids).loss.backward()
+    optimizer.step()
+    for save in (mc.hf.save_pretrained, lambda *arguments: mc.hf.export(*arguments, model.module.config)):
+        with pytest.raises(RuntimeError, match=DRIFT):
+            save(model, folder / "model")
+    assert not (folder / "model").exists()
+
+
+def test_a_model_is_audited_before_it_is_published(four_ranks, tmp_path):
+    four_ranks.run(publishes_after_drifting, tmp_path)
