@@ -19,7 +19,7 @@ LINES = "".join(re.findall(r"^```diff\n(.*?)^```", GUIDE.read_text(), re.MULTILI
 RUNS = [list(run) for _, run in itertools.groupby(LINES, lambda line: line.startswith(("+", "-")))]
 CHANGES = [run for run in RUNS if run[0].startswith(("+", "-"))]
 
-#: These changes choose the model. Without one of them, the script must still train that other model as one process does.
+#: These changes choose the model. Without one, the script must still train that other model as one process does.
 RECIPE = ("mc.MoE(", '"down_proj"', "| mc.Experts")
 #: For a part of each other change, this has what an error must say if the change is left out.
 REMEDIES = {

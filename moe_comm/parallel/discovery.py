@@ -1,5 +1,6 @@
 """Finding the MoE layers, the expert parameters and the topology in a model."""
 
+import itertools
 import weakref
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
@@ -23,6 +24,7 @@ from .wrapper_guard import guard_wrappers
 M = TypeVar("M", bound=nn.Module)
 _DATA_PARALLEL = (DistributedDataParallel, Unreplicated)
 _marked: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+_copy_numbers = itertools.count(1)
 
 #: A module, or the pipeline stages that one rank holds.
 Model = nn.Module | Sequence[nn.Module]
@@ -36,12 +38,13 @@ class Parallelism:
     data_parallel: str | None = None
     averager: ReplicaAverager | None = None
     hooks: list[RemovableHandle] = field(default_factory=list)  # the hooks on the model
+    copy_number: int = 0  # This orders the deep copies of a model, and is 0 for the original.
 
     def __post_init__(self) -> None:
         self._hook_process()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
+        vars(self).update(state, copy_number=next(_copy_numbers))
         self._hook_process()  # A model may be unpickled in a process that has never called `parallelize`.
 
     def _hook_process(self) -> None:

@@ -44,8 +44,7 @@ def clip_grad_norm_(model: Model | Iterable[Tensor] | Tensor, max_norm: float) -
     parameters, owners = _parameters_and_owners(model)
     refuse_if_back_end(owners, "let the framework clip it")
     topology = topology_of(owners)
-    if topology is None and any(isinstance(parameter, DTensor) for parameter in parameters):
-        # Only their own meshes say how these parameters are sharded.
+    if topology is None and _has_dtensors(parameters):  # Only their own meshes say how those are sharded.
         return gathered(torch.nn.utils.clip_grad_norm_(parameters, max_norm)).float()
     ranks = 1 if topology is None else topology.stage.flat.size
     groups = _local_gradients(parameters, stores_by_parameter(owners))
@@ -85,6 +84,10 @@ def _parameters_and_owners(model: Model | Iterable[Tensor] | Tensor) -> tuple[li
     wanted = set(given)
     owners = [module for module in parallelized_modules() if not wanted.isdisjoint(_parameters_in(module))]
     return list(dict.fromkeys(given)), owners
+
+
+def _has_dtensors(parameters: Sequence[Tensor]) -> bool:
+    return any(isinstance(parameter, DTensor) for parameter in parameters)
 
 
 def _parameters_in(module: nn.Module) -> Iterable[Tensor]:

@@ -53,7 +53,7 @@ class Muon(torch.optim.Muon):
         """Updates the parameters, and returns the result of `closure`. Under FSDP, every rank calls it."""
         with torch.enable_grad():
             loss = None if closure is None else closure()
-        transposed = {stack for layer in all_layers() for stack in layer.store.transposed_stacks()}
+        transposed = _transposed_stacks()
         for group in self.param_groups:
             settings = {name: group[name] for name in _SETTINGS}
             for parameter in group["params"]:
@@ -65,6 +65,10 @@ class Muon(torch.optim.Muon):
                 update = _update_sharded if isinstance(parameter, DTensor) else _update
                 update(parameter, parameter.grad, state["momentum_buffer"], settings, parameter in transposed)
         return loss
+
+
+def _transposed_stacks() -> set[Tensor]:
+    return {stack for layer in all_layers() for stack in layer.store.transposed_stacks()}
 
 
 def _matrices(tensor: Tensor) -> list[Tensor]:

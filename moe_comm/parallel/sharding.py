@@ -158,15 +158,22 @@ def _layouts_of_copies(layouts: dict[ExpertLayer, Layout], topology: Topology) -
     trained = {parameter for optimizer in known_optimizers() for parameter in parameters_of(optimizer)}
     others = [other for other in spread_layers() if other not in layouts]
     others = [other for other in others if other.store.gives_stacks and trained.isdisjoint(other.experts.parameters())]
-    others.sort(key=lambda other: other.order.name)
+    others.sort(key=_copy_number)
     copies = {layer: [other for other in others if _is_copy(other, layer)] for layer in layouts}
-    counts = {f"the number of deep copies of {layer.layout.name}": len(found) for layer, found in copies.items()}
-    topology.stage.flat.require_same("move_experts", counts)
-    return {
-        other: _new_layout(other, topology, layouts[layer].name, layouts[layer].expert_map)
-        for layer, found in copies.items()
-        for other in found
-    }
+    group = topology.stage.flat
+    counts_by_rank = group.gather_objects([len(found) for found in copies.values()])
+    new_layouts = {}
+    for layer, counts in zip(layouts, zip(*counts_by_rank, strict=True), strict=True):
+        if min(counts) > 0:  # A copy that only some ranks have made cannot move, and could not run either.
+            name, expert_map = layouts[layer].name, layouts[layer].expert_map
+            group.require_equal("move_experts", f"the number of deep copies of {name}", counts)
+            new_layouts |= {other: _new_layout(other, topology, name, expert_map) for other in copies[layer]}
+    return new_layouts
+
+
+def _copy_number(layer: ExpertLayer) -> int:
+    parallelism = parallelism_of(layer)
+    return 0 if parallelism is None else parallelism.copy_number
 
 
 def _is_copy(other: ExpertLayer, layer: ExpertLayer) -> bool:
