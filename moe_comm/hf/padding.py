@@ -95,15 +95,22 @@ class RealTokens:
 _verdicts: deque[tuple[Tensor, torch.Event | None]] = deque()
 
 
+def _is_capturing(tensor: Tensor) -> bool:
+    """Whether a CUDA graph is being captured. Its replays could not be checked, so they compute all padding."""
+    return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
+
+
 def _refuse_gradient_of_skipped(computed: Tensor, gradient: Tensor) -> None:
     """Raises if a loss has read a position that was not `computed`. A GPU tells a pass later, since nothing waits."""
+    if _is_capturing(gradient):
+        return
     largest = torch.linalg.vector_norm(gradient.detach().flatten(2), math.inf, dim=2)
     was_read = ((largest > 0) & ~computed.to(largest.device)).any()  # The NaN from an overflow does not count.
     on_host = was_read.to("cpu", non_blocking=True)
     event = None
     if not was_read.is_cpu:
         event = torch.Event(was_read.device)
-        event.record()
+        event.record(torch.accelerator.current_stream(was_read.device))
     _verdicts.append((on_host, event))
     while _verdicts and (_verdicts[0][1] is None or _verdicts[0][1].query()):
         if _verdicts.popleft()[0]:
@@ -139,6 +146,8 @@ class _Purpose:
             return real
         # A checkpoint that begins after the labels were seen would be recomputed without them.
         if labels is None or labels.shape != real.shape or innermost_pack_hook() is not self._checkpoint:
+            return torch.ones_like(real)
+        if _is_capturing(real):
             return torch.ones_like(real)
         has_label = labels.to(real.device) != _IGNORED_LABEL
         is_read = has_label | F.pad(has_label[:, 1:], (0, 1))  # A causal loss reads the position before each label.
