@@ -4,6 +4,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Self
 
+import torch
 from torch import nn
 
 from .lookup import is_missing, private, require
@@ -23,6 +24,8 @@ WRAPPER_NAMES = ("_orig_mod", *_checkpoint_wrapper_names())
 
 def uncompiled(module: nn.Module) -> nn.Module:
     """Returns the module that `torch.compile` has wrapped, or `module` itself if it is no such wrapper."""
+    if torch.compiler.is_compiling():  # The compiler cannot trace a look-up by name.
+        return getattr(module, "_orig_mod", module)
     # The class is looked up here, since importing the compiler takes seconds that `moe-comm plan` has no use for.
     if not isinstance(module, private("torch._dynamo.eval_frame:OptimizedModule")):
         return module
