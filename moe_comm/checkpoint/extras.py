@@ -8,7 +8,7 @@ import itertools
 import warnings
 from collections import OrderedDict
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 import xxhash
@@ -103,6 +103,7 @@ class SavedExtras:
     def __init__(self, checkpoint: Checkpoint, given: dict[str, Any], model: Model, world: Group) -> None:
         self._checkpoint = checkpoint
         self._given = given
+        self._withheld: list[str] = []
         self._values = self._values_of_this_rank(model, world)
         # These are the states of the given values. They show how the saved tensors are to be sharded.
         self._targets = {
@@ -118,7 +119,7 @@ class SavedExtras:
         checkpoint.read(self._new)
 
     def _values_of_this_rank(self, model: Model, world: Group) -> dict[str, Any]:
-        """Unpickles this rank's values, with a warning for those that were another rank's, or suited other experts."""
+        """Unpickles this rank's values. It withholds copies of experts that the rank no longer holds."""
         header: dict[str, Any] = {name: b"" for name in ("extra", "layout") if name in self._checkpoint.entries}
         self._checkpoint.read(header)
         by_rank = unpickled(header["extra"])
@@ -127,20 +128,25 @@ class SavedExtras:
         has_moved = "layout" in header and unpickled(header["layout"]) != _layout(model, world)
         keys = dict.fromkeys(itertools.chain(*by_rank))
         differing = [key for key in keys if any(of_rank.get(key) != pickles.get(key) for of_rank in by_rank)]
-        with_weights = [key for key in differing if _has_weights(values.get(key))]
-        if len(by_rank) not in (1, world.size):
+        is_resized = len(by_rank) not in (1, world.size)
+        if has_moved or is_resized:
+            self._withhold([key for key in differing if _has_experts(values.get(key), model)], world)
+            values = {key: value for key, value in values.items() if key not in self._withheld}
+        if is_resized and (differing := [key for key in differing if key not in self._withheld]):
             warnings.warn(
                 f"extra {differing} differed among the {len(by_rank)} ranks that saved, and there are now "
                 f"{world.size}: every rank gets rank 0's",
                 stacklevel=4,
             )
-        elif has_moved and with_weights:
-            warnings.warn(
-                f"each rank gets its own tensors of extra {with_weights} back, but holds other experts now: keep a "
-                "copy of weights as a module",
-                stacklevel=4,
-            )
         return values
+
+    def _withhold(self, keys: list[str], world: Group) -> None:
+        """Raises on all ranks if the caller has asked for one of any rank's `keys`. The rest can load without them."""
+        self._withheld = sorted({key for of_rank in world.gather_objects(keys) for key in of_rank})
+        for key in self._withheld:
+            if key in self._given:
+                raise CheckpointError(_why_withheld(key))
+            warnings.warn(_why_withheld(key), stacklevel=5)
 
     def _unpickle(self, key: str, content: bytes) -> Any:
         with refusing(f"extra[{key!r}] of {self._checkpoint.path} cannot be loaded"):
@@ -210,7 +216,25 @@ class SavedExtras:
                 module.load_state_dict({state_key: read[value.prefix + name] for state_key, name in names.items()})
             elif not _is_stateful(self._given.get(key)):
                 self._given[key] = value
-        return self._given
+        return _Incomplete(self._given, self._withheld) if self._withheld else self._given
+
+
+class _Incomplete(dict[str, Any]):
+    """The loaded values, which explain why a withheld one is missing when it is asked for."""
+
+    def __init__(self, values: dict[str, Any], withheld: list[str]) -> None:
+        super().__init__(values)
+        self._withheld = withheld
+
+    def __missing__(self, key: str) -> NoReturn:
+        raise CheckpointError(_why_withheld(key)) if key in self._withheld else KeyError(key)
+
+
+def _why_withheld(key: str) -> str:
+    return (
+        f"extra[{key!r}] is not loaded, since it has plain copies of each rank's experts, and the ranks hold other "
+        "experts now: load it under the layout that saved it, and keep a copy of weights as a module"
+    )
 
 
 def _unpickled_values(read: dict[str, Any]) -> dict[str, Any]:
@@ -253,8 +277,11 @@ def _is_floats(value: object) -> bool:
     return isinstance(value, Tensor) and value.is_floating_point()
 
 
-def _has_weights(value: object) -> bool:
-    return any(_is_floats(leaf) and leaf.dim() > 1 for leaf in _leaves(value).values())
+def _has_experts(value: object, model: Model) -> bool:
+    """Returns whether `value` holds matrices of the experts' shape, alone or in a stack."""
+    weights = [weight for layer in layers(model) for weight in layer.experts.parameters()]
+    shapes = {weight.shape[-2:] for weight in weights if weight.dim() > 1}
+    return any(_is_floats(leaf) and leaf.shape[-2:] in shapes for leaf in _leaves(value).values())
 
 
 def _state_of(value: Any) -> Any:

@@ -133,12 +133,19 @@ def test_an_optimizers_state_of_no_parameter_comes_back_and_a_loader_is_not_star
 
 def plain_copies(path):
     model = mc.parallelize(Model(), topology())
-    mc.save_checkpoint(path, model, extra={"copies": [p.detach() for p in model.parameters()]})
+    batch = torch.full((3, 5), float(dist.get_rank()))
+    mc.save_checkpoint(path, model, extra={"copies": [p.detach() for p in model.parameters()], "batch": batch})
     with warnings.catch_warnings(action="error"):
         mc.load_checkpoint(path, model)
-    with pytest.warns(UserWarning, match=r"tensors of extra \['copies'\] back, but holds other experts now"):
-        mc.load_checkpoint(path, mc.parallelize(Model(), topology(1)))
+    moved, reason = mc.parallelize(Model(), topology(1)), r"extra\['copies'\] is not loaded.* other experts now"
+    with pytest.raises(mc.CheckpointError, match=reason):
+        mc.load_checkpoint(path, moved, extra={"copies": []})
+    with pytest.warns(UserWarning, match=reason):
+        loaded = mc.load_checkpoint(path, moved)
+    assert_close(dict(loaded), {"batch": batch})
+    with pytest.raises(mc.CheckpointError, match=reason):
+        loaded["copies"]
 
 
-def test_a_ranks_own_copies_of_its_experts_get_a_warning_under_another_layout(two_ranks, tmp_path):
+def test_a_ranks_own_copies_of_its_experts_are_refused_under_another_layout(two_ranks, tmp_path):
     two_ranks.run(plain_copies, tmp_path)
