@@ -27,6 +27,7 @@ from ..dispatch.transport import Batch
 from ..dispatch.wire import Wire
 from ..kernels import Activation, Clamp, Permutation, select_kernels
 from ..routing.routing import Routing
+from . import first_passes
 from .backward import backward_pass
 from .base import ExpertLayer, layer_marked_by
 from .call import Inputs, LayerCall, SavedChunk, SavePolicy, stacked_experts_for
@@ -189,6 +190,8 @@ def _forward(
         outputs = [out, ids.new_empty(1), *split_tensors(saved)[0]]
         if turn.cached is not None:  # The cache takes copies, as the compiler reuses an operation's results.
             turn.cached.fill(plan=turn.without_cache(), output=[tensor.clone() for tensor in outputs])
+    if layer is not None and (record := first_passes.active.get()) is not None:
+        record.note(order, [floats[0][:count], outputs[0][:count]])
     _turns[outputs[1].untyped_storage()] = turn.without_cache()
     return outputs
 

@@ -26,7 +26,7 @@ from ..experts.per_module import ModuleExperts
 from ..experts.weights import AnyActivation, ExpertWeights
 from ..kernels import accumulation_dtype, select_kernels
 from ..routing.routing import Routing, check_routing, distinct_choices
-from . import recompute
+from . import first_passes, recompute
 from .autograd import Graph
 from .backward import backward_pass
 from .base import ExpertLayer
@@ -120,6 +120,8 @@ def dispatch_and_combine(
             run(a_pass, device, until=Phase.SENDING)
             shared.at(Phase.SENDING)
             out, saved = run(a_pass, device)
+        if (record := first_passes.active.get()) is not None:
+            record.note(layer.order, [tokens, out, shared.output])
 
         (out,) = graph.finish([out.view(shape)], (inputs, saved))
     shared.at(Phase.FINISHED)

@@ -61,9 +61,14 @@ class Interleaver:
     def close(self) -> None:
         self._thread.shutdown()
 
-    def run(self, forward: Callable[[], T], backward: Callable[[], object]) -> T:
-        """Runs both passes. If one raises, the other is stopped at its pause, and the first exception comes out."""
-        pair = _Pair(self._keepers)
+    def run(
+        self, forward: Callable[[], T], backward: Callable[[], object], before_turn: Sequence[Callable[[], None]] = ()
+    ) -> T:
+        """Runs both passes. If one raises, the other is stopped at its pause, and the first exception comes out.
+
+        `before_turn` may have two functions, to call whenever the forward pass or the backward pass goes on.
+        """
+        pair = _Pair(self._keepers, before_turn)
         in_this_context = contextvars.copy_context().run
         other = self._thread.submit(in_this_context, pair.run, _BACKWARD, _as_in_this_thread(backward, self._device))
         result = pair.run(_FORWARD, forward)
@@ -94,8 +99,8 @@ class _CancelledError(Exception):
 class _Pair:
     """The backward pass goes first, as it frees the memory that the forward pass takes."""
 
-    def __init__(self, keepers: Sequence[Keeper]) -> None:
-        self._keepers = keepers
+    def __init__(self, keepers: Sequence[Keeper], before_turn: Sequence[Callable[[], None]]) -> None:
+        self._keepers, self._before_turn = keepers, before_turn
         initial = [keep() for keep in keepers]
         self._kept = [initial, initial]  # by side
         self._has_ended = [False, False]
@@ -123,6 +128,8 @@ class _Pair:
             raise _CancelledError
 
     def restore(self, side: int) -> None:
+        if self._before_turn:
+            self._before_turn[side]()
         for put_back in self._kept[side]:
             put_back()
 

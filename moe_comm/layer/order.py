@@ -66,7 +66,7 @@ class CallOrder:
         """Returns the call that is about to be made. Unless it is replayed from the recompute cache, `check` it."""
         calls = _watched.get()
         if calls is not None and (torch.is_grad_enabled() or is_reentrant_first_pass()):
-            was_checkpointed = self in calls and calls[self].is_checkpointed
+            was_checkpointed = self in calls and calls.pop(self).is_checkpointed  # The latest call comes last.
             is_checkpointed = innermost_pack_hook() is not None or is_reentrant_first_pass()
             calls[self] = Circumstances(is_checkpointed or was_checkpointed, active_ddp())
         return Turn(self, layout, device, doing, self._calls + 1, cached=recompute.next_entry())

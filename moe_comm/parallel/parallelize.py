@@ -31,6 +31,7 @@ from .discovery import (
 from .first_rank import dense_for_fsdp
 from .fsdp import check_layers, shard_fully
 from .initialisation import materialize_for_ddp
+from .inputs import copy_foreign_inputs
 from .recovery import Recovery
 from .replicas import ReplicaAverager
 from .router_training import watch_model_calls
@@ -109,6 +110,7 @@ def parallelize(
         shard_fully(model, topology, **options)
     parallelism.hooks += Recovery(list(layouts), routers, topology.stage.flat).watch(model)
     parallelism.hooks += watch_model_calls(model)
+    parallelism.hooks.append(model.register_forward_pre_hook(copy_foreign_inputs, with_kwargs=True))
     if uses_fsdp:
         _average_beside_fsdp(list(layouts), parallelism)
         start_audit(model, topology, data_parallel)

@@ -91,7 +91,8 @@ class RouterLoss:
             self._keep(loss, gates, shares_graph)
         if loss is None or self.scale is None:
             return gates
-        return _WithLoss.apply(gates, loss * self.scale)
+        # The product saves its scale, and a loop may write the next one into that tensor before the backward pass.
+        return _WithLoss.apply(gates, loss * (self.scale.clone() if isinstance(self.scale, Tensor) else self.scale))
 
     def _keep(self, loss: Tensor | None, gates: Tensor, shares_graph: bool) -> None:
         lacks_graph = is_reentrant_first_pass()
