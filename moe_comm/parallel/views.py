@@ -11,6 +11,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from .._compat.tensors import version_of
 from ..layer.base import ExpertLayer
 from .namespaces import ABSENT, Attribute, Namespace, Search
 
@@ -26,6 +27,22 @@ class _Entry:
     for_backward: Any
     for_forward: Any = None
     is_split: bool = False  # Until the two values first differ, each pass sees what the other writes.
+
+
+class _Scalar:
+    """The two values of a tensor with one element, which a loop may fill with each micro-batch's scale."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._tensor, self._version, self._hidden = tensor, version_of(tensor), tensor.clone()
+        self._is_split = False
+
+    def swap(self, *, after_forward: bool) -> None:
+        self._is_split |= after_forward and version_of(self._tensor) != self._version
+        self._version = version_of(self._tensor)
+        if self._is_split:
+            shown = self._tensor.clone()
+            self._tensor.data.copy_(self._hidden)  # Going through `data` leaves autograd's count of changes alone.
+            self._hidden = shown
 
 
 class Views:
@@ -51,6 +68,9 @@ class Views:
         # A backward pass skips a parameter that is frozen at that moment.
         self._parameters = list({p: None for module in modules for p in module.parameters(recurse=False)})
         self._hidden_flags = list(map(_REQUIRES_GRAD, self._parameters))
+        held = [*self.tensors, *(buffer for module in modules for buffer in module.buffers(recurse=False))]
+        self._small = {each for each in held if type(each) is Tensor and each.numel() == 1 and not each.requires_grad}
+        self._scalars: list[_Scalar] = []
         self._watched: list[tuple[Namespace, dict[Any, Any]]] = []
         self._shows_backward = False
 
@@ -71,6 +91,7 @@ class Views:
                     copies[scale] = scale.detach().clone()
                 entry.for_backward = copies[scale]
         self._hidden_flags = list(map(_REQUIRES_GRAD, self._parameters))
+        self._scalars = list(map(_Scalar, self._small))
         self.watch(everything=True)
 
     def show_backward(self) -> None:
@@ -82,7 +103,7 @@ class Views:
             if entry.for_forward is not entry.for_backward:
                 entry.is_split = True
                 entry.namespace.set(entry.key, entry.for_backward)
-        self._swap_flags()
+        self._swap_flags_and_scalars()
 
     def show_forward(self) -> None:
         if not self._shows_backward:
@@ -92,9 +113,11 @@ class Views:
             if entry.is_split and entry.for_backward is not entry.for_forward:
                 entry.namespace.set(entry.key, entry.for_forward)
             entry.for_forward = None
-        self._swap_flags()
+        self._swap_flags_and_scalars()
 
-    def _swap_flags(self) -> None:
+    def _swap_flags_and_scalars(self) -> None:
+        for scalar in self._scalars:
+            scalar.swap(after_forward=not self._shows_backward)
         flags = list(map(_REQUIRES_GRAD, self._parameters))
         if flags != self._hidden_flags:
             for parameter, flag in zip(self._parameters, self._hidden_flags, strict=True):

@@ -93,7 +93,8 @@ def with_a_change(change, reentrant, in_loader, overlaps=True):
             if in_loader:
                 change(model, scale)
             yield number
-        change(model, 1.0)
+        if in_loader:
+            change(model, 1.0)
 
     def loss_of(model, number):
         if not in_loader:
@@ -120,14 +121,15 @@ def test_state_belongs_to_its_micro_batch(two_ranks, reentrant, in_loader):
     two_ranks.run(with_each_change, reentrant, in_loader)
 
 
-def without_checkpoints():
+def with_tensors_that_are_filled():
+    with_a_change(for_blocks(lambda block, scale: block.tensor.fill_(scale)), True, True)
     with_a_change(CHANGES["the attached scale in one tensor"], None, False)
     with pytest.warns(UserWarning, match="changes the tensor 'tensor'"):
         with_a_change(for_blocks(lambda block, scale: block.tensor.fill_(scale)), None, False, overlaps=False)
 
 
 def test_a_tensor_that_is_changed_in_place(two_ranks):
-    two_ranks.run(without_checkpoints)
+    two_ranks.run(with_tensors_that_are_filled)
 
 
 def with_two_calls_in_a_loss():
