@@ -109,7 +109,8 @@ class Accumulation:
             self._group = self._stage if has_fsdp else topology.experts.flat
             self._device = self._device if spread else topology.device
         self._views = Views(self._modules)
-        self._parameters = [(root, name, p) for root in roots for name, p in root.named_parameters()]
+        # Frozen parameters are left out, since a parametrization such as PEFT's counts as a change to one.
+        self._parameters = [(root, name, p) for root in roots for name, p in root.named_parameters() if p.requires_grad]
         self._count = 0  # of the micro-batches so far
         self._differs: list[Tensor] = []  # for each recomputation that was compared with its first pass
         # The rest is about the micro-batch whose backward pass is waiting.
