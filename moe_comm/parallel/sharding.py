@@ -162,7 +162,7 @@ def _layouts_of_copies(layouts: dict[ExpertLayer, Layout], topology: Topology) -
     copies = {layer: [other for other in others if _is_copy(other, layer)] for layer in layouts}
     group = topology.stage.flat
     counts_by_rank = group.gather_objects([len(found) for found in copies.values()])
-    new_layouts = {}
+    new_layouts: dict[ExpertLayer, Layout] = {}
     for layer, counts in zip(layouts, zip(*counts_by_rank, strict=True), strict=True):
         if min(counts) > 0:  # A copy that only some ranks have made cannot move, and could not run either.
             name, expert_map = layouts[layer].name, layouts[layer].expert_map

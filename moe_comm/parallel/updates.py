@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from .._compat.modes import TorchDispatchMode
+from .._compat.modes import TorchDispatchMode, written_arguments
 from .._compat.pytree import tree_leaves
 from .._util.random_draws import own_random_state
 from ..layer.base import spread_layers
@@ -78,7 +78,7 @@ def _cases(optimizer: Optimizer) -> Iterator[_Case]:
             if parameter in plain and parameter.requires_grad:
                 places[parameter] = layer.layout.name, owner.expert_dimension if parameter in over_experts else None
     for group in optimizer.param_groups:
-        kinds = {}
+        kinds: dict[tuple[int, int | None], _Case] = {}
         for parameter in group["params"]:
             if parameter in places:
                 name, dimension = places[parameter]
@@ -93,7 +93,7 @@ def _mixes_experts(optimizer: Optimizer, case: _Case, has_closure: bool) -> bool
         True,
     ):  # Some optimizers make their state at the first step, and some when they are built.
         try:
-            with warnings.catch_warnings(action="ignore"), torch.compiler.set_stance("force_eager"), _Alone():
+            with warnings.catch_warnings(action="ignore"), torch.compiler.set_stance("force_eager"), _Confined():
                 first, again, changed = [
                     _trial(optimizer, case, others, has_closure=has_closure, keeps_state=keeps_state)
                     for others in (1, 1, 30)
@@ -172,10 +172,27 @@ def _twin(optimizer: Optimizer, case: _Case, stand_ins: list[nn.Parameter], keep
     return twin
 
 
-class _Alone(TorchDispatchMode):
-    """Ends a trial before any collective. An optimizer that talks to other ranks is trusted to know of the experts."""
+class _Confined(TorchDispatchMode):
+    """Ends a trial before it changes a tensor of the job's, and before any collective.
+
+    An optimizer that talks to other ranks is trusted to know of the experts.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._made: set[int] = set()  # the addresses of the memory that the trial has allocated
 
     def __torch_dispatch__(self, function: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
-        if "c10d" in function.namespace:
-            raise RuntimeError("the optimizer communicates")
-        return function(*args, **(kwargs or {}))
+        kwargs = kwargs or {}
+        if "c10d" in function.namespace or not _addresses(written_arguments(function, args, kwargs)) <= self._made:
+            raise RuntimeError("the optimizer reaches outside the trial")
+        # `torch.tensor` and `deepcopy` allocate their memory first, and then pass it to these operations.
+        adopts = function.overloadpacket in (torch.ops.aten.lift_fresh, torch.ops.aten.set_)
+        given = set() if adopts else _addresses([args, kwargs])
+        result = function(*args, **kwargs)
+        self._made |= _addresses(result) - given
+        return result
+
+
+def _addresses(values: object) -> set[int]:
+    return {leaf.untyped_storage().data_ptr() for leaf in tree_leaves(values) if isinstance(leaf, Tensor)}

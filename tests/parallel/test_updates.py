@@ -77,6 +77,7 @@ def trained(make_optimizer, expert_parallel, data_parallel="ddp", modules=False)
 
 def refuses_what_mixes_experts():
     mixing = [torch.optim.Adafactor, torch.optim.LBFGS, custom(by_trust_ratio), custom(by_global_norm)]
+    mixing.append(functools.partial(torch.optim.Adafactor, lr=torch.tensor(0.01), foreach=True))
     if importlib.util.find_spec("transformers"):
         from transformers import Adafactor
 
@@ -95,8 +96,11 @@ def test_an_update_that_spans_experts_is_refused(two_ranks):
 def accepts_the_others():
     for make_optimizer in (torch.optim.Adagrad, torch.optim.NAdam, torch.optim.Rprop, custom(lambda total, *_: total)):
         assert_close(trained(make_optimizer, 2), trained(make_optimizer, 1))
-    trained(custom(with_noise), 2, data_parallel=None)
+    trained(custom(with_noise), 2)
     trained(custom(by_reduced_norm), 2)
+    calls = torch.zeros(())
+    trained(custom(lambda total, *_: total / calls.add_(1)), 2)
+    assert calls == 3 * 3, "a trial must leave the job's own tensors alone"
     expected, state = trained(torch.optim.Adafactor, 1, modules=True), trained(torch.optim.Adafactor, 2, modules=True)
     assert_close(state, {name: expected[name] for name in state})
     assert_close(trained(custom(by_trust_ratio), 2, "fsdp"), trained(custom(by_trust_ratio), 1))
