@@ -1,7 +1,6 @@
 """Showing an optimizer's state for sharded experts whole in its state dict, as the model's weights are."""
 
 import functools
-import warnings
 import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -83,10 +82,7 @@ def _show_whole(optimizer: Optimizer, saved: dict[str, Any]) -> None:
             continue
         if store.layout.expert_map is not None:  # The state is about to travel, so one rank alone would hang.
             require_all_ranks(group)
-        try:
-            store.check_state(optimizer, parameter)
-        except ValueError as problem:  # This is only a warning, since a file for each rank still keeps the state.
-            warnings.warn(f"a distributed checkpoint would keep one rank's state only. {problem}", stacklevel=2)
+        store.check_state(optimizer, parameter)  # A distributed checkpoint would keep only one rank's of such state.
         whole = store.whole_state(state, parameter)
         saved["state"][position] = state | {key: guarded(value, group) for key, value in whole.items()}
 

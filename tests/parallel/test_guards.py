@@ -160,11 +160,11 @@ def shows_state_that_mixes_experts():
     mc.parallelize(layer, topology(), data_parallel=None)(torch.randn(8, 16)).sum().backward()
     (optimizer := torch.optim.AdamW(layer.parameters())).step()
     optimizer.state[layer.experts.down_proj_bias]["col_var"] = torch.ones(1, 16)
-    with pytest.warns(UserWarning, match="one rank's state only.*col_var"):
+    with pytest.raises(ValueError, match="col_var .* cannot be split by expert"):
         optimizer.state_dict()
 
 
-def test_optimizer_state_that_cannot_be_split_by_expert_gets_a_warning(two_ranks):
+def test_optimizer_state_that_cannot_be_split_by_expert_is_refused(two_ranks):
     two_ranks.run(shows_state_that_mixes_experts)
 
 
