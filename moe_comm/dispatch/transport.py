@@ -141,6 +141,9 @@ class Transport(abc.ABC):
             results: Gives a row for each delivered row, in the same order, by `results.sum_into(rows)`.
             out: `[tokens, width]`, to be filled. A token with no expert gets zeros. Under a `Dispatcher`, the width may
                 differ from that of the tokens.
+
+        Yields:
+            Each exchange that it starts.
         """
 
     @abc.abstractmethod
@@ -163,4 +166,7 @@ class Transport(abc.ABC):
             grads: Gives both gradients for each delivered row, by `grads.sum_into(rows, gates)`.
             out_tokens: `[tokens, hidden]`, to be filled. It is `None` on all ranks if none wants this gradient.
             out_gates: `[tokens, k]`, likewise. At least one of the two is given.
+
+        Yields:
+            Each exchange that it starts.
         """
