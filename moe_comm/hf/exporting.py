@@ -63,7 +63,6 @@ def export(model: Model, path: FilePath, config: Any, rename: Rename | None = No
         raise TypeError(f"config must be a transformers config, such as MixtralConfig, not {type(config).__name__}")
     refuse_if_back_end(model, "call its own save_pretrained on every rank")
     require_all_ranks("save")
-    require_all_ranks("save")
     audit_before_saving(model)
     _export(model, path, config, rename or {}, "ForCausalLM")
 

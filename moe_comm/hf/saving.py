@@ -36,7 +36,6 @@ def save_pretrained(model: nn.Module, path: FilePath) -> None:
     inner: Any = stages(model)[0]
     check_adapters(inner)
     require_all_ranks("save")
-    require_all_ranks("save")
     audit_before_saving(inner)
     if any(isinstance(layer, MoE) for layer in layers(inner)):
         export_upcycled(inner, path)
