@@ -160,7 +160,7 @@ def shows_state_that_mixes_experts():
     mc.parallelize(layer, topology(), data_parallel=None)(torch.randn(8, 16)).sum().backward()
     (optimizer := torch.optim.AdamW(layer.parameters())).step()
     optimizer.state[layer.experts.down_proj_bias]["col_var"] = torch.ones(1, 16)
-    with pytest.raises(ValueError, match="col_var .* cannot be split by expert"):
+    with pytest.raises(ValueError, match=r"col_var .* cannot be split by expert"):
         optimizer.state_dict()
 
 
