@@ -41,8 +41,11 @@ def clips_through_accelerate(folder):
         parameter.grad = torch.ones_like(parameter)
     norm = built.accelerator.clip_grad_norm_(built.model.parameters(), 1.0)
     assert norm.item() == pytest.approx(small_model("mixtral").num_parameters() ** 0.5)
-    with pytest.raises(ValueError, match="clipped with the whole model"):
-        built.accelerator.clip_grad_norm_(mc.expert_parameters(built.model), 1.0)
+    for parameter in built.model.parameters():
+        parameter.grad = torch.ones_like(parameter)
+    in_experts = sum(p.numel() for name, p in small_model("mixtral").named_parameters() if ".experts." in name)
+    norm = built.accelerator.clip_grad_norm_(mc.expert_parameters(built.model), 1.0)
+    assert norm.item() == pytest.approx(in_experts**0.5)
 
 
 def test_any_other_way_to_clip_uses_the_norm_of_all_ranks(two_ranks, tmp_path):

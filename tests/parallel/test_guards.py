@@ -92,7 +92,7 @@ def waiting(seconds):
 def one_rank_saves(folder):
     from safetensors.torch import save_file
 
-    model = sharded()
+    model = sharded(data_parallel="ddp")
     train(model, optimizer := optimizer_for(model), range(1))
     states = model.state_dict(), optimizer.state_dict()
     if dist.get_rank() == 0:
@@ -105,7 +105,7 @@ def one_rank_saves(folder):
     torch.save(copy.deepcopy(states), folder / f"{dist.get_rank()}.pt")
     dist.barrier()
     own, others = (torch.load(folder / f"{rank}.pt") for rank in (dist.get_rank(), 1 - dist.get_rank()))
-    resumed = sharded(seed=1)
+    resumed = sharded(seed=1, data_parallel="ddp")
     resumed_optimizer = optimizer_for(resumed)
     with pytest.raises(RuntimeError, match="experts of another rank"):
         resumed.load_state_dict(others[0])
@@ -180,7 +180,7 @@ def test_a_router_that_is_updated_on_its_own_still_counts_all_ranks(two_ranks):
 
 
 def resumes_from_plain_optimizer_state():
-    model, resumed = sharded(), sharded()
+    model, resumed = sharded(data_parallel="ddp"), sharded(data_parallel="ddp")
     optimizer, resumed_optimizer = optimizer_for(model), optimizer_for(resumed)
     train(model, optimizer, range(1)), train(resumed, resumed_optimizer, range(5, 6))
     saved = optimizer.state_dict() | {"state": dict(enumerate(map(optimizer.state.get, model.parameters())))}
