@@ -3,11 +3,11 @@
 from collections.abc import Callable
 from typing import Any
 
-import torch
 import triton
 from torch import Tensor
 
 from ..._compat.tensors import FakeTensor
+from ..._compat.triton_launch import start_kernel
 
 INTERPRETED: bool = triton.knobs.runtime.interpret
 
@@ -20,16 +20,21 @@ def launch(kernel: Any, programs: int, *arguments: Any, **constants: Any) -> Non
 
     With no programs, the kernel is only compiled. So a first call with no rows leaves nothing to compile later.
     """
-    first, *others = (argument for argument in arguments if isinstance(argument, Tensor))
-    device = first.device
-    if any(tensor.device != device for tensor in others):
-        raise ValueError(f"{kernel.__name__} got tensors on {sorted({str(t.device) for t in (first, *others)})}")
+    first = None
+    for argument in arguments:
+        if isinstance(argument, Tensor):
+            if first is None:
+                first, device = argument, argument.device
+            elif argument.device != device:
+                raise ValueError(f"{kernel.__name__} got tensors on {sorted(map(str, (device, argument.device)))}")
+    assert first is not None
     for listener in listeners:
         listener(kernel, programs, dict(zip(kernel.arg_names, arguments, strict=False), **constants))
-    if first.is_meta or isinstance(first, FakeTensor) or (INTERPRETED and programs == 0):
+    if first.is_meta or isinstance(first, FakeTensor):
         return
-    # Triton launches on the current device, whatever its arguments are on.
-    with torch.cuda.device(device if first.is_cuda else -1):
+    if not INTERPRETED:
+        start_kernel(kernel, programs, first.get_device(), arguments, constants)
+    elif programs:
         kernel[(programs,)](*arguments, **constants)
 
 
