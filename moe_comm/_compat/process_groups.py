@@ -17,6 +17,11 @@ def join_fake_job(rank: int, world_size: int) -> None:
     dist.init_process_group("fake", rank=rank, world_size=world_size, store=store)
 
 
+def finished_work() -> Any:
+    """Returns what a collective's operation returns to the dispatcher, for one that has nothing to do."""
+    return private("torch._C._distributed_c10d:FakeWork")().boxed()
+
+
 def default_timeout() -> timedelta:
     """Returns the timeout that `init_process_group` was given, which new groups do not inherit."""
     world: Any = dist.group.WORLD

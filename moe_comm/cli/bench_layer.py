@@ -25,6 +25,8 @@ _COUNTS = {
     "device_operations": "device operations",
     "collectives": "of which collectives",
     "host_waits": "host waits",
+    "python_calls": "Python calls",
+    "host_rounds": "blocking exchanges between hosts",
     "sent_gb": "GB sent",
     "gb_outside_gemms": "GB moved outside the GEMMs",
     "peak_gb": "peak GB, with the weights' gradients",
@@ -36,6 +38,8 @@ def run(options: argparse.Namespace) -> int:
         return _dry_run(options)
     if options.ranks is not None:
         raise ValueError("--ranks goes with --dry-run: to time several ranks, start them with torchrun")
+    if options.data_parallel is not None:
+        raise ValueError("--data-parallel goes with --dry-run: the timed layer runs without data parallelism")
     config = dispatch_config(options)
     reuse_freed_memory()
     with joined_job(options.timeout) as topology:
@@ -63,14 +67,15 @@ def run(options: argparse.Namespace) -> int:
 def _dry_run(options: argparse.Namespace) -> int:
     shape, dtype = shape_and_dtype(options, on_gpu=True)
     config = dispatch_config(options)
-    result = dry_run(shape, dtype, config, 1 if options.ranks is None else options.ranks, options.ranks_per_node)
+    ranks = 1 if options.ranks is None else options.ranks
+    result = dry_run(shape, dtype, config, ranks, options.ranks_per_node, options.data_parallel)
     status = 1 if result["hazards"] else 0
     out = console()
     if options.json:
         out.print(json.dumps(result), soft_wrap=True)
         return status
     out.print(f"{shape}, {result['dtype']}, ranks: {result['ranks']}. Counted for an H100, not measured.\n")
-    out.print(table(["both passes", "per rank"], [[title, f"{result[key]:.4g}"] for key, title in _COUNTS.items()]))
+    out.print(table(["both passes", "per rank"], [[title, f"{result[key]:.5g}"] for key, title in _COUNTS.items()]))
     by_size = sorted(result["by_operation"].items(), key=lambda item: (-item[1]["gb"], -item[1]["launches"]))
     rows = [[name, str(cost["launches"]), f"{cost['gb']:.3f}" if cost["gb"] else ""] for name, cost in by_size]
     out.print()

@@ -36,6 +36,7 @@ def _add_bench_layer(benches: Commands) -> None:
     parser.add_argument("--dry-run", action="store_true", help="count what a step costs a GPU, without one")
     parser.add_argument("--ranks", type=int, help="of a dry run; default: 1")
     parser.add_argument("--ranks-per-node", type=int, default=8, help="of a dry run; default: 8")
+    parser.add_argument("--data-parallel", choices=("fsdp",), help="of a dry run, which then counts its host work too")
     _add_timeout(parser)
     _add_dispatch_options(parser)
     parser.set_defaults(run=imported_when_run("bench_layer:run"))

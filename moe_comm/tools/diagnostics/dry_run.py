@@ -5,14 +5,16 @@ that it reads on the host are true ones, of random routes. The GPU is taken to b
 """
 
 import dataclasses
-from collections.abc import Iterator
+import itertools
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..._compat.process_groups import join_fake_job
 from ..._util.validation import require_positive_int
@@ -32,16 +34,25 @@ from ...parallel.parallelize import parallelize
 from ...parallel.router_training import aux_loss
 from ...pricing.presets import PRESETS, Shape
 from ...routing.top_k import TopKRouter
+from .host_work import HostWork, host_work
 from .measure import LiveBytes
 from .operations import OperationLog
 
 _DEEPSEEK_ROUTER = {"score": "sigmoid", "groups": 8, "top_groups": 4, "bias_update_rate": 1e-3, "scale": 2.5}
 _DISTINCT_BATCHES = 16  # Further ranks repeat them.
 _MOST_RANKS = 4096
+_SMALL_SIZE = 16
 
 
-def dry_run(shape: Shape, dtype: torch.dtype, config: DispatchConfig, ranks: int, per_node: int = 8) -> dict[str, Any]:
-    """Returns the figures for one rank, over both passes."""
+def dry_run(
+    shape: Shape,
+    dtype: torch.dtype,
+    config: DispatchConfig,
+    ranks: int,
+    per_node: int = 8,
+    data_parallel: str | None = None,
+) -> dict[str, Any]:
+    """Returns the figures for one rank, over both passes. `data_parallel="fsdp"` adds FSDP's work for the host."""
     require_positive_int(**shape._asdict(), ranks=ranks, ranks_per_node=per_node)
     if config.kernels not in (None, "triton"):
         raise ValueError(f"a dry run counts Triton's kernels, which GPUs use: leave out kernels={config.kernels!r}")
@@ -51,6 +62,12 @@ def dry_run(shape: Shape, dtype: torch.dtype, config: DispatchConfig, ranks: int
     with fake_job(ranks, per_node) as topology:
         layer = meta_layer(shape, dtype, config, topology)
         log, peak = logged_step(layer, shape.tokens)
+        host = counted_step(layer, shape.tokens)
+        python_calls, host_rounds = host.calls.total(), host.rounds
+        if data_parallel == "fsdp":
+            plain, sharded = (_small_step(shape, dtype, config, topology, kind) for kind in (None, "fsdp"))
+            python_calls += sharded.calls.total() - plain.calls.total()
+            host_rounds += sharded.rounds - plain.rounds
 
     def total(field: str, *kinds: str) -> int:
         return sum(getattr(operation, field) for operation in log.operations if operation.kind in kinds)
@@ -67,6 +84,8 @@ def dry_run(shape: Shape, dtype: torch.dtype, config: DispatchConfig, ranks: int
         "device_operations": sum(operation.launches for operation in log.operations),
         "collectives": total("launches", "collective"),
         "host_waits": total("launches", "host copy"),
+        "python_calls": python_calls,
+        "host_rounds": host_rounds,
         "sent_gb": total("size", "collective") / 1e9,
         "gb_outside_gemms": total("size", "other") / 1e9,
         "peak_gb": peak / 1e9,
@@ -88,17 +107,21 @@ def fake_job(ranks: int, per_node: int = 8) -> Iterator[Topology]:
 
 def meta_layer(shape: Shape, dtype: torch.dtype, config: DispatchConfig, topology: Topology) -> MoE:
     """Builds a layer with a balance loss. At DeepSeek-V3's shape, it has that model's router and shared expert."""
-    is_deepseek = shape[1:] == PRESETS["deepseek-v3"][1:]
-    settings: Any = _DEEPSEEK_ROUTER if is_deepseek else {}
     with torch.device("meta"):
-        layer = MoE(
-            TopKRouter(shape.hidden, shape.experts, shape.top_k, balance_loss=1e-3, **settings),
-            Experts(shape.hidden, shape.ffn, shape.experts),
-            GatedMLP(shape.hidden, shape.ffn) if is_deepseek else None,
-            dataclasses.replace(config, kernels="triton"),
-        )
+        layer = _layer(shape, config, shape.hidden, shape.ffn)
     parallelize(layer.to(dtype), topology, data_parallel=None)
     return layer
+
+
+def _layer(shape: Shape, config: DispatchConfig, hidden: int, ffn: int) -> MoE:
+    is_deepseek = shape[1:] == PRESETS["deepseek-v3"][1:]
+    settings: Any = _DEEPSEEK_ROUTER if is_deepseek else {}
+    return MoE(
+        TopKRouter(hidden, shape.experts, shape.top_k, balance_loss=1e-3, **settings),
+        Experts(hidden, ffn, shape.experts),
+        GatedMLP(hidden, ffn) if is_deepseek else None,
+        dataclasses.replace(config, kernels="triton"),
+    )
 
 
 def logged_step(layer: MoE, tokens: int, skew: float = 0) -> tuple[OperationLog, int]:
@@ -115,6 +138,43 @@ def logged_step(layer: MoE, tokens: int, skew: float = 0) -> tuple[OperationLog,
     with log.recording(), LiveBytes() as live:
         torch.autograd.backward([layer(x), aux_loss(layer)], grads)
     return log, live.peak
+
+
+def counted_step(layer: MoE, tokens: int) -> HostWork:
+    """Returns the host's work for both passes, with `zero_grad` and `aux_loss`."""
+    router: Any = layer.router
+    x = router.weight.new_empty(tokens, router.hidden_size).requires_grad_()
+    return host_work(_step(layer, x), itertools.cycle(_counts(layer, x, skew=0)).__next__)
+
+
+def _step(model: nn.Module, x: Tensor) -> Callable[[], None]:
+    grads = torch.empty_like(x), torch.ones((), device=x.device)
+
+    def step() -> None:
+        model.zero_grad()
+        x.grad = None
+        torch.autograd.backward([model(x), aux_loss(model)], grads)
+
+    return step
+
+
+def _small_step(
+    shape: Shape, dtype: torch.dtype, config: DispatchConfig, topology: Topology, data_parallel: str | None
+) -> HostWork:
+    """Counts a small model of one block. FSDP refuses meta tensors, so these are on a CPU and say that they are not."""
+    config = DispatchConfig(chunks=1, gemm="fused", rebalance=False, padded=config.padded, max_tokens=config.max_tokens)
+    layer = _layer(shape, config, _SMALL_SIZE, _SMALL_SIZE)
+    model = nn.Sequential(nn.Sequential(nn.LayerNorm(_SMALL_SIZE), layer)).to(dtype)
+    x = torch.zeros(1, _SMALL_SIZE, dtype=dtype, requires_grad=True)
+    with mock.patch("moe_comm.parallel.parallelize.start_audit"):  # The audit would wait for the other ranks.
+        parallelize(model, topology, data_parallel=data_parallel)
+    counts = _counts(layer, x, skew=0)[0].numpy()
+    with (
+        mock.patch.object(torch.Tensor, "is_cpu", False),
+        mock.patch("moe_comm.kernels.triton_kernels.INTERPRETED", True),
+        mock.patch("moe_comm.dispatch.counts._to_host", lambda *_: counts),
+    ):
+        return host_work(_step(model, x), lambda: counts)
 
 
 def _counts(layer: MoE, x: Tensor, skew: float) -> list[Tensor]:
