@@ -9,6 +9,7 @@ import torch.distributed as dist
 from .lookup import is_missing, private, require
 
 flatten_mesh = private("torch.distributed.device_mesh:DeviceMesh._flatten")
+_FakeWork = private("torch._C._distributed_c10d:FakeWork")
 
 
 def join_fake_job(rank: int, world_size: int) -> None:
@@ -19,7 +20,7 @@ def join_fake_job(rank: int, world_size: int) -> None:
 
 def finished_work() -> Any:
     """Returns what a collective's operation returns to the dispatcher, for one that has nothing to do."""
-    return private("torch._C._distributed_c10d:FakeWork")().boxed()
+    return _FakeWork().boxed()
 
 
 def default_timeout() -> timedelta:

@@ -17,6 +17,8 @@ from ...comm import lockstep
 
 _WARM_UP_STEPS = 2  # The first steps fill caches.
 
+_compilable: dict[object, Any] = {}  # by interpreted kernel
+
 
 class HostWork(NamedTuple):
     calls: Counter[CodeType]  # by function
@@ -30,6 +32,7 @@ def host_work(step: Callable[[], None], on_read: Callable[[], Tensor]) -> HostWo
             step()
         rounds.clear()
         calls = counter.count(step)
+    del calls[_start_interpreted.__code__]
     return HostWork(calls, len(rounds))
 
 
@@ -84,30 +87,34 @@ def _triton_without_gpu() -> Iterator[None]:
     """Lets Triton bind each launch's arguments as for an H100, and then launch nothing."""
     from triton.backends.compiler import GPUTarget
     from triton.runtime import driver
-    from triton.runtime.interpreter import InterpretedFunction
     from triton.runtime.jit import JITFunction
 
-    def compile_nothing(kernel: Any, key: str, signature: object, device: int, *_: object) -> object:
-        stub = SimpleNamespace(run=lambda *_: None, launch_metadata=lambda *_: None, function=0, packed_metadata=None)
-        kernel.device_caches[device][0][key] = stub
-        return stub
+    from ...kernels.triton_kernels import launching
 
-    def compiled_twin(kernel: Any, grid: tuple[int]) -> Callable[..., object]:
-        if kernel not in twins:
-            twins[kernel] = JITFunction(kernel.fn, **kernel.kwargs)
-        return twins[kernel][grid]
+    def compile_nothing(*_: object) -> object:
+        return SimpleNamespace(run=lambda *_: None, launch_metadata=lambda *_: None, function=0, packed_metadata=None)
 
-    twins: dict[object, Any] = {}
     target = GPUTarget("cuda", 90, 32)
-    gpu = SimpleNamespace(
-        get_current_device=lambda: -1, get_current_stream=lambda _: 0, get_current_target=lambda: target
-    )
+    # Meta tensors have the device number -1, so the stubs stay out of the caches of real GPUs.
+    gpu = SimpleNamespace(get_current_device=lambda: -1, get_current_stream=abs, get_current_target=lambda: target)
     with ExitStack() as stack:
         stack.enter_context(mock.patch.object(driver, "_active", gpu))
         stack.enter_context(mock.patch.object(JITFunction, "_do_compile", compile_nothing))
-        stack.enter_context(mock.patch.object(InterpretedFunction, "__getitem__", compiled_twin))
         stack.enter_context(mock.patch.object(torch.Tensor, "is_meta", False))
+        if launching.INTERPRETED:
+            stack.enter_context(mock.patch.multiple(launching, INTERPRETED=False, start_kernel=_start_interpreted))
         yield
+
+
+def _start_interpreted(kernel: Any, *arguments: Any) -> None:
+    """Starts the kernel that `triton.jit` would have made, had the interpreter been off."""
+    from triton.runtime.jit import JITFunction
+
+    from ..._compat.triton_launch import start_kernel
+
+    if kernel not in _compilable:
+        _compilable[kernel] = JITFunction(kernel.fn, **kernel.kwargs)
+    start_kernel(_compilable[kernel], *arguments)
 
 
 @contextmanager
