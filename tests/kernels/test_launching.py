@@ -117,7 +117,8 @@ def test_a_launch_follows_the_current_stream_and_restores_the_device(machine, ke
     machine.check(kernel, 1, 2, 3, device=1)
     machine.streams[1] = 7
     machine.check(kernel, 1, 2, 3, device=1)
-    assert machine.launches[-2][1:3] == (1, 7) and machine.device == 0
+    assert machine.launches[-2][1:3] == (1, 7)
+    assert machine.device == 0
 
 
 @pytest.mark.parametrize("name", ["launch_enter_hook", "launch_exit_hook"])
@@ -148,7 +149,8 @@ def test_a_cached_launch_takes_three_python_calls(machine, kernel, monkeypatch):
     sys.setprofile(lambda frame, event, _: event == "call" and files.append(frame.f_code.co_filename))
     launching.launch(kernel, 1, rows, 3)
     sys.setprofile(None)
-    assert len(machine.launches) == 2 and len([file for file in files if file != __file__]) == 3
+    assert len(machine.launches) == 2
+    assert len([file for file in files if file != __file__]) == 3
 
 
 def test_tensors_on_two_devices_are_refused(kernel):
