@@ -172,7 +172,7 @@ def _small_step(
     with (
         mock.patch.object(torch.Tensor, "is_cpu", False),
         mock.patch("moe_comm.kernels.triton_kernels.INTERPRETED", True),
-        mock.patch("moe_comm.dispatch.counts._to_host", lambda *_: counts),
+        mock.patch("moe_comm.dispatch.counts._to_host", lambda *_: counts),  # noqa: PT008 (a mock would add calls)
     ):
         return host_work(_step(model, x), lambda: counts)
 

@@ -3,8 +3,8 @@
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from types import CodeType, FrameType, SimpleNamespace
+from contextlib import contextmanager
+from types import CodeType, FrameType
 from typing import Any, NamedTuple
 from unittest import mock
 
@@ -17,8 +17,6 @@ from ...comm import lockstep
 
 _WARM_UP_STEPS = 2  # The first steps fill caches.
 
-_compilable: dict[object, Any] = {}  # by interpreted kernel
-
 
 class HostWork(NamedTuple):
     calls: Counter[CodeType]  # by function
@@ -27,12 +25,22 @@ class HostWork(NamedTuple):
 
 def host_work(step: Callable[[], None], on_read: Callable[[], Tensor]) -> HostWork:
     """Counts one warm run of `step`. `on_read` gives the values of what is copied from the meta device to the host."""
-    with _triton_without_gpu(), _counting_rounds() as rounds, _CallCounter(on_read) as counter:
+    from ..._compat.triton_stub import launching_nothing, start_interpreted
+    from ...kernels.triton_kernels import launching
+
+    start_kernel = start_interpreted if launching.INTERPRETED else launching.start_kernel
+    with (
+        launching_nothing(),
+        mock.patch.multiple(launching, INTERPRETED=False, start_kernel=start_kernel),
+        mock.patch.object(torch.Tensor, "is_meta", False),  # A launch would leave at once.
+        _counting_rounds() as rounds,
+        _CallCounter(on_read) as counter,
+    ):
         for _ in range(_WARM_UP_STEPS):
             step()
         rounds.clear()
         calls = counter.count(step)
-    del calls[_start_interpreted.__code__]
+    del calls[start_interpreted.__code__]
     return HostWork(calls, len(rounds))
 
 
@@ -80,41 +88,6 @@ def _profile(function: Callable[[], object]) -> Counter[CodeType]:
     finally:
         sys.setprofile(previous)
     return Counter(entered)
-
-
-@contextmanager
-def _triton_without_gpu() -> Iterator[None]:
-    """Lets Triton bind each launch's arguments as for an H100, and then launch nothing."""
-    from triton.backends.compiler import GPUTarget
-    from triton.runtime import driver
-    from triton.runtime.jit import JITFunction
-
-    from ...kernels.triton_kernels import launching
-
-    def compile_nothing(*_: object) -> object:
-        return SimpleNamespace(run=lambda *_: None, launch_metadata=lambda *_: None, function=0, packed_metadata=None)
-
-    target = GPUTarget("cuda", 90, 32)
-    # Meta tensors have the device number -1, so the stubs stay out of the caches of real GPUs.
-    gpu = SimpleNamespace(get_current_device=lambda: -1, get_current_stream=abs, get_current_target=lambda: target)
-    with ExitStack() as stack:
-        stack.enter_context(mock.patch.object(driver, "_active", gpu))
-        stack.enter_context(mock.patch.object(JITFunction, "_do_compile", compile_nothing))
-        stack.enter_context(mock.patch.object(torch.Tensor, "is_meta", False))
-        if launching.INTERPRETED:
-            stack.enter_context(mock.patch.multiple(launching, INTERPRETED=False, start_kernel=_start_interpreted))
-        yield
-
-
-def _start_interpreted(kernel: Any, *arguments: Any) -> None:
-    """Starts the kernel that `triton.jit` would have made, had the interpreter been off."""
-    from triton.runtime.jit import JITFunction
-
-    from ..._compat.triton_launch import start_kernel
-
-    if kernel not in _compilable:
-        _compilable[kernel] = JITFunction(kernel.fn, **kernel.kwargs)
-    start_kernel(_compilable[kernel], *arguments)
 
 
 @contextmanager
