@@ -7,7 +7,6 @@ so that they load under any layout, and the pickle only names them.
 import itertools
 import warnings
 from collections import OrderedDict
-from dataclasses import dataclass
 from typing import Any, NoReturn
 
 import torch
@@ -23,21 +22,8 @@ from ..parallel.discovery import Model, layers, names_in_several_stages, plain_s
 from ..parallel.optimizers import parameters_of
 from .errors import CheckpointError, agree, refusing
 from .pickling import pickled, unpickled
+from .placeholders import Entry, ModuleState
 from .reading import Checkpoint
-
-
-@dataclass(frozen=True)
-class Entry:
-    """Stands in a pickle for the entry of this name."""
-
-    name: str
-
-
-@dataclass(frozen=True)
-class ModuleState:
-    """Stands in a pickle for a module's state dict, which is all entries that begin with this prefix."""
-
-    prefix: str
 
 
 def extra_entries(extra: dict[str, Any], model: Model, world: Group) -> dict[str, Any]:
@@ -48,7 +34,7 @@ def extra_entries(extra: dict[str, Any], model: Model, world: Group) -> dict[str
     def pickle_one(key: str) -> bytes:
         with refusing(f"extra[{key!r}] cannot be saved"):
             content = pickled(_taken_apart(f"extra.{key!r}", extra[key], states[key], entries))
-            unpickled(content)  # A value that would fail to load must fail now.
+            unpickled(content, weights_only=False)  # A value that would fail to load must fail now.
         return content
 
     values = agree(world, lambda: {key: pickle_one(key) for key in extra})
@@ -122,10 +108,10 @@ class SavedExtras:
         """Unpickles this rank's values. It withholds copies of experts that the rank no longer holds."""
         header: dict[str, Any] = {name: b"" for name in ("extra", "layout") if name in self._checkpoint.entries}
         self._checkpoint.read(header)
-        by_rank = unpickled(header["extra"])
+        by_rank = self._checkpoint.unpickled(header["extra"])
         pickles = by_rank[world.rank if len(by_rank) == world.size else 0]
         values = agree(world, lambda: {key: self._unpickle(key, content) for key, content in pickles.items()})
-        has_moved = "layout" in header and unpickled(header["layout"]) != _layout(model, world)
+        has_moved = "layout" in header and self._checkpoint.unpickled(header["layout"]) != _layout(model, world)
         keys = dict.fromkeys(itertools.chain(*by_rank))
         differing = [key for key in keys if any(of_rank.get(key) != pickles.get(key) for of_rank in by_rank)]
         is_resized = len(by_rank) not in (1, world.size)
@@ -150,7 +136,7 @@ class SavedExtras:
 
     def _unpickle(self, key: str, content: bytes) -> Any:
         with refusing(f"extra[{key!r}] of {self._checkpoint.path} cannot be loaded"):
-            return unpickled(content)
+            return self._checkpoint.unpickled(content)
 
     def _prepare(self, key: str) -> list[str]:
         """Makes places for the entries of `extra[key]`. Returns the names of those that belong to a module."""
@@ -191,7 +177,7 @@ class SavedExtras:
 
     def load_objects(self) -> None:
         """Loads all but the modules that are read in place. A `load_state_dict` may yet refuse, so this comes first."""
-        read = _unpickled_values(self._new)
+        read = _unpickled_values(self._checkpoint, self._new)
         for key, value in self._values.items():
             given: Any = self._given.get(key)
             if isinstance(value, ModuleState):
@@ -208,7 +194,7 @@ class SavedExtras:
     def load_modules(self) -> dict[str, Any]:
         """Loads the modules that are read in place, and returns the given dict with all values in it."""
         self._checkpoint.read(self._in_place)
-        read = _unpickled_values(self._in_place)
+        read = _unpickled_values(self._checkpoint, self._in_place)
         for key, value in self._values.items():
             if isinstance(value, ModuleState):
                 module = self._given[key]
@@ -237,8 +223,8 @@ def _why_withheld(key: str) -> str:
     )
 
 
-def _unpickled_values(read: dict[str, Any]) -> dict[str, Any]:
-    return {name: unpickled(value) if isinstance(value, bytes) else value for name, value in read.items()}
+def _unpickled_values(checkpoint: Checkpoint, read: dict[str, Any]) -> dict[str, Any]:
+    return {name: checkpoint.unpickled(value) if isinstance(value, bytes) else value for name, value in read.items()}
 
 
 def _may_be_sharded(value: object) -> bool:

@@ -16,7 +16,7 @@ from ..experts.stores.base import ExpertStore
 from ..parallel.discovery import Model, plain_name, stages, stores_by_parameter
 from ..parallel.optimizers import as_list, watch_optimizer
 from .errors import CheckpointError, agree, refusing
-from .pickling import pickled, unpickled
+from .pickling import pickled
 from .reading import Checkpoint
 
 Optimizers = Optimizer | Sequence[Optimizer] | None
@@ -116,7 +116,7 @@ class SavedOptimizers:
 
     def _value(self, place: Tensor | bytes) -> Any:
         with refusing(f"the optimizer's state in {self._checkpoint.path} cannot be loaded"):
-            return unpickled(place) if isinstance(place, bytes) else place
+            return self._checkpoint.unpickled(place) if isinstance(place, bytes) else place
 
     @contextmanager
     def restoring(self) -> Iterator[None]:

@@ -1,8 +1,8 @@
 """Opening a `torch.distributed.checkpoint` folder, of which nothing is unpickled before it has been verified."""
 
 import io
-import pickle
-from pathlib import Path
+from collections.abc import Iterable
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 import torch
@@ -12,16 +12,17 @@ import xxhash
 from .._util.files import cause_of
 from ..comm.groups import Group
 from .checksums import Check, Sums, block_checks, unsealed, zip_checks
-from .errors import CheckpointError, DamagedCheckpointError, agree
+from .errors import CheckpointError, DamagedCheckpointError, agree, refusing
 from .folder import INDEX, first_failure, require_sizes, without_warning_of_one_process
-from .pickling import unpickled
+from .pickling import unpickled, unpickled_metadata
 
 
 class Checkpoint:
     """A verified checkpoint. Every rank opens it, and takes a share of the verifying."""
 
-    def __init__(self, path: Path, world: Group) -> None:
+    def __init__(self, path: Path, world: Group, *, weights_only: bool) -> None:
         self.path = path
+        self._weights_only = weights_only
         self._world = world
         content, sums = agree(world, self._read_index)
         saves, paths = zip(*world.gather_objects((xxhash.xxh3_64_hexdigest(content), path)), strict=True)
@@ -46,18 +47,30 @@ class Checkpoint:
             reason = f"it has no {INDEX}, so no save to it has finished" if path.is_dir() else "there is no such folder"
             raise DamagedCheckpointError(f"{path} is not a checkpoint: {reason}")
         content = (path / INDEX).read_bytes()
-        return content, unsealed(path / INDEX, content)
+        sums = unsealed(path / INDEX, content)
+        self._require_inside(sums or ())
+        return content, sums
 
     def _unpickle(self, content: bytes) -> tuple[dcp.Metadata, dict[str, int]]:
         """Returns torch's metadata, and the size that it gives each data file."""
         sizes: dict[str, int] = {}
         try:
-            metadata = pickle.loads(content)
+            metadata = unpickled_metadata(content)
             for place in metadata.storage_data.values():
                 sizes[place.relative_path] = max(sizes.get(place.relative_path, 0), place.offset + place.length)
         except Exception as error:  # Unpickling damaged bytes can raise anything.
             raise DamagedCheckpointError(f"{self.path / INDEX} is truncated or damaged: {error!r}") from error
+        self._require_inside(sizes)
         return metadata, sizes
+
+    def _require_inside(self, names: Iterable[str]) -> None:
+        """Raises if the name of a data file leads out of the folder, where it could pull any other file in."""
+        for name in names:
+            parts = PurePosixPath(str(name)).parts
+            if not isinstance(name, str) or name.startswith("/") or ".." in parts or ":" in name:
+                raise DamagedCheckpointError(
+                    f"{self.path / INDEX} names the file {name!r}, which is outside its folder"
+                )
 
     def _verify(self, sizes: dict[str, int], checks: list[Check]) -> None:
         """Checks the files. Ranks share that work only if they see the very same ones, as each node may have a copy."""
@@ -82,11 +95,15 @@ class Checkpoint:
             return torch.empty_like(like, dtype=entry.properties.dtype)
         return torch.empty(entry.size, dtype=entry.properties.dtype, device="cpu")
 
+    def unpickled(self, content: bytes) -> Any:
+        """Loads a pickled value, and runs code for it only if the caller has allowed that."""
+        return unpickled(content, weights_only=self._weights_only)
+
     def read(self, state: dict[str, Any]) -> None:
         """Fills the tensors of `state` in place, and replaces its other values."""
         try:
             with without_warning_of_one_process():
-                dcp.load(state, storage_reader=_Reader(self.path, self._metadata), planner=_Planner())
+                dcp.load(state, storage_reader=_Reader(self.path, self._metadata), planner=_Planner(self))
         except dcp.CheckpointException as error:
             rank, cause = first_failure(error)
             raise CheckpointError(f"could not read {self.path}: on rank {rank}, {cause_of(cause)}") from error
@@ -95,8 +112,14 @@ class Checkpoint:
 class _Planner(dcp.DefaultLoadPlanner):
     """Loads the entries that torch pickled itself, such as a module's extra state, as ours are loaded."""
 
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        super().__init__()
+        self._checkpoint = checkpoint
+
     def load_bytes(self, read_item: dcp.ReadItem, value: io.BytesIO) -> None:
-        self.original_state_dict[read_item.dest_index.fqn] = unpickled(value.read())
+        name = read_item.dest_index.fqn
+        with refusing(f"{name} cannot be loaded"):
+            self.original_state_dict[name] = self._checkpoint.unpickled(value.read())
 
 
 class _Reader(dcp.FileSystemReader):

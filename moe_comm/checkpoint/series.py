@@ -63,12 +63,18 @@ class Checkpoints:
         save(self._folder(step), model, optimizer, extra, frozen, self.background, lambda: self._prune(int(step)))
 
     def resume(
-        self, model: Model, optimizer: Optimizers = None, *, extra: dict[str, Any] | None = None, frozen: bool = True
+        self,
+        model: Model,
+        optimizer: Optimizers = None,
+        *,
+        extra: dict[str, Any] | None = None,
+        frozen: bool = True,
+        weights_only: bool = True,
     ) -> int:
         """Loads the intact save with the highest step, and warns of each damaged one that it skips.
 
         Args:
-            model, optimizer, extra, frozen: As for `load_checkpoint`, which fills `extra` in.
+            model, optimizer, extra, frozen, weights_only: As for `load_checkpoint`, which fills `extra` in.
 
         Returns:
             The step of that save, or 0 if nothing has been saved yet.
@@ -90,7 +96,8 @@ class Checkpoints:
             )
         for step in reversed(steps):
             try:
-                load_checkpoint(self._folder(step), model, optimizer, extra=extra, frozen=frozen)
+                folder = self._folder(step)
+                load_checkpoint(folder, model, optimizer, extra=extra, frozen=frozen, weights_only=weights_only)
                 return step
             except DamagedCheckpointError as error:
                 self._damaged.add(step)

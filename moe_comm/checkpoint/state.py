@@ -38,7 +38,7 @@ from .optimizers import Optimizers, SavedOptimizers, optimizer_entries
 from .pickling import pickled
 from .reading import Checkpoint
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 
 def save_checkpoint(
@@ -118,10 +118,9 @@ def load_checkpoint(
     *,
     extra: dict[str, Any] | None = None,
     frozen: bool = True,
+    weights_only: bool = True,
 ) -> dict[str, Any]:
     """Loads what `save_checkpoint` wrote, in place. Every rank calls it.
-
-    A checkpoint holds pickles, so load only those that you trust.
 
     Args:
         path: The checkpoint's folder.
@@ -129,6 +128,9 @@ def load_checkpoint(
         optimizer: One optimizer or a list.
         extra: A dict to fill in. Those of its values that have a `load_state_dict` are loaded in place.
         frozen: If false, parameters that need no gradient are not loaded, except for the routers' correction biases.
+        weights_only: If true, the load runs no code from the checkpoint, as with `torch.load`. It takes tensors, plain
+            values, the state of optimizers, schedulers and random generators, and the classes that you have given to
+            `torch.serialization.add_safe_globals`. Pass false for other objects, if you trust the checkpoint.
 
     Returns:
         The saved `extra`, in the given dict if there is one.
@@ -141,7 +143,7 @@ def load_checkpoint(
     require_all_ranks("load")
     wait_for_checkpoint()
     path, world = resolved(path), world_group()
-    checkpoint = Checkpoint(path, world)
+    checkpoint = Checkpoint(path, world, weights_only=weights_only)
     entries = checkpoint.entries
     _check_format(checkpoint)
 

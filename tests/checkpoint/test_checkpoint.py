@@ -110,7 +110,7 @@ DAMAGE = {
     r"distcp is missing": lambda path: next(path.rglob("*.distcp")).unlink(),
     r"\.metadata is truncated or damaged": lambda path: truncate(path / ".metadata"),
     r"no save to it has finished": lambda path: (path / ".metadata").unlink(),
-    r"has format 99, but .* up to 2": save_newer,
+    r"has format 99, but .* up to 3": save_newer,
     r"router.weight is \[4, 16\], but the model's is \[8, 16\]": lambda p: mc.save_checkpoint(p, Model(num_experts=4)),
     r"it has model.0.weight, which the model lacks": lambda p: mc.save_checkpoint(p, nn.Sequential(nn.Linear(1, 1))),
     r"no optimizer state for embedding.weight": lambda path: None,

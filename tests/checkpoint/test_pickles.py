@@ -10,7 +10,7 @@ from helpers import small_layer
 from torch import nn
 
 import moe_comm as mc
-from moe_comm.checkpoint import extras, pickling
+from moe_comm.checkpoint import pickling, placeholders
 
 SAMPLES = Path(__file__).parent.parent / "samples"
 
@@ -28,9 +28,11 @@ class Noted(nn.Module):
 @pytest.fixture(params=[1, 2])
 def extra(request):
     if request.param == 2:
-        return mc.load_checkpoint(SAMPLES / "checkpoint-2-objects", Noted())
+        return mc.load_checkpoint(SAMPLES / "checkpoint-2-objects", Noted(), weights_only=False)
     first, second = (SAMPLES / f"checkpoint-1-{name}" for name in ("objects", "topology"))
-    return mc.load_checkpoint(first, nn.Linear(1, 1)) | mc.load_checkpoint(second, nn.Linear(1, 1))
+    return mc.load_checkpoint(first, nn.Linear(1, 1), weights_only=False) | mc.load_checkpoint(
+        second, nn.Linear(1, 1), weights_only=False
+    )
 
 
 def test_values_of_each_release_load(extra):
@@ -54,7 +56,7 @@ def test_an_old_topology_and_config_still_run_a_layer(extra):
 
 def test_functions_objects_and_a_modules_extra_state_load():
     model = Noted()
-    extra = mc.load_checkpoint(SAMPLES / "checkpoint-2-objects", model)
+    extra = mc.load_checkpoint(SAMPLES / "checkpoint-2-objects", model, weights_only=False)
     assert model.note == mc.Placement({"moe": [[1], [0]]})
     assert extra["functions"] == [mc.aux_loss, mc.clip_grad_norm_, mc.collectives.price]
     assert (extra["series"].path, extra["series"].keep) == (Path("/runs/a"), 2)
@@ -65,8 +67,12 @@ def test_a_name_that_several_modules_have_goes_by_the_path_and_is_never_guessed(
     def load(module, name):
         return pickling._Unpickler(io.BytesIO(f"c{module}\n{name}\n.".encode())).load()
 
-    monkeypatch.setattr(pickling, "_modules_by_name", lambda: {"Entry": ["moe_comm.tools.other", extras.__name__]})
-    assert load("moe_comm.gone.extras", "Entry") is load("moe_comm.checkpoint.gone", "Entry") is extras.Entry
+    monkeypatch.setattr(
+        pickling, "_modules_by_name", lambda: {"Entry": ["moe_comm.tools.other", placeholders.__name__]}
+    )
+    assert (
+        load("moe_comm.gone.placeholders", "Entry") is load("moe_comm.checkpoint.gone", "Entry") is placeholders.Entry
+    )
     for name in ("Entry", "Nothing"):
         with pytest.raises(pickle.UnpicklingError, match=f"holds moe_comm.gone.{name}, which this release does not"):
             load("moe_comm.gone", name)
