@@ -36,18 +36,29 @@ inline void dot_tile(const float* const* left, const float* const* right, int64_
   }
 }
 
+// Returns each expert's first row. Throws unless all of them lie within `rows` rows, and `stack` has a matrix of
+// `height` rows for each.
+inline std::vector<int64_t> starts_of(const std::vector<int64_t>& counts, int64_t rows, Matrix stack, int64_t height) {
+  const int64_t experts = counts.size();
+  std::vector<int64_t> starts(experts + 1);
+  for (int64_t expert = 0; expert < experts; ++expert) {
+    if (counts[expert] < 0 || counts[expert] > rows - starts[expert])
+      throw std::out_of_range("the counts do not fit " + std::to_string(rows) + " rows");
+    starts[expert + 1] = starts[expert] + counts[expert];
+  }
+  if (experts * height > stack.rows) throw std::out_of_range("there are more counts than experts");
+  return starts;
+}
+
+inline void add_multiple(float* __restrict sum, float factor, const float* __restrict row, int64_t width) {
+  for (int64_t i = 0; i < width; ++i) sum[i] += factor * row[i];
+}
+
 // `weights` holds `width` rows for each expert. Experts with more than kFewRows rows are left to the caller.
 inline void gemm_few_rows(Cpu cpu, Matrix left, Matrix weights, const std::vector<int64_t>& counts, Matrix out,
                           int64_t depth, int64_t width) {
   const int64_t experts = counts.size();
-  std::vector<int64_t> starts(experts + 1);
-  for (int64_t expert = 0; expert < experts; ++expert) {
-    if (counts[expert] < 0 || counts[expert] > std::min(left.rows, out.rows) - starts[expert])
-      throw std::out_of_range("the counts do not fit " + std::to_string(left.rows) + " rows");
-    starts[expert + 1] = starts[expert] + counts[expert];
-  }
-  if (experts * width > weights.rows) throw std::out_of_range("there are more counts than experts");
-
+  const std::vector<int64_t> starts = starts_of(counts, std::min(left.rows, out.rows), weights, width);
   const int64_t scratch_size = (kFewRows + kColumns) * depth + kFewRows * width;
   for_each_row(cpu, experts, scratch_size, [&](int64_t expert, float* scratch) {
     const int64_t rows = counts[expert];
@@ -74,6 +85,49 @@ inline void gemm_few_rows(Cpu cpu, Matrix left, Matrix weights, const std::vecto
         for (int c = 0; c < kColumns; ++c) results[r * width + std::min(column + c, width - 1)] = tile[r][c];
     }
     for (int64_t r = 0; r < rows; ++r) out.write(starts[expert] + r, width, results + r * width);
+  });
+}
+
+// Does what gemm_few_rows does, for `weights` that hold `depth` rows for each expert, as the backward pass sees them.
+inline void gemm_few_rows_by_depth(Cpu cpu, Matrix left, Matrix weights, const std::vector<int64_t>& counts, Matrix out,
+                                   int64_t depth, int64_t width) {
+  const std::vector<int64_t> starts = starts_of(counts, std::min(left.rows, out.rows), weights, depth);
+  for_each_row(cpu, counts.size(), kFewRows * (depth + width) + width, [&](int64_t expert, float* scratch) {
+    const int64_t rows = counts[expert];
+    if (rows == 0 || rows > kFewRows) return;
+    const float* in[kFewRows];
+    float *results = scratch + kFewRows * depth, *spare = results + kFewRows * width;
+    for (int64_t r = 0; r < rows; ++r) in[r] = left.read(starts[expert] + r, depth, scratch + r * depth);
+    std::fill_n(results, rows * width, 0.0f);
+    for (int64_t k = 0; k < depth; ++k) {
+      const float* of_weights = weights.read(expert * depth + k, width, spare);
+      for (int64_t r = 0; r < rows; ++r) add_multiple(results + r * width, in[r][k], of_weights, width);
+    }
+    for (int64_t r = 0; r < rows; ++r) out.write(starts[expert] + r, width, results + r * width);
+  });
+}
+
+// `out` holds `height` rows for each expert. Experts with more than kFewRows rows are left to the caller.
+inline void weight_gradient_few_rows(Cpu cpu, Matrix left, Matrix right, const std::vector<int64_t>& counts, Matrix out,
+                                     int64_t height, int64_t width, float scale, bool adds) {
+  const std::vector<int64_t> starts = starts_of(counts, std::min(left.rows, right.rows), out, height);
+  for_each_row(cpu, counts.size(), kFewRows * (height + width) + 2 * width, [&](int64_t expert, float* scratch) {
+    const int64_t rows = counts[expert];
+    if (rows > kFewRows || (rows == 0 && adds)) return;
+    const float *lefts[kFewRows], *rights[kFewRows];
+    for (int64_t r = 0; r < rows; ++r) {
+      lefts[r] = left.read(starts[expert] + r, height, scratch + r * (height + width));
+      rights[r] = right.read(starts[expert] + r, width, scratch + r * (height + width) + height);
+    }
+    float *sum = scratch + kFewRows * (height + width), *spare = sum + width;
+    for (int64_t i = 0; i < height; ++i) {
+      if (adds)
+        std::memcpy(sum, out.read(expert * height + i, width, spare), width * 4);
+      else
+        std::fill_n(sum, width, 0.0f);
+      for (int64_t r = 0; r < rows; ++r) add_multiple(sum, scale * lefts[r][i], rights[r], width);
+      out.write(expert * height + i, width, sum);
+    }
   });
 }
 

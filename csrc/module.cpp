@@ -72,6 +72,18 @@ NB_MODULE(_native, module) {
       },
       without_gil);
   module.def(
+      "gather_words",
+      [](MatrixArg local, MatrixArg remote, Address index, MatrixArg out, int64_t width, int32_t padding) {
+        gather_words(unpack(local), unpack(remote), at<int32_t>(index), unpack(out), width, padding);
+      },
+      without_gil);
+  module.def(
+      "gather_by_choice",
+      [](Address source, int64_t rows, Address scatter_index, int64_t top_k, MatrixArg addend, MatrixArg out) {
+        gather_by_choice(at<float>(source), rows, at<int32_t>(scatter_index), top_k, unpack(addend), unpack(out));
+      },
+      without_gil);
+  module.def(
       "gather_sum",
       [](CpuArg cpu, MatrixArg source, Address scatter_index, int64_t top_k, MatrixArg addend, MatrixArg out,
          int64_t width) {
@@ -84,6 +96,21 @@ NB_MODULE(_native, module) {
       [](CpuArg cpu, MatrixArg left, MatrixArg weights, const std::vector<int64_t>& counts, MatrixArg out,
          int64_t depth, int64_t width) {
         gemm_few_rows(unpack(cpu), unpack(left), unpack(weights), counts, unpack(out), depth, width);
+      },
+      without_gil);
+  module.def(
+      "gemm_few_rows_by_depth",
+      [](CpuArg cpu, MatrixArg left, MatrixArg weights, const std::vector<int64_t>& counts, MatrixArg out,
+         int64_t depth, int64_t width) {
+        gemm_few_rows_by_depth(unpack(cpu), unpack(left), unpack(weights), counts, unpack(out), depth, width);
+      },
+      without_gil);
+  module.def(
+      "weight_gradient_few_rows",
+      [](CpuArg cpu, MatrixArg left, MatrixArg right, const std::vector<int64_t>& counts, MatrixArg out, int64_t height,
+         int64_t width, float scale, bool adds) {
+        weight_gradient_few_rows(unpack(cpu), unpack(left), unpack(right), counts, unpack(out), height, width, scale,
+                                 adds);
       },
       without_gil);
   module.def(

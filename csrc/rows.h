@@ -29,6 +29,34 @@ inline void gather(Cpu cpu, Matrix local, Matrix remote, const int32_t* index, M
   });
 }
 
+// Gathers rows of `width` 32-bit values, such as expert ids or gates, and writes `padding` for an index of -1.
+inline void gather_words(Matrix local, Matrix remote, const int32_t* index, Matrix out, int64_t width,
+                         int32_t padding) {
+  check_indices(index, out.rows, local.rows + remote.rows);
+  for (int64_t row = 0; row < out.rows; ++row) {
+    const int64_t from = index[row];
+    if (from < 0)
+      std::fill_n(out.row<int32_t>(row), width, padding);
+    else if (from < local.rows)
+      std::memcpy(out.row<char>(row), local.row<char>(from), width * 4);
+    else
+      std::memcpy(out.row<char>(row), remote.row<char>(from - local.rows), width * 4);
+  }
+}
+
+// Gives each choice the value of the expert row that it led to, or zero, plus its value in `addend`.
+inline void gather_by_choice(const float* source, int64_t source_rows, const int32_t* scatter_index, int64_t top_k,
+                             Matrix addend, Matrix out) {
+  check_indices(scatter_index, out.rows * top_k, source_rows);
+  for (int64_t row = 0; row < out.rows; ++row) {
+    for (int64_t column = 0; column < top_k; ++column) {
+      const int32_t position = scatter_index[row * top_k + column];
+      const float value = position < 0 ? 0.0f : source[position];
+      out.row<float>(row)[column] = addend.rows > 0 ? value + addend.row<float>(row)[column] : value;
+    }
+  }
+}
+
 inline void gather_sum(Cpu cpu, Matrix source, const int32_t* scatter_index, int64_t top_k, Matrix addend, Matrix out,
                        int64_t width) {
   check_indices(scatter_index, out.rows * top_k, source.rows);

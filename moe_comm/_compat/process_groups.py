@@ -4,6 +4,7 @@ import json
 from datetime import timedelta
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
 from .lookup import is_missing, private, require
@@ -33,6 +34,12 @@ def default_timeout() -> timedelta:
             require("torch", options, "_timeout")
             return options._timeout
     return dist.default_pg_timeout
+
+
+def cpu_backend(process_group: Any) -> Any:
+    """Returns the back end for CPU tensors. Calling it passes by torch's dispatcher, which is slower than a send."""
+    require("torch", process_group, "_get_backend")
+    return process_group._get_backend(torch.device("cpu"))
 
 
 def default_collectives(*, only_unfinished: bool) -> dict[str, int]:

@@ -4,7 +4,6 @@ from .lookup import private
 
 register_pytree_node = private("torch.utils._pytree:register_pytree_node")
 tree_flatten = private("torch.utils._pytree:tree_flatten")
-tree_unflatten = private("torch.utils._pytree:tree_unflatten")
 tree_flatten_with_path = private("torch.utils._pytree:tree_flatten_with_path")
 tree_map_with_path = private("torch.utils._pytree:tree_map_with_path")
 keystr = private("torch.utils._pytree:keystr")

@@ -5,10 +5,13 @@ from contextlib import AbstractContextManager, nullcontext
 import torch
 from torch import Tensor
 
+_AS_IT_IS = nullcontext()
+
 
 def autocast_dtype(device: torch.device) -> torch.dtype | None:
-    if device.type != "meta" and torch.is_autocast_enabled(device.type):
-        return torch.get_autocast_dtype(device.type)
+    kind = device.type
+    if kind != "meta" and torch.is_autocast_enabled(kind):
+        return torch.get_autocast_dtype(kind)
     return None
 
 
@@ -20,4 +23,4 @@ def compute_dtype(x: Tensor) -> torch.dtype:
 
 
 def without_autocast(device: torch.device) -> AbstractContextManager:
-    return torch.autocast(device.type, enabled=False) if autocast_dtype(device) else nullcontext()
+    return torch.autocast(device.type, enabled=False) if autocast_dtype(device) else _AS_IT_IS

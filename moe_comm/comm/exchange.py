@@ -4,7 +4,7 @@ import weakref
 import zlib
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import Any, Self
+from typing import Self
 
 import torch
 import torch.distributed as dist
@@ -103,7 +103,7 @@ class AllToAll(Exchange):
             # Exchanges may be made in another order than they start in. And gloo cannot take back a receive, so if an
             # exception comes before the start, no later call's rows may match this tag.
             self._tag = zlib.crc32(str(span).encode(), tag) >> 1
-            self._links: tuple[Any, Any] = group.process_group, group.twin()
+            self._links = group.gloo_links()
             self._post(incoming, self._receive, sends=False)
 
     def start(self, outgoing: Tensor, send: Sequence[int]) -> Self:

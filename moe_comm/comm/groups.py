@@ -17,7 +17,7 @@ from typing import Any, Self
 import torch
 import torch.distributed as dist
 
-from .._compat.process_groups import default_timeout, set_timeout
+from .._compat.process_groups import cpu_backend, default_timeout, set_timeout
 from ..links import LinkProfile
 
 
@@ -35,6 +35,7 @@ class GroupState:
 
     backlog: Backlog = field(default_factory=Backlog)
     twin: dist.ProcessGroupGloo | None = None  # See `Group.twin`.
+    links: tuple[Any, Any] | None = None  # See `Group.gloo_links`.
     for_saving: dist.ProcessGroup | None = None  # See `checkpoint/background.py`.
     lockstep: Any = None  # It is a `Lockstep`, whose module imports this one.
     # Only the default group uses the last two. See `roll_call.py`.
@@ -59,11 +60,11 @@ class Group:
     purpose: str = ""  # NCCL's watchdog and flight recorder call the group by it.
     options: int = 0  # from `number_options`
 
-    @property
+    @functools.cached_property
     def size(self) -> int:
         return len(self.ranks)
 
-    @property
+    @functools.cached_property
     def carries_tokens(self) -> bool:
         """Whether the group is for tokens. NCCL runs a group's collectives in turn, so gradients must use another."""
         return self.purpose.startswith("experts") and self.size > 1
@@ -80,10 +81,11 @@ class Group:
         """The process group, if there is one. If it is yet to be made, all ranks of the job must ask together."""
         if not self.partition:
             return None
-        if not dist.is_initialized():
+        world = dist.group.WORLD
+        if world is None:
             raise RuntimeError("the default process group has been destroyed, and the Topology's groups with it")
         if not self._key:
-            return dist.group.WORLD
+            return world
         reference = _made.get(self._key)
         made = None if reference is None else reference()
         return self._make() if made is None else made
@@ -127,7 +129,7 @@ class Group:
         """The back end for each type of device, such as "cpu:gloo,cuda:nccl"."""
         return dist.get_backend_config() if self.partition else ""
 
-    @property
+    @functools.cached_property
     def uses_gloo(self) -> bool:
         """Whether gloo carries the group's CPU tensors."""
         return "cpu:gloo" in self.backends
@@ -144,6 +146,13 @@ class Group:
             store = dist.PrefixStore("moe_comm twin", process_group.get_group_store())
             state.twin = dist.ProcessGroupGloo(store, self.rank, self.size, timeout or default_timeout())
         return state.twin
+
+    def gloo_links(self) -> tuple[Any, Any]:
+        """Returns the gloo back end of the process group, and its twin. Each has `send` and `recv`."""
+        state = self.state
+        if state.links is None:
+            state.links = cpu_backend(self.process_group), self.twin()
+        return state.links
 
     def __deepcopy__(self, memo: dict) -> Self:
         return self

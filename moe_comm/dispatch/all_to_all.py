@@ -5,7 +5,7 @@ gather from all of them. Combine is the transpose: each gather becomes a sum ove
 exchange runs in reverse.
 """
 
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -21,15 +21,31 @@ from .transport import Batch, Delivery, Transfer, Transport
 from .wire import RowFormat, Wire
 
 
-class _FirstHops(NamedTuple):
+@dataclass(slots=True)
+class FirstHops:
     """The first hop's permutation for each chunk. They depend on nothing that arrives, so one launch makes them all."""
 
     cut: tuple[int, int, int]  # the tokens in a chunk, the number of chunks, and the spacing
     orders: list[Permutation]
+    packed: Tensor | None = None  # the first chunk's rows, from `pack_first_chunk` until they are sent
+
+    def pack_first_chunk(self, network: Network, tokens: Tensor, ids: Tensor, gates: Tensor) -> None:
+        """Packs before the counts are known, so that the first exchange can start as soon as they are.
+
+        The buffer has room for any routing: a row for each of a token's choices, at most. The experts' results are as
+        large under even routing, and the buffer is freed before they are made.
+        """
+        index = self.orders[0].gather_index
+        self.packed = _packed(network, tokens, RoutingMetadata(ids, gates), None, None, index)
+
+    def take_packed(self, rows: int) -> Tensor:
+        packed, self.packed = self.packed, None
+        assert packed is not None
+        return packed[:rows]
 
 
-#: A chunk's path, and the order of its first hop if that is known.
-Prepared = tuple[Path, Permutation | None]
+#: A chunk's path, the order of its first hop if that is known, and what holds its rows if they are packed.
+Prepared = tuple[Path, Permutation | None, FirstHops | None]
 #: A chunk's path, and for each hop the gather index and the scatter index of the rows that left on it.
 Dispatched = tuple[Path, list[Tensor], list[Tensor]]
 
@@ -39,12 +55,13 @@ class AllToAllTransport(Transport):
 
     supports_chunks = supports_lending = supports_padding = supports_wire_dtype = leaves_own_rows = True
 
-    def while_counting(self, network: Network, ids: Tensor, length: int, chunks: int) -> _FirstHops:
+    def while_counting(self, network: Network, ids: Tensor, length: int, chunks: int) -> FirstHops:
         return _first_hops(network, ids, length, chunks, spacing=0)
 
     def prepare(self, network: Network, batch: Batch) -> list[Prepared]:
         paths = [path_of(chunk, network.levels) for chunk in batch.chunks]
         orders: list[Permutation | None] = [None] * len(paths)
+        packed: list[FirstHops | None] = [None] * len(paths)
         if not batch.in_rounds and batch.chunks[0].positions is None:
             spacings = [path.hops[0].spacing for path in paths]  # A shorter chunk at the end may have another.
             cut = batch.chunks[0].tokens.stop, spacings.count(spacings[0]), spacings[0]
@@ -52,37 +69,42 @@ class AllToAllTransport(Transport):
             if first_hops is None or first_hops.cut != cut:
                 first_hops = _first_hops(network, batch.ids, *cut)
             orders[: len(first_hops.orders)] = first_hops.orders
-        return list(zip(paths, orders, strict=True))
+            if first_hops.packed is not None:
+                packed[0] = first_hops
+        return list(zip(paths, orders, packed, strict=True))
 
     def dispatch(
         self, network: Network, handle: Prepared, tokens: Tensor, ids: Tensor, gates: Tensor
     ) -> Transfer[Delivery]:
-        path, order = handle
-        kernels, wire, form = network.kernels, network.wire, network.wire.to_experts(with_metadata=True)
-        _expect_reply(network, path, tokens.device)
+        path, order, early = handle
+        wire, form = network.wire, network.wire.to_experts(with_metadata=True)
+        if tokens.is_cpu:
+            _expect_reply(network, path, tokens.device)
         received, arrived = form.empty(path.received_rows, tokens.device), 0
-        local, remote = RoutingMetadata(ids, gates), None
+        local, remote, relayed = RoutingMetadata(ids, gates), None, None
         gather_indices, scatter_indices = [], []
         for hop in path.hops:
             leaving = sum(hop.send)
             if order is None or remote is not None:
-                order = kernels.permute(ids, hop.level.buckets, leaving, hop.spacing, None, remote)
-            index = order.gather_index[:leaving]
+                order = network.kernels.permute(ids, hop.level.buckets, leaving, hop.spacing, None, remote)
+            index = order.gather_index if order.gather_index.shape[0] == leaving else order.gather_index[:leaving]
             gather_indices.append(index)
             scatter_indices.append(order.scatter_index)
             if hop.spacing and network.meter is not None:
                 network.meter.padded(index)
 
-            outgoing = form.empty(leaving, tokens.device)
-            metadata = MetadataGather(local, remote, wire.metadata(outgoing))
-            kernels.pack(tokens, form.payload(received[:arrived]), index, form.payload(outgoing), metadata)
+            if early is not None and early.packed is not None:
+                outgoing = early.take_packed(leaving)
+            else:
+                outgoing = _packed(network, tokens, local, relayed, remote, index)
             exchange = _towards_experts(network, path, hop, received, arrived).start(outgoing, hop.send)
-            del outgoing, metadata  # The exchange frees the buffer as soon as it has finished.
+            del outgoing  # The exchange frees the buffer as soon as it has finished.
             yield exchange
             arrived += sum(hop.receive)
-            remote = wire.metadata(received[:arrived])
+            relayed = received if arrived == path.received_rows else received[:arrived]
+            remote = wire.metadata(relayed)
         assert remote is not None
-        return Delivery(form.whole_rows(received), *remote, handle=(path, gather_indices, scatter_indices))
+        return Delivery(received, *remote, handle=(path, gather_indices, scatter_indices))
 
     def combine(self, network: Network, handle: Dispatched, results: ExpertResults, out: Tensor) -> Transfer[None]:
         return _send_back(network, handle, results, out, None)
@@ -90,16 +112,18 @@ class AllToAllTransport(Transport):
     def combine_backward(self, network: Network, handle: Dispatched, grad: Tensor) -> Transfer[Tensor]:
         path, gather_indices, _ = handle
         form = network.wire.to_experts(with_metadata=False)
-        _expect_reply(network, path, grad.device)
+        if grad.is_cpu:
+            _expect_reply(network, path, grad.device)
         received, arrived = form.empty(path.received_rows, grad.device), 0
         for hop, index in zip(path.hops, gather_indices, strict=True):
             outgoing = form.empty(index.shape[0], grad.device)
-            network.kernels.pack(grad, form.payload(received[:arrived]), index, form.payload(outgoing), None)
+            relayed = None if hop is path.hops[0] else form.payload(received[:arrived])
+            network.kernels.pack(grad, relayed, index, form.payload(outgoing), None)
             exchange = _towards_experts(network, path, hop, received, arrived).start(outgoing, hop.send)
             del outgoing  # The exchange frees the buffer as soon as it has finished.
             yield exchange
             arrived += sum(hop.receive)
-        return form.whole_rows(received)
+        return received
 
     def dispatch_backward(
         self,
@@ -122,16 +146,34 @@ def empty_delivery(wire: Wire, path: Path, tokens: int, device: torch.device) ->
         held += sum(hop.receive)
     received = form.empty(path.received_rows, device)
     handle = path, gather_indices, scatter_indices
-    return Delivery(form.whole_rows(received), *wire.metadata(received), handle=handle)
+    return Delivery(received, *wire.metadata(received), handle=handle)
 
 
-def _first_hops(network: Network, ids: Tensor, length: int, chunks: int, spacing: int) -> _FirstHops:
+def _first_hops(network: Network, ids: Tensor, length: int, chunks: int, spacing: int) -> FirstHops:
     """The chunks' sizes need not be known yet, as each gather index has room for any routing."""
     buckets = network.levels[0].buckets
     peers = buckets.count - 1
     size = spacing * peers if spacing else length * min(ids.shape[1], peers)
     orders = network.kernels.permute_slices(ids, buckets, length, chunks, size, spacing)
-    return _FirstHops((length, chunks, spacing), orders)
+    return FirstHops((length, chunks, spacing), orders)
+
+
+def _packed(
+    network: Network,
+    tokens: Tensor,
+    local: RoutingMetadata,
+    relayed: Tensor | None,
+    remote: RoutingMetadata | None,
+    index: Tensor,
+) -> Tensor:
+    """Returns the rows that `index` names among the `tokens` and the `relayed` rows, each with its ids and gates."""
+    wire, form = network.wire, network.wire.to_experts(with_metadata=True)
+    outgoing = form.empty(index.shape[0], tokens.device)
+    metadata = MetadataGather(local, remote, wire.metadata(outgoing))
+    network.kernels.pack(
+        tokens, None if relayed is None else form.payload(relayed), index, form.payload(outgoing), metadata
+    )
+    return outgoing
 
 
 def _send_back(
@@ -156,9 +198,9 @@ def _send_back(
         else:
             exchange = _from_experts(network, network.activity, hop, form, device)
         exchange.is_relayed = not is_last
-        yield exchange.start(sums[held:], hop.receive)
+        sums, leaving = sums.split_with_sizes([held, sums.shape[0] - held])
+        yield exchange.start(leaving, hop.receive)
 
-        sums = sums[:held]
         returned_rows, returned_gates = parts(exchange.incoming)
         held_rows, held_gates = parts(sums)
         total_rows, total_gates = (out_rows, out_gates) if is_last else (held_rows, held_gates)
@@ -171,7 +213,9 @@ def _send_back(
 
 def _towards_experts(network: Network, path: Path, hop: Hop, received: Tensor, arrived: int) -> AllToAll:
     """Makes the exchange that appends the rows of `hop` to the `arrived` rows that `received` has so far."""
-    incoming, level = received[arrived : arrived + sum(hop.receive)], hop.level
+    incoming, level = received, hop.level
+    if len(path.hops) > 1:
+        incoming = received[arrived : arrived + sum(hop.receive)]
     span = Span(network.layer, network.activity, level.name, network.meter)
     exchange = AllToAll(level.group, incoming, hop.receive, span, network.tag, level.crosses_nodes)
     exchange.is_relayed = hop is not path.hops[-1]
@@ -185,7 +229,7 @@ def _from_experts(network: Network, activity: Activity, hop: Hop, form: RowForma
 
 
 def _expect_reply(network: Network, path: Path, device: torch.device) -> None:
-    """Gets ready for what will come back over the slowest hop, before that hop is busy. `AllToAll` says why."""
+    """Gets a CPU ready for what will come back over the slowest hop, before that hop is busy. `AllToAll` says why."""
     if (reply := network.reply) is not None:
         form = network.wire.from_experts(rows=reply.rows, gates=reply.gates)
         network.expected = _from_experts(network, reply.activity, path.hops[0], form, device)

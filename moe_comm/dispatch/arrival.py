@@ -48,7 +48,8 @@ def expert_inputs(
     """Returns what each stack of experts works on. `sent` and `delivered` are tokens, or gradients of results."""
     if delivered is not None:
         width = fp8.row_bytes(sent.shape[1]) if delivered.dtype == torch.uint8 else sent.shape[1]
-        delivered = delivered[:, :width]
+        if delivered.shape[1] != width:
+            delivered = delivered[:, :width]
         if not layout.transport.leaves_own_rows:
             sent, delivered = delivered, None
     inputs = []

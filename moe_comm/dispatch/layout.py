@@ -23,7 +23,7 @@ from .placement.expert_map import ExpertMap, contiguous_map
 from .plan import Level
 from .plug_in import PlugInTransport
 from .transport import Transport
-from .wire import Wire
+from .wire import Wire, wire_of
 
 
 @dataclass(frozen=True)
@@ -140,7 +140,8 @@ class Layout:
         return Span(self.name, activity, level, self.meter)
 
     def wire(self, tokens: Tensor, gates: Tensor) -> Wire:
-        return Wire(tokens.dtype, tokens.shape[1], gates.shape[1], gates.dtype, self.config.wire_dtype)
+        # Under torch.compile, sizes can be symbols, which a cache cannot take as keys.
+        return wire_of(tokens.dtype, int(tokens.shape[1]), int(gates.shape[1]), gates.dtype, self.config.wire_dtype)
 
     def network(
         self, wire: Wire, device: torch.device, tag: int, activity: Activity, reply: Reply | None = None

@@ -10,7 +10,6 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .._compat.tensors import assert_async
-from ..comm.activity import Activity
 from ..kernels import Buckets, Kernels, select_kernels
 from ..routing.capacity import capacity, positions_in_expert
 from . import defaults
@@ -23,6 +22,9 @@ from .plan import Choices, Lending, Needs, Plan
 from .wire import Wire
 
 _LARGEST_INT32 = 2**31 - 1
+
+#: Takes the ids, the likely length of a chunk and the likely number of chunks, and returns `Planned.foreseen`.
+WhileCounting = Callable[[Tensor, int, int], Any]
 
 
 class Request(NamedTuple):
@@ -48,7 +50,7 @@ def make_plan(
     ids: Tensor,
     gates: Tensor,
     request: Request,
-    while_counting: Callable[[], None] | None = None,
+    while_counting: WhileCounting | None = None,
 ) -> Planned:
     """Agrees with the other ranks on chunks and sizes. `ids` and `gates` are `[tokens, k]`.
 
@@ -81,7 +83,7 @@ def _plan_by_counts(
     id_range: Sequence[Tensor],
     choices: Choices,
     request: Request,
-    while_counting: Callable[[], None] | None,
+    while_counting: WhileCounting | None,
 ) -> Planned:
     config, wire, ids = layout.config, request.wire, choices.ids
     tokens, device = ids.shape[0], ids.device
@@ -92,13 +94,10 @@ def _plan_by_counts(
 
     def meanwhile() -> None:
         nonlocal foreseen
-        if config.padded or request.whole:
+        if config.padded or while_counting is None:
             return
         chunks = _chunks_for(layout, request, device, tokens, request.is_hidden)  # if no rank has more tokens
-        network = layout.network(wire, device, check.tag, Activity.DISPATCH)
-        foreseen = layout.transport.while_counting(network, ids, length * slices // chunks, chunks)
-        if while_counting is not None:
-            while_counting()
+        foreseen = while_counting(ids, length * slices // chunks, chunks)
 
     with_loads = layout.may_lend and not request.whole
     counts = exchange_counts(

@@ -3,7 +3,6 @@
 import functools
 from collections.abc import Callable, Sequence
 
-import torch
 from torch import Tensor
 
 from ..kernels import ExpertInput
@@ -35,11 +34,11 @@ class BlockedExperts:
         down, down_bias = self._weights.down.mT, self._weights.down_bias
         out = pre = None
         for block in split_into_blocks(rows):
-            gates = rows.gates[block.rows]
+            gates = block.of(rows.gates)
             pre = self._project_up(block, rows, pre)
-            out = block.gemm_into(out, activate(rows.kernels, self._activation, pre[block.rows], gates), down)
+            out = block.gemm_into(out, activate(rows.kernels, self._activation, block.of(pre), gates), down)
             if down_bias is not None:
-                out[block.rows] += block.gemm(gates[:, None].to(out.dtype), down_bias[:, None])
+                block.of(out).add_(block.gemm(gates[:, None].to(out.dtype), down_bias[:, None]))
         assert out is not None  # There is always a block, even if it has no rows.
         return out, pre
 
@@ -63,20 +62,19 @@ class BlockedExperts:
                 pre = self._project_up(block, rows, pre)
         assert pre is not None
 
-        grad_rows = None
-        grad_gates = torch.empty_like(rows.gates)
+        grad_rows = grad_gates = None
         for block in blocks:
             grad_out = grad.gather(block.rows)
             grad_pre, grad_gate, hidden = activate_backward(
                 rows.kernels,
                 self._activation,
                 block.gemm(grad_out, weights.down),
-                pre[block.rows],
-                rows.gates[block.rows],
+                block.of(pre),
+                block.of(rows.gates),
             )
             if weights.down_bias is not None:
                 grad_gate += block.gemm(grad_out, weights.down_bias[:, :, None]).squeeze(1)
-            grad_gates[block.rows] = grad_gate
+            grad_gates = block.put_into(grad_gates, grad_gate)
             if defer:
                 operands = block, rows, grad_out, grad_pre, hidden
                 self._deferred.append(functools.partial(self._add_weight_gradients, adds, *operands))
@@ -87,19 +85,20 @@ class BlockedExperts:
                 grad_rows = block.gemm_into(grad_rows, grad_pre, weights.up)
         if is_last:
             del self._weights  # Borrowed weights are freed now, and not only after the weight gradients.
+        assert grad_gates is not None
         return grad_rows, grad_gates
 
     def weight_gradients(self) -> list[Tensor | None]:
         while self._deferred:
             self._deferred.pop(0)()  # Each block's operands are freed as soon as they have been used.
         up, down, *biases = map(self._grads.get, ExpertWeights._fields)
-        return [up, down, *(None if bias is None else bias.squeeze(2) for bias in biases)]
+        return [up, down, *[None if bias is None else bias.squeeze(2) for bias in biases]]
 
     def _project_up(self, block: Block, rows: ExpertInput, pre: Tensor | None) -> Tensor:
         """Fills in the block's rows of the pre-activations `pre`, which the first block allocates."""
         pre = block.gemm_into(pre, rows.gather(block.rows), self._weights.up.mT)
         if self._weights.up_bias is not None:
-            pre[block.rows] += block.gemm(_column_of_ones(pre[block.rows]), self._weights.up_bias[:, None])
+            block.of(pre).add_(block.gemm(_column_of_ones(block.of(pre)), self._weights.up_bias[:, None]))
         return pre
 
     def _add_weight_gradients(
@@ -111,7 +110,7 @@ class BlockedExperts:
         if "down" in self._grads:
             add("down", grad_out, hidden)
         if "down_bias" in self._grads:
-            add("down_bias", grad_out, rows.gates[block.rows, None].to(grad_out.dtype))
+            add("down_bias", grad_out, block.of(rows.gates)[:, None].to(grad_out.dtype))
         if "up" in self._grads:
             add("up", grad_pre, rows.gather(block.rows))
         if "up_bias" in self._grads:

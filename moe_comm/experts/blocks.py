@@ -1,8 +1,8 @@
 """Grouped GEMMs on a CPU, over blocks of a few experts."""
 
-import itertools
+import bisect
+import operator
 from dataclasses import dataclass
-from typing import cast
 
 import torch
 from torch import Tensor
@@ -23,9 +23,22 @@ class Block:
     kernels: CpuKernels
     first: int  # the block's first expert
     counts: list[int]  # the number of rows of each of its experts
-    rows: slice
+    rows: slice | None  # None if the block has all rows
     all_rows: int
     all_experts: int
+
+    def of(self, whole: Tensor) -> Tensor:
+        """Returns the block's rows of `whole`."""
+        return whole if self.rows is None else whole[self.rows]
+
+    def put_into(self, whole: Tensor | None, values: Tensor) -> Tensor:
+        """Writes `values`, one for each of the block's rows, into `whole`, and returns `whole`."""
+        if whole is None and self.rows is None:
+            return values
+        if whole is None:
+            whole = values.new_empty(self.all_rows)
+        self.of(whole).copy_(values)
+        return whole
 
     def gemm(self, left: Tensor, weights: Tensor) -> Tensor:
         """Multiplies each of the block's rows by its expert's matrix in `weights`, which is `[all experts, k, n]`."""
@@ -37,7 +50,7 @@ class Block:
         """Writes the result of `gemm` into the block's rows of `whole`, and returns `whole`."""
         if whole is None:
             whole = left.new_empty(self.all_rows, weights.shape[2])
-        self._gemm(left, weights, whole[self.rows])
+        self._gemm(left, weights, self.of(whole))
         return whole
 
     def weight_gradient_into(
@@ -46,17 +59,20 @@ class Block:
         """Sets `whole[e]` to `scale * left.T @ right` over the rows of each expert e, or adds that to it."""
         if whole is None:
             whole = left.new_empty(self.all_experts, left.shape[1], right.shape[1])
+        few_rows = self.kernels.weight_gradient_few_rows(left, right, self.first, self.counts, whole, scale, add)
+        if max(self.counts) <= few_rows:
+            return whole
         lefts = left.T.split_with_sizes(self.counts, 1)
         rights = right.split_with_sizes(self.counts)
         for expert, (count, a, b) in enumerate(zip(self.counts, lefts, rights, strict=True), self.first):
-            if count:
+            if count > max(few_rows, 0):
                 whole[expert].addmm_(a, b, beta=1 if add else 0, alpha=scale)
-            elif not add:
+            elif count > few_rows and not add:
                 whole[expert].zero_()
         return whole
 
     def _gemm(self, left: Tensor, weights: Tensor, out: Tensor) -> None:
-        few_rows = self.kernels.gemm_few_rows(left, weights, self.first, self.counts, out)
+        few_rows = max(self.kernels.gemm_few_rows(left, weights, self.first, self.counts, out), 0)
         start = 0
         for expert, count in enumerate(self.counts, self.first):
             if count > few_rows:
@@ -67,19 +83,21 @@ class Block:
 def split_into_blocks(expert_input: ExpertInput) -> list[Block]:
     """Cuts the experts into one or more blocks, each of which ends as soon as it has enough rows."""
     offsets = [0, *expert_input.offsets.tolist()]
+    counts = list(map(operator.sub, offsets[1:], offsets))
+    experts, all_rows = len(counts), expert_input.gather_index.shape[0]
     blocks: list[Block] = []
-    experts = len(offsets) - 1
     first = 0
-    for end in range(1, experts + 1):
-        if end == experts or offsets[end] - offsets[first] >= _ROWS_WORTH_A_BLOCK:
-            block = Block(
-                kernels=cast(CpuKernels, expert_input.kernels),
-                first=first,
-                counts=[b - a for a, b in itertools.pairwise(offsets[first : end + 1])],
-                rows=slice(offsets[first], offsets[end]),
-                all_rows=expert_input.gather_index.shape[0],
-                all_experts=experts,
-            )
-            blocks.append(block)
-            first = end
+    while first < experts:
+        end = min(bisect.bisect_left(offsets, offsets[first] + _ROWS_WORTH_A_BLOCK), experts)
+        has_all_rows = offsets[end] - offsets[first] == all_rows
+        block = Block(
+            kernels=expert_input.kernels,  # type: ignore[arg-type]
+            first=first,
+            counts=counts[first:end],
+            rows=None if has_all_rows else slice(offsets[first], offsets[end]),
+            all_rows=all_rows,
+            all_experts=experts,
+        )
+        blocks.append(block)
+        first = end
     return blocks

@@ -28,7 +28,10 @@ def _cpu() -> tuple[int, int]:
 
 
 def _supported(*tensors: Tensor | None) -> bool:
-    return all(tensor is None or tensor.dtype in _FORMATS for tensor in tensors)
+    for tensor in tensors:  # noqa: SIM110 (A generator would cost a Python call for each tensor.)
+        if tensor is not None and tensor.dtype not in _FORMATS:
+            return False
+    return True
 
 
 def _matrix(tensor: Tensor | None, width: int, rows: int | None = None) -> tuple[int, int, int, int]:
@@ -37,14 +40,15 @@ def _matrix(tensor: Tensor | None, width: int, rows: int | None = None) -> tuple
         return _ABSENT
     height, columns = tensor.shape
     stride, column_stride = tensor.stride()
-    needed = fp8.row_bytes(width) if tensor.dtype == torch.uint8 else width
+    dtype = tensor.dtype
+    needed = fp8.row_bytes(width) if dtype is torch.uint8 else width
     scattered = column_stride != 1 and columns > 1 and height > 0
     if not tensor.is_cpu or columns != needed or scattered or rows not in (None, height):
         raise ValueError(
             f"expected a CPU matrix of {height if rows is None else rows} dense rows of {needed}, "
             f"got shape {tuple(tensor.shape)} with strides {tensor.stride()} on {tensor.device}"
         )
-    return tensor.data_ptr(), height, stride * tensor.itemsize, _FORMATS.get(tensor.dtype, 0)
+    return tensor.data_ptr(), height, stride * dtype.itemsize, _FORMATS.get(dtype, 0)
 
 
 def _address(tensor: Tensor, dtype: torch.dtype, rows: int) -> int:
@@ -107,8 +111,18 @@ def gather(local: Tensor, received: Tensor | None, index: Tensor, out: Tensor) -
 
 def pack(local: Tensor, received: Tensor | None, index: Tensor, out: Tensor, metadata: MetadataGather | None) -> None:
     gather(local, received, index, out)
-    if metadata is not None:
-        torch_kernels.gather_metadata(metadata, index)
+    if metadata is None:
+        return None
+    if metadata.local.gates.dtype != torch.float32:
+        return torch_kernels.gather_metadata(metadata, index)
+    height, top_k = metadata.out.ids.shape
+    address = _address(index, torch.int32, height)
+    both_received = metadata.received or (None, None)
+    for own, arrived, packed, padding in zip(metadata.local, both_received, metadata.out, (-1, 0), strict=True):
+        if own.itemsize != 4 or packed.dtype != own.dtype or (arrived is not None and arrived.dtype != own.dtype):
+            raise ValueError(f"expected int32 ids and fp32 gates, got {own.dtype} for {packed.dtype}")
+        sources = _matrix(own, top_k), _matrix(arrived, top_k)
+        native.gather_words(*sources, address, _matrix(packed, top_k, height), top_k, padding)
 
 
 def gather_sum(
@@ -121,9 +135,25 @@ def gather_sum(
     if source is not None and out is not None:
         _gather_sum(source, scatter_index, addend, out)
     if gates is not None and gates.source.dim() == 1:
-        torch_kernels.gather_sum(None, scatter_index, None, None, gates)
+        _gather_by_choice(gates, scatter_index)
     elif gates is not None:
         _gather_sum(gates.source, scatter_index, gates.addend, gates.out)
+
+
+def _gather_by_choice(gates: GateSum, scatter_index: Tensor) -> None:
+    source, addend, out = gates
+    if out.dtype != torch.float32 or source.dtype != out.dtype or (addend is not None and addend.dtype != out.dtype):
+        return torch_kernels.gather_sum(None, scatter_index, None, None, gates)
+    height, top_k = scatter_index.shape
+    expert_rows = source.shape[0]
+    native.gather_by_choice(
+        _address(source, torch.float32, expert_rows),
+        expert_rows,
+        _address(scatter_index, torch.int32, height),
+        top_k,
+        _matrix(addend, top_k, height),
+        _matrix(out, top_k, height),
+    )
 
 
 def _gather_sum(source: Tensor, scatter_index: Tensor, addend: Tensor | None, out: Tensor) -> None:
@@ -183,12 +213,37 @@ def activate_backward(
 
 
 def gemm_few_rows(left: Tensor, weights: Tensor, first: int, counts: list[int], out: Tensor) -> int:
-    is_dense = left.stride(1) == out.stride(1) == 1 and weights.mT.is_contiguous()
-    if min(counts) > native.FEW_ROWS or not is_dense or not _supported(left, weights, out):
-        return 0
+    if min(counts) > native.FEW_ROWS or left.stride(1) != 1 or out.stride(1) != 1 or not _supported(left, weights, out):
+        return -1
     _, depth, width = weights.shape
-    matrices = weights[first:].mT.flatten(0, 1)
-    native.gemm_few_rows(
-        _cpu(), _matrix(left, depth), _matrix(matrices, depth), counts, _matrix(out, width), depth, width
+    if weights.stride() == (depth * width, 1, depth):
+        gemm, matrices = native.gemm_few_rows, _stack(weights, first, width, depth)
+    elif weights.is_contiguous():
+        gemm, matrices = native.gemm_few_rows_by_depth, _stack(weights, first, depth, width)
+    else:
+        return -1
+    gemm(_cpu(), _matrix(left, depth), matrices, counts, _matrix(out, width), depth, width)
+    return native.FEW_ROWS
+
+
+def weight_gradient_few_rows(
+    left: Tensor, right: Tensor, first: int, counts: list[int], out: Tensor, scale: float, adds: bool
+) -> int:
+    is_dense = left.stride(1) == right.stride(1) == 1 and out.is_contiguous()
+    if min(counts) > native.FEW_ROWS or not is_dense or not _supported(left, right, out):
+        return -1
+    _, height, width = out.shape
+    operands = _matrix(left, height), _matrix(right, width)
+    native.weight_gradient_few_rows(
+        _cpu(), *operands, counts, _stack(out, first, height, width), height, width, scale, adds
     )
     return native.FEW_ROWS
+
+
+def _stack(stack: Tensor, first: int, height: int, width: int) -> tuple[int, int, int, int]:
+    """Returns the C++ `Matrix` of a dense stack from expert `first` on, with `height` rows of `width` for each."""
+    experts, dtype = stack.shape[0], stack.dtype
+    if not stack.is_cpu or dtype is torch.uint8 or not 0 <= first <= experts:
+        raise ValueError(f"expected a CPU stack of floats with an expert {first}, got {experts} on {stack.device}")
+    stride = width * dtype.itemsize
+    return stack.data_ptr() + first * height * stride, (experts - first) * height, stride, _FORMATS[dtype]

@@ -8,7 +8,7 @@ from torch import Tensor
 from .interface import Kernels
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class ExpertInput:
     """A rank's rows as they lie in memory, and the order in which its experts take them. Nothing is gathered yet.
 
@@ -23,9 +23,9 @@ class ExpertInput:
     gates: Tensor  # [expert rows]
     even_load: int | None = None  # under padded dispatch, the expert rows that even routing would bring
 
-    def gather(self, expert_rows: slice = slice(None)) -> Tensor:
-        """Returns a copy of some expert rows, in the tokens' dtype, with zeros for padding."""
-        index = self.gather_index[expert_rows]
+    def gather(self, expert_rows: slice | None = None) -> Tensor:
+        """Returns a copy of all or some expert rows, in the tokens' dtype, with zeros for padding."""
+        index = self.gather_index if expert_rows is None else self.gather_index[expert_rows]
         out = self.local.new_empty(index.shape[0], self.local.shape[1])
         self.kernels.gather(self.local, self.received, index, out)
         return out

@@ -185,7 +185,15 @@ class CpuKernels(Kernels, Protocol):
     def gemm_few_rows(self, left: Tensor, weights: Tensor, first: int, counts: list[int], out: Tensor) -> int:
         """Multiplies the next `counts[i]` rows of `left` by `weights[first + i]`, from `[experts, k, n]`, into `out`.
 
-        It skips the experts with so many rows that a BLAS is faster, and returns the most rows that it takes on.
+        It skips the experts with so many rows that a BLAS is faster, and returns the most rows that it takes on, or -1.
+        """
+
+    def weight_gradient_few_rows(
+        self, left: Tensor, right: Tensor, first: int, counts: list[int], out: Tensor, scale: float, adds: bool
+    ) -> int:
+        """Sets `out[first + i]` to `scale * left.T @ right` over the next `counts[i]` rows, or adds that to it.
+
+        It skips experts as `gemm_few_rows` does, and returns the same.
         """
 
 

@@ -239,4 +239,10 @@ def activate_backward(
 
 
 def gemm_few_rows(left: Tensor, weights: Tensor, first: int, counts: list[int], out: Tensor) -> int:
-    return 0  # Torch has no such kernel, so every expert is left to the BLAS.
+    return -1  # Torch has no such kernel, so every expert is left to the BLAS.
+
+
+def weight_gradient_few_rows(
+    left: Tensor, right: Tensor, first: int, counts: list[int], out: Tensor, scale: float, adds: bool
+) -> int:
+    return -1

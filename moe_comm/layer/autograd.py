@@ -61,7 +61,7 @@ class Graph:
             if ticket.grad_fn is not None:
                 self._backward.first_node = weakref.ref(ticket.grad_fn)
 
-    def finish(self, outputs: Sequence[Tensor], saved: Any = None) -> Sequence[Tensor]:
+    def finish(self, outputs: Sequence[Tensor], saved: tuple = ()) -> Sequence[Tensor]:
         """Returns `outputs` as results of the last node. `saved` is a tree of what the backward pass needs.
 
         This node saves last, and always saves something. Activation checkpointing recomputes at the first use of a
@@ -275,7 +275,13 @@ class _Node(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad_ticket: Tensor, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        with torch.no_grad():
-            pairs = zip(ctx.on_backward(ctx, grad_ticket, grads), ctx.needs_input_grad[4:], strict=True)
-            found = [grad if needed else None for grad, needed in pairs]
+        if not torch.is_grad_enabled():
+            return None, None, None, grad_ticket, *_needed_gradients(ctx, grad_ticket, grads)
+        with torch.no_grad():  # The caller has asked for `create_graph=True`.
+            found = _needed_gradients(ctx, grad_ticket, grads)
         return None, None, None, *first_order_only([grad_ticket, *found], [ctx.ticket, grad_ticket, *grads])
+
+
+def _needed_gradients(node: Any, grad_ticket: Tensor, grads: Sequence[Tensor]) -> list[Tensor | None]:
+    pairs = zip(node.on_backward(node, grad_ticket, grads), node.needs_input_grad[4:], strict=True)
+    return [grad if needed else None for grad, needed in pairs]

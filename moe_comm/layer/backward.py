@@ -77,9 +77,11 @@ def _backward_chunk(
 ) -> ChunkWork:
     """If nothing was saved, the chunk is dispatched again, with the `handle` that the transport has prepared."""
     transport, plan, needs = call.layout.transport, call.plan, call.plan.needs
-    tokens = inputs.tokens[chunk.tokens]
+    tokens, grad_out = inputs.tokens, grads.out
+    if len(plan.chunks) > 1:
+        tokens, grad_out = tokens[chunk.tokens], grad_out[chunk.tokens]
     if saved is None:
-        ids, gates = inputs.choices.of(chunk), inputs.gates[chunk.tokens]
+        _, ids, gates = inputs.of(chunk)
         delivery = yield from transport.dispatch(call.network(tag, Activity.DISPATCH), handle, tokens, ids, gates)
         arrival = call.order_by_expert(chunk, delivery, ids, gates)
         activations: list[Tensor | None] = [None] * len(arrival.by_expert)
@@ -88,7 +90,7 @@ def _backward_chunk(
         arrival, activations = saved
 
     reply = Reply(Activity.DISPATCH_BACKWARD, rows=needs.tokens, gates=needs.gates) if needs.inputs else None
-    network, grad_out = call.network(tag, Activity.COMBINE_BACKWARD, reply), grads.out[chunk.tokens]
+    network = call.network(tag, Activity.COMBINE_BACKWARD, reply)
     delivered = yield from transport.combine_backward(network, arrival.handle, grad_out)
     rows = call.expert_inputs(chunk, arrival, tokens, arrival.rows)
     grad_results = call.expert_inputs(chunk, arrival, grad_out, delivered)

@@ -194,8 +194,8 @@ class ExpertLayer(ConvertibleModule):
         if isinstance(x, DTensor):
             raise TypeError("x is a DTensor, but each rank must bring its own tokens: pass x.to_local()")
         check_dtype(x.dtype)
-        dtype = compute_dtype(x)
-        return dense_rows(x.reshape(x.shape[:-1].numel(), x.shape[-1]).to(dtype))
+        tokens, dtype = x.flatten(0, -2) if x.dim() > 1 else x[None], compute_dtype(x)
+        return dense_rows(tokens if dtype == x.dtype else tokens.to(dtype))
 
     def checked_experts(self, tokens: Tensor) -> tuple[ExpertWeights, AnyActivation] | None:
         """Returns this rank's stacks in the dtype of `tokens`, and the activation, or None for `expert_modules`."""

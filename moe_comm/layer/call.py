@@ -52,6 +52,8 @@ class Inputs(NamedTuple):
 
     def of(self, chunk: Chunk) -> tuple[Tensor, Tensor, Tensor]:
         """Returns the chunk's tokens, expert ids and gates."""
+        if chunk.positions is None and chunk.tokens.start == 0 and chunk.tokens.stop >= self.tokens.shape[0]:
+            return self.tokens, self.choices.ids, self.gates
         return self.tokens[chunk.tokens], self.choices.of(chunk), self.gates[chunk.tokens]
 
 
@@ -59,7 +61,7 @@ class Inputs(NamedTuple):
 SavedChunk = tuple[Arrival, list[Tensor | None]]
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class LayerCall:
     """One planned call. It holds no tensor, since autograd keeps it for as long as the loss lives."""
 
@@ -133,9 +135,9 @@ class ByToken:
     """A result with one row for each token, which the chunks fill in."""
 
     def __init__(self, like: Tensor, plan: Plan) -> None:
-        self._like = like
+        self._like, self._is_whole = like, len(plan.chunks) == 1
         # Chunks that are cut by position in expert each cover every token, and their results add up.
-        self._adds = plan.chunks[0].positions is not None
+        self._adds = not self._is_whole and plan.chunks[0].positions is not None
         if self._adds:
             self._total = like.new_zeros(like.shape, dtype=torch.promote_types(like.dtype, torch.float32))
         else:
@@ -143,6 +145,8 @@ class ByToken:
 
     def part(self, chunk: Chunk) -> Tensor:
         """Returns the tensor for the chunk's rows. Once it is filled, pass it to `collect`."""
+        if self._is_whole:
+            return self._total
         return self._like.new_empty(self._like.shape) if self._adds else self._total[chunk.tokens]
 
     def collect(self, part: Tensor) -> None:
@@ -150,4 +154,4 @@ class ByToken:
             self._total += part
 
     def total(self) -> Tensor:
-        return self._total.to(self._like.dtype)
+        return self._total.to(self._like.dtype) if self._adds else self._total

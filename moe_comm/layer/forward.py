@@ -17,6 +17,7 @@ from .._util.autocast import autocast_dtype
 from .._util.derivatives import refuse_transforms
 from ..comm.activity import Activity
 from ..comm.lockstep import OutOfStepError
+from ..dispatch.all_to_all import FirstHops
 from ..dispatch.network import Reply
 from ..dispatch.plan import Choices, Chunk, Needs, Plan
 from ..dispatch.planner import Request, make_plan
@@ -108,11 +109,12 @@ def dispatch_and_combine(
     with closing(graph), layer.in_call(bool(needs.experts)):
         if needs.experts:  # All ranks train the same experts, so they know of the backward pass before they plan.
             graph.start()
-        call, choices, handles = _plan(layer, routed, needs, turn, graph, shared)
+        tokens, gates = tokens.detach(), gates.detach()
+        call, choices, handles = _plan(layer, routed, tokens, gates, needs, turn, graph, shared)
         if any(call.plan.needs):
             graph.start(functools.partial(backward_pass, call), sends_weight_gradients=call.sends_weight_gradients)
 
-        inputs = Inputs(tokens.detach(), gates.detach(), choices, [None if w is None else w.detach() for w in weights])
+        inputs = Inputs(tokens, gates, choices, [None if w is None else w.detach() for w in weights])
         a_pass = forward_pass(call, turn.tag, handles, inputs)
         if turn.cached is not None:
             a_pass = recompute.through(turn.cached, a_pass, (call, choices), device)
@@ -182,13 +184,23 @@ def _forward_chunk(
 
 
 def _plan(
-    layer: ExpertLayer, routed: Routed, needs: Needs, turn: Turn, graph: Graph, shared: SharedExpertRun
+    layer: ExpertLayer,
+    routed: Routed,
+    tokens: Tensor,
+    gates: Tensor,
+    needs: Needs,
+    turn: Turn,
+    graph: Graph,
+    shared: SharedExpertRun,
 ) -> tuple[LayerCall, Choices, Sequence[Any]]:
-    """Returns the call, the routing that it follows, and the transport's handle for each chunk."""
+    """Returns the call, the routing that it follows, and the transport's handle for each chunk.
+
+    `tokens` and `gates` are those of `routed`, detached.
+    """
     if turn.cached is not None and turn.cached.is_filled:  # A recomputation under `keep_exchanged_rows` sends nothing.
         call, choices = turn.cached.plan
         return call, choices, ()
-    tokens, gates, device = routed.tokens, routed.gates.detach(), routed.tokens.device
+    device = tokens.device
     weights: Tensors = () if routed.stacked is None else routed.stacked[0]
     request = Request(
         wire=layer.layout.wire(tokens, gates),
@@ -197,7 +209,16 @@ def _plan(
         # Under a checkpoint, both passes must have the same chunks, and only one of them may be paired.
         is_hidden=is_paired() and innermost_pack_hook() is None,
     )
-    while_counting = functools.partial(shared.at, Phase.COUNTING)
+
+    def while_counting(ids: Tensor, length: int, chunks: int) -> Any:
+        """Queues what needs no counts, so that the device has work while the host waits for them."""
+        network = layer.layout.network(request.wire, device, turn.tag, Activity.DISPATCH)
+        foreseen = layer.layout.transport.while_counting(network, ids, length, chunks)
+        if isinstance(foreseen, FirstHops) and layer.layout.config.max_rows is None:  # A bound on memory comes first.
+            foreseen.pack_first_chunk(network, tokens, ids, gates)
+        shared.at(Phase.COUNTING)
+        return foreseen
+
     layout, plan, choices, foreseen = make_plan(layer.layout, turn, routed.ids, gates, request, while_counting)
     policy = SavePolicy.of(plan, only_rows=turn.cached is not None and turn.cached.keeps_rows)
     call = LayerCall(

@@ -8,7 +8,7 @@ import enum
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
-from typing import Any, NamedTuple, Self, TypeVar, cast
+from typing import Any, NamedTuple, Self, TypeVar
 
 import torch
 
@@ -43,19 +43,24 @@ class Pause(NamedTuple):
 #: One chunk's part in a pass. It yields each exchange that it starts, and a pause before its experts compute.
 ChunkWork = Generator[Exchange | Pause, None, Any]
 
+_SENDING, _RETURNING = Pause(Phase.SENDING), Pause(Phase.RETURNING)
+
 
 class RunningChunk:
     """A chunk's work, and where that has stopped."""
 
-    def __init__(self, work: ChunkWork, previous: "RunningChunk | None" = None) -> None:
-        self.work, self.previous = work, previous
-        self.stopped_at: Exchange | Pause | None = None
+    def __init__(self, work: ChunkWork) -> None:
+        self.work = work
+        self.exchange: Exchange | None = None  # if it has stopped at one
+        self.pause: Pause | None = None  # if it has stopped before its experts
         self.has_computed = False
+        self.has_finished = False
+        self.result: Any = None
 
     def close(self) -> None:
-        if isinstance(self.stopped_at, Exchange):
-            self.stopped_at.close()
-        self.stopped_at = None
+        if self.exchange is not None:
+            self.exchange.close()
+        self.exchange = self.pause = None
         self.work.close()
 
 
@@ -65,7 +70,10 @@ Pass = Generator[RunningChunk | Pause, None, T]
 
 
 def run(a_pass: Pass[Any], device: torch.device, until: Phase = Phase.FINISHED) -> Any:
-    """Runs a pass on to its next pause of the phase `until`, and returns that pause's value, or the pass's result."""
+    """Runs a pass on to its next pause of the phase `until`, and returns that pause's value, or the pass's result.
+
+    A chunk that the pass yields waits for its exchange, and works until it starts another, pauses, or finishes.
+    """
     with without_autocast(device):
         try:
             while True:
@@ -75,13 +83,21 @@ def run(a_pass: Pass[Any], device: torch.device, until: Phase = Phase.FINISHED) 
                         return following.value
                     del following  # Its rows must not stay alive while the chunk goes on.
                     continue
-                following.stopped_at = None
+                if following.exchange is not None:
+                    following.exchange.wait()
+                following.exchange = following.pause = None
                 try:
-                    following.stopped_at = next(following.work)
-                except StopIteration as stop:
-                    following.stopped_at = Pause(Phase.FINISHED, stop.value)
-        except StopIteration as stop:
-            return stop.value
+                    stop = next(following.work)
+                except StopIteration as end:
+                    following.has_finished, following.result = True, end.value
+                    continue
+                if isinstance(stop, Pause):
+                    following.pause = stop
+                else:
+                    following.exchange = stop
+                del stop  # The chunk alone decides how long its buffers live.
+        except StopIteration as end:
+            return end.value
         except BaseException:
             a_pass.close()
             raise
@@ -97,9 +113,7 @@ class Schedule:
     """
 
     def __init__(self, chunks: Sequence[ChunkWork], *, overlaps: bool, hands_over: bool) -> None:
-        self._chunks: list[RunningChunk] = []
-        for work in chunks:
-            self._chunks.append(RunningChunk(work, previous=self._chunks[-1] if self._chunks else None))
+        self._chunks = list(map(RunningChunk, chunks))
         self._overlaps, self._hands_over = overlaps, hands_over
 
     def __enter__(self) -> Self:
@@ -107,7 +121,8 @@ class Schedule:
 
     def __exit__(self, *exception: object) -> None:
         for chunk in self._chunks:
-            chunk.close()
+            if not chunk.has_finished:
+                chunk.close()
 
     def send(self, lend: Callable[[], None]) -> Iterator[RunningChunk | Pause]:
         """Puts every chunk's first exchange in flight, so that the link has a queue to work through.
@@ -119,30 +134,41 @@ class Schedule:
         lend()
         if self._overlaps:
             yield from self._chunks[1:]
-        yield Pause(Phase.SENDING)
+        yield _SENDING
 
     def compute(self) -> Iterator[RunningChunk | Pause]:
         """Runs each chunk one exchange behind the one before, until only their last exchanges are left.
 
-        So while a chunk's experts compute, the next chunk's rows arrive, and the previous one's results leave.
+        In each turn, one more chunk joins, and all that have joined go on by one exchange, from the newest. So while a
+        chunk's experts compute, the next chunk's rows arrive, and the previous one's results leave.
         """
         if self._hands_over:
             hand_over()
-        if self._overlaps:
+        waiting, working = deque(self._chunks), deque[RunningChunk]()
+        computed = 0
+        while waiting or working:
             # The first chunk goes ahead alone. Waiting for the second's rows would leave processor and link idle.
-            yield from _staggered(self._chunks[:1])
-            yield from _staggered(self._chunks[1:])
-        else:
-            for chunk in self._chunks:
-                yield from _to_the_end(chunk)
-        yield Pause(Phase.RETURNING)
+            may_join = not working or (self._overlaps and working[0] is not self._chunks[0])
+            if waiting and may_join:
+                working.appendleft(waiting.popleft())
+            for chunk in list(working):
+                if chunk.pause is None:
+                    yield chunk
+                # Both passes rely on the chunks computing in order, though a later one may arrive in fewer exchanges.
+                if chunk.pause is not None and chunk is self._chunks[computed]:
+                    yield chunk.pause
+                    chunk.has_computed, computed = True, computed + 1
+                    yield chunk
+                if chunk.has_finished or (self._overlaps and chunk.has_computed and not _has_more_to_start(chunk)):
+                    working.remove(chunk)
+        yield _RETURNING
 
     def finish(self) -> Iterator[RunningChunk | Pause]:
         if self._hands_over:
             hand_over()
-        if self._overlaps:
-            for chunk in self._chunks:
-                yield from _to_the_end(chunk)
+        for chunk in self._chunks:
+            while not chunk.has_finished:
+                yield chunk
 
 
 def as_pass(transfer: Transfer[T], transport: Transport, *, starts_all: bool) -> Pass[T]:
@@ -152,50 +178,17 @@ def as_pass(transfer: Transfer[T], transport: Transport, *, starts_all: bool) ->
     """
     with closing(RunningChunk(transfer)) as chunk:
         yield chunk
-        if not transport.supports_chunks:  # The caller may start another transfer during the pause.
-            yield from _to_the_end(chunk)
-        while starts_all and not _is_on_last_exchange(chunk):
-            yield from _to_next_exchange(chunk)
-        yield Pause(Phase.SENDING, not _is_on_last_exchange(chunk))
-        yield from _to_the_end(chunk)
-        assert isinstance(chunk.stopped_at, Pause)
-        return chunk.stopped_at.value
+        # The caller may start another transfer during the pause.
+        while not transport.supports_chunks and not chunk.has_finished:
+            yield chunk
+        while starts_all and _has_more_to_start(chunk):
+            yield chunk
+        yield Pause(Phase.SENDING, _has_more_to_start(chunk))
+        while not chunk.has_finished:
+            yield chunk
+        return chunk.result
 
 
-def _staggered(chunks: list[RunningChunk]) -> Iterator[RunningChunk | Pause]:
-    """In each turn, one more chunk joins, and all that have joined go on by one exchange, from the newest."""
-    waiting, working = deque(chunks), deque[RunningChunk]()
-    while waiting or working:
-        if waiting:
-            working.appendleft(waiting.popleft())
-        for chunk in list(working):
-            yield from _to_next_exchange(chunk)
-            if chunk.has_computed and _is_on_last_exchange(chunk):
-                working.remove(chunk)
-
-
-def _to_next_exchange(chunk: RunningChunk) -> Iterator[RunningChunk | Pause]:
-    """Waits for the chunk's exchange, and has the chunk work until it has started another, or has finished.
-
-    Each time that the chunk is yielded, `run` has it work, and changes its `stopped_at`.
-    """
-    if not isinstance(chunk.stopped_at, Pause):
-        if chunk.stopped_at is not None:
-            chunk.stopped_at.wait()
-        yield chunk
-    is_at_experts = isinstance(chunk.stopped_at, Pause) and chunk.stopped_at.phase is Phase.EXPERTS
-    # Both passes rely on the chunks computing in order, though a later one may need fewer exchanges to arrive.
-    if is_at_experts and (chunk.previous is None or chunk.previous.has_computed):
-        yield cast(Pause, chunk.stopped_at)
-        chunk.has_computed = True
-        yield chunk
-
-
-def _to_the_end(chunk: RunningChunk) -> Iterator[RunningChunk | Pause]:
-    while not (isinstance(chunk.stopped_at, Pause) and chunk.stopped_at.phase is Phase.FINISHED):
-        yield from _to_next_exchange(chunk)
-
-
-def _is_on_last_exchange(chunk: RunningChunk) -> bool:
-    """Returns whether the chunk's transfer has no further exchange to start."""
-    return not (isinstance(chunk.stopped_at, Exchange) and chunk.stopped_at.is_relayed)
+def _has_more_to_start(chunk: RunningChunk) -> bool:
+    """Returns whether the chunk's transfer starts another exchange after the one that it has stopped at."""
+    return chunk.exchange is not None and chunk.exchange.is_relayed

@@ -82,8 +82,9 @@ def test_the_device_has_work_queued_while_the_host_waits(ranks, shared_gemms):
     """Between nodes, the shared expert is better spent on hiding the first exchange."""
     with fake_job(ranks) as topology:
         names = [operation.name for operation in logged_step(big_layer(topology), 4096)[0].operations]
-    before_sending = names[names.index("copy_") : names.index("gather_kernel")]
-    assert before_sending.count("place_kernel") == 1
+    before_sending = names[names.index("copy_") : names.index("all_to_all", names.index("copy_"))]
+    assert before_sending.count("place_kernel") == before_sending.count("gather_kernel") == 1
+    assert "mm" not in before_sending[: before_sending.index("gather_kernel")]
     assert before_sending.count("mm") >= shared_gemms
     assert ("mm" in before_sending) == (shared_gemms > 0)
 

@@ -361,4 +361,28 @@ def test_cpp_gemms_of_a_few_rows(cpp, counts, depth, width, dtype, transposed):
     expected = torch.cat([rows.double() @ w.double() for rows, w in zip(left.split(counts), weights[1:], strict=True)])
     torch.testing.assert_close(out.double(), expected, rtol=1e-5 if dtype == torch.float32 else 1e-2, atol=1e-5)
     with pytest.raises(IndexError, match="the counts do not fit"):
-        cpp.gemm_few_rows(left, weights.mT.contiguous().mT, 0, [*counts, 1], out)
+        cpp.gemm_few_rows(left, weights, 0, [*counts, 1], out)
+
+
+@given(
+    st.lists(st.integers(0, 11), min_size=1, max_size=5),
+    st.sampled_from([1, 7, 37]),
+    st.sampled_from([1, 2, 19]),
+    st.sampled_from([torch.float32, torch.bfloat16, torch.float64]),
+    st.booleans(),
+)
+def test_cpp_weight_gradients_of_a_few_rows(cpp, counts, height, width, dtype, adds):
+    left, right = torch.randn(sum(counts), height).to(dtype), torch.randn(sum(counts), width).to(dtype)
+    before = torch.randn(len(counts) + 1, height, width).to(dtype)
+    if not adds:
+        before[1:] = torch.nan
+    out = Block(cpp, 1, counts, None, len(left), len(before)).weight_gradient_into(
+        before.clone(), left, right, 0.5, adds
+    )
+    pairs = zip(left.double().split(counts), right.double().split(counts), strict=True)
+    expected = torch.stack([0.5 * a.T @ b for a, b in pairs]) + (before[1:] if adds else 0)
+    tolerance = 1e-2 if dtype == torch.bfloat16 else 1e-5
+    torch.testing.assert_close(out[1:].double(), expected, rtol=tolerance, atol=tolerance)
+    assert torch.equal(out[0], before[0])
+    with pytest.raises(IndexError, match="more counts than experts"):
+        cpp.weight_gradient_few_rows(left.float(), right.float(), 1, [*counts, 0], out.float(), 1.0, adds)

@@ -1,6 +1,6 @@
 """Starting a kernel on its tensors' device."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import triton
@@ -54,3 +54,8 @@ def groups_block(groups: int) -> int:
 
 def row_stride(matrix: Tensor | None) -> int:
     return 0 if matrix is None else matrix.stride(0)
+
+
+def row_strides(matrices: Sequence[Tensor | None]) -> tuple[int, ...]:
+    """Returns the `row_stride` of each matrix, without a Python call for each."""
+    return tuple([0 if matrix is None else matrix.stride(0) for matrix in matrices])

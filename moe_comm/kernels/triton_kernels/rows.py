@@ -1,5 +1,7 @@
 """Kernels that move rows: gathers onto the wire and off it, and the sums on the way back."""
 
+import functools
+
 import torch
 import triton
 import triton.language as tl
@@ -7,7 +9,7 @@ from torch import Tensor
 
 from .. import fp8, torch_kernels
 from ..interface import GateSum, MetadataGather
-from .launching import cdiv, groups_block, launch, power_of_two, row_stride
+from .launching import cdiv, groups_block, launch, power_of_two, row_strides
 from .operands import encode, load_rows, scale_of
 from .planning import PADDING, load_metadata
 
@@ -186,20 +188,34 @@ def merge_kernel(
     tl.store(out + position[:, None] * WIDTH + column, values * scale, real[:, None] & (column < WIDTH))
 
 
+@functools.cache
+def _tile(width: int, has_fp8: bool) -> tuple[int, int, int]:
+    """Returns the rows and the columns that a program gathers, and the number of programs across `width`."""
+    columns = fp8.BLOCK if has_fp8 else power_of_two(width, 16, 512)  # An FP8 tile must lie within one scale block.
+    return _TILE // columns, columns, cdiv(width, columns)
+
+
+@functools.cache
+def _sum_tile(width: int, top_k: int) -> tuple[int, int, int, int]:
+    """Returns the same for a program that sums, and then the number of choices that it has room for."""
+    columns, choices = power_of_two(width, 4, 512), power_of_two(top_k, 1)
+    # A program takes only half a tile, since each of its threads keeps several loads in flight.
+    return _TILE // 2 // max(columns, choices), columns, cdiv(width, columns), choices
+
+
 def _tiling(local: Tensor, received: Tensor | None, out: Tensor, rows: int) -> tuple[int, dict]:
     """Returns the number of programs and the compile-time arguments for gathering `rows` rows into `out`."""
     width = local.shape[1]
     has_fp8 = out.dtype == torch.uint8 or (received is not None and received.dtype == torch.uint8)
-    columns = fp8.BLOCK if has_fp8 else power_of_two(width, 16, 512)  # An FP8 tile must lie within one scale block.
-    tile_rows = _TILE // columns
+    tile_rows, columns, across = _tile(width, has_fp8)
     constants = {
         "WIDTH": width,
         "ROWS": tile_rows,
         "COLUMNS": columns,
-        "LOCAL_STRIDE": row_stride(local),
-        "RECEIVED_STRIDE": row_stride(received),
+        "LOCAL_STRIDE": local.stride(0),
+        "RECEIVED_STRIDE": 0 if received is None else received.stride(0),
     }
-    return cdiv(rows, tile_rows) * cdiv(width, columns), constants
+    return cdiv(rows, tile_rows) * across, constants
 
 
 def gather(local: Tensor, received: Tensor | None, index: Tensor, out: Tensor) -> None:
@@ -228,15 +244,16 @@ def _gather(
         received_metadata = metadata.received or (None, None)
         ids_and_gates = (*metadata.local, *received_metadata, *metadata.out)
         top_k = metadata.local.ids.shape[1]
-    programs, constants = _tiling(local, received, out, len(index))
+    rows = index.shape[0]
+    programs, constants = _tiling(local, received, out, rows)
     launch(
         gather_kernel,
         programs,
-        *(local, received, index, out, *ids_and_gates, len(index), len(local)),
+        *(local, received, index, out, *ids_and_gates, rows, local.shape[0]),
         CLEARS_PADDING=clears_padding,
-        OUT_STRIDE=row_stride(out),
+        OUT_STRIDE=out.stride(0),
         TOP_K=top_k,
-        METADATA_STRIDES=tuple(map(row_stride, ids_and_gates)),
+        METADATA_STRIDES=row_strides(ids_and_gates),
         **constants,
     )
 
@@ -250,21 +267,19 @@ def gather_sum(
 ) -> None:
     gate_tensors = (None, None, None) if gates is None else gates
     tensors = source, addend, out, *gate_tensors
-    if any(tensor is not None and tensor.dtype == torch.float64 for tensor in tensors):
-        return torch_kernels.gather_sum(source, scatter_index, addend, out, gates)
+    for tensor in tensors:
+        if tensor is not None and tensor.dtype == torch.float64:
+            return torch_kernels.gather_sum(source, scatter_index, addend, out, gates)
     rows, top_k = scatter_index.shape
     width = 1 if out is None else out.shape[1]
-    columns = power_of_two(width, 4, 512)
-    choices = power_of_two(top_k, 1)
-    # A program takes only half a tile, since each of its threads keeps several loads in flight.
-    tile_rows = _TILE // 2 // max(columns, choices)
+    tile_rows, columns, across, choices = _sum_tile(width, top_k)
     launch(
         gather_sum_kernel,
-        cdiv(rows, tile_rows) * cdiv(width, columns),
+        cdiv(rows, tile_rows) * across,
         *(scatter_index, *tensors, rows),
         WIDTH=width,
         TOP_K=top_k,
-        STRIDES=tuple(map(row_stride, tensors)),
+        STRIDES=row_strides(tensors),
         GATES_BY_CHOICE=gates is not None and gates.source.dim() == 1,
         CHOICES=choices,
         ROWS=tile_rows,
@@ -278,6 +293,6 @@ def merge(
     if local.dtype == torch.float64:
         return torch_kernels.merge(local, received, index, offsets, chunk, scale, out)
     chunks, groups = offsets.shape
-    programs, constants = _tiling(local, received, out, len(local if index is None else index))
-    arguments = local, received, index, offsets, out, len(local), groups, chunks, chunk, float(scale)
+    programs, constants = _tiling(local, received, out, (local if index is None else index).shape[0])
+    arguments = local, received, index, offsets, out, local.shape[0], groups, chunks, chunk, float(scale)
     launch(merge_kernel, programs, *arguments, SEARCHES=(groups_block(groups) - 1).bit_length(), **constants)

@@ -86,6 +86,7 @@ class OperationLog(TorchDispatchMode):
         self.hazards: list[str] = []
         self._on_read = on_read
         self._in_flight: list[tuple[_Region, _Region]] = []  # incoming and outgoing
+        self._latest_pack: tuple[int, _Region, int] | None = None  # its place in `operations`, its result, its rows
 
     @contextmanager
     def recording(self) -> Iterator[None]:
@@ -128,8 +129,19 @@ class OperationLog(TorchDispatchMode):
         if programs:
             entry = Operation(name, "GEMM") if traffic is None else Operation(name, "other", traffic(arguments))
             self._note(entry, _on_device(arguments), _on_device([arguments[written] for written in writes]))
+            if name == "gather_kernel" and not arguments["CLEARS_PADDING"]:
+                self._latest_pack = len(self.operations) - 1, _Region(arguments["out"]), arguments["rows"]
+
+    def _discount_unsent_rows(self, outgoing: Tensor) -> None:
+        """A pack that runs before the counts are known has room for any routing, but moves only the rows that leave."""
+        if self._latest_pack is not None and self._latest_pack[1].meets(_Region(outgoing)):
+            place, _, rows = self._latest_pack
+            pack = self.operations[place]
+            self.operations[place] = pack._replace(size=pack.size * len(outgoing) // rows)
+        self._latest_pack = None
 
     def _all_to_all(self, incoming: Tensor, outgoing: Tensor, *_: Any) -> Any:
+        self._discount_unsent_rows(outgoing)
         self._note(Operation("all_to_all", "collective", outgoing.nbytes), [outgoing], [incoming])
         buffers = _Region(incoming), _Region(outgoing)
         self._in_flight.append(buffers)
