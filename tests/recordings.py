@@ -31,14 +31,14 @@ def record(folder, ranks_per_node=2, expert_parallel=None, steps=3, tokens=300, 
         sent[list(self._group.ranks)] += np.array(send) * outgoing.shape[1] * outgoing.itemsize
         return start(self, outgoing, send)
 
-    def with_counts(self, group, claim, counts, tell_all=Lockstep.tell_all):
-        claims, received = tell_all(self, group, claim, counts)
-        sent[list(group.ranks)] += 0 if received is None else counts[0].nbytes
-        return claims, received
+    def with_counts(self, *args, check=Lockstep.check, **kwargs):
+        checked = check(self, *args, **kwargs)
+        sent[list(self._group.ranks)] += 0 if checked.counts is None else checked.counts[0].nbytes
+        return checked
 
     with (
         mock.patch.object(AllToAll, "start", counted),
-        mock.patch.object(Lockstep, "tell_all", with_counts),
+        mock.patch.object(Lockstep, "check", with_counts),
         mc.record_traffic(layer, folder) as recorder,
     ):
         for step in range(steps):

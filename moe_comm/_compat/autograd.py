@@ -13,6 +13,7 @@ _queue_callback = private("torch.autograd:Variable._execution_engine.queue_callb
 _forward_ad = private_owner("torch.autograd.forward_ad:_current_level")
 _top_saved_tensors_hooks = private("torch._C:_autograd._top_saved_tensors_default_hooks")
 
+at_end_of_backward = _queue_callback
 backward_retains_graph = private("torch._C:_autograd._get_current_graph_task_keep_graph")
 backward_will_run = private("torch._C:_will_engine_execute_node")
 is_under_func_transform = private("torch._C:_are_functorch_transforms_active")

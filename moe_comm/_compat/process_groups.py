@@ -1,6 +1,7 @@
 """Private parts of process groups and device meshes."""
 
 import json
+import os
 from datetime import timedelta
 from typing import Any
 
@@ -9,6 +10,7 @@ import torch.distributed as dist
 
 from .lookup import is_missing, private, require
 
+abort_process_groups = private("torch.distributed.distributed_c10d:_abort_process_group")
 flatten_mesh = private("torch.distributed.device_mesh:DeviceMesh._flatten")
 _FakeWork = private("torch._C._distributed_c10d:FakeWork")
 
@@ -22,6 +24,20 @@ def join_fake_job(rank: int, world_size: int) -> None:
 def finished_work() -> Any:
     """Returns what a collective's operation returns to the dispatcher, for one that has nothing to do."""
     return _FakeWork().boxed()
+
+
+def sparse_gloo_group(store: dist.Store, rank: int, size: int, timeout: timedelta) -> dist.ProcessGroupGloo:
+    """Returns a gloo group that opens a socket to a member only once it talks to that member."""
+    gloo = dist.ProcessGroupGloo
+    options = private("torch.distributed:ProcessGroupGloo._Options")()
+    require("torch", options, "_devices", "_threads")
+    if interface := os.environ.get("GLOO_SOCKET_IFNAME", "").partition(",")[0]:
+        options._devices = [gloo.create_device(interface=interface, lazy_init=True)]
+    else:
+        options._devices = [gloo.create_default_device(lazy_init=True)]
+    options._threads = 1
+    set_timeout(options, timeout)
+    return gloo(store, rank, size, options)
 
 
 def default_timeout() -> timedelta:

@@ -10,7 +10,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from .claims import OutOfStepError
 from .groups import Group
+from .lockstep import unread_checks
 from .span import Span
 
 #: The exchanges between the GPUs of different nodes that have not been waited for.
@@ -69,12 +71,12 @@ class Exchange:
         The other ranks have started it too, or are about to. Dropping its buffers now would stall the connection.
         """
         if self.is_in_flight:
-            with suppress(dist.DistError):
+            with suppress(dist.DistError, OutOfStepError):
                 self.wait()
 
 
 class AllToAll(Exchange):
-    """Receives `receive[i]` rows of `incoming` from member i. `tag` is from `check_in_step`, where there was one.
+    """Receives `receive[i]` rows of `incoming` from member i. `tag` is from the check that ranks are in step, if any.
 
     On NCCL, neither starting nor waiting blocks the host. ProcessGroupNCCL runs an asynchronous collective on
     a stream of the group's own, which first waits for an event on the current stream, so the outgoing rows are
@@ -104,6 +106,9 @@ class AllToAll(Exchange):
             # exception comes before the start, no later call's rows may match this tag.
             self._tag = zlib.crc32(str(span).encode(), tag) >> 1
             self._links = group.gloo_links()
+            if (check := unread_checks.get(tag)) is not None:  # If it fails, the other ranks send nothing.
+                self._waits.append(check.read)
+                check.exchanges.append(self._waits)
             self._post(incoming, self._receive, sends=False)
 
     def start(self, outgoing: Tensor, send: Sequence[int]) -> Self:

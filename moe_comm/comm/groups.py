@@ -37,12 +37,20 @@ class GroupState:
     twin: dist.ProcessGroupGloo | None = None  # See `Group.twin`.
     links: tuple[Any, Any] | None = None  # See `Group.gloo_links`.
     for_saving: dist.ProcessGroup | None = None  # See `checkpoint/background.py`.
-    lockstep: Any = None  # It is a `Lockstep`, whose module imports this one.
+    lockstep: Any = None  # It is a `Lockstep` or a `Ledger`, whose modules import this one.
     # Only the default group uses the last two. See `roll_call.py`.
     roll_calls: int = 0
     listener: Any = None
 
 
+@dataclass
+class Breakdown:
+    """Why this rank's process groups have been aborted, if they have. See `ledger.py`."""
+
+    error: Exception | None = None
+
+
+breakdown = Breakdown()
 _made: dict[str, weakref.ref[dist.ProcessGroup]] = {}  # by `Group._key`
 _states: weakref.WeakKeyDictionary[dist.ProcessGroup, GroupState] = weakref.WeakKeyDictionary()
 _options: list[Any] = [None]  # the back ends' options, by the numbers that `number_options` gave them
@@ -83,7 +91,8 @@ class Group:
             return None
         world = dist.group.WORLD
         if world is None:
-            raise RuntimeError("the default process group has been destroyed, and the Topology's groups with it")
+            destroyed = "the default process group has been destroyed, and the Topology's groups with it"
+            raise breakdown.error or RuntimeError(destroyed)
         if not self._key:
             return world
         reference = _made.get(self._key)
@@ -179,9 +188,9 @@ class Group:
             found = "; ".join(f"{value} on ranks {ranks}" for value, ranks in ranks_by_value.items())
             raise ValueError(f"{subject}: {name} must be the same on every rank, but is {found}")
 
-    def lost_rank(self, during: object, error: Exception) -> dist.DistError:
+    def lost_rank(self, during: object, error: Exception) -> Exception:
         """Returns the error to raise for a back end's `error`, which does not say what was under way."""
-        return dist.DistError(
+        return breakdown.error or dist.DistError(
             f"{during} failed among ranks {list(self.ranks)}; one of them may have died or never arrived: {error}"
         )
 
@@ -230,3 +239,4 @@ def forget_destroyed_groups() -> None:
         _made.clear()
         if world is not None:
             _made[""] = weakref.ref(world)
+            breakdown.error = None

@@ -25,8 +25,14 @@ class Check(Protocol):
     tag: int  # Once the check is made, this number tells the call's messages from all others.
     are_alike: bool  # Once the check is made, this is false if the ranks are known to have given different `details`.
 
-    def check(self, counts: np.ndarray | None = None, details: str = "") -> np.ndarray | None:
+    def check(self, counts: np.ndarray | None = None, details: str = "", waits: bool = False) -> np.ndarray | None:
         """If the check can carry `counts`, `[ranks, n]`, to those ranks, it returns the rows that came from them."""
+
+    def post(self, width: int) -> int | None:
+        """Returns the stamp, if the check rides with a message of `width` counts. That takes the place of `check`."""
+
+    def confirm(self, stamps: list[int]) -> None:
+        """Ends the check that `post` began, given every rank's stamp."""
 
 
 class CallInfo(NamedTuple):
@@ -45,6 +51,7 @@ class CallInfo(NamedTuple):
     expert_parameters: int = 0  # of one expert, if they can be lent
     cpu_threads: int = 0
     is_hidden: int = 0
+    stamp: int = 0  # from `Check.post`
 
 
 @dataclass(frozen=True)
@@ -103,8 +110,11 @@ def exchange_counts(
     `meanwhile` queues work behind the copy to the host, so that the device does not run dry.
     """
     ranks, group = layout.ranks, layout.hierarchy.flat
-    message = count_message(layout, kernels, info, ids, id_range, length, slices, with_loads)
-    carried = check.check(message.numpy() if message.is_cpu else None)
+    columns = RANK_ROWS + layout.hierarchy.inside_node.size
+    width = len(info) + 2 + ranks * bool(layout.config.max_rows) + layout.physical_experts * with_loads
+    stamp = check.post(width + slices * columns)
+    message = count_message(layout, kernels, info._replace(stamp=stamp or 0), ids, id_range, length, slices, with_loads)
+    carried = check.check(message.numpy() if message.is_cpu else None) if stamp is None else None
     if carried is not None:
         sent, received = message.numpy(), carried
         if layout.meter is not None:
@@ -117,8 +127,10 @@ def exchange_counts(
     else:
         sent, received = _to_host(message.expand(2, -1, -1), meanwhile)
 
+    if stamp is not None:
+        check.confirm(received[:, len(info) - 1].tolist())
+
     # The message has the parts that `count_message` has joined.
-    columns = RANK_ROWS + layout.hierarchy.inside_node.size
     range_start = len(info)
     table_start = received.shape[1] - slices * columns
     loads_start = table_start - layout.physical_experts if with_loads else table_start
@@ -143,8 +155,12 @@ def agree_without_counts(layout: Layout, check: Check, info: CallInfo, failure: 
 
     The check between the hosts compares the calls, and the ranks say more only if those differ.
     """
-    details = info.failed, info.top_k, info.hidden_size, info.dtype, info.gate_dtype, info.grad_enabled
-    check.check(details=str(details))
+    if failure is None:
+        details = f"top_k={info.top_k}, {DTYPES[info.dtype]} tokens of width {info.hidden_size}, "
+        details += f"{DTYPES[info.gate_dtype]} gates and gradients {'on' if info.grad_enabled else 'off'}"
+    else:
+        details = f"a fault ({type(failure).__name__}: {failure})"
+    check.check(details=details, waits=failure is not None)
     if not check.are_alike:
         gathered = np.array(layout.hierarchy.flat.gather_objects(info))
         _agree(layout, dict(zip(CallInfo._fields, gathered.T.tolist(), strict=True)), np.zeros((1, 2)), failure)

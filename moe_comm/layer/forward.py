@@ -16,7 +16,7 @@ from .._compat.autograd import innermost_pack_hook
 from .._util.autocast import autocast_dtype
 from .._util.derivatives import refuse_transforms
 from ..comm.activity import Activity
-from ..comm.lockstep import OutOfStepError
+from ..comm.claims import OutOfStepError
 from ..dispatch.all_to_all import FirstHops
 from ..dispatch.network import Reply
 from ..dispatch.plan import Choices, Chunk, Needs, Plan

@@ -1,7 +1,7 @@
 """Which call of which layer a pass belongs to, so that ranks can tell when they are out of step."""
 
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
@@ -13,8 +13,13 @@ import torch
 from .._compat.autograd import backward_will_run, innermost_pack_hook, is_in_backward, is_reentrant_first_pass
 from .._compat.ddp import active_ddp
 from .._compat.fsdp import FsdpUnits
+from .._compat.modes import is_profiling
 from ..comm.activity import Activity
-from ..comm.lockstep import Checked, check_in_step
+from ..comm.claims import Checked
+from ..comm.groups import Group
+from ..comm.ledger import Ledger
+from ..comm.lockstep import Lockstep, check_in_step, checks_of
+from ..dispatch.all_to_all import AllToAllTransport
 from ..dispatch.layout import Layout
 from . import recompute
 
@@ -51,6 +56,10 @@ class CallOrder:
 
     #: The audit sets this before a forward pass. After the pass's check, it says whether any rank had set it.
     flag = False
+    #: Where the check's verdict comes only when the model's forward pass ends, this is called then if any rank had.
+    on_late_flag: Callable[[], None] | None = None
+    #: The ranks that FSDP joins, if the backward pass is to be checked among all of them too.
+    stage: Group | None = None
 
     def __init__(self, name: str = "MoE") -> None:
         self.name = name
@@ -61,6 +70,7 @@ class CallOrder:
         self._copies = _Copies(name)
         self._place: int | None = None  # among the copies, until the ranks have agreed on this one's title
         self._awaiting_backward: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()  # by autograd node
+        self._checks: tuple[Group, weakref.ref[Lockstep | Ledger]] | None = None
 
     def next_turn(self, layout: Layout, device: torch.device, doing: str = "forward pass") -> "Turn":
         """Returns the call that is about to be made. Unless it is replayed from the recompute cache, `check` it."""
@@ -70,6 +80,14 @@ class CallOrder:
             is_checkpointed = innermost_pack_hook() is not None or is_reentrant_first_pass()
             calls[self] = Circumstances(is_checkpointed or was_checkpointed, active_ddp())
         return Turn(self, layout, device, doing, self._calls + 1, cached=recompute.next_entry())
+
+    def checks(self, group: Group) -> Lockstep | Ledger:
+        """Returns the group's checks, which must not outlive its process group."""
+        checks = self._checks[1]() if self._checks is not None and self._checks[0] is group else None
+        if checks is None:
+            checks = checks_of(group)
+            self._checks = group, weakref.ref(checks)
+        return checks
 
     def __deepcopy__(self, memo: dict) -> Self:
         """A copy of a model, such as a reference policy, is another model."""
@@ -103,49 +121,118 @@ class Turn:
     def without_cache(self) -> Self:
         return self if self.cached is None else replace(self, cached=None)
 
-    def check(self, counts: np.ndarray | None = None, details: str = "") -> np.ndarray | None:
-        """Raises on every rank unless all of them are about to make this call."""
+    def check(self, counts: np.ndarray | None = None, details: str = "", waits: bool = False) -> np.ndarray | None:
+        """Raises on every rank unless all of them are about to make this call.
+
+        On GPUs, the error may come only when the pass ends, unless the call sends `counts` or `waits`.
+        """
+        order, group, received = self.order, self.layout.hierarchy.flat, None
+        if group.size > 1:
+            title, claim, flag = self._claim()
+            checks = order.checks(group)
+            may_post = isinstance(checks, Ledger) and counts is None and not waits
+            if may_post and checks.post(claim, self.device, f"in {title}", flag, details, order.on_late_flag):
+                self.tag, order.flag = checks.tag, False
+            else:
+                checked = self._wait_for(checks, Activity.COUNTS, claim, counts, flag, details)
+                self.tag, received, any_flag, self.are_alike = checked
+                order.flag |= any_flag
+            order._title, order._place = title, None
+        order._calls = self.number
+        return received
+
+    def post(self, width: int) -> int | None:
+        """Makes a check that rides with a message of `width` counts, and returns the stamp for that message.
+
+        On gloo, and on one rank, it returns None, and `check` must follow. Otherwise, `confirm` must.
+        """
+        order, group = self.order, self.layout.hierarchy.flat
+        if group.size == 1 or (group.uses_gloo and self.device.type == "cpu"):
+            return None
+        checks = order.checks(group)
+        if not isinstance(checks, Ledger):
+            return None
+        title, claim, flag = self._claim()
+        stamp = checks.stamp(claim, self.device, flag, width)
+        self.tag, order._title, order._place = checks.tag, title, None
+        return stamp
+
+    def confirm(self, stamps: list[int]) -> None:
+        """Raises on every rank unless the `stamps` that came from all of them show that they are in step."""
+        checks = self.order.checks(self.layout.hierarchy.flat)
+        assert isinstance(checks, Ledger)
+        self.order.flag |= checks.confirm(stamps)
+        self.order._calls = self.number
+
+    def _claim(self) -> tuple[str, str, bool]:
+        """Returns the layer's title, the words for this call, and its flag."""
         title = self.order._title if self.order._place is None else self._title_of_copy()
         claim = f"the {self.doing} of {title}"
-        if is_in_backward():
-            calls = sorted(call for node, call in self.order._awaiting_backward.items() if backward_will_run(node))
-            claim = f"the recomputation of {claim}"
-            if calls:
-                claim += f", for call {', '.join(map(str, calls))}"
-        self.tag, received, any_flag, self.are_alike = self._check(Activity.COUNTS, claim, counts, details)
-        if any_flag:
-            self.order.flag = True
-        self.order._calls, self.order._title, self.order._place = self.number, title, None
-        return received
+        if not is_in_backward():
+            return title, claim, self.order.flag
+        calls = sorted(call for node, call in self.order._awaiting_backward.items() if backward_will_run(node))
+        claim = f"the recomputation of {claim}"
+        if calls:
+            claim += f", for call {', '.join(map(str, calls))}"
+        return title, claim, False
 
     def _title_of_copy(self) -> str:
         """Numbers a copy at its first call. Its place serves only if all ranks have made equally many copies."""
         copies, claim = self.order._copies, f"the first {self.doing} of {self.order.name}"
-        checked = self._check(Activity.COUNTS, claim, details=str(copies.count))
+        checks = self.order.checks(self.layout.hierarchy.flat)
+        checked = self._wait_for(checks, Activity.COUNTS, claim, details=str(copies.count))
         if checked.are_alike:
             return f"copy {self.order._place} of {copies.original}"
         return f"{self.order.name} that first ran in turn {checked.tag}"
 
     def awaits_backward(self, node: Any) -> None:
         """Lets a recomputation say which call it is for."""
-        if self.layout.ranks > 1:
+        if self.layout.hierarchy.flat.size > 1:
             self.order._awaiting_backward[node] = self.number
 
     def check_backward(self, which: str = "") -> int:
-        """Raises on every rank unless all of them are about to run this call's backward pass. Returns its tag."""
+        """Raises on every rank unless all of them run this call's backward pass. Returns the tag for its exchanges.
+
+        The error may come only when the pass waits for its first exchange, or on GPUs, when `backward` ends.
+        """
+        order = self.order
+        if order.stage is not None:
+            check_in_step(order.stage, f"the backward pass of {order.name}", self.device)
         of_what = "" if self.doing == "forward pass" else f" ({self.doing})"
-        claim = f"the backward pass{which} of call {self.number}{of_what} of {self.order._title}"
-        return self._check(Activity.COMBINE_BACKWARD, claim).tag
+        claim = f"the backward pass{which} of call {self.number}{of_what} of {order._title}"
+        return self._check_in_backward(Activity.COMBINE_BACKWARD, claim)
 
     def check_weight_gradients(self) -> int:
         """Does the same as `check_backward`, for weight gradients that were asked for after those of the inputs."""
         claim = f"the weight gradients of call {self.number} of {self.order._title}"
-        return self._check(Activity.LENT_GRADIENTS, claim).tag
+        return self._check_in_backward(Activity.LENT_GRADIENTS, claim)
 
-    def _check(self, following: Activity, claim: str, counts: np.ndarray | None = None, details: str = "") -> Checked:
+    def _check_in_backward(self, following: Activity, claim: str) -> int:
+        group = self.layout.hierarchy.flat
+        if group.size == 1:
+            return 0
+        checks = self.order.checks(group)
+        if isinstance(checks, Ledger):
+            if checks.post(claim, self.device, self.order._title):
+                return checks.tag
+        elif following is Activity.COMBINE_BACKWARD and self.device.type == "cpu":
+            # Until the verdict is read, only tagged messages may travel, and those of FSDP or other transports are not.
+            is_tagged = self.order.fsdp is None and type(self.layout.transport) is AllToAllTransport
+            if is_tagged:
+                return checks.send_ahead(claim)
+        return self._wait_for(checks, following, claim).tag
+
+    def _wait_for(
+        self,
+        checks: Lockstep | Ledger,
+        following: Activity,
+        claim: str,
+        counts: np.ndarray | None = None,
+        flag: bool = False,
+        details: str = "",
+    ) -> Checked:
         """This is where ranks wait for a late one, so a trace counts the time towards the exchange that follows."""
-        if self.layout.ranks == 1:
-            return Checked()
+        if self.layout.meter is None and not is_profiling():
+            return checks.check(claim, self.device, counts, flag, details)
         with self.layout.span(following).timed():
-            flag = self.order.flag and not is_in_backward()
-            return check_in_step(self.layout.hierarchy.flat, claim, self.device, counts, flag, details=details)
+            return checks.check(claim, self.device, counts, flag, details)

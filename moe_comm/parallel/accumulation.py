@@ -11,12 +11,12 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 from torch.nn.parallel import DistributedDataParallel
 
-from .._compat.compiler import uses_cuda_graph_trees
+from .._compat.compiler import uses_cuda_graphs
 from .._compat.ddp import arm_ddp, can_arm_ddp_late
 from .._compat.fsdp import FsdpUnits
 from .._compat.tensors import version_of
 from ..comm.groups import Group
-from ..comm.lockstep import check_in_step
+from ..comm.lockstep import any_flag, check_in_step
 from ..layer.first_passes import FirstPasses
 from ..layer.interleaving import Interleaver
 from ..layer.order import CallOrder, Circumstances, watch_calls
@@ -159,7 +159,7 @@ class Accumulation:
                 result = watched_forward()
         self._views.end_forward()
         # A model that changes its own tensors is recomputed with other values in the plain loop too.
-        unsteady = "CUDA graphs are in use" if _uses_cuda_graphs(self._device) else self._changed_since(versions)
+        unsteady = "CUDA graphs are in use" if uses_cuda_graphs(self._device) else self._changed_since(versions)
         self._calls, self._first_passes = calls, None if unsteady else first_passes
         self._obstacle = unsteady or self._find_obstacle(calls)
         return result
@@ -176,7 +176,7 @@ class Accumulation:
                             arm_ddp(ddp, loss)
                     backward()
         differs = bool(self._differs) and bool(torch.stack([each.to(self._device) for each in self._differs]).any())
-        if check_in_step(self._stage, "the end of accumulate_gradients", self._device, flag=differs).any_flag:
+        if any_flag(self._stage, "the end of accumulate_gradients", self._device, differs):
             raise RuntimeError(
                 "the gradients of this step are wrong, because a checkpointed MoE layer gave other values when it was "
                 "recomputed. The loader or the next micro-batch has probably changed state that it reads: pass that "
@@ -199,7 +199,7 @@ class Accumulation:
             check_in_step(self._group, "the start of accumulate_gradients", self._device)
             check_in_step(self._stage, doing, self._device)
         # An obstacle, such as a cache that grows, may arise on one rank alone.
-        elif check_in_step(self._group, doing, self._device, flag=self._obstacle is not None).any_flag:
+        elif any_flag(self._group, doing, self._device, self._obstacle is not None):
             self._obstacle = self._obstacle or "another rank must"
 
     def _resume_forward(self, calls: dict[CallOrder, Circumstances]) -> None:
@@ -281,10 +281,6 @@ class Accumulation:
             if shared is not None:
                 return f"a recomputation would share {shared} with the next forward pass"
         return None
-
-
-def _uses_cuda_graphs(device: torch.device) -> bool:
-    return device.type == "cuda" and (torch.cuda.is_current_stream_capturing() or uses_cuda_graph_trees(device))
 
 
 @functools.cache

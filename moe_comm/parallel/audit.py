@@ -5,7 +5,7 @@ their reports show together.
 
 An audit takes place at the end of a layer's call, where the expert-parallel group is known to be together. A rank that
 has stepped its optimizer raises a flag in that call's check, so all ranks count the same steps even if one has skipped
-its own.
+its own. On GPUs, a call with static shapes learns of the flag only when the model's forward pass ends.
 """
 
 import copy
@@ -23,7 +23,7 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from .._compat.autograd import is_in_backward, is_reentrant_first_pass
-from .._compat.compiler import uses_cuda_graph_trees
+from .._compat.compiler import uses_cuda_graphs
 from .._compat.modes import unseen_by_modes
 from ..comm.topology import Topology
 from ..layer.base import ExpertLayer, LayerAudit
@@ -126,6 +126,7 @@ class Audit(LayerAudit):
         is_unseen = self._calls > self._next_unseen and not self._observer.steps
         is_wanted = self._doubts_load or (trains and (self._has_stepped or is_unseen))
         layer.order.flag = is_wanted and _may_look(layer.device_or(None))
+        layer.order.on_late_flag = self.after_flag
         return _Call(self, layer)
 
     def before_step(self, optimizer: Optimizer) -> None:
@@ -141,7 +142,7 @@ class Audit(LayerAudit):
                     self._observer.note_gradients(model)
         self._has_stepped = True
 
-    def after_flag(self, layer: ExpertLayer) -> None:
+    def after_flag(self) -> None:
         """Counts a call in which some rank has raised the flag, and audits the model if that is due."""
         steps = self._flags
         self._flags += 1
@@ -186,7 +187,7 @@ class _Call:
         if order.flag:
             order.flag = False
             if failure is None:
-                self._audit.after_flag(self._layer)
+                self._audit.after_flag()
 
 
 def _accept_experts(layer: ExpertLayer) -> None:
@@ -210,9 +211,7 @@ def _before_step(optimizer: Optimizer, *_: Any) -> None:
 
 def _may_look(device: torch.device) -> bool:
     """Returns whether values may be read now. A CUDA graph forbids that, and a rank that replays one runs no Python."""
-    if _is_off():
-        return False
-    return device.type != "cuda" or not (torch.cuda.is_current_stream_capturing() or uses_cuda_graph_trees(device))
+    return not (_is_off() or uses_cuda_graphs(device))
 
 
 def _is_off() -> bool:

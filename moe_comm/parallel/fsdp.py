@@ -16,11 +16,12 @@ from .._compat.autograd import is_in_backward
 from .._compat.fsdp import FsdpUnits
 from .._compat.pytree import tree_map_only
 from ..comm.groups import Group
-from ..comm.lockstep import check_in_step
+from ..comm.lockstep import check_in_step, is_all_gloo
 from ..comm.topology import Topology
 from ..dispatch.layout import Layout
 from ..layer.base import ExpertLayer
 from ..layer.moe import MoE
+from ..layer.order import CallOrder
 from .discovery import frozen_correction_biases, layers
 
 Units = Collection[nn.Module | type[nn.Module]] | Callable[[nn.Module], bool]
@@ -75,12 +76,14 @@ def shard_fully(model: nn.Module, topology: Topology, *, units: Units | None = N
         if not isinstance(module, FSDPModule):
             fully_shard(module, mesh=dense_mesh, **options)
 
-    all_units = _units_in(model)
+    all_units, device = _units_in(model), topology.device
     _prefetch_in_order(model, all_units)
     if not all(layer.store.gives_stacks for layer in layers(model)):
         _prefetch_backward_in_order(model)
     for layer in layers(model):
         layer.order.fsdp = FsdpUnits([layer.store.fsdp_unit])
+        if topology.stage.flat.size > layer.layout.ranks and not is_all_gloo(topology.stage.flat):
+            layer.order.stage = topology.stage.flat
         if not layer.layout.held_experts:
             layer.order.fsdp.mend_empty_shards()
             layer.store.fsdp_unit.register_forward_pre_hook(_EmptyStacks(layer))
@@ -88,7 +91,7 @@ def shard_fully(model: nn.Module, topology: Topology, *, units: Units | None = N
         unit.register_forward_pre_hook(functools.partial(_before_recomputation, FsdpUnits([unit])), prepend=True)
         if inside := layers(unit):
             is_its_unit = unit is inside[0].store.fsdp_unit
-            check = functools.partial(_check_in_step, topology.stage.flat, inside[0], is_its_unit)
+            check = functools.partial(_check_in_step, topology.stage.flat, device, inside[0].order, is_its_unit)
             unit.register_forward_pre_hook(check, prepend=True)
     model.register_forward_pre_hook(_give_inputs_gradients, prepend=True, with_kwargs=True)
     return model
@@ -155,11 +158,11 @@ class _EmptyStacks:
 
 
 @torch.compiler.disable
-def _check_in_step(stage: Group, layer: ExpertLayer, is_its_unit: bool, module: nn.Module, inputs: object) -> None:
+def _check_in_step(stage: Group, device: torch.device, order: CallOrder, is_its_unit: bool, *_: object) -> None:
     """Runs before FSDP gathers a unit, which ranks that are out of step would put together from different layers."""
     if not is_in_backward():
-        unit = layer.order.name if is_its_unit else f"the block of {layer.order.name}"
-        check_in_step(stage, f"the forward pass of {unit}", layer.device_or(None))
+        unit = order.name if is_its_unit else f"the block of {order.name}"
+        check_in_step(stage, f"the forward pass of {unit}", device)
 
 
 def _of_other_dtypes(model: nn.Module, options: dict[str, Any]) -> list[nn.Module]:

@@ -167,7 +167,10 @@ def _is_users(module: ModuleType | None) -> bool:
     if module is None:
         return False
     file = vars(module).get("__file__")
-    return module.__name__ == "__main__" or (file is not None and not file.startswith(_LIBRARIES))
+    if module.__name__ == "__main__":
+        return True
+    # An environment may also see the packages of another, such as the system's.
+    return file is not None and not (file.startswith(_LIBRARIES) or "site-packages" in file or "dist-packages" in file)
 
 
 @functools.lru_cache(4096)

@@ -1,7 +1,8 @@
 """Undoes what a failed pass leaves behind in a model, so that a loop may catch the exception and go on.
 
 The layers see to their own exchanges. This module sees to what lies around them: DDP's and FSDP's record of the step,
-the routers' loads, and the graphs of their losses.
+the routers' loads, and the graphs of their losses. Its hooks also tell the check that ranks are in step where a forward
+pass begins and ends.
 """
 
 import weakref
@@ -20,6 +21,7 @@ from .._compat.ddp import active_ddp, forget_backward
 from .._compat.fsdp import drop_unreduced_gradients
 from .._compat.pytree import tree_leaves
 from ..comm.groups import Group
+from ..comm.ledger import begin_forward, end_forward, ledgers
 from ..layer.base import ExpertLayer
 from ..routing.base import LinearRouter
 
@@ -58,6 +60,7 @@ class Recovery:
         self._start: _Start | None = None  # This is set while a forward pass is under way.
         self._must_drain_ddp = False
         self._is_beyond_repair = False
+        self._reads_verdicts = bool(ledgers)
 
     def watch(self, model: nn.Module) -> list[RemovableHandle]:
         return [
@@ -84,6 +87,8 @@ class Recovery:
             self._must_drain_ddp = False
         loads = _Loads(self._routers) if self._routers and torch.is_grad_enabled() else None
         self._start = _Start(loads, None if ddp is None else weakref.ref(ddp))
+        if self._reads_verdicts:
+            begin_forward()
 
     def _watch_backward(self, model: nn.Module, inputs: object, output: object) -> None:
         if torch.compiler.is_compiling() or is_in_backward() or self._start is None or not torch.is_grad_enabled():
@@ -100,6 +105,8 @@ class Recovery:
 
     def _succeed(self, model: nn.Module, inputs: object, output: object) -> None:
         if not (torch.compiler.is_compiling() or is_in_backward()):
+            if self._reads_verdicts:
+                end_forward()
             self._start = None
 
     def _end(self, model: nn.Module, inputs: object, output: object) -> None:
@@ -108,6 +115,7 @@ class Recovery:
             return
         loads = self._start.loads
         self._start = None
+        end_forward(has_failed=True)
         self._undo_forward(model, loads)
 
     @torch.no_grad()

@@ -1,7 +1,6 @@
 """Calls that are out of step between ranks raise on all of them at once, and name both sides."""
 
 import copy
-from unittest import mock
 
 import pytest
 import torch
@@ -14,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 import moe_comm as mc
 from moe_comm.comm import lockstep
-from moe_comm.comm.groups import Group
+from moe_comm.comm.claims import host_rounds
 
 STATIC = {"padded": True, "max_tokens": 6}
 
@@ -94,7 +93,9 @@ SLIPS = [another_layer, another_copy, another_model, another_micro_batch, anothe
 
 
 @pytest.mark.parametrize("slip", SLIPS)
-@pytest.mark.parametrize(("ranks", "options"), [(2, {}), (4, {"padded": True}), (4, STATIC), (3, {"num_experts": 6})])
+@pytest.mark.parametrize(
+    ("ranks", "options"), [(2, {}), (4, {"padded": True}), (4, STATIC), (4, {"chunks": 2}), (3, {"num_experts": 6})]
+)
 def test_every_rank_raises_and_the_job_can_go_on(pools, slip, ranks, options):
     pools[ranks].run(slips_and_goes_on, slip, options, limit=30)
 
@@ -230,31 +231,13 @@ def test_names_that_differ_only_after_the_part_that_is_sent(two_ranks):
     two_ranks.run(long_claims)
 
 
-def as_on_nccl(gloo_connects):
-    """The rows go by `all_to_all_single`, and the checks by a connection of their own."""
-    refusal = mock.patch.object(dist, "ProcessGroupGloo", side_effect=RuntimeError("connection refused"))
-    with mock.patch.object(Group, "uses_gloo", False):
-        if gloo_connects:
-            return slips_and_goes_on(another_micro_batch, {})
-        with refusal, pytest.warns(UserWarning, match="cannot check .* GLOO_SOCKET_IFNAME .* connection refused"):
-            model = two_layers()
-        model(tokens()).sum().backward()
+def backward_does_not_wait_for_its_check():
+    model = two_layers()
+    before = host_rounds()
+    model(tokens()).sum().backward()
+    return host_rounds() - before, len(lockstep.unread_checks)
 
 
-@pytest.mark.parametrize("gloo_connects", [True, False])
-def test_beside_a_back_end_that_has_no_way_between_hosts(gloo_connects):
-    with Ranks(4) as ranks:
-        ranks.run(as_on_nccl, gloo_connects, limit=30)
-
-
-def after_a_capture():
-    group = topology().experts.flat
-    with mock.patch("torch.cuda.is_current_stream_capturing", return_value=True):
-        lockstep.check_in_step(group, "capturing", torch.device("cuda", 0))
-    if dist.get_rank() == 0:  # The other rank replays its graph.
-        assert lockstep.check_in_step(group, "an eager call", torch.device("cpu")).tag == 2
-
-
-def test_a_rank_does_not_wait_for_those_that_replay_a_cuda_graph():
+def test_a_step_on_cpus_has_no_round_of_messages_but_those_of_its_exchanges():
     with Ranks(2) as ranks:
-        ranks.run(after_a_capture, limit=30)
+        assert ranks.run(backward_does_not_wait_for_its_check) == [(0, 0)] * 2

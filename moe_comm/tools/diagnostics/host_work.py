@@ -2,8 +2,7 @@
 
 import sys
 from collections import Counter
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 from unittest import mock
@@ -13,7 +12,7 @@ from torch import Tensor
 
 from ..._compat.modes import TorchDispatchMode
 from ..._compat.process_groups import finished_work
-from ...comm import lockstep
+from ...comm.claims import host_rounds
 
 _WARM_UP_STEPS = 2  # The first steps fill caches.
 
@@ -33,15 +32,14 @@ def host_work(step: Callable[[], None], on_read: Callable[[], Tensor]) -> HostWo
         launching_nothing(),
         mock.patch.multiple(launching, INTERPRETED=False, start_kernel=start_kernel),
         mock.patch.object(torch.Tensor, "is_meta", False),  # A launch would leave at once.
-        _counting_rounds() as rounds,
         _CallCounter(on_read) as counter,
     ):
         for _ in range(_WARM_UP_STEPS):
             step()
-        rounds.clear()
+        earlier_rounds = host_rounds()
         calls = counter.count(step)
     del calls[start_interpreted.__code__]
-    return HostWork(calls, len(rounds))
+    return HostWork(calls, host_rounds() - earlier_rounds)
 
 
 class _CallCounter(TorchDispatchMode):
@@ -88,20 +86,3 @@ def _profile(function: Callable[[], object]) -> Counter[CodeType]:
     finally:
         sys.setprofile(previous)
     return Counter(entered)
-
-
-@contextmanager
-def _counting_rounds() -> Iterator[list[None]]:
-    """Turns on the check that ranks are in step, and yields a list that grows with each round that it waits for."""
-    rounds: list[None] = []
-
-    def swap(check: lockstep.Lockstep, group: object, targets: list[int], sources: list[int]) -> None:
-        rounds.append(None)
-        outgoing, incoming = check._bytes
-        incoming[sources] = outgoing[targets]
-
-    with (
-        mock.patch.object(lockstep.Lockstep, "is_on", property(lambda _: True, lambda *_: None), create=True),
-        mock.patch.object(lockstep.Lockstep, "_swap", swap),
-    ):
-        yield rounds
