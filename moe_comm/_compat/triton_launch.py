@@ -8,6 +8,7 @@ import triton
 from triton import knobs
 from triton.compiler import CompiledKernel
 from triton.runtime import JITFunction, driver
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from .lookup import private
 
@@ -63,3 +64,10 @@ def start_kernel(kernel: JITFunction, programs: int, device: int, arguments: tup
         stream = current_stream(device)
         # The three Nones stand for the two launch hooks, which are empty, and for the description that they would get.
         run(programs, 1, 1, stream, compiled.function, compiled.packed_metadata, None, None, None, *bound.values())
+
+
+def rebased(descriptor: TensorDescriptor, base: torch.Tensor) -> TensorDescriptor:
+    """Returns a copy of `descriptor` for another tensor of the same layout, without validating that layout again."""
+    copy = object.__new__(TensorDescriptor)
+    vars(copy).update(vars(descriptor), base=base)
+    return copy

@@ -1,10 +1,12 @@
 """Chooses the GEMMs that compute stacked experts."""
 
+import functools
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
+from ..comm.exchange import between_nodes
 from ..kernels import Kernels
 from ..kernels.gemms import CheckedGemms, Gemms
 from ..kernels.gpu import gpu_of
@@ -19,8 +21,6 @@ from .weights import AnyActivation, ExpertWeights
 #: Gathers and activations cost less beside the GEMMs as experts get wider, while CUTLASS's lead over Triton stays.
 #: On an H100, published figures favour fusion up to about this ffn size. On compute capability 10, none favour it.
 _WIDEST_FUSED = 1024
-
-_GROUPED_MM = UnfusedProjections(TorchGemms())
 
 
 def stacked_experts(
@@ -52,11 +52,11 @@ def stacked_experts(
     if gemm is None or isinstance(gemm, str):
         if stack.up.is_cpu and kernels.NAME != "triton":
             return BlockedExperts(activation, trainable, scale, stack)
-        projections = fused if fused is not None and _prefers_fusion(stack, gemm, is_padded) else _GROUPED_MM
+        projections = fused if fused is not None and _prefers_fusion(stack, gemm, is_padded) else _grouped_mm(kernels)
         thin_projections, is_aligned = projections, False
     else:
         projections = UnfusedProjections(CheckedGemms(gemm))
-        thin_projections, is_aligned = fused or _GROUPED_MM, gemm.row_alignment > 1
+        thin_projections, is_aligned = fused or _grouped_mm(kernels), gemm.row_alignment > 1
     return GroupedExperts(
         activation,
         trainable,
@@ -69,6 +69,14 @@ def stacked_experts(
     )
 
 
+@functools.cache
+def _grouped_mm(kernels: Kernels) -> Projections:
+    # An exchange inside a node is over too soon to be worth SMs of its own.
+    if kernels.NAME == "triton":
+        return UnfusedProjections(TorchGemms(between_nodes, kernels.clear_idle_experts))  # type: ignore[attr-defined]
+    return UnfusedProjections(TorchGemms(between_nodes))
+
+
 def shape_key(weights: ExpertWeights) -> str:
     """Returns the key under which `moe-comm tune` stores its choice of GEMMs for these experts."""
     _, hidden, ffn = weights.down.shape
@@ -76,11 +84,13 @@ def shape_key(weights: ExpertWeights) -> str:
 
 
 def _prefers_fusion(weights: ExpertWeights, gemm: str | None, is_padded: bool) -> bool:
-    if weights.up_bias is not None or not has_native_kernel(len(weights.up), weights.up, weights.down):
+    if weights.up_bias is not None or not has_native_kernel(weights.up.shape[0], weights.up, weights.down):
         return True
     if gemm is None and is_padded:  # Separate gathers and activations would sweep the padding.
         return True
-    choice = gemm or stored_tuning().gemms.get(shape_key(weights))
+    choice = gemm
+    if choice is None and (measured := stored_tuning().gemms):
+        choice = measured.get(shape_key(weights))
     if choice is not None:
         return choice == "fused"
     return gpu_of(weights.up.device).architecture == 90 and weights.down.shape[2] <= _WIDEST_FUSED

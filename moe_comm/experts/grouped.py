@@ -6,6 +6,7 @@ arrived: it gathers and activates again, and no `[expert rows, hidden]` tensor i
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import compress
 from typing import NamedTuple
 
 from torch import Tensor
@@ -55,9 +56,7 @@ class GroupedExperts:
         self._thin_projections = thin_projections
         self._is_aligned = is_aligned
         self._saves = saves
-        self._grads: dict[str, Tensor | None] = {
-            name: None for name, wants in zip(ExpertWeights._fields, trainable, strict=False) if wants
-        }
+        self._grads: dict[str, Tensor | None] = dict.fromkeys(compress(ExpertWeights._fields, trainable))
         self._deferred: list[_Operands] = []
 
     def forward(self, rows: ExpertInput) -> tuple[Tensor, Tensor | None]:
@@ -106,8 +105,10 @@ class GroupedExperts:
     def weight_gradients(self) -> list[Tensor | None]:
         if self._deferred:
             self._add_weight_gradients(is_last=True)
-        up, down, *biases = map(self._grads.get, ExpertWeights._fields)
-        return [up, down, *(None if bias is None else bias.squeeze(2) for bias in biases)]
+        up, down, up_bias, down_bias = map(self._grads.get, ExpertWeights._fields)
+        up_bias = None if up_bias is None else up_bias.squeeze(2)
+        down_bias = None if down_bias is None else down_bias.squeeze(2)
+        return [up, down, up_bias, down_bias]
 
     def _pre_activations(self, rows: ExpertInput) -> Tensor:
         pre, _ = self._projections.project_up(rows, self._weights.up.mT, self._weights.up_bias, None, keeps_pre=True)
@@ -117,24 +118,26 @@ class GroupedExperts:
     def _add_weight_gradients(self, is_last: bool) -> None:
         for name, total in self._grads.items():
             projections = self._thin_projections if name.endswith("bias") else self._projections
-            factors = [_factors(name, chunk) for chunk in self._deferred]
             self._grads[name] = projections.sum_weight_gradients(
-                factors, self._scale, total, rows_first=name.startswith("down"), is_last=is_last
+                _factors(name, self._deferred), self._scale, total, rows_first=name.startswith("down"), is_last=is_last
             )
         self._deferred = []
 
 
-def _factors(name: str, chunk: _Operands) -> tuple[ExpertInput, Tensor]:
-    """Returns the two operands whose product is the gradient of the weight `name`. For a bias, one is a column."""
-    rows, grad, grad_pre, hidden = chunk
-    if name == "up":
-        return rows, grad_pre
-    if name == "down":
-        return grad, hidden
-    if name == "up_bias":
-        held = len(rows.local) + (0 if rows.received is None else len(rows.received))
-        return replace(rows, local=hidden.new_ones(held, 1), received=None), grad_pre
-    return grad, rows.gates[:, None].to(hidden.dtype)
+def _factors(name: str, chunks: list[_Operands]) -> list[tuple[ExpertInput, Tensor]]:
+    """Returns each chunk's two operands whose product is the gradient of the weight `name`. A bias has a column."""
+    factors = []
+    for rows, grad, grad_pre, hidden in chunks:
+        if name == "up":
+            factors.append((rows, grad_pre))
+        elif name == "down":
+            factors.append((grad, hidden))
+        elif name == "up_bias":
+            held = len(rows.local) + (0 if rows.received is None else len(rows.received))
+            factors.append((replace(rows, local=hidden.new_ones(held, 1), received=None), grad_pre))
+        else:
+            factors.append((grad, rows.gates[:, None].to(hidden.dtype)))
+    return factors
 
 
 def _clear_padding(rows: ExpertInput, *tensors: Tensor) -> None:

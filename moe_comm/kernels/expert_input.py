@@ -1,6 +1,6 @@
 """What dispatch hands to the experts."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -22,6 +22,8 @@ class ExpertInput:
     offsets: Tensor  # [local experts]: the expert row after each expert's last
     gates: Tensor  # [expert rows]
     even_load: int | None = None  # under padded dispatch, the expert rows that even routing would bring
+    #: The fused GEMMs keep `received` here once they have converted it to the tokens' dtype, for the rest of the pass.
+    decoded: Tensor | None = field(default=None, init=False)
 
     def gather(self, expert_rows: slice | None = None) -> Tensor:
         """Returns a copy of all or some expert rows, in the tokens' dtype, with zeros for padding."""

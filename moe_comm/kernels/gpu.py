@@ -1,21 +1,12 @@
-"""What GEMMs need to know about a GPU: its kind, and how many of its streaming multiprocessors (SMs) they may use."""
+"""What GEMMs need to know about a GPU: its kind, and its number of streaming multiprocessors (SMs)."""
 
 import functools
-from collections.abc import Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
-from torch import Tensor
-
-from .._compat.cuda import sm_carveout
 
 #: NCCL runs one block for each channel, and each block needs an SM. Between nodes it seldom opens more channels.
 SMS_FOR_NCCL = 16
-
-_free_sms: ContextVar[int] = ContextVar("moe_comm_free_sms", default=0)
 
 
 class Gpu(NamedTuple):
@@ -39,33 +30,10 @@ def _properties(device: torch.device) -> Gpu:
     return Gpu(name=found.name, architecture=architecture, sms=found.multi_processor_count)
 
 
-@contextmanager
-def leaving_sms_for_nccl(device: torch.device) -> Iterator[None]:
-    """Makes the GEMMs inside the block leave some SMs free.
+def most_programs(gpu: Gpu, blocks_per_sm: int) -> int:
+    """Returns the largest grid of a fused GEMM, whose programs take further tiles in a loop.
 
-    A GEMM that shares its tiles out among all SMs takes twice as long if NCCL holds even one of them.
+    The grid has many waves, so the hardware evens the work out round NCCL's kernels, and no SM need be left free. The
+    limit is for static shapes, where the host knows only a loose bound on the number of tiles.
     """
-    token = _free_sms.set(min(SMS_FOR_NCCL, gpu_of(device).sms // 4))
-    try:
-        yield
-    finally:
-        _free_sms.reset(token)
-
-
-def grouped_mm(left: Tensor, right: Tensor, offsets: Tensor) -> Tensor:
-    """Calls torch's `grouped_mm` on the SMs that GEMMs may use."""
-    free = _free_sms.get()
-    if not free:
-        return F.grouped_mm(left, right, offs=offsets)
-    with sm_carveout(free):
-        return F.grouped_mm(left, right, offs=offsets)
-
-
-def grid_size(device: torch.device, tiles: int, blocks_per_sm: int) -> int:
-    """Returns how many programs share a GEMM's tiles. `tiles` is an upper bound, and a loose one for static shapes."""
-    sms = gpu_of(device).sms
-    free = _free_sms.get()
-    if free:
-        return min(tiles, blocks_per_sm * (sms - free))
-    # With many waves of programs, the hardware evens the work out round any other kernel that is running.
-    return min(tiles, blocks_per_sm * 16 * sms)
+    return 16 * blocks_per_sm * gpu.sms

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 
 from .gpu import Gpu
-from .tuning import Tile, dtype_name, stored_tuning
+from .tuning import Tile, Tuning, dtype_name
 
 #: Each size of batch has at most this many rows for each expert.
 BATCHES = {"decode": 16, "small": 64, "large": 1 << 31}
@@ -16,12 +16,12 @@ class Problem(NamedTuple):
 
     kind: str  # "up", "plain", "down backward" or "weight gradient"
     dtype: torch.dtype
-    received: torch.dtype  # the dtype of the rows that it gathers from other ranks, or uint8 for FP8
     shape: tuple[int, int]  # [k, n] of an expert's matrix, or [m, n] of its gradient
 
     def key(self, gpu: Gpu, batch: str) -> str:
         """Returns the name of this GEMM's tile in a tuning file."""
-        formats = f"{dtype_name(self.dtype)} from {dtype_name(self.received)}"
+        # A file's keys name two dtypes, the product's and the rows'. Rows are always decoded before the GEMM.
+        formats = f"{dtype_name(self.dtype)} from {dtype_name(self.dtype)}"
         return f"{gpu.name}, {self.kind}, {self.shape[0]} x {self.shape[1]}, {formats}, {batch}"
 
 
@@ -32,9 +32,9 @@ _SMALL = Tile(m=64, n=128, k=64, warps=8, stages=3, blocks_per_sm=1)
 _LARGE = {
     "any": Tile(m=128, n=128, k=32, warps=8, stages=4, blocks_per_sm=1),
     "sm80": Tile(m=128, n=128, k=64, warps=8, stages=4, blocks_per_sm=1),
-    "sm90": Tile(m=128, n=256, k=64, warps=8, stages=3, blocks_per_sm=1),
+    "sm90": Tile(m=128, n=256, k=64, warps=8, stages=4, blocks_per_sm=1),
 }
-# Narrower tiles are for kernels that also keep the activation's operands, or rows that they convert, in registers.
+# Narrower tiles are for kernels that also keep the activation's operands in registers.
 _NARROWER = {
     "any": Tile(m=128, n=64, k=32, warps=8, stages=4, blocks_per_sm=1),
     "sm80": Tile(m=128, n=64, k=64, warps=8, stages=4, blocks_per_sm=1),
@@ -48,8 +48,8 @@ def batch_of(rows_per_expert: float) -> str:
     return next(batch for batch, most in BATCHES.items() if rows_per_expert <= most)
 
 
-def tile_for(problem: Problem, gpu: Gpu, batch: str) -> Tile:
-    return stored_tuning().tiles.get(problem.key(gpu, batch)) or default_tile(problem, gpu, batch)
+def tile_for(problem: Problem, gpu: Gpu, batch: str, tuning: Tuning) -> Tile:
+    return tuning.tiles.get(problem.key(gpu, batch)) or default_tile(problem, gpu, batch)
 
 
 def default_tile(problem: Problem, gpu: Gpu, batch: str) -> Tile:
@@ -62,6 +62,6 @@ def default_tile(problem: Problem, gpu: Gpu, batch: str) -> Tile:
     family = _FAMILIES.get(gpu.architecture, "any")
     # From sm100 on, the weight gradient's kernel reads its whole product back into registers.
     reads_product_back = problem.kind == "weight gradient" and gpu.architecture >= 100
-    if problem.kind == "down backward" or problem.received != problem.dtype or reads_product_back:
+    if problem.kind == "down backward" or reads_product_back:
         return _NARROWER[family]
     return _LARGE[family]

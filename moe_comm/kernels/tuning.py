@@ -15,7 +15,7 @@ from .._util.json_files import JsonFormat
 from .._util.option_values import GEMMS
 
 _FORMAT = JsonFormat("tuning", version=1)
-_DTYPE_NAMES = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16", torch.uint8: "fp8"}
+_DTYPE_NAMES = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}
 
 
 class Tile(NamedTuple):
@@ -41,9 +41,12 @@ class Tile(NamedTuple):
         return cls(*map(int, values))
 
 
-@dataclass
+@dataclass(eq=False)
 class Tuning:
-    """The measured choices. Each key names a GPU and a shape, so one file can serve many machines and models."""
+    """The measured choices. Each key names a GPU and a shape, so one file can serve many machines and models.
+
+    The GEMMs cache what they derive from a tuning by its identity, so a tuning must not change while it is in use.
+    """
 
     tiles: dict[str, Tile] = field(default_factory=dict)
     gemms: dict[str, str] = field(default_factory=dict)  # Each value is one of `GEMMS`.

@@ -2,8 +2,8 @@
 
 import enum
 import functools
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 
 from ..comm.activity import Activity
-from ..comm.exchange import between_nodes
 from ..dispatch.arrival import Arrival, expert_inputs, order_by_expert
 from ..dispatch.layout import Layout
 from ..dispatch.network import Network, Reply
@@ -22,7 +21,6 @@ from ..experts.choice import stacked_experts
 from ..experts.interface import LocalExperts
 from ..experts.weights import AnyActivation
 from ..kernels import ExpertInput, Kernels, select_kernels
-from ..kernels.gpu import leaving_sms_for_nccl
 from .schedule import ChunkWork, Schedule
 
 Tensors = Sequence[Tensor | None]
@@ -99,15 +97,7 @@ class LayerCall:
 
     def computing(self) -> AbstractContextManager:
         """Returns the context for the experts' GEMMs."""
-        timing = self.layout.span(Activity.EXPERTS).timed()
-        # An exchange inside a node is over too soon to be worth SMs of its own.
-        return _beside_nccl(timing, self.device) if between_nodes else timing
-
-
-@contextmanager
-def _beside_nccl(timing: AbstractContextManager, device: torch.device) -> Iterator[None]:
-    with timing, leaving_sms_for_nccl(device):
-        yield
+        return self.layout.span(Activity.EXPERTS).timed()
 
 
 def gradient_scale(layout: Layout) -> float:

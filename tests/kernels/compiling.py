@@ -12,7 +12,7 @@ from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import create_function_from_signature
 
 from moe_comm.kernels import gpu
-from moe_comm.kernels.triton_kernels import gemm, launching
+from moe_comm.kernels.triton_kernels import gemm, launching, weight_gradient
 
 #: The most shared memory that a block can have, in KB.
 SHARED_KB = {80: 163, 89: 99, 90: 227, 100: 227, 120: 99}
@@ -22,10 +22,11 @@ SHARED_KB = {80: 163, 89: 99, 90: 227, 100: 227, 120: 99}
 def recorded_launches(architecture=90):
     """Yields a list of (kernel, programs, arguments by name), with the tiles of `architecture`."""
     launches = []
+    gemm._setup.cache_clear()
+    weight_gradient._setup.cache_clear()
     with (
         mock.patch.object(launching, "listeners", [lambda *launch: launches.append(launch)]),
         mock.patch.object(gpu, "ASSUMED_GPU", gpu.ASSUMED_GPU._replace(architecture=architecture)),
-        mock.patch.object(gemm, "_compiled", set()),
     ):
         yield launches
 

@@ -1,7 +1,9 @@
 """The fused GEMMs against separate gathers, products and activations in torch."""
 
 import dataclasses
+import gc
 import math
+import weakref
 from unittest import mock
 
 import pytest
@@ -12,8 +14,8 @@ from hypothesis import strategies as st
 from operands import ACCELERATOR, activations, seeds, wire_rows
 
 import moe_comm as mc
-from moe_comm.experts.choice import stacked_experts
-from moe_comm.kernels import Activation, ExpertInput, gpu, select_kernels, torch_kernels
+from moe_comm.experts.choice import _grouped_mm, stacked_experts
+from moe_comm.kernels import Activation, ExpertInput, gpu, select_kernels, torch_gemms, torch_kernels
 from moe_comm.kernels.projections import UnfusedProjections
 from moe_comm.kernels.torch_gemms import TorchGemms
 from moe_comm.tools.diagnostics.parity import Case
@@ -116,6 +118,64 @@ def test_weight_gradients_over_chunks(fused, seed, counts, hidden, ffn, dtype, w
             assert total.dtype == torch.float32
             total = gemms.sum_weight_gradients(pairs[1:], 0.25, total, rows_first=rows_first, is_last=True)
         assert_near(total, expected, dtype)
+
+
+@pytest.mark.parametrize("rows_per_expert", [40, 150])
+@pytest.mark.parametrize("layout", ["k is dense", "n is dense", "misaligned", "every other expert"])
+def test_weights_that_tma_loads(fused, layout, rows_per_expert):
+    """No size is a multiple of a tile's, and NaN lies beyond each matrix."""
+    from compiling import recorded_launches
+
+    torch.manual_seed(0)
+    k, n, dtype = 136, 272, torch.bfloat16
+    rows = expert_input([2 * rows_per_expert, 0, rows_per_expert], k, dtype, None)
+    memory = torch.full((6, 288, 288), math.nan, dtype=dtype)
+    weights = {
+        "k is dense": memory[:3, :n, :k].mT,
+        "n is dense": memory[:3, :k, :n],
+        "misaligned": memory[:3, :n, 1 : k + 1].mT,
+        "every other expert": memory[::2, :n, 8 : k + 8].mT,
+    }[layout]
+    weights.copy_(matrices(rows, k, n, False))
+    dense, swiglu = weights.contiguous(), Activation("silu", True)
+    with recorded_launches() as launches:
+        assert_near(fused.project(rows, weights)[:-3], unfused.project(rows, dense)[:-3], dtype)
+        _, hidden = fused.project_up(rows, weights, None, swiglu, keeps_pre=False)
+        assert_near(hidden[:-3], unfused.project_up(rows, dense, None, swiglu, keeps_pre=False)[1][:-3], dtype)
+    uses_tma = [arguments["descriptor"] is not None for _, programs, arguments in launches if programs]
+    has_tma = gpu.gpu_of(weights.device).architecture >= 90 and layout != "misaligned"
+    assert uses_tma == [has_tma, has_tma and layout != "n is dense"]
+
+
+def test_a_gemm_keeps_no_weights_alive(fused):
+    rows = expert_input([80], 128, torch.bfloat16, None)
+    weights = matrices(rows, 128, 256, False)
+    fused.project(rows, weights)
+    memory = weakref.ref(weights.untyped_storage())
+    del weights
+    gc.collect()
+    assert memory() is None
+
+
+@pytest.mark.parametrize("kernels", ["torch", "triton"])
+@pytest.mark.parametrize("counts", [[0, 8, 0, 0, 16, 0], [8], [0]])
+def test_idle_experts_get_zeros_whatever_grouped_mm_leaves_there(fused, kernels, counts):
+    def careless(left, right, *, offs):
+        pairs = zip(left.tensor_split(offs.tolist(), 1), right.tensor_split(offs.tolist()), counts, strict=False)
+        return torch.stack([a @ b if count else a @ b + math.nan for a, b, count in pairs])
+
+    torch.manual_seed(0)
+    rows = expert_input(counts, 72, torch.bfloat16, None)
+    chunks = [(rows, by_expert_row(rows, 64))]
+    expected = fused.sum_weight_gradients(chunks, 1.0, None, rows_first=True, is_last=True)
+    with (
+        mock.patch("torch.nn.functional.grouped_mm", careless),
+        mock.patch.object(torch_gemms, "has_native_kernel", return_value=True),
+    ):
+        projections = _grouped_mm(select_kernels(kernels, ACCELERATOR))
+        actual = projections.sum_weight_gradients(chunks, 1.0, None, rows_first=True, is_last=True)
+    assert_near(actual, expected, torch.bfloat16)
+    assert [bool(matrix.any()) for matrix in actual] == [count > 0 for count in counts]
 
 
 def test_weight_gradients_add_up_in_fp32(fused):

@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves
 
 import moe_comm as mc
 from moe_comm.dispatch import counts
-from moe_comm.kernels import gpu
+from moe_comm.kernels import gpu, torch_gemms
 from moe_comm.layer.shared_expert import SharedExpertRun
 from moe_comm.pricing.presets import PRESETS
 from moe_comm.tools.diagnostics import streams
@@ -112,13 +112,29 @@ def test_running_the_shared_expert_during_that_wait_changes_no_result(two_ranks,
 
 
 @pytest.mark.parametrize(("ranks", "leaves_room"), [(8, False), (64, True)])
-def test_gemms_leave_sms_free_beside_an_exchange_between_nodes(launches, ranks, leaves_room):
+def test_only_grouped_mm_leaves_sms_free_and_only_beside_an_exchange_between_nodes(launches, ranks, leaves_room):
     with fake_job(ranks) as topology:
         logged_step(big_layer(topology, gemm="fused"), 4096)
-        with mock.patch.object(gpu, "sm_carveout", wraps=gpu.sm_carveout) as carveout:
+        with mock.patch.object(torch_gemms, "sm_carveout", wraps=torch_gemms.sm_carveout) as carveout:
             logged_step(big_layer(topology, gemm="grouped_mm"), 4096)
     grids = {programs for _, programs, arguments in launches if programs and "BLOCK_K" in arguments}
-    assert (grids == {gpu.ASSUMED_GPU.sms - gpu.SMS_FOR_NCCL}) == carveout.called == leaves_room
+    assert min(grids) > 2 * gpu.ASSUMED_GPU.sms
+    assert carveout.called == leaves_room
+
+
+@pytest.mark.parametrize(("dtype", "wire_dtype"), [(torch.bfloat16, FP8), (torch.float32, torch.bfloat16)])
+def test_received_rows_are_decoded_once_in_a_pass_and_never_by_a_gemm(launches, dtype, wire_dtype):
+    with fake_job(8) as topology:
+        layer = big_layer(topology, dtype, gemm="fused", chunks=2, wire_dtype=wire_dtype)
+        logged_step(layer, 4096)
+    gathered = [
+        arguments.get("receiveds") or [arguments.get("received")]
+        for *_, arguments in launches
+        if "BLOCK_K" in arguments
+    ]
+    assert {rows.dtype for chunks in gathered for rows in chunks if rows is not None} == {dtype}
+    # Each chunk decodes its tokens in both passes, and its gradients.
+    assert [kernel.__name__ for kernel, *_ in launches].count("decode_kernel") == 2 * 3
 
 
 def test_token_groups_have_high_priority():

@@ -68,7 +68,7 @@ def test_the_fastest_choices_are_stored_beside_earlier_ones_and_then_used(comman
     use(path)
     for tokens in (140, 40, 4):
         launches = gemms_of(Shape(tokens, 16, 16, 2, 1), 2, wire_dtype=FP8)
-        assert [arguments["num_stages"] for arguments in launches] == [fastest.stages] * 6
+        assert [arguments["num_stages"] for arguments in launches[:6]] == [fastest.stages] * 6
 
 
 @needs_interpreter

@@ -11,6 +11,7 @@ from .fused import FusedGemms
 from .launching import INTERPRETED
 from .planning import count, permute, permute_slices
 from .rows import gather, gather_sum, merge, pack
+from .weight_gradient import clear_idle_experts
 
 NAME = "triton"
 
@@ -21,6 +22,7 @@ __all__ = [
     "NAME",
     "activate",
     "activate_backward",
+    "clear_idle_experts",
     "count",
     "fused_gemms",
     "gather",

@@ -213,7 +213,7 @@ def activate(activation: Activation, pre: Tensor, gates: Tensor) -> Tensor:
     if pre.dtype == torch.float64:
         return torch_kernels.activate(activation, pre, gates)
     constants = _constants(activation, pre)
-    rows = len(pre)
+    rows = pre.shape[0]
     hidden = pre.new_empty(rows, constants["FFN"])
     programs = cdiv(rows, constants["ROWS"]) * cdiv(constants["FFN"], constants["COLUMNS"])
     launch(activate_kernel, programs, pre, gates, hidden, rows, **constants)
@@ -226,7 +226,7 @@ def activate_backward(
     if pre.dtype == torch.float64:
         return torch_kernels.activate_backward(activation, grad, pre, gates)
     constants = _constants(activation, pre)
-    rows = len(pre)
+    rows = pre.shape[0]
     grad_pre = pre.new_empty(pre.shape)
     grad_gates = gates.new_empty(rows)
     hidden = pre.new_empty(rows, constants["FFN"])

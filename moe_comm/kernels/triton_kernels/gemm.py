@@ -3,20 +3,28 @@
 `kernels/projections.py` has the contracts. Offsets stay on the device, and no tile lies beyond the last row.
 """
 
+import functools
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
 
+from ..._compat.tensors import FakeTensor
+from ..._compat.triton_launch import rebased
 from ..expert_input import ExpertInput
-from ..gpu import gpu_of, grid_size
+from ..gpu import Gpu, gpu_of, most_programs
 from ..interface import Activation
-from ..tiles import BATCHES, Problem, batch_of, tile_for
+from ..tiles import BATCHES, Problem, tile_for
+from ..tuning import Tuning, stored_tuning
 from .activation import activate_tile_backward, constants_of, pairs_of, product_and_slopes, store_inputs
-from .launching import cdiv, groups_block, launch, power_of_two, row_stride
-from .operands import load_rows
-from .products import add_product, compile_options, halves_of, quarters_of, tile_of
-
-_compiled: set[tuple] = set()
+from .descriptors import describe_weights, load_weights
+from .launching import cdiv, groups_block, launch, power_of_two
+from .operands import load_rows, received_rows
+from .products import HALF_PRECISION, add_product, compile_options, fp32_precision, halves_of, quarters_of, tile_of
 
 
 @triton.jit(do_not_specialize=["local_rows", "experts"], do_not_specialize_on_alignment=["index", "offsets", "gates"])
@@ -27,6 +35,7 @@ def gemm_kernel(
     offsets: tl.tensor,
     gates: tl.tensor,
     weights: tl.tensor,
+    descriptor: tl.tensor_descriptor,  # of `weights`, or None to load them by their addresses
     bias: tl.tensor,
     out: tl.tensor,  # the product; for "up" the pre-activations, and for "down backward" their gradient
     pre: tl.tensor,
@@ -52,6 +61,7 @@ def gemm_kernel(
 ) -> None:
     dtype: tl.constexpr = weights.dtype.element_ty
     tiles_across: tl.constexpr = (N + BLOCK_N - 1) // BLOCK_N
+    halves: tl.constexpr = 2 if KIND == "up" and GATED and not INTERLEAVED else 1
     groups = tl.arange(0, GROUPS_BLOCK)
     starts = tl.load(offsets + groups - 1, (groups > 0) & (groups < experts), other=0)
     tiles = (tl.load(offsets + groups, groups < experts, other=0) - starts + BLOCK_M - 1) // BLOCK_M
@@ -64,7 +74,7 @@ def gemm_kernel(
         row = tl.load(offsets + group - 1, group > 0, other=0) + within * BLOCK_M + tl.arange(0, BLOCK_M)
         real = row < tl.load(offsets + group)
         source = tl.where(real, row, -1) if index is None else tl.load(index + row, real, other=-1)
-        if KIND == "up" and GATED and not INTERLEAVED:  # A tile takes the same columns of both halves.
+        if halves == 2:  # A tile takes the same columns of both halves.
             column = column_tile * (BLOCK_N // 2) + tl.arange(0, BLOCK_N) % (BLOCK_N // 2)
             exists = (column < N // 2)[None, :]
             column = (column + tl.arange(0, BLOCK_N) // (BLOCK_N // 2) * (N // 2))[None, :]
@@ -76,9 +86,12 @@ def gemm_kernel(
         total = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
         for done in range(0, K, BLOCK_K):
             a = load_rows(local, received, local_rows, source, done, BLOCK_K, K, LOCAL_STRIDE, RECEIVED_STRIDE, dtype)
-            inner = (done + tl.arange(0, BLOCK_K))[:, None]
-            cells = matrix + (inner * WEIGHT_STRIDES[1] + column * WEIGHT_STRIDES[2])
-            b = tl.load(cells, exists & (inner < K) if K % BLOCK_K else exists, other=0.0)
+            if descriptor is None:
+                inner = (done + tl.arange(0, BLOCK_K))[:, None]
+                cells = matrix + (inner * WEIGHT_STRIDES[1] + column * WEIGHT_STRIDES[2])
+                b = tl.load(cells, exists & (inner < K) if K % BLOCK_K else exists, other=0.0)
+            else:
+                b = load_weights(descriptor, group, done, column_tile, WEIGHT_STRIDES[1] == 1, halves, BLOCK_K, BLOCK_N)
             total = add_product(total, a, b, PRECISION)
 
         gate = tl.load(gates + row, real, other=0.0)[:, None]
@@ -136,6 +149,72 @@ def _activate(
         tl.store(hidden + row * ffn + column, value * gate, real & (column < ffn))
 
 
+class _Variant(NamedTuple):
+    """How a GEMM is launched for one size of batch."""
+
+    most_rows: int  # for each expert
+    tile_rows: int
+    tiles_across: int
+    most_programs: int
+    descriptor: TensorDescriptor | None
+    constants: dict[str, object]
+
+
+@dataclass
+class _Setup:
+    """All about a GEMM that stays the same from call to call."""
+
+    variants: list[_Variant]  # from the smallest batch to the largest
+    compiled: set[tuple]  # for which devices and optional arguments
+
+
+@functools.lru_cache(maxsize=1024)
+def _setup(
+    kind: str,
+    activation: Activation | None,
+    dtype: torch.dtype,
+    shape: torch.Size,
+    strides: tuple[int, ...],
+    is_aligned: bool,
+    local_stride: int,
+    received_stride: int,
+    precision: str,
+    gpu: Gpu,
+    tuning: Tuning,
+) -> _Setup:
+    groups, k, n = shape
+    if (k - 1) * strides[1] + (n - 1) * strides[2] >= (1 << 31) - 1:
+        raise ValueError(f"an expert's matrix must have fewer than 2^31 elements, but is {k} x {n}: use more experts")
+    shared = {
+        "KIND": kind,
+        **constants_of(activation),
+        "GROUPS_BLOCK": groups_block(groups),
+        "K": k,
+        "N": n,
+        "LOCAL_STRIDE": local_stride,
+        "RECEIVED_STRIDE": received_stride,
+        "WEIGHT_STRIDES": strides,
+    }
+    halves = 2 if kind == "up" and shared["GATED"] and not shared["INTERLEAVED"] else 1
+    variants = []
+    for batch, most_rows in BATCHES.items():
+        tile = tile_for(Problem(kind, dtype, (k, n)), gpu, batch, tuning)
+        block_n, block_k = power_of_two(n, 32, tile.n), power_of_two(k, 16, tile.k)
+        # Decoding is limited by the host, which has to encode a descriptor for each launch.
+        uses_tma = gpu.architecture >= 90 and dtype.itemsize == 2 and is_aligned and batch != "decode"
+        blocks = {"BLOCK_M": tile.m, "BLOCK_N": block_n, "BLOCK_K": block_k}
+        variant = _Variant(
+            most_rows=most_rows,
+            tile_rows=tile.m,
+            tiles_across=cdiv(n, block_n),
+            most_programs=most_programs(gpu, tile.blocks_per_sm),
+            descriptor=describe_weights(dtype, shape, strides, block_k, block_n, halves) if uses_tma else None,
+            constants=shared | blocks | compile_options(precision, tile),
+        )
+        variants.append(variant)
+    return _Setup(variants, compiled=set())
+
+
 def _run(
     kind: str,
     rows: ExpertInput,
@@ -149,52 +228,51 @@ def _run(
     hidden: Tensor | None = None,
 ) -> Tensor | None:
     """Returns the parts of the gates' gradients, if `kind` has any."""
-    groups, k, n = weights.shape
-    size, device = len(rows.gather_index), weights.device
-    if (k - 1) * weights.stride(1) + (n - 1) * weights.stride(2) >= (1 << 31) - 1:
-        raise ValueError(f"an expert's matrix must have fewer than 2^31 elements, but is {k} x {n}: use more experts")
-    local, received, index = (rows.local, rows.received, rows.gather_index) if left is None else (left, None, None)
-    problem = Problem(kind, weights.dtype, (local if received is None else received).dtype, (k, n))
+    if left is None:
+        local, received, index = rows.local, received_rows(rows), rows.gather_index
+    else:
+        local, received, index = left, None, None
     bias = None if bias is None else bias.contiguous()
-    shape = {"KIND": kind, **constants_of(activation), "GROUPS_BLOCK": groups_block(groups), "K": k, "N": n}
-    strides = {
-        "LOCAL_STRIDE": row_stride(local),
-        "RECEIVED_STRIDE": row_stride(received),
-        "WEIGHT_STRIDES": weights.stride(),
-    }
-
-    def start(batch: str, size: int) -> Tensor | None:
-        tile = tile_for(problem, gpu_of(device), batch)
-        block_n, block_k = power_of_two(n, 32, tile.n), power_of_two(k, 16, tile.k)
-        parts = rows.gates.new_empty(size, cdiv(n, block_n)) if pre is not None else None
-        tiles = (size // tile.m + min(groups, size)) * cdiv(n, block_n)  # A group may end in a partial tile.
-        launch(
-            gemm_kernel,
-            grid_size(device, tiles, tile.blocks_per_sm),
-            *(local, received, index, rows.offsets, rows.gates, weights, bias, out, pre, hidden, parts, len(local)),
-            groups,
-            BLOCK_M=tile.m,
-            BLOCK_N=block_n,
-            BLOCK_K=block_k,
-            **shape,
-            **strides,
-            **compile_options(weights.dtype, tile),
-        )
-        return parts
+    dtype, device = weights.dtype, weights.device
+    setup = _setup(
+        kind,
+        activation,
+        dtype,
+        weights.shape,
+        weights.stride(),
+        isinstance(weights, FakeTensor) or weights.data_ptr() % 16 == 0,
+        local.stride(0),
+        0 if received is None else received.stride(0),
+        fp32_precision() if dtype == torch.float32 else HALF_PRECISION,
+        gpu_of(device),
+        stored_tuning(),
+    )
+    groups, size = weights.shape[0], rows.gather_index.shape[0]
+    for chosen in setup.variants:
+        if (rows.even_load or size) <= chosen.most_rows * groups:
+            break
+    parts = None if pre is None else rows.gates.new_empty(size, chosen.tiles_across)
+    tiles = (size // chosen.tile_rows + min(groups, size)) * chosen.tiles_across  # A group may end in a partial tile.
 
     # The first call compiles for every size of batch, so that no later one stalls all ranks.
-    key = (device, problem, *shape.values(), *strides.values(), bias is None, out is None)
-    if key not in _compiled:
-        for batch in BATCHES:
-            start(batch, 0)
-        _compiled.add(key)
-    return start(batch_of((rows.even_load or size) / groups), size)
+    arguments_given = (device, index is None, bias is None, out is None)
+    for variant in (chosen,) if arguments_given in setup.compiled else setup.variants:
+        launch(
+            gemm_kernel,
+            min(tiles, variant.most_programs) if variant is chosen else 0,
+            *(local, received, index, rows.offsets, rows.gates, weights),
+            None if variant.descriptor is None else rebased(variant.descriptor, weights),
+            *(bias, out, pre, hidden, parts, local.shape[0], groups),
+            **variant.constants,
+        )
+    setup.compiled.add(arguments_given)
+    return parts
 
 
 def project_up(
     rows: ExpertInput, weights: Tensor, bias: Tensor | None, activation: Activation | None, *, keeps_pre: bool
 ) -> tuple[Tensor | None, Tensor | None]:
-    size, n = len(rows.gather_index), weights.shape[2]
+    size, n = rows.gather_index.shape[0], weights.shape[2]
     pre = weights.new_empty(size, n) if keeps_pre else None
     hidden = None if activation is None else weights.new_empty(size, n // 2 if activation.gated else n)
     _run("up", rows, weights, bias=bias, activation=activation, out=pre, hidden=hidden)
@@ -202,7 +280,7 @@ def project_up(
 
 
 def gemm(rows: ExpertInput, weights: Tensor, left: Tensor | None = None, bias: Tensor | None = None) -> Tensor:
-    out = weights.new_empty(len(rows.gather_index), weights.shape[2])
+    out = weights.new_empty(rows.gather_index.shape[0], weights.shape[2])
     _run("plain", rows, weights, left=left, bias=bias, out=out)
     return out
 
@@ -210,7 +288,7 @@ def gemm(rows: ExpertInput, weights: Tensor, left: Tensor | None = None, bias: T
 def project_down_backward(
     grad: ExpertInput, weights: Tensor, activation: Activation, pre: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
-    grad_pre, hidden = pre.new_empty(pre.shape), pre.new_empty(len(pre), weights.shape[2])
+    grad_pre, hidden = pre.new_empty(pre.shape), pre.new_empty(pre.shape[0], weights.shape[2])
     parts = _run(
         "down backward", grad, weights, activation=activation, out=grad_pre, pre=pre.contiguous(), hidden=hidden
     )

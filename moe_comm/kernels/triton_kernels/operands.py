@@ -5,6 +5,13 @@ FP8 is encoded and decoded by integer arithmetic, which an A100 has too.
 
 import triton
 import triton.language as tl
+from torch import Tensor
+
+from .. import fp8
+from ..expert_input import ExpertInput
+from .launching import cdiv, launch
+
+_DECODED_ROWS = 32  # for each program
 
 
 @triton.jit
@@ -38,6 +45,22 @@ def scale_of(row: tl.tensor, start: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor
 
 
 @triton.jit
+def _load_wire(
+    row: tl.tensor,  # [rows]: the address of each row
+    real: tl.tensor,  # [rows]
+    start: tl.tensor,
+    column: tl.tensor,
+    inside: tl.tensor,
+    WIDTH: tl.constexpr,
+) -> tl.tensor:
+    """Loads a tile of rows in any wire format, as fp32."""
+    values = tl.load(row[:, None] + column, inside, other=0.0)
+    if row.dtype.element_ty == tl.uint8:
+        values = _decode(values) * tl.load(scale_of(row, start, WIDTH), real, other=0.0)[:, None]
+    return values.to(tl.float32)
+
+
+@triton.jit
 def load_rows(
     local: tl.tensor,
     received: tl.tensor,
@@ -66,9 +89,52 @@ def load_rows(
             cells = tl.where(is_received[:, None], other[:, None] + column, row[:, None] + column)
             values = tl.load(cells, inside, other=0.0).to(DTYPE)
         else:
-            arrived = tl.load(other[:, None] + column, inside & is_received[:, None], other=0.0)
-            if received.dtype.element_ty == tl.uint8:
-                arrived = _decode(arrived) * tl.load(scale_of(other, start, WIDTH), is_received, other=0.0)[:, None]
+            arrived = _load_wire(other, is_received, start, column, inside & is_received[:, None], WIDTH)
             values = tl.load(row[:, None] + column, inside & ~is_received[:, None], other=0.0)
-            values = tl.where(is_received[:, None], arrived.to(tl.float32).to(DTYPE), values.to(DTYPE))
+            values = tl.where(is_received[:, None], arrived.to(DTYPE), values.to(DTYPE))
     return values
+
+
+@triton.jit(do_not_specialize=["rows"])
+def decode_kernel(
+    received: tl.tensor,
+    out: tl.tensor,
+    rows: int,
+    WIDTH: tl.constexpr,
+    RECEIVED_STRIDE: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    tiles: tl.constexpr = (WIDTH + COLUMNS - 1) // COLUMNS
+    start = tl.program_id(0) % tiles * COLUMNS
+    row = (tl.program_id(0) // tiles).to(tl.int64) * ROWS + tl.arange(0, ROWS)
+    column = (start + tl.arange(0, COLUMNS))[None, :]
+    inside = (row < rows)[:, None] & (column < WIDTH)
+    values = _load_wire(received + row * RECEIVED_STRIDE, row < rows, start, column, inside, WIDTH)
+    tl.store(out + row[:, None] * WIDTH + column, values, inside)
+
+
+def received_rows(rows: ExpertInput) -> Tensor | None:
+    """Returns the received rows in the tokens' dtype. They are converted once, however many GEMMs read them.
+
+    A GEMM must not convert rows in its loop. The loop would be five times as long, and on sm90 it would overwrite
+    registers that a product in flight still reads (triton-lang/triton#9433).
+    """
+    received = rows.received
+    if received is None or received.dtype == rows.local.dtype:
+        return received
+    if rows.decoded is None:
+        count, width = received.shape[0], rows.local.shape[1]
+        rows.decoded = rows.local.new_empty(count, width)
+        launch(
+            decode_kernel,
+            cdiv(count, _DECODED_ROWS) * cdiv(width, fp8.BLOCK),
+            received,
+            rows.decoded,
+            count,
+            WIDTH=width,
+            RECEIVED_STRIDE=received.stride(0),
+            ROWS=_DECODED_ROWS,
+            COLUMNS=fp8.BLOCK,
+        )
+    return rows.decoded

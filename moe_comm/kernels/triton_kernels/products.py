@@ -7,6 +7,9 @@ import triton.language as tl
 from ..tuning import Tile
 from .launching import INTERPRETED
 
+#: How 16-bit tiles are multiplied. The interpreter has no arithmetic in bf16.
+HALF_PRECISION = "ieee" if INTERPRETED else "half"
+
 
 @triton.jit
 def _rounded_to_tf32(x: tl.tensor) -> tl.tensor:
@@ -47,14 +50,15 @@ def quarters_of(tile: tl.tensor) -> tl.tuple:
     return halves_of(left) + halves_of(right)
 
 
-def compile_options(dtype: torch.dtype, tile: Tile) -> dict:
-    if dtype != torch.float32:
-        precision = "ieee" if INTERPRETED else "half"  # The interpreter has no arithmetic in bf16.
-    elif torch.version.hip:
-        precision = "ieee"
-    else:
-        # Three TF32 products come within a few bits of fp32. The scalar form reads shared memory with bank conflicts.
-        precision = "tf32" if torch.backends.cuda.matmul.fp32_precision == "tf32" else "tf32x3"
+def fp32_precision() -> str:
+    """Returns how fp32 tiles are multiplied under torch's present setting."""
+    if torch.version.hip:
+        return "ieee"
+    # Three TF32 products come within a few bits of fp32. The scalar form reads shared memory with bank conflicts.
+    return "tf32" if torch.backends.cuda.matmul.fp32_precision == "tf32" else "tf32x3"
+
+
+def compile_options(precision: str, tile: Tile) -> dict[str, object]:
     # Left to guess, ptxas spills a few registers to make room for a second block that the grid does not have.
     registers = {} if torch.version.hip else {"maxnreg": min(65536 // (32 * tile.warps * tile.blocks_per_sm), 255)}
     return {"PRECISION": precision, "num_warps": tile.warps, "num_stages": tile.stages, **registers}

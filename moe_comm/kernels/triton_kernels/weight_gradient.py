@@ -1,22 +1,25 @@
 """The experts' weight gradients, over several chunks at once. `kernels/projections.py` has the contract."""
 
+import functools
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from .. import fp8
 from ..expert_input import ExpertInput
-from ..gpu import gpu_of, grid_size
+from ..gpu import Gpu, gpu_of, most_programs
 from ..tiles import Problem, tile_for
-from .launching import cdiv, launch, power_of_two, row_stride
-from .operands import load_rows
-from .products import add_product, compile_options, quarters_of, tile_of
+from ..tuning import Tuning, stored_tuning
+from .launching import cdiv, launch, power_of_two
+from .operands import load_rows, received_rows
+from .products import HALF_PRECISION, add_product, compile_options, fp32_precision, quarters_of, tile_of
 
 #: A launch is always given this many chunks, so that their real number compiles nothing.
 _CHUNKS = 4
+_CLEARERS = 32  # programs for each idle expert
 
 
 @triton.jit
@@ -37,7 +40,7 @@ def _pick(four: tl.tuple, number: tl.tensor) -> tl.tensor:
     ]
 )
 def weight_gradient_kernel(
-    total: tl.tensor,  # fp32: read if `adds`, and written unless `is_last`
+    total: tl.tensor,  # fp32: read if `adds`, and written unless `is_last`. It is None for a sum in one launch.
     out: tl.tensor,
     local_parts: tl.tuple,
     receiveds: tl.tuple,
@@ -97,16 +100,57 @@ def weight_gradient_kernel(
                 source = tl.load(index + row + BLOCK_K, row + BLOCK_K < end, other=-1)
 
         m, matrix = (top + tl.arange(0, BLOCK_M))[:, None], group.to(tl.int64) * M * N
-        quarters = quarters_of(product)
-        for quarter in tl.static_range(4):
-            n = (left + quarter * (BLOCK_N // 4) + tl.arange(0, BLOCK_N // 4))[None, :]
-            part, inside = quarters[quarter] * scale, (m < M) & (n < N)
-            if adds:
-                part += tl.load(total + matrix + (m * N + n), inside, other=0.0)
-            if is_last:
-                tl.store(out + matrix + (m * N + n), part, inside)
-            else:
-                tl.store(total + matrix + (m * N + n), part, inside)
+        if total is None:
+            n = (left + tl.arange(0, BLOCK_N))[None, :]
+            tl.store(out + matrix + (m * N + n), (product * scale).to(dtype), (m < M) & (n < N))
+        else:
+            quarters = quarters_of(product)
+            for quarter in tl.static_range(4):
+                n = (left + quarter * (BLOCK_N // 4) + tl.arange(0, BLOCK_N // 4))[None, :]
+                cell, inside = matrix + (m * N + n), (m < M) & (n < N)
+                part = quarters[quarter] * scale
+                if adds:
+                    part += tl.load(total + cell, inside, other=0.0)
+                if is_last:
+                    tl.store(out + cell, part, inside)
+                else:
+                    tl.store(total + cell, part, inside)
+
+
+class _Setup(NamedTuple):
+    """All about a weight gradient that stays the same from call to call."""
+
+    tiles: int  # for each expert
+    most_programs: int
+    constants: dict[str, object]
+    compiled: set[torch.device]
+
+
+@functools.lru_cache(maxsize=1024)
+def _setup(
+    dtype: torch.dtype,
+    m: int,
+    n: int,
+    rows_first: bool,
+    strides: tuple[int, int, int],
+    precision: str,
+    gpu: Gpu,
+    tuning: Tuning,
+) -> _Setup:
+    tile = tile_for(Problem("weight gradient", dtype, (m, n)), gpu, "large", tuning)
+    block_m, block_n = power_of_two(m, 16, tile.m), power_of_two(n, 16, tile.n)
+    constants = {
+        "ROWS_FIRST": rows_first,
+        "M": m,
+        "N": n,
+        **dict(zip(("LOCAL_STRIDE", "RECEIVED_STRIDE", "OTHER_STRIDE"), strides, strict=True)),
+        "BLOCK_M": block_m,
+        "BLOCK_N": block_n,
+        "BLOCK_K": tile.k,
+        **compile_options(precision, tile),
+    }
+    tiles = cdiv(m, block_m) * cdiv(n, block_n)
+    return _Setup(tiles, most_programs(gpu, tile.blocks_per_sm), constants, compiled=set())
 
 
 def weight_gradient(
@@ -115,46 +159,51 @@ def weight_gradient(
     if len(chunks) > _CHUNKS:
         total = weight_gradient(chunks[:-_CHUNKS], scale, total, rows_first=rows_first, is_last=False)
         chunks = chunks[-_CHUNKS:]
-    unused = [chunks[0]] * (_CHUNKS - len(chunks))
-    inputs, others = zip(*chunks, *unused, strict=True)
-    first, other = chunks[0]
-    groups, device, adds = len(first.offsets), other.device, total is not None
-    m, n = first.local.shape[1], other.shape[1]
-    if not rows_first:
-        m, n = n, m
-    if total is None:
-        total = other.new_empty((0,) if is_last else (groups, m, n), dtype=torch.float32)
-    out = total if adds and other.dtype == total.dtype else other.new_empty((groups, m, n) if is_last else (0,))
+    operands = []
+    for rows, other in chunks:
+        operands.append((rows.local, received_rows(rows), rows.gather_index, rows.offsets, other, rows.local.shape[0]))
+    local, received, _, offsets, other, _ = operands[0]
+    operands += operands[:1] * (_CHUNKS - len(chunks))
+    local_parts, receiveds, indices, all_offsets, others, local_rows = zip(*operands, strict=True)
 
-    received = (first.local if first.received is None else first.received).dtype
-    tile = tile_for(Problem("weight gradient", other.dtype, received, (m, n)), gpu_of(device), "large")
-    most = fp8.BLOCK if received == torch.uint8 else 256
-    block_m, block_n = power_of_two(m, 16, min(tile.m, most)), power_of_two(n, 16, min(tile.n, most))
-    launch(
-        weight_gradient_kernel,
-        grid_size(device, groups * cdiv(m, block_m) * cdiv(n, block_n), tile.blocks_per_sm),
-        total,
-        out,
-        tuple(rows.local for rows in inputs),
-        None if first.received is None else tuple(rows.received for rows in inputs),
-        tuple(rows.gather_index for rows in inputs),
-        tuple(rows.offsets for rows in inputs),
-        others,
-        *[len(rows.local) for rows in inputs],
-        groups,
-        len(chunks),
-        int(adds),
-        int(is_last),
-        float(scale),
-        ROWS_FIRST=rows_first,
-        M=m,
-        N=n,
-        LOCAL_STRIDE=row_stride(first.local),
-        RECEIVED_STRIDE=row_stride(first.received),
-        OTHER_STRIDE=row_stride(other),
-        BLOCK_M=block_m,
-        BLOCK_N=block_n,
-        BLOCK_K=tile.k,
-        **compile_options(other.dtype, tile),
+    dtype, device, groups = other.dtype, other.device, offsets.shape[0]
+    m, n = (local.shape[1], other.shape[1]) if rows_first else (other.shape[1], local.shape[1])
+    strides = local.stride(0), 0 if received is None else received.stride(0), other.stride(0)
+    precision = fp32_precision() if dtype == torch.float32 else HALF_PRECISION
+    setup = _setup(dtype, m, n, rows_first, strides, precision, gpu_of(device), stored_tuning())
+
+    adds = total is not None
+    if total is None and not is_last:
+        total = other.new_empty(groups, m, n, dtype=torch.float32)
+    if total is not None and total.dtype == dtype:
+        out = total
+    else:
+        out = other.new_empty((groups, m, n) if is_last else (0,))
+    arguments = (
+        *(out, local_parts, None if received is None else receiveds, indices, all_offsets, others, *local_rows),
+        *(groups, len(chunks), int(adds), int(is_last), float(scale)),
     )
-    return out if is_last else total
+    if device not in setup.compiled:
+        # The number of tokens decides whether a sum takes one launch, so the first call compiles both forms.
+        other_form = other.new_empty(0, dtype=torch.float32) if total is None else None
+        launch(weight_gradient_kernel, 0, other_form, *arguments, **setup.constants)
+        setup.compiled.add(device)
+    launch(weight_gradient_kernel, min(groups * setup.tiles, setup.most_programs), total, *arguments, **setup.constants)
+    return out if is_last or total is None else total
+
+
+@triton.jit(do_not_specialize_on_alignment=["offsets"])
+def clear_idle_kernel(gradients: tl.tensor, offsets: tl.tensor, SIZE: tl.constexpr, PROGRAMS: tl.constexpr) -> None:
+    block: tl.constexpr = 4096
+    group = tl.program_id(0) // PROGRAMS
+    if tl.load(offsets + group) == tl.load(offsets + group - 1, group > 0, other=0):
+        for number in range(tl.program_id(0) % PROGRAMS, (SIZE + block - 1) // block, PROGRAMS):
+            cell = tl.cast(number, tl.int64) * block + tl.arange(0, block)
+            tl.store(gradients + group.to(tl.int64) * SIZE + cell, 0.0, cell < SIZE)
+
+
+def clear_idle_experts(gradients: Tensor, offsets: Tensor) -> None:
+    """Does what `torch_gemms.clear_idle_experts` does, and leaves the other experts' memory untouched."""
+    groups, m, n = gradients.shape
+    assert gradients.is_contiguous() or gradients.mT.is_contiguous()
+    launch(clear_idle_kernel, groups * _CLEARERS, gradients, offsets, SIZE=m * n, PROGRAMS=_CLEARERS)

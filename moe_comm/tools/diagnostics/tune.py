@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -81,7 +82,7 @@ class Tuner:
         rows = self._rows(size)
         yield from self._tiles(tuning, rows, main_batch, rounds)
         if has_native_kernel(self._groups, self._weights.up, self._weights.down):
-            with trying(tuning):
+            with trying(Tuning(dict(tuning.tiles))):
                 seconds = self._time({gemm: functools.partial(self._both_passes, rows, gemm) for gemm in GEMMS}, rounds)
             key = shape_key(self._weights)
             best = min(seconds, key=seconds.__getitem__)
@@ -98,12 +99,13 @@ class Tuner:
         for problem, run in self._gemms(rows, with_weight_gradients=batch == "large").items():
             key = problem.key(gpu, batch)
             default = default_tile(problem, gpu, batch)
-            expected = _with_tile(key, default, run)
+            expected = _with_tuning(Tuning({key: default}), run)
             functions: dict[Tile, Work] = {}
             for tile in dict.fromkeys([default, *_CANDIDATES[batch]]):
+                trial = functools.partial(_with_tuning, Tuning({key: tile}), run)
                 with suppress(OutOfResources):
-                    _require_near(_with_tile(key, tile, run), expected, f"{key} with {tile}")
-                    functions[tile] = functools.partial(_with_tile, key, tile, run)
+                    _require_near(trial(), expected, f"{key} with {tile}")
+                    functions[tile] = trial
             seconds = self._time(functions, rounds)
             best = min(seconds, key=seconds.__getitem__)
             if seconds[best] >= _WORTH_A_CHANGE * seconds[default]:
@@ -147,33 +149,29 @@ class Tuner:
         fused = self._fused
         up, down = self._weights.up, self._weights.down
         _, hidden, ffn = down.shape
-        dtype = down.dtype
-        arrives = dtype if rows.received is None else rows.received.dtype
         pre = self._random(len(rows.gates), 2 * ffn)
         narrow = self._random(len(rows.gates), ffn)
         gradient = functools.partial(fused.sum_weight_gradients, scale=1.0, total=None, is_last=True)
-        gemms: dict[tuple[str, torch.dtype, int, int], Work] = {
-            ("up", arrives, hidden, 2 * ffn): lambda: fused.project_up(rows, up.mT, None, _SWIGLU, keeps_pre=True),
-            ("plain", dtype, ffn, hidden): lambda: fused.project(rows, down.mT, narrow),
-            ("down backward", arrives, hidden, ffn): lambda: fused.project_down_backward(rows, down, _SWIGLU, pre),
-            ("plain", dtype, 2 * ffn, hidden): lambda: fused.project(rows, up, pre),
+        gemms: dict[tuple[str, int, int], Work] = {
+            ("up", hidden, 2 * ffn): lambda: fused.project_up(rows, up.mT, None, _SWIGLU, keeps_pre=True),
+            ("plain", ffn, hidden): lambda: fused.project(rows, down.mT, narrow),
+            ("down backward", hidden, ffn): lambda: fused.project_down_backward(rows, down, _SWIGLU, pre),
+            ("plain", 2 * ffn, hidden): lambda: fused.project(rows, up, pre),
         }
         if with_weight_gradients:  # A weight gradient has one tile for all sizes of batch.
-            gemms["weight gradient", arrives, 2 * ffn, hidden] = lambda: gradient([(rows, pre)], rows_first=False)
-            gemms["weight gradient", arrives, hidden, ffn] = lambda: gradient([(rows, narrow)], rows_first=True)
-        return {
-            Problem(kind=kind, dtype=dtype, received=received, shape=(k, n)): run
-            for (kind, received, k, n), run in gemms.items()
-        }
+            gemms["weight gradient", 2 * ffn, hidden] = lambda: gradient([(rows, pre)], rows_first=False)
+            gemms["weight gradient", hidden, ffn] = lambda: gradient([(rows, narrow)], rows_first=True)
+        return {Problem(kind=kind, dtype=down.dtype, shape=(k, n)): run for (kind, k, n), run in gemms.items()}
 
     def _both_passes(self, rows: ExpertInput, gemm: str) -> None:
         experts = stacked_experts(_SWIGLU, [True, True], 1.0, self._weights, kernels=self._kernels, gemm=gemm)
-        _, activations = experts.forward(rows)
-        experts.input_gradients(rows, activations, rows, for_tokens=True, defer=False, is_last=True)
+        # As in a layer, each pass has inputs of its own, which have yet to be decoded.
+        _, activations = experts.forward(replace(rows))
+        experts.input_gradients(replace(rows), activations, replace(rows), for_tokens=True, defer=False, is_last=True)
 
 
-def _with_tile(key: str, tile: Tile, run: Work) -> list[Tensor]:
-    with trying(Tuning({key: tile})):
+def _with_tuning(tuning: Tuning, run: Work) -> list[Tensor]:
+    with trying(tuning):
         return tree_leaves(run())
 
 

@@ -28,7 +28,7 @@ def figures(preset, ranks, **options):
         ("qwen3-moe", 64, {"chunks": 4}, {"device_operations": 145, "collectives": 33, "host_waits": 1}),
         ("qwen3-moe", 64, {}, {"device_operations": 92}),
         ("deepseek-v3", 8, {"chunks": 2, "gemm": "fused"}, {"gb_outside_gemms": 4.0, "peak_gb": 6.0}),
-        ("deepseek-v3", 8, {}, {"device_operations": 115, "gb_outside_gemms": 10}),
+        ("deepseek-v3", 8, {}, {"device_operations": 117, "gb_outside_gemms": 10}),
         ("deepseek-v3", 64, {"chunks": 4, "padded": True, "max_tokens": 4096}, {"peak_gb": 26, "host_waits": 0}),
     ],
 )
