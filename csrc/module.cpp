@@ -18,6 +18,7 @@ using Address = uintptr_t;
 using CpuArg = std::tuple<int, int>;
 using MatrixArg = std::tuple<Address, int64_t, int64_t, int>;
 using BucketsArg = std::tuple<int64_t, int64_t, int64_t, int64_t>;
+using DestinationsArg = std::tuple<int64_t, int64_t, int64_t, int64_t, int64_t>;
 using ActivationArg = std::tuple<int, bool, std::optional<std::tuple<float, float, float, bool>>>;
 
 template <class T>
@@ -36,6 +37,19 @@ Buckets unpack(const BucketsArg& arg) {
   const auto [first, width, count, skip] = arg;
   if (width < 1 || count < 1) throw std::invalid_argument("buckets need a positive width and count");
   return {first, width, count, skip};
+}
+
+std::vector<Matrix> unpack(const std::vector<MatrixArg>& args) {
+  std::vector<Matrix> matrices;
+  for (const MatrixArg& arg : args) matrices.push_back(unpack(arg));
+  return matrices;
+}
+
+Destinations unpack(const DestinationsArg& arg) {
+  const auto [ranks, per_node, slots, own_slots, loads] = arg;
+  if (ranks < 1 || per_node < 1 || slots < 1 || loads < 0 || ranks % per_node || (loads && ranks * slots % loads))
+    throw std::invalid_argument("the ranks must fill whole nodes, and the slots whole loads");
+  return {ranks, per_node, slots, own_slots, loads};
 }
 
 template <class Use>
@@ -58,9 +72,18 @@ NB_MODULE(_native, module) {
       },
       without_gil);
   module.def(
+      "count_message",
+      [](const std::vector<int32_t>& header, MatrixArg ids, Address given_ids, int64_t top_k, DestinationsArg to,
+         int64_t step, int64_t slices, Address out, int64_t width) {
+        count_message(header, unpack(ids), at<int32_t>(given_ids), top_k, unpack(to), step, slices, at<int32_t>(out),
+                      width);
+      },
+      without_gil);
+  module.def(
       "permute",
-      [](MatrixArg ids, int64_t top_k, BucketsArg buckets, int64_t size, int64_t spacing, MatrixArg gates,
-         Address index, Address scatter_index, Address offsets, Address permuted_gates) {
+      [](const std::vector<MatrixArg>& ids, int64_t top_k, BucketsArg buckets, int64_t size, int64_t spacing,
+         const std::vector<MatrixArg>& gates, Address index, Address scatter_index, Address offsets,
+         Address permuted_gates) {
         permute(unpack(ids), top_k, unpack(buckets), size, spacing, unpack(gates), at<int32_t>(index),
                 at<int32_t>(scatter_index), at<int32_t>(offsets), at<float>(permuted_gates));
       },

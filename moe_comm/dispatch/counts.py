@@ -2,8 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -12,11 +11,15 @@ from torch import Tensor
 
 from ..comm.activity import Activity
 from ..comm.exchange import AllToAll
-from ..kernels import Buckets, Kernels
+from ..kernels import Destinations, Kernels
+from ..kernels.interface import EXPERT_ROWS, OWN_EXPERT_ROWS, RANK_ROWS
 from .layout import Layout
-from .plan import EXPERT_ROWS, OWN_EXPERT_ROWS, RANK_ROWS, Chunk, Needs, RowCounts
+from .plan import Chunk, Needs, RowCounts
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+
+#: Every rank gets all ranks' loads, so their number grows with the square of the ranks. The device adds up any more.
+_MOST_LOADS_FOR_HOST = 1 << 15
 
 
 class Check(Protocol):
@@ -54,17 +57,25 @@ class CallInfo(NamedTuple):
     stamp: int = 0  # from `Check.post`
 
 
-@dataclass(frozen=True)
-class Counts:
+class MessageForm(NamedTuple):
+    """The parts of the row that one rank sends to another: its `CallInfo`, its ids' range, its loads and its counts."""
+
+    to: Destinations
+    loads_start: int
+    table_start: int
+    width: int
+
+
+class Counts(NamedTuple):
     """What a rank knows after the exchange."""
 
     layout: Layout
     longest: int  # the most tokens on any rank
     needs: Needs
-    busiest: int  # the most expert rows on any rank, if max_rows is set
-    sent: np.ndarray  # [destination, slice, column]
-    received: np.ndarray  # [source, slice, column]
-    loads: np.ndarray | None  # [source, physical expert], if they were asked for
+    table: np.ndarray  # [sent or received, destination or source, slice, column]
+    loads: np.ndarray  # [source, part], where a part is a physical expert, or else a rank, or there are none
+    total_loads: np.ndarray  # [part]
+    rows_by_rank: list[int]  # the expert rows, if there are loads
     expert_parameters: int
     cpu_threads: int
     is_hidden: bool  # on all ranks
@@ -72,22 +83,42 @@ class Counts:
     def chunks(self, count: int, length: int, longest_length: int) -> list[Chunk]:
         """Merges the slices into `count` chunks. A slice has `length` tokens here, and `longest_length` at most."""
         inside = self.layout.hierarchy.inside_node
-        ranks, slices, columns = self.sent.shape
+        _, _, slices, columns = self.table.shape
         merged = slices // count
-        shape = (ranks // inside.size, inside.size, count, merged, columns)
-        sent, received = self.sent.reshape(shape).sum(3), self.received.reshape(shape).sum(3)
-        expert_rows = received[..., [EXPERT_ROWS, OWN_EXPERT_ROWS]].sum((0, 1)).tolist()
+        sent, received = self.table.reshape(2, -1, len(inside.ranks), count, merged, columns).sum(4)
         chunks = []
-        for number, (all_rows, own_rows) in enumerate(expert_rows):
+        for number, totals in enumerate(received.sum((0, 1)).tolist()):
             chunk = Chunk(
                 tokens=slice(number * merged * length, (number + 1) * merged * length),
                 most_tokens=min(merged * longest_length, self.longest),
-                expert_rows=own_rows,
+                expert_rows=totals[OWN_EXPERT_ROWS],
                 counts=RowCounts(sent[:, :, number], received[:, :, number], inside.rank),
-                borrowed_rows=all_rows - own_rows,
+                borrowed_rows=totals[EXPERT_ROWS] - totals[OWN_EXPERT_ROWS],
             )
             chunks.append(chunk)
         return chunks
+
+
+def message_form(layout: Layout, slices: int, with_loads: bool) -> MessageForm:
+    """Returns the form with each physical expert's load if `with_loads`, or else each rank's if `max_rows` needs it."""
+    loads = 0
+    if with_loads:
+        loads = layout.physical_experts
+    elif layout.config.max_rows is not None:
+        loads = layout.ranks
+    per_node = len(layout.hierarchy.inside_node.ranks)
+    return _form(layout.ranks, per_node, layout.slots_per_rank, layout.experts_per_rank, loads, slices)
+
+
+@functools.lru_cache(maxsize=1024)
+def _form(ranks: int, per_node: int, slots: int, own_slots: int, loads: int, slices: int) -> MessageForm:
+    loads_start = len(CallInfo._fields) + 2
+    return MessageForm(
+        to=Destinations(ranks=ranks, per_node=per_node, slots=slots, own_slots=own_slots, loads=loads),
+        loads_start=loads_start,
+        table_start=loads_start + loads,
+        width=loads_start + loads + slices * (RANK_ROWS + per_node),
+    )
 
 
 def exchange_counts(
@@ -96,7 +127,7 @@ def exchange_counts(
     kernels: Kernels,
     info: CallInfo,
     ids: Tensor,
-    id_range: Sequence[Tensor],
+    given_ids: Tensor,
     length: int,
     slices: int,
     *,
@@ -106,44 +137,54 @@ def exchange_counts(
 ) -> Counts:
     """Counts `ids` in `slices` slices of `length` tokens, and tells each rank the part that concerns it.
 
-    This is the layer's one wait for the device. It raises on every rank if any rank's call is at fault.
-    `meanwhile` queues work behind the copy to the host, so that the device does not run dry.
+    This is the layer's one wait for the device. It raises on every rank if any rank's call is at fault, as when one of
+    its `given_ids` is no expert. `meanwhile` queues work behind the copy to the host, so the device does not run dry.
     """
-    ranks, group = layout.ranks, layout.hierarchy.flat
-    columns = RANK_ROWS + layout.hierarchy.inside_node.size
-    width = len(info) + 2 + ranks * bool(layout.config.max_rows) + layout.physical_experts * with_loads
-    stamp = check.post(width + slices * columns)
-    message = count_message(layout, kernels, info._replace(stamp=stamp or 0), ids, id_range, length, slices, with_loads)
-    carried = check.check(message.numpy() if message.is_cpu else None) if stamp is None else None
+    ranks, group, form = layout.ranks, layout.hierarchy.flat, message_form(layout, slices, with_loads)
+    stamp = check.post(form.width)
+    if stamp is not None:
+        info = info._replace(stamp=stamp)
+    # One buffer has the rows that are sent, those that arrive, and one for their sum, so one copy reads them all.
+    buffer = ids.new_empty(2 * ranks + 1, form.width)
+    message = buffer[:ranks]
+    kernels.count_message(info, ids, given_ids, form.to, length, slices, message)
+    carried = None
+    if stamp is None:
+        carried = check.check(message.numpy() if message.is_cpu else None)
     if carried is not None:
-        sent, received = message.numpy(), carried
+        buffer.numpy()[ranks:-1] = carried
         if layout.meter is not None:
             layout.meter.started(Activity.COUNTS, group, [1] * ranks, carried[0].nbytes)
             layout.meter.finished()
     elif ranks > 1:
         ones = [1] * ranks
-        exchange = AllToAll(group, torch.empty_like(message), ones, layout.span(Activity.COUNTS), check.tag)
-        sent, received = _to_host(torch.stack([message, exchange.start(message, ones).received()]), meanwhile)
+        AllToAll(group, buffer[ranks:-1], ones, layout.span(Activity.COUNTS), check.tag).start(message, ones).wait()
     else:
-        sent, received = _to_host(message.expand(2, -1, -1), meanwhile)
+        buffer[1:2] = message
+    is_summed = ranks * form.to.loads > _MOST_LOADS_FOR_HOST
+    if is_summed:
+        torch.sum(buffer[ranks:-1], 0, dtype=buffer.dtype, out=buffer[-1])
+    rows = _to_host(buffer, meanwhile)
 
+    received = rows[ranks:-1]
+    *fields, lowest_ids, highest_ids = received[:, : form.loads_start].T.tolist()
+    said = dict(zip(CallInfo._fields, fields, strict=True))
     if stamp is not None:
-        check.confirm(received[:, len(info) - 1].tolist())
-
-    # The message has the parts that `count_message` has joined.
-    range_start = len(info)
-    table_start = received.shape[1] - slices * columns
-    loads_start = table_start - layout.physical_experts if with_loads else table_start
-    said = dict(zip(CallInfo._fields, received[:, :range_start].T.tolist(), strict=True))
-    needs = _agree(layout, said, received[:, range_start : range_start + 2], failure)
+        check.confirm(said["stamp"])
+    needs = _agree(layout, said, failure)
+    if min(lowest_ids) < -1 or max(highest_ids) >= layout.num_experts:
+        for rank, lowest, highest in zip(group.ranks, lowest_ids, highest_ids, strict=True):
+            check_id_range(layout, lowest, highest, rank)
+    loads = received[:, form.loads_start : form.table_start]
+    total_loads = rows[-1, form.loads_start : form.table_start] if is_summed else loads.sum(0)
     return Counts(
         layout=layout,
         longest=max(said["tokens"]),
         needs=needs,
-        busiest=int(received[:, range_start + 2 : loads_start].sum(0).max()) if layout.config.max_rows else 0,
-        sent=sent[:, table_start:].reshape(ranks, slices, columns),
-        received=received[:, table_start:].reshape(ranks, slices, columns),
-        loads=received[:, loads_start:table_start] if with_loads else None,
+        table=rows[:-1, form.table_start :].reshape(2, ranks, slices, RANK_ROWS + form.to.per_node),
+        loads=loads,
+        total_loads=total_loads,
+        rows_by_rank=total_loads.reshape(ranks, form.to.loads // ranks).sum(1).tolist(),
         expert_parameters=max(said["expert_parameters"]),
         cpu_threads=max(said["cpu_threads"]),
         is_hidden=all(said["is_hidden"]),
@@ -163,55 +204,9 @@ def agree_without_counts(layout: Layout, check: Check, info: CallInfo, failure: 
     check.check(details=details, waits=failure is not None)
     if not check.are_alike:
         gathered = np.array(layout.hierarchy.flat.gather_objects(info))
-        _agree(layout, dict(zip(CallInfo._fields, gathered.T.tolist(), strict=True)), np.zeros((1, 2)), failure)
+        _agree(layout, dict(zip(CallInfo._fields, gathered.T.tolist(), strict=True)), failure)
     if failure is not None:
         raise failure
-
-
-def count_message(
-    layout: Layout,
-    kernels: Kernels,
-    info: CallInfo,
-    ids: Tensor,
-    id_range: Sequence[Tensor],
-    length: int,
-    slices: int,
-    with_loads: bool,
-) -> Tensor:
-    """Returns a row for each rank: the call's info, the range of its ids, the ranks' and experts' loads, and counts."""
-    table = count_table(layout, kernels, ids, length, slices)
-    for_all = [to_device(info, ids.device), id_range[0][None], id_range[1][None]]
-    if layout.config.max_rows:
-        for_all.append(table[:, :, EXPERT_ROWS].sum(1, dtype=torch.int32))
-    if with_loads:
-        for_all.append(kernels.count(ids, Buckets(0, 1, layout.physical_experts), max(len(ids), 1), 1)[0, 1])
-    return torch.cat([*[part.expand(layout.ranks, -1) for part in for_all], table.flatten(1)], dim=1)
-
-
-def count_table(layout: Layout, kernels: Kernels, ids: Tensor, length: int, slices: int) -> Tensor:
-    """Returns the counts as `[destination, slice, column]`."""
-    ranks, per_node = layout.ranks, layout.hierarchy.inside_node.size
-    if slices == 0:
-        return ids.new_empty(ranks, 0, RANK_ROWS + per_node)
-    nodes, width = ranks // per_node, layout.slots_per_rank
-    by_rank = by_node = kernels.count(ids, Buckets(0, width, ranks), length, slices)
-    if per_node > 1:
-        by_node = kernels.count(ids, Buckets(0, width * per_node, nodes), length, slices)
-    shape = (nodes, per_node, slices, -1)
-    to_node = by_node[:, 0].T[:, None, :, None].expand(shape)
-    to_experts = to_own = by_rank[:, 1].T.view(nodes, per_node, slices, 1)
-    if layout.borrowed_slots:
-        own_ids = ids.masked_fill(ids % width >= layout.experts_per_rank, -1)
-        to_own = kernels.count(own_ids, Buckets(0, width, ranks), length, slices)[:, 1].T.view(to_experts.shape)
-    to_ranks = by_rank[:, 0].view(slices, nodes, 1, per_node).permute(1, 2, 0, 3).expand(shape)
-    return torch.cat([to_node, to_experts, to_own, to_ranks], dim=3).flatten(0, 1)
-
-
-def to_device(values: Sequence, device: torch.device) -> Tensor:
-    # A copy from pageable memory would wait for the stream. Torch's pinned allocator records an event on this
-    # one, and does not reuse the block before the copy has run.
-    host = torch.tensor(values, dtype=torch.int32, device="cpu", pin_memory=device.type == "cuda")
-    return host.to(device, non_blocking=True)
 
 
 def _to_host(table: Tensor, meanwhile: Callable[[], None] | None) -> np.ndarray:
@@ -228,7 +223,7 @@ def _to_host(table: Tensor, meanwhile: Callable[[], None] | None) -> np.ndarray:
     return host.numpy()
 
 
-def _agree(layout: Layout, said: dict[str, list[int]], id_ranges: np.ndarray, failure: Exception | None) -> Needs:
+def _agree(layout: Layout, said: dict[str, list[int]], failure: Exception | None) -> Needs:
     """`said` has each field of `CallInfo` by rank. Every rank reads the same, so all of them raise or none does."""
     group = layout.hierarchy.flat
     if any(said["failed"]):
@@ -241,9 +236,6 @@ def _agree(layout: Layout, said: dict[str, list[int]], id_ranges: np.ndarray, fa
         if len(set(said[field])) > 1:
             values = [DTYPES[code] for code in said[field]] if field.endswith("dtype") else said[field]
             group.require_equal(layout.name, field, values)
-    if id_ranges.min() < -1 or id_ranges.max() >= layout.num_experts:
-        for rank, (lowest, highest) in zip(group.ranks, id_ranges.tolist(), strict=True):
-            check_id_range(layout, lowest, highest, rank)
     needs = Needs(
         tokens=any(said["tokens_need_grad"]),
         gates=any(said["gates_need_grad"]),

@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from .plan import NODE_ROWS, RANK_ROWS, Chunk, Level, RowCounts
+from ..kernels.interface import NODE_ROWS, RANK_ROWS
+from .plan import Chunk, Level, RowCounts
 
 
 class Hop(NamedTuple):

@@ -2,7 +2,7 @@
 
 import functools
 import json
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from typing import Any, Self
 
 import torch
@@ -98,7 +98,7 @@ class Layout:
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy of a model is not part of the original's recording, and does not share its transport's buffers."""
-        return {**vars(self), "meter": None, "transport": None}
+        return {**vars(self), "meter": None, "transport": None, "_by_borrowed_slots": {}}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -167,6 +167,16 @@ class Layout:
     @functools.cached_property
     def borrowed_experts(self) -> Buckets:
         return Buckets(self.own_experts.first + self.experts_per_rank, 1, self.borrowed_slots)
+
+    @functools.cached_property
+    def _by_borrowed_slots(self) -> dict[int, "Layout"]:
+        return {}
+
+    def with_borrowed_slots(self, slots: int) -> "Layout":
+        """Returns the layout of a call that lends. It is made once, since that takes long in a large group."""
+        if slots not in self._by_borrowed_slots:
+            self._by_borrowed_slots[slots] = replace(self, borrowed_slots=slots)
+        return self._by_borrowed_slots[slots]
 
     @functools.cached_property
     def _levels_by_top_k(self) -> dict[int, list[Level]]:

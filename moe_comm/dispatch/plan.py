@@ -8,10 +8,7 @@ from torch import Tensor
 
 from ..comm.groups import Group
 from ..kernels import Buckets
-
-#: The columns of the counts that a source tells a destination. `RANK_ROWS` is the first of one column for each rank
-#: of the destination's node.
-NODE_ROWS, EXPERT_ROWS, OWN_EXPERT_ROWS, RANK_ROWS = range(4)
+from ..kernels.interface import RANK_ROWS
 
 
 class Needs(NamedTuple):

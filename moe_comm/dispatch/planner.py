@@ -1,6 +1,6 @@
 """From a rank's routing to the plan that all ranks follow. All that is not moving rows happens here."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple, NoReturn
 
@@ -56,12 +56,14 @@ def make_plan(
 
     `while_counting` is called if the host has to wait for counts that are on their way from a device.
     """
+    if ids.dtype != torch.int32:  # An id that is out of range must stay so.
+        ids = ids.clamp(-_LARGEST_INT32 - 1, _LARGEST_INT32).int()
     choices = choose(layout, ids, gates, ids.shape[0])
     # A rank that is alone has at most tokens * k rows, so it need not count them.
     if layout.config.max_tokens is not None or (layout.ranks == 1 and not request.whole):
         planned = Planned(layout, _plan_alone(layout, check, ids, request), choices)
     else:
-        planned = _plan_by_counts(layout, check, _id_range(ids), choices, request, while_counting)
+        planned = _plan_by_counts(layout, check, ids.contiguous(), choices, request, while_counting)
     if layout.meter is not None:
         layout.meter.planned(planned.plan, request.wire, ids, choices.ids)
     return planned
@@ -80,7 +82,7 @@ def _plan_alone(layout: Layout, check: Check, ids: Tensor, request: Request) -> 
 def _plan_by_counts(
     layout: Layout,
     check: Check,
-    id_range: Sequence[Tensor],
+    given_ids: Tensor,
     choices: Choices,
     request: Request,
     while_counting: WhileCounting | None,
@@ -90,42 +92,46 @@ def _plan_by_counts(
     kernels, info = select_kernels(config.kernels, device), call_info(request, tokens, device)
     slices = finest_slicing(layout, request.whole)
     length = _slice_length(tokens, slices)
+    likely_chunks = _chunks_for(layout, request, device, tokens, request.is_hidden)  # if no rank has more tokens
     foreseen = None
 
     def meanwhile() -> None:
         nonlocal foreseen
         if config.padded or while_counting is None:
             return
-        chunks = _chunks_for(layout, request, device, tokens, request.is_hidden)  # if no rank has more tokens
-        foreseen = while_counting(ids, length * slices // chunks, chunks)
+        foreseen = while_counting(ids, length * slices // likely_chunks, likely_chunks)
 
     with_loads = layout.may_lend and not request.whole
     counts = exchange_counts(
-        layout, check, kernels, info, ids, id_range, length, slices, with_loads=with_loads, meanwhile=meanwhile
+        layout, check, kernels, info, ids, given_ids, length, slices, with_loads=with_loads, meanwhile=meanwhile
     )
-    layout.least_round_rows(wire.top_k)
+    if config.max_rows is not None:
+        layout.least_round_rows(wire.top_k)  # It refuses a limit that no round could keep.
 
     lending = None
-    if counts.loads is not None and (moves := decision.moves_for(counts, wire)):
+    if with_loads and (moves := decision.moves_for(counts, wire)):
         layout, foreseen = decision.with_borrowed_slots(layout, wire.top_k), None
         lending = decision.lending_for(layout, counts.loads, moves)
         ids = decision.to_slots(layout, kernels, ids, counts.loads[layout.hierarchy.flat.rank], moves, lending.shares)
         choices = choices._replace(ids=ids)
         if not config.padded:
-            counts = exchange_counts(layout, check, kernels, info, ids, id_range, length, slices)
+            counts = exchange_counts(layout, check, kernels, info, ids, given_ids, length, slices)
 
     if config.padded:
         plan = static_plan(layout, wire, device, counts.longest, counts.needs, whole=request.whole)
         return Planned(layout, plan if lending is None else _padded_with(plan, lending), choices)
-    if config.max_rows is not None and counts.busiest > config.max_rows:
+    if config.max_rows is not None and max(counts.rows_by_rank) > config.max_rows:
         # Rounds are rare, and slow anyway, so this path may wait for the device again.
         length = _tokens_per_round(layout, kernels, ids, counts.longest, config.max_rows)
         rounds = -(-counts.longest // length)
-        counts = exchange_counts(layout, check, kernels, info, ids, id_range, length, rounds)
+        counts = exchange_counts(layout, check, kernels, info, ids, given_ids, length, rounds)
         plan = Plan(counts.chunks(rounds, length, length), counts.needs, in_rounds=True, lending=lending)
         return Planned(layout, plan, choices)
-    count = _chunks_for(layout, request, device, counts.longest, counts.is_hidden)
-    chunks = counts.chunks(count, length, _slice_length(counts.longest, slices))
+    if counts.longest == tokens and counts.is_hidden == request.is_hidden:
+        chunks = counts.chunks(likely_chunks, length, length)
+    else:
+        count = _chunks_for(layout, request, device, counts.longest, counts.is_hidden)
+        chunks = counts.chunks(count, length, _slice_length(counts.longest, slices))
     return Planned(layout, Plan(chunks, counts.needs, lending=lending), choices, foreseen)
 
 
@@ -167,9 +173,7 @@ def report_failure(
         ids = torch.empty(0, 1, dtype=torch.int32, device=device)
         kernels, slices = select_kernels("torch", device), finest_slicing(layout, whole)
         info, with_loads = CallInfo(failed=1), layout.may_lend and not whole
-        exchange_counts(
-            layout, check, kernels, info, ids, _id_range(ids), 1, slices, with_loads=with_loads, failure=failure
-        )
+        exchange_counts(layout, check, kernels, info, ids, ids, 1, slices, with_loads=with_loads, failure=failure)
     else:
         agree_without_counts(layout, check, CallInfo(failed=1), failure)
     raise failure
@@ -204,7 +208,7 @@ def _check_own_tokens(layout: Layout, ids: Tensor, tokens: int) -> None:
             f"max_tokens={max_tokens}: raise max_tokens, or leave it out to size buffers at each call"
         )
     if ids.is_cpu:
-        lowest, highest = map(int, _id_range(ids))
+        lowest, highest = map(int, ids.aminmax()) if ids.numel() else (0, 0)
         check_id_range(layout, lowest, highest, group.ranks[group.rank])
     else:
         in_range = (ids.clamp(-1, layout.num_experts - 1) == ids).all()
@@ -243,15 +247,6 @@ def finest_slicing(layout: Layout, whole: bool) -> int:
 
 def _slice_length(tokens: int, slices: int) -> int:
     return max(-(-tokens // max(slices, 1)), 1)
-
-
-def _id_range(ids: Tensor) -> Sequence[Tensor]:
-    """Returns the lowest and the highest id, as int32."""
-    if ids.numel() == 0:
-        return ids.new_zeros(2, dtype=torch.int32).unbind()
-    if ids.dtype != torch.int32:
-        ids = ids.clamp(-_LARGEST_INT32 - 1, _LARGEST_INT32).int()
-    return ids.aminmax()
 
 
 def _tokens_per_round(layout: Layout, kernels: Kernels, ids: Tensor, longest: int, max_rows: int) -> int:

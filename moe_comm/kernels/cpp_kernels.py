@@ -3,13 +3,15 @@
 The C++ code knows fp32, bf16 and FP8. Calls in fp16 or fp64 go to the torch kernels.
 """
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
 import moe_comm._native as native
 
 from . import fp8, torch_kernels
-from .interface import Activation, Buckets, GateSum, MetadataGather, Permutation, RoutingMetadata
+from .interface import Activation, Buckets, Destinations, GateSum, MetadataGather, Permutation, RoutingMetadata
 
 NAME = "cpp"
 
@@ -60,16 +62,25 @@ def _address(tensor: Tensor, dtype: torch.dtype, rows: int) -> int:
     return tensor.data_ptr()
 
 
-def _ids(ids: Tensor) -> tuple[int, int, int, int]:
+def _ids(ids: Tensor, top_k: int | None = None) -> tuple[int, int, int, int]:
     if ids.dtype != torch.int32:
         raise ValueError(f"expected int32 ids, got {ids.dtype}")
-    return _matrix(ids, ids.shape[1])
+    return _matrix(ids, top_k or ids.shape[1])
 
 
 def count(ids: Tensor, buckets: Buckets, slice_rows: int, slices: int) -> Tensor:
     counts = ids.new_empty(slices, 2, buckets.count)
     native.count(_ids(ids), ids.shape[1], buckets, slice_rows, slices, counts.data_ptr())
     return counts
+
+
+def count_message(
+    header: Sequence[int], ids: Tensor, given_ids: Tensor, to: Destinations, slice_rows: int, slices: int, out: Tensor
+) -> None:
+    if given_ids.shape != ids.shape:
+        raise ValueError(f"expected given ids of shape {tuple(ids.shape)}, got {tuple(given_ids.shape)}")
+    given, message = _address(given_ids, torch.int32, ids.shape[0]), _address(out, torch.int32, to.ranks)
+    native.count_message(header, _ids(ids), given, ids.shape[1], to, slice_rows, slices, message, out.shape[1])
 
 
 def permute(
@@ -80,25 +91,29 @@ def permute(
     gates: Tensor | None = None,
     received: RoutingMetadata | None = None,
 ) -> Permutation:
-    ids, gates = torch_kernels.joined(ids, gates, received)
     if gates is not None and gates.dtype != torch.float32:
-        return torch_kernels.permute(ids, buckets, size, spacing, gates)
-    height, top_k = ids.shape
-    result = Permutation(
-        gather_index=ids.new_empty(size),
-        scatter_index=ids.new_empty(height, top_k),
-        offsets=ids.new_empty(buckets.count),
-        gates=None if gates is None else gates.new_empty(size),
-    )
-    outputs = (0 if tensor is None else tensor.data_ptr() for tensor in result)
-    native.permute(_ids(ids), top_k, buckets, size, spacing, _matrix(gates, top_k, height), *outputs)
-    return result
+        return torch_kernels.permute(ids, buckets, size, spacing, gates, received)
+    rows, top_k = ids.shape
+    id_parts = [_ids(ids)]
+    gate_parts = [] if gates is None else [_matrix(gates, top_k, rows)]
+    if received is not None:
+        arrived = received.ids.shape[0]
+        id_parts.append(_ids(received.ids, top_k))
+        if gates is not None:
+            gate_parts.append(_matrix(received.gates, top_k, arrived))
+        rows += arrived
+    index, scatter_index, offsets = ids.new_empty(size), ids.new_empty(rows, top_k), ids.new_empty(buckets.count)
+    permuted_gates = None if gates is None else gates.new_empty(size)
+    outputs = index.data_ptr(), scatter_index.data_ptr(), offsets.data_ptr()
+    gates_out = 0 if permuted_gates is None else permuted_gates.data_ptr()
+    native.permute(id_parts, top_k, buckets, size, spacing, gate_parts, *outputs, gates_out)
+    return Permutation(index, scatter_index, offsets, permuted_gates)
 
 
 def permute_slices(
     ids: Tensor, buckets: Buckets, slice_rows: int, slices: int, size: int, spacing: int
 ) -> list[Permutation]:
-    return [permute(ids[number * slice_rows :][:slice_rows], buckets, size, spacing) for number in range(slices)]
+    return [permute(ids[n * slice_rows : (n + 1) * slice_rows], buckets, size, spacing) for n in range(slices)]
 
 
 def gather(local: Tensor, received: Tensor | None, index: Tensor, out: Tensor) -> None:

@@ -6,6 +6,7 @@ means "no row". A gate is the router's weight for one choice of an expert.
 A uint8 matrix holds FP8 rows, laid out as `fp8.py` describes.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
 import torch
@@ -22,6 +23,22 @@ class Buckets(NamedTuple):
     width: int
     count: int  # type: ignore[assignment]
     skip: int = -1
+
+
+#: The columns of the counts that a source tells a destination: its rows for the destination's node, its expert rows
+#: for the destination, and those of them that are for its own experts. `RANK_ROWS` is the first of one column for each
+#: rank of the destination's node, with the rows for that rank.
+NODE_ROWS, EXPERT_ROWS, OWN_EXPERT_ROWS, RANK_ROWS = range(4)
+
+
+class Destinations(NamedTuple):
+    """The ranks that a message of counts is for. An id belongs to rank `id // slots`."""
+
+    ranks: int
+    per_node: int
+    slots: int
+    own_slots: int  # A rank's first slots hold its own experts, and the rest those that it borrows.
+    loads: int  # Every rank also gets the number of ids in each of so many equal parts of all slots. It may be 0.
 
 
 class Permutation(NamedTuple):
@@ -69,6 +86,7 @@ class TopK(NamedTuple):
     counts: bool
     sums: bool
     partitions: bool
+    balance: float = 0.0  # If this is set, the tokens are one sequence, and their balance loss has this coefficient.
 
 
 SCORES = ("softmax", "sigmoid", "sqrtsoftplus")
@@ -113,6 +131,22 @@ class Kernels(Protocol):
         """Counts the rows and the ids that fall in each bucket, for each slice of `slice_rows` rows.
 
         Returns int32 `[slices, 2, buckets]`.
+        """
+
+    def count_message(
+        self,
+        header: Sequence[int],
+        ids: Tensor,
+        given_ids: Tensor,
+        to: Destinations,
+        slice_rows: int,
+        slices: int,
+        out: Tensor,
+    ) -> None:
+        """Fills `out` with a row for each rank. All three tensors are contiguous int32, and both ids have one shape.
+
+        Every row begins alike: with `header`, which is not negative, the lowest and the highest of `given_ids` and 0,
+        and the loads of `ids`. Then it has the columns from `NODE_ROWS` on, for each slice of `slice_rows` rows.
         """
 
     def permute(
@@ -202,13 +236,20 @@ class RoutingKernels(Protocol):
 
     def choose(
         self, logits: Tensor, rule: TopK, bias: Tensor | None, mask: Tensor | None, sequences: int
-    ) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None, Tensor | None]:
-        """Returns the fields of `routing.scores.Scored`."""
+    ) -> tuple[Tensor | None, ...]:
+        """Returns the fields of `routing.scores.Scored`, and then the balance loss's slopes, or None without one."""
 
     def choose_backward(
-        self, logits: Tensor, rule: TopK, mask: Tensor | None, sequences: int, ids: Tensor, *grads: Tensor | None
+        self,
+        logits: Tensor,
+        rule: TopK,
+        mask: Tensor | None,
+        sequences: int,
+        ids: Tensor,
+        slopes: Tensor | None,
+        grads: Sequence[Tensor | None],
     ) -> Tensor:
-        """Returns the logits' gradient, from the gradients of the gates, the probability sums and the partitions."""
+        """Returns the logits' gradient, from those of the gates, the probability sums, the partitions and the loss."""
 
     def distinct(self, ids: Tensor, gates: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
         """Merges the choices of a row that name one expert into the first of them.

@@ -1,7 +1,7 @@
 """Every kernel in plain torch: the definition that the others are tested against. None waits for the device."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 import torch.nn.functional as F
@@ -12,6 +12,7 @@ from .interface import (
     Activation,
     Buckets,
     Clamp,
+    Destinations,
     GateSum,
     MetadataGather,
     Permutation,
@@ -54,6 +55,42 @@ def count(ids: Tensor, buckets: Buckets, slice_rows: int, slices: int) -> Tensor
     cells = torch.cat([start + first, start + bins + every]).flatten()
     counts = ids.new_zeros(slices * 2 * bins).index_add_(0, cells, ids.new_ones(len(cells)))
     return counts.view(slices, 2, bins)[:, :, :-1]
+
+
+def count_message(
+    header: Sequence[int], ids: Tensor, given_ids: Tensor, to: Destinations, slice_rows: int, slices: int, out: Tensor
+) -> None:
+    lowest, highest = F.pad(given_ids.flatten(), (0, 1)).aminmax()
+    for_all = [to_device(header, ids.device), lowest[None], highest[None]]
+    if to.loads:
+        buckets = Buckets(0, to.ranks * to.slots // to.loads, to.loads)
+        for_all.append(count(ids, buckets, max(len(ids), 1), 1)[0, 1])
+    parts = [part.expand(to.ranks, -1) for part in for_all]
+    if slices:
+        parts.append(_count_table(ids, to, slice_rows, slices).reshape(to.ranks, -1))
+    torch.cat(parts, dim=1, out=out)
+
+
+def _count_table(ids: Tensor, to: Destinations, slice_rows: int, slices: int) -> Tensor:
+    """Returns the counts as `[node, local rank, slice, column]`."""
+    nodes, ranks = to.ranks // to.per_node, Buckets(0, to.slots, to.ranks)
+    by_rank = by_node = of_own = count(ids, ranks, slice_rows, slices)
+    if to.per_node > 1:
+        by_node = count(ids, Buckets(0, to.slots * to.per_node, nodes), slice_rows, slices)
+    if to.own_slots < to.slots:
+        of_own = count(ids.masked_fill(ids % to.slots >= to.own_slots, -1), ranks, slice_rows, slices)
+    shape = (nodes, to.per_node, slices, -1)
+    to_node = by_node[:, 0].T[:, None, :, None].expand(shape)
+    to_ranks = by_rank[:, 0].view(slices, nodes, 1, to.per_node).permute(1, 2, 0, 3).expand(shape)
+    return torch.cat([to_node, by_rank[:, 1].T.reshape(shape), of_own[:, 1].T.reshape(shape), to_ranks], dim=3)
+
+
+def to_device(values: Sequence, device: torch.device) -> Tensor:
+    """Returns `values` as int32 on `device`, without waiting for it."""
+    # A copy from pageable memory would wait for the stream. Torch's pinned allocator records an event on this
+    # one, and does not reuse the block before the copy has run.
+    host = torch.tensor(values, dtype=torch.int32, device="cpu", pin_memory=device.type == "cuda")
+    return host.to(device, non_blocking=True)
 
 
 def joined(ids: Tensor, gates: Tensor | None, received: RoutingMetadata | None) -> tuple[Tensor, Tensor | None]:

@@ -8,19 +8,20 @@ from torch import Tensor
 
 from .._compat.autograd import is_batched_gradient, is_under_func_transform
 from ..kernels import TopK, routing_kernels
-from .losses import expert_counts
+from .losses import balance_loss, expert_counts, totals
 
 _MOST_FUSED_EXPERTS = 2048  # A token's scores must fit in registers.
 
 
 class Scored(NamedTuple):
-    """The choices and their gates, and those of the three statistics that the rule asks for."""
+    """The choices and their gates, and those of the statistics that the rule asks for."""
 
     ids: Tensor  # [tokens, k], with -1 for masked tokens
     gates: Tensor  # [tokens, k]
     counts: Tensor | None  # [sequences, experts]: how often each was chosen
     sums: Tensor | None  # [sequences, experts]: of the real tokens' probabilities
     partitions: Tensor | None  # [tokens]: the logarithm of the sum of the logits' exponentials
+    balance: Tensor | None  # the balance loss
 
 
 def score(
@@ -53,16 +54,26 @@ def score(
 
     shape = sequences, logits.shape[0] // max(sequences, 1)
     sums = None
-    if rule.sums:
+    if rule.sums or rule.balance:
         probabilities = scores if rule.score == "softmax" else logs.softmax(1)
         if mask is not None:
             probabilities = probabilities.masked_fill(~mask[:, None], 0)
         sums = probabilities.unflatten(0, shape).sum(1)
-    counts = expert_counts(ids.unflatten(0, shape), logits.shape[1]) if rule.counts else None
+    counts = expert_counts(ids.unflatten(0, shape), logits.shape[1]) if rule.counts or rule.balance else None
+    balance = None
+    if rule.balance:
+        balance = balance_loss(rule.balance, totals(counts, sums, None, mask, sequences, logits.shape[0]), None)
     partitions = logits.logsumexp(1) if rule.partitions else None
     if rule.scale != 1:
         gates = gates * rule.scale
-    return Scored(ids=ids, gates=gates, counts=counts, sums=sums, partitions=partitions)
+    return Scored(
+        ids=ids,
+        gates=gates,
+        counts=counts if rule.counts else None,
+        sums=sums if rule.sums else None,
+        partitions=partitions,
+        balance=balance,
+    )
 
 
 def scores_and_logs(logits: Tensor, kind: str) -> tuple[Tensor, Tensor]:
@@ -95,25 +106,25 @@ class _Fused(torch.autograd.Function):
     def forward(
         ctx: Any, logits: Tensor, rule: TopK, bias: Tensor | None, mask: Tensor | None, sequences: int, kernels: Any
     ) -> tuple[Tensor | None, ...]:
-        scored = kernels.choose(logits, rule, bias, mask, sequences)
+        *scored, slopes = kernels.choose(logits, rule, bias, mask, sequences)
         ctx.rule, ctx.sequences, ctx.kernels = rule, sequences, kernels
-        ctx.save_for_backward(logits, mask, scored[0])
+        ctx.save_for_backward(logits, mask, scored[0], slopes)
         ctx.set_materialize_grads(False)
-        return scored
+        return tuple(scored)
 
     @staticmethod
     def backward(ctx: Any, *given: Tensor | None) -> tuple[Tensor | None, ...]:
-        logits, mask, ids = ctx.saved_tensors
-        _, grad_gates, _, grad_sums, grad_partitions = given
-        grads = grad_gates, grad_sums, grad_partitions
+        logits, mask, ids, slopes = ctx.saved_tensors
+        _, grad_gates, _, grad_sums, grad_partitions, grad_balance = given
+        grads = grad_gates, grad_sums, grad_partitions, grad_balance
         present = [grad for grad in grads if grad is not None]
         has_graph = torch.is_grad_enabled()
         if not (has_graph or is_under_func_transform() or any(map(is_batched_gradient, present))):
-            grad_logits = ctx.kernels.choose_backward(logits, ctx.rule, mask, ctx.sequences, ids, *grads)
+            grad_logits = ctx.kernels.choose_backward(logits, ctx.rule, mask, ctx.sequences, ids, slopes, grads)
         else:  # The kernel gives only a plain first derivative, so torch's version is differentiated instead.
             with torch.enable_grad():
                 scored = score(logits, ctx.rule, None, mask, ctx.sequences, ids)
-            pairs = zip((scored.gates, scored.sums, scored.partitions), grads, strict=True)
+            pairs = zip((scored.gates, scored.sums, scored.partitions, scored.balance), grads, strict=True)
             outputs = [output for output, grad in pairs if output is not None and grad is not None]
             (grad_logits,) = torch.autograd.grad(outputs, logits, present, create_graph=has_graph)
         return grad_logits, None, None, None, None, None

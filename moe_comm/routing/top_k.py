@@ -17,7 +17,7 @@ from ..kernels.interface import SCORES
 from . import losses
 from .base import LinearRouter, check_tokens
 from .quantiles import Margins
-from .routing import Routing
+from .routing import Routing, mark_distinct
 from .scores import Scored, score, scores_and_logs
 
 
@@ -117,8 +117,11 @@ class TopKRouter(LinearRouter):
         Raises:
             ValueError: If the shape of `x`, or the shape or dtype of `mask`, does not fit.
         """
+        given_mask = mask
         logits, mask = self.logits(x, mask)
         sequences = x.shape[:-2].numel() if self.balance_loss and self.balance_over == "sequence" else 1
+        # Scoring computes the balance loss too, unless that takes in other ranks or tells sequences apart.
+        is_local = sequences == 1 and self.balance_over != "global_batch" and len(self.sequence_group.ranks) == 1
         rule = TopK(
             top_k=self.top_k,
             score=self.score,
@@ -127,8 +130,9 @@ class TopKRouter(LinearRouter):
             groups=self.groups,
             top_groups=self.top_groups,
             counts=bool(self.balance_loss) or self.training,
-            sums=bool(self.balance_loss),
+            sums=bool(self.balance_loss) and not is_local,
             partitions=bool(self.z_loss),
+            balance=self.balance_loss if is_local else 0.0,
         )
         scored = totals = score(logits, rule, self.bias, mask, sequences, expert_ids, self.kernels)
         if counted is not None and (rule.counts or rule.partitions):
@@ -138,26 +142,29 @@ class TopKRouter(LinearRouter):
         if self.margins is not None and self.bias is not None and self.is_training_pass():
             scores, _ = scores_and_logs(logits.detach(), self.score)
             self.margins.add(scores, self.bias, self.top_k, mask, self.load)
-        return Routing(scored.ids, scored.gates, self._loss(totals, mask, sequences))
+        routing = Routing(scored.ids, scored.gates, self._loss(totals, mask, sequences))
+        if expert_ids is None:
+            mark_distinct(routing, given_mask)
+        return routing
 
     def _loss(self, scored: Scored, mask: Tensor | None, sequences: int) -> Tensor | None:
         """Counts the load, and returns the sum of the losses if the router has any."""
-        ids, _, counts, sums, partitions = scored
+        ids, _, counts, sums, partitions, balance = scored
         global_counts = None if counts is None else self._count(counts)
         if sums is None and partitions is None:
-            return None
+            return balance
         totals = losses.totals(counts, sums, partitions, mask, sequences, ids.shape[0])
         if self.joins_sequences:
             if not torch.compiler.is_compiling():
                 self._check("the loss", self.checked_groups[:1], ids.device)
                 self._check(f"the loss of {sequences} split sequences", [self.sequence_group], ids.device)
             totals = losses.over_ranks(totals, sequences, self.sequence_group)
-        if totals.sums is None:
-            return self.z_loss * losses.z_loss(totals, sequences)
-        loss = losses.balance_loss(self.balance_loss, totals, global_counts)
-        if totals.squares is not None:
-            loss = loss + self.z_loss * losses.z_loss(totals, sequences)
-        return loss
+        if totals.sums is not None:
+            balance = losses.balance_loss(self.balance_loss, totals, global_counts)
+        if totals.squares is None:
+            return balance
+        z_loss = self.z_loss * losses.z_loss(totals, sequences)
+        return z_loss if balance is None else balance + z_loss
 
     @property
     def has_loss(self) -> bool:

@@ -33,9 +33,10 @@ def rules(draw):
     return size * (groups or 1), TopK(top_k, kind, draw(st.booleans()), 2.5, groups, top_groups, *wanted)
 
 
-@given(seeds, rules(), st.sampled_from([(1, 0), (1, 1), (1, 150), (3, 20)]), st.booleans(), st.booleans())
-def test_both_passes_of_the_router(seed, case, shape, has_bias, has_mask):
+@given(seeds, rules(), st.sampled_from([(1, 0), (1, 1), (1, 150), (3, 20)]), *[st.booleans()] * 3)
+def test_both_passes_of_the_router(seed, case, shape, has_bias, has_mask, has_loss):
     (experts, rule), (sequences, length), results = case, shape, []
+    rule = rule._replace(balance=0.3 if has_loss and sequences == 1 else 0.0)
     for kernels in ("triton", "torch"):
         torch.manual_seed(seed)
         logits, bias = torch.randn(sequences * length, experts, requires_grad=True), torch.randn(experts) / 4
@@ -43,10 +44,19 @@ def test_both_passes_of_the_router(seed, case, shape, has_bias, has_mask):
         scored = score(logits, rule, bias if has_bias else None, real if has_mask else None, sequences, None, kernels)
         assert (type(scored.gates.grad_fn).__name__ == "_FusedBackward") == (kernels == "triton")
         partitions = None if scored.partitions is None else scored.partitions[real]
-        outputs = [output for output in (scored.gates[real], scored.sums, partitions) if output is not None]
+        outputs = [output for output in (scored.gates[real], scored.sums, partitions, scored.balance) if output is not None]
         grads = torch.autograd.grad(outputs, logits, [torch.randn_like(output) for output in outputs])
         results.append((scored.ids, scored.counts, outputs, grads))
     assert_close(*results, rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("share", [0.0, 0.7])
+def test_the_balance_loss_of_more_blocks_than_one_tile_holds(share):
+    torch.manual_seed(0)
+    logits, real = torch.randn(40, 1000), torch.rand(40) < share
+    rule = TopK(2, "softmax", True, 1.0, None, None, True, False, False, balance=0.1)
+    fused, plain = (score(logits, rule, None, real, 1, None, kernels) for kernels in ("triton", "torch"))
+    assert_close((fused.counts, fused.balance), (plain.counts, plain.balance))
 
 
 @pytest.mark.parametrize("kind", SCORES)
@@ -59,12 +69,12 @@ def test_any_logits_give_distinct_experts_that_exist(kind, value):
 
 
 def test_a_second_derivative_of_the_router_is_right():
-    rule, results = TopK(2, "softmax", True, 1.0, None, None, False, False, False), []
+    rule, results = TopK(2, "softmax", True, 1.0, None, None, False, False, False, balance=0.5), []
     for kernels in ("triton", "torch"):
         torch.manual_seed(0)
         logits = torch.randn(5, 6, requires_grad=True)
-        gates = score(logits, rule, None, None, 1, None, kernels).gates
-        (grad,) = torch.autograd.grad(gates.pow(3).sum(), logits, create_graph=True)
+        scored = score(logits, rule, None, None, 1, None, kernels)
+        (grad,) = torch.autograd.grad(scored.gates.pow(3).sum() + scored.balance, logits, create_graph=True)
         results.append(torch.autograd.grad(grad.square().sum(), logits))
     assert_close(*results)
 

@@ -17,6 +17,7 @@ from moe_comm.experts.blocks import Block
 from moe_comm.kernels import (
     Activation,
     Buckets,
+    Destinations,
     ExpertInput,
     GateSum,
     MetadataGather,
@@ -107,6 +108,49 @@ def test_planning(kernels, case, slices, padded, weighted):
     arguments = (ids, buckets, step, slices, step * buckets.count, step * padded)
     for pair in zip(kernels.permute_slices(*arguments), twin.permute_slices(*arguments), strict=True):
         assert_same_order(*pair)
+
+
+@st.composite
+def messages(draw):
+    nodes, per_node, slots = draw(st.integers(1, 3)), draw(st.integers(1, 3)), draw(st.integers(1, 3))
+    ranks = nodes * per_node
+    loads = draw(st.sampled_from([0, ranks, ranks * slots]))
+    to = Destinations(ranks, per_node, slots, draw(st.integers(1, slots)), loads)
+    rows, top_k = draw(st.sampled_from([0, 1, 7, 600])), draw(st.integers(1, 5))
+    torch.manual_seed(draw(seeds))
+    ids, given_ids = torch.randint(-3, ranks * slots + 3, (2, rows, top_k), dtype=torch.int32)
+    slices = draw(st.integers(0, 3))
+    header = (0, 1, 16, 2**31 - 1, draw(st.integers(0, 2**31 - 1)))
+    return header, ids, given_ids, to, max(math.ceil(rows / max(slices, 1)), 1), slices
+
+
+def message_by(kernels, header, ids, given_ids, to, step, slices):
+    out = torch.full((to.ranks, len(header) + 2 + to.loads + slices * (3 + to.per_node)), -7, dtype=torch.int32)
+    kernels.count_message(header, ids, given_ids, to, step, slices, out)
+    return out.tolist()
+
+
+@given(messages())
+def test_the_twin_tells_each_rank_what_it_will_get(case):
+    header, ids, given_ids, to, step, slices = case
+    rows, given = ids.tolist(), [0, *given_ids.flatten().tolist()]
+    parts = [expert * to.loads // (to.ranks * to.slots) for row in rows for expert in row]
+    for rank, message in enumerate(message_by(twin, *case)):
+        expected = [*header, min(given), max(given), *map(parts.count, range(to.loads))]
+        node = range(rank - rank % to.per_node, rank - rank % to.per_node + to.per_node)
+        for number in range(slices):
+            part = rows[number * step : (number + 1) * step]
+            targets = [{expert // to.slots for expert in row} for row in part]
+            slots = [expert % to.slots for row in part for expert in row if expert // to.slots == rank]
+            expected += [sum(not theirs.isdisjoint(node) for theirs in targets), len(slots)]
+            expected += [sum(slot < to.own_slots for slot in slots)]
+            expected += [sum(other in theirs for theirs in targets) for other in node]
+        assert message == expected
+
+
+@given(messages())
+def test_the_message_of_counts(kernels, case):
+    assert message_by(kernels, *case) == message_by(twin, *case)
 
 
 def assert_same_order(actual, expected):

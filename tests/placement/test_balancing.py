@@ -7,10 +7,16 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from moe_comm.dispatch.lending.balancing import Limits, Move, Prices, plan_moves, predicted_rows, rows_by_source
+from moe_comm.dispatch.lending import balancing
+from moe_comm.dispatch.lending.balancing import Limits, Prices, predicted_rows, rows_by_source
 from moe_comm.tools.diagnostics import reference_balancing as reference
+from moe_comm.tools.diagnostics.reference_balancing import Move
 
 FREE, UNLIMITED = Prices(), Limits(64)
+
+
+def plan_moves(*call):
+    return [Move(*move) for move in balancing.plan_moves(*call)]
 
 
 @st.composite
@@ -41,6 +47,8 @@ def test_plans_equal_the_reference_and_keep_to_their_limits(call):
         return
     shares, before = rows_by_source(loads, moves, nodes), rows_after(loads, [])
     assert shares.tolist() == reference.rows_by_source(loads.tolist(), moves, nodes)
+    for source in range(len(loads)):
+        assert (rows_by_source(loads, moves, nodes, slice(source, source + 1))[:, 0] == shares[:, source]).all()
     assert shares.sum(1).tolist() == [move.rows for move in moves]
     for expert in {move.expert for move in moves}:
         assert (shares[[move.expert == expert for move in moves]].sum(0) <= loads[:, expert]).all()

@@ -318,3 +318,31 @@ def test_replay_refuses_what_it_cannot_do():
     model[0].router = HashRouter()
     with pytest.raises(TypeError, match="lacks expert_ids="), mc.replay_routes(model, {"0": ids}):
         pass
+
+
+def repeat_in_place(routing):
+    routing.expert_ids[:, 1] = routing.expert_ids[:, 0]
+    return routing
+
+
+def repeat_by_assignment(routing):
+    routing.expert_ids = routing.expert_ids[:, [0, 0]]
+    return routing
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+@pytest.mark.parametrize(
+    "edit", [repeat_in_place, repeat_by_assignment, lambda routing: repeat_in_place(copy.deepcopy(routing))]
+)
+def test_repeats_that_a_hook_brings_into_the_routers_own_choice_are_merged(edit, mode):
+    with mode():
+        routing = edit(mc.TopKRouter(4, 6, 2).requires_grad_(False)(torch.randn(5, 4)))
+        ids, gates = distinct_choices(routing)
+    assert ids[:, 1].tolist() == [-1] * 5
+    torch.testing.assert_close(gates[:, 0], torch.ones(5))
+
+
+def test_a_mask_that_the_router_has_not_seen_is_still_applied():
+    routing, mask = mc.TopKRouter(4, 6, 2)(torch.randn(2, 4)), torch.tensor([True, False])
+    assert distinct_choices(routing)[1] is routing.weights  # The router's own choice needs no merging.
+    assert distinct_choices(routing, mask)[0].tolist() == [routing.expert_ids[0].tolist(), [-1, -1]]

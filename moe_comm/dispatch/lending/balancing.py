@@ -18,13 +18,8 @@ from ...pricing.experts import Prices
 #: Ranks are brought down to this much over the mean. The last percent would take a copy for every few rows.
 TOLERANCE = 0.01
 
-
-class Move(NamedTuple):
-    """One copy of an expert, and the rows that it takes off the expert's own rank."""
-
-    expert: int
-    target: int
-    rows: int
+#: One copy of an expert: the expert, the rank that borrows it, and the rows that it takes off the expert's own rank.
+Move = tuple[int, int, int]
 
 
 class Limits(NamedTuple):
@@ -34,19 +29,26 @@ class Limits(NamedTuple):
     lent: float = math.inf
 
 
-def plan_moves(loads: np.ndarray, node_of_rank: Sequence[int], prices: Prices, limits: Limits) -> list[Move]:
+def is_balanced(by_rank: Sequence[int], prices: Prices) -> bool:
+    """Returns whether even perfect balance would save the busiest rank less than one copy costs."""
+    return max(by_rank) - sum(by_rank) / len(by_rank) <= prices.call + min(prices.inside_node, prices.across_nodes)
+
+
+def plan_moves(
+    loads: np.ndarray, node_of_rank: Sequence[int], prices: Prices, limits: Limits, by_expert: np.ndarray | None = None
+) -> list[Move]:
     """Returns the sorted moves of the plan with the least `predicted_rows`. `loads` is `[source rank, expert]`.
 
     There are three plans: to lend nothing, to lend inside nodes, and to lend across them too.
     """
-    by_expert = loads.sum(0)
+    if by_expert is None:
+        by_expert = loads.sum(0)
     by_rank = by_expert.reshape(len(loads), -1).sum(1).tolist()
-    best = max(by_rank)
-    mean = sum(by_rank) / len(by_rank)
-    if best - mean <= prices.call + min(prices.inside_node, prices.across_nodes):
+    if is_balanced(by_rank, prices):
         return []
+    best, mean = max(by_rank), sum(by_rank) / len(by_rank)
     nodes = [list(ranks) for _, ranks in itertools.groupby(range(len(by_rank)), node_of_rank.__getitem__)]
-    fullest_node = max(sum(by_rank[rank] for rank in node) / len(node) for node in nodes)
+    fullest_node = max([sum(by_rank[node[0] : node[-1] + 1]) / len(node) for node in nodes])
     # A plan is the load that it aims for, and the sets of ranks that it levels in turn, each with its price of a copy.
     inside = [(node, prices.inside_node) for node in nodes]
     plans = [(fullest_node, inside)]
@@ -59,13 +61,12 @@ def plan_moves(loads: np.ndarray, node_of_rank: Sequence[int], prices: Prices, l
         if even + prices.call > best:  # This plan could not win even if it reached its aim.
             continue
         levelling = _Levelling(loads, by_expert.tolist(), by_rank.copy(), limits)
-        for ranks, price in scopes:
-            levelling.level(ranks, max(math.ceil(even), int(even * (1 + TOLERANCE))), price)
+        levelling.level(scopes, max(math.ceil(even), int(even * (1 + TOLERANCE))))
         rows = predicted_rows(by_rank, levelling.moves, per_rank, node_of_rank, prices)
         if rows < best or (rows == best and chosen):  # In a tie, staying inside nodes wins.
             best, chosen = rows, levelling.moves
     # A rank that would not be the last to finish anyway need not lend.
-    return sorted(move for move in chosen if by_rank[move.expert // per_rank] > best - prices.call)
+    return sorted([move for move in chosen if by_rank[move[0] // per_rank] > best - prices.call])
 
 
 def predicted_rows(
@@ -90,15 +91,25 @@ class _Levelling:
         self._copies = [0] * len(by_rank)  # One count serves both limits, because no rank both lends and borrows.
         self.moves: list[Move] = []
 
-    def level(self, ranks: list[int], level: int, price: float) -> None:
-        """Makes the fullest of `ranks` lend to the emptiest, for as long as a copy saves more than its `price`."""
+    def level(self, scopes: list[tuple[list[int], float]], level: int) -> None:
+        """Brings each set of ranks in turn towards `level`. Each set comes with its price of a copy."""
+        by_rank, copies, limits = self._by_rank, self._copies, self._limits
+        for ranks, price in scopes:
+            lenders, idle = [], []
+            for rank in ranks:
+                if by_rank[rank] > level and copies[rank] < limits.lent:
+                    lenders.append((-by_rank[rank], rank))
+                elif by_rank[rank] < level and copies[rank] < limits.borrowed:
+                    idle.append((by_rank[rank], rank))
+            if lenders and idle:
+                self._lend(sorted(lenders), sorted(idle), level, price)
+
+    def _lend(self, lenders: list[tuple[int, int]], idle: list[tuple[int, int]], level: int, price: float) -> None:
+        """Makes the fullest rank lend to the emptiest, for as long as a copy saves more than its `price`.
+
+        Both lists are heaps of ranks, the first by minus their rows, and the second by their rows.
+        """
         by_rank, by_expert, copies, limits = self._by_rank, self._by_expert, self._copies, self._limits
-        lenders = sorted(
-            (-by_rank[rank], rank) for rank in ranks if by_rank[rank] > level and copies[rank] < limits.lent
-        )
-        idle = sorted(
-            (by_rank[rank], rank) for rank in ranks if by_rank[rank] < level and copies[rank] < limits.borrowed
-        )
         per_rank = len(by_expert) // len(by_rank)
         while lenders and idle:
             _, lender = heapq.heappop(lenders)
@@ -108,10 +119,11 @@ class _Levelling:
             if rows <= price:
                 continue
             # Of the experts that have so many rows, this takes the one that most of the target's own tokens chose.
-            candidates = zip(by_expert[held], self._loads[target, held].tolist(), strict=True)
-            kept_at_home = [count if total >= rows else -1 for total, count in candidates]
-            expert = held.start + kept_at_home.index(max(kept_at_home))
-            self.moves.append(Move(expert, target, rows))
+            expert, most = -1, -1
+            for candidate, at_home in enumerate(self._loads[target, held].tolist(), held.start):
+                if by_expert[candidate] >= rows and at_home > most:
+                    expert, most = candidate, at_home
+            self.moves.append((expert, target, rows))
             by_expert[expert] -= rows
             by_rank[lender] -= rows
             by_rank[target] += rows
@@ -124,38 +136,54 @@ class _Levelling:
                 heapq.heappush(idle, (by_rank[target], target))
 
 
-def rows_by_source(loads: np.ndarray, moves: Sequence[Move], node_of_rank: Sequence[int]) -> np.ndarray:
-    """Returns how many rows each copy takes from each rank, as `[move, source rank]`.
+def rows_by_source(
+    loads: np.ndarray, moves: Sequence[Move], node_of_rank: Sequence[int], sources: slice = slice(None)
+) -> np.ndarray:
+    """Returns how many rows each copy takes from each of the ranks in `sources`, as `[move, source rank]`.
 
     An expert and its copies first take their own ranks' rows, then those of their nodes, and then the rest.
     """
     expert, rank, wanted = np.array(moves, np.int64).T
     lent, first, owner = np.unique(expert, return_index=True, return_inverse=True)
     left = loads[:, lent].T.astype(np.int64, order="C")  # [lent expert, source rank]
-    nodes = np.asarray(node_of_rank)
+    _, node_starts, node = np.unique(node_of_rank, return_index=True, return_inverse=True)
     # A taker is a copy, or the lent expert itself. Takers are ordered by their expert, and then by their rank.
     owner = np.concatenate([owner, np.arange(len(lent))])
     rank = np.concatenate([rank, lent * len(loads) // loads.shape[1]])
     wanted = np.concatenate([wanted, left.sum(1) - np.add.reduceat(wanted, first)])
     order = np.lexsort((rank, owner))
     owner, rank, wanted = owner[order], rank[order], wanted[order]
-    first = first + np.arange(len(lent))
 
     at_home = np.minimum(wanted, left[owner, rank])
-    taken = np.zeros((len(order), len(loads)), np.int64)
-    taken[np.arange(len(order)), rank] = at_home
+    taken = at_home[:, None] * (rank[:, None] == np.arange(len(loads))[sources])
     left[owner, rank] -= at_home
     wanted -= at_home
-    whole_group = 0 * nodes
-    for domain in (nodes, whole_group):
-        # In each domain, takers and sources are laid out end to end, and each pair gets their overlap.
-        offered = left[owner] * (domain[rank, None] == domain)
-        ends = offered.cumsum(1)
-        queue = owner * len(loads) + domain[rank]
-        before = wanted.cumsum() - wanted
-        start = (before - before[np.searchsorted(queue, queue)])[:, None]
-        share = np.maximum(np.minimum(start + wanted[:, None], ends) - np.maximum(start, ends - offered), 0)
-        taken += share
-        wanted -= share.sum(1)
-        left -= np.add.reduceat(share, first)
-    return taken[np.argsort(order)[: len(moves)]]
+
+    # In each node, an expert's takers and its sources are laid out end to end, and each pair gets their overlap.
+    offered = np.add.reduceat(left, node_starts, axis=1)  # [lent expert, node]
+    ends = left.cumsum(1)[:, sources] - (offered.cumsum(1) - offered)[:, node[sources]]
+    begins = ends - left[:, sources]
+    starts = _starts(wanted, queue=owner * len(node_starts) + node[rank])
+    taken += _overlap(starts, wanted, begins[owner], ends[owner]) * (node[rank, None] == node[sources])
+    served = np.minimum(np.maximum(offered[owner, node[rank]] - starts, 0), wanted)
+    used = np.zeros(offered.shape, np.int64)
+    np.add.at(used, (owner, node[rank]), served)
+    wanted -= served
+
+    # What remains of both is then laid out likewise over the whole group.
+    remaining = offered - used
+    before, used = (remaining.cumsum(1) - remaining)[:, node[sources]], used[:, node[sources]]
+    begins, ends = before + np.maximum(begins - used, 0), before + np.maximum(ends - used, 0)
+    taken += _overlap(_starts(wanted, queue=owner), wanted, begins[owner], ends[owner])
+    return taken[order.argsort()[: len(moves)]]
+
+
+def _starts(lengths: np.ndarray, queue: np.ndarray) -> np.ndarray:
+    """Returns where each length starts, if those of one queue are laid out end to end. `queue` is sorted."""
+    before = lengths.cumsum() - lengths
+    return before - before[queue.searchsorted(queue)]
+
+
+def _overlap(starts: np.ndarray, lengths: np.ndarray, begins: np.ndarray, ends: np.ndarray) -> np.ndarray:
+    """Returns how much each taker's range shares with each of the ranges in its row of `begins` and `ends`."""
+    return np.maximum(np.minimum((starts + lengths)[:, None], ends) - np.maximum(starts[:, None], begins), 0)

@@ -4,10 +4,8 @@ In such a call, every rank has slots for borrowed experts after its own, and ids
 no more than that.
 """
 
-import dataclasses
 import functools
 import math
-from collections import Counter
 from typing import NamedTuple
 
 import numpy as np
@@ -15,14 +13,15 @@ import torch
 from torch import Tensor
 
 from ...kernels import Buckets, Kernels
+from ...kernels.torch_kernels import to_device
 from ...links import LinkProfile
 from ...pricing.experts import ExpertWork, Prices
 from ...pricing.hardware import GPU, Hardware, cpu_with
-from ..counts import Counts, to_device
+from ..counts import Counts
 from ..layout import Layout
 from ..plan import Lending, Needs
 from ..wire import Wire
-from .balancing import Limits, Move, plan_moves, rows_by_source
+from .balancing import Limits, Move, is_balanced, plan_moves, rows_by_source
 
 _MOST_BORROWED = 64
 _GOLDEN_RATIO = 0.618
@@ -56,21 +55,27 @@ def _lending_prices(compute: Compute, profile: LinkProfile | None, ranks_per_nod
 
 
 def moves_for(counts: Counts, wire: Wire) -> list[Move]:
-    if counts.loads is None or not counts.expert_parameters:
+    """Returns the copies that a call should lend. A balanced call reads only each rank's total."""
+    if not counts.expert_parameters:
         return []
-    compute = Compute(counts.expert_parameters, wire.dtype, counts.needs, counts.cpu_threads)
-    return choose_moves(counts.layout, counts.loads, compute, wire.top_k)
+    layout, compute = counts.layout, Compute(counts.expert_parameters, wire.dtype, counts.needs, counts.cpu_threads)
+    if is_balanced(counts.rows_by_rank, _prices(layout, compute)):
+        return []
+    return choose_moves(layout, counts.loads, compute, wire.top_k, counts.total_loads)
 
 
-def choose_moves(layout: Layout, loads: np.ndarray, compute: Compute, top_k: int) -> list[Move]:
-    """Returns the copies that a call should lend. `loads` is `[source rank, physical expert]`."""
-    config, hierarchy = layout.config, layout.hierarchy
-    if config.rebalance:
-        prices = Prices()  # The user wants lending whatever it costs.
-    else:
-        prices = _lending_prices(compute, hierarchy.links, max(hierarchy.node_sizes))
-    limits = Limits(borrowed=_borrowed_slots(layout, top_k), lent=config.max_borrowed or math.inf)
-    return plan_moves(loads, hierarchy.node_of_member, prices, limits)
+def choose_moves(
+    layout: Layout, loads: np.ndarray, compute: Compute, top_k: int, by_expert: np.ndarray | None = None
+) -> list[Move]:
+    """`loads` is `[source rank, physical expert]`, and `by_expert` its sum over the sources, if that is at hand."""
+    limits = Limits(borrowed=_borrowed_slots(layout, top_k), lent=layout.config.max_borrowed or math.inf)
+    return plan_moves(loads, layout.hierarchy.node_of_member, _prices(layout, compute), limits, by_expert)
+
+
+def _prices(layout: Layout, compute: Compute) -> Prices:
+    if layout.config.rebalance:
+        return Prices()  # The user wants lending whatever it costs.
+    return _lending_prices(compute, layout.hierarchy.links, max(layout.hierarchy.node_sizes))
 
 
 def _borrowed_slots(layout: Layout, top_k: int) -> int:
@@ -86,35 +91,34 @@ def _borrowed_slots(layout: Layout, top_k: int) -> int:
 
 
 def with_borrowed_slots(layout: Layout, top_k: int) -> Layout:
-    return dataclasses.replace(layout, borrowed_slots=_borrowed_slots(layout, top_k))
+    return layout.with_borrowed_slots(_borrowed_slots(layout, top_k))
 
 
 def lending_for(layout: Layout, loads: np.ndarray, moves: list[Move]) -> Lending:
     """Returns this rank's part in `moves`."""
     rank, ranks = layout.hierarchy.flat.rank, layout.ranks
     per_rank, node_of = layout.experts_per_rank, layout.hierarchy.node_of_member
-    shares = rows_by_source(loads, moves, node_of)[:, rank].tolist()
+    shares = rows_by_source(loads, moves, node_of, slice(rank, rank + 1))[:, 0].tolist()
     lend, borrow, moved = [0] * ranks, [0] * ranks, [0] * ranks
     own_rows = int(loads[:, rank * per_rank : (rank + 1) * per_rank].sum())
     borrowed_rows = 0
     crosses_nodes = False
-    lent: list[Move] = []
-    for move, share in zip(moves, shares, strict=True):
-        lender = move.expert // per_rank
+    lent = []  # each copy's borrower and local expert
+    for (expert, target, rows), share in zip(moves, shares, strict=True):
+        lender = expert // per_rank
         if lender == rank:
-            lend[move.target] += 1
-            own_rows -= move.rows
-            lent.append(move)
-        if move.target == rank:
+            lend[target] += 1
+            own_rows -= rows
+            lent.append((target, expert % per_rank))
+        if target == rank:
             borrow[lender] += 1
-            borrowed_rows += move.rows
-        if node_of[lender] != node_of[move.target]:
+            borrowed_rows += rows
+        if node_of[lender] != node_of[target]:
             crosses_nodes = True
-        moved[move.target] += share
+        moved[target] += share
         moved[lender] -= share
-    lent_experts = [move.expert % per_rank for move in sorted(lent, key=lambda move: move.target)]
     return Lending(
-        lent=lent_experts,
+        lent=[expert for _, expert in sorted(lent)],
         lend=lend,
         borrow=borrow,
         shares=shares,
@@ -128,22 +132,24 @@ def to_slots(
     layout: Layout, kernels: Kernels, ids: Tensor, load: np.ndarray, moves: list[Move], shares: list[int]
 ) -> Tensor:
     """Returns `ids` as slots, with `shares[i]` sent to the copy of `moves[i]`. `load` counts `ids` by expert."""
-    tokens = len(ids)
+    tokens = ids.shape[0]
     if tokens == 0:
         return ids
     per_rank, width = layout.experts_per_rank, layout.slots_per_rank
     experts = np.arange(len(load))
     slots = (experts // per_rank * width + experts % per_rank).tolist()
     counts = load.tolist()
-    filled = Counter[int]()
+    expert_of_slot, filled = experts.tolist(), [0] * layout.ranks
     for (expert, target, _), share in zip(moves, shares, strict=True):
         slots.append(target * width + per_rank + filled[target])
+        expert_of_slot.append(expert)
         filled[target] += 1
         counts.append(share)
         counts[expert] -= share
     # With the choices ordered by expert, each slot takes a range of them. The first range, below 0, is for no expert.
-    order = np.lexsort((slots, [*experts, *(move.expert for move in moves)]))
-    ends, slot_of_range = to_device([[0, *np.take(counts, order).cumsum()], [-1, *np.take(slots, order)]], ids.device)
+    order = np.lexsort((slots, expert_of_slot))
+    ranges = [0, *np.array(counts)[order].cumsum().tolist()], [-1, *np.array(slots)[order].tolist()]
+    ends, slot_of_range = to_device(ranges, ids.device).unbind()
 
     # Tokens are taken in strides of the golden ratio. So each range is spread over all chunks, and a token that follows
     # one of a rank's experts tends to follow the others too, which keeps it in one row.

@@ -9,6 +9,7 @@ from . import routing
 from .activation import activate, activate_backward
 from .fused import FusedGemms
 from .launching import INTERPRETED
+from .message import count_message
 from .planning import count, permute, permute_slices
 from .rows import gather, gather_sum, merge, pack
 from .weight_gradient import clear_idle_experts
@@ -24,6 +25,7 @@ __all__ = [
     "activate_backward",
     "clear_idle_experts",
     "count",
+    "count_message",
     "fused_gemms",
     "gather",
     "gather_sum",

@@ -4,20 +4,17 @@ Permuting is a counting sort in two launches: each block of rows is counted by b
 those of the blocks before it. Each slice of the rows is sorted on its own, in the same launches.
 """
 
-from typing import Any
+import functools
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from ..interface import Buckets, Permutation, RoutingMetadata
-from .launching import cdiv, launch, power_of_two, row_stride
+from .launching import launch, power_of_two
 
 #: The scatter index of a received row that has no expert at all. The sums on the way back pass such rows by.
 PADDING = tl.constexpr(-2)
-
-#: This rank's ids and the received ids, and for a permutation then their gates. All but the first may be None.
-Sources = tuple[Any, ...]
 
 _MOST_BLOCKS = 128  # The blocks of a slice are limited, since each of them reads the counts of all.
 _SIZES = ["local_rows", "rows", "slice_rows", "blocks", "block_rows", "first", "skip"]
@@ -175,32 +172,34 @@ def place_kernel(
                 tl.store(permuted_gates + base + position, gate, is_placed)
 
 
-def _count_blocks(
-    sources: Sources, buckets: Buckets, slice_rows: int, slices: int
-) -> tuple[Tensor, tuple[int, ...], dict[str, object]]:
-    """Counts each block's rows and ids by bucket. Also returns the sizes and constants for `place_kernel`."""
-    ids, received_ids = sources[:2]
-    rows = len(ids) if received_ids is None else len(ids) + len(received_ids)
-    tile_width = power_of_two(buckets.count, 4)
+@functools.cache
+def _constants(width: int, count: int, top_k: int) -> dict[str, int]:
+    tile_width = power_of_two(count, 4)
     tile_height = min(max(1024 // tile_width, 1), 256)
-    block_rows = tile_height * max(cdiv(slice_rows, tile_height * _MOST_BLOCKS), 1)
-    blocks = max(cdiv(slice_rows, block_rows), 1)
-    sizes = len(ids), rows, slice_rows, blocks, block_rows, buckets.first, buckets.skip
-    shape = {
-        "WIDTH": buckets.width,
-        "COUNT": buckets.count,
-        "TOP_K": ids.shape[1],
-        "ROWS": tile_height,
-        "BUCKETS": tile_width,
-    }
-    strides = tuple(map(row_stride, sources))
+    return {"WIDTH": width, "COUNT": count, "TOP_K": top_k, "ROWS": tile_height, "BUCKETS": tile_width}
+
+
+def _count_blocks(
+    ids: Tensor, received_ids: Tensor | None, buckets: Buckets, slice_rows: int, slices: int
+) -> tuple[Tensor, tuple[int, ...], tuple[int, int], dict[str, int]]:
+    """Counts each block's rows and ids by bucket. Also returns the sizes, strides and constants for `place_kernel`."""
+    local_rows, top_k = ids.shape
+    rows, received_stride = local_rows, 0
+    if received_ids is not None:
+        rows, received_stride = rows + received_ids.shape[0], received_ids.stride(0)
+    constants = _constants(buckets.width, buckets.count, top_k)
+    last_row = max(slice_rows - 1, 0)
+    block_rows = constants["ROWS"] * (last_row // (constants["ROWS"] * _MOST_BLOCKS) + 1)
+    blocks = last_row // block_rows + 1
+    sizes = local_rows, rows, slice_rows, blocks, block_rows, buckets.first, buckets.skip
+    strides = ids.stride(0), received_stride
     counts = ids.new_empty(slices, blocks, 2, buckets.count)
-    launch(count_kernel, slices * blocks, ids, received_ids, counts, *sizes, STRIDES=strides[:2], **shape)
-    return counts, sizes, {"STRIDES": strides, **shape}
+    launch(count_kernel, slices * blocks, ids, received_ids, counts, *sizes, STRIDES=strides, **constants)
+    return counts, sizes, strides, constants
 
 
 def count(ids: Tensor, buckets: Buckets, slice_rows: int, slices: int) -> Tensor:
-    counts, _, _ = _count_blocks((ids, None), buckets, slice_rows, slices)
+    counts = _count_blocks(ids, None, buckets, slice_rows, slices)[0]
     if counts.shape[1] == 1:  # A slice of one block needs no launch to add its blocks up.
         return counts[:, 0]
     return counts.sum(1, dtype=counts.dtype)
@@ -214,36 +213,54 @@ def permute(
     gates: Tensor | None = None,
     received: RoutingMetadata | None = None,
 ) -> Permutation:
-    received_ids, received_gates = received or (None, None)
-    rows = len(ids) if received_ids is None else len(ids) + len(received_ids)
-    sources = ids, received_ids, gates, None if gates is None else received_gates
-    return _permute(sources, buckets, rows, 1, size, spacing)[0]
+    rows = ids.shape[0] if received is None else ids.shape[0] + received.ids.shape[0]
+    return _permute(ids, gates, received, buckets, rows, 1, size, spacing)
 
 
 def permute_slices(
     ids: Tensor, buckets: Buckets, slice_rows: int, slices: int, size: int, spacing: int
 ) -> list[Permutation]:
-    return _permute((ids[: slice_rows * slices], None, None, None), buckets, slice_rows, slices, size, spacing)
+    joined = _permute(ids[: slice_rows * slices], None, None, buckets, slice_rows, slices, size, spacing)
+    if slices == 1:
+        return [joined]
+    indices, offsets = joined.gather_index.view(slices, size), joined.offsets.view(slices, buckets.count)
+    return [
+        Permutation(indices[n], joined.scatter_index[n * slice_rows : (n + 1) * slice_rows], offsets[n], None)
+        for n in range(slices)
+    ]
 
 
 def _permute(
-    sources: Sources, buckets: Buckets, slice_rows: int, slices: int, size: int, spacing: int
-) -> list[Permutation]:
-    ids, _, gates, _ = sources
-    counts, sizes, constants = _count_blocks(sources, buckets, slice_rows, slices)
-    rows = sizes[1]
-    index = ids.new_empty(slices, size)
-    scatter_index = ids.new_empty(rows, ids.shape[1])
-    offsets = ids.new_empty(slices, buckets.count)
-    permuted_gates = None if gates is None else gates.new_empty(slices, size)
-    results = index, scatter_index, offsets, permuted_gates
-    launch(place_kernel, slices * counts.shape[1], *sources, counts, *results, size, spacing, *sizes, **constants)
-    return [
-        Permutation(
-            index[number],
-            scatter_index[number * slice_rows :][:slice_rows],
-            offsets[number],
-            None if permuted_gates is None else permuted_gates[number],
-        )
-        for number in range(slices)
-    ]
+    ids: Tensor,
+    gates: Tensor | None,
+    received: RoutingMetadata | None,
+    buckets: Buckets,
+    slice_rows: int,
+    slices: int,
+    size: int,
+    spacing: int,
+) -> Permutation:
+    """Returns the permutations of all slices, one after another."""
+    received_ids = received_gates = permuted_gates = None
+    gate_stride = received_gate_stride = 0
+    if received is not None:
+        received_ids = received.ids
+    if gates is not None:
+        permuted_gates, gate_stride = gates.new_empty(slices * size), gates.stride(0)
+        if received is not None:
+            received_gates, received_gate_stride = received.gates, received.gates.stride(0)
+    counts, sizes, id_strides, constants = _count_blocks(ids, received_ids, buckets, slice_rows, slices)
+    order = Permutation(
+        gather_index=ids.new_empty(slices * size),
+        scatter_index=ids.new_empty(sizes[1], ids.shape[1]),
+        offsets=ids.new_empty(slices * buckets.count),
+        gates=permuted_gates,
+    )
+    launch(
+        place_kernel,
+        slices * counts.shape[1],
+        *(ids, received_ids, gates, received_gates, counts, *order, size, spacing, *sizes),
+        STRIDES=(*id_strides, gate_stride, received_gate_stride),
+        **constants,
+    )
+    return order

@@ -1,8 +1,12 @@
-"""The top-k router after its projection, as one kernel for each pass, and the merging of repeated ids.
+"""The top-k router after its projection, with its balance loss, and the merging of repeated ids.
 
 `routing/scores.py` and `routing/routing.py` have the definitions in torch, and tie these kernels into autograd.
 `RoutingKernels` has the contracts.
 """
+
+import functools
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 import triton
@@ -50,6 +54,12 @@ def _softmax(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     powers = tl.exp(x - highest)
     total = tl.sum(powers, 1, keep_dims=True)
     return powers / total, highest + tl.log(total)
+
+
+@triton.jit
+def _through_softmax(softmax: tl.tensor, grad: tl.tensor) -> tl.tensor:
+    """Turns the gradient of each row's softmax into that of its inputs."""
+    return softmax * (grad - tl.sum(softmax * grad, 1, keep_dims=True))
 
 
 @triton.jit
@@ -158,9 +168,39 @@ def router_kernel(
     tl.store(probability_sums + cells, summed, exists)
 
 
+@triton.jit(do_not_specialize=["blocks"])
+def balance_kernel(
+    counts: tl.tensor,  # [blocks, experts]
+    probability_sums: tl.tensor,  # [blocks, experts]
+    total_counts: tl.tensor,
+    slopes: tl.tensor,  # [experts]: the loss's derivative by each expert's sum of probabilities
+    loss: tl.tensor,
+    blocks: int,
+    coefficient: float,
+    EXPERTS: tl.constexpr,
+    TOP_K: tl.constexpr,
+    BLOCKS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    """Adds up the blocks of `router_kernel` in one program, and computes the balance loss of all their tokens."""
+    expert = tl.arange(0, COLUMNS)
+    counted, summed = tl.zeros((BLOCKS, COLUMNS), tl.int32), tl.zeros((BLOCKS, COLUMNS), tl.float32)
+    for start in range(0, blocks, BLOCKS):
+        block = (start + tl.arange(0, BLOCKS))[:, None]
+        cells, exists = block * EXPERTS + expert[None, :], (block < blocks) & (expert < EXPERTS)[None, :]
+        counted += tl.load(counts + cells, exists, other=0)
+        summed += tl.load(probability_sums + cells, exists, other=0.0)
+    by_expert = tl.sum(counted, 0)
+    choices = tl.maximum(tl.sum(by_expert), TOP_K).to(tl.float32)  # Each real token has made `TOP_K` of them.
+    slope = by_expert.to(tl.float32) / choices * (coefficient * EXPERTS * TOP_K / choices)
+    tl.store(total_counts + expert, by_expert, expert < EXPERTS)
+    tl.store(slopes + expert, slope, expert < EXPERTS)
+    tl.store(loss, tl.sum(slope * tl.sum(summed, 0)))
+
+
 @triton.jit(
     do_not_specialize=["rows", "length"],
-    do_not_specialize_on_alignment=["mask", "grad_gates", "grad_sums", "grad_partitions"],
+    do_not_specialize_on_alignment=["mask", "grad_gates", "grad_sums", "grad_partitions", "grad_loss"],
 )
 def router_backward_kernel(
     logits: tl.tensor,
@@ -169,6 +209,8 @@ def router_backward_kernel(
     grad_gates: tl.tensor,
     grad_sums: tl.tensor,  # [sequences, experts]
     grad_partitions: tl.tensor,
+    grad_loss: tl.tensor,
+    slopes: tl.tensor,  # from `balance_kernel`
     grad_logits: tl.tensor,
     rows: int,
     length: int,
@@ -195,12 +237,16 @@ def router_backward_kernel(
             logs = tl.where(is_chosen, log_scores, logs)
         if NORMALIZE:
             shares, _ = _softmax(logs)
-            grad = shares * (grad - tl.sum(shares * grad, 1, keep_dims=True))
+            grad = _through_softmax(shares, grad)
         else:
             grad *= tl.exp(logs)
     if grad_sums is not None:
-        slope = tl.load(grad_sums + row // length * EXPERTS + expert, inside, other=0.0)
-        grad += probabilities * (slope - tl.sum(probabilities * slope, 1, keep_dims=True))
+        grad += _through_softmax(
+            probabilities, tl.load(grad_sums + row // length * EXPERTS + expert, inside, other=0.0)
+        )
+    if grad_loss is not None:
+        slope = tl.load(grad_loss) * tl.load(slopes + expert, expert < EXPERTS, other=0.0)
+        grad += _through_softmax(probabilities, slope)
     if SCORE == "sigmoid":
         grad /= 1 + tl.exp(x)
     elif SCORE == "sqrtsoftplus":
@@ -247,59 +293,89 @@ def distinct_kernel(
     tl.store(firsts + row * TOP_K + choice, first, inside)
 
 
-def _constants(logits: Tensor, rule: TopK, columns: int) -> dict:
-    shape = {"EXPERTS": logits.shape[1], "TOP_K": rule.top_k, "ROWS": min(max(1024 // columns, 1), 64)}
-    return {"SCORE": rule.score, "NORMALIZE": rule.normalize, "COLUMNS": columns, **shape}
+class _Constants(NamedTuple):
+    """The compile-time constants of the router's three kernels."""
+
+    forward: dict
+    balance: dict
+    backward: dict
 
 
-def _dense(tensor: Tensor | None) -> Tensor | None:
-    return None if tensor is None else tensor.contiguous()
+@functools.lru_cache(maxsize=1024)
+def _constants(experts: int, rule: TopK) -> _Constants:
+    def for_tokens(columns: int) -> dict:
+        return {
+            "SCORE": rule.score,
+            "NORMALIZE": rule.normalize,
+            "COLUMNS": columns,
+            "ROWS": min(max(1024 // columns, 1), 64),
+        }
+
+    sizes, columns = {"EXPERTS": experts, "TOP_K": rule.top_k}, power_of_two(experts, 2)
+    group_size, groups = experts // (rule.groups or 1), power_of_two(rule.groups or 1, 1)
+    choice = {
+        "SIZE": group_size,
+        "TOP_GROUPS": rule.top_groups or 0,
+        "GROUPS": groups,
+        "CHOICES": power_of_two(rule.top_k, 1),
+    }
+    return _Constants(
+        forward=sizes | for_tokens(groups * power_of_two(group_size, 2)) | choice,
+        balance=sizes | {"BLOCKS": min(8192 // columns, _MOST_BLOCKS), "COLUMNS": columns, "num_warps": 8},
+        backward=sizes | for_tokens(columns),
+    )
+
+
+def _dense(*tensors: Tensor | None) -> list[Tensor | None]:
+    return [None if tensor is None else tensor.contiguous() for tensor in tensors]
 
 
 def choose(
     logits: Tensor, rule: TopK, bias: Tensor | None, mask: Tensor | None, sequences: int
-) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None, Tensor | None]:
+) -> tuple[Tensor | None, ...]:
     tokens, experts = logits.shape
-    length = tokens // max(sequences, 1)
-    group_size = experts // (rule.groups or 1)
-    groups = power_of_two(rule.groups or 1, 1)
-    constants = _constants(logits, rule, groups * power_of_two(group_size, 2))
-    blocks = max(min(cdiv(length, constants["ROWS"]), _MOST_BLOCKS // max(sequences, 1)), 1)  # for each sequence
+    length, constants = tokens // max(sequences, 1), _constants(experts, rule)
+    most_blocks = _MOST_BLOCKS // max(sequences, 1)
+    blocks = max(min(cdiv(length, constants.forward["ROWS"]), most_blocks), 1)  # for each sequence
     ids = logits.new_empty(tokens, rule.top_k, dtype=torch.int64)
     gates = logits.new_empty(tokens, rule.top_k)
-    sums = logits.new_empty(sequences, blocks, experts)
+    block_sums = logits.new_empty(sequences, blocks, experts)
+    block_counts = logits.new_empty(sequences, blocks, experts, dtype=torch.int32 if rule.balance else torch.int64)
     partitions = logits.new_empty(tokens)
-    counts = torch.empty_like(sums, dtype=torch.int64)
     launch(
         router_kernel,
         sequences * blocks,
-        *(logits, _dense(bias), _dense(mask), ids, gates, counts, sums, partitions, length, blocks, float(rule.scale)),
-        SIZE=group_size,
-        TOP_GROUPS=rule.top_groups or 0,
-        GROUPS=groups,
-        CHOICES=power_of_two(rule.top_k, 1),
-        **constants,
+        *(logits, *_dense(bias, mask), ids, gates, block_counts, block_sums, partitions),
+        *(length, blocks, float(rule.scale)),
+        **constants.forward,
     )
-    return (
-        ids,
-        gates,
-        counts.sum(1) if rule.counts else None,
-        sums.sum(1) if rule.sums else None,
-        partitions if rule.partitions else None,
-    )
+    counts = loss = slopes = None
+    if rule.balance:
+        counts, slopes, loss = ids.new_empty(1, experts), logits.new_empty(experts), logits.new_empty(())
+        arguments = block_counts, block_sums, counts, slopes, loss, blocks, float(rule.balance)
+        launch(balance_kernel, 1, *arguments, **constants.balance)
+    elif rule.counts:
+        counts = block_counts.sum(1)
+    sums = block_sums.sum(1) if rule.sums else None
+    return ids, gates, counts if rule.counts else None, sums, partitions if rule.partitions else None, loss, slopes
 
 
 def choose_backward(
-    logits: Tensor, rule: TopK, mask: Tensor | None, sequences: int, ids: Tensor, *grads: Tensor | None
+    logits: Tensor,
+    rule: TopK,
+    mask: Tensor | None,
+    sequences: int,
+    ids: Tensor,
+    slopes: Tensor | None,
+    grads: Sequence[Tensor | None],
 ) -> Tensor:
     tokens, experts = logits.shape
-    length = max(tokens // max(sequences, 1), 1)
-    constants = _constants(logits, rule, power_of_two(experts, 2))
+    length, constants = max(tokens // max(sequences, 1), 1), _constants(experts, rule).backward
     grad_logits = torch.empty_like(logits)
     launch(
         router_backward_kernel,
         cdiv(tokens, constants["ROWS"]),
-        *(logits, _dense(mask), ids, *map(_dense, grads), grad_logits, tokens, length, float(rule.scale)),
+        *(logits, *_dense(mask, ids, *grads), slopes, grad_logits, tokens, length, float(rule.scale)),
         **constants,
     )
     return grad_logits
@@ -315,7 +391,7 @@ def distinct(ids: Tensor, gates: Tensor, mask: Tensor | None) -> tuple[Tensor, T
     launch(
         distinct_kernel,
         cdiv(rows, tile_rows),
-        *(_dense(ids), _dense(gates), _dense(mask), distinct_ids, merged_gates, firsts, rows),
+        *(*_dense(ids, gates, mask), distinct_ids, merged_gates, firsts, rows),
         TOP_K=top_k,
         ROWS=tile_rows,
         CHOICES=choices,

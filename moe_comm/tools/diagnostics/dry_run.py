@@ -20,7 +20,7 @@ from ..._compat.process_groups import join_fake_job
 from ..._util.validation import require_positive_int
 from ...comm.topology import Topology
 from ...dispatch.config import DispatchConfig
-from ...dispatch.counts import count_message
+from ...dispatch.counts import message_form
 from ...dispatch.layout import Layout
 from ...dispatch.lending.balancing import rows_by_source
 from ...dispatch.lending.decision import Compute, choose_moves, to_slots, with_borrowed_slots
@@ -178,12 +178,12 @@ def _small_step(
 
 
 def _counts(layer: MoE, x: Tensor, skew: float) -> list[Tensor]:
-    """Returns, for each exchange of counts, what this rank would send to each rank and what it would receive."""
+    """Returns the buffer that this rank would read after each exchange of counts."""
     layout, router = layer.layout, layer.router
     assert isinstance(router, TopKRouter)
     tokens, hidden = x.shape
     rank, slices = layout.hierarchy.flat.rank, finest_slicing(layout, whole=False)
-    kernels = select_kernels("torch", torch.device("cpu"))
+    kernels = select_kernels(None, torch.device("cpu"))
     weights = [weight for weight in layer.stacked() if weight is not None]
     size = sum(weight.shape[1:].numel() for weight in weights)
     needs = Needs(tokens=True, gates=True, experts=2 ** len(weights) - 1)
@@ -192,12 +192,16 @@ def _counts(layer: MoE, x: Tensor, skew: float) -> list[Tensor]:
     batches = _random_batches(layout, router, tokens, skew)
 
     def exchanged(layout: Layout, renumbered: list[Tensor], with_loads: bool) -> Tensor:
-        id_range, length = batches[0].aminmax(), -(-tokens // max(slices, 1))
-        messages = [
-            count_message(layout, kernels, info, ids, id_range, length, slices, with_loads) for ids in renumbered
-        ]
-        by_source = [messages[source % len(messages)] for source in range(layout.ranks)]
-        return torch.stack([by_source[rank], torch.stack([message[rank] for message in by_source])])
+        form, length = message_form(layout, slices, with_loads), -(-tokens // max(slices, 1))
+        sent, message = torch.empty(2, layout.ranks, form.width, dtype=torch.int32)
+        rows = []
+        for source, ids in enumerate(renumbered):
+            kernels.count_message(info, ids, batches[0], form.to, length, slices, message)
+            rows.append(message[rank].clone())
+            if source == rank % len(renumbered):
+                sent.copy_(message)
+        received = torch.stack([rows[source % len(rows)] for source in range(layout.ranks)])
+        return torch.cat([sent, received, received.sum(0, keepdim=True, dtype=torch.int32)])
 
     first = exchanged(layout, batches, layout.may_lend)
     if not layout.may_lend:

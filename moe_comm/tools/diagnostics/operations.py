@@ -38,6 +38,8 @@ _KERNELS = {
     "router_kernel": _Kernel(("ids", "gates", "counts", "probability_sums", "partitions")),
     "router_backward_kernel": _Kernel(("grad_logits",)),
     "distinct_kernel": _Kernel(("distinct_ids", "gates", "firsts")),
+    "balance_kernel": _Kernel(("total_counts", "slopes", "loss")),
+    "message_kernel": _Kernel(("out",)),
     "count_kernel": _Kernel(("counts",)),
     "place_kernel": _Kernel(("index", "scatter_index", "offsets", "permuted_gates")),
     "gather_kernel": _Kernel(

@@ -3,10 +3,19 @@
 import math
 from collections import Counter
 from collections.abc import Sequence
+from typing import NamedTuple
 
-from ...dispatch.lending.balancing import TOLERANCE, Limits, Move, Prices, predicted_rows
+from ...dispatch.lending.balancing import TOLERANCE, Limits, Prices, predicted_rows
 
 Loads = Sequence[Sequence[int]]  # [source rank][expert]
+
+
+class Move(NamedTuple):
+    """A move of `balancing.py`, with names for its fields."""
+
+    expert: int
+    target: int
+    rows: int
 
 
 def plan_moves(loads: Loads, node_of_rank: Sequence[int], prices: Prices, limits: Limits) -> list[Move]:
