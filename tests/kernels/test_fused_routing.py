@@ -44,7 +44,9 @@ def test_both_passes_of_the_router(seed, case, shape, has_bias, has_mask, has_lo
         scored = score(logits, rule, bias if has_bias else None, real if has_mask else None, sequences, None, kernels)
         assert (type(scored.gates.grad_fn).__name__ == "_FusedBackward") == (kernels == "triton")
         partitions = None if scored.partitions is None else scored.partitions[real]
-        outputs = [output for output in (scored.gates[real], scored.sums, partitions, scored.balance) if output is not None]
+        outputs = [
+            output for output in (scored.gates[real], scored.sums, partitions, scored.balance) if output is not None
+        ]
         grads = torch.autograd.grad(outputs, logits, [torch.randn_like(output) for output in outputs])
         results.append((scored.ids, scored.counts, outputs, grads))
     assert_close(*results, rtol=1e-4, atol=1e-5)

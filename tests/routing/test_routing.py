@@ -15,6 +15,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import moe_comm as mc
+from moe_comm.routing.routing import distinct_choices
 from moe_comm.tools.diagnostics.reference import reference_forward
 
 
