@@ -30,18 +30,24 @@ OTHER_SHAPES = {
 
 def parts(tuning: Path) -> dict[str, tuple[list[str], dict[str, str]]]:
     """By name: Python's arguments, and what to add to the environment."""
-    tests = (
-        "tests/kernels --ignore tests/kernels/test_compiling.py" if ON_GPU else "tests/kernels/test_fused_routing.py"
-    )
+    full_size = "tests/kernels/test_at_full_size.py"
+    tests = "tests/kernels/test_fused_routing.py"
+    if ON_GPU:
+        tests = f"tests/kernels --ignore tests/kernels/test_compiling.py --ignore {full_size}"
     workers = "--numprocesses 8" if ON_GPU and importlib.util.find_spec("xdist") else ""
     liger = "--liger" if ON_GPU and importlib.util.find_spec("liger_kernel") else ""
     check, bench = "-m moe_comm check", f"-m moe_comm bench layer --json {liger}"
+    pytest = "-m pytest -q --tb=short -p no:cacheprovider"
     commands = {
         "check-1": check,
         "check-2": f"{check} --ranks 2",
         "check-4-flat": f"{check} --ranks 4 --layout flat",
         "check-4-hierarchical": f"{check} --ranks 4 --layout hierarchical",
-        "tests": f"-m pytest -q --tb=short -p no:cacheprovider {workers} {tests}",
+        "tests": f"{pytest} {workers} {tests}",
+        "fp8": f"{pytest} {full_size} -k repeat",
+        **({"launches": f"{pytest} {full_size} -k direct"} if ON_GPU else {}),
+        "attention": "benchmarks/attention.py 2",
+        "launch-order": "benchmarks/launch_order.py",
         "graph-1": "benchmarks/cuda_graph.py 1",
         "graph-2": "benchmarks/cuda_graph.py 2",
         "bench": f"{bench} {QWEN3}",
@@ -78,9 +84,23 @@ def run(arguments: list[str], extras: dict[str, str], seconds: float) -> dict:
         "seconds": round(time.monotonic() - start, 1),
         "errors": errors.splitlines()[-200:],
     }
-    if "--json" in arguments and status == "passed":
-        return result | {"figures": json.loads(output.splitlines()[-1])}
-    return result | {"output": output.splitlines()}
+    lines = output.splitlines()
+    if status == "passed" and lines and lines[-1].startswith("{"):
+        return result | {"figures": json.loads(lines[-1])}
+    return result | {"output": lines}
+
+
+def summary(figures: dict) -> str:
+    """Returns a part's main figures in one line."""
+    found = []
+    for name, value in figures.items():
+        if name.endswith("_ms"):
+            found.append(f"{name.removesuffix('_ms').replace('_', ' ')} {value:.3g} ms")
+        elif isinstance(value, dict) and "step_tflops" in value:
+            found.append(f"{name} {value['step_tflops']:.3g} TFLOPS")
+            if "step_host_ms" in value:
+                found[-1] += f" (host {value['step_host_ms']:.3g} ms, device {value['step_device_ms']:.3g} ms)"
+    return ", ".join(found)
 
 
 def main() -> int:
@@ -102,9 +122,7 @@ def main() -> int:
         print(f"{name:<22}", end="", flush=True)
         result = results[name] = run(*known[name], options.seconds)
         options.results.write_text(json.dumps(results, indent=1) + "\n")
-        rates = {who: own.get("step_tflops") for who, own in result.get("figures", {}).items() if isinstance(own, dict)}
-        figures = "".join(f"  {who} {rate:.3g} TFLOPS" for who, rate in rates.items() if rate)
-        print(f"{result['status']:<10}{result['seconds']:>5.0f} s{figures}")
+        print(f"{result['status']:<10}{result['seconds']:>5.0f} s  {summary(result.get('figures', {}))}".rstrip())
         if result["status"] != "passed":
             print(*(f"    {line}" for line in result["output"][-10:] + result["errors"][-10:]), sep="\n")
     print(f"Wrote {options.results}")

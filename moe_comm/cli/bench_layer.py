@@ -18,6 +18,8 @@ _FIGURES = {
     "forward_ms": "forward, ms",
     "forward_tflops": "forward, TFLOPS",
     "step_ms": "forward and backward, ms",
+    "step_host_ms": "the host alone, ms",
+    "step_device_ms": "the device alone, ms",
     "step_tflops": "forward and backward, TFLOPS",
     "peak_mib": "peak memory, MiB",
 }
@@ -55,6 +57,7 @@ def run(options: argparse.Namespace) -> int:
     rows = [
         [title, *(f"{result[name][key]:.4g}" if key in result[name] else "" for name in runners)]
         for key, title in _FIGURES.items()
+        if key in result["moe_comm"]
     ]
     out.print(table(["per rank", *runners], rows))
     if "baseline" in result:

@@ -76,16 +76,21 @@ def test_the_gpu_driver_runs_on_a_cpu_and_outlives_a_failure(tmp_path):
     def drive(*arguments):
         command = [sys.executable, ROOT / "benchmarks/gpu.py", "--results", tmp_path / "gpu.json", *arguments]
         environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+        environment["PYTHONPATH"] = str(tmp_path / "bare")
         status = subprocess.run(command, env=environment, capture_output=True).returncode
         return status, json.loads((tmp_path / "gpu.json").read_text())
 
+    (tmp_path / "bare").mkdir()
+    for missing in ("chardet", "hjson", "plotly"):  # A GPU image does not have them.
+        (tmp_path / "bare" / f"{missing}.py").write_text("raise ImportError(__name__)")
     assert drive("check-2", "--seconds", "0.5")[0] == 1
     (tmp_path / "tuning.json").write_text("{")
-    parts = ["tune", "graph-2", "bench", *thorough("check-4-hierarchical", "tests")]
+    parts = ["tune", "graph-2", "bench", "attention", *thorough("check-4-hierarchical", "tests", "fp8", "launch-order")]
     status, results = drive(*parts)
     failures = {name: result["status"] for name, result in results.items() if result["status"] != "passed"}
     assert (status, len(results), failures) == (1, len(parts) + 1, {"check-2": "timed out", "tune": "failed"}), results
     assert results["bench"]["figures"]["output_difference"] < 1e-5
+    assert results["attention"]["figures"]["gradient_difference"] < 1e-5
     if THOROUGH:
         assert any(re.match("ok +as if 2 nodes", line) for line in results["check-4-hierarchical"]["output"])
         (tmp_path / "tuning.json").unlink()

@@ -108,7 +108,9 @@ def test_every_launch_of_a_layer(machine, options):
     kernels = {}
     for kernel, programs, arguments in launches:
         if kernel.fn not in kernels:
-            kernels[kernel.fn] = kernel if isinstance(kernel, JITFunction) else JITFunction(kernel.fn, **kernel.kwargs)
+            # The stubs go into a copy of the kernel, so that later tests on a GPU do not launch them.
+            given = vars(kernel) if isinstance(kernel, JITFunction) else kernel.kwargs
+            kernels[kernel.fn] = JITFunction(kernel.fn, **{name: given[name] for name in given if "specialize" in name})
         machine.check(kernels[kernel.fn], programs or 1, **arguments)
     assert len(kernels) > 5
 

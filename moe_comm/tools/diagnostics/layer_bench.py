@@ -19,7 +19,7 @@ from ...parallel.parallelize import parallelize
 from ...pricing.presets import Shape
 from ...routing.top_k import TopKRouter
 from .baseline import PlainPlan, plain_forward
-from .measure import Work, largest, median_seconds, peak_bytes
+from .measure import Work, host_and_device_seconds, largest, median_seconds, peak_bytes
 
 
 def build_layer(shape: Shape, dtype: torch.dtype, config: DispatchConfig, topology: Topology) -> MoE:
@@ -100,6 +100,9 @@ def bench_layer(
             "step_tflops": 3 * flops / took["step"] / 1e12,
             "peak_mib": peak_bytes(parts["step"], device) / 2**20,
         }
+        if device.type == "cuda":
+            host, on_device = host_and_device_seconds(parts["step"], device, rounds)
+            result[name] |= {"step_host_ms": 1e3 * host, "step_device_ms": 1e3 * on_device}
     return result
 
 

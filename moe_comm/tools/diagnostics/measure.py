@@ -11,11 +11,14 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
+from ..._compat.cuda import stall_gpu
 from ..._compat.modes import TorchDispatchMode
 from ..._compat.pytree import tree_leaves
 
 Work = Callable[[], object]
 Name = TypeVar("Name")
+
+_CYCLES_PER_SECOND = 2e9  # of a GPU's clock, roughly
 
 
 def reuse_freed_memory() -> None:
@@ -41,6 +44,28 @@ def median_seconds(
                 torch.cuda.synchronize(device)
             seen[name].append(largest(time.perf_counter() - start, device))
     return {name: statistics.median(times[warm_up:]) for name, times in seen.items()}
+
+
+def host_and_device_seconds(work: Work, device: torch.device, rounds: int) -> tuple[float, float]:
+    """Returns the median times that the host takes to queue `work`, and that a GPU takes for it when it is queued.
+
+    If `work` waits for the GPU, the first time includes that wait, and the second any time that the GPU then idles.
+    """
+    host, on_device = [], []
+    for _ in range(rounds):
+        largest(0, device)  # The reduction serves as a barrier, and empties the GPU's queue.
+        start = time.perf_counter()
+        work()
+        host.append(largest(time.perf_counter() - start, device))
+
+        before, after = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        stall_gpu(int(2 * host[-1] * _CYCLES_PER_SECOND))  # Meanwhile the host gets ahead.
+        before.record()
+        work()
+        after.record()
+        after.synchronize()
+        on_device.append(largest(before.elapsed_time(after) / 1e3, device))
+    return statistics.median(host), statistics.median(on_device)
 
 
 def largest(value: float, device: torch.device) -> float:

@@ -21,10 +21,12 @@ def unsafe_settings(environment: Mapping[str, str], uses_nccl: bool) -> list[str
     ]
     for name in ("NCCL_MIN_CTAS", "NCCL_MIN_NCHANNELS"):
         if (value := environment.get(name, "")).isdecimal() and int(value) > SMS_FOR_NCCL:
-            found.append(f"{name}={value} takes more than the {SMS_FOR_NCCL} SMs that the GEMMs leave free: lower it")
+            found.append(f"{name}={value} takes more than the {SMS_FOR_NCCL} SMs that grouped_mm leaves free: lower it")
     if uses_nccl and environment.get("NCCL_LAUNCH_ORDER_IMPLICIT") != "1":
         found.append(
             "Tokens and gradients travel on several communicators at once, which NCCL promises to be free of "
-            "deadlock only with NCCL_LAUNCH_ORDER_IMPLICIT=1: set it"
+            "deadlock only with NCCL_LAUNCH_ORDER_IMPLICIT=1. That setting can cost some overlap, because each of "
+            "NCCL's kernels then waits until the one before it has started: set it, unless you have timed both and "
+            "prefer the speed to the promise"
         )
     return found
