@@ -7,13 +7,14 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
-from ._util.edited_files import read_edited_json
+from ._util.edited_files import MAX_BYTES, read_edited_json
 from ._util.files import FilePath
 from ._util.json_files import JsonFormat
 from ._util.units import parse_rate, parse_time
 from ._util.validation import require_non_negative, require_one_of, require_positive_int
 
-_FORMAT = JsonFormat("link profile", version=1, reader=read_edited_json)
+_FORMAT = JsonFormat("link profile", version=1, reader=read_edited_json, max_bytes=MAX_BYTES)
+_MAX_QUANTITY = 100  # This bounds the characters of a latency or a bandwidth, whose parsing takes quadratic time.
 
 
 @dataclass(frozen=True)
@@ -122,7 +123,7 @@ class LinkProfile:
         """Returns the profile in the JSON file `path`.
 
         Raises:
-            ValueError: If the file is missing, is no link profile, or is from a newer release.
+            ValueError: If the file is missing, is larger than 8 MiB, is no link profile, or is from a newer release.
         """
         content = _FORMAT.read(path)
         try:
@@ -211,6 +212,8 @@ def _read_link(profile: dict[str, Any], level: str) -> Link:
         # A bare number is in seconds or bytes per second, but a latency of 5 or a bandwidth of 400 is not.
         if type(value) in (int, float) and is_plausible(value):
             return float(value)
+        if len(str(value)) > _MAX_QUANTITY:
+            raise ValueError(f"{level}.{name}: it must be a number and a unit, in at most {_MAX_QUANTITY} characters")
         try:
             return parse(str(value))
         except ValueError as error:

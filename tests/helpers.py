@@ -1,6 +1,7 @@
 import importlib.util
 import os
 from contextlib import contextmanager
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -23,6 +24,16 @@ needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is 
 needs_interpreter = pytest.mark.skipif(
     not HAS_TRITON or torch.cuda.is_available(), reason="this runs Triton's interpreter, where there is no GPU"
 )
+
+
+class Touches:
+    """Creates a file when it is unpickled."""
+
+    def __init__(self, marker):
+        self.marker = marker
+
+    def __reduce__(self):
+        return Path.touch, (self.marker,)
 
 
 def thorough(*cases):

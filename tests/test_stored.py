@@ -55,6 +55,42 @@ def test_what_the_parser_stumbles_over_is_refused_by_name(tmp_path, text):
         mc.Placement.load(tmp_path / "p.json")
 
 
+@pytest.mark.parametrize("load", [mc.Placement.load, mc.LinkProfile.load])
+def test_a_file_beyond_the_limit_is_refused_without_being_read_whole(load):
+    with pytest.raises(ValueError, match="/dev/zero is larger than 8 MiB"):
+        load("/dev/zero")
+
+
+def test_a_placement_that_could_not_be_loaded_is_not_written(tmp_path):
+    with pytest.raises(ValueError, match="a placement may have 8,388,608"):
+        mc.Placement({"a" * 2**23: [[0]]}).save(tmp_path / "p.json")
+    assert not os.listdir(tmp_path)
+
+
+def test_a_rank_with_very_many_experts_is_checked_in_one_pass():
+    """Comparing each pair would take many minutes."""
+    with pytest.raises(ValueError, match="has expert 299999 twice"):
+        mc.Placement({"": [[*range(300_000), 299_999]]})
+
+
+LINKS = '{"format": "moe_comm link profile", "version": 1, "inside_node": "nvlink", "across_nodes": %s\n}'
+
+
+@pytest.mark.parametrize(
+    ("value", "message"),
+    [
+        ("n" + " ," * 50_000, "without quotes has over 1000 characters: line 1"),
+        ("[\n" + "'''a'''," * 20_000 + "]", "must begin on a line of its own"),
+        ('{"latency": "%s", "bandwidth": 1e9}' % ("1" * 50_000 + "x1"), "latency: .* at most 100 characters"),
+    ],
+    ids=range(3),
+)
+def test_what_would_take_quadratic_time_is_refused(tmp_path, value, message):
+    (tmp_path / "links.json").write_text(LINKS % value)
+    with pytest.raises(ValueError, match=message):
+        mc.LinkProfile.load(tmp_path / "links.json")
+
+
 def test_what_is_not_text_is_refused_by_name(tmp_path):
     torch.save(torch.arange(100), tmp_path / "p.json")
     with pytest.raises(ValueError, match=r"p\.json is not text"):

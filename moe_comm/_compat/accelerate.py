@@ -1,4 +1,4 @@
-"""The private lists in which an `Accelerator` keeps its models and optimizers."""
+"""The private lists in which an `Accelerator` keeps its models, its optimizers and the objects to save."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,6 +13,12 @@ def prepared(accelerator: Any) -> tuple[list[nn.Module], list[Any]]:
     """Returns the models and the optimizers that `prepare` has been given."""
     require("accelerate", accelerator, "_models", "_optimizers")
     return accelerator._models, accelerator._optimizers
+
+
+def registered_objects(accelerator: Any) -> list[Any]:
+    """Returns what `register_for_checkpointing` has been given."""
+    require("accelerate", accelerator, "_custom_objects")
+    return accelerator._custom_objects
 
 
 @contextmanager

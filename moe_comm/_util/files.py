@@ -18,10 +18,11 @@ def files_with(suffix: str, path: Path) -> list[Path]:
     return [file for file in files if file.suffix.lower() == suffix and file.is_file()]
 
 
-def read_bytes(path: FilePath) -> bytes:
-    """Returns the content of a file or a pipe, or raises a `ValueError` that says why it cannot be read."""
+def read_bytes(path: FilePath, at_most: int = -1) -> bytes:
+    """Returns the content of a file or a pipe, or its start. Raises a `ValueError` that says why it cannot be read."""
     try:
-        return resolved(path).read_bytes()
+        with resolved(path).open("rb") as file:
+            return file.read(at_most)
     except OSError as error:
         raise ValueError(f"cannot read {path}: {cause_of(error).lower()}") from error
 

@@ -26,6 +26,7 @@ class JsonFormat:
     kind: str
     version: int
     reader: Callable[[FilePath], Any] = read_json  # A file that people edit takes `read_edited_json`.
+    max_bytes: int | None = None  # The reader's limit, beyond which nothing is written either.
 
     @property
     def name(self) -> str:
@@ -54,4 +55,7 @@ class JsonFormat:
         """Writes the file whole or not at all, with one line for each field."""
         fields = {"format": self.name, "version": self.version, **content}
         lines = [f"  {json.dumps(key)}: {json.dumps(value)}" for key, value in fields.items()]
-        write_text(path, "{\n" + ",\n".join(lines) + "\n}\n")
+        text = "{\n" + ",\n".join(lines) + "\n}\n"
+        if self.max_bytes is not None and len(text) > self.max_bytes:
+            raise ValueError(f"{path} would have {len(text):,} bytes, but a {self.kind} may have {self.max_bytes:,}")
+        write_text(path, text)

@@ -4,10 +4,12 @@ Each is pickled once, or once for each rank if they differ. Tensors that are spr
 so that they load under any layout, and the pickle only names them.
 """
 
+import copy
 import itertools
-import warnings
 from collections import OrderedDict
-from typing import Any, NoReturn
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
 
 import torch
 import xxhash
@@ -18,12 +20,15 @@ from torch.optim import Optimizer
 from .._compat.pytree import keystr, tree_flatten_with_path, tree_map_with_path
 from .._util.dtensors import local_shard, shard_like
 from ..comm.groups import Group
-from ..parallel.discovery import Model, layers, names_in_several_stages, plain_state_names, topology_of
+from ..parallel.discovery import Model, layers, names_in_several_stages, plain_state_names
 from ..parallel.optimizers import parameters_of
+from .comparing import same
 from .errors import CheckpointError, agree, refusing
-from .pickling import pickled, unpickled
+from .per_rank import Incomplete, layout_of, lists_experts, may_hold_experts, why_moved, why_resized, withheld_from_all
+from .pickling import check_loadable, pickled
 from .placeholders import Entry, ModuleState
 from .reading import Checkpoint
+from .schedulers import fitted_to_groups
 
 
 def extra_entries(extra: dict[str, Any], model: Model, world: Group) -> dict[str, Any]:
@@ -34,7 +39,7 @@ def extra_entries(extra: dict[str, Any], model: Model, world: Group) -> dict[str
     def pickle_one(key: str) -> bytes:
         with refusing(f"extra[{key!r}] cannot be saved"):
             content = pickled(_taken_apart(f"extra.{key!r}", extra[key], states[key], entries))
-            unpickled(content, weights_only=False)  # A value that would fail to load must fail now.
+            check_loadable(f"extra[{key!r}]", content)
         return content
 
     values = agree(world, lambda: {key: pickle_one(key) for key in extra})
@@ -42,7 +47,7 @@ def extra_entries(extra: dict[str, Any], model: Model, world: Group) -> dict[str
     digests = world.gather_objects({key: xxhash.xxh3_64_digest(content) for key, content in values.items()})
     ranks_differ = any(of_rank != digests[0] for of_rank in digests)
     by_rank = world.gather_objects(values) if ranks_differ else [values]
-    return entries | {"extra": pickled(by_rank), "layout": pickled(_layout(model, world))}
+    return entries | {"extra": pickled(by_rank), "layout": pickled(layout_of(model, world))}
 
 
 def _check_stages_differ(model: Model, entries: dict[str, Any]) -> None:
@@ -61,7 +66,9 @@ def _taken_apart(prefix: str, value: object, state: Any, entries: dict[str, Any]
         raise ValueError("an optimizer under FSDP belongs in the list of optimizers")
     if isinstance(value, nn.Module) and (is_sharded or layers(value)):
         for key, name in plain_state_names(value, state).items():
-            entries[f"{prefix}.{name}"] = state[key] if isinstance(state[key], Tensor) else pickled(state[key])
+            entries[f"{prefix}.{name}"] = entry = state[key] if isinstance(state[key], Tensor) else pickled(state[key])
+            if isinstance(entry, bytes):
+                check_loadable(f"{prefix}.{name}", entry)
         return ModuleState(f"{prefix}.")
 
     def as_entry(path: Any, leaf: object) -> object:
@@ -75,68 +82,81 @@ def _taken_apart(prefix: str, value: object, state: Any, entries: dict[str, Any]
     return tree_map_with_path(as_entry, state, is_leaf=_is_leaf) if is_sharded else state
 
 
-def _layout(model: Model, world: Group) -> list[bytes]:
-    """Returns a hash, for each rank, of what decides which experts and layers it holds."""
-    topology = topology_of(model)
-    experts = [(layer.layout.name, layer.layout.local_experts) for layer in layers(model)]
-    stage_size = None if topology is None else topology.stage.flat.size
-    return world.gather_objects(xxhash.xxh3_64_digest(repr((experts, stage_size)).encode()))
-
-
 class SavedExtras:
     """Reads and checks the saved `extra`, but changes nothing until `load_objects`. Every rank makes each call."""
 
-    def __init__(self, checkpoint: Checkpoint, given: dict[str, Any], model: Model, world: Group) -> None:
+    def __init__(self, checkpoint: Checkpoint, given: dict[str, Any] | None, model: Model, world: Group) -> None:
         self._checkpoint = checkpoint
-        self._given = given
-        self._withheld: list[str] = []
-        self._values = self._values_of_this_rank(model, world)
+        self._world = world
+        self._given = {} if given is None else given
+        values, reasons = self._values_of_this_rank(model)
+        self._withheld = withheld_from_all(reasons, given, world)
+        self._values = {key: value for key, value in values.items() if key not in self._withheld}
+        agree(world, self._require_given)
         # These are the states of the given values. They show how the saved tensors are to be sharded.
         self._targets = {
-            key: _state_of(given.get(key)) for key, value in self._values.items() if _may_be_sharded(value)
+            key: _state_of(self._given.get(key))
+            for key, value in self._values.items()
+            if _may_be_sharded(value) or isinstance(self._given.get(key), nn.Module)
         }
-        self._new: dict[str, Any] = {}  # new tensors to read entries into
-        self._in_place: dict[str, Any] = {}  # the given modules' tensors, which are read into last
+        self._new: dict[str, Any] = {}  # new places to read entries into
+        self._in_place: dict[str, Tensor] = {}  # the given modules' tensors, which are read into last
         held = agree(world, lambda: [name for key in self._targets for name in self._prepare(key)])
         on_any_rank = {name for names in world.gather_objects(held) for name in names}
         prefixes = tuple(value.prefix for value in self._values.values() if isinstance(value, ModuleState))
         if lacking := [name for name in checkpoint.entries if name.startswith(prefixes) and name not in on_any_rank]:
             raise CheckpointError(f"{checkpoint.path} has {lacking[0]}, which the module in extra lacks")
         checkpoint.read(self._new)
+        pickles = {name: value for name, value in self._new.items() if isinstance(value, bytes)}
+        self._new |= agree(world, lambda: {name: self._unpickle(name, value) for name, value in pickles.items()})
 
-    def _values_of_this_rank(self, model: Model, world: Group) -> dict[str, Any]:
-        """Unpickles this rank's values. It withholds copies of experts that the rank no longer holds."""
+    def _values_of_this_rank(self, model: Model) -> tuple[dict[str, Any], dict[str, str]]:
+        """Returns this rank's values, and for each key that does not fit the ranks as they are now, the reason."""
+        world = self._world
         header: dict[str, Any] = {name: b"" for name in ("extra", "layout") if name in self._checkpoint.entries}
         self._checkpoint.read(header)
-        by_rank = self._checkpoint.unpickled(header["extra"])
+        by_rank = self._unpickle("extra", header["extra"])
         pickles = by_rank[world.rank if len(by_rank) == world.size else 0]
-        values = agree(world, lambda: {key: self._unpickle(key, content) for key, content in pickles.items()})
-        has_moved = "layout" in header and self._checkpoint.unpickled(header["layout"]) != _layout(model, world)
-        keys = dict.fromkeys(itertools.chain(*by_rank))
-        differing = [key for key in keys if any(of_rank.get(key) != pickles.get(key) for of_rank in by_rank)]
+        values = agree(world, lambda: {key: self._unpickle(f"extra[{key!r}]", pickles[key]) for key in pickles})
+        has_moved = "layout" in header and self._unpickle("layout", header["layout"]) != layout_of(model, world)
         is_resized = len(by_rank) not in (1, world.size)
-        if has_moved or is_resized:
-            self._withhold([key for key in differing if _has_experts(values.get(key), model)], world)
-            values = {key: value for key, value in values.items() if key not in self._withheld}
-        if is_resized and (differing := [key for key in differing if key not in self._withheld]):
-            warnings.warn(
-                f"extra {differing} differed among the {len(by_rank)} ranks that saved, and there are now "
-                f"{world.size}: every rank gets rank 0's",
-                stacklevel=4,
-            )
-        return values
 
-    def _withhold(self, keys: list[str], world: Group) -> None:
-        """Raises on all ranks if the caller has asked for one of any rank's `keys`. The rest can load without them."""
-        self._withheld = sorted({key for of_rank in world.gather_objects(keys) for key in of_rank})
-        for key in self._withheld:
-            if key in self._given:
-                raise CheckpointError(_why_withheld(key))
-            warnings.warn(_why_withheld(key), stacklevel=5)
+        def differs(key: str) -> bool:
+            others = {of_rank.get(key) for of_rank in by_rank} - {pickles.get(key)}
+            if others and (None in others or key not in pickles):
+                return True
+            return not all(same(values[key], self._unpickle(f"extra[{key!r}]", other)) for other in others)
 
-    def _unpickle(self, key: str, content: bytes) -> Any:
-        with refusing(f"extra[{key!r}] of {self._checkpoint.path} cannot be loaded"):
+        def find_reasons() -> dict[str, str]:
+            reasons = {}
+            for key in dict.fromkeys(itertools.chain(*by_rank)):
+                if not differs(key):
+                    if has_moved and lists_experts(values[key], model) and not self._is_given_sharded(key):
+                        reasons[key] = why_moved(key)
+                elif may_hold_experts(values.get(key), model):
+                    reasons[key] = why_moved(key)
+                elif is_resized:
+                    reasons[key] = why_resized(key, len(by_rank), world)
+            return reasons
+
+        return values, agree(world, find_reasons) if has_moved or is_resized else {}
+
+    def _is_given_sharded(self, key: str) -> bool:
+        return any(isinstance(leaf, DTensor) for leaf in _leaves(_state_of(self._given.get(key))).values())
+
+    def _unpickle(self, what: str, content: bytes) -> Any:
+        with refusing(f"{what} of {self._checkpoint.path} cannot be loaded"):
             return self._checkpoint.unpickled(content)
+
+    def _require_given(self) -> None:
+        """Raises if the load would leave a given object or tensor as it is. A plain value may stay, as a default."""
+        for key, value in self._given.items():
+            has_state = any(_is_stateful(leaf) or isinstance(leaf, Tensor) for leaf in _leaves(value).values())
+            if has_state and key not in self._values:
+                raise CheckpointError(
+                    f"{self._checkpoint.path} has no extra[{key!r}] for rank {self._world.rank}, but only "
+                    f"{list(self._values)}: give it the key that it was saved under, or leave it out to start it afresh"
+                )
 
     def _prepare(self, key: str) -> list[str]:
         """Makes places for the entries of `extra[key]`. Returns the names of those that belong to a module."""
@@ -165,7 +185,10 @@ class SavedExtras:
         wanted = {prefix + name: state[state_key] for state_key, name in names.items()}
         shapes = {name: getattr(entry, "size", None) for name, entry in self._checkpoint.entries.items()}
         self._require_fit(key, shapes, wanted)
-        self._in_place |= {name: value if isinstance(value, Tensor) else b"" for name, value in wanted.items()}
+        if lacking := [name for name in wanted if name not in shapes]:
+            raise CheckpointError(f"{self._checkpoint.path} does not fit extra[{key!r}]: it has no {lacking[0]}")
+        self._in_place |= {name: value for name, value in wanted.items() if isinstance(value, Tensor)}
+        self._new |= {name: b"" for name, value in wanted.items() if not isinstance(value, Tensor)}
         return list(wanted)
 
     def _require_fit(self, key: str, shapes: dict[str, torch.Size | None], wanted: dict[str, Any]) -> None:
@@ -176,8 +199,12 @@ class SavedExtras:
                 )
 
     def load_objects(self) -> None:
-        """Loads all but the modules that are read in place. A `load_state_dict` may yet refuse, so this comes first."""
-        read = _unpickled_values(self._checkpoint, self._new)
+        """Loads all but the modules that are read in place. If one refuses, all get their earlier state back."""
+        with _undoing() as undo:
+            agree(self._world, lambda: self._load_objects(undo))
+
+    def _load_objects(self, undo: list[Callable[[], object]]) -> None:
+        read = self._new
         for key, value in self._values.items():
             given: Any = self._given.get(key)
             if isinstance(value, ModuleState):
@@ -187,14 +214,15 @@ class SavedExtras:
             else:
                 value = _put_together(value, read, _leaves(self._targets.get(key)))
             if _is_stateful(given):
+                undo.append(_way_back(given, self._targets.get(key)))
                 with refusing(f"{self._checkpoint.path} does not fit extra[{key!r}]"):
-                    given.load_state_dict(value)
+                    given.load_state_dict(fitted_to_groups(given, value))
             self._values[key] = value
 
     def load_modules(self) -> dict[str, Any]:
         """Loads the modules that are read in place, and returns the given dict with all values in it."""
         self._checkpoint.read(self._in_place)
-        read = _unpickled_values(self._checkpoint, self._in_place)
+        read = self._new | self._in_place
         for key, value in self._values.items():
             if isinstance(value, ModuleState):
                 module = self._given[key]
@@ -202,29 +230,44 @@ class SavedExtras:
                 module.load_state_dict({state_key: read[value.prefix + name] for state_key, name in names.items()})
             elif not _is_stateful(self._given.get(key)):
                 self._given[key] = value
-        return _Incomplete(self._given, self._withheld) if self._withheld else self._given
+        return Incomplete(self._given, self._withheld) if self._withheld else self._given
 
 
-class _Incomplete(dict[str, Any]):
-    """The loaded values, which explain why a withheld one is missing when it is asked for."""
-
-    def __init__(self, values: dict[str, Any], withheld: list[str]) -> None:
-        super().__init__(values)
-        self._withheld = withheld
-
-    def __missing__(self, key: str) -> NoReturn:
-        raise CheckpointError(_why_withheld(key)) if key in self._withheld else KeyError(key)
-
-
-def _why_withheld(key: str) -> str:
-    return (
-        f"extra[{key!r}] is not loaded, since it has plain copies of each rank's experts, and the ranks hold other "
-        "experts now: load it under the layout that saved it, and keep a copy of weights as a module"
-    )
+@contextmanager
+def _undoing() -> Iterator[list[Callable[[], object]]]:
+    """Gives a list of functions, which are called from last to first if the block is refused."""
+    undo: list[Callable[[], object]] = []
+    try:
+        yield undo
+    except CheckpointError:
+        for function in reversed(undo):
+            with suppress(Exception):  # The refusal is the error to report, and the other values can still go back.
+                function()
+        raise
 
 
-def _unpickled_values(checkpoint: Checkpoint, read: dict[str, Any]) -> dict[str, Any]:
-    return {name: checkpoint.unpickled(value) if isinstance(value, bytes) else value for name, value in read.items()}
+def _way_back(value: Any, state: Any) -> Callable[[], object]:
+    """Returns a function that gives `value` its present state back. `state` is that state dict, if it is known."""
+
+    def on_host(path: Any, leaf: Any) -> Any:
+        is_weight = isinstance(value, nn.Module) and isinstance(leaf, Tensor)
+        return leaf.to("cpu", copy=True) if is_weight else copy.deepcopy(leaf)
+
+    attributes = dict(getattr(value, "__dict__", {}))
+    copied = None
+    if state is not None or not isinstance(value, Iterable):  # A data loader would start workers to answer.
+        with suppress(Exception):  # An object may have no state to show before it has been loaded.
+            state = value.state_dict() if state is None else state
+            copied = tree_map_with_path(on_host, state, is_leaf=_is_leaf)
+
+    def go_back() -> None:
+        if attributes:
+            vars(value).clear()
+            vars(value).update(attributes)
+        if copied is not None:
+            value.load_state_dict(copied)
+
+    return go_back
 
 
 def _may_be_sharded(value: object) -> bool:
@@ -261,13 +304,6 @@ def _is_leaf(node: object) -> bool:
 
 def _is_floats(value: object) -> bool:
     return isinstance(value, Tensor) and value.is_floating_point()
-
-
-def _has_experts(value: object, model: Model) -> bool:
-    """Returns whether `value` holds matrices of the experts' shape, alone or in a stack."""
-    weights = [weight for layer in layers(model) for weight in layer.experts.parameters()]
-    shapes = {weight.shape[-2:] for weight in weights if weight.dim() > 1}
-    return any(_is_floats(leaf) and leaf.shape[-2:] in shapes for leaf in _leaves(value).values())
 
 
 def _state_of(value: Any) -> Any:

@@ -8,6 +8,7 @@ import functools
 import io
 import pickle
 import re
+import warnings
 from collections import defaultdict, deque
 from contextlib import suppress
 from pathlib import Path
@@ -55,6 +56,15 @@ def unpickled(data: bytes, *, weights_only: bool) -> Any:
         raise
     except pickle.UnpicklingError as error:
         raise UnsafeValueError(f"it holds an object that torch cannot load without running code: {_REMEDY}") from error
+
+
+def check_loadable(what: str, data: bytes) -> None:
+    """Raises if `data` could not be loaded again, and warns if that will need the caller's permission."""
+    try:
+        unpickled(data, weights_only=True)
+    except UnsafeValueError as error:
+        unpickled(data, weights_only=False)
+        warnings.warn(f"{what} is saved, but a load will refuse it by default, since {error}", stacklevel=2)
 
 
 def _harmless_globals(data: bytes) -> list[Any]:

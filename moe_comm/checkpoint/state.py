@@ -10,12 +10,13 @@ A checkpoint is a `torch.distributed.checkpoint` folder with these entries:
     extra, extra.*, layout          the caller's values, as `extras.py` describes
 """
 
-from collections.abc import Callable, Collection
+import io
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from .._util.files import FilePath, resolved
@@ -30,12 +31,13 @@ from ..parallel.discovery import (
     stages,
     topology_of,
 )
+from ..parallel.trained import note_trained, was_trained, watch_training
 from .background import wait_for_checkpoint, write_in_background
 from .errors import CheckpointError, DamagedCheckpointError, agree, refusing, require_all_ranks
 from .extras import SavedExtras, extra_entries
 from .folder import INDEX, FolderWriter, write
-from .optimizers import Optimizers, SavedOptimizers, optimizer_entries
-from .pickling import pickled
+from .optimizers import Optimizers, SavedOptimizers, optimizer_entries, parameters_with_state
+from .pickling import check_loadable, pickled
 from .reading import Checkpoint
 
 FORMAT_VERSION = 3
@@ -59,9 +61,10 @@ def save_checkpoint(
         model: A module, or a list of the pipeline stages that this rank holds.
         optimizer: One optimizer or a list.
         extra: A dict of any values that can be pickled. For a value that has a `state_dict()`, such as a scheduler or
-            an averaged copy of the model, that state dict is saved.
-        frozen: If false, parameters that need no gradient are left out, as when only adapters train. Routers'
-            correction biases are always kept.
+            an averaged copy of the model, that state dict is saved. It warns of a value that will need
+            `weights_only=False` to load.
+        frozen: If false, parameters that need no gradient are left out, as when only adapters train. Those that
+            were trained before they were frozen are kept, and so are the routers' correction biases.
         background: If true, the call returns once this rank's state has been copied to host memory, and a thread writes
             it. If the writing fails, the next save, load or `wait_for_checkpoint` raises.
 
@@ -90,6 +93,8 @@ def save(
     if topology is not None and topology.world_size > world.size:  # Torch would take this rank's part for the whole.
         raise CheckpointError("the model is spread over ranks that are gone: save it before destroy_process_group")
     audit_before_saving(model)
+    watch_training()
+    note_trained(parameters_with_state(optimizer))
     state = _model_state(model, frozen)
     _check_stages_differ(model, list(state))
     state |= optimizer_entries(model, optimizer, world) | extra_entries(extra or {}, model, world)
@@ -109,6 +114,8 @@ def _check_values(state: dict[str, Any]) -> None:
         if not isinstance(value, Tensor | bytes):
             with refusing(f"{key} cannot be saved"):
                 pickled(value)
+                torch.serialization.save(value, buffer := io.BytesIO())  # Torch pickles this entry itself.
+                check_loadable(key, buffer.getvalue())
 
 
 def load_checkpoint(
@@ -126,8 +133,9 @@ def load_checkpoint(
         path: The checkpoint's folder.
         model: A module, or a list of the pipeline stages that this rank holds.
         optimizer: One optimizer or a list.
-        extra: A dict to fill in. Those of its values that have a `load_state_dict` are loaded in place.
-        frozen: If false, parameters that need no gradient are not loaded, except for the routers' correction biases.
+        extra: A dict to fill in. Those of its values that have a `load_state_dict` are loaded in place. The
+            checkpoint must have each of those, and each value that holds tensors.
+        frozen: If false, the checkpoint may lack parameters that need no gradient and have never been trained.
         weights_only: If true, the load runs no code from the checkpoint, as with `torch.load`. It takes tensors, plain
             values, the state of optimizers, schedulers and random generators, and the classes that you have given to
             `torch.serialization.add_safe_globals`. Pass false for other objects, if you trust the checkpoint.
@@ -137,7 +145,8 @@ def load_checkpoint(
 
     Raises:
         CheckpointError: If the checkpoint is damaged, incomplete or from a newer release, if it does not fit the model,
-            or if the other ranks are loading a different one. Nothing has changed by then.
+            the optimizers' groups or `extra`, if it holds an object that `weights_only` forbids, or if the other ranks
+            are loading a different one. Nothing has changed by then.
     """
     refuse_if_back_end(model, "use the framework's checkpoints")
     require_all_ranks("load")
@@ -147,25 +156,28 @@ def load_checkpoint(
     entries = checkpoint.entries
     _check_format(checkpoint)
 
-    frozen_keys = _frozen_keys(model)
-    state = _model_state(model, frozen)
+    state = _model_state(model)
     if not frozen:  # The first release left frozen correction biases out, so a checkpoint need not have them.
-        state = {key: value for key, value in state.items() if key in entries or key not in frozen_keys}
-    on_any_rank = {key for keys in world.gather_objects([*state, *frozen_keys]) for key in keys}
+        optional = _untrained_keys(model) | _keys_of(model, set(frozen_correction_biases(model)))
+        state = {key: value for key, value in state.items() if key in entries or key not in optional}
+    on_any_rank = {key for keys in world.gather_objects(list(state)) for key in keys}
     objects = {key: checkpoint.empty(key) for key, value in state.items() if key in entries and _is_object(key, value)}
     tensors = {key: value for key, value in state.items() if key not in objects}
     agree(world, lambda: _check_fit(path, tensors, on_any_rank, entries))
     optimizers = SavedOptimizers(checkpoint, model, optimizer, world)
-    extras = SavedExtras(checkpoint, {} if extra is None else extra, model, world)
+    extras = SavedExtras(checkpoint, extra, model, world)
     checkpoint.read(objects)
     with optimizers.restoring():
-        agree(world, extras.load_objects)
+        extras.load_objects()
 
     checkpoint.read(tensors)  # This is the first change to the model, now that nothing can be refused.
     state = tensors | objects
     for stage in stages(model):
         keys = {key: f"model.{plain_name(key)}" for key in stage.state_dict()}
         stage.load_state_dict({key: state[stored] for key, stored in keys.items() if stored in state}, strict=frozen)
+    watch_training()
+    if not frozen:  # The next save must not leave out a frozen parameter whose values only this one has.
+        note_trained(parameter for key, parameter in _parameters(model).items() if key in state)
     return extras.load_modules()
 
 
@@ -191,21 +203,29 @@ def _check_format(checkpoint: Checkpoint) -> None:
 
 
 def _model_state(model: Model, frozen: bool = True) -> dict[str, Any]:
-    """Returns the entries `model.NAME` that this rank holds. Without `frozen`, it leaves frozen parameters out."""
+    """Returns the entries `model.NAME` that this rank holds. Without `frozen`, it leaves untrained ones out."""
     state = {f"model.{plain_name(key)}": value for stage in stages(model) for key, value in stage.state_dict().items()}
     if frozen:
         return state
-    left_out = _frozen_keys(model, but=set(frozen_correction_biases(model)))
+    left_out = _untrained_keys(model) - _keys_of(model, set(frozen_correction_biases(model)))
     return {key: value for key, value in state.items() if key not in left_out}
 
 
-def _frozen_keys(model: Model, but: Collection[Tensor] = frozenset()) -> set[str]:
+def _parameters(model: Model) -> dict[str, nn.Parameter]:
     return {
-        f"model.{plain_name(name)}"
+        f"model.{plain_name(name)}": parameter
         for stage in stages(model)
         for name, parameter in stage.named_parameters(remove_duplicate=False)
-        if not parameter.requires_grad and parameter not in but
     }
+
+
+def _keys_of(model: Model, parameters: set[Tensor]) -> set[str]:
+    return {key for key, parameter in _parameters(model).items() if parameter in parameters}
+
+
+def _untrained_keys(model: Model) -> set[str]:
+    """Returns the entries of the parameters that are frozen, and always were."""
+    return {key for key, each in _parameters(model).items() if not each.requires_grad and not was_trained(each)}
 
 
 def _check_stages_differ(model: Model, keys: list[str]) -> None:
@@ -226,6 +246,8 @@ def _check_fit(path: Path, state: dict[str, Tensor], on_any_rank: set[str], entr
     for key, value in state.items():
         if key not in entries:
             problems.append(f"it lacks {key}")
+        elif not hasattr(entries[key], "size"):
+            problems.append(f"its {key} is no tensor")
         elif entries[key].size != value.shape:
             problems.append(f"its {key} is {list(entries[key].size)}, but the model's is {list(value.shape)}")
         elif value.is_meta:

@@ -39,7 +39,7 @@ class GroupState:
     for_saving: dist.ProcessGroup | None = None  # See `checkpoint/background.py`.
     lockstep: Any = None  # It is a `Lockstep` or a `Ledger`, whose modules import this one.
     # Only the default group uses the last two. See `roll_call.py`.
-    roll_calls: int = 0
+    roll_calls: dict[str, int] = field(default_factory=dict)
     listener: Any = None
 
 

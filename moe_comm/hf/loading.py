@@ -62,6 +62,7 @@ def from_pretrained(
     """
     if str(path).startswith("~"):  # Any other path is left as it is, since it may be a name on the hub.
         path = resolved(path)
+    options.setdefault("trust_remote_code", False)  # transformers would otherwise ask on each rank's terminal.
     config = options.get("config")
     if not isinstance(config, transformers.PreTrainedConfig):
         hub_options = {name: options[name] for name in _HUB_OPTIONS if name in options}

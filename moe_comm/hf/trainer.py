@@ -24,6 +24,7 @@ from ..parallel.gradients import clip_grad_norm_
 from ..parallel.parallelize import parallelize
 from ..parallel.router_training import attach_aux_loss, require_correction_biases, update_routers
 from ..parallel.sharding import shard_all
+from ..parallel.trained import note_trained
 from .conversion import convert
 from .families import NotExpressibleError
 from .fsdp_arguments import apply_fsdp, hidden_from_accelerate, prepare_without_ddp, reshard, split_groups_by_mesh
@@ -49,6 +50,8 @@ class ExpertParallelMixin(TrainerOverrides):
             or else all ranks.
         bias_update_rate: If this is above 0, `update_routers` moves the model's correction biases by it after each
             step.
+        weights_only: As for `load_checkpoint`. Pass false to resume from a checkpoint that you trust, if its optimizer
+            or its scheduler holds objects.
         more, options: The other arguments of the base class, such as `args` and `train_dataset`. With `fsdp=True` in
             `args`, the model is sharded by FSDP2.
 
@@ -69,12 +72,14 @@ class ExpertParallelMixin(TrainerOverrides):
         *more: Any,
         topology: Topology | None = None,
         bias_update_rate: float = 0.0,
+        weights_only: bool = True,
         **options: Any,
     ) -> None:
         args = _training_arguments([*more, options.get("args")])
         _check(model, args, options)
         args.device  # noqa: B018  This joins the process group.
         self._topology = topology or topology_of(model) or Topology()
+        self._weights_only = weights_only
         self._dispatch = layers(model)[0].dispatch
         # Trainer moves the model to a device, which may have no room for all experts.
         self._placement = shard_all(model, self._topology)
@@ -217,19 +222,28 @@ class ExpertParallelMixin(TrainerOverrides):
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         super().save_model(output_dir, _internal_call)
         if _internal_call and output_dir and self.args.save_only_model:
-            save_checkpoint(Path(output_dir, _RESUME), self.model, frozen=False)
+            self._save_resumable(output_dir)
 
     def _save_run(self, checkpoint: str) -> None:
-        extra = {"scheduler": self.lr_scheduler}
-        save_checkpoint(Path(checkpoint, _RESUME), self.model, self._plain_optimizer(), extra=extra, frozen=False)
+        self._save_resumable(checkpoint, self._plain_optimizer(), {"scheduler": self.lr_scheduler})
+
+    def _save_resumable(self, checkpoint: str, optimizer: Any = None, extra: dict[str, Any] | None = None) -> None:
+        """Saves what the stock Trainer would restore: all weights, or all adapters, even those that are frozen."""
+        adapters = set(getattr(self.model, "peft_config", ()))
+        named = self.model.named_parameters()
+        note_trained(parameter for name, parameter in named if not adapters.isdisjoint(name.split(".")))
+        save_checkpoint(Path(checkpoint, _RESUME), self.model, optimizer, extra=extra, frozen=not adapters)
 
     def _resume_model(self, checkpoint: str) -> None:
-        load_checkpoint(Path(checkpoint, _RESUME), self.model, frozen=False)
+        self._load_resumable(checkpoint)
 
     def _resume_run(self, checkpoint: str) -> None:
         if not self.args.save_only_model:
-            extra = {"scheduler": self.lr_scheduler}
-            load_checkpoint(Path(checkpoint, _RESUME), self.model, self._plain_optimizer(), extra=extra, frozen=False)
+            self._load_resumable(checkpoint, self._plain_optimizer(), {"scheduler": self.lr_scheduler})
+
+    def _load_resumable(self, checkpoint: str, optimizer: Any = None, extra: dict[str, Any] | None = None) -> None:
+        folder = Path(checkpoint, _RESUME)
+        load_checkpoint(folder, self.model, optimizer, extra=extra, frozen=False, weights_only=self._weights_only)
 
     def _plain_optimizer(self) -> Any:
         """Returns the optimizer without accelerate's wrapper."""
@@ -245,6 +259,8 @@ class Trainer(ExpertParallelMixin, transformers.Trainer):
             or else all ranks.
         bias_update_rate: If this is above 0, `update_routers` moves the model's correction biases by it after each
             step.
+        weights_only: As for `load_checkpoint`. Pass false to resume from a checkpoint that you trust, if its optimizer
+            or its scheduler holds objects.
         more, options: The other arguments of the base class, such as `args` and `train_dataset`. With `fsdp=True` in
             `args`, the model is sharded by FSDP2.
 

@@ -1,25 +1,33 @@
 """Replaces the parts of accelerate that assume that every rank holds the same parameters."""
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
-from .._compat.accelerate import prepared, seeing_only
+from .._compat.accelerate import prepared, registered_objects, seeing_only
+from ..checkpoint.errors import agree, refusing, require_all_ranks
+from ..checkpoint.per_rank import refuse_copies_of_experts
+from ..checkpoint.pickling import check_loadable, unpickled
 from ..checkpoint.state import load_checkpoint, save_checkpoint
+from ..comm.groups import world_group
 from ..parallel.discovery import expert_parameters, layers
 from ..parallel.gradients import GradScaler, clip_grad_norm_
 
 A = TypeVar("A")
+_REGISTERED_FILES = "custom_checkpoint_*.pkl"
 
 
 def adapt(accelerator: A) -> A:
     """Makes an `Accelerator` clip, scale, save and load with the experts of all ranks.
 
     Give its `prepare` a model from `parallelize(model, topology, data_parallel=None)`. `save_state` then writes that
-    model and its optimizers with `save_checkpoint`, into a subfolder.
+    model and its optimizers with `save_checkpoint`, into a subfolder. `load_state` runs no code from the files, unless
+    you pass `load_kwargs={"weights_only": False}`.
 
     Args:
         accelerator: An `Accelerator` that uses DDP, or runs in a single process.
@@ -31,8 +39,8 @@ def adapt(accelerator: A) -> A:
         ValueError: If the accelerator uses FSDP, DeepSpeed or Megatron-LM.
     """
     adapt_gradients(accelerator, lambda: prepared(accelerator)[0])
-    for verb, function in (("save", save_checkpoint), ("load", load_checkpoint)):
-        setattr(accelerator, f"{verb}_state", functools.partial(_with_checkpoints, accelerator, verb, function))
+    vars(accelerator)["save_state"] = functools.partial(_save_state, accelerator)
+    vars(accelerator)["load_state"] = functools.partial(_load_state, accelerator)
     return accelerator
 
 
@@ -59,24 +67,63 @@ def adapt_gradients(accelerator: Any, models: Callable[[], Iterable[nn.Module]])
         accelerator.scaler.__class__ = GradScaler
 
 
-def _with_checkpoints(accelerator: Any, verb: str, function: Callable[..., object], *args: Any, **kwargs: Any) -> Any:
-    """Saves or loads the models with experts, and their optimizers. accelerate sees to the rest."""
-    models, optimizers = prepared(accelerator)
-    sharded_models = [model for model in models if layers(model)]
-    other_models = [model for model in models if model not in sharded_models]
-    other_optimizers = [
-        optimizer for optimizer in optimizers if not any(_trains(optimizer, model) for model in sharded_models)
-    ]
+def _save_state(accelerator: Any, *args: Any, **kwargs: Any) -> Any:
+    require_all_ranks("save")
+    sharded, world = _sharded(accelerator), world_group()
+    for registered in registered_objects(accelerator):
+        what = f"the registered {type(registered).__name__}"
+        refuse_copies_of_experts(what, registered.state_dict(), list(sharded), world)
     folders = []  # accelerate may choose the folder itself, and tells it only to its hooks.
     with (
-        seeing_only(accelerator, other_models, other_optimizers),
-        getattr(accelerator, f"register_{verb}_state_pre_hook")(lambda *given: folders.append(given[-1])),
+        _hiding(accelerator, sharded),
+        accelerator.register_save_state_pre_hook(lambda *given: folders.append(given[-1])),
     ):
-        result = getattr(type(accelerator), f"{verb}_state")(accelerator, *args, **kwargs)
-    for number, model in enumerate(sharded_models):
-        unwrapped = [optimizer.optimizer for optimizer in optimizers if _trains(optimizer, model)]
-        function(Path(folders[0], f"moe_comm-{number}"), model, unwrapped)
+        result = type(accelerator).save_state(accelerator, *args, **kwargs)
+    for number, (model, optimizers) in enumerate(sharded.items()):
+        save_checkpoint(Path(folders[0], f"moe_comm-{number}"), model, optimizers)
+    if accelerator.is_main_process:
+        for file in Path(folders[0]).glob(_REGISTERED_FILES):
+            with suppress(Exception):  # Only the warning is wanted, since the other ranks would not hear of an error.
+                check_loadable(str(file), file.read_bytes())
     return result
+
+
+def _load_state(
+    accelerator: Any, input_dir: str | None = None, load_kwargs: dict[str, Any] | None = None, **options: Any
+) -> None:
+    require_all_ranks("load")
+    sharded = _sharded(accelerator)
+    weights_only = (load_kwargs or {}).get("weights_only") is not False
+
+    def load_first(models: object, folder: str) -> None:
+        """Runs before accelerate changes anything, so that a refusal leaves its objects as they are too."""
+        if weights_only:
+            agree(world_group(), lambda: _require_harmless(Path(folder)))
+        for number, (model, optimizers) in enumerate(sharded.items()):
+            load_checkpoint(Path(folder, f"moe_comm-{number}"), model, optimizers, weights_only=weights_only)
+
+    with _hiding(accelerator, sharded), accelerator.register_load_state_pre_hook(load_first):
+        type(accelerator).load_state(accelerator, input_dir, load_kwargs, **options)
+
+
+def _require_harmless(folder: Path) -> None:
+    """Raises if the state of a registered object would run code, since accelerate unpickles those without any check."""
+    for file in folder.glob(_REGISTERED_FILES):
+        with refusing(f"{file} cannot be loaded with these load_kwargs"):
+            unpickled(file.read_bytes(), weights_only=True)
+
+
+def _sharded(accelerator: Any) -> dict[nn.Module, list[Optimizer]]:
+    """Returns the models that have experts, each with its optimizers, without accelerate's wrapper."""
+    models, optimizers = prepared(accelerator)
+    return {model: [each.optimizer for each in optimizers if _trains(each, model)] for model in models if layers(model)}
+
+
+def _hiding(accelerator: Any, sharded: Collection[nn.Module]) -> AbstractContextManager[None]:
+    """Leaves accelerate all but the models with experts, and their optimizers."""
+    models, optimizers = prepared(accelerator)
+    other_optimizers = [each for each in optimizers if not any(_trains(each, model) for model in sharded)]
+    return seeing_only(accelerator, [model for model in models if model not in sharded], other_optimizers)
 
 
 def _trains(optimizer: Any, model: nn.Module) -> bool:

@@ -9,7 +9,9 @@ import torch
 
 from .._util.files import FilePath
 from .._util.validation import require_non_negative
+from ..checkpoint.per_rank import refuse_copies_of_experts
 from ..checkpoint.state import load_checkpoint, save_checkpoint
+from ..comm.groups import world_group
 from ..comm.topology import Topology
 from ..parallel.discovery import named, topology_of
 from ..parallel.gradients import GradScaler, clip_grad_norm_
@@ -29,7 +31,7 @@ class ExpertParallelStrategy(_DDPStrategy):
     """Lightning's DDP strategy, extended to shard the experts, and to clip, save and resume across all ranks.
 
     It calls `update_routers` after each optimizer step. A checkpoint is a folder that `load_checkpoint` reads too.
-    Import Lightning before this module.
+    A load runs no code from it, unless you give `weights_only=False` to `fit`. Import Lightning before this module.
 
     Args:
         expert_parallel: The number of ranks that one copy of the experts is spread over. By default, it is all ranks.
@@ -95,12 +97,14 @@ class ExpertParallelStrategy(_DDPStrategy):
 
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: FilePath, storage_options: Any = None) -> None:
         self._update_routers()
+        refuse_copies_of_experts("the state of a callback or a hook", checkpoint, self.lightning_module, world_group())
         optimizers = self.optimizers if "optimizer_states" in checkpoint else None
         save_checkpoint(filepath, self.lightning_module, optimizers, extra={"lightning": self.broadcast(checkpoint)})
 
     def load_checkpoint(self, checkpoint_path: FilePath, weights_only: bool | None = None) -> dict[str, Any]:
         optimizers = self.optimizers if self.lightning_module.trainer.state.fn == "fit" else None
-        return load_checkpoint(checkpoint_path, self.lightning_module, optimizers)["lightning"]
+        model = self.lightning_module
+        return load_checkpoint(checkpoint_path, model, optimizers, weights_only=weights_only is not False)["lightning"]
 
     def load_model_state_dict(self, checkpoint: Any, strict: bool = True) -> None:
         """Does nothing, since `load_checkpoint` has loaded the model's state."""

@@ -16,8 +16,10 @@ from ..comm.topology import Topology
 from ..experts.stores.base import ExpertStore
 from ..layer.base import ExpertLayer, all_layers
 from .ddp import Unreplicated
+from .guards import guard_torch_save
 from .optimizers import watch_all_optimizers
 from .replicas import ReplicaAverager
+from .trained import watch_training
 from .updates import watch_updates
 from .wrapper_guard import guard_wrappers
 
@@ -49,8 +51,10 @@ class Parallelism:
 
     def _hook_process(self) -> None:
         """Installs the process-wide hooks that a spread model needs, and that no hook on the model could replace."""
+        watch_training()
         if self.topology.expert_parallel > 1:
             guard_wrappers()
+            guard_torch_save()
             watch_all_optimizers()
             watch_updates()
 

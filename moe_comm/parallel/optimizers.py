@@ -12,9 +12,11 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from ..experts.stores.base import ExpertStore
 from ..layer.base import spread_layers
-from .guards import guarded, require_all_ranks
+from .guards import guarded, require_all_for_state_dict
 
-_watched: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+#: Each optimizer's number of groups when it was last checked.
+_watched: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
+_hooked: weakref.WeakSet[Optimizer] = weakref.WeakSet()
 
 
 def as_list(optimizer: Optimizer | Sequence[Optimizer] | None) -> list[Optimizer]:
@@ -39,23 +41,35 @@ def watch_all_optimizers() -> None:
 
 
 def watch_optimizer(optimizer: Optimizer, *step_arguments: object) -> None:
-    """Checks `optimizer` and hooks its state dicts, the first time that it is called with it."""
-    if torch.compiler.is_compiling() or optimizer in _watched:
+    """Checks `optimizer` and hooks its state dicts, the first time that it is called with it, and after a new group."""
+    if torch.compiler.is_compiling() or _watched.get(optimizer) == len(optimizer.param_groups):
         return
     _refuse_broadcasts(optimizer)
-    if converted := list(_converted(optimizer)):
+    converted = list(_converted(optimizer))
+    if converted and optimizer not in _hooked:
+        _hooked.add(optimizer)
         for _, parameter, store in converted:
             if parameter in optimizer.state:  # This state was loaded before the hook below was there.
                 optimizer.state[parameter] = store.local_state(optimizer.state[parameter], parameter)
         optimizer.register_state_dict_post_hook(_show_whole)
         optimizer.register_load_state_dict_pre_hook(_take_local)
-    _watched.add(optimizer)
+    if converted:
+        optimizer.register_state_dict_pre_hook(functools.partial(_keep, {store.layer for _, _, store in converted}))
+    _watched[optimizer] = len(optimizer.param_groups)
+
+
+def _keep(layers: object, optimizer: Optimizer) -> None:
+    """Keeps `layers` alive as long as the optimizer. Without them, its state for their experts would pass for whole."""
+
+
+def is_zero(optimizer: Optimizer) -> bool:
+    """Returns whether `optimizer` is a `ZeroRedundancyOptimizer`. That goes by name, since it is slow to import."""
+    return any(kind.__name__ == "ZeroRedundancyOptimizer" for kind in type(optimizer).__mro__)
 
 
 def _refuse_broadcasts(optimizer: Optimizer) -> None:
     """The audit would come too late for this optimizer, whose broadcast hangs if ranks hold different shapes."""
-    # Its package is slow to import, so it goes by name.
-    if not any(kind.__name__ == "ZeroRedundancyOptimizer" for kind in type(optimizer).__mro__):
+    if not is_zero(optimizer):
         return
     experts = {tensor for layer in spread_layers() for tensor in layer.store.plain_tensors()}
     if not experts.isdisjoint(parameters_of(optimizer)):
@@ -80,8 +94,8 @@ def _show_whole(optimizer: Optimizer, saved: dict[str, Any]) -> None:
         state, group = saved["state"].get(position), store.layout.hierarchy.flat
         if not state:
             continue
-        if store.layout.expert_map is not None:  # The state is about to travel, so one rank alone would hang.
-            require_all_ranks(group)
+        if store.whole_is_collective(parameter):
+            require_all_for_state_dict(group)
         store.check_state(optimizer, parameter)  # A distributed checkpoint would keep only one rank's of such state.
         whole = store.whole_state(state, parameter)
         saved["state"][position] = state | {key: guarded(value, group) for key, value in whole.items()}

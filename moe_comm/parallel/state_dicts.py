@@ -9,7 +9,7 @@ from typing import Any
 from torch import nn
 
 from ..layer.base import ExpertLayer
-from .guards import guarded
+from .guards import guard_key, guarded, require_all_for_state_dict
 
 
 def show_whole_in_state_dicts(layer: ExpertLayer) -> None:
@@ -26,6 +26,8 @@ class _ShowWhole:
 
     def __call__(self, owner: nn.Module, state: dict[str, Any], prefix: str, *_: object) -> None:
         stores, group = self.layer.store.by_parameter(), self.layer.layout.hierarchy.flat
+        if self._needs_all_ranks():
+            require_all_for_state_dict(group)
         unconverted = []
         for name, parameter in owner.named_parameters(prefix.removesuffix(".")):
             if parameter in stores and name in state:
@@ -36,6 +38,23 @@ class _ShowWhole:
         # The guards count the ranks that arrive, and the ranks' modules may differ in their number of parameters.
         if unconverted and self.may_guard and group.size > 1:
             state[unconverted[0]] = guarded(state[unconverted[0]].detach(), group)
+            if not self.layer.store.gives_stacks:
+                key = unconverted[0]
+                guard_key(key, state[key].shape, self._absent_prefix(owner, prefix), group)
+
+    def _needs_all_ranks(self) -> bool:
+        """Returns whether a rank that is alone would hang, or would get a dict that looks whole and is not."""
+        store = self.layer.store
+        if not store.gives_stacks:
+            return True
+        return any(owner.whole_is_collective(parameter) for parameter, owner in store.by_parameter().items())
+
+    def _absent_prefix(self, owner: nn.Module, prefix: str) -> str:
+        """Returns how the keys begin of an expert in the list of modules that this rank lacks."""
+        layout, experts = self.layer.layout, self.layer.store.module
+        name = next(name for name, module in owner.named_modules(prefix=prefix.removesuffix(".")) if module is experts)
+        absent = min(set(range(layout.num_experts)) - set(layout.local_experts))
+        return f"{name}.{absent}.".removeprefix(".")
 
 
 @dataclass(eq=False)

@@ -126,7 +126,8 @@ def test_pipeline_stages_never_overwrite_each_others_tensors(four_ranks, tmp_pat
 def test_an_optimizers_state_of_no_parameter_comes_back_and_a_loader_is_not_started(tmp_path):
     (optimizer := optimizer_for(model := torch.nn.Linear(1, 1))).state["steps"] = 3
     mc.save_checkpoint(tmp_path, model, optimizer, extra={"loader": {"position": 5}})
-    mc.load_checkpoint(tmp_path, model, optimizer := optimizer_for(model), extra={"loader": (loader := mock.Mock())})
+    loader = mock.MagicMock(spec=["__iter__", "state_dict", "load_state_dict"])
+    mc.load_checkpoint(tmp_path, model, optimizer := optimizer_for(model), extra={"loader": loader})
     assert optimizer.state["steps"] == 3
     assert loader.mock_calls == [mock.call.load_state_dict({"position": 5})]
 

@@ -74,3 +74,19 @@ def test_loading_options_work_as_in_transformers(tmp_path):
         load(use_kernels=True)
     with pytest.raises(ValueError, match="ep_implementation"):
         load(distributed_config=object())
+
+
+def test_code_in_a_models_folder_does_not_run(tmp_path):
+    small_model("mixtral").save_pretrained(folder := tmp_path / "model")
+    code = f"open({str(tmp_path / 'marker')!r}, 'w').close()\n"
+    (folder / "custom_generate").mkdir()
+    for name in ("custom.py", "custom_generate/generate.py"):
+        (folder / name).write_text(code)
+    config = json.loads((folder / "config.json").read_text())
+    config["auto_map"] = {"AutoConfig": "custom.Config", "AutoModelForCausalLM": "custom.Model"}
+    (folder / "config.json").write_text(json.dumps(config))
+    assert type(mc.hf.from_pretrained(folder, mc.Topology())) is transformers.MixtralForCausalLM
+    (folder / "config.json").write_text(json.dumps(config | {"model_type": "unknown"}))
+    with pytest.raises(ValueError, match="trust_remote_code"):
+        mc.hf.from_pretrained(folder, mc.Topology())
+    assert not (tmp_path / "marker").exists()

@@ -126,6 +126,31 @@ def test_a_checkpoint_without_frozen_correction_biases_loads_as_in_the_first_rel
     assert_close(model.state_dict(), ernie().state_dict())
 
 
+class FreezesInTurn(transformers.TrainerCallback):
+    def on_step_begin(self, args, state, control, model=None, **_):
+        for name, parameter in model.named_parameters():
+            if "layers.0." in name and ("lora_" in name or not hasattr(model, "peft_config")):
+                parameter.requires_grad_(state.global_step in (1, 2))
+
+
+def loss_of_the_best_and_at_the_end(folder, lora):
+    model = mc.hf.convert(small_model("mixtral"))
+    best = {"load_best_model_at_end": True, "metric_for_best_model": "loss", "greater_is_better": True}
+    with as_under_torchrun():
+        args = arguments(folder, save_steps=1, eval_strategy="steps", eval_steps=1, **best)
+        args.ddp_find_unused_parameters = True
+        data = {"train_dataset": sequences(), "eval_dataset": sequences(8)}
+        trainer = mc.hf.Trainer(with_lora(model) if lora else model, args, callbacks=[FreezesInTurn()], **data)
+        trainer.train()
+        assert not trainer.state.best_model_checkpoint.endswith(str(trainer.state.global_step))
+        return trainer.state.best_metric, trainer.evaluate()["eval_loss"]
+
+
+@pytest.mark.parametrize("lora", [False, True])
+def test_the_best_checkpoint_comes_back_whole_though_layers_were_frozen_in_turn(two_ranks, tmp_path, lora):
+    assert_close(*two_ranks.run(loss_of_the_best_and_at_the_end, tmp_path, lora)[0])
+
+
 def test_moving_the_biases_beside_adapters_is_refused(tmp_path):
     with pytest.raises(ValueError, match="adapters would not hold"):
         mc.hf.Trainer(with_lora(ernie()), arguments(tmp_path), bias_update_rate=0.01)

@@ -1,12 +1,13 @@
 """accelerate and Lightning with sharded experts, against the stock tools in one process."""
 
 import inspect
+import warnings
 from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
-from helpers import as_under_torchrun, own_tokens, small_layer
+from helpers import Touches, as_under_torchrun, own_tokens, small_layer
 from models import Model, batch, optimizer_for, task_loss, whole_state
 from ranks import topology
 from torch.testing import assert_close
@@ -86,6 +87,43 @@ def test_accelerate_is_stopped_where_it_would_lose_experts(two_ranks, tmp_path):
     two_ranks.run(stock_save_is_refused, tmp_path)
 
 
+class Registered:
+    def __init__(self, state=None):
+        self.state = state
+
+    def state_dict(self):
+        return {"state": self.state}
+
+    def load_state_dict(self, state):
+        self.state = state["state"]
+
+
+def with_a_registered_object(folder):
+    with as_under_torchrun():
+        accelerator = adapt(accelerate.Accelerator(cpu=True))
+        model = accelerator.prepare(mc.parallelize(Model(), topology(), data_parallel=None))
+        accelerator.register_for_checkpointing(registered := Registered([p.detach() for p in model.parameters()]))
+        with pytest.raises(mc.CheckpointError, match="Registered has copies of each rank's own experts"):
+            accelerator.save_state(folder / "state")
+        registered.state = Touches(marker := folder / f"marker {dist.get_rank()}")
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            accelerator.save_state(folder / "state")
+        assert any("weights_only=False" in str(each.message) for each in caught) == accelerator.is_main_process
+        marker.unlink(missing_ok=True)
+        dist.barrier()
+        with pytest.raises(mc.CheckpointError, match=r"load_kwargs.*weights_only=False"):
+            accelerator.load_state(folder / "state")
+        assert not list(folder.glob("marker*"))
+        dist.barrier()
+        accelerator.load_state(folder / "state", load_kwargs={"weights_only": False})
+        assert (folder / "marker 0").exists()
+        accelerator.state._reset_state(True)
+
+
+def test_accelerate_neither_mixes_averages_up_nor_runs_code(two_ranks, tmp_path):
+    two_ranks.run(with_a_registered_object, tmp_path)
+
+
 class Task(lightning.LightningModule):
     def __init__(self, seed):
         super().__init__()
@@ -107,7 +145,7 @@ class Task(lightning.LightningModule):
         return [optimizer], [torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)]
 
 
-def lightning_run(folder, resume=None, expert_parallel=None):
+def lightning_run(folder, resume=None, expert_parallel=None, note=None, **options):
     settings = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False, "accelerator": "cpu"}
     if dist.is_initialized():
         strategy = ExpertParallelStrategy(expert_parallel, cluster_environment=TorchElasticEnvironment())
@@ -116,7 +154,10 @@ def lightning_run(folder, resume=None, expert_parallel=None):
     keep_best = lightning.callbacks.ModelCheckpoint(folder / "best", monitor="loss", save_last=True)
     with as_under_torchrun(), mock.patch.dict("os.environ", GROUP_RANK="0"):
         trainer = lightning.Trainer(max_epochs=3, gradient_clip_val=0.1, callbacks=[keep_all, keep_best], **settings)
-        trainer.fit(task := Task(seed=int(resume is not None)), [0, 1], ckpt_path=resume)
+        task = Task(seed=int(resume is not None))
+        if note is not None:
+            task.on_save_checkpoint = lambda checkpoint: checkpoint.update(note=note(task))
+        trainer.fit(task, [0, 1], ckpt_path=resume, **options)
     return task.curve, whole_state(task)
 
 
@@ -128,6 +169,19 @@ def test_lightning_follows_one_process_and_resumes_under_another_layout(four_ran
     assert_close(resumed, (curve[2:], state), **CLOSE)
     mc.load_checkpoint(tmp_path / "best/last.ckpt", task := Task(seed=1))
     assert_close(whole_state(task), state, **CLOSE)
+
+
+def lightning_with_notes(folder):
+    with pytest.raises(mc.CheckpointError, match="copies of each rank's own experts"):
+        lightning_run(folder / "average", note=lambda task: [p.detach() for p in task.parameters()])
+    lightning_run(folder, note=lambda task: Registered())
+    with pytest.raises(mc.CheckpointError, match="weights_only=False"):
+        lightning_run(folder / "resumed", folder / "all/epoch=1.ckpt")
+    assert len(lightning_run(folder / "resumed", folder / "all/epoch=1.ckpt", weights_only=False)[0]) == 2
+
+
+def test_lightning_neither_mixes_averages_up_nor_loads_objects_unasked(two_ranks, tmp_path):
+    two_ranks.run(lightning_with_notes, tmp_path)
 
 
 class BalancedTask(lightning.LightningModule):

@@ -325,7 +325,8 @@ def loads_one_ranks_state(path):
     model, first = spread(), dist.get_rank() == 0
     state = model.state_dict()
     if first:
-        torch.save({name: value.clone() for name, value in state.items()}, path)
+        with mock.patch.dict(os.environ, MOE_COMM_SAVE_WAIT="0"):
+            torch.save({name: value.clone() for name, value in state.items()}, path)
         with pytest.raises(RuntimeError, match="size mismatch"):
             build().load_state_dict(dict(model.module.named_parameters()))
     dist.barrier()

@@ -1,15 +1,17 @@
 """Where each layer's experts live, and the file that says so."""
 
+import itertools
 import os
+import reprlib
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
-from ..._util.edited_files import read_edited_json
+from ..._util.edited_files import MAX_BYTES, read_edited_json
 from ..._util.files import FilePath
 from ..._util.json_files import JsonFormat
 from .expert_map import ExpertMap
 
-_FORMAT = JsonFormat("placement", version=1, reader=read_edited_json)
+_FORMAT = JsonFormat("placement", version=1, reader=read_edited_json, max_bytes=MAX_BYTES)
 
 
 class Placement:
@@ -27,7 +29,9 @@ class Placement:
 
     def __init__(self, layers: Mapping[str, Sequence[Sequence[int]]]) -> None:
         if not isinstance(layers, Mapping):
-            raise ValueError(f"\"layers\" must map each layer's name to its ranks' experts, but is {layers!r}")
+            raise ValueError(
+                f"\"layers\" must map each layer's name to its ranks' experts, but is {reprlib.repr(layers)}"
+            )
         self.layers: dict[str, ExpertMap] = {name: _checked(name, ranks) for name, ranks in layers.items()}
 
     @classmethod
@@ -35,7 +39,7 @@ class Placement:
         """Returns the placement in the JSON file `path`.
 
         Raises:
-            ValueError: If the file is missing, is no placement, or is from a newer release.
+            ValueError: If the file is missing, is larger than 8 MiB, is no placement, or is from a newer release.
         """
         layers: Any = _FORMAT.read(path).get("layers")
         try:
@@ -86,7 +90,7 @@ def _checked(name: str, ranks: Any) -> ExpertMap:
     if len(set(sizes)) > 1 or not sizes[0]:
         raise ValueError(f"layer {name!r} needs equally many experts on each rank, at least one, but has {sizes}")
     for rank, held in enumerate(expert_map):
-        if repeated := [expert for expert in held if held.count(expert) > 1]:
+        if repeated := [expert for expert, following in itertools.pairwise(held) if expert == following]:
             raise ValueError(f"layer {name!r} has expert {repeated[0]} twice on rank {rank}")
     for number, expert in enumerate(sorted(set().union(*expert_map))):
         if number != expert:

@@ -187,6 +187,10 @@ class ExpertStore:
         """Returns `tensor` as state dicts show it, which is the same under every layout. It may be a collective."""
         return tensor
 
+    def whole_is_collective(self, parameter: Tensor) -> bool:
+        """Returns whether `whole` is a collective for `parameter`, and for tensors that are laid out like it."""
+        return False
+
     def local(self, whole: Tensor) -> Tensor:
         """Returns what this rank keeps of `whole`. It undoes `whole`, and may be a collective."""
         return whole

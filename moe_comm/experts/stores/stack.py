@@ -101,6 +101,12 @@ class StackStore(ExpertStore):
             return tensor
         return self._shown(self._moved(tensor, self.layout.experts_by_rank, self._contiguous))
 
+    def whole_is_collective(self, parameter: Tensor) -> bool:
+        layout, held = self.layout, self.layout.held_experts
+        has_one_row_each = self._in_shown_shape(parameter.detach(), held).shape[self._expert_dim] == held
+        is_gathered = layout.num_experts % layout.ranks != 0 and not has_one_row_each
+        return self.converts() and (is_gathered or layout.experts_by_rank != self._contiguous)
+
     def _shown(self, part: Tensor) -> Tensor:
         """Returns the whole, given the `part` with the experts that this rank would hold without a placement."""
         topology = self.layer.spread_over
