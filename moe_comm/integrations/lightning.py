@@ -31,11 +31,13 @@ class ExpertParallelStrategy(_DDPStrategy):
     """Lightning's DDP strategy, extended to shard the experts, and to clip, save and resume across all ranks.
 
     It calls `update_routers` after each optimizer step. A checkpoint is a folder that `load_checkpoint` reads too.
-    A load runs no code from it, unless you give `weights_only=False` to `fit`. Import Lightning before this module.
+    Import Lightning before this module.
 
     Args:
         expert_parallel: The number of ranks that one copy of the experts is spread over. By default, it is all ranks.
         bias_update_rate: If this is above 0, `update_routers` moves a transformers model's correction biases by it.
+        weights_only: As for `load_checkpoint`. Lightning 2.6 does not pass its own argument of this name on to a
+            strategy that restores after setup, as this one does.
         options: Further arguments for `DDPStrategy`.
     """
 
@@ -43,11 +45,19 @@ class ExpertParallelStrategy(_DDPStrategy):
     restore_checkpoint_after_setup = True
     lightning_restore_optimizer = False
 
-    def __init__(self, expert_parallel: int | None = None, *, bias_update_rate: float = 0.0, **options: Any) -> None:
+    def __init__(
+        self,
+        expert_parallel: int | None = None,
+        *,
+        bias_update_rate: float = 0.0,
+        weights_only: bool = True,
+        **options: Any,
+    ) -> None:
         require_non_negative(bias_update_rate=bias_update_rate)
         super().__init__(**options)
         self._expert_parallel = expert_parallel
         self._bias_update_rate = bias_update_rate
+        self._weights_only = weights_only
         self._has_stepped = False
 
     def model_to_device(self) -> None:
@@ -103,8 +113,10 @@ class ExpertParallelStrategy(_DDPStrategy):
 
     def load_checkpoint(self, checkpoint_path: FilePath, weights_only: bool | None = None) -> dict[str, Any]:
         optimizers = self.optimizers if self.lightning_module.trainer.state.fn == "fit" else None
-        model = self.lightning_module
-        return load_checkpoint(checkpoint_path, model, optimizers, weights_only=weights_only is not False)["lightning"]
+        weights_only = self._weights_only if weights_only is None else weights_only
+        return load_checkpoint(checkpoint_path, self.lightning_module, optimizers, weights_only=weights_only)[
+            "lightning"
+        ]
 
     def load_model_state_dict(self, checkpoint: Any, strict: bool = True) -> None:
         """Does nothing, since `load_checkpoint` has loaded the model's state."""

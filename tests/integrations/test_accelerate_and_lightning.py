@@ -148,7 +148,7 @@ class Task(lightning.LightningModule):
 def lightning_run(folder, resume=None, expert_parallel=None, note=None, **options):
     settings = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False, "accelerator": "cpu"}
     if dist.is_initialized():
-        strategy = ExpertParallelStrategy(expert_parallel, cluster_environment=TorchElasticEnvironment())
+        strategy = ExpertParallelStrategy(expert_parallel, cluster_environment=TorchElasticEnvironment(), **options)
         settings |= {"strategy": strategy, "devices": dist.get_world_size()}
     keep_all = lightning.callbacks.ModelCheckpoint(folder / "all", "{epoch}", save_top_k=-1)
     keep_best = lightning.callbacks.ModelCheckpoint(folder / "best", monitor="loss", save_last=True)
@@ -157,7 +157,7 @@ def lightning_run(folder, resume=None, expert_parallel=None, note=None, **option
         task = Task(seed=int(resume is not None))
         if note is not None:
             task.on_save_checkpoint = lambda checkpoint: checkpoint.update(note=note(task))
-        trainer.fit(task, [0, 1], ckpt_path=resume, **options)
+        trainer.fit(task, [0, 1], ckpt_path=resume)
     return task.curve, whole_state(task)
 
 
