@@ -92,8 +92,8 @@ def two_optimizers_and_per_rank_extras(path):
 
 def test_several_optimizers_and_extras_that_differ_by_rank(two_ranks, tmp_path):
     two_ranks.run(two_optimizers_and_per_rank_extras, tmp_path)
-    with pytest.warns(UserWarning, match=r"\['position'\] differed among the 2 ranks"):
-        assert mc.load_checkpoint(tmp_path, Model()) == {"position": 0}
+    with pytest.warns(UserWarning, match=r"\['position'\] is not loaded.* differed among the 2 ranks"):
+        assert mc.load_checkpoint(tmp_path, Model()) == {}
 
 
 def truncate(file):
