@@ -40,6 +40,11 @@ def sparse_gloo_group(store: dist.Store, rank: int, size: int, timeout: timedelt
     return gloo(store, rank, size, options)
 
 
+def count_process_groups() -> int:
+    """Returns the number of process groups that this rank is a member of."""
+    return len(private("torch.distributed.distributed_c10d:_world.pg_names"))
+
+
 def default_timeout() -> timedelta:
     """Returns the timeout that `init_process_group` was given, which new groups do not inherit."""
     world: Any = dist.group.WORLD

@@ -17,7 +17,7 @@ from typing import Any, Self
 import torch
 import torch.distributed as dist
 
-from .._compat.process_groups import cpu_backend, default_timeout, set_timeout
+from .._compat.process_groups import count_process_groups, cpu_backend, default_timeout, set_timeout
 from ..links import LinkProfile
 
 
@@ -111,7 +111,11 @@ class Group:
                 # Every rank waits for an exchange, so its blocks should get an SM before a GEMM's next ones do.
                 options = dist.ProcessGroupNCCL.Options(is_high_priority_stream=True)
                 set_timeout(options, settings["timeout"])
-            made, _ = dist.new_subgroups_by_enumeration(list(map(list, self.partition)), pg_options=options, **settings)
+            members = list(map(sorted, self.partition))
+            if _can_split():
+                made = dist.split_group(split_ranks=members, pg_options=options, **settings)
+            else:
+                made, _ = dist.new_subgroups_by_enumeration(members, pg_options=options, **settings)
         _made[self._key] = weakref.ref(made)
         return made
 
@@ -223,6 +227,20 @@ def world_group() -> Group:
         return Group()
     ranks = tuple(range(dist.get_world_size()))
     return Group(ranks, dist.get_rank(), (ranks,), "world")
+
+
+def _can_split() -> bool:
+    """Returns whether one split of NCCL's communicator can make all groups of a partition. Every rank calls it.
+
+    If the default group is bound to a GPU, `new_group` splits the whole job once for each of those groups.
+    """
+    world = world_group()
+    default: Any = world.process_group
+    # Beside NCCL, gloo would be split with NCCL's options, and lose its timeout.
+    if world.backends != "cuda:nccl" or default.bound_device_id is None:
+        return False
+    # Torch names a split after the number of groups that the rank is in, and its members must find the same name.
+    return len(set(world.gather_objects(count_process_groups()))) == 1
 
 
 def number_options(pg_options: Any) -> int:

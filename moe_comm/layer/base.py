@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
 from types import MappingProxyType
 from typing import Any, NoReturn
 
@@ -29,7 +29,6 @@ from ..routing.router_loss import RouterLoss
 from .order import CallOrder
 
 _CPU = torch.device("cpu")
-_NO_AUDIT = nullcontext()
 _layers: weakref.WeakSet["ExpertLayer"] = weakref.WeakSet()
 _by_address: weakref.WeakValueDictionary[int, "ExpertLayer"] = weakref.WeakValueDictionary()
 
@@ -37,7 +36,12 @@ _by_address: weakref.WeakValueDictionary[int, "ExpertLayer"] = weakref.WeakValue
 class LayerAudit:
     """What a layer knows of the audit of its model, which is in `parallel/audit.py`."""
 
-    def around_call(self, layer: "ExpertLayer", trains: bool) -> AbstractContextManager[None]:
+    def before_call(self, layer: "ExpertLayer", trains: bool) -> None:
+        """Is called outside any compiled graph, and may raise the flag of the layer's `order`."""
+        raise NotImplementedError
+
+    def after_flagged_call(self, layer: "ExpertLayer") -> None:
+        """Is called if that flag is up when the call has succeeded."""
         raise NotImplementedError
 
     def after_load(self, layer: "ExpertLayer") -> None:
@@ -167,10 +171,6 @@ class ExpertLayer(ConvertibleModule):
         if config.max_tokens is None or config.has_plug_ins or self.layout.meter is not None:
             return False
         return store_of(self).gives_stacks and isinstance(self.activation(), Activation)
-
-    def in_call(self, trains: bool) -> AbstractContextManager[None]:
-        """Returns the context that each call runs in, outside any compiled graph."""
-        return _NO_AUDIT if self.audit is None else self.audit.around_call(self, trains)
 
     @torch.compiler.disable
     def report_failure(self, failure: Exception, x: object) -> NoReturn:

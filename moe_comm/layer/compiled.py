@@ -7,7 +7,6 @@ schedule, or give two ranks different orders.
 import functools
 import weakref
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -177,9 +176,12 @@ def _forward(
         turn, outputs = turn.cached.plan, [tensor.clone() for tensor in turn.cached.output]
     else:
         info = call_info(Request(layout.wire(floats[0], floats[1]), Needs(tokens=trains)), count, ids.device)
-        with nullcontext() if layer is None else layer.in_call(trains):
-            check_static_call(layout, turn, ids, info._replace(grad_enabled=trains))
+        if layer is not None and layer.audit is not None:
+            layer.audit.before_call(layer, trains)
+        check_static_call(layout, turn, ids, info._replace(grad_enabled=trains))
         if layer is not None:
+            if layer.order.flag and layer.audit is not None:
+                layer.audit.after_flagged_call(layer)
             layer.router_loss.count_compiled_call()
         call = _call(layout, floats, _activation(function, gated, clamp), trains, ())
         inputs = _inputs(floats, choose(layout, ids, floats[1], count))

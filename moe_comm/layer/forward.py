@@ -106,7 +106,9 @@ def dispatch_and_combine(
     turn, needs = layer.order.next_turn(layer.layout, device), _needs(layer, tokens, gates, weights)
     graph = Graph(turn, [tokens, gates, *weights])
     shared = SharedExpertRun(shared_expert, graph, layer.layout, device)
-    with closing(graph), layer.in_call(bool(needs.experts)):
+    if layer.audit is not None:
+        layer.audit.before_call(layer, bool(needs.experts))
+    with closing(graph):
         if needs.experts:  # All ranks train the same experts, so they know of the backward pass before they plan.
             graph.start()
         tokens, gates = tokens.detach(), gates.detach()
@@ -126,6 +128,8 @@ def dispatch_and_combine(
             record.note(layer.order, [tokens, out, shared.output])
 
         (out,) = graph.finish([out.view(shape)], (inputs, saved))
+    if layer.order.flag and layer.audit is not None:
+        layer.audit.after_flagged_call(layer)
     shared.at(Phase.FINISHED)
     if meter is not None:
         meter.left()

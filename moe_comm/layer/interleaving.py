@@ -6,11 +6,13 @@ follow from the model alone, so every rank starts its collectives in the same or
 """
 
 import contextvars
+import functools
+import os
+import queue
 import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
-from typing import Any, Self, TypeVar
+from typing import Any, TypeVar
 
 import torch
 
@@ -25,11 +27,13 @@ Keeper = Callable[[], Callable[[], None]]
 
 _FORWARD, _BACKWARD = range(2)
 _sides: dict[int, tuple["_Pair", int]] = {}  # by thread
+_idle_threads: list["_BackwardThread"] = []
+os.register_at_fork(after_in_child=_idle_threads.clear)  # A child has none of its parent's threads.
 
 
 def hand_over() -> None:
     """Lets the other pass run until it does the same, if this thread runs one of a pair."""
-    if is_paired():
+    if _sides and is_paired():
         pair, side = _sides[threading.get_ident()]
         pair.hand_over(side)
 
@@ -46,20 +50,10 @@ def is_paired() -> bool:
 
 
 class Interleaver:
-    """Owns the second thread, which ends with `close`, or with a `with` block."""
+    """Runs pairs of passes on one device. `keepers` are for state that both passes use, each in its own way."""
 
     def __init__(self, device: torch.device, keepers: Sequence[Keeper] = ()) -> None:
         self._device, self._keepers = device, [self._keep_random_state, _drop_cached_casts, *keepers]
-        self._thread = ThreadPoolExecutor(1, "moe_comm backward")
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
-
-    def close(self) -> None:
-        self._thread.shutdown()
 
     def run(
         self, forward: Callable[[], T], backward: Callable[[], object], before_turn: Sequence[Callable[[], None]] = ()
@@ -69,10 +63,9 @@ class Interleaver:
         `before_turn` may have two functions, to call whenever the forward pass or the backward pass goes on.
         """
         pair = _Pair(self._keepers, before_turn)
-        in_this_context = contextvars.copy_context().run
-        other = self._thread.submit(in_this_context, pair.run, _BACKWARD, _as_in_this_thread(backward, self._device))
+        has_ended = _start_backward(functools.partial(pair.run, _BACKWARD, _as_in_this_thread(backward, self._device)))
         result = pair.run(_FORWARD, forward)
-        other.result()
+        has_ended.wait()
         if pair.failures:
             try:
                 raise pair.failures[0]
@@ -85,6 +78,33 @@ class Interleaver:
         """A recomputation rewinds the generators, which belong to no thread, and may pause in that state."""
         state = random_state(self._device)
         return lambda: set_random_state(state, self._device)
+
+
+def _start_backward(work: Callable[[], object]) -> threading.Event:
+    """Starts `work`, which must not raise, in this context. A second thread is made only if the first is in use."""
+    try:
+        thread = _idle_threads.pop()
+    except IndexError:
+        thread = _BackwardThread()
+    has_ended = threading.Event()
+    thread.jobs.put((functools.partial(contextvars.copy_context().run, work), has_ended))
+    return has_ended
+
+
+class _BackwardThread:
+    """It lasts as long as the process, since cuDNN makes its plans anew for each thread, and never frees them."""
+
+    def __init__(self) -> None:
+        self.jobs: queue.SimpleQueue[tuple[Callable[[], object], threading.Event]] = queue.SimpleQueue()
+        threading.Thread(target=self._serve, name="moe_comm backward", daemon=True).start()
+
+    def _serve(self) -> None:
+        while True:
+            work, has_ended = self.jobs.get()
+            work()
+            del work  # It leads to the model and its graph.
+            _idle_threads.append(self)
+            has_ended.set()
 
 
 def _drop_cached_casts() -> Callable[[], None]:
@@ -105,7 +125,7 @@ class _Pair:
         self._kept = [initial, initial]  # by side
         self._has_ended = [False, False]
         self._running = _BACKWARD
-        self._changed = threading.Condition()
+        self._wake: list[queue.SimpleQueue[None]] = [queue.SimpleQueue(), queue.SimpleQueue()]
         self.failures: list[BaseException] = []
 
     def run(self, side: int, function: Callable[[], Any]) -> Any:
@@ -137,30 +157,33 @@ class _Pair:
         try:
             if not self.failures:
                 self._kept[side] = [keep() for keep in self._keepers]
-        finally:
-            with self._changed:
-                self._running = 1 - side
-                self._changed.notify()
+        except BaseException as failure:
+            self.failures.append(failure)
+        self._running = 1 - side
+        self._wake[1 - side].put(None)
 
     def _wait(self, side: int) -> None:
-        with self._changed:
-            while self._running != side:
-                try:
-                    self._changed.wait()
-                except BaseException as interrupt:  # After Ctrl-C, the other pass is still running, and must stop.
-                    self.failures.append(interrupt)
+        while self._running != side:
+            try:
+                self._wake[side].get()
+            except BaseException as interrupt:  # After Ctrl-C, the other pass is still running, and must stop.
+                self.failures.append(interrupt)
         if self.failures:
             raise _CancelledError
         self.restore(side)
 
 
 def _as_in_this_thread(backward: Callable[[], object], device: torch.device) -> Callable[[], None]:
-    """The device, the stream, autocast and dispatch modes belong to a thread, and a backward pass goes by them."""
+    """The device, the stream, autocast and dispatch modes belong to a thread, and a backward pass goes by them.
+
+    The backward thread serves many callers, so each of these is set for every pass, and put back after it.
+    """
     stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
-    dtype, modes = autocast_dtype(device), dispatch_modes()
+    dtype, modes, threads = autocast_dtype(device), dispatch_modes(), torch.get_num_threads()
 
     def run() -> None:
-        torch.get_num_threads()  # Until torch is asked, a new thread's GEMMs take every core.
+        if torch.get_num_threads() != threads:  # A thread keeps the number that it was first told.
+            torch.set_num_threads(threads)
         with ExitStack() as contexts:
             if stream is not None:
                 torch.cuda.set_device(stream.device)
@@ -168,6 +191,7 @@ def _as_in_this_thread(backward: Callable[[], object], device: torch.device) -> 
             if dtype is not None:
                 contexts.enter_context(torch.autocast(device.type, dtype))
             contexts.enter_context(modes)
+            contexts.enter_context(torch.enable_grad())
             # A pause in a GPU's one autograd thread would block any gradient that the forward pass takes.
             contexts.enter_context(torch.autograd.set_multithreading_enabled(False))
             backward()

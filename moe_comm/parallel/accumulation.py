@@ -188,8 +188,6 @@ class Accumulation:
         if self._deferred:  # The step was given up between two micro-batches.
             self._deferred = []
             self._fsdp.forget_step()
-        if self._interleaver is not None:
-            self._interleaver.close()
 
     def _agree(self, doing: str) -> None:
         """Raises unless the other ranks have come as far. They also settle whether the waiting pass may overlap."""

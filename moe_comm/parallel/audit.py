@@ -14,7 +14,6 @@ import math
 import os
 import uuid
 import weakref
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -37,7 +36,6 @@ _VARIABLE = "MOE_COMM_AUDIT"
 PERIOD = 64
 #: Where no optimizer is seen, as when a loop updates weights by hand, an audit follows this many calls of the model.
 _UNSEEN_CALLS = 8
-_NO_AUDIT = nullcontext()
 _audits: weakref.WeakSet["Audit"] = weakref.WeakSet()
 
 
@@ -94,9 +92,8 @@ class Audit(LayerAudit):
         self._next_unseen: float = 0  # the call at which to look, for as long as no optimizer has been seen
         self._flags = 0  # The first call raises one, and so does each step. All ranks count alike.
         self._has_stepped = False  # since the latest flag
-        self._doubts_load = (
-            False  # Every rank may have loaded one rank's experts, which even an evaluation must notice.
-        )
+        # Every rank may have loaded one rank's experts, which even an evaluation must notice.
+        self._doubts_load = False
         # Replicas may make different numbers of calls, so with those only steps tell when weights should be equal.
         self._is_one_group = topology.replicas.flat.size == 1
         _audits.add(self)
@@ -118,16 +115,20 @@ class Audit(LayerAudit):
         elif layer.layout.ranks > 1 and self._is_one_group:
             self._doubts_load = True
 
-    def around_call(self, layer: ExpertLayer, trains: bool) -> AbstractContextManager[None]:
+    def before_call(self, layer: ExpertLayer, trains: bool) -> None:
         if is_in_backward():
-            return _NO_AUDIT
+            return
         trains = trains or torch.is_grad_enabled() or is_reentrant_first_pass()
         self._calls += trains
         is_unseen = self._calls > self._next_unseen and not self._observer.steps
         is_wanted = self._doubts_load or (trains and (self._has_stepped or is_unseen))
         layer.order.flag = is_wanted and _may_look(layer.device_or(None))
         layer.order.on_late_flag = self.after_flag
-        return _Call(self, layer)
+
+    def after_flagged_call(self, layer: ExpertLayer) -> None:
+        if not is_in_backward():  # A recomputation may run while the next micro-batch is paused in the same layer.
+            layer.order.flag = False
+            self.after_flag()
 
     def before_step(self, optimizer: Optimizer) -> None:
         """Notes a step of any optimizer in the process."""
@@ -170,24 +171,6 @@ class Audit(LayerAudit):
             return None
         with unseen_by_modes(), torch.no_grad():
             return self._observer.report(model, in_training=in_training)
-
-
-class _Call:
-    """The context of one call of a layer."""
-
-    def __init__(self, audit: Audit, layer: ExpertLayer) -> None:
-        self._audit = audit
-        self._layer = layer
-
-    def __enter__(self) -> None:
-        pass
-
-    def __exit__(self, failure: object, *_: object) -> None:
-        order = self._layer.order
-        if order.flag:
-            order.flag = False
-            if failure is None:
-                self._audit.after_flag()
 
 
 def _accept_experts(layer: ExpertLayer) -> None:

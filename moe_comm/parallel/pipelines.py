@@ -46,8 +46,7 @@ def prepare_schedule(schedule: S) -> S:
 
 def _overlap(device: torch.device, forward: Callable[[], None], backward: Callable[[], None]) -> None:
     """Has the two passes take turns. That is safe because they are of different stages, and share no module."""
-    with Interleaver(device) as interleaver:
-        interleaver.run(forward, backward)
+    Interleaver(device).run(forward, backward)
 
 
 def _average_gradients(stage: nn.Module) -> None:

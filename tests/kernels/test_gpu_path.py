@@ -11,6 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import moe_comm as mc
+from moe_comm.comm.groups import Group
 from moe_comm.dispatch import counts
 from moe_comm.kernels import gpu, torch_gemms
 from moe_comm.layer.shared_expert import SharedExpertRun
@@ -135,6 +136,29 @@ def test_received_rows_are_decoded_once_in_a_pass_and_never_by_a_gemm(launches, 
     assert {rows.dtype for chunks in gathered for rows in chunks if rows is not None} == {dtype}
     # Each chunk decodes its tokens in both passes, and its gradients.
     assert [kernel.__name__ for kernel, *_ in launches].count("decode_kernel") == 2 * 3
+
+
+@pytest.mark.parametrize(
+    ("backends", "device", "counts", "splits"),
+    [
+        ("cuda:nccl", torch.device("cuda", 0), [3, 3], True),
+        ("cuda:nccl", torch.device("cuda", 0), [3, 4], False),
+        ("cuda:nccl", None, [3, 3], False),
+        ("cpu:gloo,cuda:nccl", torch.device("cuda", 0), [3, 3], False),
+    ],
+)
+def test_one_split_makes_all_groups_of_a_partition(backends, device, counts, splits):
+    group = Group((2, 3), 0, ((0, 1), (2, 3)), "replicas")
+    with (
+        fake_job(4),
+        mock.patch.object(dist, "get_backend_config", return_value=backends),
+        mock.patch.object(dist.ProcessGroup, "bound_device_id", device),
+        mock.patch.object(Group, "gather_objects", return_value=counts),
+        mock.patch.object(dist, "split_group", autospec=True) as split,
+        mock.patch.object(dist, "new_subgroups_by_enumeration", return_value=(mock.Mock(), [])),
+    ):
+        assert (group.process_group is split.return_value) == splits
+    assert [call.kwargs["split_ranks"] for call in split.call_args_list] == [[[0, 1], [2, 3]]] * splits
 
 
 def test_token_groups_have_high_priority():
