@@ -50,7 +50,7 @@ newest:
 	$(PYTHON) -m venv $(NEWEST_VENV)
 	$(NEWEST_VENV)/bin/pip install --quiet --upgrade --upgrade-strategy eager --editable ".[test,triton]" grain
 	$(NEWEST_VENV)/bin/pip install --quiet --upgrade --no-deps torchtitan spmd_types torch_remat torch_checkpointing attn-gym
-	$(NEWEST_VENV)/bin/python -c "import moe_comm._native, peft, trl, pytorch_lightning, moe_comm.integrations.torchtitan"
+	$(NEWEST_VENV)/bin/python -c "import moe_comm._native, peft, trl, pytorch_lightning, s3fs, moe_comm.integrations.torchtitan"
 	PATH="$(abspath $(NEWEST_VENV))/bin:$$PATH" pytest --numprocesses 2 --dist worksteal $(ARGS)
 
 lint: $(VENV)/tools

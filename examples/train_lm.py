@@ -145,10 +145,10 @@ def train(args: argparse.Namespace) -> None:
         return (loss + mc.aux_loss(model)) / args.micro_batches
 
     first, series = 0, args.checkpoint and args.keep and mc.Checkpoints(args.checkpoint, keep=args.keep)
-    if series:
-        first = series.resume(model, optimizers)
-    if not first and args.checkpoint and (args.checkpoint / ".metadata").exists():
+    if args.checkpoint and (args.checkpoint / ".metadata").exists():
         first = mc.load_checkpoint(args.checkpoint, model, optimizers)["step"]
+    if series:
+        first = series.resume(model, optimizers) or first
     if first:
         console.print(f"resumed from step {first}")
 

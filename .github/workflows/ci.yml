@@ -20,6 +20,11 @@ jobs:
     timeout-minutes: 45
     steps:
       - uses: actions/checkout@v4
+      - name: Install micromamba, with which .ci/run installs SeaweedFS
+        uses: mamba-org/setup-micromamba@v2
+        with:
+          micromamba-binary-path: /usr/local/bin/micromamba
+          init-shell: none
       - name: Install the CPU build of torch, which spares several GB of CUDA
         run: |
           python -m venv .venv
@@ -33,6 +38,11 @@ jobs:
     timeout-minutes: 75
     steps:
       - uses: actions/checkout@v4
+      - name: Install micromamba, with which .ci/run installs SeaweedFS
+        uses: mamba-org/setup-micromamba@v2
+        with:
+          micromamba-binary-path: /usr/local/bin/micromamba
+          init-shell: none
       - run: .ci/run newest
         env:
           # pip prefers the CPU build of the same release of torch, which spares several GB of CUDA.

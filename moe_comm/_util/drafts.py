@@ -4,6 +4,7 @@ What is new is first written as a draft, under a name that nobody else uses, and
 that is killed leaves its draft behind, so each writer also looks for earlier ones with `drafts_in`.
 """
 
+import errno
 import glob
 import os
 import uuid
@@ -12,6 +13,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from .files import FilePath, resolved
+
+#: The answers of a file system that cannot sync, as some network and FUSE ones cannot for a folder.
+_CANNOT_SYNC = (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS, errno.EBADF)
 
 
 def draft_name(prefix: str) -> str:
@@ -25,13 +29,22 @@ def drafts_in(folder: Path, prefix: str) -> list[Path]:
 
 
 def flush_to_disk(*paths: Path) -> None:
-    """Waits until these files or folders are on the disk."""
+    """Waits until these files or folders are on the disk, where the file system can tell."""
     for path in paths:
         descriptor = os.open(path, os.O_RDONLY)
         try:
-            os.fsync(descriptor)
+            sync(descriptor)
         finally:
             os.close(descriptor)
+
+
+def sync(descriptor: int) -> None:
+    """Does the same for an open file."""
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in _CANNOT_SYNC:
+            raise
 
 
 def publish(targets: Mapping[Path, Path]) -> None:

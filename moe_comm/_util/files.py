@@ -2,14 +2,31 @@
 
 import errno
 import os
+import re
 from pathlib import Path
 
 FilePath = str | os.PathLike[str]
 
+#: `Path` turns s3://bucket into s3:/bucket, and `abspath` puts the working directory in front of that.
+_SCHEME = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+:")
+
 
 def resolved(path: FilePath) -> Path:
-    """Expands `~` in a user's path, and makes it absolute, so that a later change of directory does no harm."""
-    return Path(os.path.expanduser(path)).absolute()  # `Path.expanduser` raises for a name such as ~draft.json.
+    """Expands `~` in a user's path, and makes it absolute, so that a later change of directory does no harm.
+
+    Raises `ValueError` for a URL, and for what is left of one, since that would become a local folder named `s3:`.
+    """
+    text = os.fspath(path).removeprefix("file://")
+    if "://" in text:
+        raise ValueError(f"{path} is a URL, but this must be a local path: only checkpoints can be at a URL")
+    local = Path(os.path.expanduser(text)).absolute()  # `Path.expanduser` raises for a name such as ~draft.json.
+    for folder in local.parents:
+        if _SCHEME.fullmatch(folder.name) and (text.startswith(folder.name) or not folder.exists()):
+            raise ValueError(
+                f"{path} looks like a URL that has lost a slash, as happens in a pathlib.Path: give a checkpoint's URL "
+                f"as a str that begins with {folder.name}//, and anything else a local path"
+            )
+    return local
 
 
 def files_with(suffix: str, path: Path) -> list[Path]:

@@ -1,22 +1,24 @@
 """Checksums over every byte of a checkpoint.
 
-They stand at the start of `.metadata`, as two lines that pickle reads as text and drops, so that torch still loads the
-file. The first covers all that follows it. The second holds each data file's size, and its blocks' checksums.
+They stand at the start of `.metadata`, as lines that pickle reads as text and drops, so that torch still loads the
+file. The first covers all that follows it. The second holds each data file's size, and its blocks' checksums. In a
+series, a third holds the save's stamp.
 """
 
 import io
 import json
 import pickle
 import zipfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import xxhash
 from torch.distributed.checkpoint import Metadata
 
+from .._util.urls import Location
 from .errors import DamagedCheckpointError
+from .files import DataFile
 
 _BLOCK = 16 * 2**20
 _BUFFER = 2**20
@@ -34,14 +36,25 @@ class Sums(NamedTuple):
     blocks: list[str]
 
 
-class SummingFile(io.BufferedWriter):
-    """A file that takes its checksums as it is written. It keeps a write's error, whose cause torch would drop."""
+class Stamp(NamedTuple):
+    """What a save in a series says about its run. The lists hold the ids of other saves in the same folder."""
 
-    def __init__(self, path: Path) -> None:
-        super().__init__(io.FileIO(path, "w"))
-        self.failure: OSError | None = None
+    run: str
+    adopted: list[str]  # They have no stamp, as an earlier release wrote them, and the run has continued from them.
+    abandoned: list[str]  # The run has gone back to a step before them.
+
+
+class SummingFile(io.RawIOBase):
+    """Takes checksums of what is written to `stream`. It keeps a write's error, whose cause torch would drop."""
+
+    def __init__(self, stream: IO[bytes]) -> None:
+        self._stream = stream
+        self.failure: Exception | None = None
         self._size = 0
         self._blocks: list[xxhash.xxh3_64] = []
+
+    def tell(self) -> int:
+        return self._size
 
     def write(self, data: Any) -> int:
         rest = memoryview(data).cast("B")
@@ -53,8 +66,8 @@ class SummingFile(io.BufferedWriter):
             self._blocks[-1].update(part)
             self._size += len(part)
         try:
-            return super().write(data)
-        except OSError as error:
+            return self._stream.write(data)
+        except Exception as error:
             self.failure = error
             raise
 
@@ -63,13 +76,14 @@ class SummingFile(io.BufferedWriter):
         return Sums(self._size, _BLOCK, [block.hexdigest() for block in self._blocks])
 
 
-def sealed(metadata: Metadata, sums: dict[str, Sums]) -> bytes:
-    """Returns the content of `.metadata`: the two lines of checksums, and the pickle."""
-    rest = pickle.UNICODE + json.dumps(sums).encode() + _END + pickle.dumps(metadata)
+def sealed(metadata: Metadata, sums: dict[str, Sums], stamp: Stamp | None) -> bytes:
+    """Returns the content of `.metadata`: the lines of text, and the pickle."""
+    lines = [sums] if stamp is None else [sums, stamp._asdict()]
+    rest = b"".join(pickle.UNICODE + json.dumps(line).encode() + _END for line in lines) + pickle.dumps(metadata)
     return _TITLE + xxhash.xxh3_64_hexdigest(rest).encode() + _END + rest
 
 
-def unsealed(file: Path, content: bytes) -> dict[str, Sums] | None:
+def unsealed(file: Location, content: bytes) -> dict[str, Sums] | None:
     """Verifies the content of `.metadata`, and returns its checksums, or None for version 1's plain pickle."""
     if content.startswith(pickle.PROTO):
         return None
@@ -79,16 +93,30 @@ def unsealed(file: Path, content: bytes) -> dict[str, Sums] | None:
     return {name: Sums(*fields) for name, fields in json.loads(rest[1 : rest.index(_END)]).items()}
 
 
-def block_checks(folder: Path, sums: dict[str, Sums]) -> Iterator[Check]:
+def stamp_in(file: Location, content: bytes) -> Stamp | None:
+    """Verifies the content of `.metadata`, and returns its stamp, if it has one."""
+    if unsealed(file, content) is None:
+        return None
+    rest = content.split(_END, 2)[2]
+    if not rest.startswith(pickle.UNICODE):
+        return None
+    try:
+        fields = json.loads(rest[1 : rest.index(_END)])
+        return Stamp(str(fields["run"]), list(map(str, fields["adopted"])), list(map(str, fields["abandoned"])))
+    except (ValueError, KeyError, TypeError) as error:
+        raise DamagedCheckpointError(f"{file} is damaged: its stamp cannot be read: {error!r}") from error
+
+
+def block_checks(files: Mapping[str, DataFile], sums: dict[str, Sums]) -> Iterator[Check]:
     for name, (size, block, blocks) in sums.items():
         for start, expected in zip(range(0, size, block), blocks, strict=True):
-            yield partial(_check_block, folder / name, start, min(start + block, size), expected)
+            yield partial(_check_block, files[name], start, min(start + block, size), expected)
 
 
-def _check_block(file: Path, start: int, end: int, expected: str) -> None:
+def _check_block(file: DataFile, start: int, end: int, expected: str) -> None:
     found = xxhash.xxh3_64()
     buffer = memoryview(bytearray(min(_BUFFER, end - start)))
-    with file.open("rb", buffering=0) as stream:
+    with file.open() as stream:
         stream.seek(start)
         while count := stream.readinto(buffer[: end - stream.tell()]):
             found.update(buffer[:count])
@@ -96,14 +124,14 @@ def _check_block(file: Path, start: int, end: int, expected: str) -> None:
         raise DamagedCheckpointError(f"{file} is damaged: bytes {start:,} to {end:,} do not match their checksum")
 
 
-def zip_checks(folder: Path, metadata: Metadata) -> Iterator[Check]:
+def zip_checks(files: Mapping[str, DataFile], metadata: Metadata) -> Iterator[Check]:
     """Yields the checks for version 1, which has only the CRCs of the zip file that `torch.save` made of each entry."""
     for place in metadata.storage_data.values():
-        yield partial(_check_zip, folder / place.relative_path, place.offset, place.length)
+        yield partial(_check_zip, files[place.relative_path], place.offset, place.length)
 
 
-def _check_zip(file: Path, start: int, length: int) -> None:
-    with file.open("rb") as stream:
+def _check_zip(file: DataFile, start: int, length: int) -> None:
+    with file.open() as stream:
         stream.seek(start)
         content = io.BytesIO(stream.read(length))
     try:

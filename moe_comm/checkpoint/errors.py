@@ -40,6 +40,11 @@ def agree(group: Group, action: Callable[[], T]) -> T:
             raise CheckpointError(where + cause_of(error)) from error
 
 
+def decided_by_first_rank(group: Group, action: Callable[[], T]) -> T:
+    """Runs `action` on the group's first rank, as `agree` would, and returns its result on all."""
+    return group.gather_objects(agree(group, action if group.rank == 0 else lambda: None))[0]
+
+
 @contextmanager
 def refusing(what: str) -> Iterator[None]:
     """Turns any error into a `CheckpointError`, for the user's code that pickling and `load_state_dict` run."""

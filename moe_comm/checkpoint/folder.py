@@ -1,10 +1,5 @@
-"""A `torch.distributed.checkpoint` folder that is replaced in one step.
+"""Writing one save into a checkpoint's folder, on a disk or an object store. `files.py` describes that folder."""
 
-Each save writes its data into a new subfolder. One rename then points `.metadata` at it, and only after that
-are the older subfolders removed. So a process may be killed at any moment.
-"""
-
-import os
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -16,32 +11,49 @@ from typing import Any
 import torch
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
-from torch.distributed.checkpoint.filesystem import FileSystem
+from torch.distributed.checkpoint.filesystem import CURRENT_DCP_VERSION, FileSystem
 from torch.distributed.checkpoint.storage import WriteResult
 
-from .._util.drafts import draft_name, drafts_in, flush_to_disk, publish
+from .._util.claims import Claim
+from .._util.drafts import draft_name, sync
 from .._util.files import cause_of
+from .._util.urls import Location
 from ..comm.groups import Group
-from .checksums import SummingFile, Sums, sealed
-from .errors import CheckpointError, DamagedCheckpointError, agree
+from .checksums import Stamp, SummingFile, Sums, sealed
+from .errors import CheckpointError, agree, decided_by_first_rank
+from .files import DATA_PREFIX, DataFile, begin, commit, remove_debris, tidy
 
-INDEX = ".metadata"
 ONE_PROCESS = "torch.distributed is disabled"  # Torch's warning of a single process begins so.
-DATA_PREFIX = "shards-"
+
+
+@dataclass(frozen=True)
+class Permit:
+    """What rank 0 needs for one save. The save releases the claim when it ends."""
+
+    claim: Claim
+    stamp: Stamp | None = None
+    afterwards: Callable[[], None] = lambda: None  # It is called once the save is whole.
 
 
 class _SummingFileSystem(FileSystem):
-    def __init__(self) -> None:
+    """Writes the files that torch names into the subfolder `data`, and keeps their checksums."""
+
+    def __init__(self, data: Location) -> None:
+        self._data = data
         self.sums: dict[str, Sums] = {}
 
     @contextmanager
     def create_stream(self, path: Any, mode: str) -> Any:
-        with SummingFile(path) as file:
+        with (self._data / path.name).open("wb") as stream:
+            file = SummingFile(stream)
             try:
                 yield file
             except RuntimeError as error:
                 raise file.failure or error from None
-        self.sums[f"{path.parent.name}/{path.name}"] = file.sums
+            if isinstance(self._data, Path):
+                stream.flush()
+                sync(stream.fileno())
+        self.sums[f"{self._data.name}/{path.name}"] = file.sums
 
 
 @dataclass(frozen=True)
@@ -52,42 +64,50 @@ class _Written(WriteResult):
 
 
 class FolderWriter(dcp.FileSystemWriter):
-    """Writes one save. Every rank makes a writer, which torch then runs, at once or in the background.
+    """Writes one save. Every rank makes a writer, which is then run at once or in the background, and closed.
 
-    `afterwards` is called on rank 0, once the save is whole.
+    `admit` is called on rank 0, before anything is written.
     """
 
-    def __init__(self, path: Path, world: Group, afterwards: Callable[[], None]) -> None:
-        self._is_new = not os.path.exists(path)
-        # A killed save may be what fills the disk. No rank writes before this is done, so no new data is removed.
-        if world.rank == 0:
-            remove_debris(path)
-        data = path / world.gather_objects(draft_name(DATA_PREFIX))[0]
-        super().__init__(data)
-        self.fs = self._files = _SummingFileSystem()
-        self._data = data
-        self._ranks = world.size
-        self._is_first = world.rank == 0
-        self._afterwards = afterwards
+    def __init__(self, path: Location, world: Group, admit: Callable[[], Permit]) -> None:
+        self._folder = path
+        self._permit: Permit | None = None
+        self._is_new = False
+        name = decided_by_first_rank(world, lambda: self._begin(admit))
+        #: The save's id.
+        self.save = name.removeprefix(DATA_PREFIX)
+        self._data = path / name
+        super().__init__(name, sync_files=False)  # Torch would sync the whole machine for a stream that is no file.
+        self.fs = self._files = _SummingFileSystem(self._data)
         # Every value is one entry. Torch would split a dict up, which only a dict with the same keys could load.
         self.planner = dcp.DefaultSavePlanner(flatten_state_dict=False, flatten_sharded_tensors=False)
+
+    def _begin(self, admit: Callable[[], Permit]) -> str:
+        self._is_new = isinstance(self._folder, Path) and not self._folder.exists()
+        permit = self._permit = admit()
+        name = draft_name(DATA_PREFIX)
+        try:
+            remove_debris(self._folder, permit.claim.require)  # A killed save may be what fills the disk.
+            begin(self._folder / name)
+        except BaseException:
+            self.close()
+            raise
+        return name
 
     def stage(self, state_dict: dict[str, Any]) -> dict[str, Any]:
         def copied(value: Any) -> Any:
             if isinstance(value, Tensor):
-                return value.detach().to("cpu", copy=True, non_blocking=True)  # A GPU copies into pinned memory.
+                # A copy that does not block would land in pinned memory, which torch never gives back to the system.
+                return value.detach().to("cpu", copy=True)
             return deepcopy(value)
 
-        staged = {key: copied(value) for key, value in state_dict.items()}
-        if torch.cuda.is_initialized():
-            torch.cuda.synchronize()
         self.per_thread_copy_ahead = 0
-        return staged
+        return {key: copied(value) for key, value in state_dict.items()}
 
-    def prepare_global_plan(self, plans: list[dcp.SavePlan]) -> list[dcp.SavePlan]:
-        if len(plans) != self._ranks:  # Torch would go on as if this rank's part were the whole model.
-            raise CheckpointError("the process group was destroyed during the save: call wait_for_checkpoint first")
-        return super().prepare_global_plan(plans)
+    def prepare_local_plan(self, plan: dcp.SavePlan) -> dcp.SavePlan:
+        if isinstance(self._data, Path):  # If the ranks do not share the folder, `finish` finds that out and says so.
+            self._data.mkdir(parents=True, exist_ok=True)
+        return plan
 
     def write_data(self, plan: dcp.SavePlan, planner: dcp.SavePlanner) -> torch.futures.Future:
         results = super().write_data(plan, planner).wait()
@@ -96,33 +116,38 @@ class FolderWriter(dcp.FileSystemWriter):
         return done
 
     def finish(self, metadata: dcp.Metadata, results: list[list[Any]]) -> None:
-        data = self._data
+        assert self._permit is not None
         sums: dict[str, Sums] = {}
         for of_rank in results:
             if of_rank:  # Each of a rank's results has the checksums of all its files.
                 sums |= of_rank[0].sums
-        super().finish(metadata, results)
-        metadata.storage_meta = None  # It holds this machine's path, which a moved checkpoint has no use for.
+        metadata.version = CURRENT_DCP_VERSION
+        metadata.storage_data = {result.index: result.storage_data for of_rank in results for result in of_rank}
         metadata.planner_data = {key: (key,) for key in metadata.state_dict_metadata}  # Torch's converters need it.
         for place in metadata.storage_data.values():
-            place.relative_path = f"{data.name}/{place.relative_path}"
-        require_sizes(data.parent, {name: file.size for name, file in sums.items()})
-        (data / INDEX).write_bytes(sealed(metadata, sums))
-        flush_to_disk(data, data.parent)  # Torch has flushed the data files, but not the folders that name them.
-        publish({data / INDEX: data.parent / INDEX})
-        remove_debris(data.parent)
-        self._afterwards()
+            place.relative_path = f"{self._data.name}/{place.relative_path}"
+        self._permit.claim.require()
+        for name, file in sums.items():
+            DataFile(self._folder / name, file.size)
+        commit(self._data, sealed(metadata, sums, self._permit.stamp), self._permit.claim.require)
+        self._permit.afterwards()
 
     def failed(self, error: BaseException) -> CheckpointError:
         """Removes what was written, and returns the error to raise."""
-        if self._is_first:
-            remove_debris(self._data.parent)
+        if self._permit is not None:
+            tidy(self._data)
+            self.close()
             if self._is_new:
                 with suppress(OSError):
-                    self._data.parent.rmdir()
+                    self._folder.rmdir()
         rank, cause = first_failure(error)
         where = "" if rank is None else f"on rank {rank}, "
-        return CheckpointError(f"could not write {self._data.parent}: {where}{cause_of(cause)}")
+        return CheckpointError(f"could not write {self._folder}: {where}{cause_of(cause)}")
+
+    def close(self) -> None:
+        permit, self._permit = self._permit, None
+        if permit is not None:
+            permit.claim.release()
 
 
 def write(writer: FolderWriter, state: dict[str, Any], world: Group) -> None:
@@ -132,31 +157,10 @@ def write(writer: FolderWriter, state: dict[str, Any], world: Group) -> None:
                 dcp.save(state, storage_writer=writer, planner=writer.planner)
         except dcp.CheckpointException as error:
             raise writer.failed(error) from error
+        finally:
+            writer.close()
 
     agree(world, save)  # This also keeps the other ranks from going on before rank 0 has tidied up.
-
-
-def remove_debris(path: Path) -> None:
-    """Removes the data of every save but the one that `.metadata` names. Files of other kinds stay."""
-    with suppress(OSError):
-        index = (path / INDEX).read_bytes() if (path / INDEX).exists() else b""
-        for data in drafts_in(path, DATA_PREFIX):
-            if data.name.encode() not in index:
-                with suppress(OSError):
-                    for file in (*data.glob("__*.distcp"), data / INDEX, data / f"{INDEX}.tmp"):
-                        file.unlink(missing_ok=True)
-                    data.rmdir()
-
-
-def require_sizes(path: Path, sizes: dict[str, int]) -> None:
-    for name, size in sizes.items():
-        file = path / name
-        if not file.is_file():
-            raise DamagedCheckpointError(f"{file} is missing: a checkpoint needs a folder that all ranks share")
-        found = file.stat().st_size
-        if found != size:
-            fault = "truncated" if found < size else "damaged"
-            raise DamagedCheckpointError(f"{file} is {fault}: it has {found} of {size} bytes")
 
 
 def first_failure(error: BaseException) -> tuple[int | None, BaseException]:

@@ -1,31 +1,61 @@
 """Opening a `torch.distributed.checkpoint` folder, of which nothing is unpickled before it has been verified."""
 
 import io
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import Any, Self
 
 import torch
 import torch.distributed.checkpoint as dcp
 import xxhash
+from torch.distributed.checkpoint.filesystem import FileSystem
 
 from .._util.files import cause_of
+from .._util.urls import Location, children, content_of
 from ..comm.groups import Group
-from .checksums import Check, Sums, block_checks, unsealed, zip_checks
+from .checksums import Check, Sums, block_checks, stamp_in, unsealed, zip_checks
 from .errors import CheckpointError, DamagedCheckpointError, agree, refusing
-from .folder import INDEX, first_failure, require_sizes, without_warning_of_one_process
+from .files import INDEX, DataFile, id_in
+from .folder import first_failure, without_warning_of_one_process
 from .pickling import unpickled, unpickled_metadata
+
+_ATTEMPTS = 20  # to open a checkpoint that a writer keeps replacing
+_MOST_HELD_FILES = 256  # A process may usually have 1,024 files open.
 
 
 class Checkpoint:
-    """A verified checkpoint. Every rank opens it, and takes a share of the verifying."""
+    """A verified checkpoint, as a context manager. Every rank opens it, and takes a share of the verifying."""
 
-    def __init__(self, path: Path, world: Group, *, weights_only: bool) -> None:
+    def __init__(self, path: Location, world: Group, *, weights_only: bool) -> None:
         self.path = path
         self._weights_only = weights_only
         self._world = world
+        self._files: dict[str, DataFile] = {}
+        self._index: bytes | None = None
+        for attempt in range(1, _ATTEMPTS + 1):
+            try:
+                self._open()
+                return
+            except CheckpointError:
+                self._close()
+                is_replaced = agree(world, lambda: content_of(path / INDEX) != self._index)
+                if attempt == _ATTEMPTS or not any(world.gather_objects(is_replaced)):
+                    raise
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._close()
+
+    def _close(self) -> None:
+        while self._files:
+            self._files.popitem()[1].close()
+
+    def _open(self) -> None:
+        path, world = self.path, self._world
         content, sums = agree(world, self._read_index)
-        saves, paths = zip(*world.gather_objects((xxhash.xxh3_64_hexdigest(content), path)), strict=True)
+        saves, paths = zip(*world.gather_objects((xxhash.xxh3_64_hexdigest(content), str(path))), strict=True)
         if len(set(saves)) > 1:
             other = next(rank for rank, save in enumerate(saves) if save != saves[0])
             raise CheckpointError(
@@ -34,22 +64,32 @@ class Checkpoint:
             )
         self.has_checksums = sums is not None
         if sums is not None:
-            self._verify({name: file.size for name, file in sums.items()}, list(block_checks(path, sums)))
+            self._verify(list(block_checks(self._files, sums)))
         self._metadata, sizes = agree(world, lambda: self._unpickle(content))
         if sums is None:
-            self._verify(sizes, list(zip_checks(path, self._metadata)))
+            agree(world, lambda: self._hold(sizes))
+            self._verify(list(zip_checks(self._files, self._metadata)))
         #: Torch's description of each entry, by name.
         self.entries: dict[str, Any] = self._metadata.state_dict_metadata
 
     def _read_index(self) -> tuple[bytes, dict[str, Sums] | None]:
         path = self.path
-        if not (path / INDEX).is_file():
-            reason = f"it has no {INDEX}, so no save to it has finished" if path.is_dir() else "there is no such folder"
+        content = self._index = content_of(path / INDEX)
+        if content is None:
+            is_there = path.is_dir() if isinstance(path, Path) else children(path)
+            reason = f"it has no {INDEX}, so no save to it has finished" if is_there else "there is no such folder"
             raise DamagedCheckpointError(f"{path} is not a checkpoint: {reason}")
-        content = (path / INDEX).read_bytes()
         sums = unsealed(path / INDEX, content)
         self._require_inside(sums or ())
+        self._hold({name: file.size for name, file in (sums or {}).items()})
+        stamp = stamp_in(path / INDEX, content)
+        #: The ids of the save, and of its run if it is part of a series.
+        self.save, self.run = id_in(content), None if stamp is None else stamp.run
         return content, sums
+
+    def _hold(self, sizes: dict[str, int]) -> None:
+        for name, size in sizes.items():
+            self._files[name] = DataFile(self.path / name, size, is_held=len(self._files) < _MOST_HELD_FILES)
 
     def _unpickle(self, content: bytes) -> tuple[dcp.Metadata, dict[str, int]]:
         """Returns torch's metadata, and the size that it gives each data file."""
@@ -72,12 +112,10 @@ class Checkpoint:
                     f"{self.path / INDEX} names the file {name!r}, which is outside its folder"
                 )
 
-    def _verify(self, sizes: dict[str, int], checks: list[Check]) -> None:
+    def _verify(self, checks: list[Check]) -> None:
         """Checks the files. Ranks share that work only if they see the very same ones, as each node may have a copy."""
         world = self._world
-        agree(world, lambda: require_sizes(self.path, sizes))
-        first = agree(world, (self.path / min(sizes, default=INDEX)).stat)
-        copies = world.gather_objects((first.st_ino, first.st_ctime_ns))
+        copies = world.gather_objects(self._files[min(self._files)].identity if self._files else None)
         sharing = [rank for rank, copy in enumerate(copies) if copy == copies[world.rank]]
 
         def check_share() -> None:
@@ -103,7 +141,7 @@ class Checkpoint:
         """Fills the tensors of `state` in place, and replaces its other values."""
         try:
             with without_warning_of_one_process():
-                dcp.load(state, storage_reader=_Reader(self.path, self._metadata), planner=_Planner(self))
+                dcp.load(state, storage_reader=_Reader(self._files, self._metadata), planner=_Planner(self))
         except dcp.CheckpointException as error:
             rank, cause = first_failure(error)
             raise CheckpointError(f"could not read {self.path}: on rank {rank}, {cause_of(cause)}") from error
@@ -122,11 +160,23 @@ class _Planner(dcp.DefaultLoadPlanner):
             self.original_state_dict[name] = self._checkpoint.unpickled(value.read())
 
 
-class _Reader(dcp.FileSystemReader):
-    """Reads by the metadata that was verified, and not by what the file may hold by now."""
+class _OpenFiles(FileSystem):
+    def __init__(self, files: Mapping[str, DataFile]) -> None:
+        self._files = files
 
-    def __init__(self, path: Path, metadata: dcp.Metadata) -> None:
-        super().__init__(path)
+    def concat_path(self, path: Any, suffix: str) -> str:
+        return suffix
+
+    def create_stream(self, path: Any, mode: str) -> Any:
+        return self._files[path].open()
+
+
+class _Reader(dcp.FileSystemReader):
+    """Reads the files and the metadata that were verified, and not what the folder may hold by now."""
+
+    def __init__(self, files: Mapping[str, DataFile], metadata: dcp.Metadata) -> None:
+        super().__init__("")
+        self.fs = _OpenFiles(files)
         self._metadata = metadata
 
     def read_metadata(self, *args: Any, **kwargs: Any) -> dcp.Metadata:

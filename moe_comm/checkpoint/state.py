@@ -12,14 +12,14 @@ A checkpoint is a `torch.distributed.checkpoint` folder with these entries:
 
 import io
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from .._util.files import FilePath, resolved
+from .._util.files import FilePath
+from .._util.urls import Location, located
 from ..comm.groups import world_group
 from ..parallel.audit import audit_before_saving
 from ..parallel.discovery import (
@@ -35,7 +35,9 @@ from ..parallel.trained import note_trained, was_trained, watch_training
 from .background import wait_for_checkpoint, write_in_background
 from .errors import CheckpointError, DamagedCheckpointError, agree, refusing, require_all_ranks
 from .extras import SavedExtras, extra_entries
-from .folder import INDEX, FolderWriter, write
+from .files import INDEX
+from .folder import FolderWriter, Permit, write
+from .history import history_of
 from .optimizers import Optimizers, SavedOptimizers, optimizer_entries, parameters_with_state
 from .pickling import check_loadable, pickled
 from .reading import Checkpoint
@@ -54,10 +56,11 @@ def save_checkpoint(
 ) -> None:
     """Saves a model and its optimizers so that they load under any parallel layout. Every rank calls it.
 
-    A checkpoint that is already in the folder stays intact until the new one is complete.
+    A checkpoint that is already in the folder stays intact until the new one is complete. No other job can save there
+    meanwhile. If this model has been saved to the folder or loaded from it before, that holds for the model's life.
 
     Args:
-        path: A folder that all ranks share.
+        path: A folder that all ranks share, or the URL of one on an object store, such as `"s3://bucket/model"`.
         model: A module, or a list of the pipeline stages that this rank holds.
         optimizer: One optimizer or a list.
         extra: A dict of any values that can be pickled. For a value that has a `state_dict()`, such as a scheduler or
@@ -66,26 +69,31 @@ def save_checkpoint(
         frozen: If false, parameters that need no gradient are left out, as when only adapters train. Those that
             were trained before they were frozen are kept, and so are the routers' correction biases.
         background: If true, the call returns once this rank's state has been copied to host memory, and a thread writes
-            it. If the writing fails, the next save, load or `wait_for_checkpoint` raises.
+            it. If the writing fails, the next save, load or `wait_for_checkpoint` raises, or else the process ends
+            with status 1.
 
     Raises:
-        CheckpointError: If the folder cannot be written, a value cannot be saved whole, an optimizer has a parameter
-            that the model lacks, two pipeline stages use one name, or another rank has gone on without saving.
-        ValueError: If an optimizer's state cannot be split by expert.
+        CheckpointError: If the folder cannot be written, another job is writing to it, a value cannot be saved whole,
+            an optimizer has a parameter that the model lacks, two pipeline stages use one name, or another rank has
+            gone on without saving.
+        ValueError: If an optimizer's state cannot be split by expert, or `path` is a URL that fsspec cannot open.
     """
-    save(resolved(path), model, optimizer, extra, frozen, background)
+    folder = located(path)
+    save(
+        folder, model, optimizer, extra, frozen, background, lambda: Permit(history_of(model).claim_for_saving(folder))
+    )
 
 
 def save(
-    path: Path,
+    path: Location,
     model: Model,
     optimizer: Optimizers,
     extra: dict[str, Any] | None,
     frozen: bool,
     background: bool,
-    afterwards: Callable[[], None] = lambda: None,
+    admit: Callable[[], Permit],
 ) -> None:
-    """Does the work of `save_checkpoint`, and calls `afterwards` once the checkpoint is complete."""
+    """Does the work of `save_checkpoint`. Rank 0 calls `admit` before anything is written."""
     refuse_if_back_end(model, "use the framework's checkpoints")
     require_all_ranks("save")
     wait_for_checkpoint()
@@ -100,7 +108,8 @@ def save(
     state |= optimizer_entries(model, optimizer, world) | extra_entries(extra or {}, model, world)
     agree(world, lambda: _check_values(state))
     state["format"] = torch.tensor(FORMAT_VERSION)
-    writer = FolderWriter(path, world, afterwards)
+    writer = FolderWriter(path, world, admit)
+    history_of(model).note_save(path, writer.save)
     if background:
         write_in_background(writer, state, world)
     else:
@@ -119,7 +128,7 @@ def _check_values(state: dict[str, Any]) -> None:
 
 
 def load_checkpoint(
-    path: FilePath,
+    path: FilePath | Location,
     model: Model,
     optimizer: Optimizers = None,
     *,
@@ -130,7 +139,7 @@ def load_checkpoint(
     """Loads what `save_checkpoint` wrote, in place. Every rank calls it.
 
     Args:
-        path: The checkpoint's folder.
+        path: The checkpoint's folder, or its URL.
         model: A module, or a list of the pipeline stages that this rank holds.
         optimizer: One optimizer or a list.
         extra: A dict to fill in. Those of its values that have a `load_state_dict` are loaded in place. The
@@ -151,8 +160,16 @@ def load_checkpoint(
     refuse_if_back_end(model, "use the framework's checkpoints")
     require_all_ranks("load")
     wait_for_checkpoint()
-    path, world = resolved(path), world_group()
-    checkpoint = Checkpoint(path, world, weights_only=weights_only)
+    with Checkpoint(located(path), world_group(), weights_only=weights_only) as checkpoint:
+        values = _restore(checkpoint, model, optimizer, extra, frozen)
+    history_of(model).note_load(checkpoint.path, checkpoint.save, checkpoint.run)
+    return values
+
+
+def _restore(
+    checkpoint: Checkpoint, model: Model, optimizer: Optimizers, extra: dict[str, Any] | None, frozen: bool
+) -> dict[str, Any]:
+    path, world = checkpoint.path, world_group()
     entries = checkpoint.entries
     _check_format(checkpoint)
 
@@ -239,7 +256,7 @@ def _check_stages_differ(model: Model, keys: list[str]) -> None:
         )
 
 
-def _check_fit(path: Path, state: dict[str, Tensor], on_any_rank: set[str], entries: dict[str, Any]) -> None:
+def _check_fit(path: Location, state: dict[str, Tensor], on_any_rank: set[str], entries: dict[str, Any]) -> None:
     """Raises unless the checkpoint has each tensor of this rank's `state`, and none that no rank holds."""
     left_over = [key for key in entries if key.startswith("model.") and key not in on_any_rank]
     problems = [f"it has {key}, which the model lacks" for key in left_over]

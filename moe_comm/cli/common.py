@@ -3,10 +3,14 @@
 import argparse
 import pkgutil
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 from rich.console import Console
 from rich.table import Table
+
+from .._util.files import resolved
+
+T = TypeVar("T")
 
 
 class Commands(Protocol):
@@ -30,16 +34,19 @@ def flag_of(name: str) -> str:
     return f"--{name.replace('_', '-')}"
 
 
-def quantity(parse: Callable[[str], float]) -> Callable[[str], float]:
+def quantity(parse: Callable[[str], T]) -> Callable[[str], T]:
     """Returns an argument type that keeps `parse`'s message, which argparse would replace with its own."""
 
-    def read(text: str) -> float:
+    def read(text: str) -> T:
         try:
             return parse(text)
         except ValueError as error:
             raise argparse.ArgumentTypeError(str(error)) from None
 
     return read
+
+
+local_path = quantity(resolved)
 
 
 def given(options: argparse.Namespace, *names: str, prefix: str = "") -> dict[str, Any]:

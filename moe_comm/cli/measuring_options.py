@@ -2,12 +2,11 @@
 
 import argparse
 
-from .._util.files import resolved
 from .._util.option_values import DTYPES, GEMMS, LAYOUTS, WIRE_DTYPES
 from .._util.units import parse_size
 from ..pricing.algorithms import ALGORITHMS
 from ..pricing.presets import PRESETS, Shape
-from .common import Commands, flag_of, imported_when_run, quantity
+from .common import Commands, flag_of, imported_when_run, local_path, quantity
 
 
 def add_to(commands: Commands) -> None:
@@ -53,7 +52,7 @@ def _add_bench_collectives(benches: Commands) -> None:
     parser.add_argument("--dtype", choices=DTYPES, default="fp32")
     parser.add_argument("--rounds", type=int, default=3, help="timed runs, of which the median is shown")
     profile = parser.add_mutually_exclusive_group()
-    profile.add_argument("--save", metavar="FILE", help="write the fitted link profile, on every node")
+    profile.add_argument("--save", type=local_path, metavar="FILE", help="write the fitted link profile, on every node")
     profile.add_argument("--links", metavar="FILE", help="compare with this profile's predictions, and fit none")
     parser.add_argument("--json", action="store_true", help="print one JSON object, in bytes and seconds")
     _add_timeout(parser)
@@ -71,7 +70,7 @@ def _add_tune(commands: Commands) -> None:
     parser.add_argument("--wire-dtype", choices=WIRE_DTYPES)
     parser.add_argument("--rounds", type=int, default=5, help="timed runs of each choice")
     parser.add_argument("--seconds", type=float, default=300, help="after which it starts on no further GEMM")
-    parser.add_argument("--output", type=resolved, metavar="FILE", help="default: the file that layers read")
+    parser.add_argument("--output", type=local_path, metavar="FILE", help="default: the file that layers read")
     parser.set_defaults(run=imported_when_run("tune:run"))
 
 

@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 
-from .._util.files import resolved
 from .._util.units import format_size
 from ..tools.report.comparison import Comparison
 from ..tools.report.exports import write_alltoallv, write_csv
@@ -21,7 +20,7 @@ from ..tools.traces.labels import duration, short_names
 from ..tools.traces.opening import open_trace
 from ..tools.traces.summary import Summary
 from ..tools.traces.trace import MOST_EXPERTS_IN_ALL, MOST_RANKS
-from .common import Commands, console, printable, table
+from .common import Commands, console, local_path, printable, table
 from .trace_options import add_trace, print_gaps
 
 _LAYERS_SHOWN = 8
@@ -36,16 +35,16 @@ def add_to(commands: Commands) -> None:
     add_trace(parser)
     parser.add_argument("other", nargs="?", help="a second trace, to compare with the first")
     parser.add_argument("--json", action="store_true", help="print one JSON object, with the verdict and all totals")
-    parser.add_argument("--html", type=resolved, metavar="FILE", help="write one self-contained page")
-    parser.add_argument("--perfetto", type=resolved, metavar="FILE", help="write the timeline, for ui.perfetto.dev")
+    parser.add_argument("--html", type=local_path, metavar="FILE", help="write one self-contained page")
+    parser.add_argument("--perfetto", type=local_path, metavar="FILE", help="write the timeline, for ui.perfetto.dev")
     parser.add_argument(
         "--timeline",
         type=_steps,
         metavar="STEP,STEP",
         help=f"up to {MOST_STEPS} steps for the page and Perfetto; default: a typical one, and the slowest odd one",
     )
-    parser.add_argument("--csv", type=resolved, metavar="FILE", help="write each layer's bytes from rank to rank")
-    parser.add_argument("--alltoallv", type=resolved, metavar="FILE", help="write a mean dispatch, for nccl-tests")
+    parser.add_argument("--csv", type=local_path, metavar="FILE", help="write each layer's bytes from rank to rank")
+    parser.add_argument("--alltoallv", type=local_path, metavar="FILE", help="write a mean dispatch, for nccl-tests")
     parser.set_defaults(run=run)
 
 

@@ -36,7 +36,7 @@ class GroupState:
     backlog: Backlog = field(default_factory=Backlog)
     twin: dist.ProcessGroupGloo | None = None  # See `Group.twin`.
     links: tuple[Any, Any] | None = None  # See `Group.gloo_links`.
-    for_saving: dist.ProcessGroup | None = None  # See `checkpoint/background.py`.
+    for_saving: Any = None  # See `checkpoint/connection.py`.
     lockstep: Any = None  # It is a `Lockstep` or a `Ledger`, whose modules import this one.
     # Only the default group uses the last two. See `roll_call.py`.
     roll_calls: dict[str, int] = field(default_factory=dict)

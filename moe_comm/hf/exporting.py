@@ -46,7 +46,7 @@ def export(model: Model, path: FilePath, config: Any, rename: Rename | None = No
 
     Args:
         model: A module, or a list of the pipeline stages that this rank holds.
-        path: The folder.
+        path: A local folder, and not a URL.
         config: A transformers config of Mixtral, Qwen2-MoE, Qwen3-MoE or DeepSeek-V3. MoE fields that you left at their
             defaults are filled in from the layers, and the others must agree with the layers.
         rename: Gives the family's name for each tensor outside the MoE layers. A dict holds regular expressions and
@@ -57,7 +57,7 @@ def export(model: Model, path: FilePath, config: Any, rename: Rename | None = No
         ValueError: Before anything is written, if the family cannot express a setting, or a tensor is missing, left
             over, or of another shape.
         TypeError: If `config` is not a transformers config.
-        CheckpointError: On every rank, if the folder cannot be written.
+        CheckpointError: On every rank, if the folder cannot be written, or another job is writing to it.
     """
     if not isinstance(config, transformers.PreTrainedConfig):
         raise TypeError(f"config must be a transformers config, such as MixtralConfig, not {type(config).__name__}")

@@ -60,7 +60,7 @@ def from_pretrained(
             other than FP8 or MXFP4.
         OSError: If transformers cannot find the model.
     """
-    if str(path).startswith("~"):  # Any other path is left as it is, since it may be a name on the hub.
+    if str(path).startswith("~") or ":/" in str(path):  # Any other path may be a name on the hub.
         path = resolved(path)
     options.setdefault("trust_remote_code", False)  # transformers would otherwise ask on each rank's terminal.
     config = options.get("config")

@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.fsdp import FSDPModule
 
+from .._util.files import resolved
 from ..layer.moe import MoE
 from ..parallel.discovery import layers, topology_of
 from ..parallel.replay import idle_passes
@@ -67,6 +68,7 @@ def _save_pretrained(model: Any, save_directory: Any, *args: Any, **kwargs: Any)
         raise RuntimeError(
             "this model's experts are sharded: call moe_comm.hf.save_pretrained(model, path) on every rank"
         )
+    resolved(save_directory)  # This refuses a URL, of which transformers would make a local folder.
     # From an upcycled model's own names, transformers would load a dense model with random MLPs.
     is_upcycled = any(isinstance(layer, MoE) for layer in layers(model))
     if is_upcycled:

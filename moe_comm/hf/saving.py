@@ -24,13 +24,13 @@ def save_pretrained(model: nn.Module, path: FilePath) -> None:
     Args:
         model: A converted model, with or without its DDP wrapper. For a PEFT model, only the adapters are written. An
             upcycled Llama or Mistral is written as a Mixtral, and an upcycled Qwen2 or Qwen3 as its MoE family.
-        path: The folder.
+        path: A local folder, and not a URL.
 
     Raises:
         ValueError: If the model has adapters from `add_adapter`, or is upcycled in a way that its family cannot
             express.
         TypeError: If the model is neither a transformers nor a PEFT model.
-        CheckpointError: On every rank, if the folder cannot be written.
+        CheckpointError: On every rank, if the folder cannot be written, or another job is writing to it.
     """
     refuse_if_back_end(model, "call its own save_pretrained on every rank")
     inner: Any = stages(model)[0]

@@ -28,11 +28,10 @@ from ..parallel.trained import note_trained
 from .conversion import convert
 from .families import NotExpressibleError
 from .fsdp_arguments import apply_fsdp, hidden_from_accelerate, prepare_without_ddp, reshard, split_groups_by_mesh
+from .output_folder import RESUME, training_in
 from .saving import check_adapters, save_pretrained
 from .writing import Writer, on_first_rank
 
-#: The subfolder of a Trainer's checkpoint that a run resumes from, under any layout.
-_RESUME = "moe_comm"
 #: Their trainers and callbacks do not look at the gradients between micro-batches.
 _KNOWN_PACKAGES = ("moe_comm", "transformers", "trl")
 _LOGGED_COUNT = "  Number of trainable parameters = "
@@ -129,12 +128,14 @@ class ExpertParallelMixin(TrainerOverrides):
             shard_all(model, self._topology)
         self._reference = model
 
-    def train(self, *args: Any, **kwargs: Any) -> Any:
+    def train(self, resume_from_checkpoint: str | bool | None = None, *args: Any, **kwargs: Any) -> Any:
         self._is_training = True
         log = logging.getLogger(transformers.Trainer.__module__)
         log.addFilter(self._correct_logged_count)
         try:
-            return super().train(*args, **kwargs)
+            saves = self.args.save_strategy != "no"
+            with training_in(self.args.output_dir, resume_from_checkpoint, saves=saves) as start:
+                return super().train(start, *args, **kwargs)
         finally:
             log.removeFilter(self._correct_logged_count)
             self._is_training = False
@@ -232,7 +233,7 @@ class ExpertParallelMixin(TrainerOverrides):
         adapters = set(getattr(self.model, "peft_config", ()))
         named = self.model.named_parameters()
         note_trained(parameter for name, parameter in named if not adapters.isdisjoint(name.split(".")))
-        save_checkpoint(Path(checkpoint, _RESUME), self.model, optimizer, extra=extra, frozen=not adapters)
+        save_checkpoint(Path(checkpoint, RESUME), self.model, optimizer, extra=extra, frozen=not adapters)
 
     def _resume_model(self, checkpoint: str) -> None:
         self._load_resumable(checkpoint)
@@ -242,7 +243,7 @@ class ExpertParallelMixin(TrainerOverrides):
             self._load_resumable(checkpoint, self._plain_optimizer(), {"scheduler": self.lr_scheduler})
 
     def _load_resumable(self, checkpoint: str, optimizer: Any = None, extra: dict[str, Any] | None = None) -> None:
-        folder = Path(checkpoint, _RESUME)
+        folder = Path(checkpoint, RESUME)
         load_checkpoint(folder, self.model, optimizer, extra=extra, frozen=False, weights_only=self._weights_only)
 
     def _plain_optimizer(self) -> Any:
@@ -292,6 +293,7 @@ def _check(model: nn.Module, args: Any, options: dict[str, Any]) -> None:
         raise ValueError("this Trainer needs a model from moe_comm.hf.convert, from_pretrained or upcycle")
     refuse_if_back_end(model, "use transformers' own Trainer")
     check_adapters(model)
+    resolved(args.output_dir)  # This refuses a URL, of which transformers would make a local folder.
     if stages(model)[0] is not model:
         raise ValueError("Trainer wraps the model itself: pass it without DDP, and compile it with torch_compile=True")
     for name in ("deepspeed", "parallelism_config", "auto_find_batch_size"):

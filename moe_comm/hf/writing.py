@@ -6,7 +6,7 @@ import re
 import shutil
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,7 @@ from torch import Tensor
 from transformers.core_model_loading import revert_weight_conversion
 
 from .._compat.transformers import forget_dequantisation
+from .._util.claims import Claim
 from .._util.drafts import draft_name, drafts_in, flush_to_disk, publish
 from .._util.files import FilePath, cause_of, resolved
 from ..checkpoint.errors import CheckpointError, agree, require_all_ranks
@@ -29,6 +30,8 @@ Source = Callable[[], Tensor | None]
 _INDEX = "model.safetensors.index.json"
 _WEIGHT_FILE = re.compile(r"model(-\d{5}-of-\d{5}(-[0-9a-f]{8})?)?\.safetensors")
 _DRAFT_PREFIX = ".draft-"
+#: While weights are being replaced, this file lists the old and the new ones, for the next export after a kill.
+_IN_TRANSIT = ".weights-in-transit"
 #: A loader finds a model through these, so they are the last to arrive.
 _ENTRY_FILES = (_INDEX, "adapter_model.safetensors")
 
@@ -68,13 +71,13 @@ class Writer:
     def draft(self, path: FilePath) -> Iterator[Path]:
         """Yields a folder to write into, and then moves its files into `path`, which stays whole until then."""
         draft = resolved(path) / self.world.gather_objects(draft_name(_DRAFT_PREFIX))[0]
-        on_first_rank(self.world, _begin, draft)
-        try:
-            yield draft
-            on_first_rank(self.world, _move_in, draft)
-        finally:
+        with ExitStack() as stack:
+            claim = on_first_rank(self.world, lambda: stack.enter_context(Claim(draft.parent)))
             if self.world.rank == 0:
-                shutil.rmtree(draft, ignore_errors=True)
+                stack.callback(shutil.rmtree, draft, ignore_errors=True)
+            on_first_rank(self.world, _begin, draft)
+            yield draft
+            on_first_rank(self.world, _move_in, draft, claim)
 
     def write_model(
         self, path: FilePath, model: Any, sources: dict[str, Source], dtype: torch.dtype, *, is_untied: bool = False
@@ -134,7 +137,20 @@ def _begin(draft: Path) -> None:
     draft.mkdir(parents=True)
 
 
-def _move_in(draft: Path) -> None:
+def _weights_in_transit(folder: Path, new: list[Path]) -> set[str]:
+    """Lists and returns the files of the model that is being replaced, and of the new one. Others are the user's."""
+    names = {"model.safetensors", *map(str, new)}  # transformers would prefer an older single file to the index.
+    with suppress(FileNotFoundError, ValueError, KeyError):
+        names.update(json.loads((folder / _INDEX).read_bytes())["weight_map"].values())
+    with suppress(FileNotFoundError):
+        names.update((folder / _IN_TRANSIT).read_text().split())
+    names = set(filter(_WEIGHT_FILE.fullmatch, names))
+    with (folder / _IN_TRANSIT).open("a") as file:
+        print("", *names, file=file)
+    return names
+
+
+def _move_in(draft: Path, claim: Claim) -> None:
     """Moves a draft's files into the folder that holds it.
 
     If the settings are the same, one rename turns the old model into the new. If not, the folder holds no model for a
@@ -155,6 +171,8 @@ def _move_in(draft: Path) -> None:
     def is_changed(file: Path) -> bool:
         return not (folder / file).is_file() or (folder / file).read_bytes() != (draft / file).read_bytes()
 
+    claim.require()
+    in_transit = _weights_in_transit(folder, weights) if weights else set()
     move(weights)
     if len(entries) > 1 or any(is_changed(file) for file in others if file.suffix == ".json"):
         for file in entries:
@@ -164,6 +182,6 @@ def _move_in(draft: Path) -> None:
     move(others)
     move(entries)
     if weights:
-        for file in folder.iterdir():
-            if _WEIGHT_FILE.fullmatch(file.name) and Path(file.name) not in weights:
-                file.unlink()  # transformers would prefer an older single file to the index.
+        for name in in_transit - set(map(str, weights)):
+            (folder / name).unlink(missing_ok=True)
+        (folder / _IN_TRANSIT).unlink()

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from .._compat.accelerate import prepared, registered_objects, seeing_only
+from .._util.files import resolved
 from ..checkpoint.errors import agree, refusing, require_all_ranks
 from ..checkpoint.per_rank import refuse_copies_of_experts
 from ..checkpoint.pickling import check_loadable, unpickled
@@ -68,6 +69,9 @@ def adapt_gradients(accelerator: Any, models: Callable[[], Iterable[nn.Module]])
 
 
 def _save_state(accelerator: Any, *args: Any, **kwargs: Any) -> Any:
+    for folder in (*args[:1], kwargs.get("output_dir"), accelerator.project_dir):
+        if folder is not None:
+            resolved(folder)  # This refuses a URL, of which accelerate would make a local folder.
     require_all_ranks("save")
     sharded, world = _sharded(accelerator), world_group()
     for registered in registered_objects(accelerator):

@@ -1,13 +1,14 @@
 """Saving while training goes on, and a run's last few saves."""
 
+import gc
 import shutil
 import threading
-from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 from models import Model, optimizer_for, train, whole_state
 from ranks import Ranks, topology
 from torch.testing import assert_close
@@ -36,27 +37,25 @@ def test_it_holds_the_state_as_it_was_at_the_call(two_ranks, tmp_path, data_para
     two_ranks.run(trains_while_it_is_written, tmp_path, data_parallel)
 
 
-def leaves_without_waiting(path):
-    mc.save_checkpoint(path, model := mc.parallelize(Model(), topology(), data_parallel="fsdp"), extra={"step": 1})
-    has_left, submit = threading.Event(), ThreadPoolExecutor.submit
-
-    def submit_late(executor, function, *arguments, **options):
-        return submit(executor, lambda: has_left.wait(60) and function(*arguments, **options))
-
-    with mock.patch.object(ThreadPoolExecutor, "submit", submit_late):
+def leaves_without_waiting(path, data_parallel):
+    model = mc.parallelize(Model(), topology(), data_parallel=data_parallel)
+    has_left, set_up = threading.Event(), dcp.DefaultSavePlanner.set_up_planner
+    with mock.patch.object(
+        dcp.DefaultSavePlanner, "set_up_planner", lambda *given: has_left.wait(60) and set_up(*given)
+    ):
         mc.save_checkpoint(path, model, extra={"step": 2}, background=True)
-    dist.barrier(), dist.destroy_process_group(), has_left.set()
-    with pytest.raises(mc.CheckpointError, match="destroyed during the save"):
+        dist.barrier(), dist.destroy_process_group(), gc.collect(), has_left.set()
         mc.wait_for_checkpoint()
     with pytest.raises(mc.CheckpointError, match="before destroy_process_group"):
         mc.save_checkpoint(path, model)
 
 
-def test_a_save_that_outlives_the_process_group_leaves_the_old_one_whole(tmp_path):
+@pytest.mark.parametrize("data_parallel", ["ddp", "fsdp"])
+def test_a_save_outlives_the_process_group(tmp_path, data_parallel):
     with Ranks(2) as ranks:
-        ranks.run(leaves_without_waiting, tmp_path)
+        ranks.run(leaves_without_waiting, tmp_path, data_parallel)
     extra = mc.load_checkpoint(tmp_path, model := Model(1))
-    assert_close((extra, model.state_dict()), ({"step": 1}, Model().state_dict()))
+    assert_close((extra, model.state_dict()), ({"step": 2}, Model().state_dict()))
 
 
 def run_to(path, steps, keep=2):
@@ -87,7 +86,8 @@ def test_the_last_few_are_kept_and_the_newest_whole_one_resumes(two_ranks, tmp_p
     (tmp_path / "step-9/notes.txt").write_text("mine")
     first, resumed = two_ranks.run(run_to, tmp_path, 10, 1)[0]
     assert_close((first, resumed), (9, unbroken))
-    assert (names(tmp_path), names(tmp_path / "step-9")) == (["step-10", "step-9"], ["notes.txt"])
+    assert (names(tmp_path), names(tmp_path / "step-9")) == (["step-10", "step-11", "step-9"], ["notes.txt"])
+    assert len(list((tmp_path / "step-11").rglob("*.distcp"))) == 2
 
 
 def test_a_save_that_is_only_linked_into_the_run_is_never_removed(tmp_path):

@@ -44,6 +44,7 @@ class Checkpoint:
 class Series(Checkpoint):
     def save(self, path, seed):
         with mc.Checkpoints(path, keep=1) as checkpoints:
+            checkpoints.resume(self.model(9))
             checkpoints.save(seed, self.model(seed))
 
     def load(self, path):
@@ -87,14 +88,19 @@ def save_until(kind, path, moment):
     moments, write = itertools.count(), SummingFile.write
 
     def tick(event="write", arguments=()):
-        is_write = event == "open" and arguments[2] & os.O_WRONLY
+        is_write = event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR)
         is_change = is_write or event in ("write", "os.rename", "os.remove", "os.rmdir", "os.mkdir", "save_file")
         if is_change and (not arguments or str(path) in str(arguments[0])) and next(moments) == moment:
             os.kill(os.getpid(), signal.SIGKILL)
 
+    def write_through(file, data):
+        if len(data) > 100:
+            tick()
+        return (write(file, data), file._stream.flush())[0]
+
     try:
         sys.addaudithook(tick)
-        SummingFile.write = lambda file, data: (tick() if len(data) > 100 else None, write(file, data), file.flush())[1]
+        SummingFile.write = write_through
         if isinstance(kind, Export):
             save_file = mc.hf.writing.save_file
             mc.hf.writing.save_file = lambda *arguments, **options: (tick(), save_file(*arguments, **options))

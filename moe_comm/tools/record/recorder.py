@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..._util.claims import BusyError, Claim
 from ..._util.files import FilePath, cause_of, resolved
 from ..._util.validation import require_positive_int
 from ...comm.groups import world_group
@@ -44,7 +45,7 @@ def record_traffic(
     Args:
         model: A module with MoE layers, a list of pipeline stages, or a transformers model that has not been
             converted. With `routers`, it can be any model.
-        path: The folder. An earlier recording there moves into a subfolder.
+        path: A local folder, and not a URL. An earlier recording there moves into a subfolder.
         steps_per_record: Adds so many steps up into one record, for a smaller trace.
         routers: For a model that does not use moe_comm, the names of its router modules, in which `*` matches
             anything: `"*.feed_forward.router"`. Each must return its tokens' expert ids, or a boolean routing map.
@@ -56,6 +57,7 @@ def record_traffic(
 
     Raises:
         ValueError: If the model has no layer to record, or is being recorded already.
+        RuntimeError: If another job is recording into the folder.
     """
     require_positive_int(steps_per_record=steps_per_record)
     layers: dict[str, ExpertLayer]
@@ -108,8 +110,13 @@ class Recorder:
         self._type = self._header.step_type
         self._folder = folder
         self._writer: TraceWriter | None = None
+        self._claim: Claim | None = None
         try:
+            # Each rank claims its own files, since recording calls no collective.
+            self._claim = Claim(folder, f".rank-{world.rank:05}.lock", is_shared=False)
             self._writer = TraceWriter(folder, self._header)
+        except BusyError as error:
+            raise RuntimeError(f"cannot record: {error}") from None
         except OSError as error:
             self._stop_for(error)
         self._clock = CudaClock(self._device) if self._device.type == "cuda" else Clock()
@@ -218,6 +225,8 @@ class Recorder:
         self._clock.catch_up(wait=True)
         self._write(TraceWriter.close)
         self._writer = None
+        if self._claim is not None:
+            self._claim.release()
 
 
 def _trainable_bytes_per_expert(layer: ExpertLayer) -> int:

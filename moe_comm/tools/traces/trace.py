@@ -91,6 +91,9 @@ class Trace:
             raise ValueError(problems[0] if problems else f"{self.folder} is not a trace: it has no rank-00000.json")
         self.remarks += problems[:3]
         newest = max(headers, key=lambda header: header.started)
+        first = min(headers, key=lambda header: header.rank)
+        if len(first.node_of_rank) <= newest.rank and (first.ended or 0) > newest.started:
+            newest = first  # A larger job was refused the folder, but only on the ranks that the running one had too.
 
         def is_current(header: Header) -> bool:
             ended_before = header.ended is not None and header.ended < newest.started - _CLOCK_SKEW_SECONDS
