@@ -170,7 +170,7 @@ class ExpertParallelMixin(TrainerOverrides):
         # Trainer's method runs as it is, but its backward pass waits for the next micro-batch's forward pass.
         self.accelerator.backward = defer_backward
         try:
-            loss = accumulation.run(run_micro_batch)
+            loss = accumulation.run(run_micro_batch, is_last=is_last)
         finally:
             self.accelerator.backward = backward
         if is_last:

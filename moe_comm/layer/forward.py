@@ -32,7 +32,7 @@ from .autograd import Graph
 from .backward import backward_pass
 from .base import ExpertLayer
 from .call import ByToken, Inputs, LayerCall, SavedChunk, SavePolicy, Tensors, gradient_scale, stacked_experts_for
-from .interleaving import is_paired
+from .interleaving import are_both_passes_paired
 from .order import Turn
 from .schedule import ChunkWork, Pass, Pause, Phase, run
 from .shared_expert import SharedExpert, SharedExpertRun
@@ -211,7 +211,7 @@ def _plan(
         needs=needs,
         expert_parameters=sum([weight.shape[1:].numel() for weight in weights if weight is not None]),
         # Under a checkpoint, both passes must have the same chunks, and only one of them may be paired.
-        is_hidden=is_paired() and innermost_pack_hook() is None,
+        is_hidden=are_both_passes_paired() and innermost_pack_hook() is None,
     )
 
     def while_counting(ids: Tensor, length: int, chunks: int) -> Any:

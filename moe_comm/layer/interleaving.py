@@ -49,6 +49,11 @@ def is_paired() -> bool:
     return found[1] == _BACKWARD or torch.is_grad_enabled() or is_reentrant_first_pass()
 
 
+def are_both_passes_paired() -> bool:
+    """Returns whether this thread runs one pass of a pair, and the micro-batch's other pass has a partner too."""
+    return bool(_sides) and is_paired() and not _sides[threading.get_ident()][0].is_last
+
+
 class Interleaver:
     """Runs pairs of passes on one device. `keepers` are for state that both passes use, each in its own way."""
 
@@ -56,13 +61,19 @@ class Interleaver:
         self._device, self._keepers = device, [self._keep_random_state, _drop_cached_casts, *keepers]
 
     def run(
-        self, forward: Callable[[], T], backward: Callable[[], object], before_turn: Sequence[Callable[[], None]] = ()
+        self,
+        forward: Callable[[], T],
+        backward: Callable[[], object],
+        before_turn: Sequence[Callable[[], None]] = (),
+        *,
+        is_last: bool = False,
     ) -> T:
         """Runs both passes. If one raises, the other is stopped at its pause, and the first exception comes out.
 
         `before_turn` may have two functions, to call whenever the forward pass or the backward pass goes on.
+        `is_last` says that the backward pass of `forward` will run alone.
         """
-        pair = _Pair(self._keepers, before_turn)
+        pair = _Pair(self._keepers, before_turn, is_last)
         has_ended = _start_backward(functools.partial(pair.run, _BACKWARD, _as_in_this_thread(backward, self._device)))
         result = pair.run(_FORWARD, forward)
         has_ended.wait()
@@ -119,7 +130,8 @@ class _CancelledError(Exception):
 class _Pair:
     """The backward pass goes first, as it frees the memory that the forward pass takes."""
 
-    def __init__(self, keepers: Sequence[Keeper], before_turn: Sequence[Callable[[], None]]) -> None:
+    def __init__(self, keepers: Sequence[Keeper], before_turn: Sequence[Callable[[], None]], is_last: bool) -> None:
+        self.is_last = is_last
         self._keepers, self._before_turn = keepers, before_turn
         initial = [keep() for keep in keepers]
         self._kept = [initial, initial]  # by side

@@ -1,6 +1,7 @@
 """Gradient accumulation, in which one micro-batch's backward pass overlaps with the next one's forward pass."""
 
 import functools
+import operator
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, closing, contextmanager
@@ -56,6 +57,7 @@ def accumulate_gradients(
         RuntimeError: On every rank, if a checkpointed layer gave other values when it was recomputed. The gradients
             are then wrong.
     """
+    count = operator.length_hint(micro_batches)  # A wrong one costs only a little time.
     if not isinstance(micro_batches, list | tuple | Tensor):
         micro_batches = map(own_copy, micro_batches)
     with closing(Accumulation(model, sync_each_batch=sync_each_batch)) as accumulation:
@@ -67,7 +69,10 @@ def accumulate_gradients(
             accumulation.defer(loss, loss.backward)
             return loss.detach()
 
-        losses = [accumulation.run(functools.partial(forward, batch)) for batch in micro_batches]
+        losses = [
+            accumulation.run(functools.partial(forward, batch), is_last=number == count)
+            for number, batch in enumerate(micro_batches, 1)
+        ]
         accumulation.finish()
     return losses
 
@@ -122,8 +127,11 @@ class Accumulation:
     def defer(self, loss: Tensor, backward: Callable[[], object]) -> None:
         self._deferred.append(_Deferred(loss, backward))
 
-    def run(self, forward: Callable[[], Tensor]) -> Tensor:
-        """Runs `forward` beside the backward pass that is waiting."""
+    def run(self, forward: Callable[[], Tensor], *, is_last: bool = False) -> Tensor:
+        """Runs `forward` beside the backward pass that is waiting.
+
+        Nothing hides the exchanges of the last backward pass, so with `is_last` the layers cut their calls into chunks.
+        """
         with self._cleaning_up():
             self._agree(f"the start of micro-batch {self._count + 1}")
         self._count += 1
@@ -150,7 +158,7 @@ class Accumulation:
             if waiting and not self._obstacle and self._interleaver is not None:
                 versions = self._versions()
                 before_turn = functools.partial(self._resume_forward, calls), self._views.show_backward
-                result = self._interleaver.run(watched_forward, backward, before_turn)
+                result = self._interleaver.run(watched_forward, backward, before_turn, is_last=is_last)
             else:
                 with self._as_it_was_left():
                     backward()

@@ -400,3 +400,14 @@ def test_in_one_process_and_with_bad_input():
     assert [loss.requires_grad for loss in losses] == [False, False]
     with pytest.raises(TypeError, match="as a tensor, not tuple"):
         mc.accumulate_gradients(layer, [1], lambda _: (1, 2))
+
+
+def chunks_of_each_backward_pass():
+    layer = mc.parallelize(small_layer(), topology(), data_parallel=None)
+    with mock.patch("moe_comm.dispatch.defaults.chunk_count", return_value=2), exchange_log() as events:
+        mc.accumulate_gradients(layer, range(4), lambda part: layer(own_tokens(8, 16, seed=part)).sum())
+    return len(started(events, "the backward of combine"))
+
+
+def test_only_a_micro_batch_with_a_pass_that_runs_alone_is_cut_into_chunks(two_ranks):
+    assert two_ranks.run(chunks_of_each_backward_pass) == [2 + 1 + 1 + 2] * 2
