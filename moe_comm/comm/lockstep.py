@@ -149,6 +149,7 @@ class UnreadCheck:
         if self._claims[0][:FLAG_AT] != self._claims[1][:FLAG_AT]:
             raise out_of_step(self._claims)
         unread_checks.pop(self._tag, None)
+        self.exchanges.clear()  # They lead back here, and a cycle would keep their buffers alive.
 
 
 def checks_of(group: Group) -> Lockstep | Ledger:

@@ -191,8 +191,8 @@ def with_an_early_topology(early):
 
 def test_a_topology_from_before_the_process_group_is_refused(two_ranks):
     with mock.patch.dict(os.environ, WORLD_SIZE="2"), pytest.raises(ValueError, match="init_process_group first"):
-        early = mc.Topology()
-    two_ranks.run(with_an_early_topology, early)
+        mc.Topology()
+    two_ranks.run(with_an_early_topology, mc.Topology())
 
 
 def lose_a_rank(how):
