@@ -26,6 +26,16 @@ needs_interpreter = pytest.mark.skipif(
 )
 
 
+class Noted(torch.nn.Module):
+    note = None
+
+    def get_extra_state(self):
+        return self.note
+
+    def set_extra_state(self, state):
+        self.note = state
+
+
 class Touches:
     """Creates a file when it is unpickled."""
 

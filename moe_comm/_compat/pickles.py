@@ -1,5 +1,8 @@
 """The names under which torch and numpy pickle their own values. Stored files hold these, so old ones stay listed."""
 
+from collections.abc import Callable
+from typing import cast
+
 import numpy as np
 
 #: All that the `.metadata` of a distributed checkpoint consists of, besides dtypes and Python's own containers.
@@ -44,10 +47,10 @@ def _empty_array(*_: object) -> np.ndarray:
     return np.empty(0)
 
 
-_scalar = np.float64().__reduce__()[0]
+_scalar = cast(Callable[..., object], np.float64().__reduce__()[0])
 
 #: What to call for each name in a pickled array or scalar, as numpy 1 and 2 write them.
-IN_ARRAYS = {
+IN_ARRAYS: dict[str, Callable[..., object]] = {
     "numpy.dtype": np.dtype,
     "numpy.ndarray": _empty_array,
     "numpy.core.multiarray._reconstruct": _empty_array,

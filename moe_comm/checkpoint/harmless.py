@@ -50,5 +50,5 @@ def harmless(name: str) -> Callable[..., object] | None:
 def harmless_results() -> list[type]:
     """Returns the types that the harmless functions build, and whose state a pickle then sets."""
     random = np.random
-    generators = [random.Generator, random.RandomState, *random.BitGenerator.__subclasses__()]
+    generators: list[type] = [random.Generator, random.RandomState, *random.BitGenerator.__subclasses__()]
     return [np.ndarray, *generators, *(type(np.dtype(code)) for code in "?bhilqBHILQefdgFDGSUMm")]

@@ -221,7 +221,9 @@ class SavedOptimizers:
     def _common(self, items: list[_Optimized], entry: str) -> dict[str, Any]:
         """Returns the `settings` or the `shared` state of `items`. It raises unless all were saved with the same."""
         names = {self._read.get(f"optimizer.{item.name}/{entry}"): item.name for item in reversed(items)}
-        values = {name: {} if content is None else self._value(content) for content, name in names.items()}
+        values = {name: self._value(content) for content, name in names.items() if content is not None}
+        if None in names:
+            values[names[None]] = {}
         first = values[items[0].name]
         for name, other in values.items():
             if keys := [key for key in first | other if not same(first.get(key), other.get(key))]:
@@ -281,7 +283,7 @@ class SavedOptimizers:
         restored: dict[str, Any] = holder.state_dict() | shared.pop(_FURTHER, {}) | {"state": shared}
         for group, shown in zip(optimizer.param_groups, restored["param_groups"], strict=True):
             shown.update(self._settings.get(id(group), {}))
-        items = {item.parameter: item for item in self._optimized}
+        items: dict[Tensor, _Optimized] = {item.parameter: item for item in self._optimized}
         indices = [index for group in restored["param_groups"] for index in group["params"]]
         for parameter, index in zip(parameters_of(holder), indices, strict=True):
             item = items[parameter]

@@ -144,7 +144,7 @@ def test_other_mistakes(tmp_path):
         mc.save_checkpoint(tmp_path / "file", Model())
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 def test_the_stored_sample_opens_whole(version):
     """Two ranks wrote it, with every tensor filled by `arange`, after one step of Adam with zero learning rate."""
     layer = small_layer(num_experts=2, top_k=1, hidden=2, router={"bias_update_rate": 0.1})

@@ -13,7 +13,7 @@ import warnings
 import numpy as np
 import pytest
 import torch
-from helpers import Touches, small_layer
+from helpers import Noted, Touches, small_layer
 from torch import nn
 from torch.optim import lr_scheduler, swa_utils
 from torch.testing import assert_close
@@ -25,19 +25,13 @@ from moe_comm.checkpoint.pickling import pickled, unpickled
 SAMPLES = pathlib.Path(__file__).parent.parent / "samples"
 
 
-class Noted(nn.Linear):
-    note = None
-
-    def get_extra_state(self):
-        return self.note
-
-    def set_extra_state(self, state):
-        self.note = state
+class NotedLinear(Noted, nn.Linear):
+    pass
 
 
 def run(seed):
     torch.manual_seed(seed)
-    model, average = Noted(2, 2), nn.Sequential(small_layer(), Noted(2, 2))
+    model, average = NotedLinear(2, 2), nn.Sequential(small_layer(), Noted())
     optimizer = torch.optim.AdamW(model.parameters(), lr=1 + seed)
     model(torch.ones(2)).sum().backward()
     optimizer.step()

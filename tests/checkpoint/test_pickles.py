@@ -6,23 +6,13 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import small_layer
+from helpers import Noted, small_layer
 from torch import nn
 
 import moe_comm as mc
 from moe_comm.checkpoint import pickling, placeholders
 
 SAMPLES = Path(__file__).parent.parent / "samples"
-
-
-class Noted(nn.Module):
-    note = None
-
-    def get_extra_state(self):
-        return self.note
-
-    def set_extra_state(self, state):
-        self.note = state
 
 
 @pytest.fixture(params=[1, 2])
