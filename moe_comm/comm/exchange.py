@@ -135,7 +135,9 @@ class AllToAll(Exchange):
         return self.incoming
 
     def _post(self, rows: Tensor, splits: list[int], sends: bool) -> None:
-        group, parts = self._group, rows.split_with_sizes(splits)
+        group = self._group
+        is_one_part = splits.count(0) == group.size - 1 and sum(splits) == rows.shape[0]  # It needs no view.
+        parts = [rows] * group.size if is_one_part else rows.split_with_sizes(splits)
         try:
             for peer in (*range(group.rank + 1, group.size), *range(group.rank)):
                 if splits[peer]:

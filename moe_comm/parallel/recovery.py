@@ -99,7 +99,7 @@ class Recovery:
         def undo_if_backward_fails(_: object) -> None:
             after_backward(failed=lambda: self._undo_backward(root(), start))
 
-        for tensor in tree_leaves(output):
+        for tensor in [output] if isinstance(output, Tensor) else tree_leaves(output):
             if isinstance(tensor, Tensor) and tensor.grad_fn is not None:
                 tensor.register_hook(undo_if_backward_fails)
 

@@ -1,5 +1,6 @@
 """Averages the experts' gradients over their replicas, as DDP does for the dense parameters."""
 
+import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple, NoReturn
@@ -56,7 +57,7 @@ class ReplicaAverager:
 
     def _start_afresh(self) -> None:
         self._watched = WeakIdKeyDictionary()  # the parameters that have the gradient hook
-        self._safe_from_fsdp = WeakIdKeyDictionary()
+        self._safe_from_fsdp: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()  # by id
         self._has_met_ddp = False
         self._is_held_back = False
         self._wrapper_state: dict[str, Any] | None = None
@@ -140,12 +141,13 @@ class ReplicaAverager:
         """
         if layer.layout.ranks == 1 or self._is_beside_fsdp:
             return
-        if isinstance(layer.experts, FSDPModule):
+        experts = layer.experts
+        if isinstance(experts, FSDPModule):
             _refuse_fsdp(layer)
-        for parameter in layer.experts.parameters():
-            if parameter not in self._safe_from_fsdp and not parameter.is_meta:
+        for parameter in experts.parameters():
+            if id(parameter) not in self._safe_from_fsdp and not parameter.is_meta:
                 self._note_safe_parameters(layer)
-                if parameter not in self._safe_from_fsdp:
+                if id(parameter) not in self._safe_from_fsdp:
                     _refuse_fsdp(layer)
 
     def _note_safe_parameters(self, layer: ExpertLayer) -> None:
@@ -155,7 +157,7 @@ class ReplicaAverager:
                 if parameter.is_meta:  # `materialize` cannot swap a tensor that has a weak reference.
                     continue
                 if parameter not in plain or not is_managed_by_fsdp(module):
-                    self._safe_from_fsdp[parameter] = True
+                    self._safe_from_fsdp[id(parameter)] = parameter
 
     def _on_gradient(self, parameter: Tensor) -> None:
         # DDP decides in the forward pass, and pipeline schedules in the backward pass. One average too many is safe.
