@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from .._compat.modes import is_profiling
 from .claims import OutOfStepError
 from .groups import Group
 from .lockstep import unread_checks
@@ -31,6 +32,7 @@ class Exchange:
 
     def __init__(self, group: Group, span: Span, crosses_nodes: bool = False) -> None:
         self._group, self._span, self._crosses_nodes = group, span, crosses_nodes
+        self._is_timed = span.meter is not None or is_profiling()
         self._waits: list[Callable[[], object]] = []
         self._buffers: Sequence[Tensor] | None = None
 
@@ -53,9 +55,11 @@ class Exchange:
 
     def wait(self) -> None:
         try:
-            with self._span.timed():
-                while self._waits:  # Each is called exactly once, as gloo blocks on a second wait for a receive.
-                    self._waits.pop(0)()
+            if self._is_timed:
+                with self._span.timed():
+                    self._wait_for_each()
+            else:
+                self._wait_for_each()
         except RuntimeError as error:
             raise self._group.lost_rank(self._span, error) from error
         finally:
@@ -64,6 +68,10 @@ class Exchange:
                 between_nodes.discard(self)
             if self._span.meter is not None:
                 self._span.meter.finished()
+
+    def _wait_for_each(self) -> None:
+        while self._waits:  # Each is called exactly once, as gloo blocks on a second wait for a receive.
+            self._waits.pop(0)()
 
     def close(self) -> None:
         """Sees a started exchange to its end, for an exception that is on its way out.
@@ -115,7 +123,10 @@ class AllToAll(Exchange):
         """Starts sending `send[i]` rows to member i."""
         group, send, wait = self._group, list(send), None
         if self._is_pairwise:
-            with self._span.timed():  # gloo writes to its sockets in this thread.
+            if self._is_timed:
+                with self._span.timed():  # gloo writes to its sockets in this thread.
+                    self._post(outgoing, send, sends=True)
+            else:
                 self._post(outgoing, send, sends=True)
             if send[group.rank]:
                 self.incoming.split(self._receive)[group.rank].copy_(outgoing.split(send)[group.rank])

@@ -59,6 +59,8 @@ class AllToAllTransport(Transport):
         return _first_hops(network, ids, length, chunks, spacing=0)
 
     def prepare(self, network: Network, batch: Batch) -> list[Prepared]:
+        if len(batch.chunks) == 1 and batch.foreseen is None:  # There is no launch to share among chunks.
+            return [(path_of(batch.chunks[0], network.levels), None, None)]
         paths = [path_of(chunk, network.levels) for chunk in batch.chunks]
         orders: list[Permutation | None] = [None] * len(paths)
         packed: list[FirstHops | None] = [None] * len(paths)

@@ -1,6 +1,7 @@
 """The experts of `grouped.py` for a CPU, which takes a few experts at a time, while their rows are in its cache."""
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 
 from torch import Tensor
@@ -24,9 +25,7 @@ class BlockedExperts:
         self._activation = activation
         self._scale = scale
         self._weights = weights
-        self._grads: dict[str, Tensor | None] = {
-            name: None for name, wants in zip(ExpertWeights._fields, trainable, strict=False) if wants
-        }
+        self._grads: dict[str, Tensor | None] = dict.fromkeys(itertools.compress(ExpertWeights._fields, trainable))
         self._deferred: list[Callable[[], None]] = []
         self._is_first_chunk = True
 

@@ -10,7 +10,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .._compat.modes import is_profiling
 from ..comm.activity import Activity
+from ..comm.span import NOTHING
 from ..dispatch.arrival import Arrival, expert_inputs, order_by_expert
 from ..dispatch.layout import Layout
 from ..dispatch.network import Network, Reply
@@ -97,6 +99,8 @@ class LayerCall:
 
     def computing(self) -> AbstractContextManager:
         """Returns the context for the experts' GEMMs."""
+        if self.layout.meter is None and not is_profiling():
+            return NOTHING
         return self.layout.span(Activity.EXPERTS).timed()
 
 

@@ -39,6 +39,7 @@ from .shared_expert import SharedExpert, SharedExpertRun
 from .stacks import Stacks
 
 _COMBINE = Reply(Activity.COMBINE)
+_BEFORE_EXPERTS = Pause(Phase.EXPERTS)
 
 
 class Routed(NamedTuple):
@@ -112,7 +113,8 @@ def dispatch_and_combine(
         if needs.experts:  # All ranks train the same experts, so they know of the backward pass before they plan.
             graph.start()
         tokens, gates = tokens.detach(), gates.detach()
-        call, choices, handles = _plan(layer, routed, tokens, gates, needs, turn, graph, shared)
+        detached = Routed(tokens, routed.ids, gates, None, routed.stacked)
+        call, choices, handles = _plan(layer, detached, needs, turn, graph, shared)
         if any(call.plan.needs):
             graph.start(functools.partial(backward_pass, call), sends_weight_gradients=call.sends_weight_gradients)
 
@@ -169,7 +171,7 @@ def _forward_chunk(
     arrival = call.order_by_expert(chunk, delivery, ids, gates)
     rows = call.expert_inputs(chunk, arrival, tokens, arrival.rows)
 
-    yield Pause(Phase.EXPERTS)
+    yield _BEFORE_EXPERTS
     computed = []
     for number, experts in enumerate(stacks):
         with call.computing():
@@ -188,23 +190,13 @@ def _forward_chunk(
 
 
 def _plan(
-    layer: ExpertLayer,
-    routed: Routed,
-    tokens: Tensor,
-    gates: Tensor,
-    needs: Needs,
-    turn: Turn,
-    graph: Graph,
-    shared: SharedExpertRun,
+    layer: ExpertLayer, routed: Routed, needs: Needs, turn: Turn, graph: Graph, shared: SharedExpertRun
 ) -> tuple[LayerCall, Choices, Sequence[Any]]:
-    """Returns the call, the routing that it follows, and the transport's handle for each chunk.
-
-    `tokens` and `gates` are those of `routed`, detached.
-    """
+    """Returns the call, the routing that it follows, and the transport's handle for each chunk."""
     if turn.cached is not None and turn.cached.is_filled:  # A recomputation under `keep_exchanged_rows` sends nothing.
         call, choices = turn.cached.plan
         return call, choices, ()
-    device = tokens.device
+    tokens, gates, device = routed.tokens, routed.gates, routed.tokens.device
     weights: Tensors = () if routed.stacked is None else routed.stacked[0]
     request = Request(
         wire=layer.layout.wire(tokens, gates),
