@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, Self, TypeVar
 
 import torch
 
-from .._util.autocast import without_autocast
+from .._util.autocast import autocast_dtype
 from ..comm.exchange import Exchange
 from ..dispatch.transport import Transfer, Transport
 from .interleaving import hand_over
@@ -74,33 +74,39 @@ def run(a_pass: Pass[Any], device: torch.device, until: Phase = Phase.FINISHED) 
 
     A chunk that the pass yields waits for its exchange, and works until it starts another, pauses, or finishes.
     """
-    with without_autocast(device):
-        try:
-            while True:
-                following = next(a_pass)
-                if isinstance(following, Pause):
-                    if following.phase is until:
-                        return following.value
-                    del following  # Its rows must not stay alive while the chunk goes on.
-                    continue
-                if following.exchange is not None:
-                    following.exchange.wait()
-                following.exchange = following.pause = None
-                try:
-                    stop = next(following.work)
-                except StopIteration as end:
-                    following.has_finished, following.result = True, end.value
-                    continue
-                if isinstance(stop, Pause):
-                    following.pause = stop
-                else:
-                    following.exchange = stop
-                del stop  # The chunk alone decides how long its buffers live.
-        except StopIteration as end:
-            return end.value
-        except BaseException:
-            a_pass.close()
-            raise
+    # Autocast's switch is set directly, since its context manager is slow to enter.
+    has_autocast = autocast_dtype(device) is not None
+    if has_autocast:
+        torch.set_autocast_enabled(device.type, False)
+    try:
+        while True:
+            following = next(a_pass)
+            if isinstance(following, Pause):
+                if following.phase is until:
+                    return following.value
+                del following  # Its rows must not stay alive while the chunk goes on.
+                continue
+            if following.exchange is not None:
+                following.exchange.wait()
+            following.exchange = following.pause = None
+            try:
+                stop = next(following.work)
+            except StopIteration as end:
+                following.has_finished, following.result = True, end.value
+                continue
+            if isinstance(stop, Pause):
+                following.pause = stop
+            else:
+                following.exchange = stop
+            del stop  # The chunk alone decides how long its buffers live.
+    except StopIteration as end:
+        return end.value
+    except BaseException:
+        a_pass.close()
+        raise
+    finally:
+        if has_autocast:
+            torch.set_autocast_enabled(device.type, True)
 
 
 class Schedule:
