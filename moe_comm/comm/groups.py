@@ -67,10 +67,15 @@ class Group:
     partition: tuple[tuple[int, ...], ...] = ()
     purpose: str = ""  # NCCL's watchdog and flight recorder call the group by it.
     options: int = 0  # from `number_options`
+    #: This is no property, which would cost every exchange a call, nor a cached one, which the compiler cannot trace.
+    size: int = field(init=False, repr=False, compare=False)
 
-    @functools.cached_property
-    def size(self) -> int:
-        return len(self.ranks)
+    def __post_init__(self) -> None:
+        vars(self)["size"] = len(self.ranks)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self.__post_init__()  # An earlier release's pickle lacks the size.
 
     @functools.cached_property
     def carries_tokens(self) -> bool:

@@ -217,7 +217,7 @@ class Layout:
 
 
 def _fields(group: Group) -> list[Any]:
-    return [getattr(group, field.name) for field in fields(group)]
+    return [getattr(group, field.name) for field in fields(group) if field.init]
 
 
 def _as_tuples(value: Any) -> Any:
