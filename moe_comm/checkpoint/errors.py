@@ -20,6 +20,10 @@ class DamagedCheckpointError(CheckpointError):
     """A checkpoint's files are not those that were saved."""
 
 
+class InterruptedLoadError(CheckpointError):
+    """A checkpoint's files could not be read to the end, after they had been verified. All ranks raise it."""
+
+
 def require_all_ranks(verb: str) -> None:
     """Waits for the other ranks, and raises as soon as one is known not to come. It precedes the first collective."""
     problem = wait_for_all_ranks()

@@ -14,12 +14,12 @@ from .._util.files import cause_of
 from .._util.urls import Location, children, content_of
 from ..comm.groups import Group
 from .checksums import Check, Sums, block_checks, stamp_in, unsealed, zip_checks
-from .errors import CheckpointError, DamagedCheckpointError, agree, refusing
+from .errors import CheckpointError, DamagedCheckpointError, InterruptedLoadError, agree, refusing
 from .files import INDEX, DataFile, id_in
 from .folder import first_failure, without_warning_of_one_process
 from .pickling import unpickled, unpickled_metadata
 
-_ATTEMPTS = 20  # to open a checkpoint that a writer keeps replacing
+ATTEMPTS = 20  # to load from a folder in which another job keeps replacing the saves
 _MOST_HELD_FILES = 256  # A process may usually have 1,024 files open.
 
 
@@ -32,15 +32,19 @@ class Checkpoint:
         self._world = world
         self._files: dict[str, DataFile] = {}
         self._index: bytes | None = None
-        for attempt in range(1, _ATTEMPTS + 1):
+        for attempt in range(1, ATTEMPTS + 1):
             try:
                 self._open()
                 return
             except CheckpointError:
                 self._close()
-                is_replaced = agree(world, lambda: content_of(path / INDEX) != self._index)
-                if attempt == _ATTEMPTS or not any(world.gather_objects(is_replaced)):
+                if attempt == ATTEMPTS or not self.is_replaced():
                     raise
+
+    def is_replaced(self) -> bool:
+        """Returns whether another job has replaced or removed the save that was opened. Every rank calls it."""
+        has_changed = agree(self._world, lambda: content_of(self.path / INDEX) != self._index)
+        return any(self._world.gather_objects(has_changed))
 
     def __enter__(self) -> Self:
         return self
@@ -144,7 +148,7 @@ class Checkpoint:
                 dcp.load(state, storage_reader=_Reader(self._files, self._metadata), planner=_Planner(self))
         except dcp.CheckpointException as error:
             rank, cause = first_failure(error)
-            raise CheckpointError(f"could not read {self.path}: on rank {rank}, {cause_of(cause)}") from error
+            raise InterruptedLoadError(f"could not read {self.path}: on rank {rank}, {cause_of(cause)}") from error
 
 
 class _Planner(dcp.DefaultLoadPlanner):

@@ -19,6 +19,7 @@ from .files import INDEX, remove_debris, remove_save
 from .folder import Permit
 from .history import History, history_of
 from .optimizers import Optimizers
+from .reading import ATTEMPTS
 from .runs import (
     Step,
     abandoned_in,
@@ -32,8 +33,6 @@ from .runs import (
     step_numbers,
 )
 from .state import load_checkpoint, save
-
-_ATTEMPTS = 20  # to resume beside a writer that keeps removing saves
 
 
 class Checkpoints:
@@ -123,7 +122,7 @@ class Checkpoints:
             self._history.add(history)
 
         steps = decided_by_first_rank(world, self._read_steps)  # All ranks go by what rank 0 sees.
-        for _ in range(_ATTEMPTS):
+        for _ in range(ATTEMPTS):
             try:
                 if (number := self._resume_from(steps, history, load_step)) is not None:
                     return number

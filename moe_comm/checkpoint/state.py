@@ -33,14 +33,14 @@ from ..parallel.discovery import (
 )
 from ..parallel.trained import note_trained, was_trained, watch_training
 from .background import wait_for_checkpoint, write_in_background
-from .errors import CheckpointError, DamagedCheckpointError, agree, refusing, require_all_ranks
+from .errors import CheckpointError, DamagedCheckpointError, InterruptedLoadError, agree, refusing, require_all_ranks
 from .extras import SavedExtras, extra_entries
 from .files import INDEX
 from .folder import FolderWriter, Permit, write
 from .history import history_of
 from .optimizers import Optimizers, SavedOptimizers, optimizer_entries, parameters_with_state
 from .pickling import check_loadable, pickled
-from .reading import Checkpoint
+from .reading import ATTEMPTS, Checkpoint
 
 FORMAT_VERSION = 3
 
@@ -160,10 +160,17 @@ def load_checkpoint(
     refuse_if_back_end(model, "use the framework's checkpoints")
     require_all_ranks("load")
     wait_for_checkpoint()
-    with Checkpoint(located(path), world_group(), weights_only=weights_only) as checkpoint:
-        values = _restore(checkpoint, model, optimizer, extra, frozen)
-    history_of(model).note_load(checkpoint.path, checkpoint.save, checkpoint.run)
-    return values
+    for _ in range(ATTEMPTS):
+        with Checkpoint(located(path), world_group(), weights_only=weights_only) as checkpoint:
+            try:
+                values = _restore(checkpoint, model, optimizer, extra, frozen)
+            except InterruptedLoadError:  # An object store, or NFS, does not keep an open file that is removed.
+                if checkpoint.is_replaced():
+                    continue
+                raise
+        history_of(model).note_load(checkpoint.path, checkpoint.save, checkpoint.run)
+        return values
+    raise CheckpointError(f"another job replaces {path} too often for a load to finish, and the model is partly loaded")
 
 
 def _restore(

@@ -23,6 +23,7 @@ from torch.testing import assert_close
 
 import moe_comm as mc
 from moe_comm._util import urls
+from moe_comm.checkpoint.reading import Checkpoint
 from moe_comm.cli import main
 
 KEY, SECRET = "made-up-key", "made-up-secret"
@@ -176,6 +177,20 @@ def test_a_second_writer_on_a_store_is_refused_until_the_first_has_died(environm
 @pytest.mark.parametrize("is_series", thorough(True, False))
 def test_two_jobs_race_on_a_store(environment, url, is_series):
     race(url, is_series, "are missing", seconds=60, environment=environment)
+
+
+def test_a_load_starts_again_if_its_files_go_after_they_were_verified():
+    mc.save_checkpoint(path := f"memory://{uuid.uuid4().hex}", weights(1))
+    verify, values = Checkpoint._verify, [2]
+
+    def verify_and_replace(*arguments):
+        verify(*arguments)
+        if values:
+            mc.save_checkpoint(path, weights(values.pop()))
+
+    with mock.patch.object(Checkpoint, "_verify", verify_and_replace):
+        mc.load_checkpoint(path, model := weights(0))
+    assert value_of(model) == 2
 
 
 def test_other_file_systems_of_fsspec_work_too(tmp_path, monkeypatch):
