@@ -8,7 +8,7 @@ from pathlib import Path
 FilePath = str | os.PathLike[str]
 
 #: `Path` turns s3://bucket into s3:/bucket, and `abspath` puts the working directory in front of that.
-_SCHEME = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+:")
+_SCHEME = re.compile(r"[A-Za-z][A-Za-z0-9+.:-]+:")
 
 
 def resolved(path: FilePath) -> Path:

@@ -49,6 +49,11 @@ def write_in_background(writer: FolderWriter, state: dict[str, Any], world: Grou
             writer.close()
             outcome.set_result(problem)
 
+    if not threading.main_thread().is_alive():  # In an `atexit` handler, Python would not wait for a new thread.
+        write()
+        if (problem := outcome.result()) is not None:
+            _exit_as_failed(cause_of(problem))
+        return
     _watch_exit()
     threading.Thread(target=write, name="moe_comm saving", daemon=False).start()
     _pending.append(outcome)

@@ -18,6 +18,7 @@ from .errors import CheckpointError, DamagedCheckpointError, InterruptedLoadErro
 from .files import INDEX, DataFile, id_in
 from .folder import first_failure, without_warning_of_one_process
 from .pickling import unpickled, unpickled_metadata
+from .runs import step_folder, step_numbers
 
 ATTEMPTS = 20  # to load from a folder in which another job keeps replacing the saves
 _MOST_HELD_FILES = 256  # A process may usually have 1,024 files open.
@@ -80,6 +81,11 @@ class Checkpoint:
         path = self.path
         content = self._index = content_of(path / INDEX)
         if content is None:
+            if steps := step_numbers(path):
+                raise DamagedCheckpointError(
+                    f"{path} is a series, and not one save: use Checkpoints.resume, or give the folder of a step, "
+                    f"such as {step_folder(path, steps[-1])}"
+                )
             is_there = path.is_dir() if isinstance(path, Path) else children(path)
             reason = f"it has no {INDEX}, so no save to it has finished" if is_there else "there is no such folder"
             raise DamagedCheckpointError(f"{path} is not a checkpoint: {reason}")

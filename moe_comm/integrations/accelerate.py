@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Collection, Iterable
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager, ExitStack, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -10,8 +10,9 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from .._compat.accelerate import prepared, registered_objects, seeing_only
+from .._util.claims import Claim
 from .._util.files import resolved
-from ..checkpoint.errors import agree, refusing, require_all_ranks
+from ..checkpoint.errors import agree, decided_by_first_rank, refusing, require_all_ranks
 from ..checkpoint.per_rank import refuse_copies_of_experts
 from ..checkpoint.pickling import check_loadable, unpickled
 from ..checkpoint.state import load_checkpoint, save_checkpoint
@@ -77,19 +78,25 @@ def _save_state(accelerator: Any, *args: Any, **kwargs: Any) -> Any:
     for registered in registered_objects(accelerator):
         what = f"the registered {type(registered).__name__}"
         refuse_copies_of_experts(what, registered.state_dict(), list(sharded), world)
-    folders = []  # accelerate may choose the folder itself, and tells it only to its hooks.
-    with (
-        _hiding(accelerator, sharded),
-        accelerator.register_save_state_pre_hook(lambda *given: folders.append(given[-1])),
-    ):
-        result = type(accelerator).save_state(accelerator, *args, **kwargs)
-    for number, (model, optimizers) in enumerate(sharded.items()):
-        save_checkpoint(Path(folders[0], f"moe_comm-{number}"), model, optimizers)
-    if accelerator.is_main_process:
-        for file in Path(folders[0]).glob(_REGISTERED_FILES):
-            with suppress(Exception):  # Only the warning is wanted, since the other ranks would not hear of an error.
-                check_loadable(str(file), file.read_bytes())
-    return result
+    with ExitStack() as stack:
+
+        def save_first(models: object, weights: object, folder: str) -> None:
+            """Runs before accelerate writes, so that a save that fails leaves the older state in the folder whole."""
+            agree(world, lambda: stack.enter_context(Claim(resolved(folder))) if world.rank == 0 else None)
+            for number, (model, optimizers) in enumerate(sharded.items()):
+                save_checkpoint(Path(folder, f"moe_comm-{number}"), model, optimizers)
+
+        with _hiding(accelerator, sharded), accelerator.register_save_state_pre_hook(save_first):
+            folder = type(accelerator).save_state(accelerator, *args, **kwargs)
+        decided_by_first_rank(world, lambda: _check_registered(Path(folder)))
+    return folder
+
+
+def _check_registered(folder: Path) -> None:
+    """Warns if the saved state of a registered object will need the caller's permission to load."""
+    for file in folder.glob(_REGISTERED_FILES):
+        with suppress(Exception):  # The state is saved by now, and only the warning is wanted.
+            check_loadable(str(file), file.read_bytes())
 
 
 def _load_state(

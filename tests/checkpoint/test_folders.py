@@ -367,6 +367,30 @@ mc.Checkpoints({str(tmp_path)!r}).save(1, torch.nn.Linear(1, 1))
     assert "the last checkpoint was not saved" in job.stderr
 
 
+@pytest.mark.slow
+def test_a_save_in_an_exit_handler_is_written_or_ends_the_job_with_status_1(tmp_path):
+    script = f"""
+import atexit, os, torch, moe_comm as mc
+checkpoints, model = mc.Checkpoints({str(tmp_path)!r}), torch.nn.Linear(1, 1)
+checkpoints.save(1, model)
+
+@atexit.register
+def save():
+    checkpoints.save(2, model)
+    os.fsync = lambda descriptor: 1 / 0
+    checkpoints.save(3, model)
+"""
+    job = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert "the last checkpoint was not saved" in job.stderr
+    assert (job.returncode, [name for name in names(tmp_path) if "step" in name]) == (1, ["step-1", "step-2"])
+
+
+def test_a_series_is_not_taken_for_one_save(tmp_path):
+    run(tmp_path, [1, 2])
+    with pytest.raises(mc.CheckpointError, match=r"is a series.*step-2"):
+        mc.load_checkpoint(tmp_path, weights(0))
+
+
 def records(path):
     recording = mc.record_traffic(small_layer(), path)
     recording.__enter__()

@@ -207,7 +207,14 @@ def test_other_file_systems_of_fsspec_work_too(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "path", ["nonesuch://a/b", Path("memory://a/b"), Path("memory://a/b").absolute, "simplecache::memory://a/b"]
+    "path",
+    [
+        "nonesuch://a/b",
+        Path("memory://a/b"),
+        Path("memory://a/b").absolute,
+        "simplecache::memory://a/b",
+        Path("simplecache::memory://a/b"),
+    ],
 )
 def test_what_is_not_quite_a_url_is_refused(tmp_path, monkeypatch, path):
     monkeypatch.chdir(tmp_path)

@@ -13,6 +13,7 @@ from ranks import topology
 from torch.testing import assert_close
 
 import moe_comm as mc
+from moe_comm._util.claims import Claim
 
 accelerate = pytest.importorskip("accelerate")
 lightning = pytest.importorskip("pytorch_lightning")
@@ -122,6 +123,30 @@ def with_a_registered_object(folder):
 
 def test_accelerate_neither_mixes_averages_up_nor_runs_code(two_ranks, tmp_path):
     two_ranks.run(with_a_registered_object, tmp_path)
+
+
+def saves_over_an_older_state(folder):
+    def files():
+        return {file: file.read_bytes() for file in folder.rglob("*") if file.is_file() and "lock" not in file.name}
+
+    with as_under_torchrun():
+        accelerator = adapt(accelerate.Accelerator(cpu=True))
+        model = accelerator.prepare(mc.parallelize(Model(), topology(), data_parallel=None))
+        accelerator.register_for_checkpointing(registered := Registered(1))
+        accelerator.save_state(folder / "state")
+        before, registered.state = files(), 2
+        with mock.patch("os.fsync", side_effect=OSError("no room")), pytest.raises(mc.CheckpointError, match="no room"):
+            accelerator.save_state(folder / "state")
+        assert files() == before
+        with pytest.raises(mc.CheckpointError, match="another job is writing to"):
+            accelerator.save_state(folder / "busy")
+        assert files() == before
+        accelerator.state._reset_state(True)
+
+
+def test_a_failed_save_of_accelerate_leaves_the_older_state_whole(two_ranks, tmp_path):
+    with Claim(tmp_path / "busy"):
+        two_ranks.run(saves_over_an_older_state, tmp_path)
 
 
 class Task(lightning.LightningModule):
