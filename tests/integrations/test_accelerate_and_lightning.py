@@ -131,7 +131,7 @@ def saves_over_an_older_state(folder):
 
     with as_under_torchrun():
         accelerator = adapt(accelerate.Accelerator(cpu=True))
-        model = accelerator.prepare(mc.parallelize(Model(), topology(), data_parallel=None))
+        accelerator.prepare(mc.parallelize(Model(), topology(), data_parallel=None))
         accelerator.register_for_checkpointing(registered := Registered(1))
         accelerator.save_state(folder / "state")
         before, registered.state = files(), 2
