@@ -86,6 +86,9 @@ class Exchange:
 class AllToAll(Exchange):
     """Receives `receive[i]` rows of `incoming` from member i. `tag` is from the check that ranks are in step, if any.
 
+    Rows that hold more than values of their dtype must travel `as_bytes`. With `TORCH_NCCL_NAN_CHECK=1`, torch would
+    take an id of -1, or padding, for a NaN, and abort the job.
+
     On NCCL, neither starting nor waiting blocks the host. ProcessGroupNCCL runs an asynchronous collective on
     a stream of the group's own, which first waits for an event on the current stream, so the outgoing rows are
     complete when they are read. `wait` makes the current stream wait for the collective's end event. Both are
@@ -105,9 +108,11 @@ class AllToAll(Exchange):
         span: Span,
         tag: int = 0,
         crosses_nodes: bool = False,
+        *,
+        as_bytes: bool = False,
     ) -> None:
         super().__init__(group, span, crosses_nodes)
-        self.incoming, self._receive = incoming, list(receive)
+        self.incoming, self._receive, self._as_bytes = incoming, list(receive), as_bytes
         self._is_pairwise = incoming.is_cpu and group.uses_gloo
         if self._is_pairwise:
             # Exchanges may be made in another order than they start in. And gloo cannot take back a receive, so if an
@@ -131,8 +136,11 @@ class AllToAll(Exchange):
             if send[group.rank]:
                 self.incoming.split(self._receive)[group.rank].copy_(outgoing.split(send)[group.rank])
         else:
+            incoming = self.incoming
+            if self._as_bytes:
+                incoming, outgoing = incoming.view(torch.uint8), outgoing.view(torch.uint8)
             try:
-                work = dist.all_to_all_single(self.incoming, outgoing, self._receive, send, group.process_group, True)
+                work = dist.all_to_all_single(incoming, outgoing, self._receive, send, group.process_group, True)
             except torch.OutOfMemoryError:
                 raise
             except RuntimeError as error:

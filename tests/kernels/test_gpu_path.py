@@ -18,6 +18,7 @@ from moe_comm.layer.shared_expert import SharedExpertRun
 from moe_comm.pricing.presets import PRESETS
 from moe_comm.tools.diagnostics import streams
 from moe_comm.tools.diagnostics.dry_run import fake_job, logged_step, meta_layer
+from moe_comm.tools.diagnostics.operations import OperationLog
 from moe_comm.tools.diagnostics.parity import Case, Trial
 
 pytestmark = [needs_triton, pytest.mark.slow]
@@ -88,6 +89,16 @@ def test_the_device_has_work_queued_while_the_host_waits(ranks, shared_gemms):
     assert "mm" not in before_sending[: before_sending.index("gather_kernel")]
     assert before_sending.count("mm") >= shared_gemms
     assert ("mm" in before_sending) == (shared_gemms > 0)
+
+
+@pytest.mark.parametrize("options", [{}, {"padded": True, "max_tokens": 4096}])
+def test_no_floats_reach_nccl_whose_check_for_nans_would_trip_on_ids_and_padding(cluster, options):
+    original = OperationLog._all_to_all
+    with mock.patch.object(OperationLog, "_all_to_all", autospec=True, side_effect=original) as exchange:
+        logged_step(big_layer(cluster, **options), 4096)
+    dtypes = {tensor.dtype for call in exchange.call_args_list for tensor in call.args[1:3]}
+    assert torch.uint8 in dtypes
+    assert dtypes <= {torch.uint8, torch.int32}
 
 
 def with_an_early_shared_expert(case):

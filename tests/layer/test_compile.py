@@ -109,8 +109,9 @@ def changing_batches(options):
 def test_variable_size_mode_breaks_the_graph_at_the_layer_only_and_does_not_recompile(two_ranks):
     graphs, reasons = two_ranks.run(changing_batches, {})[0]
     assert graphs >= 2
-    # The hook that marks a call of the model comes before the layer, in a frame that the layer would break anyway.
-    assert all("dispatch_and_combine" in reason or "_Calls.begin" in reason for reason in reasons)
+    # The hooks that mark a call of the model are outside its forward, in a frame that the layer would break anyway.
+    allowed = ("dispatch_and_combine", "_Calls.begin", "_Calls.end")
+    assert [reason for reason in reasons if not any(name in reason for name in allowed)] == []
 
 
 def test_static_mode_does_not_recompile_when_token_counts_change(two_ranks):

@@ -171,9 +171,9 @@ def memory_comes_back():
     wire.after(layer.shared_expert)
     make = AllToAll.__init__
 
-    def noted(self, group, incoming, *rest):
+    def noted(self, group, incoming, *rest, **options):
         buffers.append(weakref.ref(incoming.untyped_storage()))
-        make(self, group, incoming, *rest)
+        make(self, group, incoming, *rest, **options)
 
     gc.disable()
     try:
