@@ -78,10 +78,13 @@ def one_call(layout, batches):
     inside, across = (rows * others * 2 * HIDDEN for rows in (inside, across))
 
     busiest, links = ranks.ravel().bincount().max().item(), layout.hierarchy.links
-    exchanges = [inside, across] * 4 + [gradients, copies, others]  # The last is that of the counts.
+    exchanges = [inside, across] * 4 + [gradients, others]  # The last is that of the counts.
     seconds = busiest * COMPUTE.work.row_seconds(GPU)
     seconds += sum(all_to_all_seconds(sent, nodes, links) for sent in exchanges)
-    seconds += GPU.lending_seconds if moves else 0
+    if moves:
+        seconds += GPU.lending_seconds + max(
+            all_to_all_seconds(copies, nodes, links), copies.max() / GPU.copy_bandwidth
+        )
     return [busiest / (TOKENS * TOP_K), 4 * inside.sum(), 4 * across.sum(), (gradients + copies).sum(), seconds]
 
 

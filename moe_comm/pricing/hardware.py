@@ -59,10 +59,13 @@ GPU = Hardware(
     links=LinkProfile.preset(),
     least_chunk_rows=512,
     least_chunk_bytes=4 << 20,
-    one_hop_chunk_seconds=1.5e-4,  # A chunk takes about 10 launches and 2 collectives in a pass.
-    two_hop_chunk_seconds=3e-4,  # With two hops, it takes about 15 launches and 4 collectives.
+    # Over both passes, a chunk takes about 350 Python calls, 13 launches and 4 collectives with one hop, and 550, 19
+    # and 8 with two. They are priced at 1.5, 5 and 80 microseconds each.
+    one_hop_chunk_seconds=4.5e-4,
+    two_hop_chunk_seconds=8e-4,
     lending_seconds=4e-4,
-    copy_bandwidth=math.inf,
+    # A copy goes from one rank to one other, and NCCL gives such a pair 1 to 4 channels, or about 40 to 80 GB/s.
+    copy_bandwidth=60e9,
 )
 
 #: A rank with one thread of a CPU.

@@ -49,15 +49,30 @@ class _CallCounter(TorchDispatchMode):
         super().__init__()
         self._on_read = on_read
         self._operations = 0
+        self._entered: list[CodeType] = []
+        self._is_counting = False
 
     def count(self, step: Callable[[], None]) -> Counter[CodeType]:
-        way_in = _profile(torch.empty(0, device="meta").t)  # Every operation comes to this mode by these calls.
-        self._operations = 0
-        calls = _profile(step)
+        way_in = self._profile(torch.empty(0, device="meta").t)  # Every operation comes to this mode by these calls.
+        calls = self._profile(step)
         return calls - Counter({code: times * self._operations for code, times in way_in.items()})
 
+    def _profile(self, function: Callable[[], object]) -> Counter[CodeType]:
+        self._operations, self._entered, self._is_counting = 0, [], True
+        sys.setprofile(self._note)
+        try:
+            function()
+        finally:
+            sys.setprofile(None)
+            self._is_counting = False
+        return Counter(self._entered)
+
+    def _note(self, frame: FrameType, event: str, _: object) -> None:
+        if event == "call":
+            self._entered.append(frame.f_code)
+
     def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        profiler = sys.getprofile()
+        profiler = self._note if self._is_counting else None
         sys.setprofile(None)
         try:
             self._operations += 1
@@ -70,19 +85,3 @@ class _CallCounter(TorchDispatchMode):
             return operation(*args, **(kwargs or {}))
         finally:
             sys.setprofile(profiler)
-
-
-def _profile(function: Callable[[], object]) -> Counter[CodeType]:
-    entered: list[CodeType] = []
-
-    def note(frame: FrameType, event: str, _: object) -> None:
-        if event == "call":
-            entered.append(frame.f_code)
-
-    previous = sys.getprofile()
-    sys.setprofile(note)
-    try:
-        function()
-    finally:
-        sys.setprofile(previous)
-    return Counter(entered)
