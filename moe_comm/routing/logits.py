@@ -5,12 +5,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._util.autocast import without_autocast
+from .._util.autocast import autocast_dtype, without_autocast
 from ..kernels import accumulation_dtype
 
 
 def router_logits(tokens: Tensor, weight: Tensor, mask: Tensor | None) -> Tensor:
     """Returns `tokens @ weight.T`, with masked tokens read as zeros, so that a NaN in padding reaches no gradient."""
+    if mask is None and tokens.dtype == weight.dtype == torch.float32 and autocast_dtype(tokens.device) is None:
+        return torch.mm(tokens, weight.T)  # Nothing is copied, so plain autograd saves no more than `_Logits` would.
     return _Logits.apply(tokens, weight, mask)
 
 

@@ -39,10 +39,12 @@ def score(
         if fused is not None:
             return Scored(*_Fused.apply(logits, rule, bias, mask, sequences, fused))
 
-    scores, logs = scores_and_logs(logits, rule.score)
+    scores = logs = logits  # Normalised softmax gates need only the logits of the chosen experts.
+    if rule.score != "softmax" or not rule.normalize or bias is not None or rule.sums or rule.balance:
+        scores, logs = scores_and_logs(logits, rule.score)
     if ids is None:
         biased = None if bias is None else scores.detach() + bias
-        ids = _choose(logits.detach(), logs.detach(), biased, rule)
+        ids = _choose(logits.detach(), logs, biased, rule)
         gates = logs.gather(1, ids).softmax(1) if rule.normalize else scores.gather(1, ids)
     else:
         gates = (logs if rule.normalize else scores).gather(1, ids.clamp(min=0))
@@ -59,8 +61,9 @@ def score(
         if mask is not None:
             probabilities = probabilities.masked_fill(~mask[:, None], 0)
         sums = probabilities.unflatten(0, shape).sum(1)
-    counts = expert_counts(ids.unflatten(0, shape), logits.shape[1]) if rule.counts or rule.balance else None
-    balance = None
+    counts = balance = None
+    if rule.counts or rule.balance:
+        counts = expert_counts(ids.reshape(*shape, ids.shape[1]), logits.shape[1])
     if rule.balance:
         balance = balance_loss(rule.balance, totals(counts, sums, None, mask, sequences, logits.shape[0]), None)
     partitions = logits.logsumexp(1) if rule.partitions else None
@@ -91,7 +94,7 @@ def _choose(logits: Tensor, logs: Tensor, biased: Tensor | None, rule: TopK) -> 
     """Returns each token's best experts. Without a bias it ranks the logits, which differ even if scores saturate."""
     keys = logits if biased is None else biased
     if rule.groups is not None and rule.top_groups is not None:
-        by_group = (logs.softmax(1) if biased is None else biased).unflatten(1, (rule.groups, -1))
+        by_group = (logs.detach().softmax(1) if biased is None else biased).unflatten(1, (rule.groups, -1))
         best = by_group.topk(min(2, by_group.shape[2])).values.sum(2).topk(rule.top_groups).indices
         left_out = torch.ones_like(by_group[:, :, 0], dtype=torch.bool).scatter(1, best, False)
         # A fill of 0 would beat the scores that the bias has made negative.

@@ -1,9 +1,9 @@
 """What a step costs the host: the Python functions that it enters, and its blocking exchanges with other hosts."""
 
-import sys
+import cProfile
 from collections import Counter
 from collections.abc import Callable
-from types import CodeType, FrameType
+from types import CodeType
 from typing import Any, NamedTuple
 from unittest import mock
 
@@ -49,8 +49,7 @@ class _CallCounter(TorchDispatchMode):
         super().__init__()
         self._on_read = on_read
         self._operations = 0
-        self._entered: list[CodeType] = []
-        self._is_counting = False
+        self._profiler: cProfile.Profile | None = None
 
     def count(self, step: Callable[[], None]) -> Counter[CodeType]:
         way_in = self._profile(torch.empty(0, device="meta").t)  # Every operation comes to this mode by these calls.
@@ -58,22 +57,21 @@ class _CallCounter(TorchDispatchMode):
         return calls - Counter({code: times * self._operations for code, times in way_in.items()})
 
     def _profile(self, function: Callable[[], object]) -> Counter[CodeType]:
-        self._operations, self._entered, self._is_counting = 0, [], True
-        sys.setprofile(self._note)
+        profiler = cProfile.Profile(builtins=False)
+        self._operations, self._profiler = 0, profiler
         try:
-            function()
+            profiler.runcall(function)
         finally:
-            sys.setprofile(None)
-            self._is_counting = False
-        return Counter(self._entered)
-
-    def _note(self, frame: FrameType, event: str, _: object) -> None:
-        if event == "call":
-            self._entered.append(frame.f_code)
+            self._profiler = None
+        calls = Counter[CodeType]()
+        for entry in profiler.getstats():
+            if isinstance(entry.code, CodeType):
+                calls[entry.code] += entry.callcount
+        return calls
 
     def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        profiler = self._note if self._is_counting else None
-        sys.setprofile(None)
+        if self._profiler is not None:
+            self._profiler.disable()
         try:
             self._operations += 1
             if operation is torch.ops.aten.copy_.default and args[0].is_cpu and args[1].device.type == "meta":
@@ -84,4 +82,5 @@ class _CallCounter(TorchDispatchMode):
                 operation = torch.ops.aten.new_zeros.default
             return operation(*args, **(kwargs or {}))
         finally:
-            sys.setprofile(profiler)
+            if self._profiler is not None:
+                self._profiler.enable(builtins=False)

@@ -5,13 +5,13 @@ from unittest import mock
 
 import pytest
 import torch
-from helpers import FP8, needs_triton
+from helpers import FP8, needs_triton, thorough
 
 import moe_comm as mc
 from moe_comm.comm.exchange import AllToAll
 from moe_comm.pricing.presets import PRESETS
 from moe_comm.tools.diagnostics import operations
-from moe_comm.tools.diagnostics.dry_run import dry_run, fake_job, logged_step, meta_layer
+from moe_comm.tools.diagnostics.dry_run import counted_step, dry_run, fake_job, logged_step, meta_layer
 
 pytestmark = needs_triton
 
@@ -23,12 +23,13 @@ def figures(preset, ranks, **options):
 @pytest.mark.parametrize(
     ("preset", "ranks", "options", "budgets"),
     [
-        ("qwen3-moe", 1, {}, {"device_operations": 35, "collectives": 0, "host_waits": 0, "gb_outside_gemms": 0.4}),
-        ("qwen3-moe", 8, {"chunks": 2}, {"device_operations": 70, "collectives": 9, "host_waits": 1}),
-        ("qwen3-moe", 64, {"chunks": 4}, {"device_operations": 145, "collectives": 33, "host_waits": 1}),
-        ("qwen3-moe", 64, {}, {"device_operations": 92}),
+        ("qwen3-moe", 1, {}, {"device_operations": 28, "collectives": 0, "host_waits": 0, "gb_outside_gemms": 0.4}),
+        ("qwen3-moe", 8, {}, {"device_operations": 38, "python_calls": 1150, "host_rounds": 0}),
+        ("qwen3-moe", 8, {"chunks": 2}, {"device_operations": 55, "collectives": 9, "host_waits": 1}),
+        ("qwen3-moe", 64, {"chunks": 4}, {"device_operations": 130, "collectives": 33, "host_waits": 1}),
+        ("qwen3-moe", 64, {}, {"device_operations": 75, "python_calls": 1950, "host_rounds": 0}),
         ("deepseek-v3", 8, {"chunks": 2, "gemm": "fused"}, {"gb_outside_gemms": 4.0, "peak_gb": 6.0}),
-        ("deepseek-v3", 8, {}, {"device_operations": 117, "gb_outside_gemms": 10}),
+        ("deepseek-v3", 8, {}, {"device_operations": 70, "gb_outside_gemms": 9}),
         ("deepseek-v3", 64, {"chunks": 4, "padded": True, "max_tokens": 4096}, {"peak_gb": 26, "host_waits": 0}),
     ],
 )
@@ -36,6 +37,32 @@ def test_budgets(preset, ranks, options, budgets):
     result = figures(preset, ranks, **options)
     assert {name: result[name] for name, most in budgets.items() if result[name] > most} == {}
     assert result["hazards"] == []
+
+
+def test_under_fsdp_no_host_waits_for_another():
+    result = dry_run(PRESETS["qwen3-moe"], torch.bfloat16, mc.DispatchConfig(), 64, data_parallel="fsdp")
+    assert result["host_rounds"] == 0
+    assert result["python_calls"] > figures("qwen3-moe", 64)["python_calls"]
+
+
+@pytest.mark.parametrize("ranks", [256, *thorough(1024)])
+def test_python_calls_do_not_grow_with_the_ranks(ranks):
+    many = dry_run(PRESETS["qwen3-moe"]._replace(experts=ranks), torch.bfloat16, mc.DispatchConfig(), ranks)
+    assert many["python_calls"] <= 1.05 * figures("qwen3-moe", 64)["python_calls"]
+
+
+def test_each_of_the_layers_python_calls_is_counted_once_and_none_of_torchs_meta_kernels():
+    def noting(module, inputs):
+        inputs[0].softmax(1)  # On the meta device, this runs many Python functions.
+
+    with fake_job(8) as topology:
+        layer = meta_layer(PRESETS["qwen3-moe"], torch.bfloat16, mc.DispatchConfig(), topology)
+        layer.router.register_forward_pre_hook(lambda *_: None)
+        before = counted_step(layer, 4096).calls
+        layer.router.register_forward_pre_hook(noting)
+        after = counted_step(layer, 4096).calls
+    assert (after - before, before - after) == ({noting.__code__: 1}, {})
+    assert "start_kernel" in {code.co_name for code in after}
 
 
 @pytest.mark.parametrize(
@@ -85,6 +112,7 @@ def test_the_command(command):
     assert result["sent_gb"] == pytest.approx(4 * 4096 * 11 / 14 * 4096 * 2 / 1e9, rel=0.03)
     assert "not measured" in command("bench", "layer", "--dry-run", "--padded", "--ranks", 2)
     assert "goes with --dry-run" in command("bench", "layer", "--ranks", 2, fails=True)
+    assert "goes with --dry-run" in command("bench", "layer", "--data-parallel", "fsdp", fails=True)
     assert "operations" in command("bench", "layer", "--dry-run", "--ranks", 3)
     assert "ranks must be" in command("bench", "layer", "--dry-run", "--ranks", 0, fails=True)
 
