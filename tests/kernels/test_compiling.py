@@ -19,6 +19,10 @@ from moe_comm.tools.diagnostics.dry_run import fake_job, logged_step, meta_layer
 
 pytestmark = [needs_triton, pytest.mark.slow]
 HERE = Path(__file__).parent
+#: By architecture, the most instructions and barriers in one iteration of a 16-bit GEMM's main loop. Triton 3.9 takes
+#: about 25 instructions and one barrier more than 3.7, and the budgets allow for that.
+GEMM_LOOP = {80: (200, 3), 89: (160, 3), 90: (165, 4), 100: (180, 4), 120: (160, 4)}
+WEIGHT_GRADIENT_LOOP = {80: (400, 3), 89: (170, 3), 90: (320, 2), 100: (240, 2), 120: (170, 3)}
 
 
 def in_a_new_process(function, *arguments):
@@ -52,9 +56,27 @@ def clamped_step(topology):
             logged_step(mc.parallelize(layer, topology, data_parallel=None), 4096)
 
 
+def check_main_loop(code, arguments, architecture):
+    from machine_code import count
+
+    loop, is_weight_gradient = code.main_loop(), "KIND" not in arguments
+    instructions, barriers = (WEIGHT_GRADIENT_LOOP if is_weight_gradient else GEMM_LOOP)[architecture]
+    assert len(loop) <= instructions
+    assert count(loop, "BAR") <= barriers
+    # Without tensor cores that read shared memory, the weight gradient fetches its gathered rows into registers.
+    if architecture in (90, 100) or not is_weight_gradient:
+        assert count(loop, "STS") == 0, "an operand passes through registers on its way to shared memory"
+    if not is_weight_gradient and arguments["BLOCK_M"] == 128:
+        assert (count(loop, "UTMALDG") > 0) == (architecture >= 90)
+    if is_weight_gradient and arguments["total"] is None:
+        assert count(code.instructions, "BAR") <= (12 if architecture == 90 else 24), "the epilogue has grown"
+
+
 def compile_everything(architecture):
     from compiling import SHARED_KB, compiled, recorded_launches, specialisations
+    from machine_code import MachineCode
 
+    from moe_comm.kernels.triton_kernels import routing
     from moe_comm.tools.diagnostics.operations import _KERNELS
 
     # Each unusual dtype is compiled for some of the GPUs.
@@ -65,6 +87,8 @@ def compile_everything(architecture):
             logged_step(meta_layer(PRESETS["deepseek-v3"], torch.bfloat16, config, topology), 4096)
         if THOROUGH or architecture == 90:
             clamped_step(topology)
+        # Only a user's own routing can name an expert twice.
+        routing.distinct(torch.empty(64, 8, dtype=torch.int64, device="meta"), torch.empty(64, 8, device="meta"), None)
     with fake_job(2) as topology, recorded_launches(architecture) as narrow:
         if architecture in odd and (THOROUGH or architecture == 80):
             odd_step(topology, *odd[architecture])
@@ -86,11 +110,52 @@ def compile_everything(architecture):
             assert re.search(r"ld\.global\S*\.v4\.b32|cp\.async\.cg", binary.asm["ptx"]), key
         if key in aligned and is_gemm:
             assert "mma" in binary.asm["ptx"], key
+            code = MachineCode.of(binary)
+            assert code.races() == [], key
+            if arguments["N"] > 1 and arguments.get("M") != 1:  # A bias has a single column.
+                check_main_loop(code, arguments, architecture)
 
 
 @pytest.mark.parametrize("architecture", [80, *thorough(89), 90, 100, 120])
 def test_every_kernel_fits_shared_memory_and_registers_and_has_wide_loads(architecture):
     in_a_new_process(compile_everything, architecture)
+
+
+def look_for_races():
+    import triton
+    from compiling import compiled, recorded_launches, specialisations
+    from machine_code import MachineCode
+
+    def machine_code(launches):
+        return [MachineCode.of(compiled(*variant[:3])[0]) for variant in specialisations(launches).values()]
+
+    def gemms(dtype, wire_dtype):
+        config = mc.DispatchConfig(gemm="fused", wire_dtype=wire_dtype)
+        with fake_job(2) as topology, recorded_launches() as launches:
+            logged_step(meta_layer(Shape(0, 512, 256, 4, 2), dtype, config, topology), 512)
+        return [launch for launch in launches if launch[1] and "BLOCK_K" in launch[2]]
+
+    # In fp32, the left operand always passes through registers.
+    for precision in ("ieee", "tf32"):
+        torch.backends.cuda.matmul.fp32_precision = precision
+        launches = gemms(torch.float32, FP8)
+        for code in machine_code([launches[0], *launches[-2:]]):
+            assert code.races() == [], precision
+
+    # The fault is planted by handing the kernel rows that are still in FP8.
+    kernel, programs, arguments = gemms(torch.bfloat16, FP8)[0]
+    encoded = {"received": torch.empty(0, dtype=torch.uint8, device="meta"), "RECEIVED_STRIDE": 528, "BLOCK_N": 128}
+    (code,) = machine_code([(kernel, programs, arguments | encoded | {"descriptor": None})])
+    if triton.__version__.startswith(("3.6.", "3.7.")):
+        assert code.races()
+    # Triton 3.9 has mended that fault, so another is planted by taking the waits out of the loop.
+    loop = code.main_loop()
+    loop[:] = [step for step in loop if not step.name.startswith("WARPGROUP.DEPBAR")]
+    assert code.races()
+
+
+def test_no_register_is_overwritten_while_a_product_reads_it_and_a_planted_race_is_found():
+    in_a_new_process(look_for_races)
 
 
 def changing_token_counts():

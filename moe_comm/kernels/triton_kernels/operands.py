@@ -117,8 +117,8 @@ def decode_kernel(
 def received_rows(rows: ExpertInput) -> Tensor | None:
     """Returns the received rows in the tokens' dtype. They are converted once, however many GEMMs read them.
 
-    A GEMM must not convert rows in its loop. The loop would be five times as long, and on sm90 it would overwrite
-    registers that a product in flight still reads (triton-lang/triton#9433).
+    A GEMM must not convert rows in its loop. The loop would be five times as long, and on sm90, Triton 3.6 and 3.7
+    would overwrite registers that a product in flight still reads (triton-lang/triton#9433).
     """
     received = rows.received
     if received is None or received.dtype == rows.local.dtype:
