@@ -322,7 +322,7 @@ def _constants(experts: int, rule: TopK) -> _Constants:
     return _Constants(
         forward=sizes | for_tokens(groups * power_of_two(group_size, 2)) | choice,
         balance=sizes | {"BLOCKS": min(8192 // columns, _MOST_BLOCKS), "COLUMNS": columns, "num_warps": 8},
-        backward=sizes | for_tokens(columns),
+        backward=sizes | for_tokens(columns) | {"num_warps": 8},  # With four warps, ptxas spills registers.
     )
 
 
