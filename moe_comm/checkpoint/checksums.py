@@ -37,11 +37,12 @@ class Sums(NamedTuple):
 
 
 class Stamp(NamedTuple):
-    """What a save in a series says about its run. The lists hold the ids of other saves in the same folder."""
+    """What a save in a series says about its run. Two lists hold the ids of other saves in the same folder."""
 
     run: str
     adopted: list[str]  # They have no stamp, as an earlier release wrote them, and the run has continued from them.
     abandoned: list[str]  # The run has gone back to a step before them.
+    siblings: list[str]  # the other series that the job has written, such as one for milestones, by their `run`
 
 
 class SummingFile(io.RawIOBase):
@@ -102,7 +103,7 @@ def stamp_in(file: Location, content: bytes) -> Stamp | None:
         return None
     try:
         fields = json.loads(rest[1 : rest.index(_END)])
-        return Stamp(str(fields["run"]), list(map(str, fields["adopted"])), list(map(str, fields["abandoned"])))
+        return Stamp(str(fields["run"]), *(list(map(str, fields.get(name, ()))) for name in Stamp._fields[1:]))
     except (ValueError, KeyError, TypeError) as error:
         raise DamagedCheckpointError(f"{file} is damaged: its stamp cannot be read: {error!r}") from error
 

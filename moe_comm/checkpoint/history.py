@@ -8,12 +8,15 @@ from torch import nn
 from .._util.claims import Claim
 from .._util.urls import Location
 from ..parallel.discovery import Model, stages
+from .checksums import Stamp
 
 
 @dataclass
 class History:
     runs: set[str] = field(default_factory=set)  # those that the model's weights now belong to
     saves: dict[str, frozenset[str]] = field(default_factory=dict)  # By a save's id, `runs` as it was at that save.
+    written: set[str] = field(default_factory=set)  # those of `runs` that the model has been saved as
+    loaded: str | None = None  # the save that it has loaded last
     folders: set[Location] = field(default_factory=set)
     claims: dict[Location, Claim] = field(default_factory=dict)  # They end with the model.
 
@@ -21,15 +24,17 @@ class History:
         self.folders.add(folder)
         self.saves[save] = frozenset(self.runs)
 
-    def note_load(self, folder: Location, save: str | None, run: str | None) -> None:
+    def note_load(self, folder: Location, save: str | None, stamp: Stamp | None) -> None:
         """Takes the model to where it was at that save. To load the weights that a run began with starts a new run."""
         if save in self.saves:
             self.runs = set(self.saves[save])
-        elif run not in self.runs:
+        elif stamp is None or stamp.run not in self.runs:
             self.runs.clear()
             self.saves.clear()
-        if run is not None:
-            self.runs.add(run)
+        if stamp is not None:
+            self.runs |= {stamp.run, *stamp.siblings}
+        self.written &= self.runs
+        self.loaded = save
         self.folders.add(folder)
         if save is not None:
             self.note_save(folder, save)
@@ -38,6 +43,8 @@ class History:
         self.saves |= other.saves
         self.runs |= other.runs
         self.folders |= other.folders
+        self.written |= other.written
+        self.loaded = other.loaded
 
     def claim_for_saving(self, folder: Location) -> Claim:
         """Returns a claim for one save. A job that comes back to a folder stays its writer between saves too."""

@@ -92,9 +92,7 @@ class Checkpoint:
         sums = unsealed(path / INDEX, content)
         self._require_inside(sums or ())
         self._hold({name: file.size for name, file in (sums or {}).items()})
-        stamp = stamp_in(path / INDEX, content)
-        #: The ids of the save, and of its run if it is part of a series.
-        self.save, self.run = id_in(content), None if stamp is None else stamp.run
+        self.save, self.stamp = id_in(content), stamp_in(path / INDEX, content)
         return content, sums
 
     def _hold(self, sizes: dict[str, int]) -> None:

@@ -73,9 +73,14 @@ def stamp_for(path: Location, number: int, steps: Collection[Step], history: His
 
     `run` is the one that the job has last saved here as, if it has.
     """
-    run, adopted = _membership(path, steps, history, run)
-    own = own_steps(steps, Stamp(run, sorted(adopted), []))
+    run, adopted = _membership(path, number, steps, history, run)
+    own = own_steps(steps, Stamp(run, sorted(adopted), [], []))
     for step in steps:
+        if step.number > number and step.save is not None and step.save == history.loaded:
+            raise CheckpointError(
+                f"the model was loaded from step {step.number} of {path}, so a save of step {number} starts a new run: "
+                "give that run its own folder, or count the steps on from there"
+            )
         if step.number == number and step.is_finished:
             folder = step_folder(path, number)
             if folder.is_symlink():
@@ -84,10 +89,13 @@ def stamp_for(path: Location, number: int, steps: Collection[Step], history: His
                 raise CheckpointError(f"{folder} holds another run's save, which this one would replace: move it away")
     earlier = abandoned_in(own)
     abandoned = [step.save for step in own if step.save and (step.number > number or step.save in earlier)]
-    return Stamp(run, sorted(adopted), abandoned)
+    siblings = history.written.union(*(step.stamp.siblings for step in own if step.stamp is not None)) - {run}
+    return Stamp(run, sorted(adopted), abandoned, sorted(siblings))
 
 
-def _membership(path: Location, steps: Collection[Step], history: History, run: str | None) -> tuple[str, set[str]]:
+def _membership(
+    path: Location, number: int, steps: Collection[Step], history: History, run: str | None
+) -> tuple[str, set[str]]:
     """Returns this job's run, and the ids of the saves without a stamp that count as that run's."""
     runs = runs_in(steps)
     unstamped = {step.save for step in steps if step.save is not None and step.stamp is None}
@@ -97,14 +105,18 @@ def _membership(path: Location, steps: Collection[Step], history: History, run: 
             return uuid.uuid4().hex, unstamped
         if run is not None and not unstamped:
             return run, set()
-        if not any(step.is_finished or step.has_remains for step in steps):
+        found = [step.number for step in steps if step.is_finished or step.has_remains]
+        # An earlier release did not note a job's other series. The job may add to one, but removes none of its saves.
+        is_in_a_series = any(_STEP.fullmatch(folder.name) for folder in history.folders)
+        if not found or (is_in_a_series and unstamped and number > max(found)):
             return uuid.uuid4().hex, set()
     latest = max((step for step in steps if step.save is not None), key=lambda step: step.number, default=None)
     has_resumed_unstamped = latest is not None and latest.save in known and len(runs) == 1
     for candidate in sorted(runs, key=lambda candidate: (candidate != run, candidate)):
         stamps = [step.stamp for step in steps if step.stamp is not None and step.stamp.run == candidate]
         adopted = unstamped.intersection(save for stamp in stamps for save in stamp.adopted)
-        if candidate == run or candidate in history.runs or adopted & known or has_resumed_unstamped:
+        related = {candidate}.union(*(stamp.siblings for stamp in stamps))
+        if candidate == run or related & history.runs or adopted & known or has_resumed_unstamped:
             return candidate, adopted
     newest = max(step.number for step in steps if step.is_finished or step.has_remains)
     raise CheckpointError(

@@ -213,6 +213,7 @@ class Checkpoints:
             self._claim.release()
         self._claim, self._run = lasting, stamp.run
         history.runs.add(stamp.run)
+        history.written.add(stamp.run)
         old = self._too_old(number, steps, stamp)
 
         def prune() -> None:

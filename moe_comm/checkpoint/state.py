@@ -168,7 +168,7 @@ def load_checkpoint(
                 if checkpoint.is_replaced():
                     continue
                 raise
-        history_of(model).note_load(checkpoint.path, checkpoint.save, checkpoint.run)
+        history_of(model).note_load(checkpoint.path, checkpoint.save, checkpoint.stamp)
         return values
     raise CheckpointError(f"another job replaces {path} too often for a load to finish, and the model is partly loaded")
 

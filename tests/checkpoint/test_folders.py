@@ -189,6 +189,36 @@ def test_a_new_run_is_refused_in_an_old_folder(tmp_path, step):
     assert tree(tmp_path / "run") == before
 
 
+@pytest.mark.parametrize("order", [("latest", "milestones"), ("milestones", "latest")])
+def test_a_job_with_two_series_resumes_from_one_and_goes_on_in_both(tmp_path, order):
+    for step in range(3):
+        model = weights(0)
+        assert mc.Checkpoints(tmp_path / "latest").resume(model) == step
+        for name in order:
+            mc.Checkpoints(tmp_path / name, keep=1, background=False).save(step + 1, model)
+    assert names(tmp_path / "milestones") == ["step-3"]
+    for outcome in (nullcontext(), pytest.raises(mc.CheckpointError, match="another run")):  # two fine-tunes of it
+        mc.Checkpoints(tmp_path / "latest").resume(model := weights(0))
+        with outcome:
+            mc.Checkpoints(tmp_path / "tuned", background=False).save(1, model)
+
+
+def test_a_second_series_without_stamps_is_added_to_and_not_pruned(tmp_path):
+    for name in ("latest/step-2", "milestones/step-1"):
+        mc.save_checkpoint(tmp_path / name, weights(1))
+    mc.Checkpoints(tmp_path / "latest").resume(model := weights(0))
+    mc.Checkpoints(tmp_path / "milestones", keep=1, background=False).save(3, model)
+    assert names(tmp_path / "milestones") == ["step-1", "step-3"]
+
+
+def test_a_warm_start_that_counts_from_zero_replaces_nothing(tmp_path):
+    run(tmp_path, [100, 200])
+    before = tree(tmp_path)
+    with pytest.raises(mc.CheckpointError, match="a save of step 100 starts a new run"):
+        run(tmp_path, [100])
+    assert tree(tmp_path) == before
+
+
 def starts_afresh(path):
     with pytest.raises(mc.CheckpointError, match="saves of another run"):
         mc.Checkpoints(path).save(1, mc.parallelize(small_layer(), topology()))
