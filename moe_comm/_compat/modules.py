@@ -20,6 +20,10 @@ def _checkpoint_wrapper_names() -> list[str]:
 
 #: What `torch.compile` and `checkpoint_wrapper` add to the names of the modules that they wrap.
 WRAPPER_NAMES = ("_orig_mod", *_checkpoint_wrapper_names())
+_global_forward_hooks = [
+    private("torch.nn.modules.module:_global_forward_pre_hooks"),
+    private("torch.nn.modules.module:_global_forward_hooks"),
+]
 
 
 def uncompiled(module: nn.Module) -> nn.Module:
@@ -42,6 +46,15 @@ def unwrapped(module: nn.Module) -> Any:
 def initialiser_of(module: nn.Module) -> Callable[[], None] | None:
     """Returns `reset_parameters`, if there is one. `nn.MultiheadAttention` and `nn.Transformer` make it private."""
     return getattr(module, "reset_parameters", None) or getattr(module, "_reset_parameters", None)
+
+
+def runs_only_forward_of(module: nn.Module, kind: type[nn.Module]) -> bool:
+    """Returns whether calling `module` runs the `forward` of `kind`, with no forward hook before or after it."""
+    own = vars(module)
+    if type(module).forward is not kind.forward or "forward" in own or any(_global_forward_hooks):
+        return False
+    # If torch keeps its hooks elsewhere one day, the answer is no.
+    return not (own.get("_forward_pre_hooks", True) or own.get("_forward_hooks", True))
 
 
 def is_persistent(module: nn.Module, name: str) -> bool:

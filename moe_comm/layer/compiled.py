@@ -48,9 +48,10 @@ def forward(
     router: Callable[[], Routing],
     shared: SharedExpert,
     instead_of_router: Callable[[], None] | None = None,
+    is_distinct: bool = False,
 ) -> Tensor:
     """Does what `forward.forward` does. Padding up to `max_tokens` gives the operations one shape for any batch."""
-    tokens, ids, gates, loss, stacked = route(layer, x, mask, router, instead_of_router)
+    tokens, ids, gates, loss, stacked = route(layer, x, mask, router, instead_of_router, is_distinct)
     layout, mark = layer.layout, layer.mark()
     count, trains = tokens.shape[0], torch.is_grad_enabled()
     assert stacked is not None

@@ -57,9 +57,10 @@ def forward(
     router: Callable[[], Routing],
     shared: SharedExpert,
     instead_of_router: Callable[[], None] | None = None,
+    is_distinct: bool = False,
 ) -> Tensor:
     """Returns the sum of the routed experts' weighted results and the shared expert's, shaped like `x`."""
-    routed = route(layer, x, mask, router, instead_of_router)
+    routed = route(layer, x, mask, router, instead_of_router, is_distinct)
     out, shared_out = dispatch_and_combine(layer, routed, (*x.shape[:-1], routed.tokens.shape[1]), shared)
     out = layer.after_combine(out, mask)
     return out if shared_out is None else out + shared_out
@@ -71,10 +72,12 @@ def route(
     mask: Tensor | None,
     router: Callable[[], Routing],
     instead_of_router: Callable[[], None] | None,
+    is_distinct: bool,
 ) -> Routed:
     """Checks the call, and picks each token's experts. If one rank's call is at fault, every rank raises.
 
     If the call is too faulty to route, `instead_of_router` makes the collectives that other ranks' routers wait in.
+    `is_distinct` says that the router's ids are in range and masked and have no repeats, and that its gates are dense.
     """
     try:
         tokens = layer.checked_tokens(layer.before_dispatch(x, mask), mask)
@@ -88,7 +91,10 @@ def route(
         if instead_of_router is not None:
             instead_of_router()
         layer.report_failure(failure, x)
-    ids, gates = distinct_choices(routing, mask, layer.dispatch.kernels)
+    if is_distinct:
+        ids, gates = routing.expert_ids.int(), routing.weights
+    else:
+        ids, gates = distinct_choices(routing, mask, layer.dispatch.kernels)
     return Routed(tokens, ids, gates.to(accumulation_dtype(tokens.dtype)), routing.loss, stacked)
 
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
+from .._compat.modules import runs_only_forward_of
 from ..dispatch.config import DispatchConfig
 from ..experts.modules import Experts
 from ..experts.weights import ExpertWeights
@@ -105,7 +106,8 @@ class MoE(ExpertLayer):
             RuntimeError: For a second or forward-mode derivative, or under a transform of `torch.func`.
             torch.distributed.DistError: If a rank has died, or did not arrive in time.
         """
-        run = compiled.forward if torch.compiler.is_compiling() and self.compiles_whole() else forward
+        is_compiling = torch.compiler.is_compiling()
+        run = compiled.forward if is_compiling and self.compiles_whole() else forward
         return run(
             self,
             x,
@@ -113,6 +115,8 @@ class MoE(ExpertLayer):
             router=lambda: self.router(x, mask=mask) if routing is None else routing,
             shared=lambda: None if self.shared_expert is None else self.shared_expert(x),
             instead_of_router=self._route_nothing if routing is None else None,
+            # A hook or a subclass may edit the choice in ways that leave no trace on its tensors.
+            is_distinct=routing is None and not is_compiling and runs_only_forward_of(self.router, TopKRouter),
         )
 
     def before_dispatch(self, x: Tensor, mask: Tensor | None) -> Tensor:

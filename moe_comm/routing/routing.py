@@ -7,10 +7,7 @@ import torch
 from torch import Tensor
 
 from .._compat.pytree import register_pytree_node
-from .._compat.tensors import version_of
 from ..kernels import accumulation_dtype, routing_kernels
-
-_NOTE = "distinct_note"  # the attribute that `mark_distinct` gives a `Routing`
 
 
 @dataclass
@@ -29,10 +26,6 @@ class Routing:
     expert_ids: Tensor
     weights: Tensor
     loss: Tensor | None = None
-
-    def __getstate__(self) -> dict[str, Any]:
-        """A copy's ids are another tensor, with versions of its own, so it drops the note of `mark_distinct`."""
-        return {name: value for name, value in vars(self).items() if name != _NOTE}
 
 
 # FSDP and compiled graphs look for a module's output tensors by flattening it.
@@ -63,21 +56,8 @@ def check_routing(routing: Routing, tokens: Tensor | None = None) -> None:
         raise ValueError(f"expert_ids, weights and tokens must be on one device, not on {devices}")
 
 
-def mark_distinct(routing: Routing, mask: Tensor | None) -> None:
-    """Notes that no row of the ids has a repeat, that all are in range, and that `mask` has been applied to them.
-
-    A hook may still replace or edit the ids, so the note has their version. Inference mode keeps no versions.
-    """
-    ids = routing.expert_ids
-    if not (torch.compiler.is_compiling() or ids.is_inference()):
-        vars(routing)[_NOTE] = ids, version_of(ids), mask
-
-
 def distinct_choices(routing: Routing, mask: Tensor | None = None, kernels: str | None = None) -> tuple[Tensor, Tensor]:
     """Returns the ids, with -1 for repeats and masked tokens, and the gates in at least fp32, with repeats' added."""
-    marked, version, applied = getattr(routing, _NOTE, (None, 0, None))
-    if marked is routing.expert_ids and version == version_of(marked) and applied is mask:
-        return marked.int(), routing.weights.to(accumulation_dtype(routing.weights.dtype))
     if (fused := routing_kernels(kernels, routing.weights)) is not None:
         return _Distinct.apply(routing.expert_ids, routing.weights, mask, fused)
     ids = routing.expert_ids.long()

@@ -17,7 +17,7 @@ from ..kernels.interface import SCORES
 from . import losses
 from .base import LinearRouter, check_tokens
 from .quantiles import Margins
-from .routing import Routing, mark_distinct
+from .routing import Routing
 from .scores import Scored, score, scores_and_logs
 
 
@@ -117,7 +117,6 @@ class TopKRouter(LinearRouter):
         Raises:
             ValueError: If the shape of `x`, or the shape or dtype of `mask`, does not fit.
         """
-        given_mask = mask
         logits, mask = self.logits(x, mask)
         sequences = x.shape[:-2].numel() if self.balance_loss and self.balance_over == "sequence" else 1
         # Scoring computes the balance loss too, unless that takes in other ranks or tells sequences apart.
@@ -142,10 +141,7 @@ class TopKRouter(LinearRouter):
         if self.margins is not None and self.bias is not None and self.is_training_pass():
             scores, _ = scores_and_logs(logits.detach(), self.score)
             self.margins.add(scores, self.bias, self.top_k, mask, self.load)
-        routing = Routing(scored.ids, scored.gates, self._loss(totals, mask, sequences))
-        if expert_ids is None:
-            mark_distinct(routing, given_mask)
-        return routing
+        return Routing(scored.ids, scored.gates, self._loss(totals, mask, sequences))
 
     def _loss(self, scored: Scored, mask: Tensor | None, sequences: int) -> Tensor | None:
         """Counts the load, and returns the sum of the losses if the router has any."""

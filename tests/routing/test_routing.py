@@ -2,6 +2,7 @@
 
 import copy
 import math
+from unittest import mock
 
 import pytest
 import torch
@@ -11,11 +12,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from ranks import topology
 from torch import nn
+from torch.nn.modules.module import register_module_forward_hook
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import moe_comm as mc
-from moe_comm.routing.routing import distinct_choices
 from moe_comm.tools.diagnostics.reference import reference_forward
 
 
@@ -323,27 +324,54 @@ def test_replay_refuses_what_it_cannot_do():
 
 def repeat_in_place(routing):
     routing.expert_ids[:, 1] = routing.expert_ids[:, 0]
-    return routing
 
 
 def repeat_by_assignment(routing):
     routing.expert_ids = routing.expert_ids[:, [0, 0]]
-    return routing
+
+
+def repeat_unseen_by_autograd(routing):
+    routing.expert_ids.data.fill_(1)
+
+
+def expand_the_weights(routing):
+    routing.weights = routing.weights[:, :1].expand(-1, 2)
+
+
+def by_a_hook(router, edit):
+    return router.register_forward_hook(lambda _, __, routing: edit(routing))
+
+
+def by_a_global_hook(router, edit):
+    return register_module_forward_hook(lambda module, _, routing: edit(routing) if module is router else None)
+
+
+def by_another_forward(router, edit):
+    def forward(x, mask=None):
+        routing = mc.TopKRouter.forward(router, x, mask)
+        edit(routing)
+        return routing
+
+    return mock.patch.object(router, "forward", forward)
+
+
+@pytest.mark.parametrize("install", [by_a_hook, by_a_global_hook, by_another_forward])
+@pytest.mark.parametrize("edit", [repeat_in_place, repeat_by_assignment, repeat_unseen_by_autograd, expand_the_weights])
+@torch.no_grad()
+def test_the_layer_follows_any_edit_of_its_routers_choice(edit, install):
+    layer, x = mc.MoE(mc.TopKRouter(4, 6, 2), mc.Experts(4, 4, 6)), torch.randn(5, 4)
+    routing = layer.router(x)
+    edit(routing)
+    expected = layer(x, routing=mc.Routing(routing.expert_ids.clone(), routing.weights.contiguous()))
+    with install(layer.router, edit):
+        assert_close(layer(x), expected)
 
 
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
-@pytest.mark.parametrize(
-    "edit", [repeat_in_place, repeat_by_assignment, lambda routing: repeat_in_place(copy.deepcopy(routing))]
-)
-def test_repeats_that_a_hook_brings_into_the_routers_own_choice_are_merged(edit, mode):
+def test_the_routers_own_choice_is_not_searched_for_repeats(mode):
+    layer, x = mc.MoE(mc.TopKRouter(4, 6, 2), mc.Experts(4, 4, 6)), torch.randn(3, 4)
+    mask = torch.tensor([True, False, True])
     with mode():
-        routing = edit(mc.TopKRouter(4, 6, 2).requires_grad_(False)(torch.randn(5, 4)))
-        ids, gates = distinct_choices(routing)
-    assert ids[:, 1].tolist() == [-1] * 5
-    torch.testing.assert_close(gates[:, 0], torch.ones(5))
-
-
-def test_a_mask_that_the_router_has_not_seen_is_still_applied():
-    routing, mask = mc.TopKRouter(4, 6, 2)(torch.randn(2, 4)), torch.tensor([True, False])
-    assert distinct_choices(routing)[1] is routing.weights  # The router's own choice needs no merging.
-    assert distinct_choices(routing, mask)[0].tolist() == [routing.expert_ids[0].tolist(), [-1, -1]]
+        expected = layer(x, mask=mask, routing=layer.router(x))
+        with mock.patch("moe_comm.layer.forward.distinct_choices", side_effect=AssertionError):
+            assert_close(layer(x, mask=mask), expected)
