@@ -9,6 +9,7 @@ import itertools
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
+from numbers import Number
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ import xxhash
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
 from .._compat.pytree import keystr, tree_flatten_with_path, tree_map_with_path
 from .._util.dtensors import local_shard, shard_like
@@ -149,9 +151,9 @@ class SavedExtras:
             return self._checkpoint.unpickled(content)
 
     def _require_given(self) -> None:
-        """Raises if the load would leave a given object or tensor as it is. A plain value may stay, as a default."""
+        """Raises if the load would leave a given object or tensor as it is. Numbers and texts may stay, as defaults."""
         for key, value in self._given.items():
-            has_state = any(_is_stateful(leaf) or isinstance(leaf, Tensor) for leaf in _leaves(value).values())
+            has_state = not all(isinstance(leaf, Number | str | bytes | None) for leaf in _leaves(value).values())
             if has_state and key not in self._values:
                 raise CheckpointError(
                     f"{self._checkpoint.path} has no extra[{key!r}] for rank {self._world.rank}, but only "
@@ -213,11 +215,8 @@ class SavedExtras:
                 value = {name.removeprefix(value.prefix): read[name] for name in read if name.startswith(value.prefix)}
             else:
                 value = _put_together(value, read, _leaves(self._targets.get(key)))
-            if _is_stateful(given):
-                undo.append(_way_back(given, self._targets.get(key)))
-                with refusing(f"{self._checkpoint.path} does not fit extra[{key!r}]"):
-                    given.load_state_dict(fitted_to_groups(given, value))
-            self._values[key] = value
+            with refusing(f"{self._checkpoint.path} does not fit extra[{key!r}]"):
+                self._values[key] = _loaded_into(given, value, undo, self._targets.get(key))
 
     def load_modules(self) -> dict[str, Any]:
         """Loads the modules that are read in place, and returns the given dict with all values in it."""
@@ -231,6 +230,19 @@ class SavedExtras:
             elif not _is_stateful(self._given.get(key)):
                 self._given[key] = value
         return Incomplete(self._given, self._withheld) if self._withheld else self._given
+
+
+def _loaded_into(given: Any, saved: Any, undo: list[Callable[[], object]], state: Any = None) -> Any:
+    """Loads each object in `given` that has a state dict, and returns `saved` with those objects in their places."""
+    if _is_stateful(given):
+        undo.append(_way_back(given, state))
+        given.load_state_dict(fitted_to_groups(given, _state_of(saved)))
+        return given
+    if not any(map(_is_stateful, _leaves(given).values())):
+        return saved
+    if isinstance(given, dict):
+        return saved | {key: _loaded_into(value, saved[key], undo) for key, value in given.items()}
+    return type(given)(_loaded_into(value, part, undo) for value, part in zip(given, saved, strict=True))
 
 
 @contextmanager
@@ -307,7 +319,12 @@ def _is_floats(value: object) -> bool:
 
 
 def _state_of(value: Any) -> Any:
-    return value.state_dict() if _is_stateful(value) else value
+    """Returns what is saved of `value`. A listed scheduler or optimizer would be of no use as a pickled copy."""
+    if _is_stateful(value):
+        return value.state_dict()
+    if not any(isinstance(leaf, LRScheduler | Optimizer) for leaf in _leaves(value).values()):
+        return value
+    return tree_map_with_path(lambda _, leaf: _state_of(leaf), value, is_leaf=_is_leaf)
 
 
 def _is_stateful(value: object) -> bool:

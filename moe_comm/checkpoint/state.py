@@ -143,7 +143,7 @@ def load_checkpoint(
         model: A module, or a list of the pipeline stages that this rank holds.
         optimizer: One optimizer or a list.
         extra: A dict to fill in. Those of its values that have a `load_state_dict` are loaded in place. The
-            checkpoint must have each of those, and each value that holds tensors.
+            checkpoint must have each of those, and each value that holds more than numbers and texts.
         frozen: If false, the checkpoint may lack parameters that need no gradient and have never been trained.
         weights_only: If true, the load runs no code from the checkpoint, as with `torch.load`. It takes tensors, plain
             values, the state of optimizers, schedulers and random generators, and the classes that you have given to

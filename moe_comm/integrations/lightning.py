@@ -9,6 +9,7 @@ import torch
 
 from .._util.files import FilePath
 from .._util.validation import require_non_negative
+from ..checkpoint.errors import CheckpointError
 from ..checkpoint.per_rank import refuse_copies_of_experts
 from ..checkpoint.state import load_checkpoint, save_checkpoint
 from ..comm.groups import world_group
@@ -114,9 +115,13 @@ class ExpertParallelStrategy(_DDPStrategy):
     def load_checkpoint(self, checkpoint_path: FilePath, weights_only: bool | None = None) -> dict[str, Any]:
         optimizers = self.optimizers if self.lightning_module.trainer.state.fn == "fit" else None
         weights_only = self._weights_only if weights_only is None else weights_only
-        return load_checkpoint(checkpoint_path, self.lightning_module, optimizers, weights_only=weights_only)[
-            "lightning"
-        ]
+        try:
+            extra = load_checkpoint(checkpoint_path, self.lightning_module, optimizers, weights_only=weights_only)
+        except CheckpointError as error:
+            if "weights_only" not in str(error):
+                raise
+            raise CheckpointError(f"{error}. Here that is ExpertParallelStrategy(weights_only=False)") from error
+        return extra["lightning"]
 
     def load_model_state_dict(self, checkpoint: Any, strict: bool = True) -> None:
         """Does nothing, since `load_checkpoint` has loaded the model's state."""

@@ -7,6 +7,7 @@ whole. A guard on each entry of a state dict stops the writers that the wrapper 
 
 import functools
 import os
+from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
 from contextvars import ContextVar
@@ -18,6 +19,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from .._util.contents import Contents
+from .._util.dtensors import local_shard
 from ..comm.groups import Group
 from ..comm.roll_call import RollCall
 from ..layer.base import spread_layers
@@ -104,6 +106,7 @@ def guard_torch_save() -> None:
         finally:
             _is_checked.reset(token)
 
+    guarded_save.__module__ = torch.__name__  # Pickle finds a function by this, as when it goes to another process.
     vars(torch)["save"] = guarded_save
 
 
@@ -124,7 +127,7 @@ def _groups_that_share(value: object) -> list[Ranks]:
     if parameters := {tensor for tensor in contents.tensors if isinstance(tensor, nn.Parameter)}:
         groups |= _groups_with(parameters)
     for entries in contents.dicts:
-        groups |= _groups_listed_in(entries)
+        groups |= _groups_listed_in(entries) | _groups_stacked_in(entries)
     return sorted(groups - {()})
 
 
@@ -144,6 +147,25 @@ def _groups_listed_in(entries: dict[Any, Any]) -> set[Ranks]:
         is_weight = isinstance(entries[key], Tensor) and entries[key].shape == listed.shape
         if is_weight and not any(str(other).startswith(listed.absent_prefix) for other in entries):
             groups.add(listed.ranks)
+    return groups
+
+
+def _groups_stacked_in(entries: dict[Any, Any]) -> set[Ranks]:
+    """Finds plain copies of this rank's stacks, which have their parameters' names and lack the whole shape."""
+    keys_by_shape = defaultdict(list)
+    for key, value in entries.items():
+        if isinstance(key, str) and type(value) is Tensor and not value.is_nested:
+            keys_by_shape[value.shape].append(key)
+    if not keys_by_shape:
+        return set()
+    groups = set()
+    for layer in spread_layers():
+        layout = layer.layout
+        if layer.store.gives_stacks and layout.held_experts < layout.num_experts:
+            for name, parameter in layer.store.module.named_parameters():
+                keys = keys_by_shape.get(local_shard(parameter.detach()).shape, [])
+                if any(key.endswith(f"experts.{name}") for key in keys):
+                    groups.add(layout.hierarchy.flat.ranks)
     return groups
 
 

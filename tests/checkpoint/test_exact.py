@@ -85,6 +85,18 @@ def test_groups_that_are_only_split_go_on_alike(tmp_path):
     assert_close(runs[1][0].state_dict(), runs[0][0].state_dict())
 
 
+def test_schedulers_in_a_list_are_loaded_in_place(tmp_path):
+    optimizer = grouped(model := three_layers(), *SAVED)
+    mc.save_checkpoint(tmp_path, model, extra={"all": [StepLR(optimizer, 3), {"last": StepLR(optimizer, 4), "n": 1}]})
+    first, last = StepLR(optimizer, 1), StepLR(optimizer, 1)
+    with pytest.raises(mc.CheckpointError, match=r"does not fit extra\['all'\]"):
+        mc.load_checkpoint(tmp_path, model, extra={"all": [first]})
+    assert first.step_size == 1
+    loaded = mc.load_checkpoint(tmp_path, model, extra={"all": [first, {"last": last}]})
+    assert loaded == {"all": [first, {"last": last, "n": 1}]}
+    assert (first.step_size, last.step_size) == (3, 4)
+
+
 class Counting(torch.optim.SGD):
     further = 0
 
@@ -132,7 +144,7 @@ def test_extra_that_is_missing_or_does_not_fit_changes_nothing(tmp_path):
     mc.save_checkpoint(tmp_path, model, optimizer, extra=extra)
     model, optimizer, extra = run(1, size=3)
     assert_refused(r"does not fit extra\['last'\]", tmp_path, model, optimizer, extra=extra)
-    for value in (three_layers(), StepLR(optimizer, 1), [torch.ones(1)]):
+    for value in (three_layers(), StepLR(optimizer, 1), [torch.ones(1)], torch.ones(1).numpy()):
         assert_refused(r"has no extra\['new'\]", tmp_path, model, optimizer, extra={"step": 1, "new": value})
     assert mc.load_checkpoint(tmp_path, model, extra={"best": 9.0})["best"] == 9.0
 

@@ -200,7 +200,7 @@ def lightning_with_notes(folder):
     with pytest.raises(mc.CheckpointError, match="copies of each rank's own experts"):
         lightning_run(folder / "average", note=lambda task: [p.detach() for p in task.parameters()])
     lightning_run(folder, note=lambda task: Registered())
-    with pytest.raises(mc.CheckpointError, match="weights_only=False"):
+    with pytest.raises(mc.CheckpointError, match=r"ExpertParallelStrategy\(weights_only=False\)"):
         lightning_run(folder / "resumed", folder / "all/epoch=1.ckpt")
     assert len(lightning_run(folder / "resumed", folder / "all/epoch=1.ckpt", weights_only=False)[0]) == 2
 

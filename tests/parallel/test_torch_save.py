@@ -27,12 +27,14 @@ def ways_to_hold_experts(model, optimizer):
     for copied in (torch.clone, torch.Tensor.cpu, torch.Tensor.detach, torch.Tensor.bfloat16):
         yield {key: copied(value) for key, value in state.items()}
     if optimizer is not None:
+        yield {name: parameter.detach().cpu() for name, parameter in model.named_parameters()}
         yield optimizer.state_dict()
 
 
 def refusals(path, modules, **options):
     model = mc.parallelize(Model(modules=modules), topology(), **options)
     train(model, optimizer := optimizer_for(model), range(1))
+    assert pickle.loads(pickle.dumps(torch.save)) is torch.save
     values = list(ways_to_hold_experts(model, None if modules else optimizer))
     for value in values:
         with pytest.raises(RuntimeError, match="several ranks are saving to"):
