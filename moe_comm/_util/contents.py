@@ -6,7 +6,7 @@ from contextlib import suppress
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 
 class Contents(pickle.Pickler):
@@ -30,5 +30,7 @@ class Contents(pickle.Pickler):
         elif not torch.is_storage(value):
             if isinstance(value, dict):
                 self.dicts.append(value)
+            elif isinstance(value, nn.Module):  # Pickle may fail before it reaches these, as it does under FSDP.
+                self.tensors += value.parameters()
             return None
         return True

@@ -17,12 +17,14 @@ class History:
     saves: dict[str, frozenset[str]] = field(default_factory=dict)  # By a save's id, `runs` as it was at that save.
     written: set[str] = field(default_factory=set)  # those of `runs` that the model has been saved as
     loaded: str | None = None  # the save that it has loaded last
+    last_save: str | None = None  # the one that it has loaded or written last
     folders: set[Location] = field(default_factory=set)
     claims: dict[Location, Claim] = field(default_factory=dict)  # They end with the model.
 
     def note_save(self, folder: Location, save: str) -> None:
         self.folders.add(folder)
         self.saves[save] = frozenset(self.runs)
+        self.last_save = save
 
     def note_load(self, folder: Location, save: str | None, stamp: Stamp | None) -> None:
         """Takes the model to where it was at that save. To load the weights that a run began with starts a new run."""
@@ -44,7 +46,7 @@ class History:
         self.runs |= other.runs
         self.folders |= other.folders
         self.written |= other.written
-        self.loaded = other.loaded
+        self.loaded, self.last_save = other.loaded, other.last_save
 
     def claim_for_saving(self, folder: Location) -> Claim:
         """Returns a claim for one save. A job that comes back to a folder stays its writer between saves too."""

@@ -73,12 +73,14 @@ def stamp_for(path: Location, number: int, steps: Collection[Step], history: His
 
     `run` is the one that the job has last saved here as, if it has.
     """
+    # A model that is used again for a new run, as in a sweep, comes to the folder with a new `Checkpoints`.
+    origin = history.last_save if run is None else history.loaded
     run, adopted = _membership(path, number, steps, history, run)
     own = own_steps(steps, Stamp(run, sorted(adopted), [], []))
     for step in steps:
-        if step.number > number and step.save is not None and step.save == history.loaded:
+        if step.number > number and step.save is not None and step.save == origin:
             raise CheckpointError(
-                f"the model was loaded from step {step.number} of {path}, so a save of step {number} starts a new run: "
+                f"the model has come from step {step.number} of {path}, so a save of step {number} starts a new run: "
                 "give that run its own folder, or count the steps on from there"
             )
         if step.number == number and step.is_finished:
@@ -115,8 +117,12 @@ def _membership(
     for candidate in sorted(runs, key=lambda candidate: (candidate != run, candidate)):
         stamps = [step.stamp for step in steps if step.stamp is not None and step.stamp.run == candidate]
         adopted = unstamped.intersection(save for stamp in stamps for save in stamp.adopted)
-        related = {candidate}.union(*(stamp.siblings for stamp in stamps))
-        if candidate == run or related & history.runs or adopted & known or has_resumed_unstamped:
+        if candidate == run or candidate in history.runs or adopted & known or has_resumed_unstamped:
+            return candidate, adopted
+        # The job may have ended before its other series could name this one. A second run from the same base looks
+        # alike, so this is proof enough only to add a later step.
+        is_sibling = any(history.runs.intersection(stamp.siblings) for stamp in stamps)
+        if is_sibling and latest is not None and latest.number < number:
             return candidate, adopted
     newest = max(step.number for step in steps if step.is_finished or step.has_remains)
     raise CheckpointError(

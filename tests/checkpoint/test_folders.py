@@ -219,6 +219,24 @@ def test_a_warm_start_that_counts_from_zero_replaces_nothing(tmp_path):
     assert tree(tmp_path) == before
 
 
+def test_a_model_that_is_used_again_for_a_new_run_replaces_nothing(tmp_path):
+    with mc.Checkpoints(tmp_path) as checkpoints:
+        checkpoints.save(1, model := weights(1)), checkpoints.save(2, model)
+    before = tree(tmp_path)
+    with pytest.raises(mc.CheckpointError, match="a save of step 1 starts a new run"):
+        mc.Checkpoints(tmp_path).save(1, weights(0, model))
+    assert tree(tmp_path) == before
+
+
+def test_a_second_fine_tune_does_not_replace_that_of_the_job_which_wrote_the_base(tmp_path):
+    model = weights(1)
+    for name, step in (("base", 9), ("tuned", 1)):
+        mc.Checkpoints(tmp_path / name, background=False).save(step, model)
+    mc.Checkpoints(tmp_path / "base").resume(model := weights(0))
+    with pytest.raises(mc.CheckpointError, match="saves of another run"):
+        mc.Checkpoints(tmp_path / "tuned").save(1, model)
+
+
 def starts_afresh(path):
     with pytest.raises(mc.CheckpointError, match="saves of another run"):
         mc.Checkpoints(path).save(1, mc.parallelize(small_layer(), topology()))

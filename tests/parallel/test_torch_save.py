@@ -41,7 +41,7 @@ def refusals(path, modules, **options):
             torch.save(value, path)
     whole, unsharded = whole_state(model), Model(modules=modules)
     if dist.get_rank() == 0:
-        for value in values:
+        for value in (*values, model):
             with mock.patch.dict(os.environ, MOE_COMM_SAVE_WAIT="0.01"), pytest.raises(RuntimeError, match="alone"):
                 torch.save(value, path)
         dense = {key: value for key, value in whole.items() if "experts" not in key}
