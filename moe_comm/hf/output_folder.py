@@ -83,6 +83,6 @@ def _set_aside(folder: Path, checkpoints: list[Path]) -> None:
         checkpoint.rename(place / checkpoint.name)
     warnings.warn(
         f"this run does not continue from the checkpoints up to {checkpoints[-1].name} in {folder}, so they have moved "
-        f"to {place}: to continue from one of them, give its new path as resume_from_checkpoint",
+        f"to {place}: to continue from them, move them back, or resume with that folder as output_dir",
         stacklevel=2,
     )
