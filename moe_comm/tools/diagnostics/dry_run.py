@@ -168,11 +168,12 @@ def _small_step(
     x = torch.zeros(1, _SMALL_SIZE, dtype=dtype, requires_grad=True)
     with mock.patch("moe_comm.parallel.parallelize.start_audit"):  # The audit would wait for the other ranks.
         parallelize(model, topology, data_parallel=data_parallel)
-    counts = _counts(layer, x, skew=0)[0].numpy()
+    (counts,) = _counts(layer, x, skew=0)
+    rows = counts.numpy()
     with (
         mock.patch.object(torch.Tensor, "is_cpu", False),
         mock.patch("moe_comm.kernels.triton_kernels.INTERPRETED", True),
-        mock.patch("moe_comm.dispatch.counts._to_host", lambda *_: counts),  # noqa: PT008 (a mock would add calls)
+        mock.patch("moe_comm.dispatch.counts._to_host", lambda *_: rows),  # noqa: PT008 (a mock would add calls)
     ):
         return host_work(_step(model, x), lambda: counts)
 
