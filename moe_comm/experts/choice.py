@@ -1,7 +1,7 @@
 """Chooses the GEMMs that compute stacked experts."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -11,7 +11,7 @@ from ..kernels import Kernels
 from ..kernels.gemms import CheckedGemms, Gemms
 from ..kernels.gpu import gpu_of
 from ..kernels.projections import Projections, UnfusedProjections
-from ..kernels.torch_gemms import TorchGemms, has_native_kernel
+from ..kernels.torch_gemms import TorchGemms, clear_idle_experts, has_native_kernel
 from ..kernels.tuning import stored_tuning
 from .blocked import BlockedExperts
 from .grouped import GroupedExperts
@@ -48,11 +48,14 @@ def stacked_experts(
     fused: Projections | None = None
     if kernels.NAME == "triton" and stack.up.dtype != torch.float64:
         fused = kernels.fused_gemms  # type: ignore[attr-defined]
+    clear_idle = getattr(kernels, "clear_idle_experts", clear_idle_experts)  # Only Triton has a kernel for it.
     projections: Projections
     if gemm is None or isinstance(gemm, str):
         if stack.up.is_cpu and kernels.NAME != "triton":
             return BlockedExperts(activation, trainable, scale, stack)
-        projections = fused if fused is not None and _prefers_fusion(stack, gemm, is_padded) else _grouped_mm(kernels)
+        projections = (
+            fused if fused is not None and _prefers_fusion(stack, gemm, is_padded) else _grouped_mm(clear_idle)
+        )
         thin_projections, is_aligned = projections, False
     else:
         projections = UnfusedProjections(CheckedGemms(gemm))
@@ -70,11 +73,9 @@ def stacked_experts(
 
 
 @functools.cache
-def _grouped_mm(kernels: Kernels) -> Projections:
+def _grouped_mm(clear_idle: Callable[[Tensor, Tensor], None]) -> Projections:
     # An exchange inside a node is over too soon to be worth SMs of its own.
-    if kernels.NAME == "triton":
-        return UnfusedProjections(TorchGemms(between_nodes, kernels.clear_idle_experts))  # type: ignore[attr-defined]
-    return UnfusedProjections(TorchGemms(between_nodes))
+    return UnfusedProjections(TorchGemms(between_nodes, clear_idle))
 
 
 def shape_key(weights: ExpertWeights) -> str:

@@ -172,7 +172,8 @@ def test_idle_experts_get_zeros_whatever_grouped_mm_leaves_there(fused, kernels,
         mock.patch("torch.nn.functional.grouped_mm", careless),
         mock.patch.object(torch_gemms, "has_native_kernel", return_value=True),
     ):
-        projections = _grouped_mm(select_kernels(kernels, ACCELERATOR))
+        owner = torch_gemms if kernels == "torch" else select_kernels(kernels, ACCELERATOR)
+        projections = _grouped_mm(owner.clear_idle_experts)
         actual = projections.sum_weight_gradients(chunks, 1.0, None, rows_first=True, is_last=True)
     assert_near(actual, expected, torch.bfloat16)
     assert [bool(matrix.any()) for matrix in actual] == [count > 0 for count in counts]
