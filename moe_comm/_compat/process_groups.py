@@ -26,7 +26,7 @@ def finished_work() -> Any:
     return _FakeWork().boxed()
 
 
-def sparse_gloo_group(store: dist.Store, rank: int, size: int, timeout: timedelta) -> dist.ProcessGroupGloo:
+def sparse_gloo_group(store: dist.Store, rank: int, size: int, timeout: timedelta) -> Any:
     """Returns a gloo group that opens a socket to a member only once it talks to that member."""
     gloo = dist.ProcessGroupGloo
     options = private("torch.distributed:ProcessGroupGloo._Options")()

@@ -3,7 +3,7 @@
 import zlib
 from collections.abc import Callable
 from datetime import timedelta
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -20,6 +20,14 @@ RANK_AT = FLAG_AT + 5
 CLAIM_BYTES = RANK_AT + 3
 
 _host_rounds = 0
+
+
+class Link(Protocol):
+    """A gloo back end. Torch's type for it lacks these methods."""
+
+    def send(self, tensors: list[torch.Tensor], peer: int, tag: int, /) -> dist.Work: ...
+
+    def recv(self, tensors: list[torch.Tensor], peer: int, tag: int, /) -> dist.Work: ...
 
 
 class OutOfStepError(ValueError):
@@ -62,7 +70,7 @@ def out_of_step(claims: tuple[bytes, bytes]) -> OutOfStepError:
 
 
 def disseminate(
-    link: dist.ProcessGroupGloo,
+    link: Link,
     group: Group,
     own: np.ndarray,
     merge: Callable[[np.ndarray, np.ndarray], np.ndarray],
@@ -82,7 +90,7 @@ def disseminate(
     return own
 
 
-def extreme_claims(link: dist.ProcessGroupGloo, group: Group, claim: bytes, timeout: timedelta) -> tuple[bytes, bytes]:
+def extreme_claims(link: Link, group: Group, claim: bytes, timeout: timedelta) -> tuple[bytes, bytes]:
     """Returns the least and the greatest of the members' claims."""
 
     def merge(ours: np.ndarray, theirs: np.ndarray) -> np.ndarray:

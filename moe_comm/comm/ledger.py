@@ -11,6 +11,7 @@ process groups, which ends every such wait, and the next check or verdict raises
 
 import functools
 import logging
+import os
 import queue
 import threading
 import time
@@ -23,7 +24,6 @@ from datetime import timedelta
 
 import numpy as np
 import torch
-import torch.distributed as dist
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from .._compat.autograd import at_end_of_backward, is_in_backward
@@ -33,6 +33,7 @@ from .claims import (
     CHECK_TAG,
     FLAG_AT,
     Checked,
+    Link,
     both_sides,
     count_host_rounds,
     disseminate,
@@ -94,13 +95,14 @@ class Ledger:
         link: The members' connection by gloo. A dry run has none, and every verdict is good.
     """
 
-    def __init__(self, group: Group, link: dist.ProcessGroupGloo | None, *, is_on: bool = True) -> None:
+    def __init__(self, group: Group, link: Link | None, *, is_on: bool = True) -> None:
         self.tag = 0  # the number of checks so far
         self.is_on = is_on  # whether checks still make entries
         self._group, self._link, self._timeout = group, link, default_timeout()
         # The thread that runs the model writes these.
         self._entries: dict[int, _Entry] = {}  # by number, until they have been compared
         self._entered = 0
+        self._awaited: dict[int, list[tuple[Ledger, int]]] = {}  # See `_await_token_ledgers`.
         self._checksum = 0  # of all entries
         self._due = 0  # the latest entry that needs a verdict
         self._asked = 0  # the latest entry that the comparing thread has been woken for
@@ -119,7 +121,7 @@ class Ledger:
         if link is not None:
             self._thread.start()
         ledgers.append(self)
-        weakref.finalize(group.process_group, self._close)  # This also runs at exit.
+        weakref.finalize(group.process_group, self._close, os.getpid())  # This also runs at exit.
         _read_verdicts_before_steps()
 
     def check(
@@ -211,6 +213,11 @@ class Ledger:
         self._checksum = zlib.crc32(text, self._checksum)
         if self._link is not None:
             self._entries[self._entered + 1] = zlib.crc32(text) >> 1, sends, flag, stops, doing, details
+            if not self._group.carries_tokens:
+                awaited = self._awaited[self._entered + 1] = []
+                for other in ledgers:
+                    if other._group.carries_tokens and other._passed < other._due:
+                        awaited.append((other, other._due))
         self._entered += 1
         if stops:
             self.is_on = False
@@ -259,6 +266,8 @@ class Ledger:
         assert self._link is not None
         first = self._compared + 1
         count = min(self._entered - self._compared, _ENTRIES_AT_ONCE)
+        if not self._await_token_ledgers(first + count - 1):
+            return
         own = np.zeros((_ENTRIES_AT_ONCE + 1, 4), np.int32)
         own[:count] = [self._entries[number][:4] for number in range(first, first + count)]
         own[-1] = count
@@ -276,7 +285,21 @@ class Ledger:
             self._explain(first + last, is_harmless=least[last, _SENDS] == greatest[last, _SENDS] != _ANYTHING)
         for number in range(first, first + last + 1):
             del self._entries[number]
+            self._awaited.pop(number, None)
         self._compared = first + last
+
+    def _await_token_ledgers(self, number: int) -> bool:
+        """Waits for the verdicts on this rank's exchanges of tokens before an entry, and returns whether to go on.
+
+        Replicas reduce their gradients together, so none may pass a check while another's tokens have gone astray.
+        """
+        awaited = self._awaited.get(number, ())
+        for other, _ in awaited:
+            other._wake.put(None)
+        with _compared_more:
+            while self._is_comparing and any(other._is_comparing and other._compared < due for other, due in awaited):
+                _compared_more.wait(_COMPARES_EVERY)
+        return self._is_comparing
 
     def _explain(self, number: int, *, is_harmless: bool) -> None:
         """Finds the words for an entry that differs. That is harmless if all members send the same, and then wait."""
@@ -316,14 +339,19 @@ class Ledger:
                 with suppress(RuntimeError):
                     self._link.recv([torch.empty(1, device="cpu")], peer, CHECK_TAG + 1).wait(timedelta(milliseconds=1))
 
-    def _close(self) -> None:
-        """A thread that is inside torch when Python shuts down would abort the process."""
-        ledgers.remove(self)
+    def stop(self) -> None:
+        """Ends the checks here, and lets the other members know."""
         self.is_on = self._is_comparing = False
         if self._link is not None:
             self._wake.put(None)
             self._hang_up()
-            if self._thread is not threading.current_thread():
+
+    def _close(self, process: int) -> None:
+        """A thread that is inside torch when Python shuts down would abort the process."""
+        ledgers.remove(self)
+        if os.getpid() == process:  # A forked child shares its parent's sockets, and has no thread.
+            self.stop()
+            if self._thread.is_alive() and self._thread is not threading.current_thread():
                 self._thread.join(_CLOSES_WITHIN)
 
 
@@ -336,6 +364,8 @@ def _break_down(cause: Exception) -> None:
         breakdown.error = error
         # The host may next call something of torch's, whose error would say only that a communicator was aborted.
         _logger.error("%s", error)
+        for ledger in ledgers[:]:
+            ledger.stop()
         _compared_more.notify_all()
     abort_process_groups()
 

@@ -54,7 +54,7 @@ class Lockstep:
         # Where the members exchange tokens, each tells all others directly, and the counts can share those messages.
         self._peers = [*range(group.rank + 1, group.size), *range(group.rank)] if group.carries_tokens else []
         if self._peers:
-            self._twin = group.twin()
+            _, self._twin = group.gloo_links()
             self._outgoing, self._incoming = np.zeros((2, group.size, _MESSAGE_BYTES), np.uint8)
             with torch.inference_mode(False):
                 self._sent = [[message] for message in torch.from_numpy(self._outgoing)]

@@ -130,8 +130,8 @@ class Turn:
         if group.size > 1:
             title, claim, flag = self._claim()
             checks = order.checks(group)
-            may_post = isinstance(checks, Ledger) and counts is None and not waits
-            if may_post and checks.post(claim, self.device, f"in {title}", flag, details, order.on_late_flag):
+            ledger = checks if isinstance(checks, Ledger) and counts is None and not waits else None
+            if ledger is not None and ledger.post(claim, self.device, f"in {title}", flag, details, order.on_late_flag):
                 self.tag, order.flag = checks.tag, False
             else:
                 checked = self._wait_for(checks, Activity.COUNTS, claim, counts, flag, details)
@@ -196,11 +196,12 @@ class Turn:
         The error may come only when the pass waits for its first exchange, or on GPUs, when `backward` ends.
         """
         order = self.order
-        if order.stage is not None:
-            check_in_step(order.stage, f"the backward pass of {order.name}", self.device)
         of_what = "" if self.doing == "forward pass" else f" ({self.doing})"
         claim = f"the backward pass{which} of call {self.number}{of_what} of {order._title}"
-        return self._check_in_backward(Activity.COMBINE_BACKWARD, claim)
+        tag = self._check_in_backward(Activity.COMBINE_BACKWARD, claim)
+        if order.stage is not None:  # This comes second, so that its verdict includes the first one's.
+            check_in_step(order.stage, f"the backward pass of {order.name}", self.device)
+        return tag
 
     def check_weight_gradients(self) -> int:
         """Does the same as `check_backward`, for weight gradients that were asked for after those of the inputs."""

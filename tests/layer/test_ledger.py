@@ -19,6 +19,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import moe_comm as mc
+from moe_comm.collectives import BucketAverager
 from moe_comm.comm import ledger, lockstep
 from moe_comm.comm.claims import host_rounds
 
@@ -257,6 +258,20 @@ def replicas_in_other_models():
 )
 def test_every_rank_raises_and_aborts_once_collectives_have_gone_astray(slip):
     run(4, slip, is_fatal=True)
+
+
+def one_replica_mixes_micro_batches():
+    """All collectives have matching sizes, so the other replica is handed wrong gradients and nothing hangs."""
+    model = two_layers(2, **STATIC)
+    losses = [model(tokens(seed), [0]).sum() for seed in range(2)]
+    lost = pytest.raises(dist.DistError, match="failed among ranks")
+    error = out_of_step("the backward pass of call 1", "the backward pass of call 2") if dist.get_rank() > 1 else lost
+    with error, mock.patch.object(BucketAverager, "start"):  # As on NCCL, the host does not wait for the averages.
+        losses[is_odd_one_out()].backward()
+
+
+def test_a_replica_does_not_keep_gradients_that_another_has_got_wrong():
+    run(4, one_replica_mixes_micro_batches, is_fatal=True)
 
 
 def replicas_in_other_passes_under_fsdp():
