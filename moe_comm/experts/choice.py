@@ -59,7 +59,7 @@ def stacked_experts(
         thin_projections, is_aligned = projections, False
     else:
         projections = UnfusedProjections(CheckedGemms(gemm))
-        thin_projections, is_aligned = fused or _grouped_mm(kernels), gemm.row_alignment > 1
+        thin_projections, is_aligned = fused or _grouped_mm(clear_idle), gemm.row_alignment > 1
     return GroupedExperts(
         activation,
         trainable,
