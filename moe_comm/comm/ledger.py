@@ -10,6 +10,7 @@ process groups, which ends every such wait, and the next check or verdict raises
 """
 
 import functools
+import itertools
 import logging
 import os
 import queue
@@ -262,24 +263,22 @@ class Ledger:
             self._after_losing_a_rank(error)
 
     def _compare(self) -> None:
-        """Compares the entries that all members have made, up to the first that differs. It waits for at least one."""
+        """Compares the entries that all members have made, up to the first that differs. It waits for all members."""
         assert self._link is not None
         first = self._compared + 1
         count = min(self._entered - self._compared, _ENTRIES_AT_ONCE)
-        if not self._await_token_ledgers(first + count - 1):
-            return
         own = np.zeros((_ENTRIES_AT_ONCE + 1, 4), np.int32)
         own[:count] = [self._entries[number][:4] for number in range(first, first + count)]
-        own[-1] = count
+        own[-1, :2] = count, self._await_token_ledgers(range(first, first + count))
         least, negated = disseminate(self._link, self._group, np.stack([own, -own]), np.minimum, self._timeout)
-        count = int(least[-1, 0])
+        count, cleared = least[-1, :2].tolist()
         least, greatest = least[:count], -negated[:count]
 
         unusual = np.flatnonzero((least[:, _CHECKSUM] != greatest[:, _CHECKSUM]) | (greatest[:, _STOPS] == 1))
-        last = int(unusual[0]) if len(unusual) else count - 1
+        last = int(unusual[0]) if len(unusual) else cleared - 1
         if len(flagged := np.flatnonzero(greatest[: last + 1, _FLAG])):
             self._flagged = first + int(flagged[-1])
-        if greatest[last, _STOPS]:
+        if len(unusual) and greatest[last, _STOPS]:
             self.is_on = self._is_comparing = False
         elif len(unusual):
             self._explain(first + last, is_harmless=least[last, _SENDS] == greatest[last, _SENDS] != _ANYTHING)
@@ -288,18 +287,22 @@ class Ledger:
             self._awaited.pop(number, None)
         self._compared = first + last
 
-    def _await_token_ledgers(self, number: int) -> bool:
-        """Waits for the verdicts on this rank's exchanges of tokens before an entry, and returns whether to go on.
+    def _await_token_ledgers(self, numbers: range) -> int:
+        """Returns how many of these entries may pass, because this rank's exchanges of tokens before them have passed.
 
         Replicas reduce their gradients together, so none may pass a check while another's tokens have gone astray.
+        The wait is short, since a rank that is out of step in these very entries may never make those exchanges.
         """
-        awaited = self._awaited.get(number, ())
-        for other, _ in awaited:
+
+        def may_pass(number: int) -> bool:
+            awaited = self._awaited.get(number, ())
+            return all(other._compared >= due or not other._is_comparing for other, due in awaited)
+
+        for other, _ in self._awaited.get(numbers[-1], ()):
             other._wake.put(None)
         with _compared_more:
-            while self._is_comparing and any(other._is_comparing and other._compared < due for other, due in awaited):
-                _compared_more.wait(_COMPARES_EVERY)
-        return self._is_comparing
+            _compared_more.wait_for(lambda: may_pass(numbers[-1]), _COMPARES_EVERY)
+            return len(list(itertools.takewhile(may_pass, numbers))) if self._is_comparing else 0
 
     def _explain(self, number: int, *, is_harmless: bool) -> None:
         """Finds the words for an entry that differs. That is harmless if all members send the same, and then wait."""

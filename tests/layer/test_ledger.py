@@ -274,6 +274,26 @@ def test_a_replica_does_not_keep_gradients_that_another_has_got_wrong():
     run(4, one_replica_mixes_micro_batches, is_fatal=True)
 
 
+def one_rank_skips_its_exchanges():
+    """The others' check of the stage follows a check of their tokens, which this rank never makes."""
+    topology = mc.Topology(2)
+    experts, stage = topology.experts.flat, topology.stage.flat
+    lockstep.connect_hosts(experts), lockstep.connect_hosts(stage)
+
+    def work():
+        ledger.begin_forward()
+        lockstep.check_in_step(experts, "an exchange", CPU)
+        lockstep.check_in_step(stage, "a layer", CPU)
+        ledger.end_forward()
+
+    with out_of_step("a layer", "a save"):
+        lockstep.check_in_step(stage, "a save", CPU) if is_odd_one_out() else work()
+
+
+def test_a_stage_is_compared_although_a_check_of_tokens_goes_unanswered():
+    run(4, one_rank_skips_its_exchanges, is_fatal=True)
+
+
 def replicas_in_other_passes_under_fsdp():
     """Each replica is a group of its own, so only the stage's check can see this."""
     model = two_layers(1, "fsdp")
