@@ -110,12 +110,14 @@ def test_a_value_that_no_longer_loads_changes_nothing(tmp_path, monkeypatch):
     assert_close(model.state_dict(), Model(1).state_dict())
 
 
-@pytest.mark.parametrize("refuser", ["AdamW cannot load", r"does not fit extra\['head'\]"])
+@pytest.mark.parametrize("refuser", ["which AdamW lacks", "SGD cannot load", r"does not fit extra\['head'\]"])
 def test_a_refusal_by_load_state_dict_leaves_the_model_and_the_optimizer_alone(tmp_path, refuser):
     train(model := Model(), optimizer := torch.optim.SGD(model.parameters(), 0.1, 0.9), range(1), parts=1, alone=True)
     mc.save_checkpoint(tmp_path, model, optimizer, extra={"head": torch.nn.Linear(2, 2)})
     model = Model(1)
     optimizer = (torch.optim.AdamW if "AdamW" in refuser else torch.optim.SGD)(model.parameters(), 0.5)
+    if "SGD" in refuser:  # By the time of this hook, the optimizer has taken the saved state.
+        optimizer.register_load_state_dict_post_hook(lambda _: int("no number"))
     with pytest.raises(mc.CheckpointError, match=refuser):
         mc.load_checkpoint(tmp_path, model, optimizer, extra={"head": torch.nn.Linear(2, 2, bias=False)})
     assert_close(model.state_dict(), Model(1).state_dict(), rtol=0, atol=0)
