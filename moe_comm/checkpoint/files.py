@@ -49,13 +49,13 @@ def begin(data: Location) -> None:
     (data / UNFINISHED).write_bytes(b"")
 
 
-def commit(data: Location, index: bytes, require_claim: Callable[[], None]) -> None:
+def commit(data: Location, index: bytes, require_lock: Callable[[], None]) -> None:
     """Makes the save in the subfolder `data` the folder's checkpoint, and removes the one that it replaces."""
     old = id_in(content_of(data.parent / INDEX) or b"")
     if isinstance(data, Url):
         # A job that takes over leaves a filled marker alone. So the data is safe however long this one stalls below.
         (data / UNFINISHED).write_bytes(index)
-        require_claim()
+        require_lock()
         _mark(data.parent, old)
         (data.parent / INDEX).write_bytes(index)
     else:
@@ -63,7 +63,7 @@ def commit(data: Location, index: bytes, require_claim: Callable[[], None]) -> N
         with (data / UNFINISHED).open("r+b") as marker:
             marker.write(index)
         flush_to_disk(data, data.parent)  # The data files are on the disk, but the folders that name them are not.
-        require_claim()
+        require_lock()
         _mark(data.parent, old)
         publish({data / UNFINISHED: data.parent / INDEX})
     tidy(data)
@@ -81,10 +81,10 @@ def remove_save(folder: Location, save: str | None) -> None:
             folder.rmdir()
 
 
-def remove_debris(folder: Location, require_claim: Callable[[], None]) -> None:
+def remove_debris(folder: Location, require_lock: Callable[[], None]) -> None:
     """Removes what killed saves have left in a folder."""
     found = [data for data in children(folder) if is_data(data)]
-    require_claim()  # The list was made before this, so it has nothing of a job that takes over.
+    require_lock()  # The list was made before this, so it has nothing of a job that takes over.
     for data in found:
         tidy(data)
 

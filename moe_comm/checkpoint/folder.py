@@ -14,10 +14,10 @@ from torch import Tensor
 from torch.distributed.checkpoint.filesystem import CURRENT_DCP_VERSION, FileSystem
 from torch.distributed.checkpoint.storage import WriteResult
 
-from .._util.claims import Claim
 from .._util.drafts import draft_name, sync
 from .._util.files import cause_of
 from .._util.urls import Location
+from .._util.writer_lock import WriterLock
 from ..comm.groups import Group
 from .checksums import Stamp, SummingFile, Sums, sealed
 from .errors import CheckpointError, agree, decided_by_first_rank
@@ -28,9 +28,9 @@ ONE_PROCESS = "torch.distributed is disabled"  # Torch's warning of a single pro
 
 @dataclass(frozen=True)
 class Permit:
-    """What rank 0 needs for one save. The save releases the claim when it ends."""
+    """What rank 0 needs for one save. The save releases the lock when it ends."""
 
-    claim: Claim
+    lock: WriterLock
     stamp: Stamp | None = None
     afterwards: Callable[[], None] = lambda: None  # It is called once the save is whole.
 
@@ -87,7 +87,7 @@ class FolderWriter(dcp.FileSystemWriter):
         permit = self._permit = admit()
         name = draft_name(DATA_PREFIX)
         try:
-            remove_debris(self._folder, permit.claim.require)  # A killed save may be what fills the disk.
+            remove_debris(self._folder, permit.lock.require)  # A killed save may be what fills the disk.
             begin(self._folder / name)
         except BaseException:
             self.close()
@@ -126,10 +126,10 @@ class FolderWriter(dcp.FileSystemWriter):
         metadata.planner_data = {key: (key,) for key in metadata.state_dict_metadata}  # Torch's converters need it.
         for place in metadata.storage_data.values():
             place.relative_path = f"{self._data.name}/{place.relative_path}"
-        self._permit.claim.require()
+        self._permit.lock.require()
         for name, file in sums.items():
             DataFile(self._folder / name, file.size)
-        commit(self._data, sealed(metadata, sums, self._permit.stamp), self._permit.claim.require)
+        commit(self._data, sealed(metadata, sums, self._permit.stamp), self._permit.lock.require)
         self._permit.afterwards()
 
     def failed(self, error: BaseException) -> CheckpointError:
@@ -147,7 +147,7 @@ class FolderWriter(dcp.FileSystemWriter):
     def close(self) -> None:
         permit, self._permit = self._permit, None
         if permit is not None:
-            permit.claim.release()
+            permit.lock.release()
 
 
 def write(writer: FolderWriter, state: dict[str, Any], world: Group) -> None:

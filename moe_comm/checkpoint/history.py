@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 
 from torch import nn
 
-from .._util.claims import Claim
 from .._util.urls import Location
+from .._util.writer_lock import WriterLock
 from ..parallel.discovery import Model, stages
 from .checksums import Stamp
 
@@ -19,7 +19,7 @@ class History:
     loaded: str | None = None  # the save that it has loaded last
     last_save: str | None = None  # the one that it has loaded or written last
     folders: set[Location] = field(default_factory=set)
-    claims: dict[Location, Claim] = field(default_factory=dict)  # They end with the model.
+    locks: dict[Location, WriterLock] = field(default_factory=dict)  # They end with the model.
 
     def note_save(self, folder: Location, save: str) -> None:
         self.folders.add(folder)
@@ -48,12 +48,12 @@ class History:
         self.written |= other.written
         self.loaded, self.last_save = other.loaded, other.last_save
 
-    def claim_for_saving(self, folder: Location) -> Claim:
-        """Returns a claim for one save. A job that comes back to a folder stays its writer between saves too."""
-        claim = Claim(folder)
+    def lock_for_saving(self, folder: Location) -> WriterLock:
+        """Returns a lock for one save. A job that comes back to a folder stays its writer between saves too."""
+        lock = WriterLock(folder)
         if folder in self.folders:
-            self.claims[folder] = Claim(folder)
-        return claim
+            self.locks[folder] = WriterLock(folder)
+        return lock
 
 
 _histories: weakref.WeakKeyDictionary[nn.Module, History] = weakref.WeakKeyDictionary()

@@ -6,10 +6,10 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, Self
 
-from .._util.claims import Claim
 from .._util.files import FilePath
 from .._util.urls import located
 from .._util.validation import require_positive_int
+from .._util.writer_lock import WriterLock
 from ..comm.groups import world_group
 from ..parallel.discovery import Model
 from .background import wait_for_checkpoint
@@ -59,9 +59,9 @@ class Checkpoints:
         self._history = History()
         self._damaged: set[str | None] = set()  # the ids of the saves that `resume` has passed over
         # Only rank 0 uses these three.
-        self._claim: Claim | None = None
+        self._lock: WriterLock | None = None
         self._run: str | None = None
-        self._finished: dict[int, Step] = {}  # These are not read again at each save while the claim lasts.
+        self._finished: dict[int, Step] = {}  # These are not read again at each save while the lock lasts.
 
     def save(
         self,
@@ -190,28 +190,28 @@ class Checkpoints:
             self._release()
 
     def _release(self) -> None:
-        if self._claim is not None:
-            self._claim.release()
-        self._claim = None
+        if self._lock is not None:
+            self._lock.release()
+        self._lock = None
         self._finished.clear()
 
     def _admit(self, number: int, history: History) -> Permit:
         """Makes this job the folder's writer, and checks that the folder is its run's."""
-        claim = Claim(self.path)
+        lock = WriterLock(self.path)
         try:
             self._history.add(history)
-            steps = self._survey(number, claim)
+            steps = self._survey(number, lock)
             if not steps:
                 require_no_single_save(self.path, self._history)
             stamp = stamp_for(self.path, number, steps, self._history, self._run)
-            lasting = Claim(self.path)
+            lasting = WriterLock(self.path)
         except BaseException:
-            claim.release()
+            lock.release()
             self._release()
             raise
-        if self._claim is not None:
-            self._claim.release()
-        self._claim, self._run = lasting, stamp.run
+        if self._lock is not None:
+            self._lock.release()
+        self._lock, self._run = lasting, stamp.run
         history.runs.add(stamp.run)
         history.written.add(stamp.run)
         old = self._too_old(number, steps, stamp)
@@ -221,11 +221,11 @@ class Checkpoints:
                 self._finished.pop(step.number, None)
                 remove_save(step_folder(self.path, step.number), step.save)
 
-        return Permit(claim, stamp, prune)
+        return Permit(lock, stamp, prune)
 
-    def _survey(self, saving: int, claim: Claim) -> list[Step]:
+    def _survey(self, saving: int, lock: WriterLock) -> list[Step]:
         """Returns what the folder holds, once what killed saves have left in it is gone."""
-        if self._claim is None or not self._claim.shares_lock_with(claim):
+        if self._lock is None or not self._lock.is_continued_by(lock):
             self._finished.clear()
         self._finished.pop(saving, None)
         steps = []
@@ -233,7 +233,7 @@ class Checkpoints:
             step, folder = self._finished.get(number), step_folder(self.path, number)
             if step is None:
                 if not folder.is_symlink():  # A link leads to the user's own save.
-                    remove_debris(folder, claim.require)
+                    remove_debris(folder, lock.require)
                 step = read_step(self.path, number)
                 if not step.is_finished and not step.has_remains:
                     with suppress(OSError):

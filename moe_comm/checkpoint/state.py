@@ -79,9 +79,7 @@ def save_checkpoint(
         ValueError: If an optimizer's state cannot be split by expert, or `path` is a URL that fsspec cannot open.
     """
     folder = located(path)
-    save(
-        folder, model, optimizer, extra, frozen, background, lambda: Permit(history_of(model).claim_for_saving(folder))
-    )
+    save(folder, model, optimizer, extra, frozen, background, lambda: Permit(history_of(model).lock_for_saving(folder)))
 
 
 def save(

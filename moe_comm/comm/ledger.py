@@ -168,19 +168,19 @@ class Ledger:
             self._wake.put(None)
         return True
 
-    def stamp(self, doing: str, device: torch.device, flag: bool, width: int) -> int:
+    def digest(self, doing: str, device: torch.device, flag: bool, width: int) -> int:
         """Makes a check, and returns the number that must travel with a message of `width` counts to every member."""
         if not self._enter(doing, "", flag, width, device):
             return int(flag)
         return self._checksum >> 2 << 1 | flag
 
-    def confirm(self, stamps: list[int]) -> bool:
-        """Raises unless the members' `stamps` show that they are in step. Returns whether any has set its flag."""
+    def confirm(self, digests: list[int]) -> bool:
+        """Raises unless the members' `digests` show that they are in step. Returns whether any has set its flag."""
         if breakdown.error is not None:
             raise breakdown.error
-        if self._link is None or min(stamps) >> 1 == max(stamps) >> 1 == self._checksum >> 2:
+        if self._link is None or min(digests) >> 1 == max(digests) >> 1 == self._checksum >> 2:
             self._passed = self._due
-            return bool(max(stamps) & 1)
+            return bool(max(digests) & 1)
         if self.is_on:
             self._wait()
         if self.is_on:
@@ -188,7 +188,7 @@ class Ledger:
                 f"ranks {list(self._group.ranks)} are in step, but the counts that arrived are not those that they "
                 "sent: some of them have started a collective of their own on the experts' process group"
             )
-        return any(stamp & 1 for stamp in stamps)
+        return any(digest & 1 for digest in digests)
 
     def read_verdict(self) -> None:
         if breakdown.error is not None:

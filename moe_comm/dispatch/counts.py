@@ -32,10 +32,10 @@ class Check(Protocol):
         """If the check can carry `counts`, `[ranks, n]`, to those ranks, it returns the rows that came from them."""
 
     def post(self, width: int) -> int | None:
-        """Returns the stamp, if the check rides with a message of `width` counts. That takes the place of `check`."""
+        """Returns the digest, if the check rides with a message of `width` counts. That takes the place of `check`."""
 
-    def confirm(self, stamps: list[int]) -> None:
-        """Ends the check that `post` began, given every rank's stamp."""
+    def confirm(self, digests: list[int]) -> None:
+        """Ends the check that `post` began, given every rank's digest."""
 
 
 class CallInfo(NamedTuple):
@@ -54,7 +54,7 @@ class CallInfo(NamedTuple):
     expert_parameters: int = 0  # of one expert, if they can be lent
     cpu_threads: int = 0
     is_hidden: int = 0
-    stamp: int = 0  # from `Check.post`
+    digest: int = 0  # from `Check.post`
 
 
 class MessageForm(NamedTuple):
@@ -141,15 +141,15 @@ def exchange_counts(
     its `given_ids` is no expert. `meanwhile` queues work behind the copy to the host, so the device does not run dry.
     """
     ranks, group, form = layout.ranks, layout.hierarchy.flat, message_form(layout, slices, with_loads)
-    stamp = check.post(form.width)
-    if stamp is not None:
-        info = info._replace(stamp=stamp)
+    digest = check.post(form.width)
+    if digest is not None:
+        info = info._replace(digest=digest)
     # One buffer has the rows that are sent, those that arrive, and one for their sum, so one copy reads them all.
     buffer = ids.new_empty(2 * ranks + 1, form.width)
     message = buffer[:ranks]
     kernels.count_message(info, ids, given_ids, form.to, length, slices, message)
     carried = None
-    if stamp is None:
+    if digest is None:
         carried = check.check(message.numpy() if message.is_cpu else None)
     if carried is not None:
         buffer.numpy()[ranks:-1] = carried
@@ -169,8 +169,8 @@ def exchange_counts(
     received = rows[ranks:-1]
     *fields, lowest_ids, highest_ids = received[:, : form.loads_start].T.tolist()
     said = dict(zip(CallInfo._fields, fields, strict=True))
-    if stamp is not None:
-        check.confirm(said["stamp"])
+    if digest is not None:
+        check.confirm(said["digest"])
     needs = _agree(layout, said, failure)
     if min(lowest_ids) < -1 or max(highest_ids) >= layout.num_experts:
         for rank, lowest, highest in zip(group.ranks, lowest_ids, highest_ids, strict=True):

@@ -11,9 +11,9 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from .._util.claims import Claim
 from .._util.files import FilePath, resolved
 from .._util.urls import children, content_of
+from .._util.writer_lock import WriterLock
 from ..checkpoint.errors import decided_by_first_rank
 from ..checkpoint.files import INDEX, id_in
 from ..comm.groups import world_group
@@ -34,7 +34,7 @@ def training_in(output_dir: FilePath, resume: FilePath | bool | None, *, saves: 
 
         def admit() -> str | bool | None:
             if saves:
-                stack.enter_context(Claim(folder))
+                stack.enter_context(WriterLock(folder))
             start = resume if resume is None or isinstance(resume, bool) else str(resolved(resume))
             # transformers would take the highest number, even if a kill has cut that save short.
             if start is True and (finished := list(filter(_is_finished, _checkpoints(folder)))):

@@ -16,9 +16,9 @@ from torch import Tensor
 from transformers.core_model_loading import revert_weight_conversion
 
 from .._compat.transformers import forget_dequantisation
-from .._util.claims import Claim
 from .._util.drafts import draft_name, drafts_in, flush_to_disk, publish
 from .._util.files import FilePath, cause_of, resolved
+from .._util.writer_lock import WriterLock
 from ..checkpoint.errors import CheckpointError, agree, require_all_ranks
 from ..comm.groups import Group, world_group
 from ..comm.topology import Topology
@@ -72,12 +72,12 @@ class Writer:
         """Yields a folder to write into, and then moves its files into `path`, which stays whole until then."""
         draft = resolved(path) / self.world.gather_objects(draft_name(_DRAFT_PREFIX))[0]
         with ExitStack() as stack:
-            claim = on_first_rank(self.world, lambda: stack.enter_context(Claim(draft.parent)))
+            lock = on_first_rank(self.world, lambda: stack.enter_context(WriterLock(draft.parent)))
             if self.world.rank == 0:
                 stack.callback(shutil.rmtree, draft, ignore_errors=True)
             on_first_rank(self.world, _begin, draft)
             yield draft
-            on_first_rank(self.world, _move_in, draft, claim)
+            on_first_rank(self.world, _move_in, draft, lock)
 
     def write_model(
         self, path: FilePath, model: Any, sources: dict[str, Source], dtype: torch.dtype, *, is_untied: bool = False
@@ -150,7 +150,7 @@ def _weights_in_transit(folder: Path, new: list[Path]) -> set[str]:
     return names
 
 
-def _move_in(draft: Path, claim: Claim) -> None:
+def _move_in(draft: Path, lock: WriterLock) -> None:
     """Moves a draft's files into the folder that holds it.
 
     If the settings are the same, one rename turns the old model into the new. If not, the folder holds no model for a
@@ -171,7 +171,7 @@ def _move_in(draft: Path, claim: Claim) -> None:
     def is_changed(file: Path) -> bool:
         return not (folder / file).is_file() or (folder / file).read_bytes() != (draft / file).read_bytes()
 
-    claim.require()
+    lock.require()
     in_transit = _weights_in_transit(folder, weights) if weights else set()
     move(weights)
     if len(entries) > 1 or any(is_changed(file) for file in others if file.suffix == ".json"):

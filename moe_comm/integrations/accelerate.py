@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from .._compat.accelerate import prepared, registered_objects, seeing_only
-from .._util.claims import Claim
 from .._util.files import resolved
+from .._util.writer_lock import WriterLock
 from ..checkpoint.errors import agree, decided_by_first_rank, refusing, require_all_ranks
 from ..checkpoint.per_rank import refuse_copies_of_experts
 from ..checkpoint.pickling import check_loadable, unpickled
@@ -82,7 +82,7 @@ def _save_state(accelerator: Any, *args: Any, **kwargs: Any) -> Any:
 
         def save_first(models: object, weights: object, folder: str) -> None:
             """Runs before accelerate writes, so that a save that fails leaves the older state in the folder whole."""
-            agree(world, lambda: stack.enter_context(Claim(resolved(folder))) if world.rank == 0 else None)
+            agree(world, lambda: stack.enter_context(WriterLock(resolved(folder))) if world.rank == 0 else None)
             for number, (model, optimizers) in enumerate(sharded.items()):
                 save_checkpoint(Path(folder, f"moe_comm-{number}"), model, optimizers)
 

@@ -142,7 +142,7 @@ class Turn:
         return received
 
     def post(self, width: int) -> int | None:
-        """Makes a check that rides with a message of `width` counts, and returns the stamp for that message.
+        """Makes a check that rides with a message of `width` counts, and returns the digest for that message.
 
         On gloo, and on one rank, it returns None, and `check` must follow. Otherwise, `confirm` must.
         """
@@ -153,15 +153,15 @@ class Turn:
         if not isinstance(checks, Ledger):
             return None
         title, claim, flag = self._claim()
-        stamp = checks.stamp(claim, self.device, flag, width)
+        digest = checks.digest(claim, self.device, flag, width)
         self.tag, order._title, order._place = checks.tag, title, None
-        return stamp
+        return digest
 
-    def confirm(self, stamps: list[int]) -> None:
-        """Raises on every rank unless the `stamps` that came from all of them show that they are in step."""
+    def confirm(self, digests: list[int]) -> None:
+        """Raises on every rank unless the `digests` that came from all of them show that they are in step."""
         checks = self.order.checks(self.layout.hierarchy.flat)
         assert isinstance(checks, Ledger)
-        self.order.flag |= checks.confirm(stamps)
+        self.order.flag |= checks.confirm(digests)
         self.order._calls = self.number
 
     def _claim(self) -> tuple[str, str, bool]:

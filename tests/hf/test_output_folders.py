@@ -11,7 +11,7 @@ from hf_models import arguments, sequences, small_model  # noqa: E402
 from jobs import Job  # noqa: E402
 
 import moe_comm as mc  # noqa: E402
-from moe_comm._util.claims import Claim  # noqa: E402
+from moe_comm._util.writer_lock import WriterLock  # noqa: E402
 
 pytestmark = pytest.mark.slow
 
@@ -48,7 +48,7 @@ def test_checkpoints_that_a_run_does_not_continue_are_set_aside(tmp_path):
 
 
 def test_a_second_job_can_neither_train_nor_export_there(tmp_path):
-    with Job(Claim, tmp_path):
+    with Job(WriterLock, tmp_path):
         for verb in (train, lambda folder: mc.hf.save_pretrained(converted(), folder)):
             with pytest.raises(mc.CheckpointError, match="another job is writing to"):
                 verb(tmp_path)

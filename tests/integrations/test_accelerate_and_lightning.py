@@ -13,7 +13,7 @@ from ranks import topology
 from torch.testing import assert_close
 
 import moe_comm as mc
-from moe_comm._util.claims import Claim
+from moe_comm._util.writer_lock import WriterLock
 
 accelerate = pytest.importorskip("accelerate")
 lightning = pytest.importorskip("pytorch_lightning")
@@ -145,7 +145,7 @@ def saves_over_an_older_state(folder):
 
 
 def test_a_failed_save_of_accelerate_leaves_the_older_state_whole(two_ranks, tmp_path):
-    with Claim(tmp_path / "busy"):
+    with WriterLock(tmp_path / "busy"):
         two_ranks.run(saves_over_an_older_state, tmp_path)
 
 

@@ -13,9 +13,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..._util.claims import BusyError, Claim
 from ..._util.files import FilePath, cause_of, resolved
 from ..._util.validation import require_positive_int
+from ..._util.writer_lock import BusyError, WriterLock
 from ...comm.groups import world_group
 from ...layer.base import ExpertLayer
 from ...parallel.discovery import Model, named_layers, topology_of
@@ -110,10 +110,10 @@ class Recorder:
         self._type = self._header.step_type
         self._folder = folder
         self._writer: TraceWriter | None = None
-        self._claim: Claim | None = None
+        self._lock: WriterLock | None = None
         try:
-            # Each rank claims its own files, since recording calls no collective.
-            self._claim = Claim(folder, f".rank-{world.rank:05}.lock", is_shared=False)
+            # Each rank locks its own files, since recording calls no collective.
+            self._lock = WriterLock(folder, f".rank-{world.rank:05}.lock", is_shared=False)
             self._writer = TraceWriter(folder, self._header)
         except BusyError as error:
             raise RuntimeError(f"cannot record: {error}") from None
@@ -225,8 +225,8 @@ class Recorder:
         self._clock.catch_up(wait=True)
         self._write(TraceWriter.close)
         self._writer = None
-        if self._claim is not None:
-            self._claim.release()
+        if self._lock is not None:
+            self._lock.release()
 
 
 def _trainable_bytes_per_expert(layer: ExpertLayer) -> int:

@@ -1,4 +1,4 @@
-"""Being the one job that writes to a folder. A claim ends when its process does, however that ends."""
+"""Being the one job that writes to a folder. A lock ends when its process does, however that ends."""
 
 import errno
 import os
@@ -57,22 +57,22 @@ class _Lock:
 class _Hold:
     lock: _Lock | Lease
     pid: int
-    claims: int = 0
+    users: int = 0
 
 
 _holds: dict[Location, _Hold] = {}  # by lock file
 os.register_at_fork(after_in_child=_holds.clear)
 
 
-class Claim:
-    """Makes a folder if need be, and keeps other jobs from claiming it, until `release` or the end of this object.
+class WriterLock:
+    """Makes a folder if need be, and keeps other jobs from locking it, until `release` or the end of this object.
 
     Args:
         name: The name of the lock file.
-        is_shared: Whether this process may have other claims on that file.
+        is_shared: Whether this process may have other locks on that file.
 
     Raises:
-        BusyError: If a job that is alive has claimed it.
+        BusyError: If a job that is alive has locked it.
     """
 
     def __init__(self, folder: Location, name: str = LOCK, *, is_shared: bool = True) -> None:
@@ -90,17 +90,17 @@ class Claim:
             if lock is None:
                 raise self._busy()
             hold = _holds[file] = _Hold(lock, os.getpid())
-        hold.claims += 1
+        hold.users += 1
         self._hold = hold
         self._finalizer = weakref.finalize(self, _drop, file, hold)
 
     def require(self) -> None:
-        """Raises unless the claim still stands. A lease ends if its holder stalls while another job waits for it."""
+        """Raises unless the lock still stands. A lease ends if its holder stalls while another job waits for it."""
         if not self._hold.lock.is_held():
             raise BusyError(f"another job has taken over {self.folder}, or its lock file was removed")
 
-    def shares_lock_with(self, other: "Claim") -> bool:
-        """Returns whether this process has held the folder without a break from one of the claims to the other."""
+    def is_continued_by(self, other: "WriterLock") -> bool:
+        """Returns whether this process has held the folder without a break from one of the locks to the other."""
         return self._hold is other._hold
 
     def release(self) -> None:
@@ -138,8 +138,8 @@ def _acquired(file: Location) -> _Lock | Lease | None:
 
 
 def _drop(file: Location, hold: _Hold) -> None:
-    hold.claims -= 1
-    if not hold.claims and hold.pid == os.getpid() and _holds.get(file) is hold:
+    hold.users -= 1
+    if not hold.users and hold.pid == os.getpid() and _holds.get(file) is hold:
         _let_go(file, hold)
 
 
