@@ -1,6 +1,7 @@
 """What all commands share: helpers for their options and their output, and putting off their imports."""
 
 import argparse
+import functools
 import pkgutil
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Protocol, TypeVar
@@ -27,7 +28,11 @@ class Options(Protocol):
 
 def imported_when_run(name: str) -> Callable[[argparse.Namespace], int]:
     """Returns a stand-in for the function `module:name` of this package, so that other commands skip its imports."""
-    return lambda options: pkgutil.resolve_name(f"{__package__}.{name}")(options)
+    return functools.partial(_import_and_run, name)  # It is among the options, which `check --ranks` pickles.
+
+
+def _import_and_run(name: str, options: argparse.Namespace) -> int:
+    return pkgutil.resolve_name(f"{__package__}.{name}")(options)
 
 
 def flag_of(name: str) -> str:

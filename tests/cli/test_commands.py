@@ -71,6 +71,11 @@ def test_ranks_pose_as_hosts_only_where_they_share_a_gpu():
     assert not any(name.startswith("NCCL") for gpus in (0, 4) for name in rank_environment(1, 4, gpus))
 
 
+def test_check_starts_ranks_of_its_own(capfd):
+    assert main(["check", "--ranks", "1"]) == 0
+    assert re.search(r"[1-9]\d* passed, 0 failed", capfd.readouterr().out)
+
+
 @needs_interpreter
 def test_the_gpu_driver_runs_on_a_cpu_and_outlives_a_failure(tmp_path):
     def drive(*arguments):
