@@ -54,7 +54,7 @@ def train(steps):
     return time.perf_counter() - start, in_audit
 
 
-for name in ("around_call", "before_step", "after_flag"):
+for name in ("before_call", "before_step", "after_flag"):
     setattr(audit.Audit, name, timed(getattr(audit.Audit, name)))
 
 with benchmark() as topology:
