@@ -161,7 +161,8 @@ def test_the_default_chunk_count_follows_size_and_topology():
 
     assert chunks(16, (2, 2), "cpu") == chunks(128, (2, 2), "cuda", 7168) == chunks(2048, (4,), "cpu") == 1
     assert chunks(2048, (2, 2), "cpu") > 1
-    assert chunks(2048, (8,) * 8, "cuda", 7168) > chunks(2048, (8,), "cuda", 7168) > 1
+    assert chunks(2048, (8,) * 8, "cuda", 7168) > chunks(2048, (8,), "cuda", 7168) == 1
+    assert chunks(16384, (8,), "cuda", 7168) > 1
 
 
 def test_a_link_profile_steers_the_defaults():

@@ -154,8 +154,7 @@ def stages_in_a_profile():
 def test_stages_have_names_in_torchs_profiler(four_ranks):
     passes = ("dispatch", "combine", "the backward of dispatch", "the backward of combine")
     hops = {f"MoE: {name} {hop}" for name in passes for hop in ("across nodes", "inside the node")}
-    checks = "MoE: exchanging counts", "MoE: the backward of combine"
-    assert four_ranks.run(stages_in_a_profile)[0] == {*checks, "MoE: experts", *hops}
+    assert four_ranks.run(stages_in_a_profile)[0] == {"MoE: exchanging counts", "MoE: experts", *hops}
 
 
 def test_format_1_opens_and_damage_is_named(tmp_path, command):
