@@ -7,7 +7,8 @@
 
 namespace moe_comm {
 
-constexpr int64_t kFewRows = 8;
+// The forward kernel keeps its sums in registers, so it beats a BLAS up to more rows than the backward kernels do.
+constexpr int64_t kFewRows = 16, kFewRowsBackward = 8;
 // Every instruction set uses the same number of lanes, so that the order of additions is fixed.
 constexpr int kLanes = 8;
 // The sums and the operands of a tile of this size fill sixteen registers.
@@ -92,11 +93,11 @@ inline void gemm_few_rows(Cpu cpu, Matrix left, Matrix weights, const std::vecto
 inline void gemm_few_rows_by_depth(Cpu cpu, Matrix left, Matrix weights, const std::vector<int64_t>& counts, Matrix out,
                                    int64_t depth, int64_t width) {
   const std::vector<int64_t> starts = starts_of(counts, std::min(left.rows, out.rows), weights, depth);
-  for_each_row(cpu, counts.size(), kFewRows * (depth + width) + width, [&](int64_t expert, float* scratch) {
+  for_each_row(cpu, counts.size(), kFewRowsBackward * (depth + width) + width, [&](int64_t expert, float* scratch) {
     const int64_t rows = counts[expert];
-    if (rows == 0 || rows > kFewRows) return;
-    const float* in[kFewRows];
-    float *results = scratch + kFewRows * depth, *spare = results + kFewRows * width;
+    if (rows == 0 || rows > kFewRowsBackward) return;
+    const float* in[kFewRowsBackward];
+    float *results = scratch + kFewRowsBackward * depth, *spare = results + kFewRowsBackward * width;
     for (int64_t r = 0; r < rows; ++r) in[r] = left.read(starts[expert] + r, depth, scratch + r * depth);
     std::fill_n(results, rows * width, 0.0f);
     for (int64_t k = 0; k < depth; ++k) {
@@ -107,28 +108,29 @@ inline void gemm_few_rows_by_depth(Cpu cpu, Matrix left, Matrix weights, const s
   });
 }
 
-// `out` holds `height` rows for each expert. Experts with more than kFewRows rows are left to the caller.
+// `out` holds `height` rows for each expert. Experts with more than kFewRowsBackward rows are left to the caller.
 inline void weight_gradient_few_rows(Cpu cpu, Matrix left, Matrix right, const std::vector<int64_t>& counts, Matrix out,
                                      int64_t height, int64_t width, float scale, bool adds) {
   const std::vector<int64_t> starts = starts_of(counts, std::min(left.rows, right.rows), out, height);
-  for_each_row(cpu, counts.size(), kFewRows * (height + width) + 2 * width, [&](int64_t expert, float* scratch) {
-    const int64_t rows = counts[expert];
-    if (rows > kFewRows || (rows == 0 && adds)) return;
-    const float *lefts[kFewRows], *rights[kFewRows];
-    for (int64_t r = 0; r < rows; ++r) {
-      lefts[r] = left.read(starts[expert] + r, height, scratch + r * (height + width));
-      rights[r] = right.read(starts[expert] + r, width, scratch + r * (height + width) + height);
-    }
-    float *sum = scratch + kFewRows * (height + width), *spare = sum + width;
-    for (int64_t i = 0; i < height; ++i) {
-      if (adds)
-        std::memcpy(sum, out.read(expert * height + i, width, spare), width * 4);
-      else
-        std::fill_n(sum, width, 0.0f);
-      for (int64_t r = 0; r < rows; ++r) add_multiple(sum, scale * lefts[r][i], rights[r], width);
-      out.write(expert * height + i, width, sum);
-    }
-  });
+  for_each_row(cpu, counts.size(), kFewRowsBackward * (height + width) + 2 * width,
+               [&](int64_t expert, float* scratch) {
+                 const int64_t rows = counts[expert];
+                 if (rows > kFewRowsBackward || (rows == 0 && adds)) return;
+                 const float *lefts[kFewRowsBackward], *rights[kFewRowsBackward];
+                 for (int64_t r = 0; r < rows; ++r) {
+                   lefts[r] = left.read(starts[expert] + r, height, scratch + r * (height + width));
+                   rights[r] = right.read(starts[expert] + r, width, scratch + r * (height + width) + height);
+                 }
+                 float *sum = scratch + kFewRowsBackward * (height + width), *spare = sum + width;
+                 for (int64_t i = 0; i < height; ++i) {
+                   if (adds)
+                     std::memcpy(sum, out.read(expert * height + i, width, spare), width * 4);
+                   else
+                     std::fill_n(sum, width, 0.0f);
+                   for (int64_t r = 0; r < rows; ++r) add_multiple(sum, scale * lefts[r][i], rights[r], width);
+                   out.write(expert * height + i, width, sum);
+                 }
+               });
 }
 
 }  // namespace moe_comm

@@ -114,6 +114,7 @@ NB_MODULE(_native, module) {
       },
       without_gil);
   module.attr("FEW_ROWS") = kFewRows;
+  module.attr("FEW_ROWS_BACKWARD") = kFewRowsBackward;
   module.def(
       "gemm_few_rows",
       [](CpuArg cpu, MatrixArg left, MatrixArg weights, const std::vector<int64_t>& counts, MatrixArg out,

@@ -228,31 +228,31 @@ def activate_backward(
 
 
 def gemm_few_rows(left: Tensor, weights: Tensor, first: int, counts: list[int], out: Tensor) -> int:
-    if min(counts) > native.FEW_ROWS or left.stride(1) != 1 or out.stride(1) != 1 or not _supported(left, weights, out):
-        return -1
     _, depth, width = weights.shape
     if weights.stride() == (depth * width, 1, depth):
-        gemm, matrices = native.gemm_few_rows, _stack(weights, first, width, depth)
+        gemm, few_rows, shape = native.gemm_few_rows, native.FEW_ROWS, (width, depth)
     elif weights.is_contiguous():
-        gemm, matrices = native.gemm_few_rows_by_depth, _stack(weights, first, depth, width)
+        gemm, few_rows, shape = native.gemm_few_rows_by_depth, native.FEW_ROWS_BACKWARD, (depth, width)
     else:
         return -1
-    gemm(_cpu(), _matrix(left, depth), matrices, counts, _matrix(out, width), depth, width)
-    return native.FEW_ROWS
+    if min(counts) > few_rows or left.stride(1) != 1 or out.stride(1) != 1 or not _supported(left, weights, out):
+        return -1
+    gemm(_cpu(), _matrix(left, depth), _stack(weights, first, *shape), counts, _matrix(out, width), depth, width)
+    return few_rows
 
 
 def weight_gradient_few_rows(
     left: Tensor, right: Tensor, first: int, counts: list[int], out: Tensor, scale: float, adds: bool
 ) -> int:
     is_dense = left.stride(1) == right.stride(1) == 1 and out.is_contiguous()
-    if min(counts) > native.FEW_ROWS or not is_dense or not _supported(left, right, out):
+    if min(counts) > native.FEW_ROWS_BACKWARD or not is_dense or not _supported(left, right, out):
         return -1
     _, height, width = out.shape
     operands = _matrix(left, height), _matrix(right, width)
     native.weight_gradient_few_rows(
         _cpu(), *operands, counts, _stack(out, first, height, width), height, width, scale, adds
     )
-    return native.FEW_ROWS
+    return native.FEW_ROWS_BACKWARD
 
 
 def _stack(stack: Tensor, first: int, height: int, width: int) -> tuple[int, int, int, int]:

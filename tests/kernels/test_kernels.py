@@ -392,7 +392,7 @@ def test_cpp_releases_the_gil(cpp):
 
 
 @given(
-    st.lists(st.integers(0, 11), min_size=1, max_size=5),
+    st.lists(st.integers(0, 20), min_size=1, max_size=5),
     st.sampled_from([1, 7, 8, 37]),
     st.sampled_from([1, 2, 9]),
     st.sampled_from([torch.float32, torch.bfloat16]),
