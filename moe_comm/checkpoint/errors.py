@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from .._util.files import cause_of
 from ..comm.failures import raising_together
@@ -34,19 +34,29 @@ def require_all_ranks(verb: str) -> None:
         )
 
 
-def agree(group: Group, action: Callable[[], T]) -> T:
-    """Runs a part of a save or a load under `raising_together`, with file errors as `CheckpointError`."""
-    with raising_together(group, CheckpointError, ValueError):
+@contextmanager
+def agreeing(group: Group) -> Iterator[list[Any]]:
+    """This is `raising_together` for a part of a save or a load, with file errors as `CheckpointError`."""
+    with raising_together(group, CheckpointError, ValueError) as items:
         try:
-            return action()
+            yield items
         except OSError as error:
             where = f"{error.filename}: " if error.filename else ""
             raise CheckpointError(where + cause_of(error)) from error
 
 
+def agree(group: Group, action: Callable[[], T]) -> T:
+    """Runs `action` under `agreeing`, and returns this rank's result."""
+    with agreeing(group):
+        return action()
+
+
 def decided_by_first_rank(group: Group, action: Callable[[], T]) -> T:
     """Runs `action` on the group's first rank, as `agree` would, and returns its result on all."""
-    return group.gather_objects(agree(group, action if group.rank == 0 else lambda: None))[0]
+    with agreeing(group) as results:
+        if group.rank == 0:
+            results.append(action())
+    return results[0]
 
 
 @contextmanager

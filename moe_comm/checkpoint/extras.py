@@ -25,7 +25,7 @@ from ..comm.groups import Group
 from ..parallel.discovery import Model, layers, names_in_several_stages, plain_state_names
 from ..parallel.optimizers import parameters_of
 from .comparing import same
-from .errors import CheckpointError, agree, refusing
+from .errors import CheckpointError, agree, agreeing, refusing
 from .per_rank import Incomplete, layout_of, lists_experts, may_hold_experts, why_moved, why_resized, withheld_from_all
 from .pickling import check_loadable, pickled
 from .placeholders import Entry, ModuleState
@@ -44,9 +44,10 @@ def extra_entries(extra: dict[str, Any], model: Model, world: Group) -> dict[str
             check_loadable(f"extra[{key!r}]", content)
         return content
 
-    values = agree(world, lambda: {key: pickle_one(key) for key in extra})
+    with agreeing(world) as digests:
+        values = {key: pickle_one(key) for key in extra}
+        digests.append({key: xxhash.xxh3_64_digest(content) for key, content in values.items()})
     _check_stages_differ(model, entries)
-    digests = world.gather_objects({key: xxhash.xxh3_64_digest(content) for key, content in values.items()})
     ranks_differ = any(of_rank != digests[0] for of_rank in digests)
     by_rank = world.gather_objects(values) if ranks_differ else [values]
     return entries | {"extra": pickled(by_rank), "layout": pickled(layout_of(model, world))}

@@ -17,7 +17,7 @@ from ..experts.stores.base import ExpertStore
 from ..parallel.discovery import Model, plain_name, stages, stores_by_parameter
 from ..parallel.optimizers import as_list, is_zero, parameters_of, watch_optimizer
 from .comparing import same
-from .errors import CheckpointError, agree, refusing
+from .errors import CheckpointError, agree, agreeing, refusing
 from .pickling import check_loadable, pickled
 from .reading import Checkpoint
 
@@ -63,10 +63,12 @@ def parameters_with_state(optimizer: Optimizers) -> list[Tensor]:
 
 def optimizer_entries(model: Model, optimizer: Optimizers, world: Group) -> dict[str, Any]:
     """Returns the entries to save. It raises on every rank if some state could not be loaded again."""
-    optimized = agree(world, lambda: _optimized(model, optimizer))
-    _require_replicas(world.gather_objects(agree(world, lambda: _check_states(optimized))))
+    with agreeing(world) as hashes:
+        optimized = _optimized(model, optimizer)
+        hashes.append(_check_states(optimized))
+        shared = {each: _shared_state(each) for each in as_list(optimizer)}
+    _require_replicas(hashes)
     values: dict[str, Any] = {}
-    shared = agree(world, lambda: {each: _shared_state(each) for each in as_list(optimizer)})
     settings = {id(group): _settings(group) for each in as_list(optimizer) for group in each.param_groups}
     for item in optimized:
         prefix = f"optimizer.{item.name}"
