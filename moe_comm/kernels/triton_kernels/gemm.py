@@ -84,6 +84,8 @@ def gemm_kernel(
 
         matrix = weights + group.to(tl.int64) * WEIGHT_STRIDES[0]
         total = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+        if bias is not None and KIND == "up":  # On sm100, the activation leaves no registers to add the bias later.
+            total += tl.load(bias + group * N + column, exists, other=0.0).to(tl.float32)
         for done in range(0, K, BLOCK_K):
             a = load_rows(local, received, local_rows, source, done, BLOCK_K, K, LOCAL_STRIDE, RECEIVED_STRIDE, dtype)
             if descriptor is None:
@@ -96,10 +98,14 @@ def gemm_kernel(
 
         gate = tl.load(gates + row, real, other=0.0)[:, None]
         row, real = row.to(tl.int64)[:, None], real[:, None]
-        if bias is not None:
-            addend = tl.load(bias + group * N + column, exists, other=0.0).to(tl.float32)
-            total += addend if KIND == "up" else gate * addend
-        if KIND == "up":
+        if bias is not None and KIND != "up":
+            total += gate * tl.load(bias + group * N + column, exists, other=0.0).to(tl.float32)
+        if KIND == "up" and INTERLEAVED:  # Taking a whole tile's pairs apart at once spills registers on sm100.
+            sides = halves_of(total.to(dtype))
+            for side in tl.static_range(2):
+                at = 2 * column_tile + side
+                _activate(sides[side], gate, out, hidden, row, real, at, FUNCTION, GATED, CLAMP, INTERLEAVED, N)
+        elif KIND == "up":
             _activate(
                 total.to(dtype), gate, out, hidden, row, real, column_tile, FUNCTION, GATED, CLAMP, INTERLEAVED, N
             )

@@ -309,6 +309,7 @@ def _constants(experts: int, rule: TopK) -> _Constants:
             "NORMALIZE": rule.normalize,
             "COLUMNS": columns,
             "ROWS": min(max(1024 // columns, 1), 64),
+            "num_warps": 8,  # With four warps, ptxas spills registers.
         }
 
     sizes, columns = {"EXPERTS": experts, "TOP_K": rule.top_k}, power_of_two(experts, 2)
@@ -322,7 +323,7 @@ def _constants(experts: int, rule: TopK) -> _Constants:
     return _Constants(
         forward=sizes | for_tokens(groups * power_of_two(group_size, 2)) | choice,
         balance=sizes | {"BLOCKS": min(8192 // columns, _MOST_BLOCKS), "COLUMNS": columns, "num_warps": 8},
-        backward=sizes | for_tokens(columns) | {"num_warps": 8},  # With four warps, ptxas spills registers.
+        backward=sizes | for_tokens(columns),
     )
 
 
