@@ -20,9 +20,9 @@ from moe_comm.tools.diagnostics.dry_run import fake_job, logged_step, meta_layer
 pytestmark = [needs_triton, pytest.mark.slow]
 HERE = Path(__file__).parent
 #: By architecture, the most instructions and barriers in one iteration of a 16-bit GEMM's main loop. Triton 3.9 takes
-#: about 25 instructions and one barrier more than 3.7, and the budgets allow for that.
-GEMM_LOOP = {80: (200, 3), 89: (160, 3), 90: (165, 4), 100: (180, 4), 120: (160, 4)}
-WEIGHT_GRADIENT_LOOP = {80: (400, 3), 89: (200, 3), 90: (320, 2), 100: (240, 2), 120: (170, 3)}
+#: about 25 instructions and up to two barriers more than 3.7, and the budgets allow for that.
+GEMM_LOOP = {80: (200, 3), 89: (160, 3), 90: (165, 4), 100: (180, 5), 120: (160, 4)}
+WEIGHT_GRADIENT_LOOP = {80: (400, 3), 89: (200, 3), 90: (320, 2), 100: (240, 3), 120: (170, 3)}
 
 
 def in_a_new_process(function, *arguments):

@@ -100,11 +100,11 @@ def gemm_kernel(
         row, real = row.to(tl.int64)[:, None], real[:, None]
         if bias is not None and KIND != "up":
             total += gate * tl.load(bias + group * N + column, exists, other=0.0).to(tl.float32)
-        if KIND == "up" and INTERLEAVED:  # Taking a whole tile's pairs apart at once spills registers on sm100.
-            sides = halves_of(total.to(dtype))
-            for side in tl.static_range(2):
-                at = 2 * column_tile + side
-                _activate(sides[side], gate, out, hidden, row, real, at, FUNCTION, GATED, CLAMP, INTERLEAVED, N)
+        if KIND == "up" and INTERLEAVED:  # Taking a whole tile's pairs apart at once spills registers.
+            quarters = quarters_of(total.to(dtype))
+            for quarter in tl.static_range(4):
+                at = 4 * column_tile + quarter
+                _activate(quarters[quarter], gate, out, hidden, row, real, at, FUNCTION, GATED, CLAMP, INTERLEAVED, N)
         elif KIND == "up":
             _activate(
                 total.to(dtype), gate, out, hidden, row, real, column_tile, FUNCTION, GATED, CLAMP, INTERLEAVED, N
