@@ -14,7 +14,7 @@ from .._util.files import cause_of
 from .._util.urls import Location, children, content_of
 from ..comm.groups import Group
 from .checksums import Check, Sums, block_checks, stamp_in, unsealed, zip_checks
-from .errors import CheckpointError, DamagedCheckpointError, InterruptedLoadError, agree, refusing
+from .errors import CheckpointError, DamagedCheckpointError, InterruptedLoadError, agree, agreeing, refusing
 from .files import INDEX, DataFile, id_in
 from .folder import first_failure, without_warning_of_one_process
 from .pickling import unpickled, unpickled_metadata
@@ -44,8 +44,9 @@ class Checkpoint:
 
     def is_replaced(self) -> bool:
         """Returns whether another job has replaced or removed the save that was opened. Every rank calls it."""
-        has_changed = agree(self._world, lambda: content_of(self.path / INDEX) != self._index)
-        return any(self._world.gather_objects(has_changed))
+        with agreeing(self._world) as has_changed:
+            has_changed.append(content_of(self.path / INDEX) != self._index)
+        return any(has_changed)
 
     def __enter__(self) -> Self:
         return self
@@ -59,8 +60,10 @@ class Checkpoint:
 
     def _open(self) -> None:
         path, world = self.path, self._world
-        content, sums = agree(world, self._read_index)
-        saves, paths = zip(*world.gather_objects((xxhash.xxh3_64_hexdigest(content), str(path))), strict=True)
+        with agreeing(world) as opened:
+            content, sums = self._read_index()
+            opened.append((xxhash.xxh3_64_hexdigest(content), str(path)))
+        saves, paths = zip(*opened, strict=True)
         if len(set(saves)) > 1:
             other = next(rank for rank, save in enumerate(saves) if save != saves[0])
             raise CheckpointError(

@@ -11,7 +11,6 @@ import threading
 import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from datetime import timedelta
 from typing import Any, Self
 
 import torch
@@ -34,7 +33,6 @@ class GroupState:
     """What lasts as long as a process group does. It must not refer to that group, or it would keep it alive."""
 
     backlog: Backlog = field(default_factory=Backlog)
-    twin: dist.ProcessGroupGloo | None = None  # See `Group.twin`.
     links: tuple[Any, Any] | None = None  # See `Group.gloo_links`.
     for_saving: Any = None  # See `checkpoint/connection.py`.
     lockstep: Any = None  # It is a `Lockstep` or a `Ledger`, whose modules import this one.
@@ -152,24 +150,20 @@ class Group:
         """Whether gloo carries the group's CPU tensors."""
         return "cpu:gloo" in self.backends
 
-    def twin(self, timeout: timedelta | None = None) -> dist.ProcessGroupGloo:
-        """Returns a second connection between the members, on gloo. They alone must first ask for it at the same point.
-
-        It does not come from `new_group`, which needs every rank, and hangs on gloo if the default group is bound
-        to a GPU: the other ranks then wait in a split of NCCL's communicator that the members never join.
-        """
-        state, process_group = self.state, self.process_group
-        if state.twin is None:
-            assert process_group is not None
-            store = dist.PrefixStore("moe_comm twin", process_group.get_group_store())
-            state.twin = dist.ProcessGroupGloo(store, self.rank, self.size, timeout or default_timeout())
-        return state.twin
-
     def gloo_links(self) -> tuple[Any, Any]:
-        """Returns the gloo back end of the process group, and its twin. Each has `send` and `recv`."""
+        """Returns the process group's gloo back end, and a second connection, its twin. Each has `send` and `recv`.
+
+        The members alone must first ask for them at the same point. The twin does not come from `new_group`, which
+        needs every rank, and hangs on gloo if the default group is bound to a GPU: the other ranks then wait in a
+        split of NCCL's communicator that the members never join.
+        """
         state = self.state
         if state.links is None:
-            state.links = cpu_backend(self.process_group), self.twin()
+            process_group = self.process_group
+            assert process_group is not None
+            store = dist.PrefixStore("moe_comm twin", process_group.get_group_store())
+            twin = dist.ProcessGroupGloo(store, self.rank, self.size, default_timeout())
+            state.links = cpu_backend(process_group), twin
         return state.links
 
     def __deepcopy__(self, memo: dict) -> Self:
