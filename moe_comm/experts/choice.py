@@ -10,6 +10,7 @@ from ..comm.exchange import between_nodes
 from ..kernels import Kernels
 from ..kernels.gemms import CheckedGemms, Gemms
 from ..kernels.gpu import gpu_of
+from ..kernels.packing import Packings
 from ..kernels.projections import Projections, UnfusedProjections
 from ..kernels.torch_gemms import TorchGemms, clear_idle_experts, has_native_kernel
 from ..kernels.tuning import stored_tuning
@@ -30,6 +31,7 @@ def stacked_experts(
     weights: Sequence[Tensor | None],
     *,
     kernels: Kernels,
+    packings: Packings | None = None,
     gemm: str | Gemms | None = None,
     is_padded: bool = False,
     saves: bool = True,
@@ -40,6 +42,7 @@ def stacked_experts(
         trainable: For each of the weights, whether it wants a gradient.
         scale: Multiplies the weights' gradients.
         weights: The fields of an `ExpertWeights`.
+        packings: The formats of `up` and `down`, if they are packed.
         gemm: The option of `DispatchConfig`.
         is_padded: Whether the expert rows have room for the worst case, so that most of them may be padding.
         saves: Whether the backward pass wants the pre-activations.
@@ -52,7 +55,7 @@ def stacked_experts(
     projections: Projections
     if gemm is None or isinstance(gemm, str):
         if stack.up.is_cpu and kernels.NAME != "triton":
-            return BlockedExperts(activation, trainable, scale, stack)
+            return BlockedExperts(activation, trainable, scale, stack, packings)
         projections = (
             fused if fused is not None and _prefers_fusion(stack, gemm, is_padded) else _grouped_mm(clear_idle)
         )

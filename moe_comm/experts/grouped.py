@@ -60,7 +60,7 @@ class GroupedExperts:
         self._deferred: list[_Operands] = []
 
     def forward(self, rows: ExpertInput) -> tuple[Tensor, Tensor | None]:
-        up, down, up_bias, down_bias = self._weights
+        up, down, up_bias, down_bias, *_ = self._weights
         if isinstance(self._activation, Activation):
             pre, hidden = self._projections.project_up(rows, up.mT, up_bias, self._activation, keeps_pre=self._saves)
         else:
@@ -80,7 +80,7 @@ class GroupedExperts:
         defer: bool,
         is_last: bool,
     ) -> tuple[Tensor | None, Tensor]:
-        up, down, _, down_bias = self._weights
+        up, down, _, down_bias, *_ = self._weights
         activation = self._activation
         pre = self._pre_activations(rows) if activations is None else activations
         if isinstance(activation, Activation):
@@ -105,10 +105,10 @@ class GroupedExperts:
     def weight_gradients(self) -> list[Tensor | None]:
         if self._deferred:
             self._add_weight_gradients(is_last=True)
-        up, down, up_bias, down_bias = map(self._grads.get, ExpertWeights._fields)
+        up, down, up_bias, down_bias, *factors = map(self._grads.get, ExpertWeights._fields)
         up_bias = None if up_bias is None else up_bias.squeeze(2)
         down_bias = None if down_bias is None else down_bias.squeeze(2)
-        return [up, down, up_bias, down_bias]
+        return [up, down, up_bias, down_bias, *factors]
 
     def _pre_activations(self, rows: ExpertInput) -> Tensor:
         pre, _ = self._projections.project_up(rows, self._weights.up.mT, self._weights.up_bias, None, keeps_pre=True)

@@ -1,39 +1,61 @@
 """What stacked experts are made of: their weights, and an activation."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from .._util.autocast import autocast_dtype
 from ..kernels import Activation, Kernels
+from ..kernels.packing import Packings
 
 #: An activation that the kernels know, or any function that treats each row on its own.
 AnyActivation = Activation | Callable[[Tensor], Tensor]
 
 
 class ExpertWeights(NamedTuple):
-    """The stacks that a pass computes with."""
+    """The stacks that a pass computes with.
 
-    up: Tensor  # [experts, ffn, hidden], or [experts, 2 * ffn, hidden] if gated
-    down: Tensor  # [experts, hidden, ffn]
-    up_bias: Tensor | None = None  # [experts, ffn] or [experts, 2 * ffn]
+    A projection with factors computes `x @ matrix.T + (x @ a.T) @ b`. So `b` is LoRA's B transposed and times its
+    scaling, and both factors have a row for each rank of the adapter. They are contiguous.
+    """
+
+    up: Tensor  # [experts, width, hidden], where the width is ffn, or 2 * ffn if gated; or packed, [experts, bytes]
+    down: Tensor  # [experts, hidden, ffn], or packed
+    up_bias: Tensor | None = None  # [experts, width]
     down_bias: Tensor | None = None  # [experts, hidden]
+    up_a: Tensor | None = None  # [experts, LoRA rank, hidden]
+    up_b: Tensor | None = None  # [experts, LoRA rank, width]
+    down_a: Tensor | None = None  # [experts, LoRA rank, ffn]
+    down_b: Tensor | None = None  # [experts, LoRA rank, hidden]
 
     def map(self, function: Callable[[Tensor], Tensor]) -> "ExpertWeights":
-        biases = [None if bias is None else function(bias) for bias in (self.up_bias, self.down_bias)]
-        return ExpertWeights(function(self.up), function(self.down), *biases)
+        stacks: list[Any] = [None if stack is None else function(stack) for stack in self]
+        return ExpertWeights(*stacks)
 
     def for_tokens(self, tokens: Tensor) -> "ExpertWeights":
-        """Returns the weights in the dtype of `tokens`. Without autocast, they must have that dtype already."""
-        weights = self.map(lambda weight: weight.to(tokens.dtype)) if autocast_dtype(tokens.device) else self
-        if (weights.up.dtype, weights.up.device) != (tokens.dtype, tokens.device):
+        """Returns the weights in the dtype of `tokens`. Without autocast, they must have that dtype already.
+
+        Packed stacks stay as they are, since they can be decoded to any dtype.
+        """
+        weights = self
+        if autocast_dtype(tokens.device):
+            weights = self.map(lambda stack: stack.to(tokens.dtype) if stack.is_floating_point() else stack)
+        if weights.up.dtype not in (tokens.dtype, torch.uint8) or weights.up.device != tokens.device:
             raise ValueError(
                 f"x is {tokens.dtype} on {tokens.device}, but the experts are {weights.up.dtype} on "
                 f"{weights.up.device}: convert one of them, or use torch.autocast"
             )
         return weights
+
+
+class Stacked(NamedTuple):
+    """All that a pass needs to know of stacked experts."""
+
+    weights: ExpertWeights
+    activation: AnyActivation
+    packings: Packings | None = None  # None if `up` and `down` are floats
 
 
 def activate(kernels: Kernels, activation: AnyActivation, pre: Tensor, gates: Tensor) -> Tensor:

@@ -113,7 +113,7 @@ class ExpertsAdapter(ExpertLayer):
     def stacked(self) -> ExpertWeights:
         module = self.unwrapped
         up, down, *biases = [getattr(module, name) for name in weight_names(module)]
-        if module.is_transposed:
+        if module.is_transposed and self.packings is None:
             up, down = up.mT, down.mT
         return ExpertWeights(up, down, *biases)
 

@@ -121,7 +121,7 @@ def _stacked(mlp: nn.Module, count: int) -> Experts | None:
     hidden, ffn = _matrix(down).shape
     with torch.device("meta"):
         experts = Experts(hidden, ffn, count, activation=name, bias=has_bias.pop()).to(down.weight.dtype)
-    up_stack, down_stack, up_bias, down_bias = experts.to_empty(device=down.weight.device).weights()
+    up_stack, down_stack, up_bias, down_bias, *_ = experts.to_empty(device=down.weight.device).weights()
     up_stack.copy_(torch.cat([_matrix(up) for up in ups]))
     down_stack.copy_(_matrix(down))
     if up_bias is not None and down_bias is not None:

@@ -22,8 +22,9 @@ from ..dispatch.planner import report_failure
 from ..experts.stores.base import ExpertStore
 from ..experts.stores.choice import store_of
 from ..experts.stores.stack import StackStore
-from ..experts.weights import AnyActivation, ExpertWeights
+from ..experts.weights import AnyActivation, ExpertWeights, Stacked
 from ..kernels import Activation, dense_rows
+from ..kernels.packing import Packings
 from ..routing.base import check_tokens
 from ..routing.router_loss import RouterLoss
 from .order import CallOrder
@@ -63,6 +64,8 @@ class ExpertLayer(ConvertibleModule):
     spread_over: Topology | None = None
     #: Whether PEFT can put its wrappers in the place of `experts`.
     peft_may_wrap = False
+    #: The formats of the two stacks, if they are packed.
+    packings: Packings | None = None
     has_builtin_router = False
     audit: LayerAudit | None = None
     #: The audit's sketches of the experts as the user chose them, by which it knows those that are meant to be copies.
@@ -197,7 +200,7 @@ class ExpertLayer(ConvertibleModule):
         tokens, dtype = x.flatten(0, -2) if x.dim() > 1 else x[None], compute_dtype(x)
         return dense_rows(tokens if dtype == x.dtype else tokens.to(dtype))
 
-    def checked_experts(self, tokens: Tensor) -> tuple[ExpertWeights, AnyActivation] | None:
+    def checked_experts(self, tokens: Tensor) -> Stacked | None:
         """Returns this rank's stacks in the dtype of `tokens`, and the activation, or None for `expert_modules`."""
         return store_of(self).for_pass(tokens)
 

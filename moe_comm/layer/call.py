@@ -23,6 +23,7 @@ from ..experts.choice import stacked_experts
 from ..experts.interface import LocalExperts
 from ..experts.weights import AnyActivation
 from ..kernels import ExpertInput, Kernels, select_kernels
+from ..kernels.packing import Packings
 from .schedule import ChunkWork, Schedule
 
 Tensors = Sequence[Tensor | None]
@@ -110,7 +111,12 @@ def gradient_scale(layout: Layout) -> float:
 
 
 def stacked_experts_for(
-    layout: Layout, activation: AnyActivation, trainable: Sequence[bool], policy: SavePolicy, device: torch.device
+    layout: Layout,
+    activation: AnyActivation,
+    packings: Packings | None,
+    trainable: Sequence[bool],
+    policy: SavePolicy,
+    device: torch.device,
 ) -> Callable[[Tensors], LocalExperts]:
     config = layout.config
     return functools.partial(
@@ -119,6 +125,7 @@ def stacked_experts_for(
         trainable,
         gradient_scale(layout),
         kernels=select_kernels(config.kernels, device),
+        packings=packings,
         gemm=config.gemm,
         is_padded=config.padded and layout.ranks > 1,
         saves=policy is SavePolicy.ACTIVATIONS,

@@ -56,7 +56,7 @@ def forward(
     count, trains = tokens.shape[0], torch.is_grad_enabled()
     assert stacked is not None
     assert layout.config.max_tokens is not None
-    weights, activation = stacked
+    weights, activation, _ = stacked
     assert isinstance(activation, Activation)
     gates = layer.router_loss.record_compiled(loss, gates, layer.training, _note_attached_loss, mark)
 
@@ -109,7 +109,7 @@ def _call(
         device=device,
         kernels=select_kernels(layout.config.kernels, device),
         policy=policy,
-        experts=stacked_experts_for(layout, activation, trainable, policy, device),
+        experts=stacked_experts_for(layout, activation, None, trainable, policy, device),
     )
 
 

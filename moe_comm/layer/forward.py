@@ -24,7 +24,7 @@ from ..dispatch.planner import Request, make_plan
 from ..dispatch.results import ExpertResults
 from ..experts.interface import LocalExperts
 from ..experts.per_module import ModuleExperts
-from ..experts.weights import AnyActivation, ExpertWeights
+from ..experts.weights import Stacked
 from ..kernels import accumulation_dtype, select_kernels
 from ..routing.routing import Routing, check_routing, distinct_choices
 from . import first_passes, recompute
@@ -47,7 +47,7 @@ class Routed(NamedTuple):
     ids: Tensor  # [tokens, k]: distinct experts, or -1
     gates: Tensor  # [tokens, k], in at least fp32
     loss: Tensor | None
-    stacked: tuple[ExpertWeights, AnyActivation] | None  # None if the experts are a list of modules
+    stacked: Stacked | None  # None if the experts are a list of modules
 
 
 def forward(
@@ -107,7 +107,7 @@ def dispatch_and_combine(
     if meter is not None:
         meter.entered()
     gates = layer.router_loss.record(routed.loss, routed.gates, shares_graph=layer.has_builtin_router)
-    weights: Tensors = () if routed.stacked is None else routed.stacked[0]
+    weights: Tensors = () if routed.stacked is None else routed.stacked.weights
     refuse_transforms([tokens, gates, *weights])
 
     turn, needs = layer.order.next_turn(layer.layout, device), _needs(layer, tokens, gates, weights)
@@ -203,7 +203,7 @@ def _plan(
         call, choices = turn.cached.plan
         return call, choices, ()
     tokens, gates, device = routed.tokens, routed.gates, routed.tokens.device
-    weights: Tensors = () if routed.stacked is None else routed.stacked[0]
+    weights: Tensors = () if routed.stacked is None else routed.stacked.weights
     request = Request(
         wire=layer.layout.wire(tokens, gates),
         needs=needs,
@@ -249,11 +249,11 @@ def _experts(
     layer: ExpertLayer, routed: Routed, graph: Graph, plan: Plan, policy: SavePolicy
 ) -> Callable[[Tensors], LocalExperts]:
     if routed.stacked is not None:
-        weights, activation = routed.stacked
+        weights, activation, packings = routed.stacked
         trainable = [weight is not None and weight.requires_grad for weight in weights]
         if plan.lending is not None:  # A lender may train what this rank has frozen.
             trainable = plan.needs.of_weights(len(weights))
-        return stacked_experts_for(layer.layout, activation, trainable, policy, routed.tokens.device)
+        return stacked_experts_for(layer.layout, activation, packings, trainable, policy, routed.tokens.device)
     modules = layer.expert_modules() or [nn.Identity()]
     autograd = graph.for_modules(recomputes=policy is not SavePolicy.ACTIVATIONS)
     experts = ModuleExperts(modules, gradient_scale(layer.layout), autocast_dtype(routed.tokens.device), autograd)

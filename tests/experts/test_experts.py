@@ -164,7 +164,7 @@ def test_experts_forward_equals_one_mlp_for_each_run_of_rows(counts, padding, bi
     *parts, rest = x.split([*counts, padding])
     results = []
     for number, part in enumerate(parts):
-        up, down, up_bias, down_bias = experts.weights().map(lambda stack, number=number: stack[number])
+        up, down, up_bias, down_bias, *_ = experts.weights().map(lambda stack, number=number: stack[number])
         gate, value = F.linear(part, up, up_bias).chunk(2, dim=1)
         results.append(F.linear(F.silu(gate) * value, down, down_bias))
     expected = torch.cat([*results, 0 * rest]) * (weights[:, None] if weighted else 1)

@@ -91,7 +91,7 @@ def test_gpt_oss_runs_on_the_kernels_and_is_what_experts_compute():
 
     host = small_model("gpt_oss").model.layers[0].mlp
     ours = mc.Experts(32, 32, 4, activation="clamped_swiglu", bias=True, limit=1.0)
-    up, down, up_bias, down_bias = (own.detach() for own in ours.weights())
+    up, down, up_bias, down_bias = (own.detach() for own in ours.weights()[:4])
     halves = torch.arange(64).view(32, 2).T.flatten()
     up[:], up_bias[:] = host.experts.gate_up_proj.mT[:, halves], host.experts.gate_up_proj_bias[:, halves]
     down[:], down_bias[:] = host.experts.down_proj.mT, host.experts.down_proj_bias

@@ -13,7 +13,8 @@ from torch.optim import Optimizer
 from ..._util.dtensors import local_shard
 from ...comm.topology import Topology
 from ...dispatch.layout import Layout
-from ..weights import AnyActivation, ExpertWeights
+from ...kernels.packing import Packings
+from ..weights import AnyActivation, ExpertWeights, Stacked
 
 #: An optimizer's state for one parameter.
 State = dict[str, Any]
@@ -26,6 +27,7 @@ class Owner(Protocol):
     spread_over: Topology | None
     store_type: type["ExpertStore"]
     peft_may_wrap: bool
+    packings: Packings | None
 
     @property
     def experts(self) -> nn.Module: ...
@@ -70,7 +72,7 @@ class ExpertStore:
 
     # Computing
 
-    def for_pass(self, tokens: Tensor) -> tuple[ExpertWeights, AnyActivation] | None:
+    def for_pass(self, tokens: Tensor) -> Stacked | None:
         """Returns this rank's stacks in the dtype of `tokens`, and the activation, or None without `gives_stacks`."""
         weights = self.layer.stacked()
         if isinstance(weights.up, DTensor):
@@ -79,8 +81,8 @@ class ExpertStore:
         if weights.up.shape[0] != held:
             raise ValueError(f"this rank should hold {held} experts, but holds {weights.up.shape[0]}")
         if held == 0:  # GEMMs need an expert. This one is all zeros, and leads gradients to the empty stacks.
-            weights = weights.map(lambda stack: stack.sum(0, keepdim=True))
-        return weights.for_tokens(tokens), self.layer.activation()
+            weights = weights.map(lambda stack: stack.sum(0, keepdim=True, dtype=stack.dtype))
+        return Stacked(weights.for_tokens(tokens), self.layer.activation(), self.layer.packings)
 
     def local_stacks(self, weights: ExpertWeights) -> ExpertWeights:
         """Returns plain tensors for `weights`, which have reached a pass as DTensors."""

@@ -53,7 +53,7 @@ def _accepted(queue: dict[int, Tensor], moe: MoE, tokens: int, top_k: int) -> li
 def _expert(moe: MoE, expert: int, token: Tensor) -> Tensor:
     if not isinstance(moe.experts, Experts):
         return moe.experts[expert](token[None])[0]
-    up, down, up_bias, down_bias = moe.experts.weights().map(lambda stack: stack[expert])
+    up, down, up_bias, down_bias, *_ = moe.experts.weights().map(lambda stack: stack[expert])
     hidden = F.linear(token, up, up_bias)
     if moe.experts.activation == "clamped_swiglu":
         limit = moe.experts.limit or 7
