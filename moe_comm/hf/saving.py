@@ -1,8 +1,6 @@
 """Saving a transformers model, or its adapters, so that plain transformers or PEFT loads it."""
 
 import functools
-import shutil
-from pathlib import Path
 from typing import Any
 
 from torch import nn
@@ -13,9 +11,10 @@ from .._util.files import FilePath
 from ..checkpoint.errors import require_all_ranks
 from ..layer.moe import MoE
 from ..parallel.audit import audit_before_saving
-from ..parallel.discovery import layers, plain_name, refuse_if_back_end, stages, stores_by_parameter, topology_of
+from ..parallel.discovery import layers, plain_name, refuse_if_back_end, stages, topology_of
+from .adapter_files import write_adapters
 from .exporting import export_upcycled
-from .writing import Source, Writer, on_first_rank
+from .writing import Source, Writer
 
 
 def save_pretrained(model: nn.Module, path: FilePath) -> None:
@@ -42,7 +41,7 @@ def save_pretrained(model: nn.Module, path: FilePath) -> None:
     elif isinstance(inner, PreTrainedModel):
         _write_model(inner, path, Writer(topology_of(inner)))
     elif hasattr(inner, "peft_config"):
-        _write_adapters(inner, path, Writer(topology_of(inner)))
+        write_adapters(inner, path)
     else:
         raise TypeError(f"expected a transformers or PEFT model, not a {type(inner).__name__}")
 
@@ -71,24 +70,3 @@ def _still_tied(model: Any) -> set[str]:
     if all(parameters.get(tied) is parameters.get(source) for tied, source in declared.items()):
         return set(declared)
     return set()
-
-
-def _write_adapters(model: Any, path: FilePath, writer: Writer) -> None:
-    state = {plain_name(key): tensor for key, tensor in model.state_dict().items()}
-    stores = stores_by_parameter(model)
-    for key, parameter in model.named_parameters():
-        name = plain_name(key)
-        is_in_adapter = not set(model.peft_config).isdisjoint(name.split("."))
-        if parameter.requires_grad or is_in_adapter:
-            whole = writer.gather(state[name])
-            if whole is not None and parameter in stores:
-                whole = stores[parameter].in_published_shape(whole)
-            state[name] = whole
-    with writer.draft(path) as draft:
-        on_first_rank(writer.world, _save_by_peft, model, state, draft)
-
-
-def _save_by_peft(model: Any, state: dict[str, Any], draft: Path) -> None:
-    if (card := draft.parent / "README.md").is_file():
-        shutil.copy(card, draft)  # PEFT adds to a model card that it finds, and otherwise writes a blank one.
-    model.save_pretrained(str(draft), state_dict=state)
