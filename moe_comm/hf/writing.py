@@ -1,12 +1,10 @@
 """Writing a folder that transformers or PEFT loads, one layer at a time, by one rank of each pipeline stage."""
 
-import copy
-import json
 import re
 import shutil
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -16,24 +14,18 @@ from torch import Tensor
 from transformers.core_model_loading import revert_weight_conversion
 
 from .._compat.transformers import forget_dequantisation
-from .._util.drafts import draft_name, drafts_in, flush_to_disk, publish
+from .._util.drafts import draft_name
 from .._util.files import FilePath, cause_of, resolved
 from .._util.writer_lock import WriterLock
 from ..checkpoint.errors import CheckpointError, agree, require_all_ranks
 from ..comm.groups import Group, world_group
 from ..comm.topology import Topology
 from ..experts.stores.sharded import gathered_on_host
+from .replacing import DRAFT_PREFIX, begin, move_in
+from .serving.completing import complete
 
 #: Gives a whole tensor on the rank that writes. Every rank of its stage calls it.
 Source = Callable[[], Tensor | None]
-
-_INDEX = "model.safetensors.index.json"
-_WEIGHT_FILE = re.compile(r"model(-\d{5}-of-\d{5}(-[0-9a-f]{8})?)?\.safetensors")
-_DRAFT_PREFIX = ".draft-"
-#: While weights are being replaced, this file lists the old and the new ones, for the next export after a kill.
-_IN_TRANSIT = ".weights-in-transit"
-#: A loader finds a model through these, so they are the last to arrive.
-_ENTRY_FILES = (_INDEX, "adapter_model.safetensors")
 
 
 def in_numeric_order(key: str) -> str:
@@ -70,14 +62,14 @@ class Writer:
     @contextmanager
     def draft(self, path: FilePath) -> Iterator[Path]:
         """Yields a folder to write into, and then moves its files into `path`, which stays whole until then."""
-        draft = resolved(path) / self.world.gather_objects(draft_name(_DRAFT_PREFIX))[0]
+        draft = resolved(path) / self.world.gather_objects(draft_name(DRAFT_PREFIX))[0]
         with ExitStack() as stack:
             lock = on_first_rank(self.world, lambda: stack.enter_context(WriterLock(draft.parent)))
             if self.world.rank == 0:
                 stack.callback(shutil.rmtree, draft, ignore_errors=True)
-            on_first_rank(self.world, _begin, draft)
+            on_first_rank(self.world, begin, draft)
             yield draft
-            on_first_rank(self.world, _move_in, draft, lock)
+            on_first_rank(self.world, move_in, draft, lock)
 
     def write_model(
         self, path: FilePath, model: Any, sources: dict[str, Source], dtype: torch.dtype, *, is_untied: bool = False
@@ -111,77 +103,4 @@ class Writer:
             suffix = f"-{draft.name[-8:]}" if is_taken else ""
             agree(self.world, lambda: write_stage(draft, suffix))
             entries = {key: entry for theirs in self.world.gather_objects(written) for key, entry in theirs.items()}
-            on_first_rank(self.world, _write_settings, model, draft, entries, dtype, is_untied)
-
-
-def _write_settings(
-    model: Any, draft: Path, entries: dict[str, tuple[str, int]], dtype: torch.dtype, is_untied: bool
-) -> None:
-    config = copy.deepcopy(model.config)
-    config.architectures = [type(model).__name__.removeprefix("FSDP")]
-    config.dtype = dtype
-    if is_untied:
-        config.tie_word_embeddings = False
-        config.get_text_config().tie_word_embeddings = False
-    config.save_pretrained(draft)
-    if model.can_generate():
-        model.generation_config.save_pretrained(draft)
-    files = {key: file for key, (file, _) in entries.items()}
-    size = sum(size for _, size in entries.values())
-    (draft / _INDEX).write_text(json.dumps({"metadata": {"total_size": size}, "weight_map": files}, indent=2))
-
-
-def _begin(draft: Path) -> None:
-    for abandoned in drafts_in(draft.parent, _DRAFT_PREFIX):
-        shutil.rmtree(abandoned, ignore_errors=True)
-    draft.mkdir(parents=True)
-
-
-def _weights_in_transit(folder: Path, new: list[Path]) -> set[str]:
-    """Lists and returns the files of the model that is being replaced, and of the new one. Others are the user's."""
-    names = {"model.safetensors", *map(str, new)}  # transformers would prefer an older single file to the index.
-    with suppress(FileNotFoundError, ValueError, KeyError):
-        names.update(json.loads((folder / _INDEX).read_bytes())["weight_map"].values())
-    with suppress(FileNotFoundError):
-        names.update((folder / _IN_TRANSIT).read_text().split())
-    names = set(filter(_WEIGHT_FILE.fullmatch, names))
-    with (folder / _IN_TRANSIT).open("a") as file:
-        print("", *names, file=file)
-    return names
-
-
-def _move_in(draft: Path, lock: WriterLock) -> None:
-    """Moves a draft's files into the folder that holds it.
-
-    If the settings are the same, one rename turns the old model into the new. If not, the folder holds no model for a
-    moment, so that the old weights are never loaded with the new settings.
-    """
-    folder = draft.parent
-    new = [file.relative_to(draft) for file in draft.rglob("*") if file.is_file()]
-    entries = [file for file in new if file.name in _ENTRY_FILES]
-    weights = [file for file in new if _WEIGHT_FILE.fullmatch(file.name)]
-    others = [file for file in new if file not in (*entries, *weights)]
-    flush_to_disk(*(draft / file for file in new))  # A full disk must show before anything old is removed.
-
-    def move(files: list[Path]) -> None:
-        for file in files:
-            (folder / file).parent.mkdir(exist_ok=True)
-        publish({draft / file: folder / file for file in files})
-
-    def is_changed(file: Path) -> bool:
-        return not (folder / file).is_file() or (folder / file).read_bytes() != (draft / file).read_bytes()
-
-    lock.require()
-    in_transit = _weights_in_transit(folder, weights) if weights else set()
-    move(weights)
-    if len(entries) > 1 or any(is_changed(file) for file in others if file.suffix == ".json"):
-        for file in entries:
-            (folder / file).unlink(missing_ok=True)
-        if weights:
-            (folder / "model.safetensors").unlink(missing_ok=True)
-    move(others)
-    move(entries)
-    if weights:
-        for name in in_transit - set(map(str, weights)):
-            (folder / name).unlink(missing_ok=True)
-        (folder / _IN_TRANSIT).unlink()
+            on_first_rank(self.world, complete, model, draft, entries, dtype, is_untied=is_untied)
