@@ -16,6 +16,7 @@ from .interface import Activation, Buckets, Destinations, GateSum, MetadataGathe
 NAME = "cpp"
 
 merge = torch_kernels.merge  # On a CPU, only a user's own GEMMs need chunks merged.
+decode = torch_kernels.decode
 
 # The instruction set follows torch's choice, which ATEN_CPU_CAPABILITY can lower.
 INSTRUCTION_SET = {"AVX2": 1, "AVX512": 2}.get(torch.backends.cpu.get_cpu_capability(), 0)

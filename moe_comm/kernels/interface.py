@@ -12,6 +12,8 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from .packing import Packing
+
 
 class Buckets(NamedTuple):
     """Sorts expert ids into `count` destinations of `width` consecutive experts, starting at `first`.
@@ -211,6 +213,12 @@ class Kernels(Protocol):
         self, activation: Activation, grad: Tensor, pre: Tensor, gates: Tensor
     ) -> tuple[Tensor, Tensor, Tensor]:
         """Returns the gradients of `activate` for `pre` and for `gates`, and its output once more."""
+
+    def decode(self, packed: Tensor, packing: Packing, out: Tensor) -> None:
+        """Writes the values of the packed stack `[experts, bytes]` into `out`, `[experts, rows, columns]`.
+
+        `packing.decode` defines them. `out` may have any float dtype.
+        """
 
 
 class CpuKernels(Kernels, Protocol):

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from . import fp8
+from . import fp8, packing
 from .interface import (
     Activation,
     Buckets,
@@ -21,6 +21,8 @@ from .interface import (
 )
 
 NAME = "torch"
+
+decode = packing.decode
 
 _FUNCTIONS: dict[str, Callable[..., Tensor]] = {
     "silu": F.silu,
