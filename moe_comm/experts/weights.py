@@ -1,7 +1,7 @@
 """What stacked experts are made of: their weights, and an activation."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,6 +12,15 @@ from ..kernels.packing import Packings
 
 #: An activation that the kernels know, or any function that treats each row on its own.
 AnyActivation = Activation | Callable[[Tensor], Tensor]
+
+Projection = Literal["up", "down"]
+
+
+class Factors(NamedTuple):
+    """What LoRA adds to one projection. Each expert's matrix gains `b.T @ a`."""
+
+    a: Tensor  # [experts, LoRA rank, in]
+    b: Tensor  # [experts, LoRA rank, out], with the adapter's scaling
 
 
 class ExpertWeights(NamedTuple):

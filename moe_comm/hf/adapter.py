@@ -13,7 +13,6 @@ from .._compat.autograd import is_reentrant_first_pass
 from .._compat.transformers import gated_activation
 from ..dispatch.config import DispatchConfig
 from ..dispatch.layout import Layout
-from ..experts.stores.lora import peft_wrappers
 from ..experts.weights import AnyActivation, ExpertWeights
 from ..layer import compiled
 from ..layer.base import ExpertLayer
@@ -22,7 +21,7 @@ from ..routing.base import count_once
 from ..routing.losses import expert_counts
 from ..routing.routing import Routing
 from .activations import known_activation
-from .lora import fit_wrapper, watch_peft
+from .lora import fit_wrappers, watch_peft
 from .padding import RealTokens
 from .steering import steer
 
@@ -56,11 +55,11 @@ class ExpertsAdapter(ExpertLayer):
         # This is not a buffer, which transformers would try to load, and DDP would broadcast.
         self._load = torch.zeros(experts, dtype=torch.int64, device="cpu")
         self.real_tokens = RealTokens()
+        watch_peft()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        if self.spread_over is not None:  # The model may be unpickled in a process that has never spread one.
-            watch_peft()
+        watch_peft()  # The model may be unpickled in a process that has never converted one.
 
     @property
     def block(self) -> nn.Module:
@@ -122,10 +121,7 @@ class ExpertsAdapter(ExpertLayer):
 
     def set_layout(self, layout: Layout) -> None:
         super().set_layout(layout)
-        if self.spread_over is not None:
-            watch_peft()
-        for wrapper in peft_wrappers(self.experts):
-            fit_wrapper(wrapper, self)
+        fit_wrappers(self)
 
 
 def _activation(module: Any) -> Callable[[Tensor], Tensor]:

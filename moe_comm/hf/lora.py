@@ -1,4 +1,4 @@
-"""Adding LoRA to sharded experts. PEFT draws it for all experts, as in one process, and each rank keeps its own."""
+"""Following PEFT as it adds LoRA to a converted model, so that the adapters of the experts become factors."""
 
 import functools
 from typing import Any
@@ -6,9 +6,10 @@ from typing import Any
 from torch import nn
 from torch.nn.modules.module import register_module_module_registration_hook
 
-from ..experts.stores.lora import keep_local_matrices, peft_wrappers
-from ..experts.stores.stack import refuse_copying_wrapper, require_experts_on_all_ranks
+from ..experts.stores.lora import PROJECTIONS, peft_wrappers, require_stack
+from ..experts.stores.stack import refuse_copying_wrapper
 from ..layer.base import ExpertLayer
+from ..parallel.discovery import parallelism_of
 
 
 @functools.cache
@@ -17,56 +18,32 @@ def watch_peft() -> None:
     register_module_module_registration_hook(_on_new_child)
 
 
-def fit_wrapper(wrapper: Any, layer: ExpertLayer) -> None:
-    """Tells PEFT's `wrapper` of the experts how many this rank has."""
-    wrapper.num_experts = layer.layout.held_experts
-    # PEFT takes a single expert for a plain Linear, whose matrix may lie the other way round.
-    wrapper.fan_in_fan_out = wrapper.num_experts == 1 and wrapper.get_base_layer().is_transposed
-    wrapper.update_layer = functools.partial(_add_adapter, wrapper, layer)
-
-
-def _add_adapter(wrapper: Any, layer: ExpertLayer, adapter_name: str, *args: object, **kwargs: object) -> None:
-    """Stands in for the wrapper's `update_layer`, which PEFT calls for each adapter after the first."""
-    layer.store.of(wrapper.get_param()).check_new_adapter()
-    wrapper.num_experts = layer.num_experts
-    try:
-        type(wrapper).update_layer(wrapper, adapter_name, *args, **kwargs)
-        if layer.spread_over is not None:
-            keep_local_matrices(layer, wrapper, adapter_name)
-    finally:
-        fit_wrapper(wrapper, layer)
+def fit_wrappers(layer: ExpertLayer) -> None:
+    """Tells PEFT's wrappers of the experts how many this rank has."""
+    for wrapper in peft_wrappers(layer.experts):
+        if wrapper.parameter_name in PROJECTIONS:
+            wrapper.follow_layout()
 
 
 def _on_new_child(parent: nn.Module, name: str, child: nn.Module | None) -> None:
-    """Follows a wrapper of PEFT's, which takes the experts as its child, draws, and takes their place in the block."""
-    is_copied = name == "original_module"
-    is_wrapped = name == "base_layer" and hasattr(parent, "parameter_name")
-    if child is None or not (is_copied or is_wrapped or hasattr(child, "parameter_name")):
+    if child is None:
         return
-    layer = _spread_layer_in(child)
-    if layer is None:
-        return
-    if is_copied:
-        refuse_copying_wrapper(parent)
-    elif is_wrapped:
-        _before_drawing(parent, child, layer)
-    else:
-        _after_drawing(child, layer)
+    if name == "original_module" and (layer := _layer_in(child)) is not None:
+        if layer.spread_over is not None:
+            refuse_copying_wrapper(parent)
+    elif name == "base_layer" and (layer := _layer_in(child)) is not None:
+        _on_new_wrapper(parent, _innermost(child), layer)
 
 
-def _before_drawing(wrapper: Any, wrapped: nn.Module, layer: ExpertLayer) -> None:
-    stack = getattr(_innermost(wrapped), wrapper.parameter_name)
-    layer.store.of(stack).check_new_adapter()
-    require_experts_on_all_ranks(layer.layout, "LoRA on the experts")
-    if stack.dim() == 3:
-        stack.ds_shape = (layer.num_experts, *stack.shape[1:])  # PEFT looks here for the shape of a sharded weight.
+def _on_new_wrapper(wrapper: Any, experts: nn.Module, layer: ExpertLayer) -> None:
+    """A wrapper takes the experts as its child, then draws its matrices, and then takes their place in the block."""
+    from .peft_wrapper import adopt
 
-
-def _after_drawing(wrapper: Any, layer: ExpertLayer) -> None:
-    whole_shape = vars(wrapper.get_param()).pop("ds_shape", None)
-    if whole_shape is not None and wrapper.num_experts == layer.num_experts:
-        keep_local_matrices(layer, wrapper)
-        fit_wrapper(wrapper, layer)
+    name = getattr(wrapper, "parameter_name", None)
+    if name is None or name in PROJECTIONS:
+        adopt(wrapper, experts, layer)
+    elif parallelism_of(layer) is not None:  # Otherwise, PEFT itself adds to a bias.
+        require_stack(name)
 
 
 def _innermost(module: nn.Module) -> nn.Module:
@@ -74,9 +51,7 @@ def _innermost(module: nn.Module) -> nn.Module:
     return wrappers[-1].base_layer if wrappers else module
 
 
-def _spread_layer_in(module: nn.Module) -> ExpertLayer | None:
-    """Returns the layer that `convert` has put into `module`, if `parallelize` has spread its experts."""
+def _layer_in(module: nn.Module) -> ExpertLayer | None:
+    """Returns the layer that `convert` has put into `module`."""
     layer = getattr(_innermost(module), "moe_comm", None)
-    if isinstance(layer, ExpertLayer) and layer.peft_may_wrap and layer.spread_over is not None:
-        return layer
-    return None
+    return layer if isinstance(layer, ExpertLayer) and layer.peft_may_wrap else None

@@ -143,8 +143,6 @@ class ExpertLayer(ConvertibleModule):
 
     def shared_with_recomputation(self) -> str | None:
         """Names any state that a recomputation reads, and that another forward pass changes."""
-        if shared := self.store.shared_with_recomputation():
-            return shared
         return "the replayed routes" if self.replays else None
 
     def watch_routes(self, note: Callable[[Tensor], None]) -> RemovableHandle:

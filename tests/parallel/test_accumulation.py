@@ -195,7 +195,7 @@ def language_loss(model, part):
         (("qwen3_moe", "fsdp", True), None),
         *thorough((("gpt_oss", "fsdp", False), None)),
         (("qwen3_moe", "ddp", False, True), None),
-        (("qwen3_moe", "ddp", True, True), "PEFT"),
+        (("qwen3_moe", "ddp", True, True), None),
     ],
 )
 def test_transformers_models(four_ranks, settings, obstacle):

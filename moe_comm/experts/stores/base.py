@@ -14,7 +14,7 @@ from ..._util.dtensors import local_shard
 from ...comm.topology import Topology
 from ...dispatch.layout import Layout
 from ...kernels.packing import Packings
-from ..weights import AnyActivation, ExpertWeights, Stacked
+from ..weights import AnyActivation, ExpertWeights, Factors, Projection, Stacked
 
 #: An optimizer's state for one parameter.
 State = dict[str, Any]
@@ -84,6 +84,14 @@ class ExpertStore:
             weights = weights.map(lambda stack: stack.sum(0, keepdim=True, dtype=stack.dtype))
         return Stacked(weights.for_tokens(tokens), self.layer.activation(), self.layer.packings)
 
+    def factors(self, projection: Projection, dtype: torch.dtype) -> Factors | None:
+        """Returns what the adapters in use add to this rank's experts, or None if there are none. It is local."""
+        return None
+
+    def adapters_in_use(self) -> str:
+        """Names the adapters of which `factors` are made, in words that must be the same on all ranks."""
+        return ""
+
     def local_stacks(self, weights: ExpertWeights) -> ExpertWeights:
         """Returns plain tensors for `weights`, which have reached a pass as DTensors."""
         raise TypeError("the experts' weights are DTensors: shard experts with moe_comm.parallelize only")
@@ -102,10 +110,6 @@ class ExpertStore:
         if isinstance(parameter, DTensor) and parameter.is_cpu and parameter.device_mesh.device_type == "cuda":
             return torch.device("cuda", torch.cuda.current_device())  # FSDP has offloaded the parameter.
         return None if parameter is None else parameter.device
-
-    def shared_with_recomputation(self) -> str | None:
-        """Names any state of the weights that a recomputation reads, and that another forward pass changes."""
-        return None
 
     # Describing
 
@@ -141,9 +145,13 @@ class ExpertStore:
         held, experts, missing = self.layout.held_experts, self.layout.num_experts, 0
         for parameter in self.module.parameters():
             if not isinstance(parameter, DTensor) and (parameter.requires_grad or not only_trainable):
-                of_one_expert = parameter.numel() // held if held else parameter.shape[1:].numel()
-                missing += of_one_expert * (experts - held)
+                missing += self.of(parameter).values_of_one_expert(parameter) * (experts - held)
         return missing
+
+    def values_of_one_expert(self, parameter: Tensor) -> int:
+        """Returns how many values each expert has in the plain `parameter`."""
+        held = self.layout.held_experts
+        return parameter.numel() // held if held else parameter.shape[1:].numel()
 
     def transposed_stacks(self) -> list[nn.Parameter]:
         """Returns the stacks whose matrices are `[inputs, outputs]`, as those of some transformers models are."""

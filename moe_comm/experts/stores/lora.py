@@ -1,110 +1,154 @@
-"""Stacks to which PEFT has added LoRA's matrices.
+"""Stacks to which PEFT has added LoRA's matrices. A pass gets those as factors, beside the unchanged stacks.
 
 PEFT puts a wrapper around the experts' module for each stack. Its `lora_A` is `[experts * rank, in]`, with one expert
 after another. Its `lora_B` is `[out, rank * experts]`, in which the experts take turns.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.device_mesh import DeviceMesh
 
-from ..._util.dtensors import local_shard
 from ...dispatch.layout import Layout
-from ..weights import ExpertWeights
+from ...kernels import accumulation_dtype
+from ..weights import Factors, Projection, Stacked
 from .base import ExpertStore, Owner, replace_data
-from .stack import StackStore, require_experts_on_all_ranks
+from .lora_matrices import ColumnStore, RowStore
+from .merging import sums_with_factors
+from .stack import StackStore
+
+#: The stacks that can have factors, by the names that transformers gives them.
+PROJECTIONS: dict[str, Projection] = {"gate_up_proj": "up", "up_proj": "up", "down_proj": "down"}
 
 
 class LoraStore(StackStore):
-    """PEFT's wrappers, with their matrices and the stacks inside them. A pass sees the sum of the two."""
+    """PEFT's wrappers, with their matrices and the stacks inside them."""
+
+    def __init__(self, layer: Owner, module: nn.Module) -> None:
+        super().__init__(layer, module)
+        self._wrappers = peft_wrappers(module)
+        self._inner: nn.Module = self._wrappers[-1].base_layer
 
     def of(self, parameter: Tensor) -> ExpertStore:
-        for wrapper in peft_wrappers(self.module):
-            if any(parameter is linear.weight for linear in wrapper.lora_B.values()):
-                return ColumnStore(self.layer, self.module)
+        for wrapper in self._wrappers:
+            for adapter in wrapper.lora_A:
+                for matrix, store in _matrices(self.layer, wrapper, adapter):
+                    if matrix is parameter:
+                        return store
         return super().of(parameter)
 
-    def local_stacks(self, weights: ExpertWeights) -> ExpertWeights:
-        return self.layer.store_type(self.layer, self.module).local_stacks(weights)
+    # Computing
 
-    def shared_with_recomputation(self) -> str | None:
-        return "the parametrization by which PEFT adds LoRA to the experts"
+    def for_pass(self, tokens: Tensor) -> Stacked | None:
+        stacked = self.layer.store_type(self.layer, self._inner).for_pass(tokens)
+        assert stacked is not None
+        up_a, up_b = self._for_gemms("up", tokens.dtype)
+        down_a, down_b = self._for_gemms("down", tokens.dtype)
+        weights = stacked.weights._replace(up_a=up_a, up_b=up_b, down_a=down_a, down_b=down_b)
+        return Stacked(weights, stacked.activation, stacked.packings)
+
+    def _for_gemms(self, projection: Projection, dtype: torch.dtype) -> tuple[Tensor | None, Tensor | None]:
+        factors = self.factors(projection, dtype)
+        if factors is None:
+            return None, None
+        if self.layout.held_experts == 0:  # The stacks have one expert that is all zeros, and so do their factors.
+            return factors.a.sum(0, keepdim=True, dtype=dtype), factors.b.sum(0, keepdim=True, dtype=dtype)
+        return factors
+
+    def factors(self, projection: Projection, dtype: torch.dtype) -> Factors | None:
+        for wrapper in self._wrappers:
+            if PROJECTIONS.get(wrapper.parameter_name) == projection and (adapters := self._in_use(wrapper)):
+                a, b = self._factors_of(wrapper, adapters, dtype)
+                return Factors(a.detach(), b.detach()) if wrapper.merged else Factors(a, b)
+        return None
+
+    def adapters_in_use(self) -> str:
+        words = []
+        for wrapper in self._wrappers:
+            for adapter in self._in_use(wrapper):
+                rank, scaling = wrapper.r[adapter], wrapper.scaling[adapter]
+                words.append(f"{adapter!r} on {wrapper.parameter_name} (r={rank}, scaling {scaling:g})")
+        return ", ".join(words)
+
+    def _in_use(self, wrapper: Any) -> list[str]:
+        """Returns the adapters that a pass must add to the wrapper's stack."""
+        if wrapper.disable_adapters:
+            return []
+        if wrapper.merged:  # A packed stack cannot hold a sum, so its merged adapters stay factors.
+            return [] if self.layer.packings is None else wrapper.merged_adapters
+        return [adapter for adapter in wrapper.active_adapters if adapter in wrapper.lora_A]
+
+    def _factors_of(self, wrapper: Any, adapters: Sequence[str], dtype: torch.dtype) -> Factors:
+        """Several adapters act as one whose rank is the sum of theirs."""
+        each = [self._factors_of_one(wrapper, adapter, dtype) for adapter in adapters]
+        if len(each) == 1:
+            return each[0]
+        return Factors(torch.cat([a for a, _ in each], dim=1), torch.cat([b for _, b in each], dim=1))
+
+    def _factors_of_one(self, wrapper: Any, adapter: str, dtype: torch.dtype) -> Factors:
+        a, b = wrapper.lora_A[adapter].weight, wrapper.lora_B[adapter].weight
+        experts, scaling = wrapper.num_experts, wrapper.scaling[adapter]
+        # A hot swap may change the rank without telling the wrapper, which only unsharded matrices can follow.
+        rank = wrapper.r[adapter] if experts < self.layout.num_experts else a.shape[0] // experts
+        if a.shape[0] != experts * rank or b.shape[1] != experts * rank:
+            raise ValueError(
+                f"the matrices of the adapter {adapter!r} are {list(a.shape)} and {list(b.shape)}, which does not fit "
+                f"this rank's {experts} experts and r={rank}: load an adapter with load_adapter or load_state_dict"
+            )
+        if scaling != 1:
+            b = b * scaling
+        a = a.reshape(experts, rank, a.shape[1])
+        b = b.reshape(b.shape[0], rank, experts).permute(2, 1, 0)
+        if experts != self.layout.held_experts:  # A framework keeps whole adapters on every rank.
+            own = self._first_expert, self.layout.held_experts
+            a, b = a.narrow(0, *own), b.narrow(0, *own)
+        return Factors(a.to(dtype).contiguous(), b.to(dtype, memory_format=torch.contiguous_format).contiguous())
+
+    @property
+    def _first_expert(self) -> int:
+        return self.layout.local_experts[0] if self.layout.held_experts else 0
+
+    # Merging
+
+    @torch.no_grad()
+    def add_adapters(self, wrapper: Any, adapters: Sequence[str], sign: int = 1) -> None:
+        """Adds `adapters` to the stack of floats in `wrapper`, or takes them off. The sum is rounded once."""
+        for part, total in self._sums(wrapper, adapters, sign):
+            part.copy_(total)
+
+    @torch.no_grad()
+    def sum_is_finite(self, wrapper: Any, adapters: Sequence[str]) -> bool:
+        """Returns whether this rank's part of the stack would have neither a NaN nor an infinity once merged."""
+        if self.layer.packings is not None:
+            return all(factor.isfinite().all() for factor in self._factors_of(wrapper, adapters, torch.float32))
+        return all(total.to(part.dtype).isfinite().all() for part, total in self._sums(wrapper, adapters, 1))
+
+    def _sums(self, wrapper: Any, adapters: Sequence[str], sign: int) -> Iterator[tuple[Tensor, Tensor]]:
+        stack = getattr(self.layer.stacked(), PROJECTIONS[wrapper.parameter_name])
+        a, b = self._factors_of(wrapper, adapters, accumulation_dtype(stack.dtype))
+        return sums_with_factors(stack, Factors(a, sign * b), self._first_expert)
+
+    # Changing the layout
+
+    def check_layout(self, layout: Layout) -> None:
+        for wrapper in self._wrappers:
+            require_stack(wrapper.parameter_name)
+        super().check_layout(layout)
+
+    # FSDP
+
+    @property
+    def fsdp_unit(self) -> nn.Module:
+        return self._inner  # The wrappers go when PEFT unloads its adapters.
 
     def fsdp_cannot_shard(self) -> list[nn.Parameter]:
         # No DTensor can describe columns that take turns, and the matrices are small.
         return [
             linear.weight
-            for wrapper in peft_wrappers(self.module)
+            for wrapper in self._wrappers
             for linear in (*wrapper.lora_A.values(), *wrapper.lora_B.values())
         ]
-
-    def check_fsdp(self, layout: Layout, replicas: int) -> None:
-        super().check_fsdp(layout, replicas)
-        stacks = set(self.module.parameters()) - set(self.fsdp_cannot_shard())
-        if any(stack.requires_grad for stack in stacks):
-            raise ValueError(f"{layout.name}: under FSDP, experts that have adapters must be frozen")
-
-    def prepare_for_fsdp(self, mesh: DeviceMesh) -> None:
-        stacks = _PlainStacks(peft_wrappers(self.module)[-1].base_layer)
-        self.module.register_forward_pre_hook(stacks.put_in)
-        self.module.register_forward_hook(stacks.take_out, always_call=True)
-        super().prepare_for_fsdp(mesh)
-
-
-class ColumnStore(StackStore):
-    """A matrix `[rows, n * experts]` in whose columns the experts take turns. The whole is `[rows, n, experts]`."""
-
-    expert_dimension = 1
-    _expert_dim = 2
-
-    def _experts_first(self, tensor: Tensor, experts: int) -> Tensor:
-        return self._in_shown_shape(tensor, experts).movedim(2, 0)
-
-    def _joined(self, experts_first: Tensor) -> Tensor:
-        return experts_first.movedim(0, 2).flatten(1).contiguous()
-
-    def _in_shown_shape(self, part: Tensor, experts: int) -> Tensor:
-        return part.unflatten(1, (-1, experts))
-
-    def in_published_shape(self, whole: Tensor) -> Tensor:
-        return whole.flatten(1)
-
-    def _runs_over_experts(self, value: object, parameter: Tensor) -> bool:
-        return isinstance(value, Tensor) and value.shape == parameter.shape
-
-    def _is_whole_state(self, value: object, parameter: Tensor) -> bool:
-        return (isinstance(value, Tensor) and value.dim() == 3) or super()._is_whole_state(value, parameter)
-
-    def stacked_ids(self, parameter: Tensor) -> Sequence[int] | None:
-        return None
-
-    def empty_state(self, parameter: Tensor, size: torch.Size, dtype: torch.dtype) -> Tensor | None:
-        if len(size) != 3:
-            return None
-        return self._shown(parameter.new_empty(size[0], size[1] * self._contiguous_count, dtype=dtype))
-
-    def _check_shape(self, name: str, parameter: Tensor, layout: Layout) -> None:
-        require_experts_on_all_ranks(layout, name)
-
-
-class _PlainStacks:
-    """Shows PEFT plain stacks during a pass, since it cannot add its matrices to the DTensors that FSDP gathers."""
-
-    def __init__(self, module: nn.Module) -> None:
-        self._module = module
-        self._gathered: dict[str, nn.Parameter] = {}
-
-    def put_in(self, *_: object) -> None:
-        for name, stack in list(self._module.named_parameters(recurse=False)):
-            self._gathered[name] = stack
-            setattr(self._module, name, nn.Parameter(local_shard(stack), requires_grad=False))
-
-    def take_out(self, *_: object) -> None:
-        for name in list(self._gathered):
-            setattr(self._module, name, self._gathered.pop(name))
 
 
 def peft_wrappers(module: nn.Module) -> list[Any]:
@@ -116,9 +160,22 @@ def peft_wrappers(module: nn.Module) -> list[Any]:
     return wrappers
 
 
-def keep_local_matrices(layer: Owner, wrapper: Any, adapter_name: str | None = None) -> None:
-    """Drops the other ranks' experts from an adapter that PEFT has just drawn for all, by default from each adapter."""
-    for name in list(wrapper.lora_A) if adapter_name is None else [adapter_name]:
-        for store_type, linears in ((StackStore, wrapper.lora_A), (ColumnStore, wrapper.lora_B)):
-            matrix = linears[name].weight
-            replace_data(matrix, store_type(layer, wrapper).local(matrix.detach()))
+def require_stack(parameter_name: str) -> None:
+    """Raises if LoRA on the experts' parameter of that name could not be sharded."""
+    if parameter_name not in PROJECTIONS:
+        raise ValueError(
+            f"LoRA on {parameter_name} has a matrix that all experts share, so it cannot be sharded with them: leave "
+            "it out of target_parameters, and train it directly with requires_grad_(True)"
+        )
+
+
+def keep_local_matrices(layer: Owner, wrapper: Any, adapter: str) -> None:
+    """Drops the other ranks' experts from an adapter that PEFT has just drawn for all."""
+    for matrix, store in _matrices(layer, wrapper, adapter):
+        replace_data(matrix, store.local(matrix.detach()))
+
+
+def _matrices(layer: Owner, wrapper: Any, adapter: str) -> list[tuple[nn.Parameter, ExpertStore]]:
+    """Returns the adapter's two matrices, each with its store."""
+    a, b, rank = wrapper.lora_A[adapter].weight, wrapper.lora_B[adapter].weight, wrapper.r[adapter]
+    return [(a, RowStore(layer, wrapper, rank)), (b, ColumnStore(layer, wrapper, rank))]

@@ -50,6 +50,10 @@ class StackStore(ExpertStore):
         """Returns a view of `part` that can be cut between its `experts`. `in_published_shape` undoes it."""
         return part
 
+    def _has_one_index_each(self, part: Tensor, experts: int) -> bool:
+        """Returns whether each of the `experts` in `part` has one index of the whole's dimension of experts."""
+        return len(part) == experts
+
     def _runs_over_experts(self, value: object, parameter: Tensor) -> bool:
         """Returns whether `value`, a part of `parameter`'s optimizer state, is laid out by expert too."""
         return isinstance(value, Tensor) and value.shape[:1] == parameter.shape[:1]
@@ -69,7 +73,7 @@ class StackStore(ExpertStore):
         held = self.layout.held_experts
         if parameter.shape[:1] == (held,):
             return
-        require_experts_on_all_ranks(layout, name)
+        _require_experts_on_all_ranks(layout, name)
         if parameter.dim() == 0 or len(parameter) % held:
             raise ValueError(
                 f"{layout.name}: {name} has shape {list(parameter.shape)}, but a parameter of stacked experts needs a "
@@ -103,8 +107,7 @@ class StackStore(ExpertStore):
 
     def whole_is_collective(self, parameter: Tensor) -> bool:
         layout, held = self.layout, self.layout.held_experts
-        has_one_row_each = self._in_shown_shape(parameter.detach(), held).shape[self._expert_dim] == held
-        is_gathered = layout.num_experts % layout.ranks != 0 and not has_one_row_each
+        is_gathered = layout.num_experts % layout.ranks != 0 and not self._has_one_index_each(parameter, held)
         return self.converts() and (is_gathered or layout.experts_by_rank != self._contiguous)
 
     def _shown(self, part: Tensor) -> Tensor:
@@ -115,7 +118,7 @@ class StackStore(ExpertStore):
         if topology is None or not topology.is_distributed:
             return part
         mesh = topology.expert_mesh(topology.device.type if part.is_meta else part.device.type)
-        if part.shape[self._expert_dim] == held:
+        if self._has_one_index_each(part, held):
             return _from_uneven_parts(part, mesh, self._placements, experts)
         if experts % self.layout.ranks == 0:
             return DTensor.from_local(part, mesh, self._placements)
@@ -233,7 +236,7 @@ class StackStore(ExpertStore):
         self.layer.store_type = FsdpStore
 
 
-def require_experts_on_all_ranks(layout: Layout, name: str) -> None:
+def _require_experts_on_all_ranks(layout: Layout, name: str) -> None:
     """Raises if a rank has no expert. Its empty part would not tell how many rows or columns `name` has for each."""
     if not all(layout.experts_by_rank):
         raise ValueError(

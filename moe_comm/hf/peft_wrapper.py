@@ -1,0 +1,93 @@
+"""PEFT's wrapper of a stack of experts, changed so that it leaves the arithmetic to the layer's store."""
+
+import warnings
+from typing import Any
+
+from peft.tuners import lora
+from peft.tuners.tuners_utils import check_adapters_to_merge
+from torch import Tensor
+
+from ..comm.failures import raising_together
+from ..comm.groups import Group
+from ..experts.stores.lora import PROJECTIONS, keep_local_matrices
+from ..layer.base import ExpertLayer
+
+#: The others read a matrix `weight`, which experts do not have.
+_INITIALISATIONS = (True, False, "gaussian", "eva")
+
+
+class ParamWrapper(lora.ParamWrapper):
+    """Keeps the adapters of one stack. PEFT knows its wrappers by the name of their class, so this has the same."""
+
+    @property
+    def layer(self) -> ExpertLayer:
+        return self.get_base_layer().moe_comm
+
+    def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        if kwargs.pop("adapter_names", None) is not None:
+            raise ValueError("LoRA on the experts takes no adapter_names: choose the adapters with set_adapter")
+        if self.disable_adapters and self.merged:
+            self.unmerge()
+        return self.base_layer(x, *args, **kwargs)
+
+    def update_layer(self, adapter_name: str, r: int, lora_alpha: int, config: Any, **kwargs: Any) -> None:
+        """Draws an adapter for all experts, as in one process, and keeps this rank's."""
+        layer, stack = self.layer, self.get_param()
+        vars(stack).pop("ds_shape", None)
+        layer.store.of(stack).check_new_adapter()
+        initialisation = config.init_lora_weights
+        if (initialisation.lower() if isinstance(initialisation, str) else initialisation) not in _INITIALISATIONS:
+            raise ValueError(
+                f"init_lora_weights={initialisation!r} does not work on stacked experts: use True or 'gaussian'"
+            )
+        self.num_experts = layer.num_experts
+        try:
+            super().update_layer(adapter_name, r, lora_alpha, config, **kwargs)
+            if layer.spread_over is not None:
+                keep_local_matrices(layer, self, adapter_name)
+        finally:
+            self.follow_layout()
+
+    def follow_layout(self) -> None:
+        layer = self.layer
+        self.num_experts = layer.num_experts if layer.spread_over is None else layer.layout.held_experts
+        # PEFT takes a single expert for a plain Linear, whose matrix may lie the other way round.
+        self.fan_in_fan_out = self.num_experts == 1 and self.get_base_layer().is_transposed
+
+    def merge(self, safe_merge: bool = False, adapter_names: list[str] | None = None) -> None:
+        """Adds adapters to the stack. A packed stack would round most of them away, so it only notes them."""
+        adapters = [name for name in check_adapters_to_merge(self, adapter_names) if name in self.lora_A]
+        if not adapters:
+            return
+        layer = self.layer
+        store: Any = layer.store
+        if safe_merge:
+            ranks: Group = layer.layout.hierarchy.flat if layer.spread_over is None else layer.spread_over.stage.flat
+            with raising_together(ranks, ValueError):
+                if not store.sum_is_finite(self, adapters):
+                    raise ValueError(f"{layer.layout.name}: merging {adapters} would leave NaNs or infinities")
+        if layer.packings is None:
+            store.add_adapters(self, adapters)
+        self.merged_adapters = [*self.merged_adapters, *adapters]
+
+    def unmerge(self) -> None:
+        if not self.merged:
+            warnings.warn("no adapter is merged into these experts, so there is nothing to unmerge", stacklevel=2)
+            return
+        store: Any = self.layer.store
+        if self.layer.packings is None:
+            store.add_adapters(self, self.merged_adapters, sign=-1)
+        self.merged_adapters = []
+
+
+def adopt(wrapper: Any, experts: Any, layer: ExpertLayer) -> None:
+    """Makes a wrapper that PEFT has begun to build one of ours, and shows it the shape of the whole stack."""
+    if type(wrapper) is not lora.ParamWrapper:
+        raise TypeError(f"{type(wrapper).__name__} cannot adapt the experts: use LoraConfig's target_parameters")
+    wrapper.__class__ = ParamWrapper
+    stack = getattr(experts, wrapper.parameter_name)
+    matrix = stack.shape[1:]
+    if layer.packings is not None:
+        packing = getattr(layer.packings, PROJECTIONS[wrapper.parameter_name])
+        matrix = (packing.columns, packing.rows) if experts.is_transposed else (packing.rows, packing.columns)
+    stack.ds_shape = (layer.num_experts, *matrix)  # PEFT looks here for the shape of a sharded weight.
