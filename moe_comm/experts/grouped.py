@@ -2,6 +2,9 @@
 
 The gate is applied before the down-projection. The backward pass then needs only the pre-activations and the rows that
 arrived: it gathers and activates again, and no `[expert rows, hidden]` tensor is ever saved.
+
+LoRA's factors take two steps in each product. A thin GEMM narrows the left operand by one factor, and the GEMM with the
+weights adds that result times the other factor. The backward pass narrows with `b` where the forward pass did with `a`.
 """
 
 from collections.abc import Sequence
@@ -9,11 +12,16 @@ from dataclasses import replace
 from itertools import compress
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from ..kernels import Activation, ExpertInput
-from ..kernels.projections import Projections
+from ..kernels.packed_weights import PackedWeights
+from ..kernels.packing import Packings
+from ..kernels.projections import LowRank, Matrices, Projections
 from .weights import AnyActivation, ExpertWeights, activate, activate_backward
+
+_FACTORS = frozenset({"up_a", "up_b", "down_a", "down_b"})
 
 
 class _Operands(NamedTuple):
@@ -23,6 +31,7 @@ class _Operands(NamedTuple):
     grad: ExpertInput
     grad_pre: Tensor
     hidden: Tensor
+    narrow: dict[str, Tensor]  # by factor: what that factor multiplies, `[expert rows, LoRA rank]`
 
 
 class GroupedExperts:
@@ -31,8 +40,9 @@ class GroupedExperts:
     Args:
         trainable: For each of the weights, whether it wants a gradient.
         scale: Multiplies the weights' gradients.
+        packings: The formats of `up` and `down`, if they are packed.
         projections: Computes the products with the experts' matrices.
-        thin_projections: Computes the products with a single column that biases need. A user's GEMMs are spared those.
+        thin_projections: Computes the thin products that biases and factors need. A user's GEMMs are spared those.
         is_aligned: Whether there is padding among each expert's rows, and not only after the last expert's.
         saves: Whether the backward pass wants the pre-activations.
     """
@@ -44,6 +54,7 @@ class GroupedExperts:
         scale: float,
         weights: ExpertWeights,
         *,
+        packings: Packings | None,
         projections: Projections,
         thin_projections: Projections,
         is_aligned: bool,
@@ -52,6 +63,9 @@ class GroupedExperts:
         self._activation = activation
         self._scale = scale
         self._weights = weights
+        self._matrices: tuple[Matrices, Matrices] = weights.up, weights.down
+        if packings is not None:
+            self._matrices = PackedWeights(weights.up, packings.up), PackedWeights(weights.down, packings.down)
         self._projections = projections
         self._thin_projections = thin_projections
         self._is_aligned = is_aligned
@@ -60,15 +74,20 @@ class GroupedExperts:
         self._deferred: list[_Operands] = []
 
     def forward(self, rows: ExpertInput) -> tuple[Tensor, Tensor | None]:
-        up, down, up_bias, down_bias, *_ = self._weights
-        if isinstance(self._activation, Activation):
-            pre, hidden = self._projections.project_up(rows, up.mT, up_bias, self._activation, keeps_pre=self._saves)
+        (up, down), (_, _, up_bias, down_bias, up_a, up_b, down_a, down_b) = self._matrices, self._weights
+        activation = self._activation
+        low_rank = None if up_a is None else self._low_rank(rows, None, up_a, up_b)
+        if isinstance(activation, Activation):
+            pre, hidden = self._projections.project_up(
+                rows, up.mT, up_bias, activation, keeps_pre=self._saves, low_rank=low_rank
+            )
         else:
-            pre = self._pre_activations(rows)
-            hidden = activate(rows.kernels, self._activation, pre, rows.gates)
+            pre = self._pre_activations(rows, low_rank)
+            hidden = activate(rows.kernels, activation, pre, rows.gates)
             if self._is_aligned:
                 _clear_padding(rows, hidden)
-        return self._projections.project(rows, down.mT, hidden, down_bias), pre
+        low_rank = None if down_a is None else self._low_rank(rows, hidden, down_a, down_b)
+        return self._projections.project(rows, down.mT, hidden, down_bias, low_rank), pre
 
     def input_gradients(
         self,
@@ -80,26 +99,40 @@ class GroupedExperts:
         defer: bool,
         is_last: bool,
     ) -> tuple[Tensor | None, Tensor]:
-        up, down, _, down_bias, *_ = self._weights
+        (up, down), (_, _, _, down_bias, up_a, up_b, down_a, down_b) = self._matrices, self._weights
         activation = self._activation
-        pre = self._pre_activations(rows) if activations is None else activations
+        # Each term is named after its second factor, whose gradient needs the term's narrow operand.
+        terms: dict[str, LowRank] = {}
+        if up_a is not None and (activations is None or "up_b" in self._grads):
+            terms["up_b"] = self._low_rank(rows, None, up_a, up_b)
+        if down_b is not None:
+            terms["down_a"] = self._low_rank(grad, None, down_b, down_a)
+        pre = self._pre_activations(rows, terms.get("up_b")) if activations is None else activations
         if isinstance(activation, Activation):
-            grad_pre, grad_gates, hidden = self._projections.project_down_backward(grad, down, activation, pre)
+            grad_pre, grad_gates, hidden = self._projections.project_down_backward(
+                grad, down, activation, pre, terms.get("down_a")
+            )
         else:
-            grad_hidden = self._projections.project(grad, down)
+            grad_hidden = self._projections.project(grad, down, low_rank=terms.get("down_a"))
             grad_pre, grad_gates, hidden = activate_backward(rows.kernels, activation, grad_hidden, pre, rows.gates)
             if self._is_aligned:
                 _clear_padding(rows, grad_pre, hidden)
         if down_bias is not None:
             grad_gates += self._thin_projections.project(grad, down_bias[:, :, None]).squeeze(1)
+        if up_b is not None and (for_tokens or "up_a" in self._grads):
+            terms["up_a"] = self._low_rank(rows, grad_pre, up_b, up_a)
+        if down_a is not None and "down_b" in self._grads:
+            terms["down_b"] = self._low_rank(rows, hidden, down_a, down_b)
+
         if self._grads:
-            self._deferred.append(_Operands(rows=rows, grad=grad, grad_pre=grad_pre, hidden=hidden))
+            narrow = {name: term.narrow for name, term in terms.items()} if terms else {}
+            self._deferred.append(_Operands(rows=rows, grad=grad, grad_pre=grad_pre, hidden=hidden, narrow=narrow))
         del pre, hidden  # Unless the weight gradients are deferred, this memory can serve the next GEMM.
         if is_last:
-            del self._weights  # Borrowed weights are freed now, and not only after the weight gradients.
+            del self._weights, self._matrices  # Borrowed weights are freed now, and not after the weight gradients.
         if not defer:
             self._add_weight_gradients(is_last)
-        grad_rows = self._projections.project(rows, up, grad_pre) if for_tokens else None
+        grad_rows = self._projections.project(rows, up, grad_pre, None, terms.get("up_a")) if for_tokens else None
         return grad_rows, grad_gates
 
     def weight_gradients(self) -> list[Tensor | None]:
@@ -110,34 +143,53 @@ class GroupedExperts:
         down_bias = None if down_bias is None else down_bias.squeeze(2)
         return [up, down, up_bias, down_bias, *factors]
 
-    def _pre_activations(self, rows: ExpertInput) -> Tensor:
-        pre, _ = self._projections.project_up(rows, self._weights.up.mT, self._weights.up_bias, None, keeps_pre=True)
+    def _low_rank(self, rows: ExpertInput, left: Tensor | None, first: Tensor, second: Tensor | None) -> LowRank:
+        """Returns the term `(left @ first.mT) @ second`. `left` has a row for each expert row, or is `rows`."""
+        assert second is not None  # A projection has both factors or neither.
+        return LowRank(self._thin_projections.narrow(rows, first, left), second.contiguous())
+
+    def _pre_activations(self, rows: ExpertInput, low_rank: LowRank | None) -> Tensor:
+        up, bias = self._matrices[0], self._weights.up_bias
+        pre, _ = self._projections.project_up(rows, up.mT, bias, None, keeps_pre=True, low_rank=low_rank)
         assert pre is not None
         return pre
 
     def _add_weight_gradients(self, is_last: bool) -> None:
         for name, total in self._grads.items():
-            projections = self._thin_projections if name.endswith("bias") else self._projections
-            self._grads[name] = projections.sum_weight_gradients(
-                _factors(name, self._deferred), self._scale, total, rows_first=name.startswith("down"), is_last=is_last
-            )
+            pairs = _pairs(name, self._deferred)
+            if name in _FACTORS:
+                total = self._thin_projections.sum_factor_gradients(pairs, self._scale, total, is_last=is_last)
+            else:
+                projections = self._thin_projections if name.endswith("bias") else self._projections
+                total = projections.sum_weight_gradients(
+                    pairs, self._scale, total, rows_first=name.startswith("down"), is_last=is_last
+                )
+            self._grads[name] = total
         self._deferred = []
 
 
-def _factors(name: str, chunks: list[_Operands]) -> list[tuple[ExpertInput, Tensor]]:
+def _pairs(name: str, chunks: list[_Operands]) -> list[tuple[ExpertInput, Tensor]]:
     """Returns each chunk's two operands whose product is the gradient of the weight `name`. A bias has a column."""
-    factors = []
-    for rows, grad, grad_pre, hidden in chunks:
+    pairs = []
+    for rows, grad, grad_pre, hidden, narrow in chunks:
         if name == "up":
-            factors.append((rows, grad_pre))
+            pairs.append((rows, grad_pre))
         elif name == "down":
-            factors.append((grad, hidden))
+            pairs.append((grad, hidden))
         elif name == "up_bias":
             held = len(rows.local) + (0 if rows.received is None else len(rows.received))
-            factors.append((replace(rows, local=hidden.new_ones(held, 1), received=None), grad_pre))
+            pairs.append((replace(rows, local=hidden.new_ones(held, 1), received=None), grad_pre))
+        elif name == "down_bias":
+            pairs.append((grad, rows.gates[:, None].to(hidden.dtype)))
+        elif name == "up_a":
+            pairs.append((rows, narrow[name]))
+        elif name == "down_b":
+            pairs.append((grad, narrow[name]))
         else:
-            factors.append((grad, rows.gates[:, None].to(hidden.dtype)))
-    return factors
+            in_order = torch.arange(len(hidden), dtype=torch.int32, device=hidden.device)
+            wide = grad_pre if name == "up_b" else hidden
+            pairs.append((replace(rows, local=wide, received=None, gather_index=in_order), narrow[name]))
+    return pairs
 
 
 def _clear_padding(rows: ExpertInput, *tensors: Tensor) -> None:

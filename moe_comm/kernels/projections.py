@@ -5,7 +5,7 @@ each projection in one kernel.
 """
 
 from collections.abc import Sequence
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -13,27 +13,50 @@ from torch import Tensor
 from .expert_input import ExpertInput
 from .gemms import Gemms
 from .interface import Activation, accumulation_dtype
+from .packed_weights import PackedWeights, multiply_packed
+
+#: The experts' matrices, `[experts, k, n]`. A tensor may have any strides.
+Matrices = Tensor | PackedWeights
+
+
+class LowRank(NamedTuple):
+    """The term `narrow @ factor` that LoRA adds to a product. Both tensors are contiguous."""
+
+    narrow: Tensor  # [expert rows, LoRA rank]: the product's left operand times the other factor
+    factor: Tensor  # [experts, LoRA rank, n]
 
 
 class Projections(Protocol):
     """The parts of both passes through stacked experts that contain a GEMM.
 
-    Weights are `[experts, k, n]`, with any strides. A result has a row for each expert row, and its rows after the last
-    expert's are undefined.
+    A result has a row for each expert row, and its rows after the last expert's are undefined. A `low_rank` term is
+    added to the product with the weights, before any activation.
     """
 
     def project_up(
-        self, rows: ExpertInput, weights: Tensor, bias: Tensor | None, activation: Activation | None, *, keeps_pre: bool
+        self,
+        rows: ExpertInput,
+        weights: Matrices,
+        bias: Tensor | None,
+        activation: Activation | None,
+        *,
+        keeps_pre: bool,
+        low_rank: LowRank | None = None,
     ) -> tuple[Tensor | None, Tensor | None]:
         """Returns the pre-activations `rows @ weights + bias` if `keeps_pre`, and any `activation` times the gates."""
 
     def project(
-        self, rows: ExpertInput, weights: Tensor, left: Tensor | None = None, bias: Tensor | None = None
+        self,
+        rows: ExpertInput,
+        weights: Matrices,
+        left: Tensor | None = None,
+        bias: Tensor | None = None,
+        low_rank: LowRank | None = None,
     ) -> Tensor:
         """Returns `left @ weights + gates * bias`. `left` has a row for each expert row, and defaults to `rows`."""
 
     def project_down_backward(
-        self, grad: ExpertInput, weights: Tensor, activation: Activation, pre: Tensor
+        self, grad: ExpertInput, weights: Matrices, activation: Activation, pre: Tensor, low_rank: LowRank | None = None
     ) -> tuple[Tensor, Tensor, Tensor]:
         """Returns what `Kernels.activate_backward` gives for the gradient `grad @ weights`."""
 
@@ -52,34 +75,67 @@ class Projections(Protocol):
         The sum stays in at least fp32 until the call that `is_last`.
         """
 
+    def narrow(self, rows: ExpertInput, factor: Tensor, left: Tensor | None = None) -> Tensor:
+        """Returns `left @ factor.mT` for a factor `[experts, LoRA rank, k]`. `left` is as in `project`."""
+
+    def add_low_rank(self, rows: ExpertInput, low_rank: LowRank, out: Tensor) -> None:
+        """Adds the term to `out`, which is contiguous."""
+
+    def sum_factor_gradients(
+        self, chunks: Sequence[tuple[ExpertInput, Tensor]], scale: float, total: Tensor | None, *, is_last: bool
+    ) -> Tensor:
+        """Does what `sum_weight_gradients` does without `rows_first`, where each pair's second tensor is narrow."""
+
 
 class UnfusedProjections:
-    """Implements `Projections` by a plain `Gemms`, with separate kernels for the gathers and the activations."""
+    """Implements `Projections` by a plain `Gemms`, with separate kernels for the gathers and the activations.
 
-    def __init__(self, gemms: Gemms) -> None:
+    Args:
+        thin: Adds the low-rank terms. By default, `gemms` computes those too.
+    """
+
+    def __init__(self, gemms: Gemms, thin: Projections | None = None) -> None:
         self._gemms = gemms
+        self._thin = thin
 
     def project_up(
-        self, rows: ExpertInput, weights: Tensor, bias: Tensor | None, activation: Activation | None, *, keeps_pre: bool
+        self,
+        rows: ExpertInput,
+        weights: Matrices,
+        bias: Tensor | None,
+        activation: Activation | None,
+        *,
+        keeps_pre: bool,
+        low_rank: LowRank | None = None,
     ) -> tuple[Tensor | None, Tensor | None]:
-        pre = self._gemms.multiply(rows.gather(), weights, rows.offsets)
+        pre = self.project(rows, weights, low_rank=low_rank)
         if bias is not None:
             pre += bias[_expert_of_row(rows)]
         hidden = None if activation is None else rows.kernels.activate(activation, pre, rows.gates)
         return (pre if keeps_pre else None), hidden
 
     def project(
-        self, rows: ExpertInput, weights: Tensor, left: Tensor | None = None, bias: Tensor | None = None
+        self,
+        rows: ExpertInput,
+        weights: Matrices,
+        left: Tensor | None = None,
+        bias: Tensor | None = None,
+        low_rank: LowRank | None = None,
     ) -> Tensor:
-        out = self._gemms.multiply(rows.gather() if left is None else left, weights, rows.offsets)
+        if isinstance(weights, PackedWeights):
+            out = multiply_packed(self._gemms, rows, rows.gather() if left is None else left, weights)
+        else:
+            out = self._gemms.multiply(rows.gather() if left is None else left, weights, rows.offsets)
+        if low_rank is not None:
+            (self._thin or self).add_low_rank(rows, low_rank, out)
         if bias is not None:
             out.addcmul_(rows.gates[:, None], bias[_expert_of_row(rows)])
         return out
 
     def project_down_backward(
-        self, grad: ExpertInput, weights: Tensor, activation: Activation, pre: Tensor
+        self, grad: ExpertInput, weights: Matrices, activation: Activation, pre: Tensor, low_rank: LowRank | None = None
     ) -> tuple[Tensor, Tensor, Tensor]:
-        grad_hidden = self._gemms.multiply(grad.gather(), weights, grad.offsets)
+        grad_hidden = self.project(grad, weights, low_rank=low_rank)
         return grad.kernels.activate_backward(activation, grad_hidden, pre, grad.gates)
 
     def sum_weight_gradients(
@@ -97,6 +153,17 @@ class UnfusedProjections:
         if total is not None:
             product = total.add_(product)
         return product.to(other.dtype if is_last else accumulation_dtype(other.dtype))
+
+    def narrow(self, rows: ExpertInput, factor: Tensor, left: Tensor | None = None) -> Tensor:
+        return self.project(rows, factor.mT, left)
+
+    def add_low_rank(self, rows: ExpertInput, low_rank: LowRank, out: Tensor) -> None:
+        out += self.project(rows, low_rank.factor, low_rank.narrow)
+
+    def sum_factor_gradients(
+        self, chunks: Sequence[tuple[ExpertInput, Tensor]], scale: float, total: Tensor | None, *, is_last: bool
+    ) -> Tensor:
+        return self.sum_weight_gradients(chunks, scale, total, rows_first=False, is_last=is_last)
 
 
 def _merged(chunks: Sequence[tuple[ExpertInput, Tensor]], scale: float) -> tuple[Tensor, Tensor, Tensor]:

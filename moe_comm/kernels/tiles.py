@@ -9,12 +9,14 @@ from .tuning import Tile, Tuning, dtype_name
 
 #: Each size of batch has at most this many rows for each expert.
 BATCHES = {"decode": 16, "small": 64, "large": 1 << 31}
+#: The products with LoRA's factors: one that narrows rows, one that widens them and adds, and a factor's gradient.
+THIN_KINDS = ("narrow", "add", "factor gradient")
 
 
 class Problem(NamedTuple):
     """Describes one GEMM of a layer, apart from its number of rows."""
 
-    kind: str  # "up", "plain", "down backward" or "weight gradient"
+    kind: str  # "up", "plain", "down backward" or "weight gradient"; for LoRA's factors, one of `THIN_KINDS`
     dtype: torch.dtype
     shape: tuple[int, int]  # [k, n] of an expert's matrix, or [m, n] of its gradient
 
@@ -40,6 +42,8 @@ _NARROWER = {
     "sm80": Tile(m=128, n=64, k=64, warps=8, stages=4, blocks_per_sm=1),
     "sm90": Tile(m=128, n=128, k=64, warps=8, stages=4, blocks_per_sm=1),
 }
+# Products with a factor are limited by reading the rows, so several small programs share an SM.
+_THIN = Tile(m=64, n=128, k=64, warps=4, stages=4, blocks_per_sm=2)
 _FP32 = Tile(m=64, n=64, k=32, warps=8, stages=2, blocks_per_sm=1)
 _FAMILIES = {80: "sm80", 90: "sm90", 100: "sm90", 103: "sm90"}
 
@@ -57,6 +61,8 @@ def default_tile(problem: Problem, gpu: Gpu, batch: str) -> Tile:
         return _FP32._replace(m=16, warps=4) if batch == "decode" else _FP32
     if batch == "decode" and problem.kind != "down backward":
         return _DECODE
+    if problem.kind in THIN_KINDS:
+        return _THIN
     if batch != "large":
         return _SMALL
     family = _FAMILIES.get(gpu.architecture, "any")

@@ -7,6 +7,7 @@ offset is computed in 64 bits.
 
 from . import routing
 from .activation import activate, activate_backward
+from .decoding import decode
 from .fused import FusedGemms
 from .launching import INTERPRETED
 from .message import count_message
@@ -26,6 +27,7 @@ __all__ = [
     "clear_idle_experts",
     "count",
     "count_message",
+    "decode",
     "fused_gemms",
     "gather",
     "gather_sum",

@@ -16,6 +16,9 @@ class FusedGemms(Gemms):
     project = staticmethod(gemm.gemm)
     project_down_backward = staticmethod(gemm.project_down_backward)
     sum_weight_gradients = staticmethod(weight_gradient.weight_gradient)
+    narrow = staticmethod(gemm.narrow)
+    add_low_rank = staticmethod(gemm.add_low_rank)
+    sum_factor_gradients = staticmethod(weight_gradient.factor_gradient)
 
     def multiply(self, rows: Tensor, weights: Tensor, offsets: Tensor) -> Tensor:
         return self.project(_in_order(rows, offsets), weights, rows)

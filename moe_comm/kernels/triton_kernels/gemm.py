@@ -4,6 +4,7 @@
 """
 
 import functools
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -18,16 +19,21 @@ from ..._compat.triton_launch import rebased
 from ..expert_input import ExpertInput
 from ..gpu import Gpu, gpu_of, most_programs
 from ..interface import Activation
+from ..packed_weights import PackedWeights
+from ..projections import LowRank, Matrices
 from ..tiles import BATCHES, Problem, tile_for
 from ..tuning import Tuning, stored_tuning
 from .activation import activate_tile_backward, constants_of, pairs_of, product_and_slopes, store_inputs
+from .decoding import decoded_ranges
 from .descriptors import describe_weights, load_weights
 from .launching import cdiv, groups_block, launch, power_of_two
 from .operands import load_rows, received_rows
 from .products import HALF_PRECISION, add_product, compile_options, fp32_precision, halves_of, quarters_of, tile_of
 
 
-@triton.jit(do_not_specialize=["local_rows", "experts"], do_not_specialize_on_alignment=["index", "offsets", "gates"])
+@triton.jit(
+    do_not_specialize=["local_rows", "experts", "first"], do_not_specialize_on_alignment=["index", "offsets", "gates"]
+)
 def gemm_kernel(
     local: tl.tensor,
     received: tl.tensor,
@@ -37,12 +43,15 @@ def gemm_kernel(
     weights: tl.tensor,
     descriptor: tl.tensor_descriptor,  # of `weights`, or None to load them by their addresses
     bias: tl.tensor,
+    narrow: tl.tensor,  # This and `factor` are the fields of a `LowRank`, or None.
+    factor: tl.tensor,
     out: tl.tensor,  # the product; for "up" the pre-activations, and for "down backward" their gradient
     pre: tl.tensor,
     hidden: tl.tensor,
     gate_parts: tl.tensor,  # [expert rows, tiles across]: each tile's part of the gate's gradient
     local_rows: int,
-    experts: int,
+    experts: int,  # in `weights`
+    first: int,  # the expert that `weights` begin with, or None if they are the whole stack
     KIND: tl.constexpr,
     FUNCTION: tl.constexpr,
     GATED: tl.constexpr,
@@ -51,28 +60,32 @@ def gemm_kernel(
     GROUPS_BLOCK: tl.constexpr,
     K: tl.constexpr,
     N: tl.constexpr,
+    RANK: tl.constexpr,
     LOCAL_STRIDE: tl.constexpr,
     RECEIVED_STRIDE: tl.constexpr,
     WEIGHT_STRIDES: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
+    BLOCK_RANK: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
     dtype: tl.constexpr = weights.dtype.element_ty
     tiles_across: tl.constexpr = (N + BLOCK_N - 1) // BLOCK_N
     halves: tl.constexpr = 2 if KIND == "up" and GATED and not INTERLEAVED else 1
     groups = tl.arange(0, GROUPS_BLOCK)
-    starts = tl.load(offsets + groups - 1, (groups > 0) & (groups < experts), other=0)
-    tiles = (tl.load(offsets + groups, groups < experts, other=0) - starts + BLOCK_M - 1) // BLOCK_M
+    owners = groups if first is None else first + groups
+    starts = tl.load(offsets + owners - 1, (owners > 0) & (groups < experts), other=0)
+    tiles = (tl.load(offsets + owners, groups < experts, other=0) - starts + BLOCK_M - 1) // BLOCK_M
     tiles_up_to, tiles_down = tl.cumsum(tiles, 0), tl.sum(tiles)
 
     for number in range(tl.program_id(0), tiles_down * tiles_across, tl.num_programs(0)):
         row_tile, column_tile = tile_of(number, tiles_down, tiles_across)
         group = tl.sum((tiles_up_to <= row_tile).to(tl.int32))
         within = row_tile - tl.max(tl.where(tiles_up_to <= row_tile, tiles_up_to, 0))
-        row = tl.load(offsets + group - 1, group > 0, other=0) + within * BLOCK_M + tl.arange(0, BLOCK_M)
-        real = row < tl.load(offsets + group)
+        expert = group if first is None else first + group
+        row = tl.load(offsets + expert - 1, expert > 0, other=0) + within * BLOCK_M + tl.arange(0, BLOCK_M)
+        real = row < tl.load(offsets + expert)
         source = tl.where(real, row, -1) if index is None else tl.load(index + row, real, other=-1)
         if halves == 2:  # A tile takes the same columns of both halves.
             column = column_tile * (BLOCK_N // 2) + tl.arange(0, BLOCK_N) % (BLOCK_N // 2)
@@ -85,7 +98,10 @@ def gemm_kernel(
         matrix = weights + group.to(tl.int64) * WEIGHT_STRIDES[0]
         total = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
         if bias is not None and KIND == "up":  # On sm100, the activation leaves no registers to add the bias later.
-            total += tl.load(bias + group * N + column, exists, other=0.0).to(tl.float32)
+            total += tl.load(bias + expert * N + column, exists, other=0.0).to(tl.float32)
+        if narrow is not None:
+            of_expert, in_order = factor + expert.to(tl.int64) * (RANK * N), tl.where(real, row, -1)
+            total = _add_low_rank(total, narrow, of_expert, in_order, column, exists, RANK, N, BLOCK_RANK, PRECISION)
         for done in range(0, K, BLOCK_K):
             a = load_rows(local, received, local_rows, source, done, BLOCK_K, K, LOCAL_STRIDE, RECEIVED_STRIDE, dtype)
             if descriptor is None:
@@ -99,7 +115,7 @@ def gemm_kernel(
         gate = tl.load(gates + row, real, other=0.0)[:, None]
         row, real = row.to(tl.int64)[:, None], real[:, None]
         if bias is not None and KIND != "up":
-            total += gate * tl.load(bias + group * N + column, exists, other=0.0).to(tl.float32)
+            total += gate * tl.load(bias + expert * N + column, exists, other=0.0).to(tl.float32)
         if KIND == "up" and INTERLEAVED:  # Taking a whole tile's pairs apart at once spills registers.
             quarters = quarters_of(total.to(dtype))
             for quarter in tl.static_range(4):
@@ -121,7 +137,31 @@ def gemm_kernel(
                 part += tl.sum(terms, 1)
             tl.store(gate_parts + row * tiles_across + column_tile, part[:, None], real)
         else:
+            if KIND == "add":
+                total += tl.load(out + row * N + column, real & exists, other=0.0).to(tl.float32)
             tl.store(out + row * N + column, total, real & exists)
+
+
+@triton.jit
+def _add_low_rank(
+    total: tl.tensor,
+    narrow: tl.tensor,
+    factor: tl.tensor,  # one expert's
+    row: tl.tensor,
+    column: tl.tensor,
+    exists: tl.tensor,
+    RANK: tl.constexpr,
+    N: tl.constexpr,
+    BLOCK_RANK: tl.constexpr,
+    PRECISION: tl.constexpr,
+) -> tl.tensor:
+    """LoRA's term is a few more steps of the sum over k, so it needs no pass of its own over the product."""
+    for done in range(0, RANK, BLOCK_RANK):
+        a = load_rows(narrow, None, 0, row, done, BLOCK_RANK, RANK, RANK, 0, factor.dtype.element_ty)
+        inner = (done + tl.arange(0, BLOCK_RANK))[:, None]
+        b = tl.load(factor + (inner * N + column), exists & (inner < RANK), other=0.0)
+        total = add_product(total, a, b, PRECISION)
+    return total
 
 
 @triton.jit
@@ -182,6 +222,7 @@ def _setup(
     shape: torch.Size,
     strides: tuple[int, ...],
     is_aligned: bool,
+    rank: int,
     local_stride: int,
     received_stride: int,
     precision: str,
@@ -197,6 +238,7 @@ def _setup(
         "GROUPS_BLOCK": groups_block(groups),
         "K": k,
         "N": n,
+        "RANK": rank,
         "LOCAL_STRIDE": local_stride,
         "RECEIVED_STRIDE": received_stride,
         "WEIGHT_STRIDES": strides,
@@ -208,7 +250,8 @@ def _setup(
         block_n, block_k = power_of_two(n, 32, tile.n), power_of_two(k, 16, tile.k)
         # Decoding is limited by the host, which has to encode a descriptor for each launch.
         uses_tma = gpu.architecture >= 90 and dtype.itemsize == 2 and is_aligned and batch != "decode"
-        blocks = {"BLOCK_M": tile.m, "BLOCK_N": block_n, "BLOCK_K": block_k}
+        block_rank = power_of_two(max(rank, 1), 16, tile.k)
+        blocks = {"BLOCK_M": tile.m, "BLOCK_N": block_n, "BLOCK_K": block_k, "BLOCK_RANK": block_rank}
         variant = _Variant(
             most_rows=most_rows,
             tile_rows=tile.m,
@@ -224,10 +267,11 @@ def _setup(
 def _run(
     kind: str,
     rows: ExpertInput,
-    weights: Tensor,
+    weights: Matrices,
     *,
     left: Tensor | None = None,
     bias: Tensor | None = None,
+    low_rank: LowRank | None = None,
     activation: Activation | None = None,
     out: Tensor | None = None,
     pre: Tensor | None = None,
@@ -239,64 +283,98 @@ def _run(
     else:
         local, received, index = left, None, None
     bias = None if bias is None else bias.contiguous()
-    dtype, device = weights.dtype, weights.device
-    setup = _setup(
-        kind,
-        activation,
-        dtype,
-        weights.shape,
-        weights.stride(),
-        isinstance(weights, FakeTensor) or weights.data_ptr() % 16 == 0,
-        local.stride(0),
-        0 if received is None else received.stride(0),
-        fp32_precision() if dtype == torch.float32 else HALF_PRECISION,
-        gpu_of(device),
-        stored_tuning(),
-    )
-    groups, size = weights.shape[0], rows.gather_index.shape[0]
-    for chosen in setup.variants:
-        if (rows.even_load or size) <= chosen.most_rows * groups:
-            break
-    parts = None if pre is None else rows.gates.new_empty(size, chosen.tiles_across)
-    tiles = (size // chosen.tile_rows + min(groups, size)) * chosen.tiles_across  # A group may end in a partial tile.
+    narrow, factor = low_rank or (None, None)
+    ranges: Iterable[tuple[int | None, Tensor]]
+    if isinstance(weights, PackedWeights):
+        ranges = decoded_ranges(weights, local.dtype, rows.offsets)
+    else:
+        ranges = [(None, weights)]
 
-    # The first call compiles for every size of batch, so that no later one stalls all ranks.
-    arguments_given = (device, index is None, bias is None, out is None)
-    for variant in (chosen,) if arguments_given in setup.compiled else setup.variants:
-        launch(
-            gemm_kernel,
-            min(tiles, variant.most_programs) if variant is chosen else 0,
-            *(local, received, index, rows.offsets, rows.gates, weights),
-            None if variant.descriptor is None else rebased(variant.descriptor, weights),
-            *(bias, out, pre, hidden, parts, local.shape[0], groups),
-            **variant.constants,
+    experts, size, parts = rows.offsets.shape[0], rows.gather_index.shape[0], None
+    for first, matrices in ranges:
+        dtype, device, groups = matrices.dtype, matrices.device, matrices.shape[0]
+        setup = _setup(
+            kind,
+            activation,
+            dtype,
+            matrices.shape,
+            matrices.stride(),
+            isinstance(matrices, FakeTensor) or matrices.data_ptr() % 16 == 0,
+            0 if factor is None else factor.shape[1],
+            local.stride(0),
+            0 if received is None else received.stride(0),
+            fp32_precision() if dtype == torch.float32 else HALF_PRECISION,
+            gpu_of(device),
+            stored_tuning(),
         )
-    setup.compiled.add(arguments_given)
+        for chosen in setup.variants:
+            if (rows.even_load or size) <= chosen.most_rows * experts:
+                break
+        if pre is not None and parts is None:
+            parts = rows.gates.new_empty(size, chosen.tiles_across)
+        # Each group may end in a partial tile.
+        tiles = (size // chosen.tile_rows + min(groups, size)) * chosen.tiles_across
+
+        # The first call compiles for every size of batch, so that no later one stalls all ranks.
+        arguments_given = (device, index is None, bias is None, out is None, first is None)
+        for variant in (chosen,) if arguments_given in setup.compiled else setup.variants:
+            launch(
+                gemm_kernel,
+                min(tiles, variant.most_programs) if variant is chosen else 0,
+                *(local, received, index, rows.offsets, rows.gates, matrices),
+                None if variant.descriptor is None else rebased(variant.descriptor, matrices),
+                *(bias, narrow, factor, out, pre, hidden, parts, local.shape[0], groups, first),
+                **variant.constants,
+            )
+        setup.compiled.add(arguments_given)
     return parts
 
 
 def project_up(
-    rows: ExpertInput, weights: Tensor, bias: Tensor | None, activation: Activation | None, *, keeps_pre: bool
+    rows: ExpertInput,
+    weights: Matrices,
+    bias: Tensor | None,
+    activation: Activation | None,
+    *,
+    keeps_pre: bool,
+    low_rank: LowRank | None = None,
 ) -> tuple[Tensor | None, Tensor | None]:
     size, n = rows.gather_index.shape[0], weights.shape[2]
-    pre = weights.new_empty(size, n) if keeps_pre else None
-    hidden = None if activation is None else weights.new_empty(size, n // 2 if activation.gated else n)
-    _run("up", rows, weights, bias=bias, activation=activation, out=pre, hidden=hidden)
+    pre = rows.local.new_empty(size, n) if keeps_pre else None
+    hidden = None if activation is None else rows.local.new_empty(size, n // 2 if activation.gated else n)
+    _run("up", rows, weights, bias=bias, low_rank=low_rank, activation=activation, out=pre, hidden=hidden)
     return pre, hidden
 
 
-def gemm(rows: ExpertInput, weights: Tensor, left: Tensor | None = None, bias: Tensor | None = None) -> Tensor:
-    out = weights.new_empty(rows.gather_index.shape[0], weights.shape[2])
-    _run("plain", rows, weights, left=left, bias=bias, out=out)
+def gemm(
+    rows: ExpertInput,
+    weights: Matrices,
+    left: Tensor | None = None,
+    bias: Tensor | None = None,
+    low_rank: LowRank | None = None,
+) -> Tensor:
+    out = rows.local.new_empty(rows.gather_index.shape[0], weights.shape[2])
+    _run("plain", rows, weights, left=left, bias=bias, low_rank=low_rank, out=out)
     return out
 
 
 def project_down_backward(
-    grad: ExpertInput, weights: Tensor, activation: Activation, pre: Tensor
+    grad: ExpertInput, weights: Matrices, activation: Activation, pre: Tensor, low_rank: LowRank | None = None
 ) -> tuple[Tensor, Tensor, Tensor]:
+    pre = pre.contiguous()
     grad_pre, hidden = pre.new_empty(pre.shape), pre.new_empty(pre.shape[0], weights.shape[2])
     parts = _run(
-        "down backward", grad, weights, activation=activation, out=grad_pre, pre=pre.contiguous(), hidden=hidden
+        "down backward", grad, weights, low_rank=low_rank, activation=activation, out=grad_pre, pre=pre, hidden=hidden
     )
     assert parts is not None
     return grad_pre, parts[:, 0] if parts.shape[1] == 1 else parts.sum(1), hidden
+
+
+def narrow(rows: ExpertInput, factor: Tensor, left: Tensor | None = None) -> Tensor:
+    out = factor.new_empty(rows.gather_index.shape[0], factor.shape[1])
+    _run("narrow", rows, factor.mT, left=left, out=out)
+    return out
+
+
+def add_low_rank(rows: ExpertInput, low_rank: LowRank, out: Tensor) -> None:
+    _run("add", rows, low_rank.factor, left=low_rank.narrow, out=out)

@@ -57,6 +57,7 @@ def weight_gradient_kernel(
     is_last: int,
     scale: float,
     ROWS_FIRST: tl.constexpr,
+    TRANSPOSES: tl.constexpr,  # whether the product is stored as `[N, M]`
     M: tl.constexpr,
     N: tl.constexpr,
     LOCAL_STRIDE: tl.constexpr,
@@ -102,12 +103,14 @@ def weight_gradient_kernel(
         m, matrix = (top + tl.arange(0, BLOCK_M))[:, None], group.to(tl.int64) * M * N
         if total is None:
             n = (left + tl.arange(0, BLOCK_N))[None, :]
-            tl.store(out + matrix + (m * N + n), (product * scale).to(dtype), (m < M) & (n < N))
+            tl.store(
+                out + matrix + (n * M + m if TRANSPOSES else m * N + n), (product * scale).to(dtype), (m < M) & (n < N)
+            )
         else:
             quarters = quarters_of(product)
             for quarter in tl.static_range(4):
                 n = (left + quarter * (BLOCK_N // 4) + tl.arange(0, BLOCK_N // 4))[None, :]
-                cell, inside = matrix + (m * N + n), (m < M) & (n < N)
+                cell, inside = matrix + (n * M + m if TRANSPOSES else m * N + n), (m < M) & (n < N)
                 part = quarters[quarter] * scale
                 if adds:
                     part += tl.load(total + cell, inside, other=0.0)
@@ -132,15 +135,17 @@ def _setup(
     m: int,
     n: int,
     rows_first: bool,
+    of_factor: bool,
     strides: tuple[int, int, int],
     precision: str,
     gpu: Gpu,
     tuning: Tuning,
 ) -> _Setup:
-    tile = tile_for(Problem("weight gradient", dtype, (m, n)), gpu, "large", tuning)
+    tile = tile_for(Problem("factor gradient" if of_factor else "weight gradient", dtype, (m, n)), gpu, "large", tuning)
     block_m, block_n = power_of_two(m, 16, tile.m), power_of_two(n, 16, tile.n)
     constants = {
         "ROWS_FIRST": rows_first,
+        "TRANSPOSES": of_factor,
         "M": m,
         "N": n,
         **dict(zip(("LOCAL_STRIDE", "RECEIVED_STRIDE", "OTHER_STRIDE"), strides, strict=True)),
@@ -154,10 +159,18 @@ def _setup(
 
 
 def weight_gradient(
-    chunks: Sequence[tuple[ExpertInput, Tensor]], scale: float, total: Tensor | None, *, rows_first: bool, is_last: bool
+    chunks: Sequence[tuple[ExpertInput, Tensor]],
+    scale: float,
+    total: Tensor | None,
+    *,
+    rows_first: bool,
+    is_last: bool,
+    of_factor: bool = False,
 ) -> Tensor:
     if len(chunks) > _CHUNKS:
-        total = weight_gradient(chunks[:-_CHUNKS], scale, total, rows_first=rows_first, is_last=False)
+        total = weight_gradient(
+            chunks[:-_CHUNKS], scale, total, rows_first=rows_first, is_last=False, of_factor=of_factor
+        )
         chunks = chunks[-_CHUNKS:]
     operands = []
     for rows, other in chunks:
@@ -170,15 +183,16 @@ def weight_gradient(
     m, n = (local.shape[1], other.shape[1]) if rows_first else (other.shape[1], local.shape[1])
     strides = local.stride(0), 0 if received is None else received.stride(0), other.stride(0)
     precision = fp32_precision() if dtype == torch.float32 else HALF_PRECISION
-    setup = _setup(dtype, m, n, rows_first, strides, precision, gpu_of(device), stored_tuning())
+    setup = _setup(dtype, m, n, rows_first, of_factor, strides, precision, gpu_of(device), stored_tuning())
 
+    shape = (groups, n, m) if of_factor else (groups, m, n)
     adds = total is not None
     if total is None and not is_last:
-        total = other.new_empty(groups, m, n, dtype=torch.float32)
+        total = other.new_empty(shape, dtype=torch.float32)
     if total is not None and total.dtype == dtype:
         out = total
     else:
-        out = other.new_empty((groups, m, n) if is_last else (0,))
+        out = other.new_empty(shape if is_last else (0,))
     arguments = (
         *(out, local_parts, None if received is None else receiveds, indices, all_offsets, others, *local_rows),
         *(groups, len(chunks), int(adds), int(is_last), float(scale)),
@@ -190,6 +204,13 @@ def weight_gradient(
         setup.compiled.add(device)
     launch(weight_gradient_kernel, min(groups * setup.tiles, setup.most_programs), total, *arguments, **setup.constants)
     return out if is_last or total is None else total
+
+
+def factor_gradient(
+    chunks: Sequence[tuple[ExpertInput, Tensor]], scale: float, total: Tensor | None, *, is_last: bool
+) -> Tensor:
+    """From sm90 on, tensor cores want tiles of 64 rows. So this multiplies the wide side first, and transposes."""
+    return weight_gradient(chunks, scale, total, rows_first=True, is_last=is_last, of_factor=True)
 
 
 @triton.jit(do_not_specialize_on_alignment=["offsets"])

@@ -55,6 +55,7 @@ _KERNELS = {
     "activate_kernel": _Kernel(("hidden",)),
     "activate_backward_kernel": _Kernel(("grad_pre", "grad_gates", "hidden")),
     "decode_kernel": _Kernel(("out",)),
+    "decode_weights_kernel": _Kernel(("out",)),
     "clear_idle_kernel": _Kernel(("gradients",), lambda a: _bytes(a["offsets"])),
     "gemm_kernel": _Kernel(("out", "hidden", "gate_parts"), None),
     "weight_gradient_kernel": _Kernel(("total", "out"), None),
