@@ -6,8 +6,10 @@
 
 #include "activation.h"
 #include "gemm.h"
+#include "packed.h"
 #include "planning.h"
 #include "rows.h"
+#include "thin_gemm.h"
 
 namespace nb = nanobind;
 using namespace moe_comm;
@@ -19,6 +21,8 @@ using CpuArg = std::tuple<int, int>;
 using MatrixArg = std::tuple<Address, int64_t, int64_t, int>;
 using BucketsArg = std::tuple<int64_t, int64_t, int64_t, int64_t>;
 using DestinationsArg = std::tuple<int64_t, int64_t, int64_t, int64_t, int64_t>;
+using PackingArg = std::tuple<int, int, int64_t, int64_t, int64_t, int64_t, int64_t, int64_t, int64_t, bool>;
+using StackArg = std::tuple<MatrixArg, int64_t, int64_t, std::optional<PackingArg>>;
 using ActivationArg = std::tuple<int, bool, std::optional<std::tuple<float, float, float, bool>>>;
 
 template <class T>
@@ -50,6 +54,18 @@ Destinations unpack(const DestinationsArg& arg) {
   if (ranks < 1 || per_node < 1 || slots < 1 || loads < 0 || ranks % per_node || (loads && ranks * slots % loads))
     throw std::invalid_argument("the ranks must fill whole nodes, and the slots whole loads");
   return {ranks, per_node, slots, own_slots, loads};
+}
+
+Packing unpack(const PackingArg& arg) {
+  const Packing packing = std::apply([](auto... fields) { return Packing{fields...}; }, arg);
+  if (packing.block_rows < 1 || packing.block_columns < 1 || packing.parts < 1 || packing.rows % packing.parts)
+    throw std::invalid_argument("a packing needs blocks of a positive size, and rows that fill whole parts");
+  return packing;
+}
+
+Stack unpack(const StackArg& arg) {
+  const auto& [data, height, width, packing] = arg;
+  return {unpack(data), height, width, packing ? std::optional(unpack(*packing)) : std::nullopt};
 }
 
 template <class Use>
@@ -135,6 +151,30 @@ NB_MODULE(_native, module) {
          int64_t width, float scale, bool adds) {
         weight_gradient_few_rows(unpack(cpu), unpack(left), unpack(right), counts, unpack(out), height, width, scale,
                                  adds);
+      },
+      without_gil);
+  module.attr("FEW_ROWS_PACKED") = kFewRowsPacked;
+  module.def(
+      "contract",
+      [](CpuArg cpu, MatrixArg left, StackArg stack, const std::vector<int64_t>& counts, MatrixArg out) {
+        contract(unpack(cpu), unpack(left), unpack(stack), counts, unpack(out));
+      },
+      without_gil);
+  module.def(
+      "expand",
+      [](CpuArg cpu, MatrixArg left, StackArg stack, const std::vector<int64_t>& counts, MatrixArg out, bool adds) {
+        expand(unpack(cpu), unpack(left), unpack(stack), counts, unpack(out), adds);
+      },
+      without_gil);
+  module.def(
+      "factor_gradient",
+      [](CpuArg cpu, MatrixArg left, MatrixArg right, const std::vector<int64_t>& counts, StackArg out, float scale,
+         bool adds) { factor_gradient(unpack(cpu), unpack(left), unpack(right), counts, unpack(out), scale, adds); },
+      without_gil);
+  module.def(
+      "decode",
+      [](CpuArg cpu, MatrixArg stack, PackingArg packing, MatrixArg out) {
+        decode(unpack(cpu), unpack(stack), unpack(packing), unpack(out));
       },
       without_gil);
   module.def(

@@ -3,18 +3,20 @@
 import functools
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from torch import Tensor
 
 from ..kernels import ExpertInput
-from ..kernels.packing import Packings, decode
-from .blocks import Block, split_into_blocks
+from ..kernels.packing import Packings
+from .blocks import Block, Matrices, PackedMatrices, split_into_blocks
 from .weights import AnyActivation, ExpertWeights, activate, activate_backward
 
 
 class BlockedExperts:
     """Implements `LocalExperts` block by block. A bias is one more GEMM, with a single column.
+
+    LoRA's factors are thin GEMMs beside those with the matrices. Their gradients are never deferred, since they take
+    too little time to hide an exchange, and their operands take as much memory as those of a whole matrix.
 
     Args:
         trainable: For each of the weights, whether it wants a gradient.
@@ -32,8 +34,10 @@ class BlockedExperts:
         self._activation = activation
         self._scale = scale
         self._weights = weights
-        self._packings = packings
+        self._up: Matrices = weights.up if packings is None else PackedMatrices(weights.up, packings.up)
+        self._down: Matrices = weights.down if packings is None else PackedMatrices(weights.down, packings.down)
         self._grads: dict[str, Tensor | None] = dict.fromkeys(itertools.compress(ExpertWeights._fields, trainable))
+        self._trains_base = any(trainable[:4])
         self._deferred: list[Callable[[], None]] = []
         self._is_first_chunk = True
 
@@ -44,9 +48,9 @@ class BlockedExperts:
             gates = block.of(rows.gates)
             pre = self._project_up(block, rows, pre)
             hidden = activate(rows.kernels, self._activation, block.of(pre), gates)
-            out = block.gemm_into(out, hidden, self._matrices("down", hidden).mT)
+            out = block.gemm_into(out, hidden, self._down.mT)
             if weights.down_a is not None and weights.down_b is not None:
-                block.of(out).add_(block.gemm(block.gemm(hidden, weights.down_a.mT), weights.down_b))
+                block.add_expanded(block.of(out), block.contract(hidden, weights.down_a), weights.down_b)
             if down_bias is not None:
                 block.of(out).add_(block.gemm(gates[:, None].to(out.dtype), down_bias[:, None]))
         assert out is not None  # There is always a block, even if it has no rows.
@@ -75,9 +79,10 @@ class BlockedExperts:
         grad_rows = grad_gates = None
         for block in blocks:
             grad_out = grad.gather(block.rows)
-            grad_hidden = block.gemm(grad_out, self._matrices("down", grad_out))
+            grad_hidden = block.gemm(grad_out, self._down)
             if weights.down_a is not None and weights.down_b is not None:
-                grad_hidden += block.gemm(block.gemm(grad_out, weights.down_b.mT), weights.down_a)
+                grad_thin = block.contract(grad_out, weights.down_b)
+                block.add_expanded(grad_hidden, grad_thin, weights.down_a)
             grad_pre, grad_gate, hidden = activate_backward(
                 rows.kernels,
                 self._activation,
@@ -88,18 +93,26 @@ class BlockedExperts:
             if weights.down_bias is not None:
                 grad_gate += block.gemm(grad_out, weights.down_bias[:, :, None]).squeeze(1)
             grad_gates = block.put_into(grad_gates, grad_gate)
-            if defer:
-                operands = weights[4:], block, rows, grad_out, grad_pre, hidden
+            if weights.down_a is not None:
+                self._add_factor_gradients("down", adds, block, hidden, grad_thin, grad_out)
+            if self._trains_base and defer:
+                operands = block, rows, grad_out, grad_pre, hidden
                 self._deferred.append(functools.partial(self._add_weight_gradients, adds, *operands))
-            else:
-                self._add_weight_gradients(adds, weights[4:], block, rows, grad_out, grad_pre, hidden)
+            elif self._trains_base:
+                self._add_weight_gradients(adds, block, rows, grad_out, grad_pre, hidden)
             del grad_out, hidden  # Unless the weight gradients are deferred, this memory can serve the next GEMM.
+
             if for_tokens:
-                grad_rows = block.gemm_into(grad_rows, grad_pre, self._matrices("up", grad_pre))
-                if weights.up_a is not None and weights.up_b is not None:
-                    block.of(grad_rows).add_(block.gemm(block.gemm(grad_pre, weights.up_b.mT), weights.up_a))
+                grad_rows = block.gemm_into(grad_rows, grad_pre, self._up)
+            if weights.up_a is not None and weights.up_b is not None:
+                grad_thin = block.contract(grad_pre, weights.up_b)
+                if grad_rows is not None:
+                    block.add_expanded(block.of(grad_rows), grad_thin, weights.up_a)
+                if "up_a" in self._grads or "up_b" in self._grads:
+                    self._add_factor_gradients("up", adds, block, rows.gather(block.rows), grad_thin, grad_pre)
         if is_last:
-            del self._weights  # Borrowed weights are freed now, and not only after the weight gradients.
+            # Borrowed weights are freed now, and not only after the weight gradients.
+            del self._weights, self._up, self._down
         assert grad_gates is not None
         return grad_rows, grad_gates
 
@@ -109,34 +122,29 @@ class BlockedExperts:
         up, down, up_bias, down_bias, *factors = map(self._grads.get, ExpertWeights._fields)
         return [up, down, *[None if bias is None else bias.squeeze(2) for bias in (up_bias, down_bias)], *factors]
 
-    def _matrices(self, name: str, like: Tensor) -> Tensor:
-        stack = getattr(self._weights, name)
-        if self._packings is None:
-            return stack
-        packing = getattr(self._packings, name)
-        out = like.new_empty(len(stack), packing.rows, packing.columns)
-        decode(stack, packing, out)
-        return out
-
     def _project_up(self, block: Block, rows: ExpertInput, pre: Tensor | None) -> Tensor:
         """Fills in the block's rows of the pre-activations `pre`, which the first block allocates."""
         x, weights = rows.gather(block.rows), self._weights
-        pre = block.gemm_into(pre, x, self._matrices("up", x).mT)
+        pre = block.gemm_into(pre, x, self._up.mT)
         if weights.up_a is not None and weights.up_b is not None:
-            block.of(pre).add_(block.gemm(block.gemm(x, weights.up_a.mT), weights.up_b))
-        if self._weights.up_bias is not None:
-            block.of(pre).add_(block.gemm(_column_of_ones(block.of(pre)), self._weights.up_bias[:, None]))
+            block.add_expanded(block.of(pre), block.contract(x, weights.up_a), weights.up_b)
+        if weights.up_bias is not None:
+            block.of(pre).add_(block.gemm(_column_of_ones(block.of(pre)), weights.up_bias[:, None]))
         return pre
 
+    def _add_factor_gradients(
+        self, projection: str, adds: bool, block: Block, x: Tensor, grad_thin: Tensor, grad_y: Tensor
+    ) -> None:
+        """Differentiates `y = thin @ b`, where `thin = x @ a.T` is cheap enough to be computed again."""
+        a, b, grads = f"{projection}_a", f"{projection}_b", self._grads
+        if a in grads:
+            grads[a] = block.factor_gradient_into(grads[a], grad_thin, x, self._scale, adds)
+        if b in grads:
+            thin = block.contract(x, getattr(self._weights, a))
+            grads[b] = block.factor_gradient_into(grads[b], thin, grad_y, self._scale, adds)
+
     def _add_weight_gradients(
-        self,
-        adds: bool,
-        factors: Any,
-        block: Block,
-        rows: ExpertInput,
-        grad_out: Tensor,
-        grad_pre: Tensor,
-        hidden: Tensor,
+        self, adds: bool, block: Block, rows: ExpertInput, grad_out: Tensor, grad_pre: Tensor, hidden: Tensor
     ) -> None:
         def add(name: str, left: Tensor, right: Tensor) -> None:
             self._grads[name] = block.weight_gradient_into(self._grads[name], left, right, self._scale, adds)
@@ -149,15 +157,6 @@ class BlockedExperts:
             add("up", grad_pre, rows.gather(block.rows))
         if "up_bias" in self._grads:
             add("up_bias", grad_pre, _column_of_ones(grad_pre))
-        up_a, up_b, down_a, down_b = factors
-        if "up_a" in self._grads:
-            add("up_a", block.gemm(grad_pre, up_b.mT), rows.gather(block.rows))
-        if "up_b" in self._grads:
-            add("up_b", block.gemm(rows.gather(block.rows), up_a.mT), grad_pre)
-        if "down_a" in self._grads:
-            add("down_a", block.gemm(grad_out, down_b.mT), hidden)
-        if "down_b" in self._grads:
-            add("down_b", block.gemm(hidden, down_a.mT), grad_out)
 
 
 def _column_of_ones(rows: Tensor) -> Tensor:

@@ -3,14 +3,36 @@
 import bisect
 import operator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..kernels import ExpertInput
 from ..kernels.interface import CpuKernels
+from ..kernels.packing import Packing
 
 _ROWS_WORTH_A_BLOCK = 2048  # Smaller blocks fit a nearer cache, but their calls cost more than that saves.
+
+
+class PackedMatrices(NamedTuple):
+    """A packed stack, which a GEMM takes in place of `[experts, k, n]`."""
+
+    packed: Tensor
+    packing: Packing
+    is_transposed: bool = False
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        experts, rows, columns = len(self.packed), self.packing.rows, self.packing.columns
+        return (experts, columns, rows) if self.is_transposed else (experts, rows, columns)
+
+    @property
+    def mT(self) -> "PackedMatrices":
+        return self._replace(is_transposed=not self.is_transposed)
+
+
+Matrices = Tensor | PackedMatrices
 
 
 @dataclass(slots=True)
@@ -40,13 +62,13 @@ class Block:
         self.of(whole).copy_(values)
         return whole
 
-    def gemm(self, left: Tensor, weights: Tensor) -> Tensor:
+    def gemm(self, left: Tensor, weights: Matrices) -> Tensor:
         """Multiplies each of the block's rows by its expert's matrix in `weights`, which is `[all experts, k, n]`."""
         out = left.new_empty(left.shape[0], weights.shape[2])
         self._gemm(left, weights, out)
         return out
 
-    def gemm_into(self, whole: Tensor | None, left: Tensor, weights: Tensor) -> Tensor:
+    def gemm_into(self, whole: Tensor | None, left: Tensor, weights: Matrices) -> Tensor:
         """Writes the result of `gemm` into the block's rows of `whole`, and returns `whole`."""
         if whole is None:
             whole = left.new_empty(self.all_rows, weights.shape[2])
@@ -71,13 +93,49 @@ class Block:
                 whole[expert].zero_()
         return whole
 
-    def _gemm(self, left: Tensor, weights: Tensor, out: Tensor) -> None:
+    def contract(self, left: Tensor, factor: Tensor) -> Tensor:
+        """Multiplies each row by the transpose of its expert's matrix in `factor`, `[all experts, LoRA rank, n]`."""
+        out = left.new_empty(left.shape[0], factor.shape[1])
+        self.kernels.contract(left, self._own(factor), self.counts, out)
+        return out
+
+    def add_expanded(self, out: Tensor, left: Tensor, factor: Tensor) -> None:
+        """Adds each row of `left`, times its expert's matrix in `factor`, to `out`, which has the block's rows."""
+        self.kernels.add_expanded(left, self._own(factor), self.counts, out)
+
+    def factor_gradient_into(
+        self, whole: Tensor | None, left: Tensor, right: Tensor, scale: float, add: bool
+    ) -> Tensor:
+        """Does what `weight_gradient_into` does, for a `left` that is only as wide as LoRA's rank."""
+        if whole is None:
+            whole = left.new_empty(self.all_experts, left.shape[1], right.shape[1])
+        self.kernels.factor_gradient(left, right, self.counts, self._own(whole), scale, add)
+        return whole
+
+    def _own(self, stack: Tensor) -> Tensor:
+        return stack[self.first : self.first + len(self.counts)]
+
+    def _gemm(self, left: Tensor, weights: Matrices, out: Tensor) -> None:
+        if isinstance(weights, PackedMatrices):
+            return self._packed_gemm(left, weights, out)
         few_rows = max(self.kernels.gemm_few_rows(left, weights, self.first, self.counts, out), 0)
         start = 0
         for expert, count in enumerate(self.counts, self.first):
             if count > few_rows:
                 torch.mm(left[start : start + count], weights[expert], out=out[start : start + count])
             start += count
+
+    def _packed_gemm(self, left: Tensor, weights: PackedMatrices, out: Tensor) -> None:
+        packed, packing, is_transposed = self._own(weights.packed), weights.packing, weights.is_transposed
+        few_rows = max(self.kernels.gemm_few_rows_packed(left, packed, packing, is_transposed, self.counts, out), 0)
+        if max(self.counts) <= few_rows:
+            return
+        decoded = left.new_empty(1, packing.rows, packing.columns)
+        matrix = decoded[0].T if is_transposed else decoded[0]
+        for expert, rows, result in zip(packed.split(1), left.split(self.counts), out.split(self.counts), strict=True):
+            if len(rows) > few_rows:
+                self.kernels.decode(expert, packing, decoded)
+                torch.mm(rows, matrix, out=result)
 
 
 def split_into_blocks(expert_input: ExpertInput) -> list[Block]:

@@ -12,16 +12,17 @@ import moe_comm._native as native
 
 from . import fp8, torch_kernels
 from .interface import Activation, Buckets, Destinations, GateSum, MetadataGather, Permutation, RoutingMetadata
+from .packing import FORMATS, Packing
 
 NAME = "cpp"
 
 merge = torch_kernels.merge  # On a CPU, only a user's own GEMMs need chunks merged.
-decode = torch_kernels.decode
 
 # The instruction set follows torch's choice, which ATEN_CPU_CAPABILITY can lower.
 INSTRUCTION_SET = {"AVX2": 1, "AVX512": 2}.get(torch.backends.cpu.get_cpu_capability(), 0)
 
 _FORMATS = {torch.float32: 0, torch.bfloat16: 1, torch.uint8: 2}
+_SCALE_TYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float8_e8m0fnu, torch.float8_e4m3fn)
 _ABSENT = (0, 0, 0, 0)
 
 
@@ -263,3 +264,77 @@ def _stack(stack: Tensor, first: int, height: int, width: int) -> tuple[int, int
         raise ValueError(f"expected a CPU stack of floats with an expert {first}, got {experts} on {stack.device}")
     stride = width * dtype.itemsize
     return stack.data_ptr() + first * height * stride, (experts - first) * height, stride, _FORMATS[dtype]
+
+
+def gemm_few_rows_packed(
+    left: Tensor, packed: Tensor, packing: Packing, transposes: bool, counts: list[int], out: Tensor
+) -> int:
+    if min(counts) > native.FEW_ROWS_PACKED or not _supported(left, out) or packing.scale_dtype not in _SCALE_TYPES:
+        return -1
+    stack = _packed_rows(packed, packing), packing.rows, packing.columns, _packing(packing)
+    if transposes:
+        native.contract(_cpu(), _matrix(left, packing.columns), stack, counts, _matrix(out, packing.rows))
+    else:
+        native.expand(_cpu(), _matrix(left, packing.rows), stack, counts, _matrix(out, packing.columns), False)
+    return native.FEW_ROWS_PACKED
+
+
+def contract(left: Tensor, factor: Tensor, counts: list[int], out: Tensor) -> None:
+    if not _supported(left, factor, out):
+        return torch_kernels.contract(left, factor, counts, out)
+    _, rank, width = factor.shape
+    native.contract(_cpu(), _matrix(left, width), _factor(factor), counts, _matrix(out, rank))
+
+
+def add_expanded(left: Tensor, factor: Tensor, counts: list[int], out: Tensor) -> None:
+    if not _supported(left, factor, out):
+        return torch_kernels.add_expanded(left, factor, counts, out)
+    _, rank, width = factor.shape
+    native.expand(_cpu(), _matrix(left, rank), _factor(factor), counts, _matrix(out, width), True)
+
+
+def factor_gradient(left: Tensor, right: Tensor, counts: list[int], out: Tensor, scale: float, adds: bool) -> None:
+    if not _supported(left, right, out):
+        return torch_kernels.factor_gradient(left, right, counts, out, scale, adds)
+    _, rank, width = out.shape
+    native.factor_gradient(_cpu(), _matrix(left, rank), _matrix(right, width), counts, _factor(out), scale, adds)
+
+
+def decode(packed: Tensor, packing: Packing, out: Tensor) -> None:
+    if out.shape != (len(packed), packing.rows, packing.columns):
+        raise ValueError(f"expected {len(packed)} matrices of {packing.rows} x {packing.columns}, got {out.shape}")
+    if packing.scale_dtype not in _SCALE_TYPES:
+        return torch_kernels.decode(packed, packing, out)
+    if out.is_contiguous() and _supported(out):
+        values = _stack(out, 0, packing.rows, packing.columns)
+        return native.decode(_cpu(), _packed_rows(packed, packing), _packing(packing), values)
+    in_fp32 = out.new_empty(1, packing.rows, packing.columns, dtype=torch.float32)
+    for expert in range(len(packed)):
+        decode(packed[expert : expert + 1], packing, in_fp32)
+        out[expert] = in_fp32[0]
+
+
+def _factor(factor: Tensor) -> tuple[tuple[int, int, int, int], int, int, None]:
+    """Returns the fields of the C++ `Stack`."""
+    _, rank, width = factor.shape
+    if not factor.is_contiguous():
+        raise ValueError(f"expected a contiguous factor, got the strides {factor.stride()} for {tuple(factor.shape)}")
+    return _stack(factor, 0, rank, width), rank, width, None
+
+
+def _packed_rows(packed: Tensor, packing: Packing) -> tuple[int, int, int, int]:
+    """Returns the C++ `Matrix` that has a row of bytes for each expert."""
+    experts, size = packed.shape
+    if not packed.is_cpu or packed.dtype != torch.uint8 or size != packing.nbytes or packed.stride(1) != 1:
+        raise ValueError(
+            f"expected a CPU stack with {packing.nbytes} dense bytes for each expert, "
+            f"got shape {tuple(packed.shape)} of {packed.dtype} on {packed.device}"
+        )
+    return packed.data_ptr(), experts, packed.stride(0), _FORMATS[torch.uint8]
+
+
+def _packing(packing: Packing) -> tuple[int, ...]:
+    """Returns the fields of the C++ `Packing`."""
+    types = FORMATS.index(packing.format), _SCALE_TYPES.index(packing.scale_dtype)
+    starts = packing.scales_start, packing.global_scales_start
+    return *types, packing.rows, packing.columns, *packing.block, packing.parts, *starts, packing.divides

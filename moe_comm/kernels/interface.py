@@ -238,6 +238,25 @@ class CpuKernels(Kernels, Protocol):
         It skips experts as `gemm_few_rows` does, and returns the same.
         """
 
+    def gemm_few_rows_packed(
+        self, left: Tensor, packed: Tensor, packing: Packing, transposes: bool, counts: list[int], out: Tensor
+    ) -> int:
+        """Does what `gemm_few_rows` does, with the matrices that `packed[i]` decodes to, or with their transposes."""
+
+    def contract(self, left: Tensor, factor: Tensor, counts: list[int], out: Tensor) -> None:
+        """Sets the next `counts[i]` rows of `out` to those of `left` times `factor[i].T`.
+
+        A factor is a contiguous `[experts, LoRA rank, n]`.
+        """
+
+    def add_expanded(self, left: Tensor, factor: Tensor, counts: list[int], out: Tensor) -> None:
+        """Adds the next `counts[i]` rows of `left`, times `factor[i]`, to those of `out`."""
+
+    def factor_gradient(
+        self, left: Tensor, right: Tensor, counts: list[int], out: Tensor, scale: float, adds: bool
+    ) -> None:
+        """Sets the factor `out[i]` to `scale * left.T @ right` over the next `counts[i]` rows, or adds that to it."""
+
 
 class RoutingKernels(Protocol):
     """The fused top-k router, which only Triton has. `routing/` has the definitions in torch."""

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from . import fp8, packing
+from . import fp8
 from .interface import (
     Activation,
     Buckets,
@@ -19,10 +19,10 @@ from .interface import (
     RoutingMetadata,
     accumulation_dtype,
 )
+from .packing import Packing
+from .packing import decode as decode
 
 NAME = "torch"
-
-decode = packing.decode
 
 _FUNCTIONS: dict[str, Callable[..., Tensor]] = {
     "silu": F.silu,
@@ -285,3 +285,27 @@ def weight_gradient_few_rows(
     left: Tensor, right: Tensor, first: int, counts: list[int], out: Tensor, scale: float, adds: bool
 ) -> int:
     return -1
+
+
+def gemm_few_rows_packed(
+    left: Tensor, packed: Tensor, packing: Packing, transposes: bool, counts: list[int], out: Tensor
+) -> int:
+    return -1
+
+
+def contract(left: Tensor, factor: Tensor, counts: list[int], out: Tensor) -> None:
+    for rows, matrix, result in zip(left.split(counts), factor, out.split(counts), strict=True):
+        torch.mm(rows, matrix.T, out=result)
+
+
+def add_expanded(left: Tensor, factor: Tensor, counts: list[int], out: Tensor) -> None:
+    for rows, matrix, result in zip(left.split(counts), factor, out.split(counts), strict=True):
+        result.addmm_(rows, matrix)
+
+
+def factor_gradient(left: Tensor, right: Tensor, counts: list[int], out: Tensor, scale: float, adds: bool) -> None:
+    for of_left, of_right, result in zip(left.split(counts), right.split(counts), out, strict=True):
+        if len(of_left):
+            result.addmm_(of_left.T, of_right, beta=1 if adds else 0, alpha=scale)
+        elif not adds:
+            result.zero_()
