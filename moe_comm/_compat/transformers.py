@@ -49,17 +49,29 @@ def classes_by_config(model_class: Any) -> Any:
     return model_class._model_mapping
 
 
-def with_local_state(model_class: Any, state_for: Callable[[Any, list[str], Any], Any]) -> Any:
-    """Returns a subclass whose `from_pretrained` builds a `model_class` on the meta device, and lets a context fill it.
+def mark_as_loaded(parameter: nn.Parameter) -> None:
+    """Keeps transformers from drawing new values for a parameter that it has not loaded itself."""
+    vars(parameter)["_is_hf_initialized"] = True
 
-    `state_for(model, files, load_config)` is a context manager that gives the state dict to load.
+
+def with_own_loading(model_class: Any, fill: Callable[..., None]) -> Any:
+    """Returns a subclass whose `from_pretrained` builds a `model_class` on the meta device, and has `fill` fill it.
+
+    `fill(model, files, load_config, load_state)` must call `load_state` once, with a state dict for transformers to
+    load. That returns the set of missing names, from which `fill` removes those that it loads itself.
     """
     require("transformers", model_class, "_load_pretrained_model")
 
     def load(model: Any, state: Any, files: list[str], load_config: Any, *args: Any, **kwargs: Any) -> Any:
         model.__class__ = model_class
-        with state_for(model, files, load_config) as local_state:
-            return model_class._load_pretrained_model(model, local_state, files, load_config, *args, **kwargs)
+        results = []
+
+        def load_state(local_state: dict[str, Any]) -> set[str]:
+            results.extend(model_class._load_pretrained_model(model, local_state, files, load_config, *args, **kwargs))
+            return results[0].missing_keys
+
+        fill(model, files, load_config, load_state)
+        return tuple(results)
 
     # transformers looks a model's rules up by its class's name and module.
     members = {"_load_pretrained_model": staticmethod(load), "__module__": model_class.__module__}

@@ -1,26 +1,32 @@
 """Loading a published checkpoint, of whose experts each rank reads only its own."""
 
+import copy
+import functools
+import json
 import warnings
-from collections import defaultdict
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
-import torch
 import transformers
-from safetensors import SafetensorError, safe_open
-from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
+from transformers.utils import cached_file
 
-from .._compat.transformers import classes_by_config, with_local_state
+from .._compat.transformers import classes_by_config, with_own_loading
 from .._util.files import FilePath, resolved
+from .._util.validation import require_one_of
+from ..comm.failures import raising_together
 from ..comm.topology import Topology
 from ..dispatch.config import DispatchConfig
-from ..dispatch.placement.placement import Placement
+from ..kernels.packing import FORMATS
+from ..parallel.discovery import layers
 from ..parallel.parallelize import parallelize
-from ..parallel.sharding import plan_layouts
+from .adapter import ExpertsAdapter
 from .conversion import convert
-from .writing import in_numeric_order
+from .filling import Filler, stack_names
+from .formats.files import Files
+from .formats.inventory import Inventory
+from .formats.settings import schemes_of, take_settings
+from .source import Source, remember_source
 
 _HUB_OPTIONS = (
     "revision",
@@ -32,7 +38,6 @@ _HUB_OPTIONS = (
     "proxies",
     "trust_remote_code",
 )
-_DEQUANTISERS = {"mxfp4": "Mxfp4Config", "fp8": "FineGrainedFP8Config"}
 
 
 def from_pretrained(
@@ -41,6 +46,7 @@ def from_pretrained(
     *,
     dispatch: DispatchConfig = DispatchConfig(),
     model_class: Any = None,
+    expert_format: str | None = None,
     **options: Any,
 ) -> Any:
     """Loads a model onto this rank's device, converted and with its experts sharded. Every rank calls it.
@@ -50,51 +56,140 @@ def from_pretrained(
         topology: The ranks to spread the experts over.
         dispatch: The dispatch options, as a `DispatchConfig`.
         model_class: A model or auto class. By default, the one that the checkpoint names.
+        expert_format: With `None`, the experts are trainable floats, and are decoded if the files are quantised.
+            `"stored"` keeps them frozen and packed as the files have them. `"fp8"`, `"mxfp4"`, `"int4"` or `"nvfp4"`
+            freezes them and packs them so as they load. Quantised dense weights are always decoded.
         options: Further arguments for transformers' `from_pretrained`, such as `dtype` or `revision`.
 
     Returns:
         The model, which can run and generate. To train it, pass it to `parallelize` or to `Trainer`.
 
     Raises:
-        ValueError: If `convert` refuses the model, if a file is damaged, or if the weights are quantised in a format
-            other than FP8 or MXFP4.
+        ValueError: If `convert` refuses the model, a file is damaged, the weights are quantised in an unknown format,
+            a scale is missing, unused or of the wrong shape, or the experts cannot be given `expert_format`.
         OSError: If transformers cannot find the model.
     """
+    with raising_together(topology.stage.flat, ValueError, TypeError, OSError, RuntimeError, MemoryError):
+        require_one_of("expert_format", expert_format, (None, "stored", *FORMATS))
+        loaded = _load(path, topology, dispatch, model_class, expert_format, options)
+    model = loaded[0] if options.get("output_loading_info") else loaded
+    if expert_format is not None:
+        for layer in layers(model):
+            layer.experts.requires_grad_(False)
+    topology.stage.flat.require_same("from_pretrained", {"expert_format": expert_format})
+    parallelize(model, topology, data_parallel=None)
+    return loaded
+
+
+def _load(
+    path: FilePath,
+    topology: Topology,
+    dispatch: DispatchConfig,
+    model_class: Any,
+    expert_format: str | None,
+    options: dict[str, Any],
+) -> Any:
+    """Does the part of `from_pretrained` that has no collective, and so may fail on some ranks only."""
     if str(path).startswith("~") or ":/" in str(path):  # Any other path may be a name on the hub.
         path = resolved(path)
-    options.setdefault("trust_remote_code", False)  # transformers would otherwise ask on each rank's terminal.
+    options = _checked(options)
+    hub_options = {name: options[name] for name in _HUB_OPTIONS if name in options}
     config = options.get("config")
     if not isinstance(config, transformers.PreTrainedConfig):
-        hub_options = {name: options[name] for name in _HUB_OPTIONS if name in options}
         config = transformers.AutoConfig.from_pretrained(config or path, **hub_options)
+    concrete_class = _concrete_class(model_class, config, path)
+    settings = take_settings(copy.deepcopy(config))
+    if settings is not None:
+        schemes_of(settings)  # An unknown format is refused before its weights are downloaded.
+        options = _with_float_config(options, concrete_class, path)
+    options.setdefault("device_map", {"": topology.device})
+    fill = functools.partial(_fill, topology, dispatch, expert_format, settings)
+    return with_own_loading(concrete_class, fill).from_pretrained(path, **options)
+
+
+def _checked(options: dict[str, Any]) -> dict[str, Any]:
+    """Returns the options to hand to transformers."""
     if options.get("distributed_config") is not None:
         raise ValueError(
             "with a distributed_config, call transformers' own from_pretrained, and ep_implementation='moe_comm'"
         )
     if options.get("use_kernels"):
-        warnings.warn("use_kernels is ignored, since a hub kernel may replace a whole MoE block", stacklevel=2)
-    concrete_class = _concrete_class(model_class, config, path)
-    _dequantise(config, options, path)
+        warnings.warn("use_kernels is ignored, since a hub kernel may replace a whole MoE block", stacklevel=4)
+    # transformers would otherwise ask about remote code on each rank's terminal.
+    options = {"trust_remote_code": False, "use_safetensors": True, **options, "use_kernels": False}
+    asked = options.pop("quantization_config", None)
+    if asked is not None:
+        fields = asked if isinstance(asked, dict) else vars(asked)
+        if not fields.get("dequantize") and fields.get("run_compressed") is not False:
+            raise ValueError(
+                "moe_comm decodes and packs weights itself: leave quantization_config out, and give expert_format to "
+                "keep the experts in 4 or 8 bits"
+            )
+    return options
 
-    @contextmanager
-    def local_state(model: Any, files: list[str], load_config: Any) -> Iterator[dict[str, Any]]:
-        # `convert` refuses a quantised model, but this one is dequantised as it loads.
-        was_quantised = getattr(model, "is_quantized", False)
-        model.is_quantized = False
-        convert(model, dispatch)
-        model.is_quantized = was_quantised
-        with ExitStack() as open_files:
-            tensors = _unread_tensors(files, open_files)
-            yield _local_part(model, tensors, load_config.weight_mapping or [], topology)
 
-    loader = with_local_state(concrete_class, local_state)
-    options.setdefault("device_map", {"": topology.device})
-    options.setdefault("use_safetensors", True)
-    options["use_kernels"] = False
-    loaded = loader.from_pretrained(path, **options)
-    model = loaded[0] if options.get("output_loading_info") else loaded
-    parallelize(model, topology, data_parallel=None)
-    return loaded
+def _with_float_config(options: dict[str, Any], model_class: Any, path: FilePath) -> dict[str, Any]:
+    """Returns `options` with a config that has no `quantization_config`, so that transformers builds a plain model."""
+    config = options.get("config")
+    if isinstance(config, transformers.PreTrainedConfig):
+        config = copy.deepcopy(config)
+    else:
+        # transformers applies options such as `use_cache` only to a config that it reads itself.
+        kept = {name: options[name] for name in (*_HUB_OPTIONS, "dtype", "torch_dtype") if name in options}
+        offered = {name: value for name, value in options.items() if name not in ("config", "dtype", "torch_dtype")}
+        config, unused = model_class.config_class.from_pretrained(config or path, return_unused_kwargs=True, **offered)
+        options = {name: options[name] for name in unused if name in options} | kept
+    take_settings(config)
+    return options | {"config": config}
+
+
+def _fill(
+    topology: Topology,
+    dispatch: DispatchConfig,
+    expert_format: str | None,
+    settings: dict[str, Any] | None,
+    model: Any,
+    paths: list[str],
+    load_config: Any,
+    load: Callable[[dict[str, Any]], set[str]],
+) -> None:
+    """Converts the empty `model`, and fills it from the files in `paths`."""
+    convert(model, dispatch)
+    adapters = [layer for layer in layers(model) if isinstance(layer, ExpertsAdapter)]
+    stacks = {name: layer.unwrapped.is_transposed for layer in adapters for name in stack_names(layer)}
+    name, hub_options = str(load_config.pretrained_model_name_or_path), dict(load_config.download_kwargs or {})
+
+    def find_settings() -> dict[str, Any] | None:
+        return settings or _modelopt_settings(name, hub_options)
+
+    with Files(Path(path).absolute() for path in paths) as files:
+        inventory = Inventory(model, files, load_config.weight_mapping or [], stacks, find_settings)
+        filler = Filler(adapters, files, inventory, expert_format, load_config.device_map)
+        filler.fill(topology, load)
+    source = Source(
+        folder=files.paths[0].parent,
+        name=name,
+        # A token or a proxy's address may be secret, and a model may be pickled.
+        hub_options={key: value for key, value in hub_options.items() if key not in ("token", "proxies")},
+        files=files.paths,
+        tensors=files.tensors,
+        quantization_config=inventory.settings,
+        encodings=inventory.encodings,
+        stacks=inventory.stacks,
+        unbuilt=tuple(inventory.unbuilt),
+        activation_scales=tuple(inventory.activation_scales),
+        packed_as=filler.packed_as,
+    )
+    remember_source(model, source)
+
+
+def _modelopt_settings(name: str, hub_options: dict[str, Any]) -> dict[str, Any] | None:
+    """Returns the settings that older releases of ModelOpt write beside the config, if the checkpoint has them."""
+    try:
+        file = cached_file(name, "hf_quant_config.json", **hub_options)
+    except OSError:
+        return None
+    return None if file is None else {"quant_method": "modelopt", **json.loads(Path(file).read_bytes())}
 
 
 def _concrete_class(model_class: Any, config: Any, path: FilePath) -> Any:
@@ -109,87 +204,3 @@ def _concrete_class(model_class: Any, config: Any, path: FilePath) -> Any:
     if type(config) not in classes:
         raise ValueError(f"{path} holds a {config.model_type} model, which {model_class.__name__} does not know")
     return classes[type(config)]
-
-
-def _dequantise(config: Any, options: dict[str, Any], path: FilePath) -> None:
-    """Adds to `options` what makes transformers dequantise the checkpoint, if it is quantised."""
-    if options.get("quantization_config") is not None:
-        raise ValueError("moe_comm computes experts in 16 or 32 bits: leave quantization_config out")
-    stored = getattr(config, "quantization_config", None)
-    if stored is None:
-        return
-    settings = stored if isinstance(stored, dict) else stored.to_dict()
-    method = settings.get("quant_method")
-    if method not in _DEQUANTISERS:
-        raise ValueError(
-            f"{path} is quantised with {method}, and only {' and '.join(_DEQUANTISERS)} can be dequantised as they "
-            "load: use the model's 16-bit checkpoint"
-        )
-    options["quantization_config"] = getattr(transformers, _DEQUANTISERS[method])(dequantize=True)
-
-
-def _unread_tensors(files: list[str], open_files: ExitStack) -> dict[str, Any]:
-    """Returns a handle on each tensor in `files`, which reads only the part that is asked for."""
-    tensors = {}
-    for file in files:
-        try:
-            reader = open_files.enter_context(safe_open(file, framework="pt"))
-        except SafetensorError as error:
-            raise ValueError(f"{file} is truncated or damaged: {error}") from error
-        tensors.update({key: reader.get_slice(key) for key in reader.keys()})  # noqa: SIM118
-    return tensors
-
-
-def _local_part(model: Any, tensors: dict[str, Any], rules: list[Any], topology: Topology) -> dict[str, Any]:
-    """Shrinks the empty `model` to this rank's experts, and returns a checkpoint that seems to have no others."""
-    whole = model.state_dict()
-    renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
-    converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
-    sources = defaultdict(list)  # the checkpoint's keys, by the model's tensor and the rule that leads to it
-    for key in sorted(tensors, key=in_numeric_order):
-        sources[rename_source_key(key, renamings, converters, model.base_model_prefix, whole)].append(key)
-
-    layouts = {}
-    for layer, planned in plan_layouts(model, topology, Placement({})).items():
-        layer.set_layout(planned)
-        for parameter in layer.experts.parameters():
-            parameter.data = parameter.data[: planned.held_experts]
-            layouts[parameter] = planned
-    by_name = {name: layouts[parameter] for name, parameter in model.named_parameters() if parameter in layouts}
-    local = dict(tensors)
-    for (target, _), keys in sources.items():
-        layout = by_name.get(target)
-        if layout is None:
-            continue
-        first = min(layout.local_experts, default=0)
-        local_experts = slice(first, first + layout.held_experts)
-        if len(keys) == layout.num_experts:
-            for key in set(keys) - set(keys[local_experts]):
-                del local[key]
-            if not layout.held_experts:  # transformers would report a stack without any tensor as missing.
-                local[target] = torch.empty(0, *whole[target].shape[1:], dtype=whole[target].dtype)
-        elif len(keys) == 1 and tensors[keys[0]].get_shape()[:1] == [layout.num_experts]:
-            local[keys[0]] = _Rows(tensors[keys[0]], local_experts)
-        else:
-            raise ValueError(
-                f"{target} has {layout.num_experts} experts, but the checkpoint has {len(keys)} tensors for it, such "
-                f"as {keys[0]} of shape {tensors[keys[0]].get_shape()}: expected one for each expert, or one stack"
-            )
-    return local
-
-
-@dataclass
-class _Rows:
-    """Stands for some rows of an unread tensor."""
-
-    tensor: Any
-    rows: slice
-
-    def get_shape(self) -> list[int]:
-        return [self.rows.stop - self.rows.start, *self.tensor.get_shape()[1:]]
-
-    def get_dtype(self) -> str:
-        return self.tensor.get_dtype()
-
-    def __getitem__(self, index: Any) -> Any:
-        return self.tensor[self.rows].clone()[index]  # A view would keep the whole stack mapped.

@@ -1,0 +1,121 @@
+"""What a `quantization_config` says about the weights in a checkpoint."""
+
+from typing import Any, NamedTuple
+
+#: The size of a block that spans all rows or all columns of its matrix.
+WHOLE = 0
+_COMPRESSED_FORMATS = (
+    "dense",
+    "float-quantized",
+    "int-quantized",
+    "mixed-precision",
+    "mxfp4-pack-quantized",
+    "mxfp8-quantized",
+    "naive-quantized",
+    "nvfp4-pack-quantized",
+    "pack-quantized",
+)
+
+
+class Scheme(NamedTuple):
+    """One way in which a checkpoint's weights may be quantised. A weight's tensors tell which scheme it has."""
+
+    format: str  # "fp8", "mxfp4", "nvfp4" or "int"
+    block: tuple[int, int]
+    bits: int
+    has_zero_points: bool = False
+
+
+_PER_TENSOR = Scheme("fp8", (WHOLE, WHOLE), 8)
+_PER_CHANNEL = Scheme("fp8", (1, WHOLE), 8)
+_BLOCK_FP8 = Scheme("fp8", (128, 128), 8)
+_MXFP8 = Scheme("fp8", (1, 32), 8)
+_MXFP4 = Scheme("mxfp4", (1, 32), 4)
+_NVFP4 = Scheme("nvfp4", (1, 16), 4)
+_MODELOPT_SCHEMES = {
+    "FP8": [_PER_TENSOR],
+    "FP8_PER_CHANNEL_PER_TOKEN": [_PER_CHANNEL],
+    "MXFP8": [_MXFP8],
+    "NVFP4": [_NVFP4],
+    "W4A16_NVFP4": [_NVFP4],
+    "MIXED_PRECISION": [_NVFP4, _PER_TENSOR, _PER_CHANNEL, _MXFP8],
+}
+
+
+def take_settings(config: Any) -> dict[str, Any] | None:
+    """Removes the `quantization_config` from a model's `config` and from the configs inside it, and returns it."""
+    found = [vars(config).pop(name, None) for name in ("quantization_config", "compression_config")]
+    inner = [getattr(config, name, None) for name in config.sub_configs]
+    found += [take_settings(each) for each in inner if each is not None]
+    return next((_as_dict(settings) for settings in found if settings), None)
+
+
+def _as_dict(settings: Any) -> dict[str, Any]:
+    return settings if isinstance(settings, dict) else settings.to_dict()
+
+
+def schemes_of(settings: dict[str, Any]) -> list[Scheme]:
+    """Returns the schemes that `settings` allow. It raises for a method that cannot be decoded."""
+    method = settings.get("quant_method")
+    method = str(getattr(method, "value", method)).lower()
+    if method in ("fp8", "mxfp8"):
+        # DeepSeek-V4 has MXFP4 experts under this method.
+        if block := settings.get("weight_block_size"):
+            return [Scheme("fp8", (block[0], block[1]), 8), _MXFP4]
+        return [_MXFP8] if method == "mxfp8" else [_PER_TENSOR, _PER_CHANNEL, _BLOCK_FP8, _MXFP4]
+    if method == "fbgemm_fp8":
+        return [_PER_CHANNEL]
+    if method in ("mxfp4", "gpt_oss_mxfp4"):
+        return [_MXFP4]
+    if method == "compressed-tensors":
+        return _compressed_schemes(settings)
+    of_modelopt = settings.get("quantization", settings)  # hf_quant_config.json has one more level.
+    if method.startswith("modelopt") or (method == "none" and "quant_algo" in of_modelopt):
+        algorithm = str(of_modelopt.get("quant_algo")).upper()
+        if algorithm not in _MODELOPT_SCHEMES:
+            raise _unknown(f"ModelOpt's {algorithm}")
+        return _MODELOPT_SCHEMES[algorithm]
+    raise _unknown(method)
+
+
+def _compressed_schemes(settings: dict[str, Any]) -> list[Scheme]:
+    groups = [group for group in (settings.get("config_groups") or {}).values() if isinstance(group, dict)]
+    for holder in (settings, settings.get("sparsity_config") or {}, *groups):
+        if holder.get("format") not in (None, *_COMPRESSED_FORMATS):
+            raise _unknown(f"compressed-tensors' format {holder['format']}")
+    if settings.get("transform_config"):
+        raise _unknown("compressed-tensors' transform_config")
+    return [_compressed_scheme(group["weights"]) for group in groups if group.get("weights")]
+
+
+def _compressed_scheme(weights: dict[str, Any]) -> Scheme:
+    kind, bits, group = weights.get("type", "int"), weights.get("num_bits", 8), weights.get("group_size")
+    strategy = weights.get("strategy") or {None: "tensor", -1: "channel"}.get(group, "group")
+    blocks = {
+        "tensor": (WHOLE, WHOLE),
+        "channel": (1, WHOLE),
+        "group": (1, group),
+        "tensor_group": (1, group),
+        "block": weights.get("block_structure"),
+    }
+    block = blocks.get(strategy)
+    if block is None or not all(isinstance(size, int) and size >= 0 for size in block):
+        raise _unknown(f"compressed-tensors' strategy {strategy}, in blocks of {block}")
+    formats = {
+        ("float", 8): "fp8",
+        ("float", 4): "nvfp4" if strategy == "tensor_group" else "mxfp4",
+        ("int", 2): "int",
+        ("int", 4): "int",
+        ("int", 8): "int",
+    }
+    has_zero_points = not weights.get("symmetric", True)
+    if (kind, bits) not in formats or (has_zero_points and kind != "int"):
+        raise _unknown(f"compressed-tensors' {kind} with num_bits={bits} and symmetric={not has_zero_points}")
+    return Scheme(formats[kind, bits], (block[0], block[1]), bits, has_zero_points)
+
+
+def _unknown(what: str) -> ValueError:
+    return ValueError(
+        f"the checkpoint is quantised with {what}, which moe_comm cannot decode: use one in 16 bits, FP8, MXFP4, "
+        "NVFP4, or compressed-tensors' integers of 2, 4 or 8 bits"
+    )

@@ -1,0 +1,51 @@
+"""What `from_pretrained` remembers of the checkpoint that a model came from."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from torch import nn
+
+from .formats.encoding import Encoding
+from .formats.files import StoredTensor
+from .formats.stacks import StoredStack
+
+_ATTRIBUTE = "_moe_comm_source"
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Source:
+    """A published checkpoint. It holds no values, and its files may have gone since it was loaded."""
+
+    #: The local folder with the weights. For a model from the hub, it has only the files that have been downloaded.
+    folder: Path
+    #: The name or the path that the model was loaded by, and the options by which the hub gives its other files.
+    name: str
+    hub_options: dict[str, Any]
+    files: tuple[Path, ...]
+    #: Every tensor in the files.
+    tensors: dict[str, StoredTensor]
+    #: The checkpoint's own, which the model's config no longer has. It is None unless a weight is quantised.
+    quantization_config: dict[str, Any] | None
+    #: The model's quantised weights, by the names that they would have in a 16-bit checkpoint.
+    encodings: dict[str, Encoding]
+    #: Where the files have each stack of experts, by its name in the model, without any wrapper's.
+    stacks: dict[str, StoredStack]
+    #: The tensors of modules that the model does not build, such as multi-token prediction's, with their scales.
+    unbuilt: tuple[str, ...]
+    #: The scales for activations and for the KV cache, which only a server uses.
+    activation_scales: tuple[str, ...]
+    #: The format into which the experts were packed as they loaded. It is None if they kept the files' bytes.
+    packed_as: str | None
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
+
+
+def remember_source(model: nn.Module, source: Source) -> None:
+    vars(model)[_ATTRIBUTE] = source
+
+
+def source_of(model: nn.Module) -> Source | None:
+    """Returns the source of `model`, or of the model that it wraps, if `from_pretrained` has loaded that."""
+    return next((vars(module)[_ATTRIBUTE] for module in model.modules() if _ATTRIBUTE in vars(module)), None)
