@@ -22,7 +22,7 @@ from ..routing.losses import expert_counts
 from ..routing.routing import Routing
 from .activations import known_activation
 from .lora import fit_wrappers, watch_peft
-from .padding import RealTokens
+from .padding import Masks, RealTokens
 from .steering import steer
 
 #: The name of the experts implementation, and of the layer inside the experts' module.
@@ -46,12 +46,14 @@ class ExpertsAdapter(ExpertLayer):
     def __init__(self, block: nn.Module, attribute: str, dispatch: DispatchConfig) -> None:
         module = getattr(block, attribute)
         up = getattr(module, weight_names(module)[0])
-        experts, width, hidden = (up.mT if module.is_transposed else up).shape
+        is_transposed = getattr(module, "is_transposed", self.is_transposed)
+        experts, width, hidden = (up.mT if is_transposed else up).shape
         super().__init__(experts, hidden, dispatch)
+        self.is_transposed = is_transposed
         # In tuples, these modules do not become children of the layer.
         self._place = block, attribute
         self._unwrapped = (module,)
-        self._known = known_activation(_activation(module), width, module.has_gate, module)
+        self._known = known_activation(self.own_activation(), width, module.has_gate, module)
         # This is not a buffer, which transformers would try to load, and DDP would broadcast.
         self._load = torch.zeros(experts, dtype=torch.int64, device="cpu")
         self.real_tokens = RealTokens()
@@ -75,12 +77,20 @@ class ExpertsAdapter(ExpertLayer):
         """The experts' module of transformers, without wrappers."""
         return self._unwrapped[0]
 
-    def forward(self, x: Tensor, ids: Tensor, gates: Tensor, shared: SharedExpert) -> Tensor:
-        run = compiled.forward if self.compiles_whole() else forward
+    def forward(
+        self, x: Tensor, ids: Tensor, gates: Tensor, shared: SharedExpert, only: Tensor | None = None
+    ) -> Tensor:
+        """Returns the experts' result. With the mask `only`, it is zero for all other tokens."""
         masks = self.real_tokens.of(x)
-        out = run(self, x, masks.computed, lambda: Routing(ids.flatten(0, -2), gates.flatten(0, -2)), shared)
+        if only is not None:
+            masks = Masks(*(only if mask is None else mask & only for mask in masks))
+        out = self.compute(x, ids, gates, masks.computed, shared)
         self.count_load(ids, masks.counted)
         return out
+
+    def compute(self, x: Tensor, ids: Tensor, gates: Tensor, mask: Tensor | None, shared: SharedExpert) -> Tensor:
+        run = compiled.forward if self.compiles_whole() else forward
+        return run(self, x, mask, lambda: Routing(ids.flatten(0, -2), gates.flatten(0, -2)), shared)
 
     def count_load(self, ids: Tensor, mask: Tensor | None = None) -> None:
         if self.training and (torch.is_grad_enabled() or is_reentrant_first_pass(if_compiled=True)):
@@ -112,25 +122,28 @@ class ExpertsAdapter(ExpertLayer):
     def stacked(self) -> ExpertWeights:
         module = self.unwrapped
         up, down, *biases = [getattr(module, name) for name in weight_names(module)]
-        if module.is_transposed and self.packings is None:
+        if self.is_transposed and self.packings is None:
             up, down = up.mT, down.mT
         return ExpertWeights(up, down, *biases)
 
     def activation(self) -> AnyActivation:
-        return self._known or _activation(self.unwrapped)
+        return self._known or self.own_activation()
+
+    def own_activation(self) -> Callable[[Tensor], Tensor]:
+        """Returns the function that the experts' module applies between its two projections."""
+        module = self.unwrapped
+        return gated_activation(module) if module.has_gate else module.act_fn
 
     def set_layout(self, layout: Layout) -> None:
         super().set_layout(layout)
         fit_wrappers(self)
 
 
-def _activation(module: Any) -> Callable[[Tensor], Tensor]:
-    return gated_activation(module) if module.has_gate else module.act_fn
-
-
-def _forward(module: nn.Module, *args: Tensor, shared: SharedExpert = lambda: None, **kwargs: Tensor) -> Tensor:
+def call_layer(
+    module: nn.Module, *args: Tensor, shared: SharedExpert = lambda: None, only: Tensor | None = None, **kwargs: Tensor
+) -> Tensor:
     """Calls the layer in `module`. Models name the tokens, ids and gates as they like, but keep them in that order."""
-    return getattr(module, IMPLEMENTATION)(*args, *kwargs.values(), shared)
+    return getattr(module, IMPLEMENTATION)(*args, *kwargs.values(), shared, only)
 
 
-ALL_EXPERTS_FUNCTIONS.register(IMPLEMENTATION, _forward)
+ALL_EXPERTS_FUNCTIONS.register(IMPLEMENTATION, call_layer)

@@ -75,7 +75,7 @@ class _BackEndAdapter(ExpertsAdapter):
         self._tp_mesh = tp_mesh
         self._original_forward = module.forward
 
-    def forward(self, x: Tensor, ids: Tensor, gates: Tensor, shared: SharedExpert) -> Tensor:
+    def forward(self, x: Tensor, ids: Tensor, gates: Tensor, shared: SharedExpert) -> Tensor:  # type: ignore[override]
         mesh = self._tp_mesh
         if mesh.size() == 1:
             return self._on_local_tokens(x, ids, gates, shared)

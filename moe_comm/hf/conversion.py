@@ -8,9 +8,11 @@ from torch.distributed.tensor import DTensor
 
 from .._compat.transformers import use_experts_implementation
 from ..dispatch.config import DispatchConfig
-from ..parallel.discovery import has_experts_interface, refuse_if_back_end
+from ..parallel.discovery import has_experts_interface, is_transformers_experts, refuse_if_back_end
 from .adapter import IMPLEMENTATION, ExpertsAdapter, weight_names
 from .blocks import overlap_shared_expert, warn_of_no_overlap
+from .ernie_vl import route_by_modality
+from .llama4 import convert_llama4, describe_llama4
 from .methods import adapt_methods
 from .padding import pass_masks_down
 
@@ -21,7 +23,7 @@ def convert(model: M, dispatch: DispatchConfig = DispatchConfig()) -> M:
     """Prepares a transformers MoE model for `parallelize`. The model keeps its routers, losses and parameter names.
 
     Args:
-        model: A model, or a block of one, whose experts use transformers' experts interface.
+        model: A model, or a block of one, whose experts use transformers' experts interface, or a Llama 4.
         dispatch: The dispatch options, as a `DispatchConfig`.
 
     Returns:
@@ -31,7 +33,10 @@ def convert(model: M, dispatch: DispatchConfig = DispatchConfig()) -> M:
         ValueError: If the model has no such experts, is quantised, has adapters, or has been converted already.
     """
     refuse_if_back_end(model, "leave convert out")
-    experts = {name: module for name, module in model.named_modules() if has_experts_interface(module)}
+    experts = {name: module for name, module in model.named_modules() if is_transformers_experts(module)}
+    for module in experts.values():
+        if not has_experts_interface(module):
+            describe_llama4(module)
     problem = _problem_of_model(model, experts)
     if problem is not None:
         raise ValueError(f"{type(model).__name__} cannot be converted: {problem}")
@@ -39,23 +44,27 @@ def convert(model: M, dispatch: DispatchConfig = DispatchConfig()) -> M:
     without_hub_kernels(model)
     for name, module in experts.items():
         path, _, attribute = name.rpartition(".")
-        layer = ExpertsAdapter(model.get_submodule(path), attribute, dispatch)
+        make_layer = _through_interface if has_experts_interface(module) else convert_llama4
+        layer = make_layer(model.get_submodule(path), attribute, dispatch)
         layer.label = name
-        _put_in(layer.train(module.training), module)
-        if not overlap_shared_expert(layer.block, layer.hidden_size or 0):
-            warn_of_no_overlap(type(layer.block).__name__)
+        module.add_module(IMPLEMENTATION, layer.train(module.training))
+    route_by_modality(model)
     for name, reader in pass_masks_down(model, experts).items():
         getattr(experts[name], IMPLEMENTATION).real_tokens = reader
     adapt_methods(model)
     return model
 
 
-def _put_in(layer: ExpertsAdapter, module: Any) -> None:
-    """Makes `layer` the implementation of the experts `module`."""
-    module.add_module(IMPLEMENTATION, layer)
+def _through_interface(block: nn.Module, attribute: str, dispatch: DispatchConfig) -> ExpertsAdapter:
+    """Returns a layer for the experts in `block`'s `attribute`, and makes moe_comm their implementation."""
+    layer = ExpertsAdapter(block, attribute, dispatch)
+    module = layer.unwrapped
     # With a config of its own, the module is out of reach of `generate`, which switches implementations as it goes.
     module.config = copy.deepcopy(module.config)
     use_experts_implementation(module.config, IMPLEMENTATION)
+    if not overlap_shared_expert(block, layer.hidden_size or 0):
+        warn_of_no_overlap(type(block).__name__)
+    return layer
 
 
 def _problem_of_model(model: nn.Module, experts: dict[str, nn.Module]) -> str | None:
@@ -63,14 +72,23 @@ def _problem_of_model(model: nn.Module, experts: dict[str, nn.Module]) -> str | 
     if getattr(model, "is_quantized", False):
         return "it is quantised: load it dequantised, as moe_comm.hf.from_pretrained does"
     if not experts:
-        return (
-            "it has no experts behind transformers' experts interface (use_experts_implementation). "
-            "For a dense model, see moe_comm.hf.upcycle"
-        )
+        return _why_no_experts(model)
     for name, module in experts.items():
         if problem := _problem_of_experts(name, module):
             return problem
     return None
+
+
+def _why_no_experts(model: nn.Module) -> str:
+    for name, module in model.named_modules():
+        kind = type(module).__name__
+        # A family's dense classes may carry "Moe" in their names too, so a name counts only where it ends so.
+        if name.endswith("experts") or kind.lower().endswith(("experts", "moe", "moeblock")):
+            return (
+                f"its {kind} is not behind transformers' experts interface (use_experts_implementation). To shard it, "
+                "replace each of its MoE blocks by a moe_comm.MoE"
+            )
+    return "it has no experts at all. To turn a dense model into an MoE model, see moe_comm.hf.upcycle"
 
 
 def _problem_of_experts(name: str, module: nn.Module) -> str | None:
@@ -81,8 +99,6 @@ def _problem_of_experts(name: str, module: nn.Module) -> str | None:
         return "convert the block or the model around the experts"
     if name.endswith("base_layer"):
         return f"{name} has adapters: convert the model first, and add them afterwards"
-    if "vision_moe" in name.split("."):
-        return f"{name} runs only for batches with an image, so ranks could wait for each other in different layers"
     if getattr(module, "has_post_expert_norm", False):
         return f"{name} normalises each expert's output, but moe_comm sums the experts' outputs before they travel back"
     if set(parameters) != set(weight_names(module)):

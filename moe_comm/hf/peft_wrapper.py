@@ -52,7 +52,7 @@ class ParamWrapper(lora.ParamWrapper):
         layer = self.layer
         self.num_experts = layer.num_experts if layer.spread_over is None else layer.layout.held_experts
         # PEFT takes a single expert for a plain Linear, whose matrix may lie the other way round.
-        self.fan_in_fan_out = self.num_experts == 1 and self.get_base_layer().is_transposed
+        self.fan_in_fan_out = self.num_experts == 1 and getattr(self.get_base_layer(), "is_transposed", False)
 
     def merge(self, safe_merge: bool = False, adapter_names: list[str] | None = None) -> None:
         """Adds adapters to the stack. A packed stack would round most of them away, so it only notes them."""
@@ -89,5 +89,5 @@ def adopt(wrapper: Any, experts: Any, layer: ExpertLayer) -> None:
     matrix = stack.shape[1:]
     if layer.packings is not None:
         packing = getattr(layer.packings, PROJECTIONS[wrapper.parameter_name])
-        matrix = (packing.columns, packing.rows) if experts.is_transposed else (packing.rows, packing.columns)
+        matrix = (packing.columns, packing.rows) if layer.is_transposed else (packing.rows, packing.columns)
     stack.ds_shape = (layer.num_experts, *matrix)  # PEFT looks here for the shape of a sharded weight.

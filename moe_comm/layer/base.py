@@ -64,6 +64,8 @@ class ExpertLayer(ConvertibleModule):
     spread_over: Topology | None = None
     #: Whether PEFT can put its wrappers in the place of `experts`.
     peft_may_wrap = False
+    #: Whether the experts' module has its matrices as `[inputs, outputs]`, unless they are packed.
+    is_transposed = False
     #: The formats of the two stacks, if they are packed.
     packings: Packings | None = None
     has_builtin_router = False

@@ -140,14 +140,19 @@ def named_layers(model: Model) -> dict[str, ExpertLayer]:
 
 
 def has_experts_interface(module: nn.Module) -> bool:
-    """Returns whether `module` is the experts of a transformers model."""
+    """Returns whether `module` is experts behind transformers' experts interface."""
     return all(name in vars(module) for name in ("has_gate", "has_bias", "is_transposed", "config"))
+
+
+def is_transformers_experts(module: nn.Module) -> bool:
+    """Returns whether `module` is experts that `hf.convert` takes. Those of Llama 4 lack the interface."""
+    return has_experts_interface(module) or any(kind.__name__ == "Llama4TextExperts" for kind in type(module).__mro__)
 
 
 def unconverted_experts(model: Model) -> str | None:
     """Describes the problem if the model has experts of transformers that `hf.convert` has not been given."""
     for name, module in named(model, nn.Module):
-        if has_experts_interface(module) and not layers(module):
+        if is_transformers_experts(module) and not layers(module):
             return f"the experts {name!r} have not been converted: call moe_comm.hf.convert(model) first"
     return None
 

@@ -27,6 +27,7 @@ class Owner(Protocol):
     spread_over: Topology | None
     store_type: type["ExpertStore"]
     peft_may_wrap: bool
+    is_transposed: bool
     packings: Packings | None
 
     @property
@@ -155,8 +156,7 @@ class ExpertStore:
 
     def transposed_stacks(self) -> list[nn.Parameter]:
         """Returns the stacks whose matrices are `[inputs, outputs]`, as those of some transformers models are."""
-        owners = [module for module in self.module.modules() if vars(module).get("is_transposed")]
-        return [stack for module in owners for stack in module.parameters(recurse=False) if stack.dim() == 3]
+        return [stack for stack in self.module.parameters() if self.layer.is_transposed and stack.dim() == 3]
 
     def settings(self) -> dict[str, object]:
         """Returns the facts about the parameters on which all ranks must agree."""
