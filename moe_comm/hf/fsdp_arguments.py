@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, register_fsdp_forward_method
+from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy
 
 from ..comm.topology import Topology
 from ..parallel.parallelize import parallelize
@@ -55,9 +55,6 @@ def apply_fsdp(model: nn.Module, topology: Topology, settings: dict[str, Any], m
     elif settings["auto_wrap_policy"] == "NO_WRAP":
         options["units"] = []
     parallelize(model, topology, data_parallel="fsdp", **options)
-    if hasattr(model, "peft_config") and hasattr(model, "generate"):
-        # PEFT's `generate` calls the model inside the wrapper, so the wrapper's hooks would not gather its weights.
-        register_fsdp_forward_method(model, "generate")
 
 
 def _classes_named(names: list[str], model: nn.Module) -> list[type]:

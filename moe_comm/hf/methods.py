@@ -40,6 +40,8 @@ def _generate_in_step(model: Any, *args: Any, **kwargs: Any) -> Any:
         return generate(model, *args, **kwargs)
     if model.config.is_encoder_decoder:
         return generate(model, *args, **{**kwargs, "synced_gpus": True})
+    if isinstance(model, FSDPModule):
+        model.unshard()  # transformers runs the vision tower before the first forward pass, on the ranks with images.
     has_fsdp = any(isinstance(module, FSDPModule) for module in model.modules())
     group = (topology.stage if has_fsdp else topology.experts).flat.process_group
 

@@ -19,6 +19,7 @@ from ..checkpoint.state import load_checkpoint, save_checkpoint
 from ..comm.groups import world_group
 from ..parallel.discovery import expert_parameters, layers
 from ..parallel.gradients import GradScaler, clip_grad_norm_
+from ..parallel.parallelize import stand_in_for_ddp, trains_dense_parameters
 
 A = TypeVar("A")
 _REGISTERED_FILES = "custom_checkpoint_*.pkl"
@@ -47,7 +48,7 @@ def adapt(accelerator: A) -> A:
 
 
 def adapt_gradients(accelerator: Any, models: Callable[[], Iterable[nn.Module]]) -> None:
-    """Makes `accelerator` clip and scale across all ranks. `models` returns the models that may have experts."""
+    """Makes `accelerator` average, clip and scale across all ranks. `models` returns those that may have experts."""
     kind = accelerator.distributed_type.value
     if kind in ("FSDP", "DEEPSPEED", "MEGATRON_LM"):
         raise ValueError(
@@ -65,8 +66,20 @@ def adapt_gradients(accelerator: Any, models: Callable[[], Iterable[nn.Module]])
         return clip_grad_norm_(given, max_norm)
 
     accelerator.clip_grad_norm_ = clip
+    accelerator.prepare_model = functools.partial(_prepare_model, accelerator.prepare_model)
     if accelerator.scaler is not None:
         accelerator.scaler.__class__ = GradScaler
+
+
+def _prepare_model(
+    prepare: Callable[..., nn.Module], model: Any, device_placement: bool | None = None, evaluation_mode: bool = False
+) -> nn.Module:
+    """Prepares a model as accelerate does, but leaves DDP out if only experts train, since DDP refuses that."""
+    if evaluation_mode or not layers(model) or trains_dense_parameters(model):
+        return prepare(model, device_placement=device_placement, evaluation_mode=evaluation_mode)
+    # accelerate cannot unwrap a class that it does not know, so the model gets the stand-in's method alone.
+    model.no_sync = stand_in_for_ddp(model).no_sync
+    return prepare(model, device_placement=device_placement, evaluation_mode=True)
 
 
 def _save_state(accelerator: Any, *args: Any, **kwargs: Any) -> Any:

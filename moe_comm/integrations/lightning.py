@@ -3,6 +3,7 @@
 import importlib
 import importlib.util
 import sys
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -14,10 +15,11 @@ from ..checkpoint.per_rank import refuse_copies_of_experts
 from ..checkpoint.state import load_checkpoint, save_checkpoint
 from ..comm.groups import world_group
 from ..comm.topology import Topology
+from ..parallel.ddp import Unreplicated
 from ..parallel.discovery import named, topology_of
 from ..parallel.gradients import GradScaler, clip_grad_norm_
 from ..parallel.optimizers import parameters_of
-from ..parallel.parallelize import parallelize
+from ..parallel.parallelize import parallelize, stand_in_for_ddp, trains_dense_parameters
 from ..parallel.router_training import update_routers
 from ..parallel.sharding import shard_all
 from ..routing.base import LinearRouter
@@ -70,6 +72,15 @@ class ExpertParallelStrategy(_DDPStrategy):
         self.precision_plugin.clip_grad_by_norm = self._clip
         if getattr(self.precision_plugin, "scaler", None) is not None:
             self.precision_plugin.scaler.__class__ = GradScaler
+
+    def configure_ddp(self) -> None:
+        if trains_dense_parameters(self.lightning_module):
+            super().configure_ddp()
+        else:
+            self.model = stand_in_for_ddp(self.lightning_module)
+
+    def block_backward_sync(self) -> AbstractContextManager[None]:
+        return self.model.no_sync() if isinstance(self.model, Unreplicated) else super().block_backward_sync()
 
     def _clip(self, optimizer: torch.optim.Optimizer, max_norm: float) -> None:
         clip_grad_norm_(parameters_of(optimizer), max_norm)

@@ -59,7 +59,12 @@ def dense_for_fsdp(model: nn.Module, topology: Topology, options: dict[str, Any]
     """Returns the tensors that FSDP takes to be equal on all ranks. Unlike DDP, it does not make them so."""
     if topology.tensor_parallel > 1 or options.get("mesh") is not None:  # The caller may have cut tensors by hand.
         return set()
-    return {*model.parameters(), *_persistent_buffers(model)} - set(options.get("ignored_params") or ())
+    return dense_tensors(model) - set(options.get("ignored_params") or ())
+
+
+def dense_tensors(model: nn.Module) -> set[Tensor]:
+    """Returns the tensors of a state dict. `copy_from_first_rank` passes over the sharded experts among them."""
+    return {*model.parameters(), *_persistent_buffers(model)}
 
 
 def _persistent_buffers(model: nn.Module) -> list[Tensor]:

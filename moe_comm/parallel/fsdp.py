@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard, register_fsdp_forward_method
 from torch.distributed.tensor import DTensor, Shard
 
 from .._compat.autograd import is_in_backward
@@ -23,6 +23,7 @@ from ..layer.base import ExpertLayer
 from ..layer.moe import MoE
 from ..layer.order import CallOrder
 from .discovery import frozen_correction_biases, layers
+from .encoders import inside_encoders
 
 Units = Collection[nn.Module | type[nn.Module]] | Callable[[nn.Module], bool]
 
@@ -63,12 +64,13 @@ def shard_fully(model: nn.Module, topology: Topology, *, units: Units | None = N
     """
     device_type = next((p.device.type for p in model.parameters() if not p.is_meta), topology.device.type)
     dense_mesh = options.pop("mesh", None) or topology.data_mesh(device_type)
-    blocks = _blocks(model) if units is None else _chosen(model, units)
+    skippable = inside_encoders(model)  # A rank without an image would miss the collectives of a unit in there.
+    blocks = [block for block in (_blocks(model) if units is None else _chosen(model, units)) if block not in skippable]
     left_out = [parameter for layer in layers(model) for parameter in layer.store.fsdp_cannot_shard()]
     left_out += frozen_correction_biases(model)
     if left_out:
         options["ignored_params"] = {*left_out, *(options.get("ignored_params") or ())}
-    for module in _of_other_dtypes(model, options):
+    for module in _of_other_dtypes(model, options, skippable):
         fully_shard(module, mesh=dense_mesh, **_for_inner_unit(options))
     for layer in layers(model):
         _shard_layer(layer, topology, device_type, options)
@@ -94,6 +96,9 @@ def shard_fully(model: nn.Module, topology: Topology, *, units: Units | None = N
             check = functools.partial(_check_in_step, topology.stage.flat, device, inside[0].order, is_its_unit)
             unit.register_forward_pre_hook(check, prepend=True)
     model.register_forward_pre_hook(_give_inputs_gradients, prepend=True, with_kwargs=True)
+    if hasattr(model, "peft_config") and hasattr(model, "generate"):
+        # PEFT's `generate` calls the model inside the wrapper, so the wrapper's hooks would not gather its weights.
+        register_fsdp_forward_method(model, "generate")
     return model
 
 
@@ -165,10 +170,11 @@ def _check_in_step(stage: Group, device: torch.device, order: CallOrder, is_its_
         check_in_step(stage, f"the forward pass of {unit}", device)
 
 
-def _of_other_dtypes(model: nn.Module, options: dict[str, Any]) -> list[nn.Module]:
+def _of_other_dtypes(model: nn.Module, options: dict[str, Any], skippable: set[nn.Module]) -> list[nn.Module]:
     """Returns the modules that train in an unusual dtype, such as an fp32 router, inner ones first.
 
-    Each must be a unit of its own, since a unit's trainable parameters must share a dtype.
+    Each must be a unit of its own, since a unit's trainable parameters must share a dtype. The `skippable` modules
+    cannot be units, so theirs is the usual one.
     """
     elsewhere = {parameter for layer in layers(model) for parameter in layer.store.fsdp_unit.parameters()}
     elsewhere.update(options.get("ignored_params") or ())
@@ -179,7 +185,8 @@ def _of_other_dtypes(model: nn.Module, options: dict[str, Any]) -> list[nn.Modul
             if parameter.requires_grad and parameter not in elsewhere:
                 sizes[parameter.dtype] += parameter.numel()
                 dtypes.setdefault(module, set()).add(parameter.dtype)
-    usual = max(sizes, key=sizes.__getitem__, default=None)
+    required = {dtype for module in skippable for dtype in dtypes.get(module, ())}
+    usual = max(required or sizes, key=sizes.__getitem__, default=None)
     return [module for module in reversed(dtypes) if module is not model and usual not in dtypes[module]]
 
 

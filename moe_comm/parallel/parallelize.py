@@ -28,7 +28,8 @@ from .discovery import (
     refuse_if_back_end,
     unconverted_experts,
 )
-from .first_rank import dense_for_fsdp
+from .encoders import check_encoders_for_fsdp, watch_encoders
+from .first_rank import copy_from_first_rank, dense_for_fsdp, dense_tensors
 from .fsdp import check_layers, shard_fully
 from .initialisation import materialize_for_ddp
 from .inputs import copy_foreign_inputs
@@ -94,6 +95,7 @@ def parallelize(
     layouts = plan_layouts(model, topology, placement)
     if data_parallel == "fsdp":
         check_layers(layouts, topology.replicas.flat.size, options)
+        check_encoders_for_fsdp(model)
 
     for mark in marks:
         mark.retire()
@@ -110,6 +112,7 @@ def parallelize(
         shard_fully(model, topology, **options)
     parallelism.hooks += Recovery(list(layouts), routers, topology.stage.flat).watch(model)
     parallelism.hooks += watch_model_calls(model)
+    parallelism.hooks += watch_encoders(model, topology.stage.flat)
     parallelism.hooks.append(model.register_forward_pre_hook(copy_foreign_inputs, with_kwargs=True))
     if uses_fsdp:
         _average_beside_fsdp(list(layouts), parallelism)
@@ -210,7 +213,27 @@ def _plain_attributes(module: nn.Module, name: str) -> dict[str, object]:
 def _wrap_in_ddp(
     model: nn.Module, topology: Topology, reduction: ReductionConfig | None, options: dict[str, Any]
 ) -> nn.Module:
-    dense = set(model.parameters()) - set(expert_parameters(model))
-    if not (dist.is_initialized() and any(parameter.requires_grad for parameter in dense)):
+    if not dist.is_initialized():
         return Unreplicated(model)
+    if not trains_dense_parameters(model):
+        return stand_in_for_ddp(model)
     return CopyableDDP(model, topology, reduction, options)
+
+
+def trains_dense_parameters(model: nn.Module) -> bool:
+    """Returns whether DDP would have anything to average. It refuses a model in which only the experts train."""
+    dense = set(model.parameters()) - set(expert_parameters(model))
+    return any(parameter.requires_grad for parameter in dense)
+
+
+def stand_in_for_ddp(model: nn.Module) -> Unreplicated:
+    """Does the rest of DDP's work for a parallelized model whose dense parameters are frozen. Every rank calls it.
+
+    All ranks get the first rank's dense tensors, and the wrapper's `no_sync` holds the experts' gradients back.
+    """
+    wrapper = Unreplicated(model)
+    parallelism = parallelism_of(model)
+    if parallelism is not None and parallelism.averager is not None:
+        copy_from_first_rank(model, parallelism.topology, dense_tensors(model))
+        parallelism.averager.follow(wrapper)
+    return wrapper
