@@ -152,7 +152,7 @@ class Filler:
             self._files, self._inventory.encodings, self._inventory.stacks[name], self._device_of(name)
         )
         if name not in self._packings:
-            stack = reader.values(experts, getattr(module, attribute).dtype, module.is_transposed)
+            stack = reader.values(experts, getattr(module, attribute).dtype, layer.is_transposed)
         elif self.packed_as is None:
             stack = reader.as_stored(experts, self._packings[name])
         else:

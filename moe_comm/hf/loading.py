@@ -156,7 +156,7 @@ def _fill(
     """Converts the empty `model`, and fills it from the files in `paths`."""
     convert(model, dispatch)
     adapters = [layer for layer in layers(model) if isinstance(layer, ExpertsAdapter)]
-    stacks = {name: layer.unwrapped.is_transposed for layer in adapters for name in stack_names(layer)}
+    stacks = {name: layer.is_transposed for layer in adapters for name in stack_names(layer)}
     name, hub_options = str(load_config.pretrained_model_name_or_path), dict(load_config.download_kwargs or {})
 
     def find_settings() -> dict[str, Any] | None:

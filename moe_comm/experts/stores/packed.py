@@ -60,7 +60,7 @@ def unpack(layer: Owner, dtype: torch.dtype) -> None:
             "the model with moe_comm.hf.save_pretrained, and load that"
         )
     for (name, stack), packing in zip(stacks.items(), layer.packings, strict=True):
-        values = decoded(stack.detach(), packing, dtype, is_transposed=bool(module.is_transposed))
+        values = decoded(stack.detach(), packing, dtype, is_transposed=layer.is_transposed)
         setattr(module, name, nn.Parameter(values, requires_grad=False))
         delattr(module, _label(name, packing))
     layer.packings = None
