@@ -23,6 +23,7 @@ from ..routing.routing import Routing
 from .activations import known_activation
 from .lora import fit_wrappers, watch_peft
 from .padding import Masks, RealTokens
+from .peft_saving import before_state_dict
 from .steering import steer
 
 #: The name of the experts implementation, and of the layer inside the experts' module.
@@ -57,6 +58,7 @@ class ExpertsAdapter(ExpertLayer):
         # This is not a buffer, which transformers would try to load, and DDP would broadcast.
         self._load = torch.zeros(experts, dtype=torch.int64, device="cpu")
         self.real_tokens = RealTokens()
+        self.register_state_dict_pre_hook(before_state_dict)
         watch_peft()
 
     def __setstate__(self, state: dict[str, Any]) -> None:

@@ -4,7 +4,9 @@ import shutil
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 
 from .._util.files import FilePath
 from ..parallel.discovery import plain_name, stores_by_parameter, topology_of
@@ -29,17 +31,34 @@ def whole_adapter(model: Any, adapter_name: str) -> dict[str, Tensor]:
 
 
 def _whole_state(model: Any, writer: Writer) -> dict[str, Any]:
+    """Returns a state dict in which the rank that writes has all that PEFT may save, in whole."""
     state = {plain_name(key): tensor for key, tensor in model.state_dict().items()}
     stores = stores_by_parameter(model)
-    for key, parameter in model.named_parameters():
+    may_be_saved = _parameters_that_peft_may_save(model)
+    for key, parameter in model.named_parameters(remove_duplicate=False):
         name = plain_name(key)
-        is_in_adapter = not set(model.peft_config).isdisjoint(name.split("."))
-        if parameter.requires_grad or is_in_adapter:
-            whole = writer.gather(state[name])
-            if whole is not None and parameter in stores:
-                whole = stores[parameter].in_published_shape(whole)
-            state[name] = whole
+        if name not in state or not (parameter in stores or isinstance(state[name], DTensor)):
+            continue
+        if parameter not in may_be_saved:
+            # If PEFT picked this after all, a stand-in fails to be written, where a DTensor would hang.
+            state[name] = torch.empty(state[name].shape, dtype=state[name].dtype, device="meta")
+        elif (whole := writer.gather(state[name])) is not None:
+            state[name] = stores[parameter].in_published_shape(whole) if parameter in stores else whole
     return state
+
+
+def _parameters_that_peft_may_save(model: Any) -> set[Tensor]:
+    """Beside the adapters, PEFT saves biases on request, and embeddings that have adapters or were resized."""
+    adapters = set(model.peft_config)
+    parameters = {
+        parameter
+        for name, parameter in model.named_parameters(remove_duplicate=False)
+        if parameter.requires_grad or name.endswith("bias") or not adapters.isdisjoint(name.split("."))
+    }
+    for embedding in (model.get_input_embeddings(), model.get_output_embeddings()):
+        if embedding is not None:
+            parameters.update(embedding.parameters())
+    return parameters
 
 
 def _save_by_peft(model: Any, state: dict[str, Any], draft: Path) -> None:

@@ -1,0 +1,28 @@
+"""Private parts of PEFT."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor, nn
+
+from .lookup import require
+
+Tensors = dict[str, Tensor]
+
+
+@functools.cache
+def convert_chosen_lora_tensors(convert: Callable[[nn.Module, Tensors], Tensors]) -> None:
+    """Has `convert` called with the model and the entries that PEFT picks from its state dict to save a LoRA.
+
+    `get_peft_model_state_dict` is a plain function that tells the model nothing, so this must be process-wide.
+    """
+    from peft.tuners.lora import LoraModel
+
+    require("peft", LoraModel, "_get_adapter_state_dict")
+    choose = LoraModel._get_adapter_state_dict.__func__
+
+    def choose_and_convert(tuner: type, model: nn.Module, *args: Any, **kwargs: Any) -> Tensors:
+        return convert(model, choose(tuner, model, *args, **kwargs))
+
+    LoraModel._get_adapter_state_dict = classmethod(choose_and_convert)
