@@ -3,14 +3,15 @@
 import json
 import re
 import shutil
+import warnings
 from contextlib import suppress
 from pathlib import Path
 
 from .._util.drafts import drafts_in, flush_to_disk, publish
 from .._util.writer_lock import WriterLock
+from .serving.stale import INDEX, set_aside, stale_files, warn_of_mistral_weights
 
-INDEX = "model.safetensors.index.json"
-_WEIGHT_FILE = re.compile(r"model(-\d{5}-of-\d{5}(-[0-9a-f]{8})?)?\.safetensors")
+_WEIGHT_FILE = re.compile(r"model(-(\d{5}-of|unbuilt)-\d{5}(-[0-9a-f]{8})?)?\.safetensors")
 DRAFT_PREFIX = ".draft-"
 #: While weights are being replaced, this file lists the old and the new ones, for the next export after a kill.
 _IN_TRANSIT = ".weights-in-transit"
@@ -42,7 +43,8 @@ def move_in(draft: Path, lock: WriterLock) -> None:
     """Moves a draft's files into the folder that holds it.
 
     If the settings are the same, one rename turns the old model into the new. If not, the folder holds no model for a
-    moment, so that the old weights are never loaded with the new settings.
+    moment, so that the old weights are never loaded with the new settings. Files that would change what loads move
+    to a subfolder in that moment.
     """
     folder = draft.parent
     new = [file.relative_to(draft) for file in draft.rglob("*") if file.is_file()]
@@ -61,15 +63,21 @@ def move_in(draft: Path, lock: WriterLock) -> None:
 
     lock.require()
     in_transit = _weights_in_transit(folder, weights) if weights else set()
+    stale = stale_files(draft)
     move(weights)
-    if len(entries) > 1 or any(is_changed(file) for file in others if file.suffix == ".json"):
+    if stale or len(entries) > 1 or any(is_changed(file) for file in others if file.suffix == ".json"):
         for file in entries:
             (folder / file).unlink(missing_ok=True)
         if weights:
             (folder / "model.safetensors").unlink(missing_ok=True)
+    place = set_aside(folder, stale) if stale else None
     move(others)
     move(entries)
     if weights:
         for name in in_transit - set(map(str, weights)):
             (folder / name).unlink(missing_ok=True)
         (folder / _IN_TRANSIT).unlink()
+        warn_of_mistral_weights(folder)
+    if stale:
+        names = ", ".join(stale[:4]) + (f" and {len(stale) - 4} more" if len(stale) > 4 else "")
+        warnings.warn(f"{names} would change what loads from {folder}, and so moved to {place}", stacklevel=2)

@@ -2,10 +2,14 @@
 
 from transformers import PreTrainedConfig
 
-#: The families whose head a server ties to the embedding if the config says so.
-_TIED_BY_SERVERS = frozenset({"granitemoe", "granitemoeshared", "granitemoehybrid"})
+#: The published models of these families are tied, though their config classes are not by default.
+_TIED_WHEN_PUBLISHED = ("granitemoe", "hunyuan_v1_moe")
 
 
 def needs_own_head(config: PreTrainedConfig) -> bool:
-    """Returns whether a server would leave this family's head unfilled, unless it is given as a tensor of its own."""
-    return config.model_type not in _TIED_BY_SERVERS
+    """Returns whether a server may leave a tied head unfilled, unless it is also given as a tensor of its own.
+
+    Servers tie the head only for families that were published so. SGLang never ties Mixtral's or Qwen3-MoE's.
+    """
+    is_tied_by_default = getattr(type(config), "tie_word_embeddings", False)
+    return not (is_tied_by_default or config.model_type.startswith(_TIED_WHEN_PUBLISHED))

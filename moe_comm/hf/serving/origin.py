@@ -1,0 +1,44 @@
+"""Finding the files that a model came from, without the network."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+from huggingface_hub import try_to_load_from_cache
+from huggingface_hub.errors import HFValidationError
+from torch import nn
+
+from ..._compat.transformers import commit_of, has_loaded_weights
+from ..source import source_of
+
+
+class Origin(NamedTuple):
+    name: str = ""  # as the user gave it. It is empty for a model that was built from scratch.
+    folder: Path | None = None  # It is None if the files have gone.
+    gave_weights: bool = False  # A model may also have only its config from there.
+
+    @property
+    def is_in_hub_cache(self) -> bool:
+        """Whether the folder may lack files, because nobody has downloaded them."""
+        return self.folder is not None and "snapshots" in (parent.name for parent in self.folder.parents)
+
+
+def origin_of(model: nn.Module) -> Origin:
+    """Returns where `model` was loaded from, by moe_comm or by transformers."""
+    if (source := source_of(model)) is not None:
+        return Origin(source.name, _if_present(source.folder), gave_weights=True)
+    config = getattr(model, "config", None)
+    if not (name := getattr(config, "name_or_path", "")):
+        return Origin()
+    return Origin(name, _if_present(Path(name)) or _cached(name, commit_of(config)), has_loaded_weights(model))
+
+
+def _if_present(folder: Path) -> Path | None:
+    return folder if (folder / "config.json").is_file() else None
+
+
+def _cached(name: str, revision: str | None) -> Path | None:
+    try:
+        file = try_to_load_from_cache(name, "config.json", revision=revision)
+    except HFValidationError:  # The name is the path of a folder that has gone.
+        return None
+    return Path(file).parent if isinstance(file, str) else None
