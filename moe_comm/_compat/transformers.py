@@ -38,7 +38,17 @@ def forget_dequantisation(model: Any) -> None:
     rules = vars(model).get("_weight_conversions") or []
     operations = [operation for rule in rules for operation in getattr(rule, "operations", ())]
     if any(type(operation).__name__.endswith("Dequantize") for operation in operations):
-        del model._weight_conversions
+        model._weight_conversions = None
+
+
+def has_loaded_weights(model: nn.Module) -> bool:
+    """Returns whether `from_pretrained` has filled `model`. A model from `from_config` has a `name_or_path` too."""
+    return "_weight_conversions" in vars(model)
+
+
+def commit_of(config: object) -> str | None:
+    """Returns the revision on the hub that `config` came from. transformers 5.17 records it, and 5.27 does not."""
+    return getattr(config, "_commit_hash", None)
 
 
 def classes_by_config(model_class: Any) -> Any:

@@ -4,7 +4,6 @@ transformers would write a new run's `checkpoint-N` folders over those of the la
 `save_total_limit`, and then resume from whichever has the highest number.
 """
 
-import itertools
 import re
 import warnings
 from collections.abc import Iterator
@@ -17,6 +16,7 @@ from .._util.writer_lock import WriterLock
 from ..checkpoint.errors import decided_by_first_rank
 from ..checkpoint.files import INDEX, id_in
 from ..comm.groups import world_group
+from .serving.stale import new_earlier_folder
 
 #: The subfolder of a Trainer's checkpoint that a run resumes from, under any layout.
 RESUME = "moe_comm"
@@ -75,10 +75,7 @@ def _not_leading_to(start: Path | None, checkpoints: list[Path]) -> list[Path]:
 def _set_aside(folder: Path, checkpoints: list[Path]) -> None:
     if not checkpoints:
         return
-    # `push_to_hub` leaves out names that begin with an underscore.
-    places = (folder / f"_earlier-{number}" for number in itertools.count(1))
-    place = next(place for place in places if not place.exists())
-    place.mkdir()
+    place = new_earlier_folder(folder)
     for checkpoint in checkpoints:
         checkpoint.rename(place / checkpoint.name)
     warnings.warn(

@@ -47,7 +47,7 @@ def config_fields(config: PreTrainedConfig, stored: dict[str, Any] | None) -> tu
                 extended = fields | {(*place, key): value for key, value in keys.items()}
                 read = _read(kind, extended)
                 if read is not None and _differing(read, wanted) <= {(*place, key) for key in keys}:
-                    fields = extended
+                    fields, wanted = extended, read  # transformers keeps a key that it does not know.
     return _nested(fields), [".".join(key) for key in outdated if key not in fields]
 
 

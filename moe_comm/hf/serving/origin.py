@@ -3,8 +3,9 @@
 from pathlib import Path
 from typing import NamedTuple
 
-from huggingface_hub import try_to_load_from_cache
+from huggingface_hub import constants, try_to_load_from_cache
 from huggingface_hub.errors import HFValidationError
+from huggingface_hub.file_download import repo_folder_name
 from torch import nn
 
 from ..._compat.transformers import commit_of, has_loaded_weights
@@ -37,8 +38,13 @@ def _if_present(folder: Path) -> Path | None:
 
 
 def _cached(name: str, revision: str | None) -> Path | None:
+    """Returns the hub's cached folder of the `revision`. If that is unknown, it is the only one, or else `main`."""
     try:
+        repository = Path(constants.HF_HUB_CACHE, repo_folder_name(repo_id=name, repo_type="model"))
         file = try_to_load_from_cache(name, "config.json", revision=revision)
     except HFValidationError:  # The name is the path of a folder that has gone.
         return None
-    return Path(file).parent if isinstance(file, str) else None
+    if isinstance(file, str):
+        return Path(file).parent
+    snapshots = list(repository.glob("snapshots/*"))
+    return _if_present(snapshots[0]) if revision is None and len(snapshots) == 1 else None
