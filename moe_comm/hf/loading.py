@@ -26,7 +26,7 @@ from .filling import Filler, stack_names
 from .formats.files import Files
 from .formats.inventory import Inventory
 from .formats.settings import schemes_of, take_settings
-from .source import Source, remember_source
+from .source import Source, remember_source, state_of
 
 _HUB_OPTIONS = (
     "revision",
@@ -171,7 +171,8 @@ def _fill(
         name=name,
         # A token or a proxy's address may be secret, and a model may be pickled.
         hub_options={key: value for key, value in hub_options.items() if key not in ("token", "proxies")},
-        files=files.paths,
+        files={path: state_of(path) for path in files.paths},
+        file_of=files.file_of,
         tensors=files.tensors,
         quantization_config=inventory.settings,
         encodings=inventory.encodings,

@@ -1,13 +1,17 @@
 """What `from_pretrained` remembers of the checkpoint that a model came from."""
 
+import math
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from .formats.encoding import Encoding
-from .formats.files import StoredTensor
+from .formats.files import Files, StoredTensor
 from .formats.stacks import StoredStack
 
 _ATTRIBUTE = "_moe_comm_source"
@@ -22,7 +26,9 @@ class Source:
     #: The name or the path that the model was loaded by, and the options by which the hub gives its other files.
     name: str
     hub_options: dict[str, Any]
-    files: tuple[Path, ...]
+    #: The files of weights, each with its `state_of` when it was read.
+    files: dict[Path, tuple[int, int] | None]
+    file_of: dict[str, Path]
     #: Every tensor in the files.
     tensors: dict[str, StoredTensor]
     #: The checkpoint's own, which the model's config no longer has. It is None unless a weight is quantised.
@@ -41,6 +47,31 @@ class Source:
     def __deepcopy__(self, memo: object) -> Self:
         return self
 
+    @property
+    def dtype(self) -> torch.dtype:
+        """The dtype that most of the files' floats have, without codes and scales."""
+        quantised = {stored.name for encoding in self.encodings.values() for stored in encoding.tensors}
+        left_out = {*quantised, *self.unbuilt, *self.activation_scales}
+        sizes: Counter[torch.dtype] = Counter()
+        for name, dtype, shape in self.tensors.values():
+            if dtype.is_floating_point and name not in left_out:
+                sizes[dtype] += math.prod(shape)
+        return max(sizes, key=sizes.__getitem__, default=torch.bfloat16)
+
+    def is_intact(self, names: Iterable[str] | None = None) -> bool:
+        """Returns whether the files, or those with the tensors `names`, are still the ones that were loaded."""
+        paths = self.files if names is None else {self.file_of[name] for name in names}
+        return all(state_of(path) == self.files[path] for path in paths)
+
+
+def state_of(path: Path) -> tuple[int, int] | None:
+    """Returns the size of a file and the time of its last change, or None if it has gone."""
+    try:
+        status = path.stat()
+    except OSError:
+        return None
+    return status.st_size, status.st_mtime_ns
+
 
 def remember_source(model: nn.Module, source: Source) -> None:
     vars(model)[_ATTRIBUTE] = source
@@ -49,3 +80,12 @@ def remember_source(model: nn.Module, source: Source) -> None:
 def source_of(model: nn.Module) -> Source | None:
     """Returns the source of `model`, or of the model that it wraps, if `from_pretrained` has loaded that."""
     return next((vars(module)[_ATTRIBUTE] for module in model.modules() if _ATTRIBUTE in vars(module)), None)
+
+
+def read_stored(source: Source, names: Sequence[str]) -> Iterator[tuple[str, Tensor]]:
+    """Yields the source's tensors `names` as they are, in host memory."""
+    if not source.is_intact(names):
+        raise FileNotFoundError(f"{names[0]} is needed from {source.folder}, whose files have gone or changed")
+    with Files({source.file_of[name] for name in names}) as files:
+        for name in names:
+            yield name, files.read(name).clone()

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...kernels.packing import Packing, decode
+from ...kernels.packing import Packing, Sections, decode
 from .files import Files, StoredTensor
 
 
@@ -71,10 +71,10 @@ class Encoding(NamedTuple):
             return self.read_values(files, None, device)
         return torch.stack([self.read_values(files, index, device) for index in range(*self.stacked)])
 
-    def published(self, packed: Tensor) -> dict[str, Tensor]:
-        """Returns the files' tensors for `packed`, which has all of this weight's matrices. It may be a meta tensor."""
-        codes, scales, global_scales = self.packing.sections(packed)
-        stored_row_bytes = math.prod(self.codes.shape) * self.codes.dtype.itemsize // (len(packed) * self.packing.rows)
+    def published(self, sections: Sections) -> dict[str, Tensor]:
+        """Returns the files' tensors for `sections`, which have all of this weight's matrices, or are meta tensors."""
+        codes, scales, global_scales = sections
+        stored_row_bytes = math.prod(self.codes.shape) * self.codes.dtype.itemsize // (len(codes) * self.packing.rows)
         codes = F.pad(codes, (0, stored_row_bytes - self.packing.row_bytes))
         tensors = {}
         for stored, values in ((self.codes, codes), (self.scales, scales.flatten(1, 2))):
@@ -85,7 +85,7 @@ class Encoding(NamedTuple):
             tensors[name] = global_scales.to(dtype, copy=True).reshape(shape)
         if self.shape is not None:
             sizes = [*self.codes.shape[:-1], self.packing.columns]
-            tensors[self.shape.name] = torch.tensor(sizes, dtype=self.shape.dtype, device=packed.device)
+            tensors[self.shape.name] = torch.tensor(sizes, dtype=self.shape.dtype, device=codes.device)
         return tensors
 
     def _upright(self, tensor: Tensor) -> Tensor:

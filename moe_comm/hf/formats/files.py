@@ -47,6 +47,7 @@ class Files:
     def __init__(self, paths: Iterable[Path]) -> None:
         self.paths = tuple(paths)
         self.tensors: dict[str, StoredTensor] = {}
+        self.file_of: dict[str, Path] = {}
         #: A handle on each tensor, which reads the part that it is indexed with.
         self.handles: dict[str, Any] = {}
         with ExitStack() as opened:
@@ -61,6 +62,7 @@ class Files:
             raise ValueError(f"{path} is truncated or damaged: {error}") from error
         for name in reader.keys():  # noqa: SIM118
             handle = self.handles[name] = reader.get_slice(name)
+            self.file_of[name] = path
             if handle.get_dtype() not in _DTYPES:
                 raise ValueError(f"{name} in {path} has the dtype {handle.get_dtype()}, which cannot be read")
             self.tensors[name] = StoredTensor(name, _DTYPES[handle.get_dtype()], tuple(handle.get_shape()))

@@ -23,6 +23,10 @@ _OF_WEIGHTS = re.compile(r"(_scale_inv|(weight|proj)(_global)?_(scales?|scale_2|
 _ONE_EXPERT = re.compile(r"(.*experts)\.\d+\.(gate|up|down)_proj\.weight")
 
 
+def is_of_activations(name: str) -> bool:
+    return _OF_ACTIVATIONS.search(name) is not None
+
+
 class _Way(NamedTuple):
     """How a weight in the files gets into the model."""
 
@@ -137,8 +141,18 @@ class Inventory:
                 is_interleaved="Interleave" in by_kind,
                 has_rule=steps is not None,
                 other_steps=tuple(by_kind.keys() - {"MergeModulelist", "Concatenate", "Transpose", "Interleave"}),
+                projections=self._projections(name, target),
             )
         return result
+
+    def _projections(self, name: str, target: str) -> tuple[str, ...]:
+        """Returns `StoredStack.projections` for the weight `name`. Of stacks with gates, only gpt-oss's stay stacks."""
+        module, _, last = name.rpartition(".")
+        if not module.endswith(".experts") or f"{module}.gate_up_proj" not in self._stored:
+            return ()
+        if f"{target}_bias" in self._wanted:
+            return ()
+        return ("down_proj",) if last == "down_proj" else ("gate_proj", "up_proj")
 
     def _recognise(self, quantised: list[str]) -> dict[str, Encoding]:
         if not quantised:
@@ -172,7 +186,7 @@ class Inventory:
                 )
 
     def _is_of_activations(self, name: str, built: set[str]) -> bool:
-        if self.settings is None or not _OF_ACTIVATIONS.search(name):
+        if self.settings is None or not is_of_activations(name):
             return False
         owner = name.rpartition(".")[0]
         return owner in built or any(f"{owner}.{child}" in built for child in ("o_proj", "wo_b"))

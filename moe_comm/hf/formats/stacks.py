@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ...kernels.packing import Packing
+from ...kernels.packing import Packing, Sections
 from ...kernels.quantising import quantise, usual_packing
 from .encoding import Encoding
 from .files import Files
@@ -28,6 +28,8 @@ class StoredStack(NamedTuple):
     has_rule: bool = True
     #: The steps of that rule that are neither of the above.
     other_steps: tuple[str, ...] = ()
+    #: For a stack that servers take only by expert once it is quantised, the names of an expert's parts.
+    projections: tuple[str, ...] = ()
 
     @property
     def names(self) -> list[str]:
@@ -46,9 +48,27 @@ class StoredStack(NamedTuple):
             return None
         return packing._replace(rows=packing.rows * len(self.parts), parts=packing.parts * len(self.parts))
 
+    def part_of(self, sections: Sections, number: int) -> Sections:
+        """Returns views of one of `parts` in the sections of a packed stack."""
+        codes, scales, global_scales = sections
+        count = len(self.parts)
+        return Sections(
+            codes=codes.chunk(count, 1)[number],
+            scales=scales.chunk(count, 1)[number],
+            global_scales=None if global_scales is None else global_scales.chunk(count, 1)[number],
+        )
+
+    def as_published(self) -> "StoredStack":
+        """Returns where files have this stack if it has been packed here."""
+        if not self.projections:
+            return self
+        module, experts = self.names[0].rpartition(".")[0], range(self.shape[0])
+        parts = tuple(tuple(f"{module}.{expert}.{name}.weight" for expert in experts) for name in self.projections)
+        return StoredStack(parts, self.shape, is_stacked=False, is_transposed=False)
+
     def new_packing(self, format: str) -> Packing:
-        """Returns the packing in which this stack would be published in `format`."""
-        return usual_packing(format, *self.shape[1:], parts=len(self.parts))
+        """Returns the packing in which this stack is published in `format`."""
+        return usual_packing(format, *self.shape[1:], parts=len(self.projections or self.parts))
 
 
 class StackReader(NamedTuple):
@@ -73,9 +93,10 @@ class StackReader(NamedTuple):
             for number, (name, index) in enumerate(self.stack.places(expert)):
                 encoding = self.encodings[name]
                 part = encoding.packing.sections(encoding.read_packed(self.files, index, self.device))
-                for section, values in zip(packing.sections(packed[row : row + 1]), part, strict=True):
+                place = self.stack.part_of(packing.sections(packed[row : row + 1]), number)
+                for section, values in zip(place, part, strict=True):
                     if section is not None and values is not None:
-                        section.chunk(len(self.stack.parts), 1)[number].copy_(values)
+                        section.copy_(values)
         return packed
 
     def newly_packed(self, experts: Sequence[int], packing: Packing) -> Tensor:
