@@ -64,7 +64,7 @@ def write(folder, format):
     if format == "mxfp4":
         write_checkpoints(small_model("gpt_oss", hidden_size=64), folder, format, is_of_experts)
     elif format == "mxfp4 of deepseek":
-        sizes = {"hidden_size": 64, "moe_intermediate_size": 32, "n_routed_experts": 4, "head_dim": 32}
+        sizes = {"hidden_size": 64, "intermediate_size": 32, "n_routed_experts": 4, "head_dim": 32}
         sizes |= {"q_lora_rank": 16, "o_lora_rank": 16, "o_groups": 2, "num_key_value_heads": 1}
         write_checkpoints(small_model("deepseek_v4", **sizes), folder, format)
     elif format == "fp8 by halves":
