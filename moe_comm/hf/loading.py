@@ -21,6 +21,7 @@ from ..kernels.packing import FORMATS
 from ..parallel.discovery import layers
 from ..parallel.parallelize import parallelize
 from .adapter import ExpertsAdapter
+from .adapter_folders import find_adapters
 from .conversion import convert
 from .filling import Filler, stack_names
 from .formats.files import Files
@@ -38,6 +39,7 @@ _HUB_OPTIONS = (
     "proxies",
     "trust_remote_code",
 )
+_FAILURES = (ValueError, TypeError, OSError, RuntimeError, MemoryError)
 
 
 def from_pretrained(
@@ -53,6 +55,7 @@ def from_pretrained(
 
     Args:
         path: A name on the hub, or a folder, with safetensors weights. Each rank reads its own experts only.
+            If it holds PEFT's adapters, their base model is loaded with the other arguments, and they are added.
         topology: The ranks to spread the experts over.
         dispatch: The dispatch options, as a `DispatchConfig`.
         model_class: A model or auto class. By default, the one that the checkpoint names.
@@ -62,15 +65,20 @@ def from_pretrained(
         options: Further arguments for transformers' `from_pretrained`, such as `dtype` or `revision`.
 
     Returns:
-        The model, which can run and generate. To train it, pass it to `parallelize` or to `Trainer`.
+        The model, which can run and generate. To train it, pass it to `parallelize` or to `Trainer`. For adapters,
+        it is a `PeftModel` in which they are trainable.
 
     Raises:
         ValueError: If `convert` refuses the model, a file is damaged, the weights are quantised in an unknown format,
             a scale is missing, unused or of the wrong shape, or the experts cannot be given `expert_format`.
         OSError: If transformers cannot find the model.
     """
-    with raising_together(topology.stage.flat, ValueError, TypeError, OSError, RuntimeError, MemoryError):
+    with raising_together(topology.stage.flat, *_FAILURES):
         require_one_of("expert_format", expert_format, (None, "stored", *FORMATS))
+        if str(path).startswith("~") or ":/" in str(path):  # Any other path may be a name on the hub.
+            path = resolved(path)
+        if (adapters := find_adapters(path, options)) is not None:
+            path, model_class, options = adapters.base, model_class or adapters.base_class, adapters.base_options
         loaded = _load(path, topology, dispatch, model_class, expert_format, options)
     model = loaded[0] if options.get("output_loading_info") else loaded
     if expert_format is not None:
@@ -78,7 +86,10 @@ def from_pretrained(
             layer.experts.requires_grad_(False)
     topology.stage.flat.require_same("from_pretrained", {"expert_format": expert_format})
     parallelize(model, topology, data_parallel=None)
-    return loaded
+    if adapters is not None:
+        with raising_together(topology.stage.flat, *_FAILURES):
+            model = adapters.add_to(model)
+    return (model, loaded[1]) if options.get("output_loading_info") else model
 
 
 def _load(
@@ -90,8 +101,6 @@ def _load(
     options: dict[str, Any],
 ) -> Any:
     """Does the part of `from_pretrained` that has no collective, and so may fail on some ranks only."""
-    if str(path).startswith("~") or ":/" in str(path):  # Any other path may be a name on the hub.
-        path = resolved(path)
     options = _checked(options)
     hub_options = {name: options[name] for name in _HUB_OPTIONS if name in options}
     config = options.get("config")

@@ -21,6 +21,7 @@ _OF_ACTIVATIONS = re.compile(
 #: Only a quantised weight has such a tensor, whatever the config says.
 _OF_WEIGHTS = re.compile(r"(_scale_inv|(weight|proj)(_global)?_(scales?|scale_2|zero_point|g_idx)|pre_quant_scale)$")
 _ONE_EXPERT = re.compile(r"(.*experts)\.\d+\.(gate|up|down)_proj\.weight")
+_EXPERT_NUMBER = re.compile(r"\.experts\.(\d+)\.")
 
 
 def is_of_activations(name: str) -> bool:
@@ -79,7 +80,12 @@ class Inventory:
         target, pattern = rename_source_key(name, self._renamings, self._converters, self._prefix, self._wanted)
         if target in self._wanted and pattern is not None:
             rule = next(rule for rule in reversed(self._converters) if pattern in rule.source_patterns)
-            return _Way(target, rule.source_patterns.index(pattern), tuple(rule.operations))
+            part = rule.source_patterns.index(pattern)
+            if len(rule.target_patterns) > 1 and (number := _EXPERT_NUMBER.search(name)):
+                # ERNIE-4.5-VL numbers its experts for text and for images in one list, which fills several stacks.
+                stack = rule.target_patterns[int(number[1]) // len(self._wanted[target]) % len(rule.target_patterns)]
+                return _Way(target.replace(rule.target_patterns[0], stack), part, None)
+            return _Way(target, part, tuple(rule.operations))
         if target in self._wanted or name in self._wanted:
             return _Way(target if target in self._wanted else name)
         if found := _ONE_EXPERT.fullmatch(name):  # Llama 4 is quantised by expert, although its floats are stacks.
