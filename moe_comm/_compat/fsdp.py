@@ -119,6 +119,28 @@ class FsdpUnits:
                 if sharded.fsdp_placement.dim != 0 and sharded.sharded_size.numel() == 0:
                     _restore_shape(sharded)
 
+    @contextmanager
+    def showing_shards(self) -> Iterator[None]:
+        """Has the modules show their sharded parameters, where a pass has left gathered copies, perhaps in 16 bits.
+
+        FSDP's state stays as it is. After `reshard` on one rank alone, only that rank would gather in the next pass.
+        """
+        shown = []
+        for group in self._groups:
+            require("torch", group, "is_sharded")
+            if group.is_sharded:
+                continue
+            for sharded in _parameters(group):
+                require("torch", sharded, "_module_info", "_setattr_on_modules", "sharded_param")
+                shown.append((sharded, getattr(sharded._module_info.module, sharded._module_info.param_name)))
+        for sharded, _ in shown:
+            sharded._setattr_on_modules(sharded.sharded_param)
+        try:
+            yield
+        finally:
+            for sharded, parameter in shown:
+                sharded._setattr_on_modules(parameter)
+
     def forget_step(self) -> None:
         """Drops what FSDP holds of a step that will not be finished."""
         for module, _ in self._roots():

@@ -1,11 +1,12 @@
 """Private parts of `nn.Module` and of its wrappers."""
 
+import copy
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Self
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from .lookup import is_missing, private, require
 
@@ -61,6 +62,28 @@ def is_persistent(module: nn.Module, name: str) -> bool:
     """Returns whether a state dict holds `module`'s own buffer `name`."""
     require("torch", module, "_non_persistent_buffers_set")
     return name not in module._non_persistent_buffers_set
+
+
+def children_of(module: nn.Module) -> dict[str, Any]:
+    """Returns `module`'s children under all of their names. `named_children` lists a shared one only once."""
+    require("torch", module, "_modules")
+    return {name: child for name, child in module._modules.items() if child is not None}
+
+
+def copy_with(module: nn.Module, values_for: Callable[[Tensor], Tensor]) -> nn.Module:
+    """Returns a copy of `module` whose frozen parameters hold what `values_for` gives for the original's.
+
+    Buffers and other objects are shared. `copy.deepcopy` would copy those too, and FSDP forbids it.
+    """
+    require("torch", module, "_parameters")
+    twin = object.__new__(type(module))
+    for name, value in vars(module).items():
+        vars(twin)[name] = copy.copy(value) if isinstance(value, dict | list | set) else value
+    for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
+        twin._parameters[name] = nn.Parameter(values_for(parameter), requires_grad=False)
+    for name, child in children_of(module).items():
+        twin._modules[name] = copy_with(child, values_for)
+    return twin
 
 
 class ConvertibleModule(nn.Module):

@@ -7,9 +7,9 @@ if importlib.util.find_spec("transformers") is None:
 
 from .backend import ep_implementation
 from .conversion import convert
-from .exporting import export
 from .loading import from_pretrained
-from .saving import save_pretrained
+from .saving import export, save_pretrained
+from .stream.public import named_weights
 from .trainer import ExpertParallelMixin, Trainer
 from .upcycling import upcycle
 
@@ -20,6 +20,7 @@ __all__ = [
     "ep_implementation",
     "export",
     "from_pretrained",
+    "named_weights",
     "save_pretrained",
     "upcycle",
 ]

@@ -14,9 +14,9 @@ from .._util.files import resolved
 from ..layer.moe import MoE
 from ..parallel.discovery import layers, topology_of
 from ..parallel.replay import idle_passes
-from .exporting import export_upcycled
 from .families import NotExpressibleError
 from .padding import generating
+from .saving import save_pretrained
 
 _NO_WEIGHTS = "none, since this upcycled model must be written by moe_comm.hf.save_pretrained"
 
@@ -83,7 +83,7 @@ def _save_pretrained(model: Any, save_directory: Any, *args: Any, **kwargs: Any)
                     "a save with further arguments, as by transformers' own Trainer, keeps the upcycled model's names: "
                     "use moe_comm.hf.save_pretrained, or moe_comm.hf.Trainer"
                 )
-            return export_upcycled(model, save_directory)
+            return save_pretrained(model, save_directory, dtype="model")
         except NotExpressibleError as problem:
             warnings.warn(f"from_pretrained will not load this model's experts, since {problem}", stacklevel=2)
     result = type(model).save_pretrained(model, save_directory, *args, **kwargs)

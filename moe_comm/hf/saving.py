@@ -1,49 +1,87 @@
-"""Saving a transformers model, or its adapters, so that plain transformers or PEFT loads it."""
+"""Saving a model, or its adapters, so that plain transformers, PEFT or a server loads it."""
 
-import functools
+import itertools
+from pathlib import Path
 from typing import Any
 
+import torch
+from safetensors.torch import save_file
 from torch import nn
-from transformers import PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 
-from .._compat.transformers import keys_not_saved
 from .._util.files import FilePath
 from ..checkpoint.errors import require_all_ranks
-from ..layer.moe import MoE
 from ..parallel.audit import audit_before_saving
-from ..parallel.discovery import layers, plain_name, refuse_if_back_end, stages, topology_of
+from ..parallel.discovery import Model, refuse_if_back_end, stages, topology_of
 from .adapter_files import write_adapters
-from .exporting import export_upcycled
-from .writing import Source, Writer
+from .exporting import Rename
+from .serving.completing import complete
+from .stream.stream import Dtype, Part, Stream
+from .stream.weights import Destination
+from .writing import Writer, on_first_rank
 
 
-def save_pretrained(model: nn.Module, path: FilePath) -> None:
-    """Writes a folder that plain transformers or PEFT loads. Every rank calls it, and rank 0 writes.
+def save_pretrained(model: Model, path: FilePath, *, merge_adapters: bool = False, dtype: Dtype = None) -> None:
+    """Writes a folder that plain transformers, PEFT or a server loads. Every rank calls it, and rank 0 writes.
+
+    A model's files hold what `named_weights` yields.
 
     Args:
-        model: A converted model, with or without its DDP wrapper. For a PEFT model, only the adapters are written. An
-            upcycled Llama or Mistral is written as a Mixtral, and an upcycled Qwen2 or Qwen3 as its MoE family.
+        model: A converted model, with or without its DDP wrapper, or a list of the pipeline stages that this rank
+            holds. An upcycled Llama or Mistral is written as a Mixtral, and an upcycled Qwen2 or Qwen3 as its MoE
+            family.
         path: A local folder, and not a URL.
+        merge_adapters: If true, a model with adapters is written whole, with the active ones merged, and stays as it
+            is. By default, only the adapters are written.
+        dtype: As for `named_weights`. By default, it is that of the files that the model was loaded from. Pass
+            `"model"` to keep all the precision that you trained in.
 
     Raises:
-        ValueError: If the model has adapters from `add_adapter`, or is upcycled in a way that its family cannot
-            express.
+        ValueError: If the model has adapters from `add_adapter` that are not to be merged, or any that cannot be, or
+            is upcycled in a way that its family cannot express.
         TypeError: If the model is neither a transformers nor a PEFT model.
         CheckpointError: On every rank, if the folder cannot be written, or another job is writing to it.
     """
-    refuse_if_back_end(model, "call its own save_pretrained on every rank")
     inner: Any = stages(model)[0]
-    check_adapters(inner)
-    require_all_ranks("save")
-    audit_before_saving(inner)
-    if any(isinstance(layer, MoE) for layer in layers(inner)):
-        export_upcycled(inner, path)
-    elif isinstance(inner, PreTrainedModel):
-        _write_model(inner, path, Writer(topology_of(inner)))
-    elif hasattr(inner, "peft_config"):
-        write_adapters(inner, path)
-    else:
-        raise TypeError(f"expected a transformers or PEFT model, not a {type(inner).__name__}")
+    if not merge_adapters:
+        check_adapters(inner)
+    is_adapters = hasattr(inner, "peft_config") and not isinstance(inner, PreTrainedModel) and not merge_adapters
+    if is_adapters and dtype not in (None, "model"):
+        raise ValueError("adapters are written as they are: leave dtype out, or pass merge_adapters=True")
+    _check_all_ranks(model)
+    if is_adapters:
+        return write_adapters(inner, path)
+    return _write(model, Stream(model, dtype), path)
+
+
+def export(
+    model: Model, path: FilePath, config: PreTrainedConfig, rename: Rename | None = None, *, dtype: Dtype = None
+) -> None:
+    """Writes a model that was built on `MoE` as a causal language model of a published family. Every rank calls it.
+
+    The MoE layers are converted, and checked against the family. You must make sure that the rest of the model computes
+    what the family does. The files hold what `named_weights` yields. Rank 0 writes them a layer at a time.
+
+    Args:
+        model: A module, or a list of the pipeline stages that this rank holds.
+        path: A local folder, and not a URL.
+        config: A transformers config of Mixtral, Qwen2-MoE, Qwen3-MoE or DeepSeek-V3. MoE fields that you left at their
+            defaults are filled in from the layers, and the others must agree with the layers.
+        rename: Gives the family's name for each tensor outside the MoE layers. A dict holds regular expressions and
+            their replacements, which are applied in order. A function may also return `None` to leave a tensor out,
+            or several names to split its rows among, as for a fused QKV projection.
+        dtype: As for `named_weights`.
+
+    Raises:
+        ValueError: Before anything is written, if the family cannot express a setting, or a tensor is missing, left
+            over, or of another shape.
+        TypeError: If `config` is not a transformers config.
+        CheckpointError: On every rank, if the folder cannot be written, or another job is writing to it.
+    """
+    if not isinstance(config, PreTrainedConfig):
+        raise TypeError(f"config must be a transformers config, such as MixtralConfig, not {type(config).__name__}")
+    _check_all_ranks(model)
+    return _write(model, Stream(model, dtype, config, rename), path)
 
 
 def check_adapters(model: nn.Module) -> None:
@@ -52,21 +90,28 @@ def check_adapters(model: nn.Module) -> None:
         raise ValueError("adapters from add_adapter cannot be saved: add them with peft.get_peft_model, and pass that")
 
 
-def _write_model(model: Any, path: FilePath, writer: Writer) -> None:
-    tied = _still_tied(model)
-    state = {plain_name(key): tensor for key, tensor in model.state_dict().items()}
-    left_out = {*tied, *keys_not_saved(model)}
-    sources: dict[str, Source] = {
-        name: functools.partial(writer.gather, tensor) for name, tensor in state.items() if name not in left_out
-    }
-    is_untied = bool(model.all_tied_weights_keys) and not tied
-    writer.write_model(path, model, sources, model.dtype, is_untied=is_untied)
+def _check_all_ranks(model: Model) -> None:
+    refuse_if_back_end(model, "call its own save_pretrained on every rank")
+    require_all_ranks("save")
+    audit_before_saving(model)
 
 
-def _still_tied(model: Any) -> set[str]:
-    """Returns the weights that transformers ties as it loads, or none if one was untied, as by a merged adapter."""
-    parameters = {plain_name(name): parameter for name, parameter in model.named_parameters(remove_duplicate=False)}
-    declared = model.all_tied_weights_keys
-    if all(parameters.get(tied) is parameters.get(source) for tied, source in declared.items()):
-        return set(declared)
-    return set()
+def _write(model: Model, stream: Stream, path: FilePath) -> None:
+    """Writes a file for each layer, and then the rest of the folder."""
+    stream.require_values()
+    writer, to = Writer(topology_of(model)), Destination(torch.device("cpu"), rank=0)
+    by_file = [list(parts) for _, parts in itertools.groupby(stream.parts, lambda part: part.layer)]
+    entries: dict[str, tuple[str, int]] = {}  # each tensor's file and size
+
+    def write_file(parts: list[Part], file: Path) -> None:
+        tensors = {name: tensor for part in parts for name, tensor in stream.read(part, to)}
+        on_first_rank(writer.world, save_file, tensors, file, metadata={"format": "pt"})
+        entries.update({name: (file.name, tensor.nbytes) for name, tensor in tensors.items()})
+
+    with writer.draft(path) as draft:
+        # New weights lie beside any old ones for a moment, under other names.
+        is_taken = writer.world.gather_objects(any(draft.parent.glob("model-*.safetensors")))[0]
+        suffix = f"-{draft.name[-8:]}" if is_taken else ""
+        for number, parts in enumerate(by_file, 1):
+            write_file(parts, draft / f"model-{number:05}-of-{len(by_file):05}{suffix}.safetensors")
+        on_first_rank(writer.world, complete, stream.model, draft, entries, stream.dtype, is_untied=stream.is_untied)

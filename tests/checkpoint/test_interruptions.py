@@ -102,8 +102,8 @@ def save_until(kind, path, moment):
         sys.addaudithook(tick)
         SummingFile.write = write_through
         if isinstance(kind, Export):
-            save_file = mc.hf.writing.save_file
-            mc.hf.writing.save_file = lambda *arguments, **options: (tick(), save_file(*arguments, **options))
+            save_file = mc.hf.saving.save_file
+            mc.hf.saving.save_file = lambda *arguments, **options: (tick(), save_file(*arguments, **options))
         kind.save(path, 1)
         os._exit(0)
     finally:

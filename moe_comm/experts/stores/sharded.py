@@ -73,10 +73,8 @@ def gathered_on_host(whole: Tensor, stage: Group) -> Tensor | None:
         values = gathered(whole)
         return values.cpu() if is_first else None
     mesh, cut = whole.device_mesh, whole.placements[-1]
-    on_device = whole.to(mesh.device_type)  # FSDP may have offloaded it.
-    assert isinstance(on_device, DTensor)
     assert isinstance(cut, Shard)
-    local = on_device.redistribute(mesh, [Replicate(), cut]).to_local()
+    local = held_experts(whole)
     group = mesh.get_group("expert")
     if stage.ranks[0] not in dist.get_process_group_ranks(group):
         return None
@@ -86,6 +84,15 @@ def gathered_on_host(whole: Tensor, stage: Group) -> Tensor | None:
         dist.broadcast(part, group=group, group_src=source)
         target.copy_(part)
     return values if is_first else None
+
+
+def held_experts(stack: Tensor) -> Tensor:
+    """Returns all values of this rank's experts in `stack` as a plain tensor. Under FSDP, all replicas call it."""
+    if not isinstance(stack, DTensor) or not _is_cut_between_experts(stack):
+        return gathered(stack)
+    on_device = stack.to(stack.device_mesh.device_type)  # FSDP may have offloaded it.
+    assert isinstance(on_device, DTensor)
+    return on_device.redistribute(placements=[Replicate(), stack.placements[-1]]).to_local()
 
 
 def _is_cut_between_experts(whole: DTensor) -> bool:
