@@ -21,6 +21,7 @@ from torch.distributed.tensor import DTensor
 from .._util.files import FilePath
 from .._util.urls import Location, located
 from ..comm.groups import world_group
+from ..experts.stores.packed import is_label, labelled_stack
 from ..parallel.audit import audit_before_saving
 from ..parallel.discovery import (
     Model,
@@ -246,8 +247,10 @@ def _keys_of(model: Model, parameters: set[Tensor]) -> set[str]:
 
 
 def _untrained_keys(model: Model) -> set[str]:
-    """Returns the entries of the parameters that are frozen, and always were."""
-    return {key for key, each in _parameters(model).items() if not each.requires_grad and not was_trained(each)}
+    """Returns the entries of the parameters that are frozen, and always were, with the labels of packed ones."""
+    keys = {key for key, each in _parameters(model).items() if not each.requires_grad and not was_trained(each)}
+    buffers = (f"model.{plain_name(name)}" for stage in stages(model) for name, _ in stage.named_buffers())
+    return keys | {key for key in buffers if is_label(key) and labelled_stack(key) in keys}
 
 
 def _check_stages_differ(model: Model, keys: list[str]) -> None:

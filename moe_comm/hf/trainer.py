@@ -15,6 +15,7 @@ from ..checkpoint.pickling import pickled
 from ..checkpoint.state import load_checkpoint, save_checkpoint
 from ..comm.groups import world_group
 from ..comm.topology import Topology
+from ..experts.stores.packed import warn_if_experts_cannot_learn
 from ..integrations.accelerate import adapt_gradients
 from ..layer.moe import MoE
 from ..parallel.accumulation import Accumulation, warn_of_plain_loop
@@ -129,6 +130,8 @@ class ExpertParallelMixin(TrainerOverrides):
         self._reference = model
 
     def train(self, resume_from_checkpoint: str | bool | None = None, *args: Any, **kwargs: Any) -> Any:
+        if not self._uses_fsdp:  # Under FSDP, `parallelize` has warned.
+            warn_if_experts_cannot_learn(self.model, layers(self.model))
         self._is_training = True
         log = logging.getLogger(transformers.Trainer.__module__)
         log.addFilter(self._correct_logged_count)

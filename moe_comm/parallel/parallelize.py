@@ -13,6 +13,7 @@ from ..collectives import BucketAverager, ReductionConfig
 from ..comm.lockstep import connect_hosts, number_model
 from ..comm.topology import Topology
 from ..dispatch.placement.placement import Placement, as_placement
+from ..experts.stores.packed import refuse_training, warn_if_experts_cannot_learn
 from ..layer.base import ExpertLayer
 from ..layer.moe import MoE
 from ..layer.order import CallOrder
@@ -97,6 +98,9 @@ def parallelize(
         check_layers(layouts, topology.replicas.flat.size, options)
         check_encoders_for_fsdp(model)
 
+    if data_parallel is not None:
+        warn_if_experts_cannot_learn(model, list(layouts))
+
     for mark in marks:
         mark.retire()
     shard_model(model, layouts, topology, dense_for_fsdp(model, topology, options) if data_parallel == "fsdp" else ())
@@ -110,6 +114,8 @@ def parallelize(
     uses_fsdp = data_parallel == "fsdp" and dist.is_initialized()
     if uses_fsdp:
         shard_fully(model, topology, **options)
+        for layer in layouts:
+            refuse_training(layer)  # FSDP has made new parameters.
     parallelism.hooks += Recovery(list(layouts), routers, topology.stage.flat).watch(model)
     parallelism.hooks += watch_model_calls(model)
     parallelism.hooks += watch_encoders(model, topology.stage.flat)

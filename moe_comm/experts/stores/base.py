@@ -147,7 +147,11 @@ class ExpertStore:
         for parameter in self.module.parameters():
             if not isinstance(parameter, DTensor) and (parameter.requires_grad or not only_trainable):
                 missing += self.of(parameter).values_of_one_expert(parameter) * (experts - held)
-        return missing
+        return missing if only_trainable else missing + experts * self.values_beyond_bytes()
+
+    def values_beyond_bytes(self) -> int:
+        """Returns how many more values one expert has than its packed stacks have bytes."""
+        return sum(packing.rows * packing.columns - packing.nbytes for packing in self.layer.packings or ())
 
     def values_of_one_expert(self, parameter: Tensor) -> int:
         """Returns how many values each expert has in the plain `parameter`."""

@@ -3,6 +3,9 @@
 What is particular to them is here: they never train, and their bytes mean nothing without their `Packing`.
 """
 
+import warnings
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
@@ -14,7 +17,7 @@ from .lora import peft_wrappers
 #: The version of the order of the bytes in a packed stack.
 PACKING_VERSION = 1
 _LABEL = "_packed_v"
-NO_TRAINING = (
+_NO_TRAINING = (
     "packed experts are frozen, and cannot be trained themselves: add LoRA to them with PEFT's target_parameters, or "
     "load the model without expert_format"
 )
@@ -46,6 +49,15 @@ def refuse_training(layer: Owner) -> None:
     if layer.packings is not None:
         for stack in _packed_stacks(_module_of(layer)).values():
             vars(stack)["requires_grad_"] = _stay_frozen
+
+
+def warn_if_experts_cannot_learn(model: nn.Module, layers: Sequence[Owner]) -> None:
+    """Warns if a model is about to train as it was loaded, since its user may take that for a full fine-tuning."""
+    if not any(layer.packings is not None for layer in layers):
+        return
+    of_experts = {parameter for layer in layers for parameter in layer.experts.parameters()}
+    if all(parameter.requires_grad != (parameter in of_experts) for parameter in model.parameters()):
+        warnings.warn(f"only the dense parameters will train, since {_NO_TRAINING}", stacklevel=3)
 
 
 def unpack(layer: Owner, dtype: torch.dtype) -> None:
@@ -108,4 +120,4 @@ def _require_labels(module: nn.Module, state: dict[str, object], prefix: str, *_
 
 def _stay_frozen(requires_grad: bool = True) -> None:
     if requires_grad:
-        raise ValueError(NO_TRAINING)
+        raise ValueError(_NO_TRAINING)

@@ -237,4 +237,4 @@ def _trainable_bytes_per_expert(layer: ExpertLayer) -> int:
 
 
 def _parameters_per_expert(layer: ExpertLayer) -> int:
-    return layer.store.per_expert(lambda parameter: parameter.numel())
+    return layer.store.per_expert(lambda parameter: parameter.numel()) + layer.store.values_beyond_bytes()
