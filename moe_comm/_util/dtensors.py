@@ -1,5 +1,7 @@
 """Going between a DTensor and plain tensors: this rank's shard, and the whole."""
 
+from collections.abc import Sequence
+
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Placement, Replicate, distribute_tensor
 
@@ -37,3 +39,9 @@ def shard_like(values: Tensor, like: Tensor, *, by_matrix: bool = False) -> Tens
 def placements_between_matrices(stack: DTensor) -> list[Placement]:
     """Returns the placements of `stack`, with `Replicate` in place of each one that cuts through a matrix."""
     return [placement if getattr(placement, "dim", None) == 0 else Replicate() for placement in stack.placements]
+
+
+def split_by_sharding(tensors: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+    """Returns the DTensors among `tensors`, and the plain ones."""
+    sharded: list[Tensor] = [tensor for tensor in tensors if isinstance(tensor, DTensor)]
+    return sharded, [tensor for tensor in tensors if not isinstance(tensor, DTensor)]

@@ -34,6 +34,7 @@ class Request(NamedTuple):
     needs: Needs  # this rank's own
     whole: bool = False  # A `Dispatcher` wants one chunk, which is sized exactly unless it is padded.
     expert_parameters: int = 0  # the size of one expert, if the caller can lend them
+    weight_bytes: tuple[int, ...] = ()  # what one expert has in each weight, which is the same on all ranks
     is_hidden: bool = False  # Another micro-batch computes while the tokens travel, so chunks would only add launches.
 
 
@@ -109,7 +110,7 @@ def _plan_by_counts(
         layout.least_round_rows(wire.top_k)  # It refuses a limit that no round could keep.
 
     lending = None
-    if with_loads and (moves := decision.moves_for(counts, wire)):
+    if with_loads and (moves := decision.moves_for(counts, wire, request.weight_bytes)):
         layout, foreseen = decision.with_borrowed_slots(layout, wire.top_k), None
         lending = decision.lending_for(layout, counts.loads, moves)
         ids = decision.to_slots(layout, kernels, ids, counts.loads[layout.hierarchy.flat.rank], moves, lending.shares)

@@ -89,13 +89,27 @@ class _BackEndAdapter(ExpertsAdapter):
         out = DTensor.from_local(share_of_out, mesh, [Shard(0)]).full_tensor()
         return out[: len(x)]
 
+    def follow_wrapper(self, parent: nn.Module, name: str) -> None:
+        if not self._is_plain():
+            raise ValueError(
+                "only transformers can compute these quantised or normalised experts, so they take no LoRA: load the "
+                "model with moe_comm.hf.from_pretrained, or leave the experts out of target_parameters"
+            )
+        if self._tp_mesh.size() > 1:  # transformers would average gradients that those ranks must add up.
+            raise ValueError("LoRA on the experts does not work with tp_size above 1: use fsdp_size in its place")
+        if getattr(parent, name, None) is self.experts:  # transformers never said which block holds the experts.
+            self._place = parent, name
+
+    def _is_plain(self) -> bool:
+        module = self.unwrapped
+        has_floats = all(getattr(module, name).itemsize > 1 for name in weight_names(module))
+        return has_floats and not getattr(module, "has_post_expert_norm", False)
+
     def _block_in(self, model: nn.Module) -> nn.Module:
         return next(module for module in model.modules() if self.experts in module.children())
 
     def _on_local_tokens(self, x: Tensor, ids: Tensor, gates: Tensor, shared: SharedExpert) -> Tensor:
-        module = self.unwrapped
-        is_plain = all(getattr(module, name).itemsize > 1 for name in weight_names(module))
-        if is_plain and not getattr(module, "has_post_expert_norm", False):
+        if self._is_plain():
             return super().forward(x, ids, gates, shared)
         # Only transformers can compute these experts, so moe_comm just moves their rows.
         self.count_load(ids)

@@ -9,7 +9,8 @@ from torch.nn.modules.module import register_module_module_registration_hook
 from ..experts.stores.lora import PROJECTIONS, peft_wrappers, require_stack
 from ..experts.stores.stack import refuse_copying_wrapper
 from ..layer.base import ExpertLayer
-from ..parallel.discovery import parallelism_of
+from ..parallel.discovery import layers, parallelism_of
+from .peft_model import adapt_merging
 
 
 @functools.cache
@@ -33,6 +34,10 @@ def _on_new_child(parent: nn.Module, name: str, child: nn.Module | None) -> None
             refuse_copying_wrapper(parent)
     elif name == "base_layer" and (layer := _layer_in(child)) is not None:
         _on_new_wrapper(parent, _innermost(child), layer)
+    elif name == "base_model" and hasattr(type(child), "merge_and_unload") and layers(child):
+        adapt_merging(parent, child)
+    elif "parameter_name" in vars(child) and (layer := _layer_in(child)) is not None:
+        layer.follow_wrapper(parent, name)
 
 
 def _on_new_wrapper(wrapper: Any, experts: nn.Module, layer: ExpertLayer) -> None:

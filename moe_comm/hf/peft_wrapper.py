@@ -8,9 +8,9 @@ from peft.tuners.tuners_utils import check_adapters_to_merge
 from torch import Tensor
 
 from ..comm.failures import raising_together
-from ..comm.groups import Group
-from ..experts.stores.lora import PROJECTIONS, keep_local_matrices
+from ..experts.stores.lora import PROJECTIONS, LoraStore, keep_local_matrices
 from ..layer.base import ExpertLayer
+from .peft_model import watch_hot_swaps
 
 #: The others read a matrix `weight`, which experts do not have.
 _INITIALISATIONS = (True, False, "gaussian", "eva")
@@ -23,6 +23,14 @@ class ParamWrapper(lora.ParamWrapper):
     def layer(self) -> ExpertLayer:
         return self.get_base_layer().moe_comm
 
+    @property
+    def _store(self) -> LoraStore:
+        return LoraStore(self.layer, self)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        watch_hot_swaps()
+
     def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         if kwargs.pop("adapter_names", None) is not None:
             raise ValueError("LoRA on the experts takes no adapter_names: choose the adapters with set_adapter")
@@ -34,7 +42,7 @@ class ParamWrapper(lora.ParamWrapper):
         """Draws an adapter for all experts, as in one process, and keeps this rank's."""
         layer, stack = self.layer, self.get_param()
         vars(stack).pop("ds_shape", None)
-        layer.store.of(stack).check_new_adapter()
+        layer.store_type(layer, self.get_base_layer()).of(stack).check_new_adapter()
         initialisation = config.init_lora_weights
         if (initialisation.lower() if isinstance(initialisation, str) else initialisation) not in _INITIALISATIONS:
             raise ValueError(
@@ -59,10 +67,9 @@ class ParamWrapper(lora.ParamWrapper):
         adapters = [name for name in check_adapters_to_merge(self, adapter_names) if name in self.lora_A]
         if not adapters:
             return
-        layer = self.layer
-        store: Any = layer.store
+        layer, store = self.layer, self._store
         if safe_merge:
-            ranks: Group = layer.layout.hierarchy.flat if layer.spread_over is None else layer.spread_over.stage.flat
+            ranks = layer.layout.hierarchy.flat if layer.spread_over is None else layer.spread_over.stage.flat
             with raising_together(ranks, ValueError):
                 if not store.sum_is_finite(self, adapters):
                     raise ValueError(f"{layer.layout.name}: merging {adapters} would leave NaNs or infinities")
@@ -70,13 +77,17 @@ class ParamWrapper(lora.ParamWrapper):
             store.add_adapters(self, adapters)
         self.merged_adapters = [*self.merged_adapters, *adapters]
 
+    def add_merged_to_stack(self) -> None:
+        """Adds the adapters that `merge` has only noted, once the packed stack has been decoded."""
+        if self.merged:
+            self._store.add_adapters(self, self.merged_adapters)
+
     def unmerge(self) -> None:
         if not self.merged:
             warnings.warn("no adapter is merged into these experts, so there is nothing to unmerge", stacklevel=2)
             return
-        store: Any = self.layer.store
         if self.layer.packings is None:
-            store.add_adapters(self, self.merged_adapters, sign=-1)
+            self._store.add_adapters(self, self.merged_adapters, sign=-1)
         self.merged_adapters = []
 
 
@@ -85,6 +96,7 @@ def adopt(wrapper: Any, experts: Any, layer: ExpertLayer) -> None:
     if type(wrapper) is not lora.ParamWrapper:
         raise TypeError(f"{type(wrapper).__name__} cannot adapt the experts: use LoraConfig's target_parameters")
     wrapper.__class__ = ParamWrapper
+    watch_hot_swaps()
     stack = getattr(experts, wrapper.parameter_name)
     matrix = stack.shape[1:]
     if layer.packings is not None:

@@ -125,6 +125,9 @@ class ExpertLayer(ConvertibleModule):
         """The parent of `experts`, if the layer lives inside its experts and not around them."""
         return None
 
+    def follow_wrapper(self, parent: nn.Module, name: str) -> None:
+        """Is called before one of PEFT's wrappers of the experts becomes `parent`'s child `name`."""
+
     def stacked(self) -> ExpertWeights:
         """Returns the stacks as the experts' module has them. A store that gives no stacks never asks."""
         raise NotImplementedError
@@ -179,6 +182,7 @@ class ExpertLayer(ConvertibleModule):
     def report_failure(self, failure: Exception, x: object) -> NoReturn:
         """Raises `failure`, and has the other ranks raise too."""
         turn = self.order.next_turn(self.layout, self.device_or(x))
+        turn.adapters = self.store.adapters_in_use()
         if turn.is_replayed:  # In a recomputation, the other ranks are not waiting for this one's counts.
             raise failure
         report_failure(self.layout, turn, failure, turn.device)

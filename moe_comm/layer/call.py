@@ -116,7 +116,7 @@ def stacked_experts_for(
     packings: Packings | None,
     trainable: Sequence[bool],
     policy: SavePolicy,
-    device: torch.device,
+    tokens: Tensor,
 ) -> Callable[[Tensors], LocalExperts]:
     config = layout.config
     return functools.partial(
@@ -124,8 +124,9 @@ def stacked_experts_for(
         activation,
         trainable,
         gradient_scale(layout),
-        kernels=select_kernels(config.kernels, device),
+        kernels=select_kernels(config.kernels, tokens.device),
         packings=packings,
+        dtype=tokens.dtype,
         gemm=config.gemm,
         is_padded=config.padded and layout.ranks > 1,
         saves=policy is SavePolicy.ACTIVATIONS,

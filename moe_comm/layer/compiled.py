@@ -24,12 +24,13 @@ from ..dispatch.plan import Choices, Needs, Plan
 from ..dispatch.planner import Request, call_info, check_static_call, choose, static_plan
 from ..dispatch.transport import Batch
 from ..dispatch.wire import Wire
-from ..kernels import Activation, Clamp, Permutation, select_kernels
+from ..kernels import Activation, Permutation, select_kernels
 from ..routing.routing import Routing
 from . import first_passes
 from .backward import backward_pass
 from .base import ExpertLayer, layer_marked_by
 from .call import Inputs, LayerCall, SavedChunk, SavePolicy, stacked_experts_for
+from .compiled_form import Form, absent_weights, clamp_as_floats, form_from, packings_as_text
 from .forward import forward_pass, route
 from .order import CallOrder, Turn
 from .saved import Skeleton, split_tensors
@@ -56,7 +57,7 @@ def forward(
     count, trains = tokens.shape[0], torch.is_grad_enabled()
     assert stacked is not None
     assert layout.config.max_tokens is not None
-    weights, activation, _ = stacked
+    weights, activation, packings = stacked
     assert isinstance(activation, Activation)
     gates = layer.router_loss.record_compiled(loss, gates, layer.training, _note_attached_loss, mark)
 
@@ -67,8 +68,8 @@ def forward(
     if trains and layout.ranks > 1 and (is_idle or not any(tensor.requires_grad for tensor in floats)):
         floats[0] = floats[0] + _anchors[_make_anchor(tokens.device)]
     ids = F.pad(ids, padding, value=-1)
-    clamp = None if activation.clamp is None else [float(field) for field in activation.clamp]
-    out = _forward(floats, ids, mark, count, layout.key, activation.function, activation.gated, trains, clamp)[0]
+    form = clamp_as_floats(activation), absent_weights(weights), "" if packings is None else packings_as_text(packings)
+    out = _forward(floats, ids, mark, count, layout.key, activation.function, activation.gated, trains, *form)[0]
     if is_idle:
         assert_async(out[0, 0] == 0, "moe_comm: padding has a result")
     # A slice would fail in tracing on too many tokens, before the operation could say why.
@@ -86,17 +87,7 @@ def _make_anchor(device: torch.device) -> str:
     return str(device)
 
 
-def _activation(function: str, gated: bool, clamp: list[float] | None) -> Activation:
-    """Builds the activation from the plain values that an operation takes."""
-    if clamp is None:
-        return Activation(function, gated)
-    limit, alpha, offset, interleaved = clamp
-    return Activation(function, gated, Clamp(limit, alpha, offset, bool(interleaved)))
-
-
-def _call(
-    layout: Layout, floats: Sequence[Tensor], activation: Activation, trains: bool, trainable: Sequence[bool]
-) -> LayerCall:
+def _call(layout: Layout, floats: Sequence[Tensor], form: Form, trains: bool, trainable: Sequence[bool]) -> LayerCall:
     tokens, gates, *_ = floats
     wire, device = layout.wire(tokens, gates), tokens.device
     needs = Needs(tokens=trains, gates=trains, experts=trains)
@@ -109,7 +100,7 @@ def _call(
         device=device,
         kernels=select_kernels(layout.config.kernels, device),
         policy=policy,
-        experts=stacked_experts_for(layout, activation, None, trainable, policy, device),
+        experts=stacked_experts_for(layout, form.activation, form.packings, trainable, policy, tokens),
     )
 
 
@@ -145,9 +136,9 @@ def _skeleton(key: str, wire: Wire, device: torch.device) -> Skeleton:
     return split_tensors(_empty_saved(layout, plan, wire, 0, torch.device("meta")))[1]
 
 
-def _inputs(floats: Sequence[Tensor], choices: Choices) -> Inputs:
+def _inputs(floats: Sequence[Tensor], form: Form, choices: Choices) -> Inputs:
     tokens, gates, *weights = floats
-    return Inputs(tokens.contiguous(), gates.contiguous(), choices, weights)
+    return Inputs(tokens.contiguous(), gates.contiguous(), choices, form.in_their_places(weights, None))
 
 
 def _layout_and_order(key: str, layer: ExpertLayer | None) -> tuple[Layout, CallOrder]:
@@ -168,11 +159,15 @@ def _forward(
     gated: bool,
     trains: bool,
     clamp: list[float] | None = None,
+    absent: list[int] | None = None,
+    packings: str = "",
 ) -> list[Tensor]:
     """Returns the output, a ticket that stands for this call, and what the chunks have saved."""
     layer = layer_marked_by(mark)
     layout, order = _layout_and_order(key, layer)
     turn = order.next_turn(layout, ids.device)
+    if layer is not None and absent is not None:
+        turn.adapters = layer.store.adapters_in_use()
     if turn.cached is not None and turn.cached.is_filled:
         turn, outputs = turn.cached.plan, [tensor.clone() for tensor in turn.cached.output]
     else:
@@ -184,8 +179,9 @@ def _forward(
             if layer.order.flag and layer.audit is not None:
                 layer.audit.after_flagged_call(layer)
             layer.router_loss.count_compiled_call()
-        call = _call(layout, floats, _activation(function, gated, clamp), trains, ())
-        inputs = _inputs(floats, choose(layout, ids, floats[1], count))
+        form = form_from(function, gated, clamp, absent, packings)
+        call = _call(layout, floats, form, trains, ())
+        inputs = _inputs(floats, form, choose(layout, ids, floats[1], count))
         # An operation's results must not share memory, so each chunk makes its own permutations, as a round does.
         batch = Batch(call.plan.chunks, inputs.choices.ids, in_rounds=True)
         handles = layout.transport.prepare(call.network(turn.tag, Activity.DISPATCH), batch)
@@ -210,10 +206,14 @@ def _forward_shapes(
     gated: bool,
     trains: bool,
     clamp: list[float] | None = None,
+    absent: list[int] | None = None,
+    packings: str = "",
 ) -> list[Tensor]:
-    call = _call(Layout.from_key(key), floats, _activation(function, gated, clamp), trains, ())
+    form = form_from(function, gated, clamp, absent, packings)
+    call = _call(Layout.from_key(key), floats, form, trains, ())
     tokens, _, up, *_ = floats
-    saved = _empty_saved(call.layout, call.plan, call.wire, up.shape[1], tokens.device)
+    width = up.shape[1] if form.packings is None else form.packings.up.rows
+    saved = _empty_saved(call.layout, call.plan, call.wire, width, tokens.device)
     return [tokens.new_empty(tokens.shape), ids.new_empty(1), *split_tensors(saved)[0]]
 
 
@@ -229,6 +229,8 @@ def _backward(
     function: str,
     gated: bool,
     clamp: list[float] | None,
+    absent: list[int] | None,
+    packings: str,
     trainable: list[bool],
 ) -> list[Tensor]:
     """Returns the gradients of the tokens and the gates, and then those of the trainable weights."""
@@ -237,11 +239,12 @@ def _backward(
     # Offloading moves the ticket, on all ranks alike.
     turn = _turns.get(ticket.untyped_storage()) or Turn(order, layout, ids.device, "forward pass", 0)
     tag = turn.check_backward()
-    call = _call(layout, floats, _activation(function, gated, clamp), True, trainable)
+    form = form_from(function, gated, clamp, absent, packings)
+    call = _call(layout, floats, form, True, form.in_their_places(trainable, False))
     by_chunk = _skeleton(key, call.wire, ids.device).filled(saved)
     dispatches_again = call.policy is SavePolicy.NOTHING
     choices = choose(layout, ids, floats[1], count) if dispatches_again else Choices(ids)
-    grads = run(backward_pass(call, tag, (_inputs(floats, choices), by_chunk), [grad]), ids.device)
+    grads = run(backward_pass(call, tag, (_inputs(floats, form, choices), by_chunk), [grad]), ids.device)
     return [tensor for tensor in grads if tensor is not None]
 
 
@@ -252,8 +255,8 @@ def _backward_shapes(grad: Tensor, floats: list[Tensor], *arguments: Any) -> lis
 
 
 def _set_up_backward(ctx: Any, inputs: tuple, output: list[Tensor]) -> None:
-    floats, ids, mark, *settings, _, clamp = inputs
-    ctx.settings = *settings, clamp
+    floats, ids, mark, *settings, _, clamp, absent, packings = inputs
+    ctx.settings = *settings, clamp, absent, packings
     ctx.trainable = [tensor.requires_grad for tensor in floats[2:]]
     ctx.mark_non_differentiable(*output[1:])
     ctx.set_materialize_grads(False)

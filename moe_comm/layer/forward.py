@@ -24,7 +24,7 @@ from ..dispatch.planner import Request, make_plan
 from ..dispatch.results import ExpertResults
 from ..experts.interface import LocalExperts
 from ..experts.per_module import ModuleExperts
-from ..experts.weights import Stacked
+from ..experts.weights import ExpertWeights, Stacked
 from ..kernels import accumulation_dtype, select_kernels
 from ..routing.routing import Routing, check_routing, distinct_choices
 from . import first_passes, recompute
@@ -40,6 +40,7 @@ from .stacks import Stacks
 
 _COMBINE = Reply(Activity.COMBINE)
 _BEFORE_EXPERTS = Pause(Phase.EXPERTS)
+_UP_A, _DOWN_A = map(ExpertWeights._fields.index, ("up_a", "down_a"))
 
 
 class Routed(NamedTuple):
@@ -111,6 +112,8 @@ def dispatch_and_combine(
     refuse_transforms([tokens, gates, *weights])
 
     turn, needs = layer.order.next_turn(layer.layout, device), _needs(layer, tokens, gates, weights)
+    if routed.stacked is not None and (weights[_UP_A] is not None or weights[_DOWN_A] is not None):
+        turn.adapters = layer.store.adapters_in_use()
     graph = Graph(turn, [tokens, gates, *weights])
     shared = SharedExpertRun(shared_expert, graph, layer.layout, device)
     if layer.audit is not None:
@@ -121,6 +124,11 @@ def dispatch_and_combine(
         tokens, gates = tokens.detach(), gates.detach()
         detached = Routed(tokens, routed.ids, gates, None, routed.stacked)
         call, choices, handles = _plan(layer, detached, needs, turn, graph, shared)
+        if turn.has_other_adapters:
+            raise RuntimeError(
+                f"{layer.layout.name} is recomputed with other adapters than its forward pass had, so its gradients "
+                "would be wrong: call backward before you switch, scale or disable an adapter"
+            )
         if any(call.plan.needs):
             graph.start(functools.partial(backward_pass, call), sends_weight_gradients=call.sends_weight_gradients)
 
@@ -203,11 +211,12 @@ def _plan(
         call, choices = turn.cached.plan
         return call, choices, ()
     tokens, gates, device = routed.tokens, routed.gates, routed.tokens.device
-    weights: Tensors = () if routed.stacked is None else routed.stacked.weights
+    parameters, weight_bytes = (0, ()) if routed.stacked is None else _size_of_an_expert(routed.stacked)
     request = Request(
         wire=layer.layout.wire(tokens, gates),
         needs=needs,
-        expert_parameters=sum([weight.shape[1:].numel() for weight in weights if weight is not None]),
+        expert_parameters=parameters,
+        weight_bytes=weight_bytes,
         # Under a checkpoint, both passes must have the same chunks, and only one of them may be paired.
         is_hidden=are_both_passes_paired() and innermost_pack_hook() is None,
     )
@@ -235,6 +244,18 @@ def _plan(
     return call, choices, call.prepare(turn.tag, choices.ids, foreseen)
 
 
+def _size_of_an_expert(stacked: Stacked) -> tuple[int, tuple[int, ...]]:
+    """Returns the number of values that one expert multiplies with, and its bytes in each of the weights."""
+    parameters, weight_bytes = 0, []
+    for weight in stacked.weights:
+        values = 0 if weight is None else weight.shape[1:].numel()
+        weight_bytes.append(0 if weight is None else values * weight.itemsize)
+        parameters += values
+    for packing in stacked.packings or ():  # So far, the sum has a packed matrix's bytes in place of its values.
+        parameters += packing.rows * packing.columns - packing.nbytes
+    return parameters, tuple(weight_bytes)
+
+
 def _needs(layer: ExpertLayer, tokens: Tensor, gates: Tensor, weights: Tensors) -> Needs:
     if not torch.is_grad_enabled():
         return Needs()
@@ -253,7 +274,7 @@ def _experts(
         trainable = [weight is not None and weight.requires_grad for weight in weights]
         if plan.lending is not None:  # A lender may train what this rank has frozen.
             trainable = plan.needs.of_weights(len(weights))
-        return stacked_experts_for(layer.layout, activation, packings, trainable, policy, routed.tokens.device)
+        return stacked_experts_for(layer.layout, activation, packings, trainable, policy, routed.tokens)
     modules = layer.expert_modules() or [nn.Identity()]
     autograd = graph.for_modules(recomputes=policy is not SavePolicy.ACTIVATIONS)
     experts = ModuleExperts(modules, gradient_scale(layer.layout), autocast_dtype(routed.tokens.device), autograd)

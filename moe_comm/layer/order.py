@@ -69,7 +69,8 @@ class CallOrder:
         self._calls = 0
         self._copies = _Copies(name)
         self._place: int | None = None  # among the copies, until the ranks have agreed on this one's title
-        self._awaiting_backward: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()  # by autograd node
+        # The number of each call and the words for its adapters, by its autograd node.
+        self._awaiting_backward: weakref.WeakKeyDictionary[Any, tuple[int, str]] = weakref.WeakKeyDictionary()
         self._checks: tuple[Group, weakref.ref[Lockstep | Ledger]] | None = None
 
     def next_turn(self, layout: Layout, device: torch.device, doing: str = "forward pass") -> "Turn":
@@ -113,6 +114,8 @@ class Turn:
     tag: int = 0
     are_alike: bool = True
     cached: recompute.Entry | None = None  # under `keep_exchanged_rows`
+    adapters: str = ""  # Names LoRA's adapters. A rank's experts apply them to every rank's tokens.
+    has_other_adapters: bool = False  # After the check, it says whether this recomputation is unlike its first pass.
 
     @property
     def is_replayed(self) -> bool:
@@ -168,12 +171,15 @@ class Turn:
         """Returns the layer's title, the words for this call, and its flag."""
         title = self.order._title if self.order._place is None else self._title_of_copy()
         claim = f"the {self.doing} of {title}"
+        if self.adapters:
+            claim += f" with the adapters {self.adapters}"
         if not is_in_backward():
             return title, claim, self.order.flag
-        calls = sorted(call for node, call in self.order._awaiting_backward.items() if backward_will_run(node))
+        calls = dict(call for node, call in self.order._awaiting_backward.items() if backward_will_run(node))
+        self.has_other_adapters = bool(calls) and self.adapters not in calls.values()
         claim = f"the recomputation of {claim}"
         if calls:
-            claim += f", for call {', '.join(map(str, calls))}"
+            claim += f", for call {', '.join(map(str, sorted(calls)))}"
         return title, claim, False
 
     def _title_of_copy(self) -> str:
@@ -188,7 +194,7 @@ class Turn:
     def awaits_backward(self, node: Any) -> None:
         """Lets a recomputation say which call it is for."""
         if self.layout.hierarchy.flat.size > 1:
-            self.order._awaiting_backward[node] = self.number
+            self.order._awaiting_backward[node] = self.number, self.adapters
 
     def check_backward(self, which: str = "") -> int:
         """Raises on every rank unless all of them run this call's backward pass. Returns the tag for its exchanges.

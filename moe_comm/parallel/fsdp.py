@@ -93,7 +93,10 @@ def shard_fully(model: nn.Module, topology: Topology, *, units: Units | None = N
         unit.register_forward_pre_hook(functools.partial(_before_recomputation, FsdpUnits([unit])), prepend=True)
         if inside := layers(unit):
             is_its_unit = unit is inside[0].store.fsdp_unit
-            check = functools.partial(_check_in_step, topology.stage.flat, device, inside[0].order, is_its_unit)
+            adapted = inside[0] if inside[0].store.fsdp_cannot_shard() else None
+            check = functools.partial(
+                _check_in_step, topology.stage.flat, device, inside[0].order, is_its_unit, adapted
+            )
             unit.register_forward_pre_hook(check, prepend=True)
     model.register_forward_pre_hook(_give_inputs_gradients, prepend=True, with_kwargs=True)
     if hasattr(model, "peft_config") and hasattr(model, "generate"):
@@ -163,10 +166,14 @@ class _EmptyStacks:
 
 
 @torch.compiler.disable
-def _check_in_step(stage: Group, device: torch.device, order: CallOrder, is_its_unit: bool, *_: object) -> None:
+def _check_in_step(
+    stage: Group, device: torch.device, order: CallOrder, is_its_unit: bool, adapted: ExpertLayer | None, *_: object
+) -> None:
     """Runs before FSDP gathers a unit, which ranks that are out of step would put together from different layers."""
     if not is_in_backward():
         unit = order.name if is_its_unit else f"the block of {order.name}"
+        if adapted is not None and torch.is_grad_enabled():  # Replicas would reduce different adapters' gradients.
+            unit += f" with the adapters {adapted.store.adapters_in_use()}"
         check_in_step(stage, f"the forward pass of {unit}", device)
 
 

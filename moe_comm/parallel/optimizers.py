@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from .._util.dtensors import split_by_sharding
 from ..experts.stores.base import ExpertStore
 from ..layer.base import spread_layers
 from .guards import guarded, require_all_for_state_dict
@@ -17,6 +18,7 @@ from .guards import guarded, require_all_for_state_dict
 #: Each optimizer's number of groups when it was last checked.
 _watched: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
 _hooked: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+_mixed: weakref.WeakSet[Optimizer] = weakref.WeakSet()
 
 
 def as_list(optimizer: Optimizer | Sequence[Optimizer] | None) -> list[Optimizer]:
@@ -38,6 +40,29 @@ def known_optimizers() -> list[Optimizer]:
 def watch_all_optimizers() -> None:
     """Hooks the steps of every optimizer in this process, since torch tells a model nothing of its optimizers."""
     register_optimizer_step_pre_hook(watch_optimizer)
+    register_optimizer_step_pre_hook(_part_mixed_groups)
+
+
+def _part_mixed_groups(optimizer: Optimizer, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict] | None:
+    """Has the step run on a twin of `optimizer`, in which no group has both DTensors and plain tensors.
+
+    The fused and foreach kernels refuse such a mix, which LoRA on the experts makes under FSDP. The twin shares the
+    optimizer's state. The optimizer itself keeps its groups, for its scheduler and its state dict.
+    """
+    if torch.compiler.is_compiling() or optimizer not in _mixed:
+        return None
+    twin = object.__new__(type(optimizer))
+    vars(twin).update(vars(optimizer), param_groups=[])
+    for group in optimizer.param_groups:
+        sharded, plain = split_by_sharding(group["params"])
+        twin.param_groups += [group | {"params": part} for part in (sharded, plain) if part]
+    return (twin, *args[1:]), kwargs
+
+
+def _needs_parting(optimizer: Optimizer) -> bool:
+    """Only torch's own steps qualify, since another might keep something in its groups, which the twin would lose."""
+    is_of_torch = type(optimizer).step.__module__.startswith("torch.optim.") and "foreach" in optimizer.defaults
+    return is_of_torch and any(all(split_by_sharding(group["params"])) for group in optimizer.param_groups)
 
 
 def watch_optimizer(optimizer: Optimizer, *step_arguments: object) -> None:
@@ -45,6 +70,8 @@ def watch_optimizer(optimizer: Optimizer, *step_arguments: object) -> None:
     if torch.compiler.is_compiling() or _watched.get(optimizer) == len(optimizer.param_groups):
         return
     _refuse_broadcasts(optimizer)
+    if _needs_parting(optimizer):
+        _mixed.add(optimizer)
     converted = list(_converted(optimizer))
     if converted and optimizer not in _hooked:
         _hooked.add(optimizer)

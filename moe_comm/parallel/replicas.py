@@ -166,7 +166,9 @@ class ReplicaAverager:
             return
         # Autograd delivers one layer's gradients in an order that can differ between ranks, so the queue imposes one.
         if not self._queue:
-            self._layer_names = {p: layer.order.name for layer in self._layers for p in self._averaged(layer)}
+            self._layer_names = {}
+            for layer in self._layers:
+                self._layer_names |= dict.fromkeys(self._averaged(layer), _name_with_adapters(layer))
             self._queue = [p for p in self._layer_names if p.requires_grad]
         self._ready.add(parameter)
         while self._queue and self._queue[-1] in self._ready:
@@ -235,6 +237,12 @@ class ReplicaAverager:
             with suppress(RuntimeError):
                 reduction.future.wait()
         self._forget_pass()
+
+
+def _name_with_adapters(layer: ExpertLayer) -> str:
+    """Replicas that train different adapters of one size would otherwise average those with each other."""
+    adapters = layer.store.adapters_in_use()
+    return f"{layer.order.name} with the adapters {adapters}" if adapters else layer.order.name
 
 
 def _refuse_fsdp(layer: ExpertLayer) -> NoReturn:

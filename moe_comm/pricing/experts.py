@@ -5,6 +5,10 @@ from typing import NamedTuple
 from ..links import Link, LinkProfile
 from .hardware import Hardware, ranks_per_port
 
+#: Packed experts are decoded in ranges of at most this many bytes and at most half of a stack, or else one at a time.
+#: That is nine of DeepSeek-V3's up-projections, whose GEMM in training then has about nine waves of tiles on an H100.
+MOST_DECODED_BYTES = 1 << 29
+
 
 class Prices(NamedTuple):
     """What lending costs, in units of the time of one expert row."""
@@ -24,11 +28,12 @@ class ExpertWork(NamedTuple):
     parameters: int
     item_bytes: int
     sweeps: int = 1
+    moved_bytes: int | None = None  # `copy_bytes`, if the weights are packed or only some of them train
 
     @property
     def copy_bytes(self) -> int:
         """The bytes that one lent copy moves: the weights go out in each pass, and their gradients come back."""
-        return self.parameters * self.item_bytes * self.sweeps
+        return self.moved_bytes or self.parameters * self.item_bytes * self.sweeps
 
     def row_seconds(self, hardware: Hardware) -> float:
         """Returns the time of one row, which takes a multiplication and an addition for each parameter in a sweep."""

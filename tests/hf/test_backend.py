@@ -11,7 +11,7 @@ import moe_comm as mc
 
 transformers = pytest.importorskip("transformers")
 pytest.importorskip("transformers.distributed.expert_parallel", reason="the back end needs transformers 5.27")
-from hf_models import arguments, assert_follows_and_resumes, logged, sequences, small_model, token_ids  # noqa: E402
+from hf_models import arguments, assert_follows_and_resumes, logged, sequences, small_model, token_ids, with_lora  # noqa: E402
 from transformers.distributed import DistributedConfig  # noqa: E402
 
 pytestmark = pytest.mark.slow
@@ -104,6 +104,35 @@ def stock_trainer(folder, resume, source):
 def test_the_stock_trainer_follows_one_process_and_resumes(two_ranks, tmp_path):
     small_model("qwen2_moe").save_pretrained(tmp_path / "model")
     assert_follows_and_resumes(two_ranks, stock_trainer, tmp_path, tmp_path / "model")
+
+
+def stock_trainer_with_lora(folder, source, **sizes):
+    is_spread = dist.is_initialized()
+    model = with_lora(
+        hosted(source, **sizes) if is_spread else transformers.AutoModelForCausalLM.from_pretrained(source)
+    )
+    settings = {"optim": "sgd", "learning_rate": 0.3, "max_steps": 2, "save_strategy": "no"}
+    with as_under_torchrun():
+        args = arguments(folder, train_sampling_strategy="sequential", **settings)
+        transformers.Trainer(model, args, train_dataset=sequences()).train()
+    adapters = {
+        name: whole(p).detach().clone() for name, p in model.named_parameters() if "experts" in name and "lora_" in name
+    }
+    for module in model.modules():
+        if isinstance(module, torch.distributed.fsdp.FSDPModule):
+            module.reshard()
+    for module in model.modules():  # PEFT itself cannot merge its other adapters into what transformers has sharded.
+        if hasattr(module, "parameter_name"):
+            module.merge()
+    return adapters, {name: whole(p).detach() for name, p in model.named_parameters() if name.endswith("down_proj")}
+
+
+def test_the_stock_trainer_tunes_lora_on_the_experts_and_it_merges(four_ranks, tmp_path):
+    pytest.importorskip("peft")
+    small_model("qwen3_moe").save_pretrained(source := tmp_path / "model")
+    expected = stock_trainer_with_lora(tmp_path / "alone", source)
+    for result in four_ranks.run(stock_trainer_with_lora, tmp_path / "spread", source, ep_size=2):
+        assert_close(result, expected, **CLOSE)
 
 
 def generates_alike(folder):

@@ -5,6 +5,7 @@ no more than that.
 """
 
 import functools
+import itertools
 import math
 from typing import NamedTuple
 
@@ -34,15 +35,18 @@ class Compute(NamedTuple):
     dtype: torch.dtype
     needs: Needs
     cpu_threads: int = 0  # This is 0 on a GPU.
+    #: One expert's bytes in each weight, with the two stacks first. By default, all have `dtype`, and train alike.
+    weight_bytes: tuple[int, ...] = ()
 
     @property
     def work(self) -> ExpertWork:
-        sweeps = 1
-        if any(self.needs):
-            sweeps += 1
-        if self.needs.experts:
-            sweeps += 1
-        return ExpertWork(self.expert_parameters, self.dtype.itemsize, sweeps)
+        passes = 2 if any(self.needs) else 1
+        if not self.weight_bytes:
+            return ExpertWork(self.expert_parameters, self.dtype.itemsize, passes + bool(self.needs.experts))
+        trainable = self.needs.of_weights(len(self.weight_bytes))
+        moved = passes * sum(self.weight_bytes) + sum(itertools.compress(self.weight_bytes, trainable))
+        # The gradients of biases and of LoRA's factors are too small to count as a sweep.
+        return ExpertWork(self.expert_parameters, self.dtype.itemsize, passes + any(trainable[:2]), moved)
 
     @property
     def hardware(self) -> Hardware:
@@ -54,11 +58,12 @@ def _lending_prices(compute: Compute, profile: LinkProfile | None, ranks_per_nod
     return compute.work.lending_prices(compute.hardware, profile, ranks_per_node)
 
 
-def moves_for(counts: Counts, wire: Wire) -> list[Move]:
+def moves_for(counts: Counts, wire: Wire, weight_bytes: tuple[int, ...]) -> list[Move]:
     """Returns the copies that a call should lend. A balanced call reads only each rank's total."""
     if not counts.expert_parameters:
         return []
-    layout, compute = counts.layout, Compute(counts.expert_parameters, wire.dtype, counts.needs, counts.cpu_threads)
+    layout = counts.layout
+    compute = Compute(counts.expert_parameters, wire.dtype, counts.needs, counts.cpu_threads, weight_bytes)
     if is_balanced(counts.rows_by_rank, _prices(layout, compute)):
         return []
     return choose_moves(layout, counts.loads, compute, wire.top_k, counts.total_loads)

@@ -100,10 +100,12 @@ class LoraStore(StackStore):
             b = b * scaling
         a = a.reshape(experts, rank, a.shape[1])
         b = b.reshape(b.shape[0], rank, experts).permute(2, 1, 0)
+        if self.layer.is_transposed and not getattr(self._inner, "is_transposed", False):
+            a, b = b, a  # PEFT takes such stacks, as Llama 4's are, for `[out, in]`.
         if experts != self.layout.held_experts:  # A framework keeps whole adapters on every rank.
             own = self._first_expert, self.layout.held_experts
             a, b = a.narrow(0, *own), b.narrow(0, *own)
-        return Factors(a.to(dtype).contiguous(), b.to(dtype, memory_format=torch.contiguous_format).contiguous())
+        return Factors(_dense(a, dtype), _dense(b, dtype))
 
     @property
     def _first_expert(self) -> int:
@@ -173,6 +175,11 @@ def keep_local_matrices(layer: Owner, wrapper: Any, adapter: str) -> None:
     """Drops the other ranks' experts from an adapter that PEFT has just drawn for all."""
     for matrix, store in _matrices(layer, wrapper, adapter):
         replace_data(matrix, store.local(matrix.detach()))
+
+
+def _dense(factor: Tensor, dtype: torch.dtype) -> Tensor:
+    """Returns `factor` contiguous and in `dtype`, with one copy at most."""
+    return factor.contiguous() if factor.dtype == dtype else factor.to(dtype, memory_format=torch.contiguous_format)
 
 
 def _matrices(layer: Owner, wrapper: Any, adapter: str) -> list[tuple[nn.Parameter, ExpertStore]]:

@@ -51,6 +51,9 @@ class FrameworkStore(FsdpStore):
     The framework's state dicts and optimizers see them as they are, and the layer gets this rank's experts from it.
     """
 
+    def check_new_adapter(self) -> None:
+        """Does nothing. The framework keeps an adapter whole on every rank, and averages its gradients."""
+
 
 def inner_dimensions(stack: Tensor, replicas: int) -> list[int]:
     """Returns the dimensions that FSDP can cut `stack` along, if the ranks hold different numbers of experts."""
