@@ -79,15 +79,15 @@ def twins(
     return adapt(stock), mc.parallelize(ours, ranks, placement=placement, **options)
 
 
-def same_logits(stock, ours, close=CLOSE):
+def same_logits(stock, ours):
     ids = token_ids(dist.get_rank() if dist.is_initialized() else 0)
     with torch.no_grad():
-        assert_close(ours(ids).logits, stock(ids).logits, **close)
+        assert_close(ours(ids).logits, stock(ids).logits, **CLOSE)
 
 
-def same_state(stock, ours, close=CLOSE):
+def same_state(stock, ours):
     """Compares all but the bytes of packed stacks."""
     expected = stock.state_dict()
     for key, value in getattr(ours, "module", ours).state_dict().items():
         if value.is_floating_point():
-            assert_close(whole(value).reshape(expected[key].shape), expected[key], **close, msg=lambda m: f"{key}: {m}")  # noqa: B023
+            assert_close(whole(value).reshape(expected[key].shape), expected[key], **CLOSE, msg=lambda m: f"{key}: {m}")  # noqa: B023

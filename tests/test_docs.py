@@ -51,8 +51,8 @@ def run_page(page, folder):
 def test_the_examples_run(two_ranks, tmp_path, page):
     if page == "pretraining.md":
         pytest.importorskip("transformers")
-    if page in ("transformers.md", "trainers.md"):
-        pytest.importorskip("trl" if page == "transformers.md" else "pytorch_lightning")
+    if page in ("transformers.md", "trainers.md", "lora.md"):
+        pytest.importorskip("pytorch_lightning" if page == "trainers.md" else "trl")
         from hf_models import small_model
 
         small_model("qwen3_moe").save_pretrained(tmp_path / "moe-model")

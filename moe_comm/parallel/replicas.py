@@ -58,6 +58,8 @@ class ReplicaAverager:
     def _start_afresh(self) -> None:
         self._watched = WeakIdKeyDictionary()  # the parameters that have the gradient hook
         self._safe_from_fsdp: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()  # by id
+        # These have gradients that were held back. The pass that reduces may not reach them, as with another adapter.
+        self._unreduced: set[Tensor] = set()
         self._has_met_ddp = False
         self._is_held_back = False
         self._wrapper_state: dict[str, Any] | None = None
@@ -162,14 +164,18 @@ class ReplicaAverager:
     def _on_gradient(self, parameter: Tensor) -> None:
         # DDP decides in the forward pass, and pipeline schedules in the backward pass. One average too many is safe.
         syncs = not self._is_held_back and (self._synced_in_forward or self._wrapper_syncs())
-        if self._is_retired or parameter.grad is None or not syncs:
+        if self._is_retired or parameter.grad is None:
+            return
+        if not syncs:
+            self._unreduced.add(parameter)
             return
         # Autograd delivers one layer's gradients in an order that can differ between ranks, so the queue imposes one.
         if not self._queue:
             self._layer_names = {}
             for layer in self._layers:
                 self._layer_names |= dict.fromkeys(self._averaged(layer), _name_with_adapters(layer))
-            self._queue = [p for p in self._layer_names if p.requires_grad]
+            self._unreduced = {p for p in self._unreduced if p.grad is not None}
+            self._queue = [p for p in self._layer_names if p.requires_grad or p in self._unreduced]
         self._ready.add(parameter)
         while self._queue and self._queue[-1] in self._ready:
             self._add_to_bucket(self._queue.pop())
@@ -216,8 +222,9 @@ class ReplicaAverager:
             return
         while self._queue:
             parameter = self._queue.pop()
-            if parameter in self._ready or self._replicas_may_skip_layers:
+            if parameter in self._ready or parameter in self._unreduced or self._replicas_may_skip_layers:
                 self._add_to_bucket(parameter)
+        self._unreduced = set()
         if self._bucket:
             self._launch()
         # A replica that has run one layer more than this one would be waiting with another bucket.

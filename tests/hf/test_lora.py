@@ -17,6 +17,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import moe_comm as mc
 from moe_comm.comm.claims import OutOfStepError
+from moe_comm.dispatch.lending.decision import Compute
+from moe_comm.dispatch.plan import Needs
 
 transformers = pytest.importorskip("transformers")
 peft = pytest.importorskip("peft")
@@ -30,18 +32,18 @@ def loss_of(model, ids):
     return model(ids, labels=ids, use_cache=False).loss
 
 
-def same_step(stock, ours, optimizer=torch.optim.SGD, close=CLOSE, batch=token_ids, **options):
+def same_step(stock, ours, optimizers=None, batch=token_ids):
     """Compares the norm of the gradients, and the weights after a step. Under SGD, that compares each gradient."""
-    ranks, options = dist.get_world_size(), {"lr": 1.0} | options
+    ranks = dist.get_world_size()
     for rank in range(ranks):
         (loss_of(stock, batch(rank)) / ranks).backward()
     loss_of(ours, batch(dist.get_rank())).backward()
     assert any(p.grad is not None and p.grad.any() for name, p in stock.named_parameters() if "experts" in name)
-    assert_close(mc.clip_grad_norm_(ours, math.inf), mc.clip_grad_norm_(stock, math.inf), **close)
-    for model in (stock, ours):
-        optimizer([p for p in model.parameters() if p.requires_grad], **options).step()
-        model.zero_grad()
-    same_state(stock, ours, close)
+    assert_close(mc.clip_grad_norm_(ours, math.inf), mc.clip_grad_norm_(stock, math.inf), **CLOSE)
+    for optimizer in optimizers or [torch.optim.SGD(model.parameters(), lr=1) for model in (stock, ours)]:
+        optimizer.step()
+        optimizer.zero_grad()
+    same_state(stock, ours)
 
 
 def follows_stock(family="qwen3_moe", **options):
@@ -230,6 +232,15 @@ def test_factors_travel_with_lent_experts_and_only_their_gradients_return(two_ra
     assert two_ranks.run(lends, expert_format="fp8")[0] == [{32 * 32 + 16, 32 * 16 + 16, *factors}, factors]
 
 
+def test_a_loan_is_priced_by_the_bytes_that_it_moves():
+    def work(trainable, *weight_bytes):
+        return Compute(3000, torch.bfloat16, Needs(True, True, trainable), weight_bytes=weight_bytes).work
+
+    full, packed = work(0b11, 4000, 2000), work(0b110000, 1000, 500, 0, 0, 30, 20)
+    assert (full.sweeps, full.copy_bytes) == (3, 3 * 6000) == (work(0b11).sweeps, work(0b11).copy_bytes)
+    assert (packed.sweeps, packed.copy_bytes) == (2, 2 * 1550 + 50)
+
+
 def compiles(**options):
     torch.compiler.reset()
     stock, ours = twins(dispatch={"padded": True, "max_tokens": 16}, data_parallel=None, **options)
@@ -257,11 +268,11 @@ def steps_and_resumes(folder, **kind):
     runs = []
     for resumes in (False, True):
         stock, ours = twins("qwen3_moe", expert_parallel=2, **FSDP)
-        optimizer = torch.optim.AdamW([p for p in ours.parameters() if p.requires_grad], lr=0.1, eps=1e-3, **kind)
+        optimizer = adamw(ours, **kind)
         if resumes:
             mc.load_checkpoint(folder, ours, optimizer)
         else:
-            same_step(stock, ours, lambda *args, **_: optimizer_of(args[0], optimizer))  # noqa: B023
+            same_step(stock, ours, optimizers=(adamw(stock), optimizer))
             mc.save_checkpoint(folder, ours, optimizer)
         loss_of(ours, token_ids(dist.get_rank())).backward()
         optimizer.step()
@@ -270,9 +281,8 @@ def steps_and_resumes(folder, **kind):
     assert_close(*runs)
 
 
-def optimizer_of(parameters, ours):
-    is_ours = parameters[0] is ours.param_groups[0]["params"][0]
-    return ours if is_ours else torch.optim.AdamW(parameters, lr=0.1, eps=1e-3)
+def adamw(model, **kind):
+    return torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=0.1, eps=1e-3, **kind)
 
 
 @pytest.mark.parametrize(("ranks", "kind"), [(4, "fused"), (2, "foreach")])
@@ -286,8 +296,10 @@ def with_second(model):
     return model
 
 
-def switches_between_micro_batches(reentrant):
-    stock, ours = twins("qwen3_moe", with_second, {"num_hidden_layers": 3}, data_parallel=None)
+def switches_between_micro_batches(data_parallel, reentrant):
+    stock, ours = twins(
+        "qwen3_moe", with_second, {"num_hidden_layers": 3}, expert_parallel=2, data_parallel=data_parallel
+    )
     ours.gradient_checkpointing_enable({"use_reentrant": reentrant})
 
     def loss_fn(model, rank, name):
@@ -295,9 +307,9 @@ def switches_between_micro_batches(reentrant):
         return loss_of(model, token_ids(rank))
 
     names = ["default", "second", "default"]
-    for rank in range(2):
+    for rank in range(4):
         for name in names:
-            (loss_fn(stock, rank, name) / 2).backward()
+            (loss_fn(stock, rank, name) / 4).backward()
     with exchange_log() as events, warnings.catch_warnings():
         warnings.filterwarnings("error", ".*one after the other")
         mc.accumulate_gradients(ours, names, functools.partial(loss_fn, ours, dist.get_rank()))
@@ -307,9 +319,9 @@ def switches_between_micro_batches(reentrant):
     same_state(stock, ours)
 
 
-@pytest.mark.parametrize("reentrant", [False, *thorough(True)])
-def test_accumulation_overlaps_under_checkpointing_though_the_adapter_is_switched(two_ranks, reentrant):
-    two_ranks.run(switches_between_micro_batches, reentrant)
+@pytest.mark.parametrize(("data_parallel", "reentrant"), [("ddp", False), *thorough(("fsdp", False), (None, True))])
+def test_accumulation_overlaps_under_checkpointing_though_the_adapter_is_switched(four_ranks, data_parallel, reentrant):
+    four_ranks.run(switches_between_micro_batches, data_parallel, reentrant)
 
 
 def switches_before_the_recomputation():

@@ -12,8 +12,8 @@ import moe_comm as mc
 
 transformers = pytest.importorskip("transformers")
 pytest.importorskip("peft")
-from hf_models import token_ids  # noqa: E402
-from lora_models import CLOSE, REDUNDANT, same_logits, same_state, twins  # noqa: E402
+from hf_models import small_model, token_ids  # noqa: E402
+from lora_models import REDUNDANT, lora, same_logits, same_state, twins  # noqa: E402
 
 pytestmark = pytest.mark.slow
 
@@ -113,7 +113,7 @@ def packed_under_fsdp():
     same_logits(stock, ours)
     with pytest.raises(ValueError, match=r"cannot be decoded in place.*moe_comm\.hf\."):
         ours.merge_and_unload()
-    same_state(stock, ours, CLOSE)
+    same_state(stock, ours)
     same_logits(stock, ours)
 
 
@@ -122,9 +122,6 @@ def test_packed_experts_under_fsdp_refuse_an_unload_and_lose_nothing(two_ranks):
 
 
 def test_a_16_bit_sum_is_rounded_once():
-    from hf_models import small_model
-    from lora_models import lora
-
     model = lora(mc.hf.convert(small_model("qwen3_moe").bfloat16()))
     wrapper = model.base_model.model.model.layers[0].mlp.experts
     a, b = wrapper.lora_A["default"].weight.double(), wrapper.lora_B["default"].weight.double()

@@ -69,7 +69,7 @@ def unpack(layer: Owner, dtype: torch.dtype) -> None:
     if any(isinstance(stack, DTensor) for stack in stacks.values()):
         raise ValueError(
             f"{layer.layout.name}: FSDP has sharded these packed experts, so they cannot be decoded in place: write "
-            "the model with moe_comm.hf.save_pretrained, and load that"
+            "the model with moe_comm.hf.save_pretrained(model, path, merge_adapters=True), and load that"
         )
     for (name, stack), packing in zip(stacks.items(), layer.packings, strict=True):
         values = decoded(stack.detach(), packing, dtype, is_transposed=layer.is_transposed)
