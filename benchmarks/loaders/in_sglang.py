@@ -4,7 +4,6 @@ import importlib
 import os
 import sys
 import tempfile
-from unittest.mock import patch
 
 import torch
 from checks import StandIns, assert_holds, assert_same_change, check_cases, parameters_of, spoil

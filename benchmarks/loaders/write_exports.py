@@ -101,7 +101,9 @@ def pretrained(case):
     model = tiny("deepseek_v3", **attention, first_k_dense_replace=2)
     router = mc.TopKRouter(128, 4, 2, score="sigmoid", bias_update_rate=0.01)
     model.model.layers[1].mlp = mc.MoE(router, mc.Experts(128, 32, 4), shared_expert=mc.GatedMLP(128, 32))
-    mc.hf.export(model, case / "model", transformers.DeepseekV3Config(**SIZES, **attention, rope_parameters=dict(PLAIN)))
+    mc.hf.export(
+        model, case / "model", transformers.DeepseekV3Config(**SIZES, **attention, rope_parameters=dict(PLAIN))
+    )
     save_logits(model, case)
 
 

@@ -2,7 +2,7 @@
 
 import shutil
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -10,15 +10,24 @@ from torch.distributed.tensor import DTensor
 
 from .._util.files import FilePath
 from ..parallel.discovery import plain_name, stores_by_parameter, topology_of
+from .serving.adapters import check_servable, save_for_servers
+from .serving.companions import ProcessingClass, save_processing_class
 from .writing import Writer, on_first_rank
 
+AdapterLayout = Literal["peft", "per_expert"]
 
-def write_adapters(model: Any, path: FilePath) -> None:
-    """Writes the files that PEFT would write for the whole `model`. Every rank calls it, and rank 0 writes."""
+
+def write_adapters(
+    model: Any, path: FilePath, layout: AdapterLayout = "peft", processing_class: ProcessingClass | None = None
+) -> None:
+    """Writes the whole adapters of `model`, for PEFT or for servers. Every rank calls it, and rank 0 writes."""
+    if layout == "per_expert":
+        check_servable(model)
     writer = Writer(topology_of(model))
     state = _whole_state(model, writer)
     with writer.draft(path) as draft:
-        on_first_rank(writer.world, _save_by_peft, model, state, draft)
+        on_first_rank(writer.world, _save_by_peft if layout == "peft" else save_for_servers, model, state, draft)
+        on_first_rank(writer.world, save_processing_class, processing_class, draft)
 
 
 def whole_adapter(model: Any, adapter_name: str) -> dict[str, Tensor]:

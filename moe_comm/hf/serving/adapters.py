@@ -15,6 +15,7 @@ from torch import Tensor
 
 from ...parallel.discovery import plain_name
 from .companions import write_json
+from .stale import ADAPTER_CONFIG, holds_base_model
 
 
 class _Family(NamedTuple):
@@ -101,8 +102,15 @@ def _siblings(leaf: str) -> tuple[str, ...]:
     return next((group for group in _JOINED if leaf in group), ())
 
 
-def write_for_servers(model: Any, adapter: str, tensors: dict[str, Tensor], folder: Path) -> None:
-    """Writes an adapter's folder from the `tensors` of PEFT's own file."""
+def save_for_servers(model: Any, state: dict[str, Tensor], draft: Path) -> None:
+    """Writes each adapter in the PEFT model's whole `state`. As with PEFT, all but the default one get a subfolder."""
+    for adapter in model.peft_config:
+        _save(model, adapter, state, draft if adapter == "default" else draft / adapter)
+    if (draft / ADAPTER_CONFIG).exists() and holds_base_model(draft):
+        raise ValueError(f"SGLang would read the model in {draft.parent} in place of the adapters: use another folder")
+
+
+def _save(model: Any, adapter: str, tensors: dict[str, Tensor], folder: Path) -> None:
     config, family = model.peft_config[adapter], _FAMILIES[model.config.get_text_config().model_type]
     pairs = _pairs(model, adapter, tensors, family)
     rank = max(len(a) for a, _ in pairs.values())
@@ -125,7 +133,7 @@ def write_for_servers(model: Any, adapter: str, tensors: dict[str, Tensor], fold
     }
     folder.mkdir(exist_ok=True)
     save_file(written, folder / "adapter_model.safetensors", metadata={"format": "pt"})
-    write_json(folder / "adapter_config.json", settings)
+    write_json(folder / ADAPTER_CONFIG, settings)
     if family.is_stacked_in_vllm and any(".experts." in name for name in pairs):
         warnings.warn("start vLLM with --enable-mixed-moe-lora-format to serve this family's adapters", stacklevel=2)
 
@@ -136,7 +144,7 @@ def _pairs(model: Any, adapter: str, tensors: dict[str, Tensor], family: _Family
     pairs: dict[str, Pair] = {}
     stacks: dict[str, dict[str, Pair]] = {}
     for name, layer in _layers(model, adapter).items():
-        a, b = tensors[f"{name}.lora_A.weight"].float(), tensors[f"{name}.lora_B.weight"].float()
+        a, b = (tensors[f"{name}.lora_{side}.{adapter}.weight"].to("cpu", torch.float32) for side in "AB")
         b = b * layer.scaling[adapter]
         parent, _, leaf = _target(name, layer).rpartition(".")
         if parent.endswith(".experts"):

@@ -5,7 +5,7 @@ import json
 import shutil
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from transformers.dynamic_module_utils import get_relative_import_files
 
@@ -23,6 +23,17 @@ PROCESSOR = (
 )
 TEMPLATES = ("chat_template.jinja", "additional_chat_templates/*.jinja")
 _TOKENIZER_CONFIG = "tokenizer_config.json"
+
+
+class ProcessingClass(Protocol):
+    """A tokenizer or a processor."""
+
+    def save_pretrained(self, save_directory: Path, /) -> object: ...
+
+
+def check_processing_class(given: object) -> None:
+    if given is not None and not hasattr(given, "save_pretrained"):
+        raise TypeError(f"processing_class must be a tokenizer or a processor, not a {type(given).__name__}")
 
 
 def files_in(folder: Path, patterns: Iterable[str]) -> list[str]:
@@ -48,8 +59,10 @@ def write_json(file: Path, fields: dict[str, Any]) -> None:
     file.write_text(json.dumps(fields, indent=2, sort_keys=True) + "\n", encoding="utf-8")
 
 
-def save_processing_class(processing_class: Any, draft: Path) -> None:
-    """Saves a tokenizer or a processor, in words that transformers 4 understands too."""
+def save_processing_class(processing_class: ProcessingClass | None, draft: Path) -> None:
+    """Saves a tokenizer or a processor, if there is one, in words that transformers 4 understands too."""
+    if processing_class is None:
+        return
     processing_class.save_pretrained(draft)
     if settings := read_json(draft / _TOKENIZER_CONFIG):
         if settings.get("tokenizer_class") == "TokenizersBackend":

@@ -14,7 +14,16 @@ from transformers.utils import TRANSFORMERS_DYNAMIC_MODULE_NAME
 
 from ..formats.files import Files
 from . import unbuilt
-from .companions import TOKENIZER, copy_code, copy_companions, files_in, read_json, save_processing_class, write_json
+from .companions import (
+    TOKENIZER,
+    ProcessingClass,
+    copy_code,
+    copy_companions,
+    files_in,
+    read_json,
+    save_processing_class,
+    write_json,
+)
 from .config_file import PACKING_KEYS, config_fields, set_dtype
 from .misreadings import misreadings
 from .origin import Origin, origin_of
@@ -37,7 +46,7 @@ def complete(
     *,
     is_untied: bool = False,
     quantization_config: dict[str, Any] | None = None,
-    processing_class: Any = None,
+    processing_class: ProcessingClass | None = None,
     origin: nn.Module | None = None,
 ) -> None:
     """Writes all of an export but the model's own tensors. One rank calls it, once those are in `draft`.
@@ -65,12 +74,17 @@ def complete(
     fields, outdated = config_fields(config, stored if stored.get("model_type") == config.model_type else None)
     if outdated:
         _warn(f"the config has changed, so the export lacks {', '.join(outdated)}, which vLLM or SGLang may need")
+    # Experts that were packed anew come with a config by which all other tensors are floats.
+    is_packed_as_source = quantization_config is not None and quantization_config == source.quantization_config
     if source.gave_weights and source.folder is not None:
-        is_packed = quantization_config is not None
-        entries = entries | _copy_unbuilt(source.folder, stored, config, draft, entries, is_packed)
+        entries = entries | _copy_unbuilt(source.folder, stored, config, draft, entries, is_packed_as_source)
     _count_mtp_layers(fields, config, entries, source, stored)
-    if quantization_config is not None:
-        _describe_packing(fields, quantization_config, source, stored, draft)
+    if is_packed_as_source and source.folder is not None:
+        _copy_packing_settings(fields, source.folder, stored, draft)
+    if quantization_config is not None and "quantization" in quantization_config:
+        write_json(draft / "hf_quant_config.json", quantization_config)  # ModelOpt's own form is read only from here.
+    elif quantization_config is not None:
+        fields["quantization_config"] = quantization_config
     if auto_map := _copy_model_code(model, config, source, draft):
         fields["auto_map"] = auto_map
     write_json(draft / "config.json", fields)
@@ -97,7 +111,12 @@ def _text_part(fields: dict[str, Any]) -> dict[str, Any]:
 
 
 def _copy_unbuilt(
-    source: Path, stored: dict[str, Any], config: PreTrainedConfig, draft: Path, entries: Entries, is_packed: bool
+    source: Path,
+    stored: dict[str, Any],
+    config: PreTrainedConfig,
+    draft: Path,
+    entries: Entries,
+    is_packed_as_source: bool,
 ) -> Entries:
     """Copies the tensors that the model lacks, if they still fit it."""
     sizes = config.get_text_config().to_dict()
@@ -112,7 +131,7 @@ def _copy_unbuilt(
         is_same_class = stored.get("architectures") == config.architectures
         layers = config.get_text_config().num_hidden_layers
         names = unbuilt.unbuilt_names(files.tensors, entries, layers, is_same_class=is_same_class)
-        if is_packed:
+        if is_packed_as_source:
             tensors = unbuilt.as_stored(files, names)
         else:
             tensors = unbuilt.decoded(files, names, _quantization_config(source, stored), config.dtype)
@@ -143,19 +162,12 @@ def _count_mtp_layers(
         _warn("the export has no layers for multi-token prediction, since the model's sizes are no longer the source's")
 
 
-def _describe_packing(
-    fields: dict[str, Any], settings: dict[str, Any], source: Origin, stored: dict[str, Any], draft: Path
-) -> None:
-    """Says how the weights are packed, in the places where the source says it."""
+def _copy_packing_settings(fields: dict[str, Any], source: Path, stored: dict[str, Any], draft: Path) -> None:
+    """Says how the weights are packed, in all the places where the source says it."""
     for part, stored_part in ((fields, stored), (_text_part(fields), _text_part(stored))):
         part.update({key: stored_part[key] for key in PACKING_KEYS if key in stored_part})
-    if source.folder is not None:
-        for name in files_in(source.folder, QUANTISER_FILES):
-            shutil.copyfile(source.folder / name, draft / name)
-    if "quantization" in settings:  # ModelOpt's own file has one more level, and is not read from the config.
-        write_json(draft / "hf_quant_config.json", settings)
-    else:
-        fields["quantization_config"] = settings
+    for name in files_in(source, QUANTISER_FILES):
+        shutil.copyfile(source / name, draft / name)
 
 
 def _copy_model_code(model: PreTrainedModel, config: PreTrainedConfig, source: Origin, draft: Path) -> dict[str, Any]:
@@ -175,11 +187,12 @@ def _is_remote(kind: type) -> bool:
     return kind.__module__.startswith(TRANSFORMERS_DYNAMIC_MODULE_NAME)
 
 
-def _write_companions(processing_class: Any, source: Origin, config: PreTrainedConfig, draft: Path) -> dict[str, str]:
+def _write_companions(
+    processing_class: ProcessingClass | None, source: Origin, config: PreTrainedConfig, draft: Path
+) -> dict[str, str]:
     """Writes the tokenizer and the processor, and returns the digests of the files that are copies of the source's."""
     folder = draft.parent
-    if processing_class is not None:
-        save_processing_class(processing_class, draft)
+    save_processing_class(processing_class, draft)
     earlier = read_json(folder / INDEX).get("metadata", {}).get(_COPIES, {})
     copies = {name: digest for name, digest in earlier.items() if not (draft / name).exists()}
     if source.folder is not None:

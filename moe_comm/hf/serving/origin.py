@@ -1,7 +1,7 @@
 """Finding the files that a model came from, without the network."""
 
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from huggingface_hub import constants, try_to_load_from_cache
 from huggingface_hub.errors import HFValidationError
@@ -16,6 +16,7 @@ class Origin(NamedTuple):
     name: str = ""  # as the user gave it. It is empty for a model that was built from scratch.
     folder: Path | None = None  # It is None if the files have gone.
     gave_weights: bool = False  # A model may also have only its config from there.
+    quantization_config: dict[str, Any] | None = None
 
     @property
     def is_in_hub_cache(self) -> bool:
@@ -26,7 +27,9 @@ class Origin(NamedTuple):
 def origin_of(model: nn.Module) -> Origin:
     """Returns where `model` was loaded from, by moe_comm or by transformers."""
     if (source := source_of(model)) is not None:
-        return Origin(source.name, _if_present(source.folder), gave_weights=True)
+        return Origin(
+            source.name, _if_present(source.folder), gave_weights=True, quantization_config=source.quantization_config
+        )
     config = getattr(model, "config", None)
     if not (name := getattr(config, "name_or_path", "")):
         return Origin()

@@ -10,6 +10,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from ..formats.files import Files
+from ..formats.inventory import is_of_activations
 from ..formats.recognition import has_codes, recognise, weight_name
 from ..formats.settings import schemes_of
 from .companions import read_json
@@ -19,8 +20,6 @@ from .stale import INDEX
 _FILE_BYTES = 2**30
 _MTP = re.compile(r"(^|\.)mtp(_\w+)?\.")
 _LAYER = re.compile(r"(?:(?:model|language_model)\.)*layers\.(\d+)\.")
-#: Only a server that runs quantised weights has a use for these.
-_OF_ACTIVATIONS = re.compile(r"[._](input|output|activation|q|k|v|kv|prob)(_global)?_(scale|zero_point)(_ub)?$")
 #: A source may store a tied head, and old ones store RoPE's frequencies. The model has both without them.
 _IMPLIED = re.compile(r"(^|\.)(lm_head\.|rotary_emb\.inv_freq)")
 
@@ -78,7 +77,7 @@ def decoded(
     for name, encoding in encodings.items():
         yield name, encoding.read_all_values(files, torch.device("cpu")).to(dtype)
     used = {stored.name for encoding in encodings.values() for stored in encoding.tensors}
-    yield from as_stored(files, [name for name in names if name not in used and not _OF_ACTIVATIONS.search(name)])
+    yield from as_stored(files, [name for name in names if name not in used and not is_of_activations(name)])
 
 
 def write_copies(tensors: Iterator[tuple[str, Tensor]], draft: Path, suffix: str) -> dict[str, tuple[str, int]]:
