@@ -20,7 +20,11 @@ from quantised_files import (  # noqa: E402
     edit_config,
     edit_tensors,
     is_of_experts,
+    qwen,
+    qwen_vl,
     stock_model,
+    transposed_stacks,
+    write,
     write_checkpoints,
 )
 from safetensors.torch import load_file  # noqa: E402
@@ -32,7 +36,6 @@ from moe_comm.parallel.discovery import layers  # noqa: E402
 
 pytestmark = pytest.mark.slow
 
-SIZES = {"hidden_size": 64, "moe_intermediate_size": 32, "num_hidden_layers": 1, "num_experts": 3}
 EXPERT = "model.layers.0.mlp.experts.1.up_proj.weight"
 ONLY_DECODED = {
     "int4 with zero points": "zero points",
@@ -40,40 +43,6 @@ ONLY_DECODED = {
     "int8": "8-bit integers",
     "int8 in words": "8-bit integers",
 }
-
-
-def qwen(**settings):
-    return small_model("qwen3_moe", **SIZES | {"tie_word_embeddings": False} | settings)
-
-
-def qwen_vl(hidden_size=80):
-    torch.manual_seed(0)
-    text = SIZES | {"vocab_size": 48, "num_attention_heads": 2, "num_key_value_heads": 2, "num_experts_per_tok": 2}
-    vision = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 1, "num_position_embeddings": 4}
-    vision |= {"out_hidden_size": hidden_size, "deepstack_visual_indexes": [], "patch_size": 2}
-    config = transformers.Qwen3VLMoeConfig(text_config=text | {"hidden_size": hidden_size}, vision_config=vision)
-    return transformers.Qwen3VLMoeForConditionalGeneration(config)
-
-
-def transposed_stacks(tensors):
-    return {name: tensor.mT if is_of_experts(name) else tensor for name, tensor in tensors.items()}
-
-
-def write(folder, format):
-    """Writes the format for a family that is published in it."""
-    if format == "mxfp4":
-        write_checkpoints(small_model("gpt_oss", hidden_size=64), folder, format, is_of_experts)
-    elif format == "mxfp4 of deepseek":
-        sizes = {"hidden_size": 64, "intermediate_size": 32, "n_routed_experts": 4, "head_dim": 32}
-        sizes |= {"q_lora_rank": 16, "o_lora_rank": 16, "o_groups": 2, "num_key_value_heads": 1}
-        write_checkpoints(small_model("deepseek_v4", **sizes), folder, format)
-    elif format == "fp8 by halves":
-        write_checkpoints(qwen(), folder, format, save_original_format=False)
-    elif format == "fp8 in square blocks":
-        write_checkpoints(qwen_vl(), folder, format, is_of_experts, transposed_stacks, save_original_format=False)
-    else:
-        write_checkpoints(qwen(), folder, format)
-    return folder / "packed"
 
 
 def load(folder, expert_format=None, **options):
