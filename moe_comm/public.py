@@ -23,8 +23,9 @@ from .parallel.initialisation import materialize
 from .parallel.muon import Muon
 from .parallel.parallelize import parallelize
 from .parallel.pipelines import prepare_schedule
-from .parallel.replay import record_routes, replay_routes
 from .parallel.router_training import attach_aux_loss, aux_loss, update_routers
+from .parallel.routes.recording import record_routes, split_routes
+from .parallel.routes.replay import pad_routes, replay_routes
 from .parallel.sharding import move_experts
 from .routing.expert_choice import ExpertChoiceRouter
 from .routing.routing import Routing
@@ -63,6 +64,7 @@ __all__ = [
     "load_checkpoint",
     "materialize",
     "move_experts",
+    "pad_routes",
     "parallelize",
     "place_experts",
     "prepare_schedule",
@@ -70,6 +72,7 @@ __all__ = [
     "record_traffic",
     "replay_routes",
     "save_checkpoint",
+    "split_routes",
     "update_routers",
     "wait_for_checkpoint",
 ]

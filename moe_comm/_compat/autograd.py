@@ -5,9 +5,10 @@ from typing import Any
 
 import torch
 
-from .lookup import private, private_owner
+from .lookup import private, private_owner, require
 
 _graph_task_id = private("torch._C:_current_graph_task_id")
+_running_node = private("torch._C:_current_autograd_node")
 _is_forward_ad_enabled = private("torch._C:_is_fwd_grad_enabled")
 _queue_callback = private("torch.autograd:Variable._execution_engine.queue_callback")
 _forward_ad = private_owner("torch.autograd.forward_ad:_current_level")
@@ -16,6 +17,10 @@ _top_saved_tensors_hooks = private("torch._C:_autograd._top_saved_tensors_defaul
 at_end_of_backward = _queue_callback
 backward_retains_graph = private("torch._C:_autograd._get_current_graph_task_keep_graph")
 backward_will_run = private("torch._C:_will_engine_execute_node")
+#: Identifies the backward pass under way in this thread, and is -1 outside of any.
+backward_id = _graph_task_id
+#: Autograd numbers the nodes that a thread makes in their order. This is the number of the next.
+next_node_number = private("torch._C:_autograd._get_sequence_nr")
 is_under_func_transform = private("torch._C:_are_functorch_transforms_active")
 is_batched_gradient = private("torch._C:_functorch.is_legacy_batchedtensor")
 
@@ -30,6 +35,15 @@ def backward_wants(node: Any) -> bool:
 
 def is_in_backward() -> bool:
     return _graph_task_id() != -1
+
+
+def running_node_number() -> int:
+    """Returns the number of the node that the backward pass is running, or -1 if it is running none."""
+    node = _running_node()
+    if node is None:
+        return -1
+    require("torch", node, "_sequence_nr")
+    return node._sequence_nr()
 
 
 def is_recomputing() -> bool:

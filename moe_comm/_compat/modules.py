@@ -1,6 +1,7 @@
 """Private parts of `nn.Module` and of its wrappers."""
 
 import copy
+import functools
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Self
@@ -49,13 +50,19 @@ def initialiser_of(module: nn.Module) -> Callable[[], None] | None:
     return getattr(module, "reset_parameters", None) or getattr(module, "_reset_parameters", None)
 
 
+class HarmlessHook(functools.partial):
+    """A hook after which a module's result still has all the properties that its `forward` promises."""
+
+
 def runs_only_forward_of(module: nn.Module, kind: type[nn.Module]) -> bool:
-    """Returns whether calling `module` runs the `forward` of `kind`, with no forward hook before or after it."""
+    """Returns whether calling `module` runs the `forward` of `kind`, with no forward hook but `HarmlessHook`s."""
     own = vars(module)
     if type(module).forward is not kind.forward or "forward" in own or any(_global_forward_hooks):
         return False
-    # If torch keeps its hooks elsewhere one day, the answer is no.
-    return not (own.get("_forward_pre_hooks", True) or own.get("_forward_hooks", True))
+    before, after = own.get("_forward_pre_hooks"), own.get("_forward_hooks")
+    if before is None or after is None:  # If torch keeps its hooks elsewhere one day, the answer is no.
+        return False
+    return not (before or after) or all(isinstance(hook, HarmlessHook) for hook in (*before.values(), *after.values()))
 
 
 def is_persistent(module: nn.Module, name: str) -> bool:

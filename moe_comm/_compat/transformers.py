@@ -133,6 +133,31 @@ class TrainerOverrides(_Base):
         self._load_from_checkpoint(self.state.best_model_checkpoint)
 
 
+class BatchOverrides(_Base):
+    """Lets a subclass take further columns from the data set to the step, past the private methods on their way."""
+
+    _further_columns: tuple[str, ...] = ()
+
+    def _set_signature_columns_if_needed(self) -> None:
+        super()._set_signature_columns_if_needed()
+        require("transformers", self, "_signature_columns")
+        self._signature_columns: Any = list(dict.fromkeys([*self._signature_columns, *self._further_columns]))
+
+    def _get_dataloader(self, *args: Any, **kwargs: Any) -> Any:
+        collator = self.data_collator
+        self.data_collator: Any = self._wrap_collator(collator)
+        try:
+            return super()._get_dataloader(*args, **kwargs)
+        finally:
+            self.data_collator = collator
+
+    def _prepare_inputs(self, inputs: Any) -> Any:
+        return self._finish_inputs(super()._prepare_inputs(inputs))
+
+
 OVERRIDDEN_IN_TRAINER = [
-    name for name, member in vars(TrainerOverrides).items() if callable(member) and re.match("_[a-z]", name)
+    name
+    for overrides in (TrainerOverrides, BatchOverrides)
+    for name, member in vars(overrides).items()
+    if callable(member) and re.match("_[a-z]", name)
 ]

@@ -15,8 +15,9 @@ from ..dispatch.config import DispatchConfig
 from ..dispatch.layout import Layout
 from ..experts.weights import AnyActivation, ExpertWeights
 from ..layer import compiled
-from ..layer.base import ExpertLayer
+from ..layer.base import ChooseRoutes, ExpertLayer
 from ..layer.forward import SharedExpert, forward
+from ..parallel.routes import steering
 from ..routing.base import count_once
 from ..routing.losses import expert_counts
 from ..routing.routing import Routing
@@ -24,7 +25,6 @@ from .activations import known_activation
 from .lora import fit_wrappers, watch_peft
 from .padding import Masks, RealTokens
 from .peft_saving import before_state_dict
-from .steering import steer
 
 #: The name of the experts implementation, and of the layer inside the experts' module.
 IMPLEMENTATION = "moe_comm"
@@ -111,11 +111,14 @@ class ExpertsAdapter(ExpertLayer):
                 return self._load, tensor
         return self._load, None
 
-    def watch_routes(self, note: Callable[[Tensor], None]) -> RemovableHandle:
-        return self.register_forward_hook(torch.compiler.disable(lambda _, args, __: note(args[1])))
+    def watch_routes(self, model: nn.Module, note: Callable[[Tensor], None]) -> list[RemovableHandle]:
+        return steering.watch(self._block_in(model), self, note)
 
-    def steer_routes(self, model: nn.Module, choose: Callable[[Tensor], Tensor | None]) -> list[RemovableHandle]:
-        return steer(self._block_in(model), self, choose)
+    def steer_routes(self, model: nn.Module, choose: ChooseRoutes) -> list[RemovableHandle]:
+        return steering.steer(self._block_in(model), self, choose)
+
+    def router_sizes(self, model: nn.Module) -> tuple[int, int | None]:
+        return steering.router_sizes(self._block_in(model), self.num_experts)
 
     def _block_in(self, model: nn.Module) -> nn.Module:
         """Returns the block in `model` that holds the router beside these experts."""

@@ -13,7 +13,7 @@ from torch.distributed.fsdp import FSDPModule
 from .._util.files import resolved
 from ..layer.moe import MoE
 from ..parallel.discovery import layers, topology_of
-from ..parallel.replay import idle_passes
+from ..parallel.routes.batches import idle_passes
 from .families import NotExpressibleError
 from .padding import generating
 from .saving import save_pretrained

@@ -10,7 +10,7 @@ import inspect
 import math
 import types
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -18,15 +18,14 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.nn.attention.flex_attention import BlockMask, create_mask
 
 from .._compat.autograd import innermost_pack_hook, is_recomputing
 from ..layer.moe import MoE
+from ..parallel.routes.batches import real_tokens
 
 _KEYWORD = "moe_comm_mask"
 _PURPOSE = "_moe_comm_purpose"
 _IGNORED_LABEL = -100
-_MASKED_SCORE = -1e3  # An additive attention mask hides a position with any value below this.
 
 _Arguments = tuple[tuple, dict[str, Any]]
 
@@ -236,23 +235,6 @@ def _labels_decide(model: nn.Module, kwargs: dict[str, Any]) -> bool:
     return torch.is_grad_enabled() and any(parameter.requires_grad for parameter in model.parameters())
 
 
-def _real_tokens(mask: object, batch: int, length: int) -> Tensor | None:
-    """Returns `[batch, length]`, which is false for the padding in an attention mask, or None if it shows none."""
-    if isinstance(mask, Mapping):  # Each type of layer has a mask, and all of them hide the padding.
-        found = (_real_tokens(of_type, batch, length) for of_type in mask.values())
-        return next((real for real in found if real is not None), None)
-    if isinstance(mask, BlockMask):
-        mask = create_mask(mask.mask_mod, batch, 1, *mask.seq_lengths, device=mask.kv_indices.device)
-    if not isinstance(mask, Tensor) or mask.dim() < 2 or mask.shape[0] not in (1, batch) or mask.shape[-1] < length:
-        return None
-    mask = mask[..., -length:]  # Any earlier columns are for the cache.
-    if mask.dim() == 2:
-        return (mask != 0).expand(batch, length)
-    strongest = mask.amax(tuple(range(1, mask.dim() - 1)))  # Padding is what no position attends to.
-    real = strongest > _MASKED_SCORE if mask.is_floating_point() else strongest != 0
-    return real.expand(batch, length)
-
-
 @dataclass(eq=False)
 class _AddMasks:
     """The decoder's hook, which adds the masks to the keywords that it passes on to its layers."""
@@ -273,7 +255,7 @@ class _AddMasks:
         is_plain = isinstance(mask, Tensor) and mask.dim() == 2
         if not is_plain and self.purpose.is_generating:  # A static cache's mask does not end with this call's tokens.
             return None
-        real = _real_tokens(mask, batch, length)
+        real = real_tokens(mask, batch, length)
         if real is None:
             return None
         may_skip = is_plain and not torch.compiler.is_compiling()

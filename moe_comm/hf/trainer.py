@@ -31,6 +31,7 @@ from .families import NotExpressibleError
 from .fsdp_arguments import apply_fsdp, hidden_from_accelerate, prepare_without_ddp, reshard, split_groups_by_mesh
 from .output_folder import RESUME, training_in
 from .saving import check_adapters, save_pretrained
+from .trainer_routes import ReplayingTrainer
 from .writing import Writer, on_first_rank
 
 #: Their trainers and callbacks do not look at the gradients between micro-batches.
@@ -38,11 +39,12 @@ _KNOWN_PACKAGES = ("moe_comm", "transformers", "trl")
 _LOGGED_COUNT = "  Number of trainable parameters = "
 
 
-class ExpertParallelMixin(TrainerOverrides):
+class ExpertParallelMixin(ReplayingTrainer, TrainerOverrides):
     """Makes a subclass of `transformers.Trainer` expert-parallel. List it first among your class's bases.
 
     It shards the model's experts, and makes clipping, saving and resuming cover the experts of all ranks. With
-    `gradient_accumulation_steps`, micro-batches overlap as in `accumulate_gradients`.
+    `gradient_accumulation_steps`, micro-batches overlap as in `accumulate_gradients`. If the examples or the batches
+    have `routed_experts`, those are replayed as by `replay_routes`.
 
     Args:
         model: A model from `convert`, `from_pretrained` or `upcycle`. It may have adapters, but no DDP wrapper.

@@ -27,7 +27,11 @@ from ..kernels import Activation, dense_rows
 from ..kernels.packing import Packings
 from ..routing.base import check_tokens
 from ..routing.router_loss import RouterLoss
+from ..routing.routing import GivenRoutes
 from .order import CallOrder
+
+#: Takes a layer's input and its mask, and returns its routes, or None to leave the choice to the router.
+ChooseRoutes = Callable[[Tensor, Tensor | None], GivenRoutes | None]
 
 _CPU = torch.device("cpu")
 _layers: weakref.WeakSet["ExpertLayer"] = weakref.WeakSet()
@@ -74,8 +78,6 @@ class ExpertLayer(ConvertibleModule):
     origins: Mapping[str, list[int]] = MappingProxyType({})
     #: Whether the latest state dict had every rank's experts. One rank's part may have been loaded on all of them.
     has_loaded_all_experts = True
-    #: The number of contexts of `replay_routes` that the layer is in.
-    replays = 0
 
     def __init__(self, num_experts: int, hidden_size: int | None, dispatch: DispatchConfig) -> None:
         super().__init__()
@@ -148,14 +150,18 @@ class ExpertLayer(ConvertibleModule):
 
     def shared_with_recomputation(self) -> str | None:
         """Names any state that a recomputation reads, and that another forward pass changes."""
-        return "the replayed routes" if self.replays else None
+        return None
 
-    def watch_routes(self, note: Callable[[Tensor], None]) -> RemovableHandle:
+    def watch_routes(self, model: nn.Module, note: Callable[[Tensor], None]) -> list[RemovableHandle]:
         """Has `note` called with the expert ids of each forward pass."""
         self._refuse_routes()
 
-    def steer_routes(self, model: nn.Module, choose: Callable[[Tensor], Tensor | None]) -> list[RemovableHandle]:
-        """Has the router take the ids that `choose` gives for the layer's input, unless those are None."""
+    def steer_routes(self, model: nn.Module, choose: ChooseRoutes) -> list[RemovableHandle]:
+        """Has the router take the routes that `choose` gives."""
+        self._refuse_routes()
+
+    def router_sizes(self, model: nn.Module) -> tuple[int, int | None]:
+        """Returns how many choices the router has, and how many it takes for a token if it says so."""
         self._refuse_routes()
 
     def _refuse_routes(self) -> NoReturn:

@@ -1,8 +1,6 @@
 """The Mixture-of-Experts layer."""
 
 from collections.abc import Callable, Sequence
-from inspect import signature
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -17,9 +15,10 @@ from ..routing.base import LinearRouter, check_tokens
 from ..routing.routing import Routing
 from ..routing.top_k import TopKRouter
 from . import compiled
-from .base import ExpertLayer
+from .base import ChooseRoutes, ExpertLayer
 from .forward import forward
 from .model_calls import expect_router_loss
+from .router_hooks import steer_router, watch_router
 
 
 class MoE(ExpertLayer):
@@ -143,24 +142,14 @@ class MoE(ExpertLayer):
             return "the loads of the global batch"
         return super().shared_with_recomputation()
 
-    def watch_routes(self, note: Callable[[Tensor], None]) -> RemovableHandle:
-        def hook(router: nn.Module, args: tuple, routing: Routing) -> None:
-            note(routing.expert_ids.reshape(*args[0].shape[:-1], routing.expert_ids.shape[1]))
+    def watch_routes(self, model: nn.Module, note: Callable[[Tensor], None]) -> list[RemovableHandle]:
+        return watch_router(self.router, note)
 
-        return self.router.register_forward_hook(torch.compiler.disable(hook))
+    def steer_routes(self, model: nn.Module, choose: ChooseRoutes) -> list[RemovableHandle]:
+        return steer_router(self.router, choose, self.dispatch.kernels)
 
-    def steer_routes(self, model: nn.Module, choose: Callable[[Tensor], Tensor | None]) -> list[RemovableHandle]:
-        def hook(router: nn.Module, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:
-            ids = choose(args[0])
-            if ids is not None:
-                kwargs = {**kwargs, "expert_ids": ids}
-            return args, kwargs
-
-        if "expert_ids" not in signature(self.router.forward).parameters:
-            raise TypeError(
-                f"the router {type(self.router).__name__} cannot replay routes: its forward lacks expert_ids="
-            )
-        return [self.router.register_forward_pre_hook(torch.compiler.disable(hook), with_kwargs=True)]
+    def router_sizes(self, model: nn.Module) -> tuple[int, int | None]:
+        return self.num_experts, getattr(self.router, "top_k", None)
 
     def _route_nothing(self) -> None:
         """Makes the router's collectives for a call that is too faulty to route, since other ranks wait in them."""

@@ -1,7 +1,7 @@
 """What a router returns."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -35,6 +35,19 @@ register_pytree_node(
     lambda fields, _: Routing(*fields),
     serialized_type_name="moe_comm.Routing",
 )
+
+
+class GivenRoutes(NamedTuple):
+    """The experts that a router is to take in one pass."""
+
+    ids: Tensor  # [tokens, k]
+    has_gaps: bool  # whether some tokens are known to have no route
+
+
+def missing_routes(ids: Tensor) -> Tensor:
+    """Returns `[tokens]`, which is true where `ids` are all -1, or name expert 0 several times and no other."""
+    is_missing = (ids < 0).all(1)
+    return is_missing if ids.shape[1] == 1 else is_missing | (ids == 0).all(1)
 
 
 def check_routing(routing: Routing, tokens: Tensor | None = None) -> None:

@@ -32,8 +32,12 @@ def score(
     sequences: int,
     ids: Tensor | None = None,
     kernels: str | None = None,
+    chooses_for: Tensor | None = None,
 ) -> Scored:
-    """Chooses the experts of `sequences` runs of tokens of equal length. `ids`, if given, stand in for the choice."""
+    """Chooses the experts of `sequences` runs of tokens of equal length.
+
+    `ids`, if given, stand in for the choice, except for the tokens where `chooses_for` is true.
+    """
     if ids is None and logits.shape[1] <= _MOST_FUSED_EXPERTS:
         fused = routing_kernels(kernels, logits)
         if fused is not None:
@@ -42,11 +46,13 @@ def score(
     scores = logs = logits  # Normalised softmax gates need only the logits of the chosen experts.
     if rule.score != "softmax" or not rule.normalize or bias is not None or rule.sums or rule.balance:
         scores, logs = scores_and_logs(logits, rule.score)
+    biased = None if bias is None else scores.detach() + bias
     if ids is None:
-        biased = None if bias is None else scores.detach() + bias
         ids = _choose(logits.detach(), logs, biased, rule)
         gates = logs.gather(1, ids).softmax(1) if rule.normalize else scores.gather(1, ids)
     else:
+        if chooses_for is not None:
+            ids = _choose(logits.detach(), logs, biased, rule).where(chooses_for[:, None], ids)
         gates = (logs if rule.normalize else scores).gather(1, ids.clamp(min=0))
         if rule.normalize:
             gates = gates.masked_fill(ids < 0, torch.finfo(gates.dtype).min).softmax(1)

@@ -43,14 +43,24 @@ class SinkhornRouter(LinearRouter):
         self.iterations = iterations  # The number is fixed, since a test of convergence would wait for the device.
         self.reset_parameters()
 
-    def forward(self, x: Tensor, mask: Tensor | None = None, *, expert_ids: Tensor | None = None) -> Routing:
-        """Takes `x`, `mask` and `expert_ids` as `TopKRouter` does. Returns a `Routing` of `[tokens, top_k]`."""
+    def forward(
+        self,
+        x: Tensor,
+        mask: Tensor | None = None,
+        *,
+        expert_ids: Tensor | None = None,
+        chooses_for: Tensor | None = None,
+    ) -> Routing:
+        """Takes its arguments as `TopKRouter` does. Returns a `Routing` of `[tokens, top_k]`."""
         logits, mask = self.logits(x, mask)
-        if expert_ids is None:
+        if expert_ids is None or chooses_for is not None:
             preferences = logits.detach()
             if self.training:
                 preferences = preferences + self._offsets(preferences, mask)
-            expert_ids = preferences.topk(self.top_k).indices
+            own = preferences.topk(self.top_k).indices
+            if expert_ids is not None and chooses_for is not None:
+                own = own.where(chooses_for[:, None], expert_ids)
+            expert_ids = own
         scores = logits.sigmoid() if self.top_k == 1 else logits.softmax(1)
         return self.routing(expert_ids, losses.scores_of(scores, expert_ids), mask)
 

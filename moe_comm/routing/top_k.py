@@ -98,7 +98,13 @@ class TopKRouter(LinearRouter):
         self.reset_parameters()
 
     def forward(
-        self, x: Tensor, mask: Tensor | None = None, *, expert_ids: Tensor | None = None, counted: Tensor | None = None
+        self,
+        x: Tensor,
+        mask: Tensor | None = None,
+        *,
+        expert_ids: Tensor | None = None,
+        chooses_for: Tensor | None = None,
+        counted: Tensor | None = None,
     ) -> Routing:
         """Chooses each token's experts, in at least fp32.
 
@@ -108,6 +114,7 @@ class TopKRouter(LinearRouter):
                 load.
             expert_ids: Ids `[tokens, k]` to use in place of the router's choice. The weights still come from the
                 scores.
+            chooses_for: A bool tensor `[tokens]` that is true where the router chooses in spite of `expert_ids`.
             counted: A bool tensor `[...]` that says which of the routed tokens count in losses and loads. By default,
                 all do.
 
@@ -133,11 +140,11 @@ class TopKRouter(LinearRouter):
             partitions=bool(self.z_loss),
             balance=self.balance_loss if is_local else 0.0,
         )
-        scored = totals = score(logits, rule, self.bias, mask, sequences, expert_ids, self.kernels)
+        scored = totals = score(logits, rule, self.bias, mask, sequences, expert_ids, self.kernels, chooses_for)
         if counted is not None and (rule.counts or rule.partitions):
             check_tokens(x, counted, None)
             mask = counted.flatten() if mask is None else counted.flatten() & mask
-            totals = score(logits, rule, self.bias, mask, sequences, expert_ids, self.kernels)
+            totals = score(logits, rule, self.bias, mask, sequences, expert_ids, self.kernels, chooses_for)
         if self.margins is not None and self.bias is not None and self.is_training_pass():
             scores, _ = scores_and_logs(logits.detach(), self.score)
             self.margins.add(scores, self.bias, self.top_k, mask, self.load)

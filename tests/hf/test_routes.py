@@ -52,7 +52,7 @@ def test_routes_come_as_inference_servers_give_them():
     with mc.replay_routes(model, served):
         followed = torch.stack([passes[0] for passes in recorded(model, ids).values()], 1)
     assert followed.tolist() == served.tolist()
-    for wrong, message in ((served[:, :1], "2 MoE layers"), (served[1:], "routes of shape"), (served + 7, "names exp")):
+    for wrong, message in ((served[:, :1], "2 MoE layers"), (served[2:], "routes of shape"), (served + 7, "names exp")):
         with pytest.raises(ValueError, match=message), mc.replay_routes(model, wrong):
             model(ids)
     with pytest.raises(ValueError, match="routes of 1 experts"), mc.replay_routes(model, served[..., :1]):
@@ -62,7 +62,6 @@ def test_routes_come_as_inference_servers_give_them():
 def test_helpers_say_when_they_cannot_serve_a_model():
     plain = small_model("qwen3_moe")
     for action in (
-        lambda: mc.record_routes(plain).__enter__(),
         lambda: mc.replay_routes(plain, {}).__enter__(),
         lambda: mc.update_routers(plain, bias_update_rate=0.1),
     ):

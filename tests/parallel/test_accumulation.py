@@ -229,7 +229,7 @@ def replaying(model):
         ({"change": balance_globally}, {}),
         ({"change": balance_globally, "wrap": "checkpoint"}, {"obstacle": "the loads of the global batch"}),
         ({}, {"context": replaying}),
-        ({"wrap": "checkpoint"}, {"context": replaying, "obstacle": "the replayed routes"}),
+        ({"wrap": "checkpoint"}, {"context": replaying}),
         ({"change": add_batch_norm, "data_parallel": None}, {"obstacle": "of BatchNorm1d"}),
         ({"change": grow_a_cache_on_rank_0, "data_parallel": "fsdp"}, {"obstacle": "because"}),
         ({"static_graph": True}, {"obstacle": "static_graph"}),

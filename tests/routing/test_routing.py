@@ -313,10 +313,6 @@ def test_replay_refuses_what_it_cannot_do():
         model(x)
     with pytest.raises(ValueError, match="names expert 8"), mc.replay_routes(model, {"0": ids * 0 + 8}):
         model(x)
-    with mc.replay_routes(model, {"0": [ids, ids]}):
-        loss = sum(checkpoint(model, x, use_reentrant=False).sum() for _ in range(2))
-    with pytest.raises(RuntimeError, match="cannot tell which"):
-        loss.backward()
     model[0].router = HashRouter()
     with pytest.raises(TypeError, match="lacks expert_ids="), mc.replay_routes(model, {"0": ids}):
         pass

@@ -1,12 +1,12 @@
-"""vLLM's routed experts: an array of `[tokens, layers, k]` for each request, saved with `numpy.save`."""
+"""vLLM's and SGLang's routed experts: an array of `[tokens, layers, k]` for each request, saved with `numpy.save`."""
 
 import math
-import tokenize
 from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 
+from ..._util.served_routes import expert_ids, read_array
 from ...pricing import limits
 from .foreign import Call, Recording, check_size, numbered_layers
 
@@ -29,17 +29,16 @@ def read(files: list[Path]) -> Recording:
     path = files[0] if len(files) == 1 else files[0].parent
     check_size(path, ranks=1, steps=math.ceil(tokens / TOKENS_PER_STEP), layers=shapes[0][1], experts=1)
     is_sparse = np.zeros(shapes[0][1], bool)
-    routed = 0
-    for ids in _pieces(files, check=True):
-        is_sparse |= (ids > 0).any((0, 2))  # Some releases keep the dense layers, as zeros.
-        routed += len(ids)
+    for file in files:
+        is_sparse |= _opened(file).max((0, 2), initial=0) > 0  # Dense layers are zeros.
+    routed = sum(map(len, _pieces(files, is_sparse, check=True)))
     if not is_sparse.any():
         raise ValueError(f"{path} has no routes: start vLLM with --enable-return-routed-experts")
     layers = numbered_layers(np.flatnonzero(is_sparse))
 
     def calls() -> Iterator[Call]:
-        for step, ids in enumerate(_steps(_pieces(files))):
-            yield Call(rank=0, step=step, layers=layers, ids=ids.swapaxes(0, 1)[is_sparse])
+        for step, ids in enumerate(_steps(_pieces(files, is_sparse))):
+            yield Call(rank=0, step=step, layers=layers, ids=ids.swapaxes(0, 1))
 
     caveats = [_CAVEAT]
     if routed < tokens:
@@ -48,30 +47,20 @@ def read(files: list[Path]) -> Recording:
 
 
 def _opened(file: Path) -> np.ndarray:
-    try:
-        array = np.lib.format.open_memmap(file, "r")  # This never unpickles.
-    except (ValueError, TypeError, OverflowError, SyntaxError, tokenize.TokenError) as error:
-        raise ValueError(f"{file} is truncated, or is not an array of numbers from numpy.save: {error}") from None
-    if array.ndim != 3 or array.dtype.kind not in "iu" or 0 in array.shape[1:]:
-        raise ValueError(
-            f"{file} must be expert ids in the shape [tokens, layers, k], but is {array.dtype.name} in the shape "
-            f"{list(array.shape)}"
-        )
+    array = read_array(file, str(file))
+    if array is None or array.ndim != 3 or 0 in array.shape[1:]:
+        shape = [0] if array is None else list(array.shape)
+        raise ValueError(f"{file} must be expert ids in the shape [tokens, layers, k], but has the shape {shape}")
     limits.require_count(f"{file}: top-k, which is the last dimension,", array.shape[2], limits.MOST_TOP_K)
-    return np.asarray(array)
+    return array
 
 
-def _pieces(files: list[Path], check: bool = False) -> Iterator[np.ndarray]:
-    """Yields the tokens that have routes. vLLM leaves zeros or -1 for others, such as those of a cached prefix."""
+def _pieces(files: list[Path], is_sparse: np.ndarray, check: bool = False) -> Iterator[np.ndarray]:
+    """Yields the MoE layers' ids for the tokens that have routes."""
     for file in files:
         array = _opened(file)
         for start in range(0, len(array), TOKENS_PER_STEP):
-            piece = array[start : start + TOKENS_PER_STEP]
-            if check and not -1 <= int(piece.min()) <= int(piece.max()) < 2**31:
-                raise ValueError(f"{file} has ids from {piece.min()} to {piece.max()}, which are not those of experts")
-            ids = piece.astype(np.int32, order="C")
-            if ids.shape[2] > 1:
-                ids[~ids.any(2)] = -1
+            ids = expert_ids(array[start : start + TOKENS_PER_STEP, is_sparse], str(file))
             if check and _repeats(ids):
                 raise ValueError(f"{file} has a token that chooses one expert twice: is its shape [tokens, layers, k]?")
             yield ids[(ids >= 0).any((1, 2))]
