@@ -45,6 +45,7 @@ def parts(tuning: Path) -> dict[str, tuple[list[str], dict[str, str]]]:
         "check-4-hierarchical": f"{check} --ranks 4 --layout hierarchical",
         "tests": f"{pytest} {workers} {tests}",
         "fp8": f"{pytest} {full_size} -k repeat",
+        "fine-tuning": f"{pytest} {full_size} -k packed",
         **({"launches": f"{pytest} {full_size} -k direct"} if ON_GPU else {}),
         "attention": "benchmarks/attention.py 2",
         "launch-order": "benchmarks/launch_order.py",

@@ -4,6 +4,7 @@ import argparse
 import json
 
 from ..tools.diagnostics.dry_run import dry_run
+from ..tools.diagnostics.fine_tuned import FineTuning
 from ..tools.diagnostics.job import describe, joined_job
 from ..tools.diagnostics.layer_bench import bench_layer
 from ..tools.diagnostics.measure import reuse_freed_memory
@@ -42,6 +43,8 @@ def run(options: argparse.Namespace) -> int:
         raise ValueError("--ranks goes with --dry-run: to time several ranks, start them with torchrun")
     if options.data_parallel is not None:
         raise ValueError("--data-parallel goes with --dry-run: the timed layer runs without data parallelism")
+    if _fine_tuning(options) is not None:
+        raise ValueError("--lora-rank and --expert-format go with --dry-run: the timed layer trains all of its weights")
     config = dispatch_config(options)
     reuse_freed_memory()
     with joined_job(options.timeout) as topology:
@@ -67,11 +70,17 @@ def run(options: argparse.Namespace) -> int:
     return 0
 
 
+def _fine_tuning(options: argparse.Namespace) -> FineTuning | None:
+    if options.lora_rank is None and options.expert_format is None:
+        return None
+    return FineTuning(options.lora_rank, options.expert_format)
+
+
 def _dry_run(options: argparse.Namespace) -> int:
     shape, dtype = shape_and_dtype(options, on_gpu=True)
     config = dispatch_config(options)
     ranks = 1 if options.ranks is None else options.ranks
-    result = dry_run(shape, dtype, config, ranks, options.ranks_per_node, options.data_parallel)
+    result = dry_run(shape, dtype, config, ranks, options.ranks_per_node, options.data_parallel, _fine_tuning(options))
     status = 1 if result["hazards"] else 0
     out = console()
     if options.json:

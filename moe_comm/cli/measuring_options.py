@@ -36,6 +36,8 @@ def _add_bench_layer(benches: Commands) -> None:
     parser.add_argument("--ranks", type=int, help="of a dry run; default: 1")
     parser.add_argument("--ranks-per-node", type=int, default=8, help="of a dry run; default: 8")
     parser.add_argument("--data-parallel", choices=("fsdp",), help="of a dry run, which then counts its host work too")
+    parser.add_argument("--lora-rank", type=int, help="of a dry run, whose experts then train only LoRA's factors")
+    parser.add_argument("--expert-format", help="of a dry run, whose experts are then packed, as in mxfp4")
     _add_timeout(parser)
     _add_dispatch_options(parser)
     parser.set_defaults(run=imported_when_run("bench_layer:run"))

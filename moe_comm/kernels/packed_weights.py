@@ -7,13 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..pricing.experts import MOST_DECODED_BYTES
 from .expert_input import ExpertInput
 from .gemms import Gemms
 from .packing import Packing
-
-#: The most bytes that a range of experts is decoded to, unless a single expert takes more. That is nine of
-#: DeepSeek-V3's up-projections, whose GEMM in training then has about nine waves of tiles on an H100.
-SCRATCH_BYTES = 1 << 29
 
 
 class PackedWeights(NamedTuple):
@@ -38,7 +35,7 @@ class PackedWeights(NamedTuple):
         All ranges share that room. None has more than half of the experts, unless there is only one.
         """
         experts, rows, columns = self.stack.shape[0], self.packing.rows, self.packing.columns
-        most = max(min(SCRATCH_BYTES // (rows * columns * dtype.itemsize), experts // 2), 1)
+        most = max(min(MOST_DECODED_BYTES // (rows * columns * dtype.itemsize), experts // 2), 1)
         count = -(-experts // most)
         size = -(-experts // count)  # Ranges of even sizes leave no GEMM with too few tiles.
         scratch = self.stack.new_empty(size, rows, columns, dtype=dtype)

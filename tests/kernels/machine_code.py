@@ -64,14 +64,20 @@ class MachineCode:
         """The innermost loop that multiplies."""
         return min((loop for loop in self.loops if any(step.is_product for step in loop)), key=len)
 
-    def races(self):
+    def product_loops(self):
+        """All loops that multiply and have no such loop inside."""
+        loops = [loop for loop in self.loops if any(step.is_product for step in loop)]
+        starts = [loop[0] for loop in loops]
+        return [loop for loop in loops if not any(step is start for step in loop[1:] for start in starts)]
+
+    def races(self, loop=None):
         """Returns the instructions that overwrite a register which a `wgmma` may still be reading.
 
         A `wgmma` can take its left operand from four registers, and reads them until a wait has retired its group.
         The loop is followed twice, since a product may still run when the next iteration begins.
         """
         found, closed_groups, open_group = [], [], set()
-        for step in self.main_loop() * 2:
+        for step in (loop or self.main_loop()) * 2:
             if "GMMA" in step.name:
                 if left := _REGISTER.fullmatch(step.operands[1]):
                     open_group.update(range(int(left[1]), int(left[1]) + 4))

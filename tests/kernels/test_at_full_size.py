@@ -10,12 +10,15 @@ from operands import ACCELERATOR, wire_rows
 
 import moe_comm as mc
 from moe_comm.experts.choice import stacked_experts
-from moe_comm.kernels import Activation, ExpertInput, select_kernels
+from moe_comm.kernels import Activation, ExpertInput, select_kernels, torch_kernels
+from moe_comm.kernels.packing import FORMATS, Packings, decode
+from moe_comm.kernels.quantising import quantise, usual_packing
 from moe_comm.pricing.presets import PRESETS
 from moe_comm.tools.diagnostics.layer_bench import build_layer
 
 pytestmark = needs_triton
 ON_GPU = ACCELERATOR.type == "cuda"
+SWIGLU = Activation("silu", True)
 
 
 def one_ranks_inputs(wire_dtype):
@@ -36,7 +39,7 @@ def one_ranks_inputs(wire_dtype):
 
 def both_passes(gemm, weights, rows, grad):
     rows, grad = dataclasses.replace(rows), dataclasses.replace(grad)  # The copies have decoded nothing yet.
-    experts = stacked_experts(Activation("silu", True), [True] * 2, 1.0, weights, kernels=rows.kernels, gemm=gemm)
+    experts = stacked_experts(SWIGLU, [True] * 2, 1.0, weights, kernels=rows.kernels, gemm=gemm)
     out, pre = experts.forward(rows)
     grad_inputs = experts.input_gradients(rows, pre, grad, for_tokens=True, defer=True, is_last=True)
     return [out, *grad_inputs, *experts.weight_gradients()[:2]]
@@ -53,6 +56,43 @@ def test_the_fused_gemms_repeat_their_bits_and_agree_with_grouped_mm(wire_dtype)
         # A race spoils only a few elements, which a norm over the whole tensor would hide.
         assert (ours - theirs).abs().max() <= 0.03 * theirs.abs().max()
     assert not any(gradient[0].any() for gradient in (*first[-2:], *unfused[-2:]))
+
+
+@pytest.mark.parametrize(("format", "rank"), list(zip(FORMATS, (4, 16, 64, 256), strict=True))[: 4 if ON_GPU else 1])
+def test_lora_on_packed_experts_gives_the_same_bits_each_time_and_agrees_with_torch(format, rank):
+    stacks, rows, grad = one_ranks_inputs(torch.bfloat16)
+    packings = Packings(*(usual_packing(format, *stack.shape[1:]) for stack in stacks))
+    packed = list(map(quantise, stacks, packings))
+    for codes, packing, stack in zip(packed, packings, stacks, strict=True):
+        decode(codes, packing, stack)
+    widths = [width for packing in packings for width in (packing.columns, packing.rows)]
+    factors = [(torch.randn(len(stacks[0]), rank, width) / width**0.5).to(stacks[0]) for width in widths]
+
+    def step(stacks, kernels, **options):
+        weights, trainable = [*stacks, None, None, *factors], [False] * 4 + [True] * 4
+        experts = stacked_experts(SWIGLU, trainable, 1.0, weights, kernels=kernels, dtype=torch.bfloat16, **options)
+        tokens, grads = (dataclasses.replace(part, kernels=kernels) for part in (rows, grad))
+        out, pre = experts.forward(tokens)
+        grad_inputs = experts.input_gradients(tokens, pre, grads, for_tokens=True, defer=True, is_last=True)
+        return [out, *grad_inputs, *experts.weight_gradients()[4:]]
+
+    expected = step(stacks, torch_kernels)
+    for gemm in ("fused", "grouped_mm")[: 2 if ON_GPU else 1]:
+        first = step(packed, rows.kernels, packings=packings, gemm=gemm)
+        for _ in range(10 if ON_GPU else 0):
+            assert all(map(torch.equal, step(packed, rows.kernels, packings=packings, gemm=gemm), first))
+        for ours, theirs in zip(first, expected, strict=True):
+            assert (ours - theirs).abs().max() <= 0.05 * theirs.abs().max()
+
+
+@needs_cuda
+def test_a_packed_stack_of_more_than_2_to_the_31_values_is_decoded_to_its_end():
+    packing = usual_packing("fp8", 4096, 7168)
+    one = quantise(torch.randn(1, 4096, 7168, device="cuda"), packing)
+    out, expected = (torch.zeros(count, 4096, 7168, dtype=torch.bfloat16, device="cuda") for count in (80, 1))
+    select_kernels("triton", ACCELERATOR).decode(one.repeat(80, 1), packing, out)
+    decode(one, packing, expected)
+    assert all(torch.equal(matrix, expected[0]) for matrix in out)
 
 
 @needs_cuda

@@ -1,5 +1,6 @@
 """Every kernel compiles for each GPU within its means, and only once."""
 
+import itertools
 import os
 import re
 import subprocess
@@ -14,8 +15,11 @@ from helpers import FP8, THOROUGH, needs_triton, thorough
 import moe_comm as mc
 from moe_comm.experts.modules import GPT_OSS
 from moe_comm.kernels import Activation
+from moe_comm.kernels.packing import FORMATS
+from moe_comm.kernels.quantising import usual_packing
 from moe_comm.pricing.presets import PRESETS, Shape
 from moe_comm.tools.diagnostics.dry_run import fake_job, logged_step, meta_layer
+from moe_comm.tools.diagnostics.fine_tuned import FineTuning
 
 pytestmark = [needs_triton, pytest.mark.slow]
 HERE = Path(__file__).parent
@@ -95,7 +99,7 @@ def compile_everything(architecture):
 
     aligned = specialisations(wide, architecture)
     if architecture == 90:
-        assert {name for name, *_ in aligned} == set(_KERNELS)
+        assert {name for name, *_ in aligned} == set(_KERNELS) - {"decode_weights_kernel"}
     variants = specialisations(narrow, architecture) | aligned
     if not THOROUGH and architecture != 90:
         # Only the GEMMs have tiles for each GPU. Of the others, take one variant with FP8 operands and one without.
@@ -119,6 +123,67 @@ def compile_everything(architecture):
 @pytest.mark.parametrize("architecture", [80, *thorough(89), 90, 100, 120])
 def test_every_kernel_fits_shared_memory_and_registers_and_has_wide_loads(architecture):
     in_a_new_process(compile_everything, architecture)
+
+
+def compile_fine_tuning(architecture, ranks, gemms, every_batch):
+    """gpt-oss's activation leaves the fewest registers for LoRA's term."""
+    from compiling import SHARED_KB, compiled, recorded_launches, specialisations
+    from machine_code import MachineCode
+
+    activation = Activation("silu", True, GPT_OSS._replace(interleaved=True))
+    with fake_job(8) as topology, recorded_launches(architecture) as launches:
+        for rank, gemm in itertools.product(ranks, gemms):
+            config, fine_tuning = mc.DispatchConfig(gemm=gemm), FineTuning(rank, "mxfp4" if gemm == "fused" else None)
+            layer = meta_layer(Shape(0, 2880, 2880, 128, 4), torch.bfloat16, config, topology, fine_tuning)
+            if gemm == "fused":
+                for name, width in {"gate_up_proj_bias": 5760, "down_proj_bias": 2880}.items():
+                    bias = torch.empty(16, width, dtype=torch.bfloat16, device="meta")
+                    setattr(layer.experts, name, torch.nn.Parameter(bias, requires_grad=False))
+            with mock.patch.object(layer, "activation", return_value=activation):
+                logged_step(layer, 4096)
+    products = [launch for launch in launches if "BLOCK_K" in launch[2] and (launch[1] or every_batch)]
+    for key, (source, target, options, arguments) in specialisations(products, architecture).items():
+        binary, _, spilled = compiled(source, target, options)
+        assert binary.metadata.shared <= SHARED_KB[architecture] * 1024, key
+        assert spilled == 0, (spilled, key)
+        assert re.search(r"ld\.global\S*\.v4\.b32|cp\.async\.cg", binary.asm["ptx"]), key
+        code = MachineCode.of(binary)
+        assert not any(map(code.races, code.product_loops())), key
+        # A larger rank has a loop of its own, which would be taken for the main one.
+        if 0 < arguments.get("RANK", 0) <= arguments["BLOCK_K"]:
+            check_main_loop(code, arguments, architecture)
+
+
+@pytest.mark.parametrize("architecture", [90, *thorough(80, 100, 120)])
+def test_loras_term_fits_beside_the_main_loop_and_leaves_it_alone(architecture):
+    ranks = (16, 260) if THOROUGH and architecture == 90 else (16,)
+    in_a_new_process(compile_fine_tuning, architecture, ranks, ("fused",), False)
+
+
+def compile_decoding(architectures):
+    from compiling import compiled, recorded_launches, specialisations
+    from machine_code import MachineCode, count
+
+    from moe_comm.kernels.triton_kernels import decode
+
+    for architecture, format in itertools.product(architectures, FORMATS):
+        packing = usual_packing(format, 4096, 7168, parts=2)
+        with torch.device("meta"), recorded_launches(architecture) as launches:
+            packed, offsets = torch.empty(8, packing.nbytes, dtype=torch.uint8), torch.empty(8, dtype=torch.int32)
+            decode(packed, packing, torch.empty(8, 4096, 7168, dtype=torch.bfloat16), offsets)
+        ((source, target, options, arguments),) = specialisations(launches, architecture).values()
+        binary, _, spilled = compiled(source, target, options)
+        loop = max(MachineCode.of(binary).loops, key=len)
+        values = arguments["RUN"] * arguments["RUNS"] // (32 * options["num_warps"])  # of one thread
+        assert spilled == 0
+        assert count(loop, "STG") == count(loop, "STG.E.128") == values // 8, (architecture, format)
+        assert count(loop, "LDG.E.64" if format == "nvfp4" else "LDG.E.128") > 0, (architecture, format)
+        # An H100 can issue about 25 instructions in the time that its memory takes for a value.
+        assert len(loop) <= 14 * values, (architecture, format, len(loop))
+
+
+def test_decoding_has_wide_loads_and_stores_and_few_instructions_even_on_an_a100():
+    in_a_new_process(compile_decoding, (80, *thorough(89, 90, 100, 120)))
 
 
 def look_for_races():
@@ -169,9 +234,11 @@ def changing_token_counts():
         (16, 8, {"capacity_factor": 1.25, "hierarchical": False}),
         (16, 2, {"padded": True, "max_tokens": 16384}),
     ]
-    for ranks, top_k, options in cases:
+    trained = [(*case, None) for case in cases] + [(8, 2, {}, FineTuning(8, "int4"))]
+    for ranks, top_k, options, fine_tuning in trained:
         with fake_job(ranks) as topology:
-            layer = meta_layer(Shape(0, 2048, 768, 64, top_k), torch.bfloat16, mc.DispatchConfig(**options), topology)
+            shape = Shape(0, 2048, 768, 64, top_k)
+            layer = meta_layer(shape, torch.bfloat16, mc.DispatchConfig(**options), topology, fine_tuning)
             seen = []
             for tokens in (16384, 4001, 1001, 17, 1):
                 with recorded_launches() as launches:

@@ -18,12 +18,13 @@ from operands import ACCELERATOR, seeds, wire_rows
 from moe_comm.experts.choice import stacked_experts
 from moe_comm.experts.modules import GPT_OSS
 from moe_comm.experts.weights import ExpertWeights
-from moe_comm.kernels import Activation, ExpertInput, Permutation, packed_weights, select_kernels, torch_kernels
+from moe_comm.kernels import Activation, ExpertInput, Permutation, select_kernels, torch_kernels
 from moe_comm.kernels.alignment import aligned
 from moe_comm.kernels.packed_weights import PackedWeights
 from moe_comm.kernels.packing import FORMATS, Packing, Packings, decode
 from moe_comm.kernels.quantising import quantise, usual_packing
 from moe_comm.kernels.torch_gemms import TorchGemms
+from moe_comm.pricing.experts import MOST_DECODED_BYTES
 
 pytestmark = needs_triton
 FACTORS = ("up_a", "up_b", "down_a", "down_b")
@@ -107,7 +108,7 @@ def test_ranges_share_one_bounded_scratch(experts, shape, sizes):
     assert [(part.start, part.stop) for part in ranges] == list(itertools.pairwise([0, *itertools.accumulate(sizes)]))
     assert [len(room) for room in rooms] == sizes
     (memory,) = {room.untyped_storage() for room in rooms}
-    assert memory.nbytes() <= max(packed_weights.SCRATCH_BYTES, rooms[0][0].nbytes)
+    assert memory.nbytes() <= max(MOST_DECODED_BYTES, rooms[0][0].nbytes)
 
 
 class Strict(TorchGemms):

@@ -18,6 +18,7 @@ from moe_comm.layer.shared_expert import SharedExpertRun
 from moe_comm.pricing.presets import PRESETS
 from moe_comm.tools.diagnostics import streams
 from moe_comm.tools.diagnostics.dry_run import fake_job, logged_step, meta_layer
+from moe_comm.tools.diagnostics.fine_tuned import FineTuning
 from moe_comm.tools.diagnostics.operations import OperationLog
 from moe_comm.tools.diagnostics.parity import Case, Trial
 
@@ -71,6 +72,17 @@ def test_static_shapes_read_nothing_on_the_host_and_never_sweep_their_padding(cl
     assert all(tensor.grad.shape == tensor.shape for tensor in (x, *layer.parameters()))
     assert not any(arguments.get("CLEARS_PADDING") for *_, arguments in launches)
     assert not {kernel.__name__ for kernel, *_ in launches} & {"activate_kernel", "merge_kernel"}
+
+
+@pytest.mark.parametrize("gemm", ["fused", "grouped_mm"])
+def test_factors_and_packed_stacks_read_nothing_on_the_host_either(cluster, launches, gemm):
+    config = mc.DispatchConfig(padded=True, max_tokens=4096, gemm=gemm)
+    layer = meta_layer(DEEPSEEK, torch.bfloat16, config, cluster, FineTuning(16, "fp8"))
+    x = torch.empty(4000, DEEPSEEK.hidden, dtype=torch.bfloat16, device="meta", requires_grad=True)
+    with OneDevice():
+        (layer(x).sum() + mc.aux_loss(layer)).backward()
+    assert [stack.grad is not None for stack in layer.stacked() if stack is not None] == [False] * 2 + [True] * 4
+    assert ("merge_kernel" in {kernel.__name__ for kernel, *_ in launches}) == (gemm == "grouped_mm")
 
 
 @pytest.mark.parametrize("options", [{}, {"hierarchical": False, "capacity_factor": 1.0, "wire_dtype": FP8}])

@@ -99,9 +99,6 @@ def gemm_kernel(
         total = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
         if bias is not None and KIND == "up":  # On sm100, the activation leaves no registers to add the bias later.
             total += tl.load(bias + expert * N + column, exists, other=0.0).to(tl.float32)
-        if narrow is not None:
-            of_expert, in_order = factor + expert.to(tl.int64) * (RANK * N), tl.where(real, row, -1)
-            total = _add_low_rank(total, narrow, of_expert, in_order, column, exists, RANK, N, BLOCK_RANK, PRECISION)
         for done in range(0, K, BLOCK_K):
             a = load_rows(local, received, local_rows, source, done, BLOCK_K, K, LOCAL_STRIDE, RECEIVED_STRIDE, dtype)
             if descriptor is None:
@@ -111,6 +108,9 @@ def gemm_kernel(
             else:
                 b = load_weights(descriptor, group, done, column_tile, WEIGHT_STRIDES[1] == 1, halves, BLOCK_K, BLOCK_N)
             total = add_product(total, a, b, PRECISION)
+        if narrow is not None:  # After the loop, its tiles can take the loop's shared memory.
+            of_expert, in_order = factor + expert.to(tl.int64) * (RANK * N), tl.where(real, row, -1)
+            total = _add_low_rank(total, narrow, of_expert, in_order, column, exists, RANK, N, BLOCK_RANK, PRECISION)
 
         gate = tl.load(gates + row, real, other=0.0)[:, None]
         row, real = row.to(tl.int64)[:, None], real[:, None]

@@ -34,6 +34,7 @@ from ...parallel.parallelize import parallelize
 from ...parallel.router_training import aux_loss
 from ...pricing.presets import PRESETS, Shape
 from ...routing.top_k import TopKRouter
+from .fine_tuned import FineTunedExperts, FineTuning
 from .host_work import HostWork, host_work
 from .measure import LiveBytes
 from .operations import OperationLog
@@ -51,6 +52,7 @@ def dry_run(
     ranks: int,
     per_node: int = 8,
     data_parallel: str | None = None,
+    fine_tuning: FineTuning | None = None,
 ) -> dict[str, Any]:
     """Returns the figures for one rank, over both passes. `data_parallel="fsdp"` adds FSDP's work for the host."""
     require_positive_int(**shape._asdict(), ranks=ranks, ranks_per_node=per_node)
@@ -60,12 +62,12 @@ def dry_run(
         raise ValueError("the rounds of max_rows depend on real routes: leave it out, or make the dry run padded")
     select_kernels("triton", torch.device("meta"))
     with fake_job(ranks, per_node) as topology:
-        layer = meta_layer(shape, dtype, config, topology)
+        layer = meta_layer(shape, dtype, config, topology, fine_tuning)
         log, peak = logged_step(layer, shape.tokens)
         host = counted_step(layer, shape.tokens)
         python_calls, host_rounds = host.calls.total(), host.rounds
         if data_parallel == "fsdp":
-            plain, sharded = (_small_step(shape, dtype, config, topology, kind) for kind in (None, "fsdp"))
+            plain, sharded = (_small_step(shape, dtype, config, topology, kind, fine_tuning) for kind in (None, "fsdp"))
             python_calls += sharded.calls.total() - plain.calls.total()
             host_rounds += sharded.rounds - plain.rounds
 
@@ -105,23 +107,29 @@ def fake_job(ranks: int, per_node: int = 8) -> Iterator[Topology]:
         dist.destroy_process_group()
 
 
-def meta_layer(shape: Shape, dtype: torch.dtype, config: DispatchConfig, topology: Topology) -> MoE:
+def meta_layer(
+    shape: Shape, dtype: torch.dtype, config: DispatchConfig, topology: Topology, fine_tuning: FineTuning | None = None
+) -> MoE:
     """Builds a layer with a balance loss. At DeepSeek-V3's shape, it has that model's router and shared expert."""
     with torch.device("meta"):
-        layer = _layer(shape, config, shape.hidden, shape.ffn)
+        layer = _layer(shape, config, shape.hidden, shape.ffn, fine_tuning)
     parallelize(layer.to(dtype), topology, data_parallel=None)
     return layer
 
 
-def _layer(shape: Shape, config: DispatchConfig, hidden: int, ffn: int) -> MoE:
+def _layer(shape: Shape, config: DispatchConfig, hidden: int, ffn: int, fine_tuning: FineTuning | None) -> MoE:
     is_deepseek = shape[1:] == PRESETS["deepseek-v3"][1:]
     settings: Any = _DEEPSEEK_ROUTER if is_deepseek else {}
-    return MoE(
+    frozen = None if fine_tuning is None else FineTunedExperts(hidden, ffn, shape.experts, fine_tuning)
+    layer = MoE(
         TopKRouter(hidden, shape.experts, shape.top_k, balance_loss=1e-3, **settings),
-        Experts(hidden, ffn, shape.experts),
+        frozen or Experts(hidden, ffn, shape.experts),
         GatedMLP(hidden, ffn) if is_deepseek else None,
         dataclasses.replace(config, kernels="triton"),
     )
+    if frozen is not None:
+        layer.packings = frozen.packings
+    return layer
 
 
 def logged_step(layer: MoE, tokens: int, skew: float = 0) -> tuple[OperationLog, int]:
@@ -159,11 +167,16 @@ def _step(model: nn.Module, x: Tensor) -> Callable[[], None]:
 
 
 def _small_step(
-    shape: Shape, dtype: torch.dtype, config: DispatchConfig, topology: Topology, data_parallel: str | None
+    shape: Shape,
+    dtype: torch.dtype,
+    config: DispatchConfig,
+    topology: Topology,
+    data_parallel: str | None,
+    fine_tuning: FineTuning | None,
 ) -> HostWork:
     """Counts a small model of one block. FSDP refuses meta tensors, so these are on a CPU and say that they are not."""
     config = DispatchConfig(chunks=1, gemm="fused", rebalance=False, padded=config.padded, max_tokens=config.max_tokens)
-    layer = _layer(shape, config, _SMALL_SIZE, _SMALL_SIZE)
+    layer = _layer(shape, config, _SMALL_SIZE, _SMALL_SIZE, fine_tuning)
     model = nn.Sequential(nn.Sequential(nn.LayerNorm(_SMALL_SIZE), layer)).to(dtype)
     x = torch.zeros(1, _SMALL_SIZE, dtype=dtype, requires_grad=True)
     with mock.patch("moe_comm.parallel.parallelize.start_audit"):  # The audit would wait for the other ranks.
@@ -187,7 +200,8 @@ def _counts(layer: MoE, x: Tensor, skew: float) -> list[Tensor]:
     kernels = select_kernels(None, torch.device("cpu"))
     weights = [weight for weight in layer.stacked() if weight is not None]
     size = sum(weight.shape[1:].numel() for weight in weights)
-    needs = Needs(tokens=True, gates=True, experts=2 ** len(weights) - 1)
+    trains = [weight is not None and weight.requires_grad for weight in layer.stacked()]
+    needs = Needs(tokens=True, gates=True, experts=sum(flag << bit for bit, flag in enumerate(trains)))
     wire = Wire(x.dtype, hidden, router.top_k, torch.float32)
     info = call_info(Request(wire, needs, expert_parameters=size), tokens, x.device)
     batches = _random_batches(layout, router, tokens, skew)

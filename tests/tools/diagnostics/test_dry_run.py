@@ -12,6 +12,7 @@ from moe_comm.comm.exchange import AllToAll
 from moe_comm.pricing.presets import PRESETS
 from moe_comm.tools.diagnostics import operations
 from moe_comm.tools.diagnostics.dry_run import counted_step, dry_run, fake_job, logged_step, meta_layer
+from moe_comm.tools.diagnostics.fine_tuned import FineTuning
 
 pytestmark = needs_triton
 
@@ -37,6 +38,20 @@ def test_budgets(preset, ranks, options, budgets):
     result = figures(preset, ranks, **options)
     assert {name: result[name] for name, most in budgets.items() if result[name] > most} == {}
     assert result["hazards"] == []
+
+
+@pytest.mark.parametrize(
+    ("preset", "fine_tuning", "budgets"),
+    [
+        ("qwen3-moe", FineTuning(lora_rank=16), {"device_operations": 48, "gb_outside_gemms": 1.1, "peak_gb": 0.7}),
+        ("deepseek-v3", FineTuning(16, "fp8"), {"device_operations": 86, "gb_outside_gemms": 12.5, "peak_gb": 2.4}),
+    ],
+)
+def test_budgets_of_fine_tuning(preset, fine_tuning, budgets):
+    """DeepSeek-V3's experts on this rank would take 2.8 GB decoded, and so would their gradients."""
+    result = dry_run(PRESETS[preset], torch.bfloat16, mc.DispatchConfig(), 8, fine_tuning=fine_tuning)
+    assert {name: result[name] for name, most in budgets.items() if result[name] > most} == {}
+    assert (result["host_waits"], result["hazards"]) == (1, [])
 
 
 def test_under_fsdp_no_host_waits_for_another():
@@ -113,6 +128,9 @@ def test_the_command(command):
     assert "not measured" in command("bench", "layer", "--dry-run", "--padded", "--ranks", 2)
     assert "goes with --dry-run" in command("bench", "layer", "--ranks", 2, fails=True)
     assert "goes with --dry-run" in command("bench", "layer", "--data-parallel", "fsdp", fails=True)
+    assert "go with --dry-run" in command("bench", "layer", "--lora-rank", 8, fails=True)
+    assert "decode_weights" in command("bench", "layer", "--dry-run", "--lora-rank", 8, "--expert-format", "int4")
+    assert "nvfp4" in command("bench", "layer", "--dry-run", "--expert-format", "int3", fails=True)
     assert "operations" in command("bench", "layer", "--dry-run", "--ranks", 3)
     assert "ranks must be" in command("bench", "layer", "--dry-run", "--ranks", 0, fails=True)
 
