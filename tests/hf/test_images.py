@@ -13,6 +13,7 @@ transformers = pytest.importorskip("transformers")
 peft = pytest.importorskip("peft")
 from hf_models import arguments, logged  # noqa: E402
 from multimodal_models import FAMILIES, batch_of, small_multimodal_model  # noqa: E402
+from safetensors.torch import load_file  # noqa: E402
 from same_gradients import assert_same_gradients  # noqa: E402
 
 pytestmark = pytest.mark.slow
@@ -111,6 +112,11 @@ def loads_generates_and_saves(family, folder, data_parallel):
     mc.hf.save_pretrained(model, folder / "saved")
     saved = transformers.AutoModelForImageTextToText.from_pretrained(folder / "saved")
     assert_close(saved.state_dict(), original.state_dict())
+    assert names_in(folder / "saved") == names_in(folder / "published")
+
+
+def names_in(folder):
+    return {name for file in folder.glob("*.safetensors") for name in load_file(file)}
 
 
 @pytest.mark.parametrize(
