@@ -31,6 +31,8 @@ class AdapterFolder:
         """Returns a PEFT model round the sharded base `model`. Its adapters are trainable, as loaded weights are."""
         import peft
 
+        if hasattr(model, "peft_config"):  # transformers 5.17 cannot be kept from adding them in its own way.
+            raise ValueError(f"{self.path} holds both a model and adapters: move the adapters to a folder of their own")
         config = peft.PeftConfig.from_pretrained(self.path, **self.hub_options)
         return peft.PeftModel.from_pretrained(
             model,
@@ -48,12 +50,16 @@ def find_adapters(path: FilePath, options: dict[str, Any]) -> AdapterFolder | No
     """Returns the adapters at `path`, if it has any. `options` are those of transformers' `from_pretrained`."""
     given = options | (options.get("adapter_kwargs") or {})
     hub_options = {name: given[name] for name in (*_PLACE_OPTIONS, *_DOWNLOAD_OPTIONS) if given.get(name) is not None}
-    file = find_adapter_config_file(str(path), **hub_options)
+    folder = Path(path, hub_options.get("subfolder", ""))
+    if folder.is_dir():  # transformers 5.17 ignores the subfolder of a local path.
+        file = find_adapter_config_file(str(folder))
+    else:
+        file = find_adapter_config_file(str(path), **hub_options)
     if file is None:
         return None
     settings = json.loads(Path(file).read_bytes())
     base_options = {name: value for name, value in options.items() if name not in ("adapter_name", "adapter_kwargs")}
-    if Path(path, options.get("subfolder") or "", CONFIG_NAME).is_file():  # The folder holds the base model too.
+    if (folder / CONFIG_NAME).is_file():  # The folder holds the base model too.
         base = path
         # transformers must not add the adapters itself, so it looks for them below a file, where nothing can be.
         base_options["adapter_kwargs"] = {"subfolder": ADAPTER_CONFIG_NAME}

@@ -4,7 +4,6 @@ DDP and FSDP expect a gradient for the same parameters on every rank. So the par
 the decoder's input, and get zeros. An encoder that no rank has run gets no gradients, as in a single process.
 """
 
-import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -92,28 +91,35 @@ class _Encoder(NamedTuple):
     tied: list[nn.Parameter]  # those that may get no gradient of their own
 
 
+class _Runs:
+    """An encoder's hook. It must not lead to the model, since PEFT's `modules_to_save` deep-copies it."""
+
+    has_run = False
+
+    def __call__(self, *_: object) -> None:
+        if (torch.is_grad_enabled() or is_reentrant_first_pass()) and not is_recomputing():
+            self.has_run = True
+
+
 class _SkippedEncoders:
     """The hooks that note which encoders a forward pass runs, and tie the others to the decoder's input."""
 
     def __init__(self, part: Multimodal, stage: Group) -> None:
         self._part = part
         self._stage = stage
-        self._has_run = dict.fromkeys(part.encoders, False)
+        self._runs = {name: _Runs() for name in part.encoders}
 
     def watch(self, model: nn.Module) -> list[RemovableHandle]:
         encoders = self._part.encoders.items()
         return [
-            *(encoder.register_forward_pre_hook(functools.partial(self._note, name)) for name, encoder in encoders),
+            *(encoder.register_forward_pre_hook(self._runs[name]) for name, encoder in encoders),
             self._part.decoder.register_forward_pre_hook(self._before_decoder, with_kwargs=True),
             model.register_forward_hook(self._forget, always_call=True),  # A pass may fail before its decoder.
         ]
 
-    def _note(self, name: str, *_: object) -> None:
-        if (torch.is_grad_enabled() or is_reentrant_first_pass()) and not is_recomputing():
-            self._has_run[name] = True
-
     def _forget(self, *_: object) -> None:
-        self._has_run = dict.fromkeys(self._has_run, False)
+        for runs in self._runs.values():
+            runs.has_run = False
 
     def _before_decoder(self, _: nn.Module, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:
         embeddings = kwargs.get("inputs_embeds")
@@ -127,11 +133,13 @@ class _SkippedEncoders:
         found = []
         for name, encoder in self._part.encoders.items():
             if parameters := [parameter for parameter in encoder.parameters() if parameter.requires_grad]:
+                has_run = self._runs[name].has_run
                 # A second gradient for an encoder that has run would upset DDP under reentrant checkpointing.
-                found.append(_Encoder(name, self._has_run[name], parameters, [] if self._has_run[name] else parameters))
+                found.append(_Encoder(name, has_run, parameters, tied=[] if has_run else parameters))
         # The model's own parameters, such as the embedding that ends a row of patches, go with any encoder.
         if own := [parameter for parameter in self._part.module.parameters(recurse=False) if parameter.requires_grad]:
-            found.append(_Encoder("the model's own parameters", any(self._has_run.values()), own, own))
+            has_run = any(runs.has_run for runs in self._runs.values())
+            found.append(_Encoder("the model's own parameters", has_run, own, tied=own))
         return found
 
     @torch.compiler.disable

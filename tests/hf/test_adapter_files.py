@@ -222,4 +222,8 @@ def test_where_a_folder_of_adapters_finds_its_base_model(base, tmp_path):
     with pytest.raises(ValueError, match=r"do not name their base model.*PeftModel"):
         mc.hf.from_pretrained(folder, mc.Topology())
     shutil.copytree(base, folder, dirs_exist_ok=True)
-    same_logits(mc.hf.from_pretrained(folder, mc.Topology()), original)
+    if transformers.__version__.startswith("5.17."):
+        with pytest.raises(ValueError, match="a folder of their own"):
+            mc.hf.from_pretrained(folder, mc.Topology())
+    else:
+        same_logits(mc.hf.from_pretrained(folder, mc.Topology()), original)

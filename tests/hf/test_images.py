@@ -1,5 +1,7 @@
 """Vision-language models, on batches in which only some ranks or some micro-batches have an image."""
 
+from unittest import mock
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -133,6 +135,27 @@ def test_a_published_model_generates_while_one_rank_has_an_image(two_ranks, tmp_
     two_ranks.run(loads_generates_and_saves, family, tmp_path, data_parallel)
 
 
+def trains_a_copy_of_the_projector(folder):
+    def adapted(model):
+        torch.manual_seed(1)
+        config = peft.LoraConfig(r=2, target_modules=["o_proj"], modules_to_save=["multi_modal_projector"])
+        return peft.get_peft_model(model, config)
+
+    model, rank = mc.hf.from_pretrained(folder, topology()), dist.get_rank()
+    with mock.patch.object(type(model), "__deepcopy__", side_effect=AssertionError, create=True):
+        ours = adapted(model)
+    original = adapted(small_multimodal_model("llama4"))
+    mc.parallelize(ours, topology())(**batch_of("llama4", rank, has_image=rank == 0)).loss.backward()
+    for rank in range(2):
+        (original(**batch_of("llama4", rank, has_image=rank == 0)).loss / 2).backward()
+    assert_same_gradients(ours, original)
+
+
+def test_peft_copies_a_projector_without_the_model_and_trains_it(two_ranks, tmp_path):
+    small_multimodal_model("llama4").save_pretrained(tmp_path)
+    two_ranks.run(trains_a_copy_of_the_projector, tmp_path)
+
+
 def figures_of_trainer(folder, **settings):
     """Of three steps with two micro-batches on each of two ranks, the second has no image."""
     data = [batch_of("qwen3_vl_moe", number, has_image=number in (1, 8, 10)) for number in range(12)]
@@ -154,6 +177,21 @@ def test_trainer_follows_the_stock_trainer(two_ranks, tmp_path, settings):
     expected = figures_of_trainer(tmp_path)
     for figures in two_ranks.run(figures_of_trainer, tmp_path, **settings):
         assert_close(figures, expected, rtol=1e-3, atol=1e-4)
+
+
+def test_ernie_replays_the_routes_of_both_modalities():
+    model = mc.hf.convert(small_multimodal_model("ernie4_5_vl_moe"))
+    batch = batch_of("ernie4_5_vl_moe", 0, has_image=True)
+    with mc.record_routes(model) as routes:
+        free = model(**batch).logits
+    assert len(routes) == 4
+    with mc.replay_routes(model, routes):
+        assert_close(model(**batch).logits, free)
+    routes = {name: [(ids + ("vision" in name)) % 4] for name, (ids,) in routes.items()}
+    with mc.replay_routes(model, routes):
+        steered = model(**batch).logits
+    assert_close(steered[:, 0], free[:, 0])  # The first token is text, and sees no other.
+    assert not torch.allclose(steered[:, 1], free[:, 1], atol=1e-3)
 
 
 def test_fsdp_refuses_a_tower_that_trains_in_two_dtypes():

@@ -20,8 +20,8 @@ CLOSE = {"rtol": 2e-4, "atol": 2e-5}
 STACKS = ["feed_forward.experts.gate_up_proj", "feed_forward.experts.down_proj"]
 
 
-def llama4(top_k=1, experts=4):
-    sizes = {"head_dim": 16, "intermediate_size_mlp": 24}
+def llama4(top_k=1, experts=4, **sizes):
+    sizes |= {"head_dim": 16, "intermediate_size_mlp": 24}
     return small_model("llama4_text", num_local_experts=experts, num_experts_per_tok=top_k, **sizes)
 
 
@@ -108,6 +108,25 @@ def loads_and_saves(folder):
 def test_it_loads_sharded_and_what_it_saves_loads_in_transformers_and_peft(two_ranks, tmp_path):
     llama4().save_pretrained(tmp_path / "published")
     two_ranks.run(loads_and_saves, tmp_path)
+
+
+def trains_on_packed_experts(folder):
+    model = mc.hf.from_pretrained(folder / "published", topology(), expert_format="mxfp4")
+    assert {stack.dtype for stack in mc.expert_parameters(model)} == {torch.uint8}
+    mc.hf.save_pretrained(model, folder / "decoded", dtype=torch.float32)
+    decoded = transformers.AutoModelForCausalLM.from_pretrained(folder / "decoded")
+    for mine, theirs in zip(decoded.parameters(), llama4(intermediate_size=64).parameters(), strict=True):
+        assert (mine - theirs).norm() <= 0.2 * theirs.norm()
+    ours, original = with_lora(model), with_lora(decoded)
+    mc.parallelize(ours, topology())(**padded_batch(dist.get_rank())).loss.backward()
+    for rank in range(2):
+        (original(**padded_batch(rank)).loss / 2).backward()
+    assert_same_gradients(ours, original)
+
+
+def test_adapters_on_packed_experts_train_as_on_the_decoded_ones(two_ranks, tmp_path):
+    llama4(intermediate_size=64).save_pretrained(tmp_path / "published")
+    two_ranks.run(trains_on_packed_experts, tmp_path)
 
 
 @pytest.mark.parametrize("top_k", [1, 2])

@@ -155,7 +155,8 @@ def lightning_run(folder, expert_parallel):
         if dist.is_initialized():
             strategy = ExpertParallelStrategy(expert_parallel, cluster_environment=TorchElasticEnvironment())
             options |= {"strategy": strategy, "devices": 2}
-        lightning.Trainer(**options).fit(module, own_batches())
+        batches = torch.utils.data.DataLoader(own_batches(), batch_size=None)
+        lightning.Trainer(use_distributed_sampler=False, **options).fit(module, batches)
     return whole_state(module.model)
 
 
