@@ -88,7 +88,7 @@ SECTIONS = {
     "transformers": (
         "These need the `transformers` extra. See [fine-tuning](transformers.md).",
         "hf.from_pretrained, hf.convert, hf.Trainer, hf.ExpertParallelMixin, hf.save_pretrained, hf.upcycle, "
-        "hf.export, hf.ep_implementation",
+        "hf.export, hf.named_weights, hf.Survival, hf.ep_implementation",
     ),
     "Other trainers": (
         "Import each module by its full name. It needs the library that it is named for. "

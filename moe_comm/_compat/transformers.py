@@ -30,17 +30,6 @@ def keys_not_saved(model: Any) -> set[str]:
     return set(model._keys_to_ignore_on_save or ())
 
 
-def forget_dequantisation(model: Any) -> None:
-    """Has a model that was dequantised as it loaded saved by its family's plain rules.
-
-    transformers 5.27 sees to that itself. 5.17 keeps the rules of the load, and reversing them writes wrong weights.
-    """
-    rules = vars(model).get("_weight_conversions") or []
-    operations = [operation for rule in rules for operation in getattr(rule, "operations", ())]
-    if any(type(operation).__name__.endswith("Dequantize") for operation in operations):
-        model._weight_conversions = None
-
-
 def has_loaded_weights(model: nn.Module) -> bool:
     """Returns whether `from_pretrained` has filled `model`. A model from `from_config` has a `name_or_path` too."""
     return "_weight_conversions" in vars(model)

@@ -10,11 +10,13 @@ from .conversion import convert
 from .loading import from_pretrained
 from .saving import export, save_pretrained
 from .stream.public import named_weights
+from .stream.survival import Survival
 from .trainer import ExpertParallelMixin, Trainer
 from .upcycling import upcycle
 
 __all__ = [
     "ExpertParallelMixin",
+    "Survival",
     "Trainer",
     "convert",
     "ep_implementation",

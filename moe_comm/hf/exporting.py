@@ -4,7 +4,7 @@ import operator
 import re
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -16,8 +16,9 @@ from ..comm.groups import Group
 from ..layer.moe import MoE
 from ..parallel.discovery import named
 from .families import NotExpressibleError, Settings, fitted_config, settings_of, upcycled_config
+from .stream.experts import all_experts
 from .stream.layout import stock_class_of
-from .stream.weights import Dense, Destination, Weight, all_experts
+from .stream.weights import Dense, Destination, Weight
 from .writing import in_numeric_order
 
 T = TypeVar("T")
@@ -233,7 +234,8 @@ def _converted(layer: MoE, weights: dict[str, Weight], key: str, shape: torch.Si
     """Returns the weight `key` of the family's MoE block, from the layer's `weights`."""
     router, part = weights["router.weight"], key.split(".")[0]
     if key == "gate.weight":
-        return router
+        is_singled_out = router.dtype == torch.float32 != weights.get("experts.down_proj", router).dtype
+        return replace(router, keeps_dtype=is_singled_out)
     if key == "gate.e_score_correction_bias":
         return weights.get("router.bias") or _zeros(shape, torch.float32, keeps_dtype=True)
     if part == "experts" and key in weights:

@@ -44,13 +44,13 @@ class FileFormat:
                 raise ValueError(
                     f"the model's source is not packed: leave expert_format out, or give one of {', '.join(FORMATS)}"
                 )
-            self._stacks, self._encodings = source.stacks, source.encodings
+            self._stacks, self.encodings = source.stacks, source.encodings
             self.quantization_config = copy.deepcopy(source.quantization_config)
             return
         self._stacks = {name: stack.as_published() for name, stack in source.stacks.items()}
-        self._encodings = {}
+        self.encodings = {}
         for stack in self._stacks.values():
-            self._encodings |= new_encodings(stack, expert_format)
+            self.encodings |= new_encodings(stack, expert_format)
         self.quantization_config = new_settings(expert_format, self._stacks.values(), self._float_modules())
 
     def _float_modules(self) -> list[str]:
@@ -62,7 +62,7 @@ class FileFormat:
 
     def packing_of_stack(self, name: str) -> Packing | None:
         """Returns the packing that the files give the model's stack `name`, or None if it goes to `dense_tensors`."""
-        return self._stacks[name].stored_packing(self._encodings) if name in self._stacks else None
+        return self._stacks[name].stored_packing(self.encodings) if name in self._stacks else None
 
     def packed(self, name: str, experts: Sequence[int], values: Tensor) -> Tensor:
         """Returns packed bytes for `values`, which are `[len(experts), out, in]` of the model's stack `name`."""
@@ -72,7 +72,7 @@ class FileFormat:
             return quantise(values, packing)
         packed = values.new_empty(len(values), packing.nbytes, dtype=torch.uint8)
         with Files(self._files_with(self._stacks[name].names)) as files:
-            reader = StackReader(files, self._encodings, self._stacks[name], values.device)
+            reader = StackReader(files, self.encodings, self._stacks[name], values.device)
             for row, expert in enumerate(experts):
                 if _is_unchanged(values[row], reader.matrix(expert)):
                     packed[row : row + 1] = reader.as_stored([expert], packing)
@@ -87,13 +87,13 @@ class FileFormat:
         tensors = {}
         for number, names in enumerate(stack.parts):
             for weight, rows in zip(names, [packed] if stack.is_stacked else packed.split(1), strict=True):
-                encoding = self._encodings[weight]
+                encoding = self.encodings[weight]
                 tensors |= encoding.published(stack.part_of(packing.sections(rows), number))
         return tensors
 
     def dense_tensors(self, name: str, values: Tensor) -> dict[str, Tensor]:
         """Returns the files' tensors for a weight, by the `name` and in the shape that a 16-bit checkpoint gives it."""
-        encoding = self._encodings.get(name)
+        encoding = self.encodings.get(name)
         if encoding is None:
             return {name: values}
         if values.is_meta:
@@ -129,7 +129,7 @@ class FileFormat:
         return self.is_sources and self._source.is_intact()
 
     def _files_with(self, weights: list[str]) -> set[Path]:
-        return {self._source.file_of[stored.name] for name in weights for stored in self._encodings[name].tensors}
+        return {self._source.file_of[stored.name] for name in weights for stored in self.encodings[name].tensors}
 
 
 def _is_unchanged(values: Tensor, decoded: Tensor) -> bool:

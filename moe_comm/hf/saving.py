@@ -1,6 +1,7 @@
 """Saving a model, or its adapters, so that plain transformers, PEFT or a server loads it."""
 
 import itertools
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -11,17 +12,29 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from .._util.files import FilePath
 from ..checkpoint.errors import require_all_ranks
+from ..comm.groups import world_group
 from ..parallel.audit import audit_before_saving
 from ..parallel.discovery import Model, refuse_if_back_end, stages, topology_of
 from .adapter_files import write_adapters
 from .exporting import Rename
+from .serving.companions import save_processing_class
 from .serving.completing import complete
-from .stream.stream import Dtype, Part, Stream
+from .stream.dtypes import Dtype
+from .stream.stream import Part, Stream
+from .stream.survival import Survival, Tally
 from .stream.weights import Destination
 from .writing import Writer, on_first_rank
 
 
-def save_pretrained(model: Model, path: FilePath, *, merge_adapters: bool = False, dtype: Dtype = None) -> None:
+def save_pretrained(
+    model: Model,
+    path: FilePath,
+    *,
+    merge_adapters: bool = False,
+    dtype: Dtype = None,
+    expert_format: str | None = None,
+    processing_class: Any = None,
+) -> Survival | None:
     """Writes a folder that plain transformers, PEFT or a server loads. Every rank calls it, and rank 0 writes.
 
     A model's files hold what `named_weights` yields.
@@ -35,10 +48,16 @@ def save_pretrained(model: Model, path: FilePath, *, merge_adapters: bool = Fals
             is. By default, only the adapters are written.
         dtype: As for `named_weights`. By default, it is that of the files that the model was loaded from. Pass
             `"model"` to keep all the precision that you trained in.
+        expert_format: As for `named_weights`. By default, the files hold floats.
+        processing_class: A tokenizer or a processor to write. By default, a model gets those of its source.
+
+    Returns:
+        How much of the adapters' change is left, if it was merged into packed weights, and otherwise None. Rank 0 also
+        gives these figures in a warning.
 
     Raises:
         ValueError: If the model has adapters from `add_adapter` that are not to be merged, or any that cannot be, or
-            is upcycled in a way that its family cannot express.
+            is upcycled in a way that its family cannot express, or cannot be packed as `expert_format` says.
         TypeError: If the model is neither a transformers nor a PEFT model.
         CheckpointError: On every rank, if the folder cannot be written, or another job is writing to it.
     """
@@ -46,16 +65,32 @@ def save_pretrained(model: Model, path: FilePath, *, merge_adapters: bool = Fals
     if not merge_adapters:
         check_adapters(inner)
     is_adapters = hasattr(inner, "peft_config") and not isinstance(inner, PreTrainedModel) and not merge_adapters
-    if is_adapters and dtype not in (None, "model"):
-        raise ValueError("adapters are written as they are: leave dtype out, or pass merge_adapters=True")
+    if is_adapters and (dtype not in (None, "model") or expert_format is not None):
+        raise ValueError("adapters are written as they are: leave dtype and expert_format out, or merge them")
     _check_all_ranks(model)
     if is_adapters:
-        return write_adapters(inner, path)
-    return _write(model, Stream(model, dtype), path)
+        write_adapters(inner, path)
+        if processing_class is not None:
+            writer = Writer(topology_of(model))
+            with writer.draft(path) as draft:
+                on_first_rank(writer.world, save_processing_class, processing_class, draft)
+        return None
+    tally, world = Tally(), world_group()
+    _write(model, Stream(model, dtype=dtype, expert_format=expert_format, tally=tally), path, processing_class)
+    survival = tally.survival(world)
+    if survival is not None and world.rank == 0:
+        warnings.warn(f"in {path}, {survival}: to keep all of it, leave expert_format out", stacklevel=2)
+    return survival
 
 
 def export(
-    model: Model, path: FilePath, config: PreTrainedConfig, rename: Rename | None = None, *, dtype: Dtype = None
+    model: Model,
+    path: FilePath,
+    config: PreTrainedConfig,
+    rename: Rename | None = None,
+    *,
+    dtype: Dtype = None,
+    processing_class: Any = None,
 ) -> None:
     """Writes a model that was built on `MoE` as a causal language model of a published family. Every rank calls it.
 
@@ -70,7 +105,8 @@ def export(
         rename: Gives the family's name for each tensor outside the MoE layers. A dict holds regular expressions and
             their replacements, which are applied in order. A function may also return `None` to leave a tensor out,
             or several names to split its rows among, as for a fused QKV projection.
-        dtype: As for `named_weights`.
+        dtype: The dtype to write. By default, each tensor keeps its own.
+        processing_class: A tokenizer or a processor to write with the model.
 
     Raises:
         ValueError: Before anything is written, if the family cannot express a setting, or a tensor is missing, left
@@ -81,7 +117,7 @@ def export(
     if not isinstance(config, PreTrainedConfig):
         raise TypeError(f"config must be a transformers config, such as MixtralConfig, not {type(config).__name__}")
     _check_all_ranks(model)
-    return _write(model, Stream(model, dtype, config, rename), path)
+    _write(model, Stream(model, dtype=dtype, config=config, rename=rename), path, processing_class)
 
 
 def check_adapters(model: nn.Module) -> None:
@@ -96,7 +132,7 @@ def _check_all_ranks(model: Model) -> None:
     audit_before_saving(model)
 
 
-def _write(model: Model, stream: Stream, path: FilePath) -> None:
+def _write(model: Model, stream: Stream, path: FilePath, processing_class: Any) -> None:
     """Writes a file for each layer, and then the rest of the folder."""
     stream.require_values()
     writer, to = Writer(topology_of(model)), Destination(torch.device("cpu"), rank=0)
@@ -114,4 +150,15 @@ def _write(model: Model, stream: Stream, path: FilePath) -> None:
         suffix = f"-{draft.name[-8:]}" if is_taken else ""
         for number, parts in enumerate(by_file, 1):
             write_file(parts, draft / f"model-{number:05}-of-{len(by_file):05}{suffix}.safetensors")
-        on_first_rank(writer.world, complete, stream.model, draft, entries, stream.dtype, is_untied=stream.is_untied)
+        on_first_rank(
+            writer.world,
+            complete,
+            stream.model,
+            draft,
+            entries,
+            stream.dtype,
+            is_untied=stream.is_untied,
+            quantization_config=stream.quantization_config,
+            processing_class=processing_class,
+            origin=stream.origin,
+        )

@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 import torch.distributed as dist
-from helpers import thorough
+from helpers import as_under_torchrun, thorough
 from ranks import topology
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
@@ -250,6 +250,56 @@ def test_a_head_that_servers_tie_is_left_out_as_in_the_stock_files(tmp_path):
 def test_bad_arguments_are_refused_at_the_call(options, message):
     with pytest.raises(ValueError, match=message):
         mc.hf.named_weights(mc.hf.convert(untied("mixtral")), **options)
+
+
+def test_llama_4_streams_as_its_stock_files(tmp_path):
+    def build():
+        return untied("llama4_text", num_local_experts=4, head_dim=16, intermediate_size_mlp=24)
+
+    def adapted(model):
+        stacks = ["feed_forward.experts.gate_up_proj", "feed_forward.experts.down_proj"]
+        return with_moved_adapter(model, peft.LoraConfig(target_modules=["q_proj"], target_parameters=stacks, **RANDOM))
+
+    assert_close(streamed(adapted(mc.hf.convert(build()))), stock_files(adapted(build()), tmp_path))
+
+
+def upcycled():
+    model = mc.hf.upcycle(untied("llama"), 4, 2)
+    return with_moved_adapter(model, peft.LoraConfig(target_modules=["q_proj"], **RANDOM))
+
+
+def built_on_moe(expected):
+    model = mc.parallelize(upcycled(), topology(), data_parallel="fsdp")
+    assert_close(streamed(model), expected)
+    inner = model.get_base_model()
+    config = transformers.MixtralConfig(**{name: getattr(inner.config, name) for name in SIZES})
+    assert_close(streamed(nn.ModuleDict({"mine": inner}), config=config, rename={r"^mine\.": ""}), expected)
+
+
+SIZES = ("vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
+
+
+def test_a_model_on_moe_streams_as_its_family(two_ranks, tmp_path):
+    mc.hf.save_pretrained(upcycled(), tmp_path / "ours", merge_adapters=True)
+    loaded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "ours")
+    assert_close(loaded(token_ids(0)).logits, upcycled()(token_ids(0)).logits, atol=1e-4, rtol=1e-4)
+    two_ranks.run(built_on_moe, stock_files(loaded, tmp_path / "stock"))
+
+
+def as_a_back_end(folder, sizes):
+    from transformers.distributed import DistributedConfig
+
+    with as_under_torchrun():
+        config = DistributedConfig(ep_implementation="moe_comm", **sizes)
+        model = transformers.AutoModelForCausalLM.from_pretrained(folder, distributed_config=config)
+    assert_same_bits(streamed(model), tensors_in(folder))
+
+
+@pytest.mark.skipif(mc.hf.backend.EPImplementationInterface is None, reason="transformers has no back ends")
+@pytest.mark.parametrize("sizes", [{"fsdp_size": 4, "ep_size": 2}, {"tp_size": 2, "fsdp_size": 2, "ep_size": 4}])
+def test_a_model_that_transformers_has_sharded(four_ranks, tmp_path, sizes):
+    untied("qwen3_moe").save_pretrained(tmp_path)
+    four_ranks.run(as_a_back_end, tmp_path, sizes)
 
 
 def leaves_early(count):

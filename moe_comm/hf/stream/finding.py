@@ -1,7 +1,7 @@
 """Finding the weights of a model, on this rank and on those of other pipeline stages."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -15,8 +15,9 @@ from ...experts.stores.packed import is_label
 from ...experts.weights import Projection
 from ...layer.base import ExpertLayer
 from ...parallel.discovery import frozen_correction_biases, layers, parallelism_of
+from .experts import ExpertBias, Stack
 from .merging import Adapted, has_unmerged_adapters, named_tensors, refuse_merged_and_disabled
-from .weights import Dense, Destination, ExpertBias, Stack, Weight
+from .weights import Dense, Destination, Packer, Weight
 
 _PROJECTIONS: dict[str, Projection] = {"gate_up_proj": "up", "up_proj": "up", "down_proj": "down"}
 
@@ -61,12 +62,15 @@ def _of_experts(name: str, parameter: Tensor, layer: ExpertLayer, stage: nn.Modu
 
 
 def _dense(name: str, tensor: Tensor, adapted: tuple[nn.Module, str] | None) -> Weight:
+    is_stack = tensor.dim() == 3 and name.rpartition(".")[2] in _PROJECTIONS
+    base = Dense(shape=tensor.shape, dtype=tensor.dtype, identity=id(tensor), is_stack=is_stack, tensor=tensor)
     if adapted is None or not has_unmerged_adapters(adapted[0]):
-        is_stack = tensor.dim() == 3 and name.rpartition(".")[2] in _PROJECTIONS
-        return Dense(shape=tensor.shape, dtype=tensor.dtype, identity=id(tensor), is_stack=is_stack, tensor=tensor)
+        return base
     layer, prefix = adapted
     identity = frozenset(map(id, (tensor, *layer.parameters())))
-    return Adapted(shape=tensor.shape, dtype=tensor.dtype, identity=identity, layer=layer, prefix=prefix, name=name)
+    return Adapted(
+        shape=base.shape, dtype=base.dtype, identity=identity, layer=layer, prefix=prefix, name=name, base=base
+    )
 
 
 def _add(weights: dict[str, Weight], name: str, weight: Weight) -> None:
@@ -83,18 +87,38 @@ class _Staged(Weight):
     """A weight of one pipeline stage, whose first rank passes it on to the others."""
 
     first_rank: int
+    has_adapters: bool
     device: torch.device
-    own: Weight | None = None  # It is there on the ranks of that stage.
+    own: Weight | None  # It is there on the ranks of that stage.
 
     def read(self, dtype: torch.dtype, to: Destination) -> Tensor | None:
+        return self._pass_on(lambda own, first: own.read(dtype, first), self.shape, dtype, to)
+
+    def read_packed(self, packer: Packer, to: Destination) -> Tensor | None:
+        shape = (self.shape[0], packer.packing.nbytes)
+        return self._pass_on(lambda own, first: own.read_packed(packer, first), shape, torch.uint8, to)
+
+    def unmerged(self) -> Weight | None:
+        if not self.has_adapters:
+            return None
+        return dataclasses.replace(self, has_adapters=False, own=self.own and self.own.unmerged())
+
+    def _pass_on(
+        self,
+        read: Callable[[Weight, Destination], Tensor | None],
+        shape: Sequence[int],
+        dtype: torch.dtype,
+        to: Destination,
+    ) -> Tensor | None:
         whole = None
-        with raising_together(world_group(), ValueError):
+        with raising_together(world_group(), ValueError, OSError):
             if self.own is not None:
-                whole = self.own.read(dtype, Destination(self.device, self.first_rank))
-        if to.rank != self.first_rank:
-            whole = torch.empty(self.shape, dtype=dtype, device=self.device) if whole is None else whole.contiguous()
-            dist.broadcast(whole, src=self.first_rank)
-        return None if whole is None else to.deliver(whole)
+                whole = read(self.own, to if to.rank == self.first_rank else Destination(self.device, self.first_rank))
+        if to.rank == self.first_rank:
+            return whole
+        whole = torch.empty(shape, dtype=dtype, device=self.device) if whole is None else whole.contiguous()
+        dist.broadcast(whole, src=self.first_rank)
+        return to.deliver(whole)
 
 
 def of_all_stages(weights: dict[str, Weight], topology: Topology, device: torch.device) -> dict[str, Weight]:
@@ -103,7 +127,10 @@ def of_all_stages(weights: dict[str, Weight], topology: Topology, device: torch.
     described = {}
     for name, weight in weights.items():
         facts = {fact.name: getattr(weight, fact.name) for fact in dataclasses.fields(Weight)}
-        described[name] = facts | {"identity": identities[weight.identity], "first_rank": topology.stage.flat.ranks[0]}
+        facts["identity"] = identities[weight.identity]
+        facts["first_rank"] = topology.stage.flat.ranks[0]
+        facts["has_adapters"] = weight.unmerged() is not None
+        described[name] = facts
     joined: dict[str, Weight] = {}
     for of_stage in topology.gather_by_stage(described):
         for name, facts in of_stage.items():

@@ -2,7 +2,7 @@
 
 import copy
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -21,7 +21,7 @@ class FileLayout:
     `shapes` has the whole shape that each tensor should have, which some rules look up.
     """
 
-    def __init__(self, model: PreTrainedModel, shapes: Mapping[str, torch.Size]) -> None:
+    def __init__(self, model: PreTrainedModel, shapes: Mapping[str, Sequence[int]]) -> None:
         rules = rules_of_load(model)
         if rules is None:
             rules = _rules_of_family(model)

@@ -100,6 +100,10 @@ class Adapted(Weight):
     layer: nn.Module  # PEFT's layer
     prefix: str  # of that layer's tensors
     name: str
+    base: Weight
+
+    def unmerged(self) -> Weight | None:
+        return self.base
 
     def read(self, dtype: torch.dtype, to: Destination) -> Tensor | None:
         layer = copy_with(self.layer, lambda tensor: whole_copy(tensor, torch.promote_types(tensor.dtype, dtype)))

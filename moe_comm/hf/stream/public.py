@@ -8,7 +8,8 @@ from transformers import PreTrainedConfig
 
 from ...parallel.discovery import Model
 from ..exporting import Rename
-from .stream import Dtype, Stream
+from .dtypes import Dtype
+from .stream import Stream
 from .weights import Destination
 
 
@@ -16,6 +17,7 @@ def named_weights(
     model: Model,
     *,
     dtype: Dtype = None,
+    expert_format: str | None = None,
     device: torch.device | str | None = None,
     first_rank_only: bool = False,
     config: PreTrainedConfig | None = None,
@@ -30,6 +32,9 @@ def named_weights(
         model: A transformers or PEFT model under any layout, or a list of the pipeline stages that this rank holds.
         dtype: The tensors' dtype. By default, it is that of the files that the model was loaded from. With `"model"`,
             nothing is cast. What a family keeps in fp32, such as its routers' biases, stays so.
+        expert_format: By default, the tensors are floats, even if the model's experts are packed. With `"stored"`, they
+            are packed as the source's are, or as the experts were when they loaded. With `"fp8"`, `"mxfp4"`, `"int4"`
+            or `"nvfp4"`, the experts are packed so. Both need a model from `from_pretrained`.
         device: Where the tensors go. By default, it is this rank's device. With `"meta"`, the same names, dtypes and
             shapes come in the same order, without values or communication, so one rank may list them alone. Only
             pipeline stages must list together.
@@ -41,15 +46,15 @@ def named_weights(
         TypeError: If the model is not from transformers, and there is no `config`.
         RuntimeError: If another rank does not iterate, or has stopped early and gone on.
     """
-    stream = Stream(model, dtype, config, rename)
+    stream = Stream(model, dtype=dtype, expert_format=expert_format, config=config, rename=rename)
     to = Destination(stream.device if device is None else torch.device(device), 0 if first_rank_only else None)
     if to.device.type == "meta":
         return stream.listed()
     stream.require_values()
-    return _read(stream, to)
+    return _read(stream, to, f"named_weights({dtype=}, {expert_format=}, {first_rank_only=})")
 
 
-def _read(stream: Stream, to: Destination) -> Iterator[tuple[str, Tensor]]:
+def _read(stream: Stream, to: Destination, call: str) -> Iterator[tuple[str, Tensor]]:
     for number, part in enumerate(stream.parts):
-        stream.meet(f"part {number}")
+        stream.meet(f"part {number} of {call}")
         yield from stream.read(part, to)

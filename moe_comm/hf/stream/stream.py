@@ -1,9 +1,9 @@
 """The plan by which a model's weights become the tensors of its files, a part of a layer at a time."""
 
+import functools
 import re
-from collections import Counter
-from collections.abc import Iterable, Iterator
-from typing import Any, Literal, NamedTuple
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -11,7 +11,6 @@ from torch.distributed.fsdp import FSDPModule
 from transformers import PreTrainedModel
 
 from ..._compat.fsdp import FsdpUnits
-from ..._compat.published_files import keys_kept_in_fp32
 from ..._compat.transformers import keys_not_saved
 from ...checkpoint.errors import CheckpointError
 from ...comm.failures import raising_together
@@ -20,39 +19,41 @@ from ...comm.roll_call import RollCall
 from ...layer.moe import MoE
 from ...parallel.discovery import Model, layers, named, stages, topology_of
 from ..exporting import Rename, as_family, as_upcycled_family
+from ..file_format import FileFormat
 from ..serving.head import needs_own_head
+from .dtypes import Dtype, Dtypes, check_dtype, stored_tensors
 from .finding import of_all_stages, weights_of
 from .layout import FileLayout
 from .merging import base_model_of
-from .weights import Destination, Weight
-
-#: A dtype, or "model" for those that the model holds, or None for those of the files that it was loaded from.
-Dtype = torch.dtype | Literal["model"] | None
-
-
-class _Group(NamedTuple):
-    """Weights that are converted together."""
-
-    dtypes: dict[str, torch.dtype]  # by weight
-    listed: dict[str, Tensor]  # what they become, on the meta device
+from .steps import ActivationScales, Floats, PackedStack, Repacked, Step
+from .survival import Tally
+from .weights import Destination, Packer, Weight
 
 
 class Part(NamedTuple):
     """Weights that are collected in one go: a stack of experts, a large dense tensor, or some small ones."""
 
     layer: str  # the prefix of the names, which is empty outside the layers
-    groups: list[_Group]
+    steps: list[Step]
 
 
 class Stream:
-    """Lists and reads a model's published tensors. Making one communicates only if some rank lacks a whole layer."""
+    """Lists and reads a model's published tensors. Making one communicates only if some rank lacks a whole layer.
 
-    def __init__(self, model: Model, dtype: Dtype = None, config: Any = None, rename: Rename | None = None) -> None:
-        if not (dtype in (None, "model") or (isinstance(dtype, torch.dtype) and _is_computed_in(dtype))):
-            raise ValueError(
-                f"dtype must be None, 'model' or a floating torch.dtype of 16 bits or more, not {dtype!r}: for fewer "
-                "bits, use expert_format"
-            )
+    The arguments are those of `named_weights`. A `tally` gets what packing does to the adapters' change.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        *,
+        dtype: Dtype = None,
+        expert_format: str | None = None,
+        config: Any = None,
+        rename: Rename | None = None,
+        tally: Tally | None = None,
+    ) -> None:
+        check_dtype(dtype)
         self._stages = stages(model)
         self._topology = topology_of(model)
         self._fsdp = FsdpUnits([unit for _, unit in named(model, FSDPModule)])
@@ -60,9 +61,15 @@ class Stream:
         with self._fsdp.showing_shards():
             weights = self._find_weights(config, rename)
         self._weights, self.is_untied = _with_ties_settled(self.model, weights)
-        self._layout = FileLayout(self.model, {name: weight.shape for name, weight in weights.items()})
-        self._wanted = dtype
-        self.dtype = dtype if isinstance(dtype, torch.dtype) else _commonest_dtype(weights.values())
+        stored = stored_tensors(self.origin)
+        shapes = {name: weight.shape for name, weight in weights.items()}
+        # Some rules transpose a tensor only if its shape is not the expected one, which is here the source's.
+        self._layout = FileLayout(self.model, shapes | {name: tensor.shape for name, tensor in stored.items()})
+        self._dtypes = Dtypes(dtype, self.model, weights.values(), stored)
+        self._format = None if expert_format is None else FileFormat(self.origin, expert_format)
+        self._tally = tally
+        self.dtype = self._dtypes.usual
+        self.quantization_config = None if self._format is None else self._format.quantization_config
         self.parts = self._plan()
 
     def _device(self) -> torch.device:
@@ -76,7 +83,7 @@ class Stream:
         has_stages = topology is not None and topology.stage.flat.size < topology.world_size
         listed_layers = [layer for layer in layers(self._stages) if not layer.store.gives_stacks]
         if has_stages or not all(all(layer.layout.experts_by_rank) for layer in listed_layers):
-            self.meet("the listing")
+            self.meet("the start of named_weights")
             group = world_group()
         with raising_together(group, ValueError, TypeError) as built_on_moe:
             modules = [base_model_of(stage) for stage in self._stages]
@@ -104,27 +111,27 @@ class Stream:
             if not parts or parts[-1].layer != layer or size + added > limit:
                 parts.append(Part(layer, []))
                 size = 0
-            parts[-1].groups.append(self._plan_group(names))
+            parts[-1].steps.append(self._step(names))
             size += added
+        if self._format is not None and (scales := ActivationScales(self._format)).listed:
+            parts.append(Part("", [scales]))
         return parts
 
-    def _plan_group(self, names: list[str]) -> _Group:
-        dtypes = {name: self._dtype_of(name) for name in names}
-        empty = {name: torch.empty(self._weights[name].shape, dtype=dtypes[name], device="meta") for name in names}
-        return _Group(dtypes, self._layout.published(empty))
-
-    def _dtype_of(self, name: str) -> torch.dtype:
-        weight = self._weights[name]
-        if weight.keeps_dtype or not isinstance(self._wanted, torch.dtype):
-            return weight.dtype
-        is_kept = any(re.search(key, name) for key in keys_kept_in_fp32(self.model, self._wanted))
-        return weight.dtype if is_kept and weight.dtype == torch.float32 else self._wanted
+    def _step(self, names: list[str]) -> Step:
+        format, name = self._format, names[0]
+        if format is not None and len(names) == 1 and (packing := format.packing_of_stack(name)) is not None:
+            packer = Packer(name, packing, functools.partial(format.packed, name), self._tally)
+            return PackedStack(self._weights[name], packer, format)
+        floats = Floats({name: self._weights[name] for name in names}, self._layout, self._dtypes)
+        if format is None or format.encodings.keys().isdisjoint(floats.listed):
+            return floats
+        return Repacked(floats, format, self._tally)
 
     def listed(self) -> Iterator[tuple[str, Tensor]]:
         """Yields what reading all parts would, on the meta device."""
         for part in self.parts:
-            for group in part.groups:
-                for name, tensor in group.listed.items():
+            for step in part.steps:
+                for name, tensor in step.listed.items():
                     yield name, tensor.new_empty(tensor.shape)
 
     def require_values(self) -> None:
@@ -135,33 +142,33 @@ class Stream:
         """Waits for the other ranks, and raises as soon as one is known not to come to this `point`."""
         if self._topology is None:
             return
-        if problem := RollCall(f"{point} of named_weights", self._topology.world.ranks).wait():
+        if problem := RollCall(point, self._topology.world.ranks).wait():
             raise RuntimeError(
-                f"every rank must iterate over named_weights, and equally far, since each holds its own experts, but "
+                f"every rank must iterate over named_weights with the same arguments, and equally far, since "
+                f"each holds its own experts, but "
                 f"{problem}: to receive the tensors on one rank only, pass first_rank_only=True on all"
             )
 
     def read(self, part: Part, to: Destination) -> Iterator[tuple[str, Tensor]]:
         """Yields a part's tensors, each in contiguous memory of its own. All collectives come before the first."""
         tensors: dict[str, Tensor] = {}
+        # Only packing can fail on the ranks that receive, and no other stream should pay for the exchange.
+        group = Group() if self._format is None else world_group()
         with torch.no_grad(), torch.autocast(self.device.type, enabled=False), self._fsdp.showing_shards():
-            for group in part.groups:
-                tensors |= self._read_group(group, to)
+            collected = [step.collect(to) for step in part.steps]
+            with raising_together(group, ValueError, OSError):
+                for step in part.steps:
+                    if to.is_here:
+                        tensors |= step.finish(collected.pop(0))
         for name in list(tensors):
-            yield name, _alone_in_memory(tensors.pop(name))
-
-    def _read_group(self, group: _Group, to: Destination) -> dict[str, Tensor]:
-        wholes = {name: self._weights[name].read(dtype, to) for name, dtype in group.dtypes.items()}
-        return self._layout.published(wholes) if to.is_here else {}
-
-
-def _is_computed_in(dtype: torch.dtype) -> bool:
-    return dtype.is_floating_point and dtype.itemsize >= 2
+            yield name, _alone_in_memory(tensors.pop(name).to(to.device))
 
 
 def _check_kind(model: nn.Module, config: Any, rename: Rename | None) -> None:
     if config is None and rename is not None:
         raise ValueError("rename is for a model that was built on MoE, and needs its config")
+    if getattr(model, "hf_quantizer", None) is not None and any(p.itemsize == 1 for p in model.parameters()):
+        raise ValueError("transformers holds this model's weights quantised: load it with moe_comm.hf.from_pretrained")
     if config is None and not isinstance(model, PreTrainedModel):
         raise TypeError(
             f"expected a transformers or PEFT model, not a {type(model).__name__}: for a model of your own, give a "
@@ -181,13 +188,6 @@ def _with_ties_settled(model: PreTrainedModel, weights: dict[str, Weight]) -> tu
     if are_equal and not needs_own_head(model.config):
         left_out |= set(declared)
     return {name: weight for name, weight in weights.items() if name not in left_out}, not are_equal
-
-
-def _commonest_dtype(weights: Iterable[Weight]) -> torch.dtype:
-    sizes: Counter[torch.dtype] = Counter()
-    for weight in weights:
-        sizes[weight.dtype] += weight.shape.numel()
-    return max(sizes, key=sizes.__getitem__)
 
 
 def _alone_in_memory(tensor: Tensor) -> Tensor:
