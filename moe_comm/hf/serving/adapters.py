@@ -55,7 +55,7 @@ def check_servable(model: Any) -> None:
         if problem := next(_problems(model, adapter), None):
             raise ValueError(
                 f"vLLM and SGLang cannot both apply the adapter {adapter!r}, since {problem}: "
-                "merge it, and serve the whole model"
+                "pass merge_adapters=True, and serve the whole model"
             )
 
 
