@@ -3,7 +3,7 @@
 import itertools
 import warnings
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import torch
 from safetensors.torch import save_file
@@ -11,13 +11,14 @@ from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from .._util.files import FilePath
+from .._util.validation import require_one_of
 from ..checkpoint.errors import require_all_ranks
 from ..comm.groups import world_group
 from ..parallel.audit import audit_before_saving
 from ..parallel.discovery import Model, refuse_if_back_end, stages, topology_of
-from .adapter_files import write_adapters
+from .adapter_files import AdapterLayout, write_adapters
 from .exporting import Rename
-from .serving.companions import save_processing_class
+from .serving.companions import ProcessingClass, check_processing_class
 from .serving.completing import complete
 from .stream.dtypes import Dtype
 from .stream.stream import Part, Stream
@@ -33,7 +34,8 @@ def save_pretrained(
     merge_adapters: bool = False,
     dtype: Dtype = None,
     expert_format: str | None = None,
-    processing_class: Any = None,
+    processing_class: ProcessingClass | None = None,
+    adapter_layout: AdapterLayout = "peft",
 ) -> Survival | None:
     """Writes a folder that plain transformers, PEFT or a server loads. Every rank calls it, and rank 0 writes.
 
@@ -49,7 +51,10 @@ def save_pretrained(
         dtype: As for `named_weights`. By default, it is that of the files that the model was loaded from. Pass
             `"model"` to keep all the precision that you trained in.
         expert_format: As for `named_weights`. By default, the files hold floats.
-        processing_class: A tokenizer or a processor to write. By default, a model gets those of its source.
+        processing_class: A tokenizer or a processor to write. By default, a model gets those of its source, unless you
+            have saved your own in the folder.
+        adapter_layout: `"peft"` writes adapters as PEFT does. `"per_expert"` gives each projection of each expert its
+            own pair of matrices, as vLLM and SGLang read them, and refuses adapters that they cannot apply.
 
     Returns:
         How much of the adapters' change is left, if it was merged into packed weights, and otherwise None. Rank 0 also
@@ -67,13 +72,13 @@ def save_pretrained(
     is_adapters = hasattr(inner, "peft_config") and not isinstance(inner, PreTrainedModel) and not merge_adapters
     if is_adapters and (dtype not in (None, "model") or expert_format is not None):
         raise ValueError("adapters are written as they are: leave dtype and expert_format out, or merge them")
+    require_one_of("adapter_layout", adapter_layout, get_args(AdapterLayout))
+    if adapter_layout != "peft" and not is_adapters:
+        raise ValueError("adapter_layout is for a PEFT model's adapters, and this writes a whole model: leave it out")
+    check_processing_class(processing_class)
     _check_all_ranks(model)
     if is_adapters:
-        write_adapters(inner, path)
-        if processing_class is not None:
-            writer = Writer(topology_of(model))
-            with writer.draft(path) as draft:
-                on_first_rank(writer.world, save_processing_class, processing_class, draft)
+        write_adapters(inner, path, adapter_layout, processing_class)
         return None
     tally, world = Tally(), world_group()
     _write(model, Stream(model, dtype=dtype, expert_format=expert_format, tally=tally), path, processing_class)
@@ -90,7 +95,7 @@ def export(
     rename: Rename | None = None,
     *,
     dtype: Dtype = None,
-    processing_class: Any = None,
+    processing_class: ProcessingClass | None = None,
 ) -> None:
     """Writes a model that was built on `MoE` as a causal language model of a published family. Every rank calls it.
 
@@ -116,6 +121,7 @@ def export(
     """
     if not isinstance(config, PreTrainedConfig):
         raise TypeError(f"config must be a transformers config, such as MixtralConfig, not {type(config).__name__}")
+    check_processing_class(processing_class)
     _check_all_ranks(model)
     _write(model, Stream(model, dtype=dtype, config=config, rename=rename), path, processing_class)
 
@@ -132,7 +138,7 @@ def _check_all_ranks(model: Model) -> None:
     audit_before_saving(model)
 
 
-def _write(model: Model, stream: Stream, path: FilePath, processing_class: Any) -> None:
+def _write(model: Model, stream: Stream, path: FilePath, processing_class: ProcessingClass | None) -> None:
     """Writes a file for each layer, and then the rest of the folder."""
     stream.require_values()
     writer, to = Writer(topology_of(model)), Destination(torch.device("cpu"), rank=0)
