@@ -18,9 +18,11 @@ import moe_comm as mc
 transformers = pytest.importorskip("transformers")
 peft = pytest.importorskip("peft")
 from hf_models import FAMILIES, small_model, token_ids, with_lora  # noqa: E402
+from safetensors.torch import save_file  # noqa: E402
 from streams import LiveBytes, assert_same_bits, described, streamed, tensors_in  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(tie_word_embeddings|no longer tied)")
+SIZES = ("vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
 
 
 def untied(family, **settings):
@@ -263,6 +265,21 @@ def test_llama_4_streams_as_its_stock_files(tmp_path):
     assert_close(streamed(adapted(mc.hf.convert(build()))), stock_files(adapted(build()), tmp_path))
 
 
+def test_stacks_lie_as_in_the_source_where_transformers_loads_either_way(tmp_path):
+    text = {name: getattr(untied("mixtral").config, name) for name in SIZES} | {
+        "num_experts": 3,
+        "moe_intermediate_size": 8,
+    }
+    vision = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 1, "num_position_embeddings": 4}
+    config = transformers.Qwen3VLMoeConfig(text_config=text, vision_config=vision | {"deepstack_visual_indexes": []})
+    stock = stock_files(transformers.Qwen3VLMoeForConditionalGeneration(config), tmp_path)
+    published = {
+        name: tensor.mT.contiguous() if ".experts." in name else tensor.clone() for name, tensor in stock.items()
+    }
+    save_file(published, tmp_path / "model.safetensors", {"format": "pt"})
+    assert_same_bits(streamed(mc.hf.from_pretrained(tmp_path, mc.Topology())), published)
+
+
 def upcycled():
     model = mc.hf.upcycle(untied("llama"), 4, 2)
     return with_moved_adapter(model, peft.LoraConfig(target_modules=["q_proj"], **RANDOM))
@@ -276,9 +293,6 @@ def built_on_moe(expected):
     assert_close(streamed(nn.ModuleDict({"mine": inner}), config=config, rename={r"^mine\.": ""}), expected)
 
 
-SIZES = ("vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
-
-
 def test_a_model_on_moe_streams_as_its_family(two_ranks, tmp_path):
     mc.hf.save_pretrained(upcycled(), tmp_path / "ours", merge_adapters=True)
     loaded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "ours")
@@ -286,20 +300,26 @@ def test_a_model_on_moe_streams_as_its_family(two_ranks, tmp_path):
     two_ranks.run(built_on_moe, stock_files(loaded, tmp_path / "stock"))
 
 
-def as_a_back_end(folder, sizes):
+def as_a_back_end(folder, sizes, merged):
     from transformers.distributed import DistributedConfig
 
     with as_under_torchrun():
         config = DistributedConfig(ep_implementation="moe_comm", **sizes)
         model = transformers.AutoModelForCausalLM.from_pretrained(folder, distributed_config=config)
     assert_same_bits(streamed(model), tensors_in(folder))
+    if "tp_size" not in sizes:
+        model = with_lora(model)
+        for _ in range(2):
+            assert_close(streamed(model), merged)
 
 
 @pytest.mark.skipif(mc.hf.backend.EPImplementationInterface is None, reason="transformers has no back ends")
-@pytest.mark.parametrize("sizes", [{"fsdp_size": 4, "ep_size": 2}, {"tp_size": 2, "fsdp_size": 2, "ep_size": 4}])
+@pytest.mark.parametrize(
+    "sizes", [{"fsdp_size": 4, "ep_size": 2}, *thorough({"tp_size": 2, "fsdp_size": 2, "ep_size": 4})]
+)
 def test_a_model_that_transformers_has_sharded(four_ranks, tmp_path, sizes):
-    untied("qwen3_moe").save_pretrained(tmp_path)
-    four_ranks.run(as_a_back_end, tmp_path, sizes)
+    untied("gpt_oss").save_pretrained(tmp_path / "base")
+    four_ranks.run(as_a_back_end, tmp_path / "base", sizes, stock_files(with_lora(untied("gpt_oss")), tmp_path))
 
 
 def leaves_early(count):

@@ -77,7 +77,7 @@ def gathered_on_host(whole: Tensor, stage: Group) -> Tensor | None:
         return values.cpu() if is_first else None
     mesh, cut = whole.device_mesh, whole.placements[-1]
     assert isinstance(cut, Shard)
-    local = held_experts(whole)
+    local = held_experts(whole, mesh.size(1))
     group = mesh.get_group("expert")
     if stage.ranks[0] not in dist.get_process_group_ranks(group):
         return None
@@ -89,13 +89,17 @@ def gathered_on_host(whole: Tensor, stage: Group) -> Tensor | None:
     return values if is_first else None
 
 
-def held_experts(stack: Tensor) -> Tensor:
-    """Returns all values of this rank's experts in `stack` as a plain tensor. Under FSDP, all replicas call it."""
-    if not isinstance(stack, DTensor) or not _is_cut_between_experts(stack):
+def held_experts(stack: Tensor, ranks: int) -> Tensor:
+    """Returns all values of this rank's experts in `stack` as a plain tensor. Under FSDP, all replicas call it.
+
+    The experts are spread over `ranks` ranks. Those are a DTensor's last mesh dimension, since FSDP puts its own first.
+    """
+    if not isinstance(stack, DTensor) or ranks == 1:
         return gathered(stack)
     on_device = stack.to(stack.device_mesh.device_type)  # FSDP may have offloaded it.
     assert isinstance(on_device, DTensor)
-    return on_device.redistribute(placements=[Replicate(), stack.placements[-1]]).to_local()
+    *over_replicas, over_experts = stack.placements
+    return on_device.redistribute(placements=[*(Replicate() for _ in over_replicas), over_experts]).to_local()
 
 
 def _is_cut_between_experts(whole: DTensor) -> bool:

@@ -28,7 +28,7 @@ class ExpertBias(Weight):
     parameter: Tensor
 
     def read(self, dtype: torch.dtype, to: Destination) -> Tensor | None:
-        return all_experts(held_experts(self.parameter.detach()).to(dtype, copy=True), self.layer, to)
+        return all_experts(_held(self.parameter, self.layer).to(dtype, copy=True), self.layer, to)
 
 
 @dataclass(kw_only=True, eq=False)
@@ -46,7 +46,7 @@ class Stack(Weight):
         return None if whole is None else apart_from(self.parameter, whole)
 
     def read_packed(self, packer: Packer, to: Destination) -> Tensor | None:
-        held, topology = held_experts(self.parameter.detach()), self.layer.spread_over
+        held, topology = _held(self.parameter, self.layer), self.layer.spread_over
         packed = held.new_empty(len(held), packer.packing.nbytes, dtype=torch.uint8)
         with raising_together(Group() if topology is None else topology.stage.flat, ValueError, OSError):
             if _sends(self.layer, to):
@@ -71,7 +71,7 @@ class Stack(Weight):
 
     def _merged(self, dtype: torch.dtype) -> Tensor:
         """Returns this rank's experts. Each is decoded and merged in at least fp32, and rounded once."""
-        held, factors = held_experts(self.parameter.detach()), self._factors()
+        held, factors = _held(self.parameter, self.layer), self._factors()
         if factors is None and self._packing is None:
             return held.to(dtype).contiguous()
         merged = held.new_empty(len(held), *self.shape[1:], dtype=dtype)
@@ -118,6 +118,10 @@ class Stack(Weight):
 
     def _outputs_first(self, stack: Tensor) -> Tensor:
         return stack.mT if self.layer.is_transposed else stack
+
+
+def _held(parameter: Tensor, layer: ExpertLayer) -> Tensor:
+    return held_experts(parameter.detach(), layer.layout.ranks)
 
 
 def _with_change(base: Tensor, factors: Factors, row: int) -> Tensor:

@@ -11,15 +11,13 @@ from torch import Tensor, nn
 from ...comm.failures import raising_together
 from ...comm.groups import world_group
 from ...comm.topology import Topology
+from ...experts.stores.lora import PROJECTIONS, peft_wrappers, require_stack
 from ...experts.stores.packed import is_label
-from ...experts.weights import Projection
 from ...layer.base import ExpertLayer
-from ...parallel.discovery import frozen_correction_biases, layers, parallelism_of
+from ...parallel.discovery import frozen_correction_biases, layers
 from .experts import ExpertBias, Stack
 from .merging import Adapted, has_unmerged_adapters, named_tensors, refuse_merged_and_disabled
 from .weights import Dense, Destination, Packer, Weight
-
-_PROJECTIONS: dict[str, Projection] = {"gate_up_proj": "up", "up_proj": "up", "down_proj": "down"}
 
 
 def weights_of(modules: Sequence[nn.Module]) -> dict[str, Weight]:
@@ -27,7 +25,7 @@ def weights_of(modules: Sequence[nn.Module]) -> dict[str, Weight]:
     weights: dict[str, Weight] = {}
     for stage in modules:
         refuse_merged_and_disabled(stage)
-        owners = {parameter: layer for layer in _stacked_layers(stage) for parameter in layer.experts.parameters()}
+        owners = _layers_by_parameter(stage)
         biases = set(frozen_correction_biases(stage)) | set(stage.buffers())
         for name, tensor, adapted in named_tensors(stage):
             if is_label(name):
@@ -42,15 +40,20 @@ def weights_of(modules: Sequence[nn.Module]) -> dict[str, Weight]:
     return weights
 
 
-def _stacked_layers(stage: nn.Module) -> list[ExpertLayer]:
-    """Returns the layers with stacks, but for those of a back end, whose DTensors are read like dense ones."""
-    marks = {layer: parallelism_of(layer) for layer in layers(stage) if layer.store.gives_stacks}
-    return [layer for layer, mark in marks.items() if mark is None or mark.data_parallel != "host"]
+def _layers_by_parameter(stage: nn.Module) -> dict[Tensor, ExpertLayer]:
+    """Returns each parameter of stacked experts with its layer."""
+    stacked = [layer for layer in layers(stage) if layer.store.gives_stacks]
+    for layer in stacked:
+        for wrapper in peft_wrappers(layer.experts):
+            require_stack(wrapper.parameter_name)
+    return {parameter: layer for layer in stacked for parameter in layer.experts.parameters()}
 
 
 def _of_experts(name: str, parameter: Tensor, layer: ExpertLayer, stage: nn.Module) -> Weight:
     shape, dtype = torch.Size((layer.num_experts, *parameter.shape[1:])), parameter.dtype
-    projection = _PROJECTIONS.get(name.rpartition(".")[2])
+    projection = PROJECTIONS.get(name.rpartition(".")[2])
+    if projection is None and not name.endswith("_proj_bias"):  # Only a framework's experts have others, such as norms.
+        return _dense(name, parameter, None)
     if projection is None:
         return ExpertBias(shape=shape, dtype=dtype, layer=layer, parameter=parameter)
     if layer.packings is not None:
@@ -62,7 +65,7 @@ def _of_experts(name: str, parameter: Tensor, layer: ExpertLayer, stage: nn.Modu
 
 
 def _dense(name: str, tensor: Tensor, adapted: tuple[nn.Module, str] | None) -> Weight:
-    is_stack = tensor.dim() == 3 and name.rpartition(".")[2] in _PROJECTIONS
+    is_stack = tensor.dim() == 3 and name.rpartition(".")[2] in PROJECTIONS
     base = Dense(shape=tensor.shape, dtype=tensor.dtype, identity=id(tensor), is_stack=is_stack, tensor=tensor)
     if adapted is None or not has_unmerged_adapters(adapted[0]):
         return base

@@ -25,8 +25,8 @@ def named_weights(
 ) -> Iterator[tuple[str, Tensor]]:
     """Yields `(name, whole tensor)` as in the model's published files, with adapters merged. Every rank iterates.
 
-    The model is left as it was. Each tensor is a contiguous copy that you may keep. If you keep none, a rank needs room
-    for at most two layers' experts, or for its largest dense tensor if that is more.
+    The model is left as it was. Each tensor is a contiguous copy that you may keep. If you keep none, a rank holds at
+    most two layers' experts beside the model. A dense tensor that is larger than that comes by itself.
 
     Args:
         model: A transformers or PEFT model under any layout, or a list of the pipeline stages that this rank holds.

@@ -56,6 +56,8 @@ class Stream:
         check_dtype(dtype)
         self._stages = stages(model)
         self._topology = topology_of(model)
+        self.model: Any  # It has the config that goes with the tensors.
+        self.origin: nn.Module  # It is the user's model, without wrappers.
         self._fsdp = FsdpUnits([unit for _, unit in named(model, FSDPModule)])
         self.device = self._device()
         with self._fsdp.showing_shards():
@@ -87,11 +89,11 @@ class Stream:
             group = world_group()
         with raising_together(group, ValueError, TypeError) as built_on_moe:
             modules = [base_model_of(stage) for stage in self._stages]
-            self.origin: nn.Module = modules[0]
+            self.origin = modules[0]
             weights = weights_of(modules)
             _check_kind(self.origin, config, rename)
             built_on_moe += [isinstance(layer, MoE) for layer in layers(modules)]
-        self.model: Any = self.origin
+        self.model = self.origin
         if config is not None:
             self.model, weights = as_family(modules, weights, config, rename or {}, group)
         elif any(built_on_moe):
@@ -101,6 +103,7 @@ class Stream:
         return weights
 
     def _plan(self) -> list[Part]:
+        # A part is read at once, so small weights share one only while it stays well below a stack's size.
         limit = max((weight.shape.numel() for weight in self._weights.values() if weight.is_stack), default=0) // 2
         parts: list[Part] = []
         size = 0
@@ -144,9 +147,8 @@ class Stream:
             return
         if problem := RollCall(point, self._topology.world.ranks).wait():
             raise RuntimeError(
-                f"every rank must iterate over named_weights with the same arguments, and equally far, since "
-                f"each holds its own experts, but "
-                f"{problem}: to receive the tensors on one rank only, pass first_rank_only=True on all"
+                "every rank must iterate over named_weights with the same arguments, and equally far, since each holds "
+                f"its own experts, but {problem}: to get the tensors on one rank only, pass first_rank_only=True on all"
             )
 
     def read(self, part: Part, to: Destination) -> Iterator[tuple[str, Tensor]]:
@@ -169,6 +171,9 @@ def _check_kind(model: nn.Module, config: Any, rename: Rename | None) -> None:
         raise ValueError("rename is for a model that was built on MoE, and needs its config")
     if getattr(model, "hf_quantizer", None) is not None and any(p.itemsize == 1 for p in model.parameters()):
         raise ValueError("transformers holds this model's weights quantised: load it with moe_comm.hf.from_pretrained")
+    sharding = getattr(getattr(model, "config", None), "distributed_config", None)
+    if (getattr(sharding, "pp_size", None) or 1) > 1:
+        raise ValueError("transformers has cut this model into pipeline stages: use its own save_pretrained")
     if config is None and not isinstance(model, PreTrainedModel):
         raise TypeError(
             f"expected a transformers or PEFT model, not a {type(model).__name__}: for a model of your own, give a "
