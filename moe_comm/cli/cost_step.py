@@ -12,6 +12,7 @@ from ..links import LinkProfile
 from ..pricing.hardware import hardware_behind
 from ..pricing.limits import require_within_limits
 from ..pricing.presets import MODEL_CONFIGS
+from ..tools.cost.packing import BYTES_PER_VALUE
 from ..tools.cost.search import any_fits, rank_layouts, with_least_recomputation
 from ..tools.cost.source import Source, find_model
 from ..tools.cost.step_code import builds_model, code_for
@@ -28,9 +29,10 @@ def run(options: argparse.Namespace) -> int:
     if options.code and options.json:
         raise ValueError("give --code or --json, not both: the JSON object has the code too")
     batch = Batch(options.batch or 4 * cluster.ranks, options.sequence_length, options.micro_batch)
-    training = Training(**given(options, *(field.name for field in dataclasses.fields(Training))))
     model, source = _model(options)
-    loads_whole = source is not None and builds_model(source, Strategy()) and bool(source.weights or training.lora_rank)
+    training = _training(options, model, source)
+    has_loading = source is not None and bool(source.weights or training.lora_rank)
+    loads_whole = has_loading and builds_model(source, Strategy(), training)
     job = Job(model, batch, cluster, training, loads_whole)
 
     fixed = {name.removesuffix("_parallel"): value for name, value in given(options, *DEGREES, "fsdp").items()}
@@ -101,6 +103,20 @@ def _model(options: argparse.Namespace) -> tuple[Model, Source | None]:
     return model, source
 
 
+def _training(options: argparse.Namespace, model: Model, source: Source | None) -> Training:
+    settings = given(options, *(field.name for field in dataclasses.fields(Training)))
+    if options.expert_format is not None and not model.moe_layers:
+        raise ValueError("--expert-format needs a model with experts")
+    if options.expert_format == "stored":
+        settings["expert_format"] = None if source is None else source.architecture.stored_format
+        if settings["expert_format"] is None:
+            raise ValueError(
+                "--expert-format stored needs a --model whose config says how its experts are packed, and no flags "
+                f"that change its shape: name the format, as one of {', '.join(BYTES_PER_VALUE)}"
+            )
+    return Training(**settings)
+
+
 def _without_headroom(job: Job, fixed: dict[str, int]) -> Job:
     """Returns the job with no headroom, and warns, if a layout then fits. Otherwise it returns the job as it is."""
     tight = dataclasses.replace(job, cluster=dataclasses.replace(job.cluster, headroom=0))
@@ -143,6 +159,8 @@ def _print_job(job: Job, source: Source | None) -> None:
     settings = f"{training.dtype}, {training.optimizer_precision} optimizer, recompute {training.recompute}"
     if training.lora_rank:
         settings += f", LoRA on {format_count(job.trained_parameters)} parameters"
+    if training.expert_format:
+        settings += f", experts frozen in {training.expert_format}"
     print(f"Model: {size}")
     print(f"Step: {batch.sequences} x {batch.length} tokens, {settings}")
     print(f"Cluster: {describe_cluster(cluster.nodes, cluster.ranks_per_node, cluster.links)}\n")
@@ -201,10 +219,10 @@ def _print_best(job: Job, best: StepPrice) -> None:
 
 def _introduce_code(job: Job, prices: list[StepPrice], source: Source | None) -> str:
     text = f"Start this code with torchrun on {job.cluster.ranks} ranks, and call train_step in your loop."
-    if builds_model(source, prices[0].layout):
+    if builds_model(source, prices[0].layout, job.training):
         return text
     text += "\nYou write build_model, as the comment describes it."
-    whole = next((found for found in prices if builds_model(source, found.layout)), None)
+    whole = next((found for found in prices if builds_model(source, found.layout, job.training)), None)
     if whole is not None:
         time = format_time(whole.seconds_interleaved)
         text += f"\nWith --tp 1 --pp 1, the code builds it for you. The best is then {whole.layout}, at {time}."

@@ -6,6 +6,7 @@ from .._util.units import format_rate, format_size, parse_rate, parse_share, par
 from ..pricing.hardware import CPU, GPU
 from ..pricing.limits import LIMITS, MOST_CONFIG_BYTES, MOST_GROUP_RANKS, MOST_LAYOUTS
 from ..pricing.presets import MODEL_CONFIGS, SEQUENCE_LENGTH
+from ..tools.cost.packing import BYTES_PER_VALUE
 from ..tools.cost.workload import BYTES, RECOMPUTATIONS
 from .cluster_options import DEFAULT_TFLOPS, add_cluster_options, add_number
 from .common import Commands, flag_of, imported_when_run, quantity
@@ -75,6 +76,11 @@ def _add_training(parser: argparse.ArgumentParser) -> None:
         "alone means full (default: the least with which a layout fits)",
     )
     add_number(group, "--lora-rank", "train only adapters of this rank, on attention and the experts", "--lora")
+    group.add_argument(
+        "--expert-format",
+        choices=("stored", *BYTES_PER_VALUE),
+        help="keep the experts frozen and packed in this format; stored is the one that the config names",
+    )
     group.add_argument(
         "--optimizer-precision",
         choices=BYTES,

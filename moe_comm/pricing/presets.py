@@ -37,6 +37,7 @@ MODEL_CONFIGS: dict[str, dict[str, Any]] = {
         "moe_intermediate_size": 2048,
         "num_local_experts": 256,
         "num_experts_per_tok": 8,
+        "quantization_config": {"quant_method": "fp8"},
     },
     "gpt-oss-120b": {
         "model_type": "gpt_oss",
@@ -44,6 +45,7 @@ MODEL_CONFIGS: dict[str, dict[str, Any]] = {
         "intermediate_size": 2880,
         "num_local_experts": 128,
         "num_experts_per_tok": 4,
+        "quantization_config": {"quant_method": "mxfp4"},
     },
     "llama-70b": {
         "model_type": "llama",

@@ -7,6 +7,7 @@ from importlib import resources
 from typing import Any, NamedTuple
 
 from ...pricing.limits import require_within_limits
+from .packing import stored_format
 from .workload import Model
 
 #: Each matrix's inputs and outputs, by its name in transformers.
@@ -32,12 +33,14 @@ class Architecture(NamedTuple):
     Attributes:
         projections: The names of attention's matrices that LoRA adapts.
         is_nested: Whether this is the language model inside a larger one.
+        stored_format: The format of the experts in the published files, if they are packed.
     """
 
     family: str
     model: Model
     projections: tuple[str, ...]
     is_nested: bool
+    stored_format: str | None
 
 
 class _Attention(NamedTuple):
@@ -133,7 +136,7 @@ def architecture_of(config: object) -> Architecture:
     model = Model(
         layers=layers, hidden=hidden, vocabulary=keys.number("vocab_size"), tied_embeddings=tied, **blocks, **attention
     )
-    return Architecture(family, model, projections, is_nested)
+    return Architecture(family, model, projections, is_nested, stored_format(outer))
 
 
 def _family_of(config: dict[str, Any], outer: dict[str, Any]) -> str:

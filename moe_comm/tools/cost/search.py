@@ -117,8 +117,10 @@ def _remedy(job: Job, possible: list[Strategy]) -> str:
         narrow = "--optimizer-precision bf16"
         savings[narrow] = dataclasses.replace(job.training, optimizer_precision="bf16")
         savings[f"--recompute full {narrow}"] = dataclasses.replace(recomputing, optimizer_precision="bf16")
+    if job.training.lora_rank and job.model.moe_layers and job.training.expert_format in (None, "fp8"):
+        savings["--recompute full --expert-format nvfp4"] = dataclasses.replace(recomputing, expert_format="nvfp4")
     for flags, training in savings.items():
         leaner = dataclasses.replace(job, training=training)
-        if any(_fits(leaner, layout) for layout in possible[:MOST_LAYOUTS]):
+        if any(_fits(leaner, layout) and not layout.obstacle(leaner) for layout in possible[:MOST_LAYOUTS]):
             return f"One fits with {flags}"
     return "Use more ranks, shorter sequences or a smaller micro-batch, or train fewer parameters with LoRA"

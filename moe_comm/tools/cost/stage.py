@@ -11,7 +11,9 @@ class Parameters(NamedTuple):
     """A rank's dense parameters or its experts', before FSDP shards them.
 
     Attributes:
-        trained: How many train. That is all of them, or else their adapters.
+        trained: How many train. That is all of them, or else their adapters, if they have any.
+        is_frozen: Whether the parameters themselves stay as they are.
+        item_bytes: The size of one, as a pass reads it.
         ranks: How many ranks hold the same parameters.
         stride: The distance from one of those ranks to the next.
         shards_trained: Whether FSDP shards those that train. It leaves the adapters of experts whole.
@@ -20,9 +22,15 @@ class Parameters(NamedTuple):
     name: str
     total: float
     trained: float
+    is_frozen: bool
+    item_bytes: float
     ranks: int
     stride: int
     shards_trained: bool
+
+    @property
+    def nbytes(self) -> float:
+        return self.total * self.item_bytes
 
     @property
     def trained_after_sharding(self) -> float:
@@ -55,31 +63,40 @@ class Stage:
         self.experts = self._expert_parameters()
 
     def _dense_parameters(self) -> Parameters:
-        layout, lora_rank = self.layout, self.job.training.lora_rank
+        model, layout, training = self.job.model, self.layout, self.job.training
         total = self.in_layers + self.embeddings
-        trained = self.layers * self.job.model.attention_adapters(lora_rank) / layout.tensor if lora_rank else total
-        return Parameters("dense", total, trained, ranks=layout.data, stride=layout.tensor, shards_trained=layout.fsdp)
+        adapters = self.layers * model.attention_adapters(training.lora_rank or 0) / layout.tensor
+        return Parameters(
+            name="dense",
+            total=total,
+            trained=adapters if training.lora_rank else total,
+            is_frozen=bool(training.lora_rank),
+            item_bytes=training.item_bytes,
+            ranks=layout.data,
+            stride=layout.tensor,
+            shards_trained=layout.fsdp,
+        )
 
     def _expert_parameters(self) -> Parameters:
-        model, layout, lora_rank = self.job.model, self.layout, self.job.training.lora_rank
+        model, layout, training = self.job.model, self.layout, self.job.training
         experts = self.moe_layers * self.held_experts
         total = experts * model.per_expert
+        is_frozen = bool(training.lora_rank or training.expert_format)
         return Parameters(
             name="experts",
             total=total,
-            trained=experts * model.expert_adapters(lora_rank) if lora_rank else total,
+            trained=experts * model.expert_adapters(training.lora_rank or 0) if is_frozen else total,
+            is_frozen=is_frozen,
+            item_bytes=training.expert_bytes,
             ranks=layout.replicas,
             stride=layout.expert,
-            shards_trained=layout.fsdp and not lora_rank,
+            shards_trained=layout.fsdp and not is_frozen,
         )
 
     @property
     def pairs_passes(self) -> bool:
         """Whether a backward pass and the next forward pass take turns."""
-        if self.layout.pipeline > 1:
-            return self.is_dual_pipe
-        # Under LoRA, a recomputation would see the next micro-batch's adapters, so the passes run one after another.
-        return not (self.job.training.lora_rank and self.job.training.recomputes)
+        return self.layout.pipeline == 1 or self.is_dual_pipe
 
     @property
     def trained_after_sharding(self) -> float:

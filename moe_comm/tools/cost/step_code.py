@@ -6,17 +6,20 @@ from collections.abc import Iterable, Iterator
 
 from .source import Source
 from .stage import Stage
-from .workload import Job, Strategy
+from .workload import Job, Strategy, Training
 
 _DTYPES = {"bf16": "torch.bfloat16", "fp32": "torch.float32"}
 
 
-def builds_model(source: Source | None, layout: Strategy) -> bool:
+def builds_model(source: Source | None, layout: Strategy, training: Training) -> bool:
     """Returns whether the code can build the model itself.
 
-    It cannot cut a model into stages, or along its heads, since that depends on the model's own code.
+    It cannot cut a model into stages, or along its heads, since that depends on the model's own code. Experts
+    are packed only as they load.
     """
     if source is None or source.config is None or not source.architecture.model.moe_layers:
+        return False
+    if training.expert_format and not source.weights:
         return False
     return layout.tensor == layout.pipeline == 1 and not source.architecture.is_nested
 
@@ -24,7 +27,7 @@ def builds_model(source: Source | None, layout: Strategy) -> bool:
 def code_for(job: Job, layout: Strategy, source: Source | None, links: str | None) -> str:
     """Returns the program. `source` is None if no config describes the model, and `links` is a profile's path."""
     stage = Stage(job, layout)
-    if not builds_model(source, layout):
+    if not builds_model(source, layout, job.training):
         source = None
     lines = list(_topology(layout, links))
     if layout.pipeline > 1:
@@ -89,7 +92,11 @@ def _from_transformers(job: Job, source: Source) -> Iterator[str]:
     dtype = _DTYPES[training.weights]
     yield "torch.manual_seed(0)"
     if source.weights:
-        yield f"model = mc.hf.from_pretrained({_literal(source.weights)}, topology, dtype={dtype}).train()"
+        options = f"dtype={dtype}"
+        if training.expert_format:
+            is_stored = training.expert_format == source.architecture.stored_format
+            options += f", expert_format={_literal('stored' if is_stored else training.expert_format)}"
+        yield f"model = mc.hf.from_pretrained({_literal(source.weights)}, topology, {options}).train()"
     else:
         yield "# There are no weights beside this config, so the model starts from random ones."
         yield f"config = transformers.AutoConfig.from_pretrained({_literal(source.config or '')})"
@@ -125,6 +132,8 @@ def _users_model(stage: Stage, *, stages: int) -> Iterator[str]:
         wishes += f" It is frozen, in {training.dtype}, but for LoRA's adapters, in {training.optimizer_precision}."
     else:
         wishes += f" Its weights are in {training.optimizer_precision}, on topology.device or on the meta device."
+    if training.expert_format:
+        wishes += f" Its experts are packed in {training.expert_format}, by mc.hf.from_pretrained's expert_format."
     yield from textwrap.wrap(wishes, 100, initial_indent="# ", subsequent_indent="# ")
     yield f"{results} = build_model({', '.join(arguments)})"
     if training.recomputes:
@@ -151,10 +160,8 @@ def _parallelize(stage: Stage, source: Source | None) -> Iterator[str]:
         yield "mc.materialize(model, topology.device)"
 
 
-def _optimizer(stage: Stage, parameters: str) -> str:
-    # FSDP leaves the experts' adapters plain tensors, which torch cannot update in one call with sharded ones.
-    kind = "foreach=False" if stage.layout.fsdp and stage.job.training.lora_rank else "fused=True"
-    return f"optimizer = torch.optim.AdamW([p for {parameters} if p.requires_grad], {kind})"
+def _optimizer(parameters: str) -> str:
+    return f"optimizer = torch.optim.AdamW([p for {parameters} if p.requires_grad], fused=True)"
 
 
 def _autocast(stage: Stage, *lines: str) -> list[str]:
@@ -181,7 +188,7 @@ def _accumulation(stage: Stage, source: Source | None) -> Iterator[str]:
     call = "model(inputs, use_cache=False).logits" if source else "model(inputs)"
     micro = stage.job.batch.micro
     sync = ", sync_each_batch=True" if stage.layout.fsdp else ""
-    yield from (_optimizer(stage, "p in model.parameters()"), "", "", "def loss_of(micro_batch):")
+    yield from (_optimizer("p in model.parameters()"), "", "", "def loss_of(micro_batch):")
     yield "    inputs, targets = micro_batch"
     yield from _autocast(stage, f"    logits = {call}")
     yield f"    loss = {_CROSS_ENTROPY}"
@@ -212,7 +219,7 @@ def _pipeline(stage: Stage) -> Iterator[str]:
         "stages.append(stage)",
     ]
     yield from (f"    {line}" for line in lines)
-    yield from ("mc.attach_aux_loss(parts, 1.0)", _optimizer(stage, "part in parts for p in part.parameters()"))
+    yield from ("mc.attach_aux_loss(parts, 1.0)", _optimizer("part in parts for p in part.parameters()"))
     yield from ("", "", "def loss_of(logits, targets):", f"    return {_CROSS_ENTROPY}", "", "")
     scheduled = "stages" if stage.is_dual_pipe else "stage"
     arguments = f"{scheduled}, {stage.micro_batches}, loss_fn=loss_of"

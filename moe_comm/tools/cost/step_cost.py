@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ...pricing.dispatch import can_hide_exchanges
-from .stage import Stage
+from .stage import Parameters, Stage
 from .step_memory import Memory, step_memory
 from .step_traffic import Traffic, chunks_of, step_traffic
 from .workload import Job, Strategy
@@ -128,10 +128,9 @@ def _work(stage: Stage) -> _Parts:
     # These are the seconds for each parameter in one sweep, which takes two operations for each token.
     per_parameter = 2 * stage.micro_batches * stage.tokens / job.cluster.hardware.flops(training.item_bytes)
 
-    # PEFT trains the experts' adapters through the gradient of the whole stack, so LoRA saves no work there. It
-    # adds the work of forming the adapters' product in each pass.
-    merging = (training.lora_rank or 0) * stage.experts.total / stage.tokens
-    routed = per_parameter * (stage.moe_layers * stage.expert_rows * model.per_expert + merging)
+    per_expert_parameter = per_parameter * stage.moe_layers * stage.expert_rows
+    stacks = per_expert_parameter * model.per_expert + _decoding_seconds(stage)
+    factors = per_expert_parameter * model.expert_adapters(training.lora_rank or 0)
     shared = per_parameter * stage.moe_layers * 3 * model.hidden * model.dense_ffn
     matrices = per_parameter * stage.in_layers * layout.tensor - shared
     adapters = per_parameter * stage.dense.trained * layout.tensor if training.lora_rank else 0
@@ -142,20 +141,31 @@ def _work(stage: Stage) -> _Parts:
     attended = (1 - model.windowed_share) * length / 2 + model.windowed_share * window * (1 - window / (2 * length))
     attention = per_parameter * stage.layers * 2 * attended * (model.attention_width or model.hidden)
 
-    def work(recomputable: float, *, frozen_by_lora: float, never_recomputed: float = 0) -> _Work:
+    def work(part: Parameters, recomputable: float, *, if_frozen: float, never_recomputed: float = 0) -> _Work:
+        """`if_frozen` is the share of the weights' gradients that is left if `part` is frozen."""
         sweep = recomputable + never_recomputed
         return _Work(
             forward=sweep,
             recomputed=recomputable if training.recomputes else 0,
             input_gradients=sweep,
-            weight_gradients=sweep - frozen_by_lora if training.lora_rank else sweep,
+            weight_gradients=if_frozen if part.is_frozen else sweep,
         )
 
     return _Parts(
-        routed=work(routed, frozen_by_lora=0),
-        shared=work(shared, frozen_by_lora=shared),
-        rest=work(matrices + attention + adapters, frozen_by_lora=matrices + head, never_recomputed=head),
+        routed=work(stage.experts, stacks + factors, if_frozen=factors),
+        shared=work(stage.dense, shared, if_frozen=0),
+        rest=work(stage.dense, matrices + attention + adapters, if_frozen=attention + adapters, never_recomputed=head),
     )
+
+
+def _decoding_seconds(stage: Stage) -> float:
+    """Returns the time that decoding adds to a sweep. Each chunk reads the packed experts and writes their values."""
+    training = stage.job.training
+    if training.expert_format is None or not stage.moe_layers:
+        return 0
+    moved = stage.experts.nbytes + training.item_bytes * stage.experts.total
+    chunks = chunks_of(stage) if stage.layout.expert > 1 else 1
+    return stage.micro_batches * chunks * moved / stage.job.cluster.hardware.memory_bandwidth
 
 
 def _hidden_by_own_layer(stage: Stage, exchanges: Traffic, parts: _Parts) -> tuple[float, float]:

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from ...pricing.experts import MOST_DECODED_BYTES
 from .stage import Stage
 from .workload import BYTES
 
@@ -11,7 +12,7 @@ class Memory(NamedTuple):
 
     Attributes:
         state: The weights, their gradients and the optimizer's moments.
-        working_copies: Weights and gradients that FSDP gathers, autocast casts, or PEFT merges with adapters.
+        working_copies: Weights and gradients that FSDP gathers or autocast casts, and experts that are decoded.
         activations: What the forward passes keep, and what the backward pass works on.
         loading: The weights before the first step, when none of the other parts is there yet.
     """
@@ -38,44 +39,49 @@ def step_memory(stage: Stage) -> Memory:
 def _state(stage: Stage) -> float:
     training = stage.job.training
     state = 4 * training.state_bytes * stage.trained_after_sharding
-    if training.lora_rank:
-        for frozen in (stage.dense, stage.experts):
-            shards = frozen.ranks if stage.layout.fsdp else 1
-            state += training.item_bytes * frozen.total / shards
+    for part in (stage.dense, stage.experts):
+        if part.is_frozen:
+            state += part.nbytes / (part.ranks if stage.layout.fsdp else 1)
     return state
 
 
 def _loading(stage: Stage) -> float:
     if not stage.job.loads_whole or stage.layout.tensor > 1 or stage.layout.pipeline > 1:
         return 0
-    return BYTES[stage.job.training.weights] * (stage.dense.total + stage.experts.total)
+    training = stage.job.training
+    experts = stage.experts.nbytes if training.expert_format else BYTES[training.weights] * stage.experts.total
+    return BYTES[training.weights] * stage.dense.total + experts
 
 
 def _working_copies(stage: Stage) -> float:
-    training = stage.job.training
+    training, experts = stage.job.training, stage.experts
     item_bytes, state_bytes = training.item_bytes, training.state_bytes
-    trained = stage.dense.trained + stage.experts.trained
-    stack = stage.experts.total / max(stage.moe_layers, 1)
-    layer = stage.in_layers / stage.layers + stack
+    moe_layers = max(stage.moe_layers, 1)
+    dense_layer = stage.in_layers / stage.layers
+    trained = stage.dense.trained + experts.trained
+    trained_in_layer = dense_layer + experts.trained / moe_layers
+
+    copies = 0.0
+    if training.expert_format:
+        copies += min(MOST_DECODED_BYTES, item_bytes * experts.total / moe_layers)
     if training.lora_rank:
-        # PEFT adds the adapters' product to a rank's whole stack of experts. The backward pass needs that sum, and
-        # forms its gradient.
-        sums = min(stage.moe_layers, 1) if training.recomputes else stage.moe_layers * _in_flight(stage)
-        copies = item_bytes * stack * (sums + 2)
+        # A pass copies the experts' adapters into factors, and keeps those until they have their gradients.
+        layers_kept = 1 if training.recomputes else moe_layers * _in_flight(stage)
+        copies += item_bytes * experts.trained / moe_layers * (layers_kept + 1)
     else:
         # A gradient exists twice between being computed and being added to the others.
-        copies = item_bytes * max(layer, stage.job.model.per_embedding / stage.layout.tensor)
+        copies += item_bytes * max(trained_in_layer, stage.job.model.per_embedding / stage.layout.tensor)
 
     if not stage.layout.fsdp:
         if training.is_mixed:  # Each forward pass keeps the weights that it has cast.
-            copies += item_bytes * trained * _in_flight(stage)
+            copies += item_bytes * (stage.dense.trained if training.lora_rank else trained) * _in_flight(stage)
     elif stage.layout.pipeline > 1:
-        copies += item_bytes * (stage.dense.total + stage.experts.total) + state_bytes * trained
+        copies += stage.dense.nbytes + experts.nbytes + state_bytes * trained
     else:
         # The embeddings, a layer and the next one are whole. Two layers' gradients are on their way to be reduced.
-        copies += item_bytes * (stage.embeddings + 2 * layer)
+        copies += item_bytes * (stage.embeddings + 2 * dense_layer) + 2 * experts.nbytes / moe_layers
         if not training.lora_rank:
-            copies += state_bytes * max(2 * layer, stage.embeddings)
+            copies += state_bytes * max(2 * trained_in_layer, stage.embeddings)
     return copies
 
 

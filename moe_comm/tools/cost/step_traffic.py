@@ -68,7 +68,7 @@ def step_traffic(stage: Stage) -> Iterator[Traffic]:
 
 def _weights_and_gradients(stage: Stage, part: Parameters, layers: int) -> Iterator[Traffic]:
     training = stage.job.training
-    weight_bytes = part.total * training.item_bytes
+    weight_bytes = part.nbytes
     gradient_bytes = part.trained * training.state_bytes
     if stage.layout.pipeline > 1:  # A schedule keeps the weights gathered and the gradients whole until the step ends.
         gathers = reductions = layers

@@ -8,6 +8,7 @@ from ..._util.validation import require_one_of, require_positive_int
 from ...links import LinkProfile
 from ...pricing.hardware import Hardware
 from ...pricing.limits import require_within_limits
+from .packing import BYTES_PER_VALUE
 
 BYTES = {"bf16": 2, "fp32": 4}
 RECOMPUTATIONS = ("none", "keep-rows", "full")  # from the fastest to the leanest
@@ -115,18 +116,22 @@ class Training:
         optimizer_precision: The precision of the weights that train, their gradients, and AdamW's two moments.
         recompute: One of `RECOMPUTATIONS`.
         lora_rank: The rank of adapters on attention and the routed experts. Everything else is then frozen.
+        expert_format: The format that the routed experts are packed in, which freezes them.
     """
 
     dtype: str = "bf16"
     optimizer_precision: str = "fp32"
     recompute: str = "none"
     lora_rank: int | None = None
+    expert_format: str | None = None
 
     def __post_init__(self) -> None:
         require_one_of("dtype", self.dtype, BYTES)
         require_one_of("optimizer_precision", self.optimizer_precision, BYTES)
         require_one_of("recompute", self.recompute, RECOMPUTATIONS)
         require_within_limits(lora_rank=self.lora_rank)
+        if self.expert_format is not None:
+            require_one_of("expert_format", self.expert_format, BYTES_PER_VALUE)
         if self.state_bytes < self.item_bytes:
             raise ValueError("a bf16 optimizer keeps the weights in bf16, so it cannot go with --dtype fp32")
 
@@ -137,6 +142,11 @@ class Training:
     @property
     def state_bytes(self) -> int:
         return BYTES[self.optimizer_precision]
+
+    @property
+    def expert_bytes(self) -> float:
+        """The size of one of the experts' values, as a pass reads it."""
+        return self.item_bytes if self.expert_format is None else BYTES_PER_VALUE[self.expert_format]
 
     @property
     def weights(self) -> str:
@@ -203,7 +213,8 @@ class Job:
     def trained_parameters(self) -> int:
         model, rank = self.model, self.training.lora_rank
         if not rank:
-            return model.parameters
+            frozen = model.moe_layers * model.experts * model.per_expert if self.training.expert_format else 0
+            return model.parameters - frozen
         on_experts = model.moe_layers * model.experts * model.expert_adapters(rank)
         return model.layers * model.attention_adapters(rank) + on_experts
 
@@ -252,6 +263,8 @@ class Strategy:
     def obstacle(self, job: Job) -> str | None:
         """Returns why moe_comm cannot run this layout, though it can be priced, or else None."""
         model = job.model
+        if job.training.expert_format and self.tensor * self.pipeline > 1:
+            return "packed experts come from hf.from_pretrained, which does not cut a model into stages or by its heads"
         if self.tensor > 1 and not self.fsdp:
             return "tensor parallelism needs FSDP"
         if self.expert > 1 and self.expert % self.tensor:

@@ -91,6 +91,7 @@ def assert_trains(ranks, command, *flags):
         ("qwen3_moe", True, "--ep 2 --fsdp --recompute full"),
         ("deepseek_v3", True, "--ep 2 --fsdp --lora-rank 2 --recompute keep-rows"),
         ("mixtral", False, "--ep 2 --no-fsdp"),
+        ("qwen3_moe", True, "--ep 2 --fsdp --lora-rank 2 --expert-format nvfp4"),
         *[("gpt_oss", False, "--ep 1 --fsdp --optimizer-precision bf16")] * THOROUGH,
         *[
             (family, has_weights, f"--ep {size} {sharding} {training}")

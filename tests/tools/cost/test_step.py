@@ -14,6 +14,8 @@ from hypothesis import strategies as st
 
 from moe_comm.cli import main
 from moe_comm.collectives import all_to_all_seconds
+from moe_comm.kernels.packing import FORMATS
+from moe_comm.kernels.quantising import usual_packing
 from moe_comm.links import LinkProfile
 from moe_comm.pricing.hardware import GPU
 from moe_comm.pricing.limits import LIMITS
@@ -104,9 +106,9 @@ def test_compute_is_what_torch_counts():
 
 
 def test_interleaving_hides_exchanges_only_when_a_pass_has_a_pair():
-    one, many, in_turn = qwen_step(1, False), qwen_step(8, False), qwen_step(8, False, lora_rank=8, recompute="full")
+    one, many, with_lora = qwen_step(1, False), qwen_step(8, False), qwen_step(8, False, lora_rank=8, recompute="full")
     assert one.seconds_interleaved == one.seconds_overlapped
-    assert in_turn.seconds_interleaved == in_turn.seconds_overlapped
+    assert with_lora.seconds_interleaved < with_lora.seconds_overlapped
     assert max(many.compute_seconds, total(many, "seconds", "expert")) < many.seconds_interleaved
     assert many.seconds_interleaved < many.seconds_overlapped
 
@@ -127,7 +129,52 @@ def test_lora_and_a_bf16_optimizer_save_time_and_memory():
     assert plain.memory > narrow.memory > lora.memory
     assert plain.seconds_interleaved > narrow.seconds_interleaved > lora.seconds_interleaved
     assert narrow.optimizer_seconds == plain.optimizer_seconds / 2
-    assert lora.compute_seconds < plain.compute_seconds
+    assert 0.66 < lora.compute_seconds / plain.compute_seconds < 0.8  # Two of the three sweeps are left.
+
+
+@pytest.mark.parametrize("expert_format", FORMATS)
+def test_packed_experts_are_priced_at_the_size_that_they_have(expert_format):
+    up, down = usual_packing(expert_format, 2 * 768, 2048, parts=2), usual_packing(expert_format, 2048, 768)
+    saved = 48 * 8 * (2 * QWEN.per_expert - up.nbytes - down.nbytes)
+    decoded, packed = qwen_step(lora_rank=16), qwen_step(lora_rank=16, expert_format=expert_format)
+    assert decoded.memory_parts.state - packed.memory_parts.state == pytest.approx(saved, rel=1e-4)
+    assert 1 < packed.compute_seconds / decoded.compute_seconds < 1.25
+
+    without_lora = qwen_step(expert_format=expert_format).memory_parts.state
+    dense = QWEN.parameters - 48 * 128 * QWEN.per_expert
+    assert without_lora == pytest.approx(dense + 48 * 8 * (up.nbytes + down.nbytes), rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("keys", "expected"),
+    [
+        ({"quantization_config": {"quant_method": "fp8"}}, "fp8"),
+        ({"quantization_config": {"quant_method": "fp8"}, "expert_dtype": "fp4"}, "mxfp4"),
+        ({"quantization_config": {"quant_method": "compressed-tensors", "format": "pack-quantized"}}, "int4"),
+        ({"quantization_config": {"quant_method": "modelopt", "quant_algo": "NVFP4"}}, "nvfp4"),
+        ({"quantization_config": {"quant_method": "gptq"}}, None),
+        ({}, None),
+    ],
+)
+def test_the_stored_format_is_the_one_that_the_config_names(tmp_path, capsys, keys, expected):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "qwen3_moe", **keys}))
+    (tmp_path / "model.safetensors").touch()
+    status = main(
+        [
+            "cost",
+            "step",
+            "--model",
+            str(tmp_path),
+            *["--ranks", "8", "--lora", "8", "--expert-format", "stored", "--json"],
+        ]
+    )
+    out, error = capsys.readouterr()
+    if expected is None:
+        assert status == 2
+        assert "name the format" in error
+    else:
+        assert json.loads(out)["training"]["expert_format"] == expected
+        assert 'expert_format="stored"' in json.loads(out)["code"]
 
 
 def test_on_a_slow_network_the_best_layout_keeps_tokens_inside_nodes():
