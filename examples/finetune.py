@@ -2,6 +2,7 @@
 
 torchrun --nproc-per-node gpu examples/finetune.py --bf16
 torchrun --nproc-per-node 2 examples/finetune.py --use_cpu --lora 8
+torchrun --nproc-per-node 2 examples/finetune.py --use_cpu --lora 8 --expert-format nvfp4
 
 It also takes every flag of transformers' TrainingArguments, such as --fsdp or --resume_from_checkpoint.
 """
@@ -48,7 +49,8 @@ def fine_tune(training: transformers.TrainingArguments, args: argparse.Namespace
 
     # Weights that train are kept in fp32, where small steps are not rounded away. Frozen ones need no more than bf16.
     dtype = torch.bfloat16 if args.lora and training.bf16 else torch.float32
-    model = mc.hf.from_pretrained(args.model, mc.Topology(args.expert_parallel), dtype=dtype)
+    topology = mc.Topology(args.expert_parallel)
+    model = mc.hf.from_pretrained(args.model, topology, dtype=dtype, expert_format=args.expert_format)
     if args.lora:
         transformers.set_seed(training.seed)
         targets = {"target_modules": ["o_proj"], "target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}
@@ -72,6 +74,11 @@ def parse_arguments() -> tuple[transformers.TrainingArguments, argparse.Namespac
     add("--data", type=Path, metavar="FILE", help="text that fits in memory; by default, Python's own manual")
     add("--context", type=int, default=128, help="tokens per sequence")
     add("--lora", type=int, metavar="RANK", help="train adapters of this rank, on the experts too, and nothing else")
+    add(
+        "--expert-format",
+        choices=["stored", "fp8", "mxfp4", "int4", "nvfp4"],
+        help="keep the experts frozen and packed: as the files have them, or packed in this format as they load",
+    )
     add("--expert-parallel", type=int, metavar="RANKS", help="that share one copy of the experts; by default, all")
     parser.set_defaults(output_dir="build/finetuned", max_steps=20, per_device_train_batch_size=2, logging_steps=5)
     parser.set_defaults(save_strategy="no")

@@ -89,6 +89,12 @@ def as_under_torchrun():
     return mock.patch.dict("os.environ", environment)
 
 
+def load_example(name="train_lm"):
+    spec = importlib.util.spec_from_file_location(name, Path(__file__).parents[1] / "examples" / f"{name}.py")
+    spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
+    return module
+
+
 def own_tokens(*shape, seed=0, rank=None):
     rank = (dist.get_rank() if dist.is_initialized() else 0) if rank is None else rank
     return torch.randn(*shape, generator=torch.Generator().manual_seed(1000 * seed + rank + 1))

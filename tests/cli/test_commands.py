@@ -1,6 +1,5 @@
 """The command line and the example, as users start them."""
 
-import importlib.util
 import io
 import json
 import os
@@ -12,7 +11,7 @@ from pathlib import Path
 from unittest import mock
 
 import pytest
-from helpers import THOROUGH, as_under_torchrun, needs_interpreter, thorough
+from helpers import THOROUGH, as_under_torchrun, load_example, needs_interpreter, thorough
 
 from moe_comm.cli import main
 from moe_comm.experts.blocked import BlockedExperts
@@ -119,12 +118,6 @@ def test_bench_layer_explains_what_it_cannot_run(capsys):
     assert "use more ranks, or fewer experts" in capsys.readouterr().err
     assert main(["bench", "layer", "--max-tokens", "4"]) == 2
     assert "set padded=True" in capsys.readouterr().err
-
-
-def load_example(name="train_lm"):
-    spec = importlib.util.spec_from_file_location(name, ROOT / "examples" / f"{name}.py")
-    spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
-    return module
 
 
 def run_example(*arguments):
@@ -235,7 +228,7 @@ def finetune_example(folder, *flags):
     return output.getvalue()
 
 
-@pytest.mark.parametrize("flags", [["--fsdp"], ["--lora", "4"]])
+@pytest.mark.parametrize("flags", [["--fsdp"], ["--lora", "4"], ["--lora", "4", "--expert-format", "fp8"]])
 def test_the_fine_tuning_example_learns_and_its_export_has_its_loss(two_ranks, tmp_path, flags):
     peft, transformers = pytest.importorskip("peft"), pytest.importorskip("transformers")
     from hf_models import letter_tokenizer, small_model
@@ -249,7 +242,8 @@ def test_the_fine_tuning_example_learns_and_its_export_has_its_loss(two_ranks, t
     kind = peft.AutoPeftModelForCausalLM if "--lora" in flags else transformers.AutoModelForCausalLM
     rows = load_example("finetune").sequences(mock.Mock(data=data, context=16), letter_tokenizer())[:8]
     batch = transformers.default_data_collator(rows)
-    assert kind.from_pretrained(tmp_path / "tuned")(**batch).loss.item() == pytest.approx(after, abs=1e-3)
+    close = 0.05 if "--expert-format" in flags else 1e-3  # Stock PEFT puts the adapters on experts that are not packed.
+    assert kind.from_pretrained(tmp_path / "tuned")(**batch).loss.item() == pytest.approx(after, abs=close)
 
 
 def test_the_examples_experts_become_balanced_under_the_loss_and_under_the_bias():
