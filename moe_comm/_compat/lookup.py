@@ -10,7 +10,14 @@ import pkgutil
 from typing import Any, NoReturn
 
 #: For each library, the newest release that is known to have every name.
-KNOWN_RELEASES = {"torch": "2.16", "transformers": "5.27", "accelerate": "1.16", "peft": "0.22", "torchtitan": "0.4"}
+KNOWN_RELEASES = {
+    "torch": "2.16",
+    "transformers": "5.27",
+    "accelerate": "1.16",
+    "peft": "0.22",
+    "torchtitan": "0.4",
+    "trl": "1.21",
+}
 
 
 class MissingNameError(ImportError):

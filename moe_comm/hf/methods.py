@@ -1,4 +1,4 @@
-"""The two methods of a transformers model that cannot stay as they are once its experts are sharded."""
+"""The methods of a transformers model that cannot stay as they are once its experts are sharded."""
 
 import functools
 import json
@@ -17,14 +17,23 @@ from ..parallel.routes.batches import idle_passes
 from .families import NotExpressibleError
 from .padding import generating
 from .saving import save_pretrained
+from .trl_guard import guard_trl
 
 _NO_WEIGHTS = "none, since this upcycled model must be written by moe_comm.hf.save_pretrained"
 
 
 def adapt_methods(model: Any) -> None:
-    for name, method in (("generate", _generate), ("save_pretrained", _save_pretrained)):
+    guard_trl()
+    methods = {"generate": _generate, "save_pretrained": _save_pretrained, "add_model_tags": _add_model_tags}
+    for name, method in methods.items():
         if hasattr(type(model), name) and name not in vars(model):
             setattr(model, name, functools.partial(method, model))
+
+
+def _add_model_tags(model: Any, tags: list[str] | str) -> None:
+    """Each of TRL's trainers tags its model as it is built. TRL imports lazily, so only now are its senders there."""
+    guard_trl()
+    type(model).add_model_tags(model, tags)
 
 
 def _generate(model: Any, *args: Any, **kwargs: Any) -> Any:

@@ -30,8 +30,10 @@ from .conversion import convert
 from .families import NotExpressibleError
 from .fsdp_arguments import apply_fsdp, hidden_from_accelerate, prepare_without_ddp, reshard, split_groups_by_mesh
 from .output_folder import RESUME, training_in
+from .rollouts import ReplayedRollouts
 from .saving import check_adapters, save_pretrained
 from .trainer_routes import ReplayingTrainer
+from .weight_sync import WeightSync
 from .writing import Writer, on_first_rank
 
 #: Their trainers and callbacks do not look at the gradients between micro-batches.
@@ -39,11 +41,12 @@ _KNOWN_PACKAGES = ("moe_comm", "transformers", "trl")
 _LOGGED_COUNT = "  Number of trainable parameters = "
 
 
-class ExpertParallelMixin(ReplayingTrainer, TrainerOverrides):
+class ExpertParallelMixin(WeightSync, ReplayedRollouts, ReplayingTrainer, TrainerOverrides):
     """Makes a subclass of `transformers.Trainer` expert-parallel. List it first among your class's bases.
 
     It shards the model's experts, and makes clipping, saving and resuming cover the experts of all ranks. With
-    `gradient_accumulation_steps`, micro-batches overlap as in `accumulate_gradients`. If the examples or the batches
+    `gradient_accumulation_steps`, micro-batches overlap as in `accumulate_gradients`. TRL's trainers send vLLM
+    what `named_weights` gives. If the examples or the batches
     have `routed_experts`, those are replayed as by `replay_routes`.
 
     Args:
@@ -103,6 +106,7 @@ class ExpertParallelMixin(ReplayingTrainer, TrainerOverrides):
         self._has_builtin_routers = any(isinstance(layer, MoE) for layer in layers(model))
         if self._has_builtin_routers or bias_update_rate:
             self.add_callback(_RouterUpdate(bias_update_rate))
+        self._check_weight_sync(args, updates_biases=bool(bias_update_rate))
 
     def _parallelize(self, model: nn.Module, fsdp: dict[str, Any] | None) -> None:
         if fsdp is None:
