@@ -64,7 +64,7 @@ class ParamWrapper(lora.ParamWrapper):
 
     def merge(self, safe_merge: bool = False, adapter_names: list[str] | None = None) -> None:
         """Adds adapters to the stack. A packed stack would round most of them away, so it only notes them."""
-        adapters = [name for name in check_adapters_to_merge(self, adapter_names) if name in self.lora_A]
+        adapters = [name for name in check_adapters_to_merge(self, adapter_names) if name in self.r]
         if not adapters:
             return
         layer, store = self.layer, self._store

@@ -30,7 +30,7 @@ from . import first_passes
 from .backward import backward_pass
 from .base import ExpertLayer, layer_marked_by
 from .call import Inputs, LayerCall, SavedChunk, SavePolicy, stacked_experts_for
-from .compiled_form import Form, absent_weights, clamp_as_floats, form_from, packings_as_text
+from .compiled_form import Form, clamp_as_floats, form_from, packings_as_text, present_weights
 from .forward import forward_pass, route
 from .order import CallOrder, Turn
 from .saved import Skeleton, split_tensors
@@ -68,7 +68,7 @@ def forward(
     if trains and layout.ranks > 1 and (is_idle or not any(tensor.requires_grad for tensor in floats)):
         floats[0] = floats[0] + _anchors[_make_anchor(tokens.device)]
     ids = F.pad(ids, padding, value=-1)
-    form = clamp_as_floats(activation), absent_weights(weights), "" if packings is None else packings_as_text(packings)
+    form = clamp_as_floats(activation), present_weights(weights), "" if packings is None else packings_as_text(packings)
     out = _forward(floats, ids, mark, count, layout.key, activation.function, activation.gated, trains, *form)[0]
     if is_idle:
         assert_async(out[0, 0] == 0, "moe_comm: padding has a result")
@@ -159,14 +159,14 @@ def _forward(
     gated: bool,
     trains: bool,
     clamp: list[float] | None = None,
-    absent: list[int] | None = None,
+    present: int = 0,
     packings: str = "",
 ) -> list[Tensor]:
     """Returns the output, a ticket that stands for this call, and what the chunks have saved."""
     layer = layer_marked_by(mark)
     layout, order = _layout_and_order(key, layer)
     turn = order.next_turn(layout, ids.device)
-    if layer is not None and absent is not None:
+    if layer is not None and present:
         turn.adapters = layer.store.adapters_in_use()
     if turn.cached is not None and turn.cached.is_filled:
         turn, outputs = turn.cached.plan, [tensor.clone() for tensor in turn.cached.output]
@@ -179,7 +179,7 @@ def _forward(
             if layer.order.flag and layer.audit is not None:
                 layer.audit.after_flagged_call(layer)
             layer.router_loss.count_compiled_call()
-        form = form_from(function, gated, clamp, absent, packings)
+        form = form_from(function, gated, clamp, present, packings)
         call = _call(layout, floats, form, trains, ())
         inputs = _inputs(floats, form, choose(layout, ids, floats[1], count))
         # An operation's results must not share memory, so each chunk makes its own permutations, as a round does.
@@ -206,10 +206,10 @@ def _forward_shapes(
     gated: bool,
     trains: bool,
     clamp: list[float] | None = None,
-    absent: list[int] | None = None,
+    present: int = 0,
     packings: str = "",
 ) -> list[Tensor]:
-    form = form_from(function, gated, clamp, absent, packings)
+    form = form_from(function, gated, clamp, present, packings)
     call = _call(Layout.from_key(key), floats, form, trains, ())
     tokens, _, up, *_ = floats
     width = up.shape[1] if form.packings is None else form.packings.up.rows
@@ -229,7 +229,7 @@ def _backward(
     function: str,
     gated: bool,
     clamp: list[float] | None,
-    absent: list[int] | None,
+    present: int,
     packings: str,
     trainable: list[bool],
 ) -> list[Tensor]:
@@ -239,7 +239,7 @@ def _backward(
     # Offloading moves the ticket, on all ranks alike.
     turn = _turns.get(ticket.untyped_storage()) or Turn(order, layout, ids.device, "forward pass", 0)
     tag = turn.check_backward()
-    form = form_from(function, gated, clamp, absent, packings)
+    form = form_from(function, gated, clamp, present, packings)
     call = _call(layout, floats, form, True, form.in_their_places(trainable, False))
     by_chunk = _skeleton(key, call.wire, ids.device).filled(saved)
     dispatches_again = call.policy is SavePolicy.NOTHING
@@ -255,8 +255,8 @@ def _backward_shapes(grad: Tensor, floats: list[Tensor], *arguments: Any) -> lis
 
 
 def _set_up_backward(ctx: Any, inputs: tuple, output: list[Tensor]) -> None:
-    floats, ids, mark, *settings, _, clamp, absent, packings = inputs
-    ctx.settings = *settings, clamp, absent, packings
+    floats, ids, mark, *settings, _, clamp, present, packings = inputs
+    ctx.settings = *settings, clamp, present, packings
     ctx.trainable = [tensor.requires_grad for tensor in floats[2:]]
     ctx.mark_non_differentiable(*output[1:])
     ctx.set_materialize_grads(False)

@@ -16,26 +16,26 @@ T = TypeVar("T")
 
 class Form(NamedTuple):
     activation: Activation
-    absent: Sequence[int]  # the positions in `ExpertWeights` that the operation's list of weights skips
+    present: int  # from `present_weights`
     packings: Packings | None
 
     def in_their_places(self, values: Sequence[T], filler: T) -> list[T]:
         """Returns `values`, which has one for each weight that is there, in the order of `ExpertWeights`."""
-        placed = list(values)
-        for position in self.absent:
-            placed.insert(position, filler)
-        return placed
+        if not self.present:
+            return list(values)
+        given = iter(values)
+        return [next(given) if self.present >> place & 1 else filler for place in range(len(ExpertWeights._fields))]
 
 
 def clamp_as_floats(activation: Activation) -> list[float] | None:
     return None if activation.clamp is None else [float(field) for field in activation.clamp]
 
 
-def absent_weights(weights: ExpertWeights) -> list[int] | None:
-    """Returns the positions that have no weight, or None without factors, since only the last ones can then lack."""
+def present_weights(weights: ExpertWeights) -> int:
+    """Returns a bit for each weight that is there, or 0 without factors, since only the last ones can then lack."""
     if weights.up_a is None and weights.down_a is None:
-        return None
-    return [position for position, weight in enumerate(weights) if weight is None]
+        return 0
+    return sum([1 << place for place, weight in enumerate(weights) if weight is not None])
 
 
 @torch.compiler.assume_constant_result
@@ -43,13 +43,13 @@ def packings_as_text(packings: Packings) -> str:
     return json.dumps([packing._asdict() for packing in packings], default=str)
 
 
-def form_from(function: str, gated: bool, clamp: list[float] | None, absent: list[int] | None, packings: str) -> Form:
+def form_from(function: str, gated: bool, clamp: list[float] | None, present: int, packings: str) -> Form:
     """Undoes the three functions above."""
     activation = Activation(function, gated)
     if clamp is not None:
         limit, alpha, offset, interleaved = clamp
         activation = Activation(function, gated, Clamp(limit, alpha, offset, bool(interleaved)))
-    return Form(activation, absent or (), _packings_from(packings) if packings else None)
+    return Form(activation, present, _packings_from(packings) if packings else None)
 
 
 @functools.lru_cache(64)

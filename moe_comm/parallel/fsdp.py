@@ -149,12 +149,16 @@ class _EmptyStacks:
 
     def __init__(self, layer: ExpertLayer) -> None:
         self._layer = layer
-        self._sharded = list(layer.experts.parameters())
+        self._sharded = self._stacks()
         self._sharded_by_gathered: dict[Tensor, Tensor] = {}
+
+    def _stacks(self) -> list[nn.Parameter]:
+        left_out = set(self._layer.store.fsdp_cannot_shard())
+        return [parameter for parameter in self._layer.experts.parameters() if parameter not in left_out]
 
     @torch.compiler.disable
     def __call__(self, *_: object) -> None:
-        for gathered, sharded in zip(self._layer.experts.parameters(), self._sharded, strict=True):
+        for gathered, sharded in zip(self._stacks(), self._sharded, strict=True):
             if gathered.requires_grad and gathered not in self._sharded_by_gathered:
                 self._sharded_by_gathered[gathered] = sharded
                 gathered.register_post_accumulate_grad_hook(self._hand_over)

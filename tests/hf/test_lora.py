@@ -300,10 +300,10 @@ def switches_between_micro_batches(data_parallel, reentrant):
     stock, ours = twins(
         "qwen3_moe", with_second, {"num_hidden_layers": 3}, expert_parallel=2, data_parallel=data_parallel
     )
-    ours.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    getattr(ours, "module", ours).gradient_checkpointing_enable({"use_reentrant": reentrant})
 
     def loss_fn(model, rank, name):
-        model.set_adapter(name)
+        getattr(model, "module", model).set_adapter(name)
         return loss_of(model, token_ids(rank))
 
     names = ["default", "second", "default"]
