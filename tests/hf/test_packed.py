@@ -1,5 +1,6 @@
 """Packed experts on real ranks, against stock transformers and PEFT on the decoded weights."""
 
+import contextlib
 import copy
 import warnings
 from pathlib import Path
@@ -8,7 +9,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from helpers import as_under_torchrun, thorough
+from helpers import as_under_torchrun, exchange_log, started, thorough
 from models import whole, whole_state
 from ranks import topology
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy
@@ -19,13 +20,14 @@ import moe_comm as mc
 transformers = pytest.importorskip("transformers")
 peft = pytest.importorskip("peft")
 pytest.importorskip("compressed_tensors")
-from hf_models import arguments, logged, sequences, token_ids, with_lora  # noqa: E402
+from hf_models import arguments, logged, sequences, small_model, token_ids, with_lora  # noqa: E402
 from quantised_files import (  # noqa: E402
     edit_tensors,
     is_of_experts,
     qwen,
     stock_model,
     write,
+    write_checkpoints,
 )
 from safetensors.torch import load_file  # noqa: E402
 
@@ -89,6 +91,8 @@ def matches_stock(folder, expert_parallel=None, expert_format="stored", toleranc
     for name in adapters:
         assert_near(state[name].reshape(after[name].shape) - before[name], after[name] - before[name], tolerance, name)
     assert {stack.dtype for stack in stacks_of(ours)} == {torch.uint8 if expert_format else torch.float32}
+    with pytest.raises(ValueError, match="cannot be trained") if expert_format else contextlib.nullcontext():
+        stacks_of(ours)[0].requires_grad_(bool(expert_format))
     assert ours.get_nb_trainable_parameters() == theirs.get_nb_trainable_parameters()
     assert ours.num_parameters() == theirs.num_parameters()
 
@@ -119,6 +123,50 @@ BF16 = MixedPrecisionPolicy(torch.bfloat16, torch.float32)
 )
 def test_under_other_layouts(pools, checkpoint, ranks, format, experts, options):
     pools[ranks].run(matches_stock, checkpoint(format, experts), **options)
+
+
+def lends(folder):
+    with exchange_log() as events:
+        matches_stock(folder, dispatch=mc.DispatchConfig(rebalance=True))
+    return started(events, "lending experts")
+
+
+def test_lent_experts_travel_packed(four_ranks, checkpoint):
+    folder = checkpoint("nvfp4", 3)  # The rank without an expert borrows one.
+    packings = layers(mc.hf.from_pretrained(folder / "packed", mc.Topology(), expert_format="stored"))[0].packings
+    for events in four_ranks.run(lends, folder):
+        assert {packing.nbytes for packing in packings} <= {row_bytes for *_, row_bytes in events}
+
+
+def by_expert(tensors):
+    """Llama 4's quantised files have a matrix `[out, in]` for each expert, and its 16-bit files have stacks."""
+    split = {name: tensor for name, tensor in tensors.items() if not is_of_experts(name)}
+    for name in tensors.keys() - split.keys():
+        module, _, stack = name.rpartition(".")
+        parts = ("down_proj",) if stack == "down_proj" else ("gate_proj", "up_proj")
+        for expert, matrix in enumerate(tensors[name].mT):
+            split |= {f"{module}.{expert}.{p}.weight": m for p, m in zip(parts, matrix.chunk(len(parts)), strict=True)}
+    return dict(sorted(split.items()))
+
+
+def llama4_matches(folder):
+    theirs = stock_model(folder / "decoded")
+    values = load_file(folder / "decoded/model.safetensors")
+    for name, stack in theirs.named_parameters():
+        if is_of_experts(name):
+            module, _, last = name.rpartition(".")
+            parts = ("down_proj",) if last == "down_proj" else ("gate_proj", "up_proj")
+            for expert, matrix in enumerate(stack.detach().mT):
+                matrix.copy_(torch.cat([values[f"{module}.{expert}.{part}.weight"] for part in parts]))
+    ids = token_ids(dist.get_rank())
+    for expert_format in (None, "stored"):
+        assert_near(load(folder / "packed", None, expert_format)(ids).logits, theirs(ids).logits, 2e-4, expert_format)
+
+
+def test_llama_4_in_fp8(two_ranks, tmp_path):
+    model = small_model("llama4_text", num_local_experts=4, head_dim=16, intermediate_size_mlp=24)
+    write_checkpoints(model, tmp_path, "fp8 by channel", is_of_experts, by_expert)
+    two_ranks.run(llama4_matches, tmp_path)
 
 
 def reads_only_its_own(folder):
@@ -242,7 +290,7 @@ def trains(output, resume, folder, adapters=True, **settings):
     with as_under_torchrun(), warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         if dist.is_initialized():
-            kind, model = mc.hf.Trainer, load(folder / "packed", None if resume else 2)
+            kind, model = mc.hf.Trainer, load(folder / "packed", 2 if resume else 1)
         else:
             kind, model, settings = transformers.Trainer, stock_model(folder / "decoded"), {}
             model.model.layers[0].mlp.experts.requires_grad_(False)
@@ -255,15 +303,15 @@ def trains(output, resume, folder, adapters=True, **settings):
     return logged(trainer), trainer.floating_point_ops({"input_ids": token_ids(0)})
 
 
-@pytest.mark.parametrize(("adapters", "settings"), [(True, {}), (False, {})])
+@pytest.mark.parametrize(
+    ("adapters", "settings"), [(True, {"fsdp": True, "bf16": True}), (False, {}), *thorough((True, {}))]
+)
 def test_trainer_follows_the_stock_one_and_resumes_under_another_layout(
-    four_ranks, checkpoint, tmp_path, adapters, settings
+    two_ranks, checkpoint, tmp_path, adapters, settings
 ):
-    folder = checkpoint("int4")
+    folder, saved = checkpoint("int4"), str(tmp_path / "first/checkpoint-2")
     expected = trains(tmp_path / "alone", None, folder, adapters)
-    runs = four_ranks.run(trains, tmp_path / "first", None, folder, adapters, **settings)
-    runs += four_ranks.run(
-        trains, tmp_path / "next", str(tmp_path / "first/checkpoint-2"), folder, adapters, **settings
-    )
+    runs = two_ranks.run(trains, tmp_path / "first", None, folder, adapters, **settings)
+    runs += two_ranks.run(trains, tmp_path / "next", saved, folder, adapters, **settings)
     for run in runs:
-        assert_close(run, expected, rtol=2e-3, atol=1e-4)
+        assert_close(run, expected, rtol=0.1 if settings.get("bf16") else 2e-3, atol=1e-4)

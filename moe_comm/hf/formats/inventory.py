@@ -19,7 +19,9 @@ _OF_ACTIVATIONS = re.compile(
     r"([._](input|output|activation)(_global)?|\.(q|k|v|kv|prob))_(scale|zero_point)(_ub)?$|\.qscale_act$"
 )
 #: Only a quantised weight has such a tensor, whatever the config says.
-_OF_WEIGHTS = re.compile(r"(_scale_inv|(weight|proj)(_global)?_(scales?|scale_2|zero_point|g_idx)|pre_quant_scale)$")
+_OF_WEIGHTS = re.compile(
+    r"(_scale_inv|(weight|proj)(_global)?_(scales?|scale_2|zero_point|g_idx)|pre_quant_scale|\.scales|\.qzeros)$"
+)
 _ONE_EXPERT = re.compile(r"(.*experts)\.\d+\.(gate|up|down)_proj\.weight")
 _EXPERT_NUMBER = re.compile(r"\.experts\.(\d+)\.")
 
