@@ -264,10 +264,10 @@ def test_static_shapes_compile_whole(two_ranks, options):
     two_ranks.run(compiles, adapt=adapt, **options)
 
 
-def steps_and_resumes(folder, **kind):
+def steps_and_resumes(folder, options, **kind):
     runs = []
     for resumes in (False, True):
-        stock, ours = twins("qwen3_moe", expert_parallel=2, **FSDP)
+        stock, ours = twins("qwen3_moe", **options)
         optimizer = adamw(ours, **kind)
         if resumes:
             mc.load_checkpoint(folder, ours, optimizer)
@@ -287,7 +287,23 @@ def adamw(model, **kind):
 
 @pytest.mark.parametrize(("ranks", "kind"), [(4, "fused"), (2, "foreach")])
 def test_fused_and_foreach_optimizers_step_and_resume_under_fsdp(pools, tmp_path, ranks, kind):
-    pools[ranks].run(steps_and_resumes, tmp_path, **{kind: True})
+    pools[ranks].run(steps_and_resumes, tmp_path, {"expert_parallel": 2, **FSDP}, **{kind: True})
+
+
+def test_a_run_resumes_though_a_rank_has_no_expert(four_ranks, tmp_path):
+    four_ranks.run(steps_and_resumes, tmp_path, experts(3))
+
+
+def moves():
+    stock, ours = twins("qwen3_moe")
+    optimizers = adamw(stock), adamw(ours)
+    same_step(stock, ours, optimizers)
+    mc.move_experts(ours, mc.Placement({"model.layers.0.mlp.experts": REDUNDANT}), optimizers[1])
+    same_step(stock, ours, optimizers)
+
+
+def test_adapters_and_their_optimizer_state_move_with_their_experts(two_ranks):
+    two_ranks.run(moves)
 
 
 def with_second(model):
