@@ -97,7 +97,7 @@ class TrainerOverrides(_Base):
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         # Every rank must take part in the export, but transformers 5.17 calls `_save` only on the rank that writes.
-        self._export(output_dir or self.args.output_dir)
+        self._export(output_dir or self.args.output_dir, is_checkpoint=_internal_call and output_dir is not None)
         self._has_exported = True
         try:
             super().save_model(output_dir, _internal_call)

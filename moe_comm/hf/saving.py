@@ -14,10 +14,12 @@ from .._util.files import FilePath
 from .._util.validation import require_one_of
 from ..checkpoint.errors import require_all_ranks
 from ..comm.groups import world_group
+from ..layer.moe import MoE
 from ..parallel.audit import audit_before_saving
-from ..parallel.discovery import Model, refuse_if_back_end, stages, topology_of
+from ..parallel.discovery import Model, layers, refuse_if_back_end, stages, topology_of
 from .adapter_files import AdapterLayout, write_adapters
 from .exporting import Rename
+from .families import NotExpressibleError
 from .serving.companions import ProcessingClass, check_processing_class
 from .serving.completing import complete
 from .stream.dtypes import Dtype
@@ -76,6 +78,8 @@ def save_pretrained(
     if adapter_layout != "peft" and not is_adapters:
         raise ValueError("adapter_layout is for a PEFT model's adapters, and this writes a whole model: leave it out")
     check_processing_class(processing_class)
+    if is_adapters and any(isinstance(layer, MoE) for layer in layers(inner)):
+        raise NotExpressibleError("no files hold the upcycled model that its adapters need: pass merge_adapters=True")
     _check_all_ranks(model)
     if is_adapters:
         write_adapters(inner, path, adapter_layout, processing_class)

@@ -211,13 +211,14 @@ class ExpertParallelMixin(WeightSync, ReplayedRollouts, ReplayingTrainer, Traine
         self.accelerator.unscale_gradients()
         return clip_grad_norm_(self.model, max_norm)
 
-    def _export(self, output_dir: str) -> None:
+    def _export(self, output_dir: str, *, is_checkpoint: bool = False) -> None:
         folder = resolved(output_dir)
         if self._has_builtin_routers:
             # Only a checkpoint loads back into the upcycled model, and can hold it whatever its routers' settings.
             save_checkpoint(folder, self.model)
         try:
-            save_pretrained(self.model, folder)
+            # Training may go on from a checkpoint's files, so they keep the precision that the model has.
+            save_pretrained(self.model, folder, dtype="model" if is_checkpoint else None)
         except NotExpressibleError as problem:
             warnings.warn(f"{folder} is for moe_comm.load_checkpoint only, since {problem}", stacklevel=2)
         with Writer(self._topology).draft(folder) as draft:

@@ -294,6 +294,8 @@ def built_on_moe(expected):
 
 
 def test_a_model_on_moe_streams_as_its_family(two_ranks, tmp_path):
+    with pytest.raises(ValueError, match="pass merge_adapters=True"):
+        mc.hf.save_pretrained(upcycled(), tmp_path / "ours")
     mc.hf.save_pretrained(upcycled(), tmp_path / "ours", merge_adapters=True)
     loaded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "ours")
     assert_close(loaded(token_ids(0)).logits, upcycled()(token_ids(0)).logits, atol=1e-4, rtol=1e-4)

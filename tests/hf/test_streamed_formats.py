@@ -7,7 +7,7 @@ import warnings
 import pytest
 import torch
 import torch.distributed as dist
-from helpers import thorough
+from helpers import as_under_torchrun, thorough
 from ranks import topology
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
@@ -18,7 +18,7 @@ import moe_comm as mc
 transformers = pytest.importorskip("transformers")
 pytest.importorskip("peft")
 pytest.importorskip("compressed_tensors")
-from hf_models import small_model, with_lora  # noqa: E402
+from hf_models import arguments, sequences, small_model, with_lora  # noqa: E402
 from quantised_files import is_projection, stock_model, write_checkpoints  # noqa: E402
 from streams import assert_same_bits, streamed, tensors_in  # noqa: E402
 
@@ -61,6 +61,17 @@ def test_a_model_in_bf16_streams_the_dtypes_that_transformers_saves(tmp_path):
     assert_same_bits(
         streamed(mc.hf.from_pretrained(tmp_path / "source", mc.Topology())), tensors_in(tmp_path / "stock")
     )
+
+
+def test_a_trainers_checkpoints_keep_the_trained_precision(tmp_path):
+    small_model("mixtral").bfloat16().save_pretrained(tmp_path / "source")
+    with as_under_torchrun():
+        model = mc.hf.from_pretrained(tmp_path / "source", mc.Topology(), dtype=torch.float32)
+        trainer = mc.hf.Trainer(model, arguments(tmp_path / "run", max_steps=2), train_dataset=sequences())
+    trainer.train()
+    trainer.save_model()
+    assert_same_bits(tensors_in(tmp_path / "run/checkpoint-2"), streamed(model, dtype="model"))
+    assert_same_bits(tensors_in(tmp_path / "run"), streamed(model, dtype=torch.bfloat16))
 
 
 def source_in(format, folder):

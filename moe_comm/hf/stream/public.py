@@ -1,5 +1,6 @@
 """Handing a model's weights to a server, with no disk."""
 
+import itertools
 from collections.abc import Iterator
 
 import torch
@@ -57,4 +58,10 @@ def named_weights(
 def _read(stream: Stream, to: Destination, call: str) -> Iterator[tuple[str, Tensor]]:
     for number, part in enumerate(stream.parts):
         stream.meet(f"part {number} of {call}")
-        yield from stream.read(part, to)
+        yield from itertools.starmap(_in_own_memory, stream.read(part, to))
+
+
+def _in_own_memory(name: str, tensor: Tensor) -> tuple[str, Tensor]:
+    """A view would keep its whole stack alive, and pickling or sharing it would send all of that."""
+    is_view = tensor.untyped_storage().nbytes() != tensor.nbytes
+    return name, tensor.clone() if is_view else tensor

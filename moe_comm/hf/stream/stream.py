@@ -152,7 +152,7 @@ class Stream:
             )
 
     def read(self, part: Part, to: Destination) -> Iterator[tuple[str, Tensor]]:
-        """Yields a part's tensors, each in contiguous memory of its own. All collectives come before the first."""
+        """Yields a part's tensors, which may be views of one stack. All collectives come before the first."""
         tensors: dict[str, Tensor] = {}
         # Only packing can fail on the ranks that receive, and no other stream should pay for the exchange.
         group = Group() if self._format is None else world_group()
@@ -163,7 +163,7 @@ class Stream:
                     if to.is_here:
                         tensors |= step.finish(collected.pop(0))
         for name in list(tensors):
-            yield name, _alone_in_memory(tensors.pop(name).to(to.device))
+            yield name, tensors.pop(name).to(to.device).contiguous()
 
 
 def _check_kind(model: nn.Module, config: Any, rename: Rename | None) -> None:
@@ -193,10 +193,3 @@ def _with_ties_settled(model: PreTrainedModel, weights: dict[str, Weight]) -> tu
     if are_equal and not needs_own_head(model.config):
         left_out |= set(declared)
     return {name: weight for name, weight in weights.items() if name not in left_out}, not are_equal
-
-
-def _alone_in_memory(tensor: Tensor) -> Tensor:
-    """A view would keep its whole stack alive, and pickling or sharing it would send all of that."""
-    if tensor.is_contiguous() and tensor.untyped_storage().nbytes() == tensor.nbytes:
-        return tensor
-    return tensor.clone(memory_format=torch.contiguous_format)
