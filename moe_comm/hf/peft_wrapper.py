@@ -1,7 +1,7 @@
 """PEFT's wrapper of a stack of experts, changed so that it leaves the arithmetic to the layer's store."""
 
 import warnings
-from typing import Any
+from typing import Any, cast
 
 from peft.tuners import lora
 from peft.tuners.tuners_utils import check_adapters_to_merge
@@ -21,7 +21,7 @@ class ParamWrapper(lora.ParamWrapper):
 
     @property
     def layer(self) -> ExpertLayer:
-        return self.get_base_layer().moe_comm
+        return cast(ExpertLayer, self.get_base_layer().moe_comm)
 
     @property
     def _store(self) -> LoraStore:
@@ -60,7 +60,8 @@ class ParamWrapper(lora.ParamWrapper):
         layer = self.layer
         self.num_experts = layer.num_experts if layer.spread_over is None else layer.layout.held_experts
         # PEFT takes a single expert for a plain Linear, whose matrix may lie the other way round.
-        self.fan_in_fan_out = self.num_experts == 1 and getattr(self.get_base_layer(), "is_transposed", False)
+        is_transposed = getattr(self.get_base_layer(), "is_transposed", False)
+        self.fan_in_fan_out = self.num_experts == 1 and is_transposed  # type: ignore[assignment]
 
     def merge(self, safe_merge: bool = False, adapter_names: list[str] | None = None) -> None:
         """Adds adapters to the stack. A packed stack would round most of them away, so it only notes them."""
