@@ -6,12 +6,12 @@ find_package(nanobind CONFIG REQUIRED)
 find_package(OpenMP)
 
 # Not linked to libtorch, so that it builds in seconds and survives torch upgrades.
-nanobind_add_module(_native NOMINSIZE module.cpp thin_gemm.cpp)
+nanobind_add_module(_native NOMINSIZE module.cpp gemm.cpp)
 target_compile_features(_native PRIVATE cxx_std_17)
 # No contraction into fused multiply-adds: every instruction set then gives the same bits.
 target_compile_options(_native PRIVATE -O3 -Wall -ffp-contract=off -fno-trapping-math -fno-math-errno)
-# The thin GEMMs stand in for a BLAS, whose bits depend on the instruction set too.
-set_source_files_properties(thin_gemm.cpp PROPERTIES COMPILE_OPTIONS -ffp-contract=fast)
+# The GEMMs stand in for a BLAS, whose bits depend on the instruction set too.
+set_source_files_properties(gemm.cpp PROPERTIES COMPILE_OPTIONS -ffp-contract=fast)
 if(OpenMP_CXX_FOUND)
   target_link_libraries(_native PRIVATE OpenMP::OpenMP_CXX)
 endif()

@@ -1,4 +1,4 @@
-// The Python bindings. Tensors arrive as addresses, after kernels/cpp_kernels.py has checked their shapes and types.
+// The Python bindings. Tensors arrive as addresses, after kernels/cpp_arguments.py has checked their shapes and types.
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/tuple.h>
@@ -9,7 +9,6 @@
 #include "packed.h"
 #include "planning.h"
 #include "rows.h"
-#include "thin_gemm.h"
 
 namespace nb = nanobind;
 using namespace moe_comm;
@@ -22,6 +21,7 @@ using MatrixArg = std::tuple<Address, int64_t, int64_t, int>;
 using BucketsArg = std::tuple<int64_t, int64_t, int64_t, int64_t>;
 using DestinationsArg = std::tuple<int64_t, int64_t, int64_t, int64_t, int64_t>;
 using PackingArg = std::tuple<int, int, int64_t, int64_t, int64_t, int64_t, int64_t, int64_t, int64_t, bool>;
+using GroupsArg = std::tuple<std::vector<int64_t>, int64_t>;
 using StackArg = std::tuple<MatrixArg, int64_t, int64_t, std::optional<PackingArg>>;
 using ActivationArg = std::tuple<int, bool, std::optional<std::tuple<float, float, float, bool>>>;
 
@@ -62,6 +62,8 @@ Packing unpack(const PackingArg& arg) {
     throw std::invalid_argument("a packing needs blocks of a positive size, and rows that fill whole parts");
   return packing;
 }
+
+Groups unpack(const GroupsArg& arg) { return {std::get<0>(arg), std::get<1>(arg)}; }
 
 Stack unpack(const StackArg& arg) {
   const auto& [data, height, width, packing] = arg;
@@ -129,47 +131,23 @@ NB_MODULE(_native, module) {
         gather_sum(unpack(cpu), unpack(source), at<int32_t>(scatter_index), top_k, unpack(addend), unpack(out), width);
       },
       without_gil);
-  module.attr("FEW_ROWS") = kFewRows;
-  module.attr("FEW_ROWS_BACKWARD") = kFewRowsBackward;
-  module.def(
-      "gemm_few_rows",
-      [](CpuArg cpu, MatrixArg left, MatrixArg weights, const std::vector<int64_t>& counts, MatrixArg out,
-         int64_t depth, int64_t width) {
-        gemm_few_rows(unpack(cpu), unpack(left), unpack(weights), counts, unpack(out), depth, width);
-      },
-      without_gil);
-  module.def(
-      "gemm_few_rows_by_depth",
-      [](CpuArg cpu, MatrixArg left, MatrixArg weights, const std::vector<int64_t>& counts, MatrixArg out,
-         int64_t depth, int64_t width) {
-        gemm_few_rows_by_depth(unpack(cpu), unpack(left), unpack(weights), counts, unpack(out), depth, width);
-      },
-      without_gil);
-  module.def(
-      "weight_gradient_few_rows",
-      [](CpuArg cpu, MatrixArg left, MatrixArg right, const std::vector<int64_t>& counts, MatrixArg out, int64_t height,
-         int64_t width, float scale, bool adds) {
-        weight_gradient_few_rows(unpack(cpu), unpack(left), unpack(right), counts, unpack(out), height, width, scale,
-                                 adds);
-      },
-      without_gil);
-  module.attr("FEW_ROWS_PACKED") = kFewRowsPacked;
   module.def(
       "contract",
-      [](CpuArg cpu, MatrixArg left, StackArg stack, const std::vector<int64_t>& counts, MatrixArg out) {
-        contract(unpack(cpu), unpack(left), unpack(stack), counts, unpack(out));
+      [](CpuArg cpu, MatrixArg left, StackArg stack, const GroupsArg& groups, MatrixArg out) {
+        contract(unpack(cpu), unpack(left), unpack(stack), unpack(groups), unpack(out));
       },
       without_gil);
   module.def(
       "expand",
-      [](CpuArg cpu, MatrixArg left, StackArg stack, const std::vector<int64_t>& counts, MatrixArg out, bool adds) {
-        expand(unpack(cpu), unpack(left), unpack(stack), counts, unpack(out), adds);
+      [](CpuArg cpu, MatrixArg left, StackArg stack, const GroupsArg& groups, MatrixArg out, bool adds) {
+        expand(unpack(cpu), unpack(left), unpack(stack), unpack(groups), unpack(out), adds);
       },
       without_gil);
   module.def(
-      "factor_gradient",
-      [](CpuArg cpu, MatrixArg left, MatrixArg right, const std::vector<int64_t>& counts, StackArg out, float scale,
-         bool adds) { factor_gradient(unpack(cpu), unpack(left), unpack(right), counts, unpack(out), scale, adds); },
+      "weight_gradient",
+      [](CpuArg cpu, MatrixArg left, MatrixArg right, const GroupsArg& groups, StackArg out, float scale, bool adds) {
+        weight_gradient(unpack(cpu), unpack(left), unpack(right), unpack(groups), unpack(out), scale, adds);
+      },
       without_gil);
   module.def(
       "decode",

@@ -6,7 +6,7 @@
 
 namespace moe_comm {
 
-// These follow the order of FORMATS in kernels/packing.py, and of _SCALE_TYPES in kernels/cpp_kernels.py.
+// These follow the order of FORMATS in kernels/packing.py, and of _SCALE_TYPES in kernels/cpp_gemms.py.
 enum PackedFormat { kFp8, kMxfp4, kInt4, kNvfp4 };
 enum ScaleType { kScaleFloat32, kScaleBFloat16, kScaleFloat16, kScaleE8M0, kScaleE4M3 };
 
@@ -67,16 +67,19 @@ struct Packing {
   int64_t rows, columns, block_rows, block_columns, parts, scales_start, global_scales_start;
   bool divides;
 
+  int64_t row_bytes() const { return format == kFp8 ? columns : (columns + 1) / 2; }
+
   int64_t blocks_along() const { return (columns + block_columns - 1) / block_columns; }
 
   // Writes the values of one row of the matrix at `packed`. `scratch` has room for `blocks_along()` floats.
   void decode_row(const uint8_t* packed, int64_t row, float* out, float* scratch) const {
+    const uint8_t* codes = packed + row * row_bytes();
     if (format == kFp8)
-      convert_each<uint8_t>(packed + row * columns, columns, out, from_e4m3);
+      convert_each<uint8_t>(codes, columns, out, from_e4m3);
     else if (format == kInt4)
-      unpack_nibbles<from_int4>(packed + row * ((columns + 1) / 2), columns, out);
+      unpack_nibbles<from_int4>(codes, columns, out);
     else
-      unpack_nibbles<from_e2m1>(packed + row * ((columns + 1) / 2), columns, out);
+      unpack_nibbles<from_e2m1>(codes, columns, out);
 
     read_scales(packed, row, scratch);
     if (block_columns == 16)

@@ -13,6 +13,5 @@ assert b"__asan_init" in library.read_bytes(), f"{library} was built without Add
 spec = importlib.util.spec_from_file_location("moe_comm._native", library)
 moe_comm._native = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
 spec.loader.exec_module(moe_comm._native)
-sys.exit(
-    pytest.main([str(Path(__file__).parent / "kernels/test_kernels.py"), "-k", "cpp and not beyond", "--capture=sys"])
-)
+files = [str(Path(__file__).parent / "kernels" / name) for name in ("test_kernels.py", "test_thin_gemms.py")]
+sys.exit(pytest.main([*files, "-k", "cpp and not beyond", "--capture=sys"]))

@@ -22,6 +22,7 @@ from moe_comm.kernels import (
     GateSum,
     MetadataGather,
     RoutingMetadata,
+    cpp_arguments,
     fp8,
     select_kernels,
 )
@@ -359,7 +360,7 @@ def test_cpp_gives_the_same_bits_on_every_instruction_set_and_thread_count(cpp, 
     scatter_index = torch.randint(-1, 700, (700, 4), dtype=torch.int32)
 
     def results(instruction_set, threads):
-        monkeypatch.setattr(cpp, "INSTRUCTION_SET", instruction_set)
+        monkeypatch.setattr(cpp_arguments, "INSTRUCTION_SET", instruction_set)
         torch.set_num_threads(threads)
         sums = torch.empty_like(pre, dtype=torch.bfloat16)
         cpp.gather_sum(pre, scatter_index, None, sums)
@@ -374,7 +375,7 @@ def test_cpp_releases_the_gil(cpp):
     """With thread switches turned off, another thread can only run while the kernel does."""
     pre, weights, ran = torch.ones(4000, 1024), torch.ones(4000), []
     hidden = torch.empty_like(pre)
-    arguments = ((1, 0), (0, False, None), cpp._matrix(pre, 1024), weights.data_ptr(), cpp._matrix(hidden, 1024), 1024)
+    arguments = ((1, 0), (0, False, None), cpp.matrix(pre, 1024), weights.data_ptr(), cpp.matrix(hidden, 1024), 1024)
     go = threading.Event()
     other = threading.Thread(target=lambda: ran.append(go.wait()))
     other.start()
@@ -409,7 +410,7 @@ def test_cpp_gemms_of_a_few_rows(cpp, counts, depth, width, dtype, transposed):
 
 
 @given(
-    st.lists(st.integers(0, 11), min_size=1, max_size=5),
+    st.lists(st.integers(0, 20), min_size=1, max_size=5),
     st.sampled_from([1, 7, 37]),
     st.sampled_from([1, 2, 19]),
     st.sampled_from([torch.float32, torch.bfloat16, torch.float64]),

@@ -11,7 +11,7 @@ from operands import seeds
 from torch.testing import assert_close
 
 from moe_comm.experts.blocks import Block, PackedMatrices
-from moe_comm.kernels import select_kernels
+from moe_comm.kernels import cpp_arguments, select_kernels
 from moe_comm.kernels.packing import FORMATS, Packing, decode
 
 CPU = torch.device("cpu")
@@ -20,7 +20,7 @@ SCALE_DTYPES = [torch.float32, torch.bfloat16, torch.float16, torch.float8_e8m0f
 
 both_kernels = pytest.mark.parametrize("name", [pytest.param("cpp", marks=needs_cpp), "torch"])
 instruction_sets = st.integers(0, 2)
-row_counts = st.lists(st.integers(0, 20) | st.sampled_from([96, 97, 200]), min_size=1, max_size=4)
+row_counts = st.lists(st.integers(0, 20) | st.sampled_from([96, 97, 300]), min_size=1, max_size=4)
 
 
 @st.composite
@@ -37,8 +37,8 @@ def packings(draw):
     )
 
 
-def on_instruction_set(kernels, number):
-    return mock.patch.object(kernels, "INSTRUCTION_SET", number, create=True)
+def on_instruction_set(number):
+    return mock.patch.object(cpp_arguments, "INSTRUCTION_SET", number)
 
 
 def any_bytes(experts, packing):
@@ -81,7 +81,7 @@ def test_cpp_decodes_any_bytes_as_the_definition_does(packing, experts, dtype, t
     expected = torch.empty(experts, packing.rows, packing.columns, dtype=dtype)
     actual = torch.ones_like(expected.mT.contiguous().mT if transposed else expected)
     decode(packed, packing, expected)
-    with on_instruction_set(cpp, instruction_set):
+    with on_instruction_set(instruction_set):
         cpp.decode(packed, packing, actual)
     assert_same_bits(actual, expected)
 
@@ -114,7 +114,7 @@ def test_a_gemm_with_a_packed_stack_is_one_with_its_values(
         values, matrices = values.mT, matrices.mT
     left = strided(sum(counts), values.shape[1], dtype)
     out = strided(sum(counts), values.shape[2], dtype).fill_(torch.nan)
-    with on_instruction_set(kernels, instructions):
+    with on_instruction_set(instructions):
         Block(kernels, 1, counts, None, len(left), len(packed)).gemm_into(out, left, matrices)
     pairs = zip(left.double().split(counts), values[1:-1].double(), strict=True)
     assert_rounded(out, torch.cat([rows @ matrix for rows, matrix in pairs]))
@@ -138,7 +138,7 @@ def test_the_thin_gemms_are_products_by_expert(name, counts, rank, width, dtype,
     factor = torch.randn(len(counts), rank, width).to(dtype)
     contracted, expanded = strided(rows, rank, dtype).fill_(torch.nan), strided(rows, width, dtype).copy_(wide)
     gradient = factor.clone() if adds else torch.full_like(factor, torch.nan)
-    with on_instruction_set(kernels, instruction_set):
+    with on_instruction_set(instruction_set):
         kernels.contract(wide, factor, counts, contracted)
         kernels.add_expanded(thin, factor, counts, expanded)
         kernels.factor_gradient(thin, wide, counts, gradient, 0.3, adds)
@@ -147,6 +147,20 @@ def test_the_thin_gemms_are_products_by_expert(name, counts, rank, width, dtype,
     assert_rounded(contracted, torch.cat([x @ f.T for _, x, f in by_expert]))
     assert_rounded(expanded, torch.cat([x + t @ f for t, x, f in by_expert]))
     assert_rounded(gradient, torch.stack([0.3 * t.T @ x + adds * f for t, x, f in by_expert]))
+
+
+@needs_cpp
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize("threads", [1, 2, 8])
+def test_cpp_and_the_blas_share_experts_of_any_load(transposed, threads):
+    counts, weights = [0, 1, 16, 17, 70, 128, 129, 200], torch.randn(8, 35, 515)
+    weights = weights.mT if transposed else weights
+    left = torch.randn(sum(counts), weights.shape[1])
+    block = Block(select_kernels("cpp", CPU), 0, counts, None, len(left), len(counts))
+    with mock.patch.object(torch, "get_num_threads", return_value=threads):
+        out = block.gemm_into(torch.full((len(left), weights.shape[2]), torch.nan), left, weights)
+    pairs = zip(left.double().split(counts), weights.double(), strict=True)
+    assert_rounded(out, torch.cat([rows @ matrix for rows, matrix in pairs]))
 
 
 @needs_cpp
