@@ -84,7 +84,7 @@ class FileFormat:
         """Returns the files' tensors for the model's stack `name`, given the `packed` bytes of all its experts."""
         stack, packing = self._stacks[name], self.packing_of_stack(name)
         assert packing is not None
-        tensors = {}
+        tensors: dict[str, Tensor] = {}
         for number, names in enumerate(stack.parts):
             for weight, rows in zip(names, [packed] if stack.is_stacked else packed.split(1), strict=True):
                 encoding = self.encodings[weight]

@@ -66,7 +66,8 @@ class Filler:
 
     def _stored_packings(self) -> dict[str, Packing]:
         stacks, encodings = self._inventory.stacks, self._inventory.encodings
-        packings, mixed = {}, []
+        packings: dict[str, Packing] = {}
+        mixed = []
         for layer in self._layers:
             names = stack_names(layer)
             quantised = [encodings[weight] for name in names for weight in stacks[name].names if weight in encodings]

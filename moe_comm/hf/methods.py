@@ -80,6 +80,11 @@ def _save_pretrained(model: Any, save_directory: Any, *args: Any, **kwargs: Any)
             "this model's experts are sharded: call moe_comm.hf.save_pretrained(model, path) on every rank"
         )
     resolved(save_directory)  # This refuses a URL, of which transformers would make a local folder.
+    if any(layer.packings is not None for layer in layers(model)):
+        raise RuntimeError(
+            "transformers would write the bytes of this model's packed experts as if they were weights: call "
+            "moe_comm.hf.save_pretrained(model, path)"
+        )
     # From an upcycled model's own names, transformers would load a dense model with random MLPs.
     is_upcycled = any(isinstance(layer, MoE) for layer in layers(model))
     if is_upcycled:

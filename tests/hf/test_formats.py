@@ -213,6 +213,14 @@ def test_the_scales_of_activations_and_of_unbuilt_weights_are_set_aside(tmp_path
     assert (set(source.activation_scales), set(source.unbuilt)) == (set(of_cache), set(unbuilt))
 
 
+def test_transformers_own_save_refuses_packed_experts(tmp_path):
+    model = load(write(tmp_path, "int4"), "stored")
+    with pytest.raises(RuntimeError, match=r"call moe_comm\.hf\.save_pretrained"):
+        model.save_pretrained(tmp_path / "saved")
+    mc.hf.save_pretrained(model, tmp_path / "saved")
+    assert_close(stock_model(tmp_path / "saved").state_dict(), stock_model(tmp_path / "decoded").state_dict())
+
+
 def test_a_weight_that_is_not_finite_is_refused_by_name(tmp_path):
     qwen().save_pretrained(tmp_path)
     edit_tensors(tmp_path, having(EXPERT, lambda weight: weight.index_fill(0, torch.tensor(3), torch.nan)))

@@ -91,7 +91,7 @@ def _compressed_schemes(settings: dict[str, Any]) -> list[Scheme]:
 def _compressed_scheme(weights: dict[str, Any]) -> Scheme:
     kind, bits, group = weights.get("type", "int"), weights.get("num_bits", 8), weights.get("group_size")
     strategy = weights.get("strategy") or {None: "tensor", -1: "channel"}.get(group, "group")
-    blocks = {
+    blocks: dict[str, Any] = {
         "tensor": (WHOLE, WHOLE),
         "channel": (1, WHOLE),
         "group": (1, group),
