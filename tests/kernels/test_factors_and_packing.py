@@ -9,12 +9,15 @@ from unittest import mock
 
 import pytest
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
-from helpers import FP8, THOROUGH, empty_means_nan, needs_triton
+from helpers import FP8, THOROUGH, empty_means_nan, needs_interpreter, needs_triton, own_tokens, thorough
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from operands import ACCELERATOR, seeds, wire_rows
+from ranks import topology
 
+import moe_comm as mc
 from moe_comm.experts.choice import stacked_experts
 from moe_comm.experts.modules import GPT_OSS
 from moe_comm.experts.weights import ExpertWeights
@@ -25,6 +28,7 @@ from moe_comm.kernels.packing import FORMATS, Packing, Packings, decode
 from moe_comm.kernels.quantising import quantise, usual_packing
 from moe_comm.kernels.torch_gemms import TorchGemms
 from moe_comm.pricing.experts import MOST_DECODED_BYTES
+from moe_comm.tools.diagnostics.fine_tuned import FineTunedExperts, FineTuning
 
 pytestmark = needs_triton
 FACTORS = ("up_a", "up_b", "down_a", "down_b")
@@ -332,3 +336,52 @@ def test_borrowed_stacks_and_factors_are_freed_before_the_weight_gradients(trito
     gc.collect()
     assert [stack() for stack in memory] == [None] * 6
     assert all(grad.isfinite().all() for grad in experts.weight_gradients()[4:])
+
+
+def through_a_layer(options):
+    """Every token chooses experts of rank 0. Returns the sizes of the stacks that this rank has computed."""
+    torch.manual_seed(0)
+    case = Case(ranks=(4, 4), format="int4", counts=(0,) * 6)
+    weights, packings, exact = weights_of(case)
+    experts = FineTunedExperts(case.hidden, case.ffn, 6, FineTuning(4, "int4"))
+    for parameter, values in zip(experts.weights(), weights, strict=True):
+        if parameter is not None:
+            parameter.data = values
+    layer = mc.MoE(mc.TopKRouter(case.hidden, 6, 2), experts, dispatch=mc.DispatchConfig(**options))
+    layer.packings = packings
+    mc.parallelize(layer, topology(), data_parallel=None)
+    ids, gates = torch.tensor([[0, 2], [1, 2]]).repeat(6, 1), torch.rand(12, 2)
+
+    x = own_tokens(12, case.hidden).requires_grad_()
+    with empty_means_nan(), mock.patch("moe_comm.layer.call.stacked_experts", wraps=stacked_experts) as made:
+        out = layer(x, routing=mc.Routing(ids, gates))
+        out.square().sum().backward()
+
+    up, down = (exact[name] + exact[f"{name}_b"].mT @ exact[f"{name}_a"] for name in ("up", "down"))
+    tokens = torch.stack([own_tokens(12, case.hidden, rank=rank) for rank in range(2)]).double().requires_grad_()
+    first, second = torch.einsum("rth,tkwh->rtkw", tokens, up[ids]).chunk(2, 3)
+    expected = torch.einsum("rtkf,tkhf,tk->rth", F.silu(first) * second, down[ids], gates.double())
+    expected.square().sum().backward()
+    assert_near(out.detach(), expected[dist.get_rank()].detach(), case)
+    assert_near(x.grad, tokens.grad[dist.get_rank()], case)
+    for name in FACTORS:
+        assert_near(getattr(experts, name).grad, exact[name].grad[experts.local_experts] / 2, case)
+    return {len(call.args[3][0]) for call in made.call_args_list}
+
+
+@needs_interpreter
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"kernels": "triton", "rebalance": True, "max_borrowed": 2},
+        {"gemm": Strict(), "rebalance": True, "max_borrowed": 2, "chunks": 2},
+        {"gemm": Strict(), "max_rows": 16, "rebalance": False},
+        *thorough({"kernels": "triton", "padded": True, "max_tokens": 16, "chunks": 2}),
+    ],
+    ids=lambda options: "-".join(options),
+)
+def test_a_layer_on_two_ranks(two_ranks, options):
+    lender, borrower = two_ranks.run(through_a_layer, options)
+    assert lender == {3}
+    assert (min(borrower) < 3) == options.get("rebalance", False)
