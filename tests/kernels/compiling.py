@@ -42,6 +42,8 @@ def specialisations(launches, architecture=90):
         options, signature, constexprs, attributes = kernel._pack_args(
             backend, dict(options), bound, specialisation, options
         )
+        # The interpreter ignores annotations, but a compiled kernel would expect a number for an `int` that is None.
+        assert all(signature[name] == "constexpr" for name, value in bound.items() if value is None), signature
         found[key] = ASTSource(kernel, signature, constexprs, attributes), target, vars(options), arguments
     return found
 

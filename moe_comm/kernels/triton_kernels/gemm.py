@@ -51,7 +51,8 @@ def gemm_kernel(
     gate_parts: tl.tensor,  # [expert rows, tiles across]: each tile's part of the gate's gradient
     local_rows: int,
     experts: int,  # in `weights`
-    first: int,  # the expert that `weights` begin with, or None if they are the whole stack
+    # This is the expert that `weights` begin with, or None for a whole stack. As an `int`, it could not be None.
+    first: tl.tensor,
     KIND: tl.constexpr,
     FUNCTION: tl.constexpr,
     GATED: tl.constexpr,
