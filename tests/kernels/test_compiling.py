@@ -125,23 +125,23 @@ def test_every_kernel_fits_shared_memory_and_registers_and_has_wide_loads(archit
     in_a_new_process(compile_everything, architecture)
 
 
-def compile_fine_tuning(architecture, ranks, gemms, every_batch):
-    """gpt-oss's activation leaves the fewest registers for LoRA's term."""
+def compile_fine_tuning(architecture, rank, gemm):
+    """gpt-oss's activation and biases leave the fewest registers for LoRA's term."""
     from compiling import SHARED_KB, compiled, recorded_launches, specialisations
     from machine_code import MachineCode
 
     activation = Activation("silu", True, GPT_OSS._replace(interleaved=True))
     with fake_job(8) as topology, recorded_launches(architecture) as launches:
-        for rank, gemm in itertools.product(ranks, gemms):
-            config, fine_tuning = mc.DispatchConfig(gemm=gemm), FineTuning(rank, "mxfp4" if gemm == "fused" else None)
-            layer = meta_layer(Shape(0, 2880, 2880, 128, 4), torch.bfloat16, config, topology, fine_tuning)
-            if gemm == "fused":
-                for name, width in {"gate_up_proj_bias": 5760, "down_proj_bias": 2880}.items():
-                    bias = torch.empty(16, width, dtype=torch.bfloat16, device="meta")
-                    setattr(layer.experts, name, torch.nn.Parameter(bias, requires_grad=False))
-            with mock.patch.object(layer, "activation", return_value=activation):
-                logged_step(layer, 4096)
-    products = [launch for launch in launches if "BLOCK_K" in launch[2] and (launch[1] or every_batch)]
+        config, fine_tuning = mc.DispatchConfig(gemm=gemm), FineTuning(rank, "mxfp4")
+        layer = meta_layer(Shape(0, 2880, 2880, 128, 4), torch.bfloat16, config, topology, fine_tuning)
+        if gemm == "fused":
+            for name, width in {"gate_up_proj_bias": 5760, "down_proj_bias": 2880}.items():
+                bias = torch.empty(16, width, dtype=torch.bfloat16, device="meta")
+                setattr(layer.experts, name, torch.nn.Parameter(bias, requires_grad=False))
+        with mock.patch.object(layer, "activation", return_value=activation):
+            logged_step(layer, 4096)
+    # A launch without programs compiles for another size of batch.
+    products = [launch for launch in launches if "BLOCK_K" in launch[2] and (launch[1] or THOROUGH)]
     for key, (source, target, options, arguments) in specialisations(products, architecture).items():
         binary, _, spilled = compiled(source, target, options)
         assert binary.metadata.shared <= SHARED_KB[architecture] * 1024, key
@@ -154,10 +154,17 @@ def compile_fine_tuning(architecture, ranks, gemms, every_batch):
             check_main_loop(code, arguments, architecture)
 
 
-@pytest.mark.parametrize("architecture", [90, *thorough(80, 100, 120)])
-def test_loras_term_fits_beside_the_main_loop_and_leaves_it_alone(architecture):
-    ranks = (16, 260) if THOROUGH and architecture == 90 else (16,)
-    in_a_new_process(compile_fine_tuning, architecture, ranks, ("fused",), False)
+@pytest.mark.parametrize(
+    ("architecture", "rank", "gemm"),
+    [
+        (90, 16, "fused"),
+        *thorough(
+            (80, 4, "fused"), (90, 260, "fused"), (90, 16, "grouped_mm"), (100, 64, "fused"), (120, 256, "fused")
+        ),
+    ],
+)
+def test_loras_term_fits_beside_the_main_loop_and_leaves_it_alone(architecture, rank, gemm):
+    in_a_new_process(compile_fine_tuning, architecture, rank, gemm)
 
 
 def compile_decoding(architectures):
