@@ -75,7 +75,7 @@ class Repacked:
         return self._packed(merged)
 
     def _packed(self, published: dict[str, Tensor]) -> dict[str, Tensor]:
-        tensors = {}
+        tensors: dict[str, Tensor] = {}
         for name, values in published.items():
             if name in self._encodings:
                 tensors |= self._format.dense_tensors(name, values)

@@ -58,7 +58,7 @@ class Stream:
         self._topology = topology_of(model)
         self.model: Any  # It has the config that goes with the tensors.
         self.origin: nn.Module  # It is the user's model, without wrappers.
-        self._fsdp = FsdpUnits([unit for _, unit in named(model, FSDPModule)])
+        self._fsdp = FsdpUnits([unit for _, unit in named(model, nn.Module) if isinstance(unit, FSDPModule)])
         self.device = self._device()
         with self._fsdp.showing_shards():
             weights = self._find_weights(config, rename)
