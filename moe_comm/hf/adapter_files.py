@@ -6,7 +6,6 @@ from typing import Any, Literal
 
 import torch
 from torch import Tensor
-from torch.distributed.tensor import DTensor
 
 from .._util.files import FilePath
 from ..parallel.discovery import plain_name, stores_by_parameter, topology_of
@@ -30,15 +29,6 @@ def write_adapters(
         on_first_rank(writer.world, save_processing_class, processing_class, draft)
 
 
-def whole_adapter(model: Any, adapter_name: str) -> dict[str, Tensor]:
-    """Returns the tensors of an adapter's file on rank 0, and nothing on the others. Every rank calls it."""
-    from peft import get_peft_model_state_dict
-
-    writer = Writer(topology_of(model))
-    state = _whole_state(model, writer)
-    return on_first_rank(writer.world, get_peft_model_state_dict, model, state, adapter_name) or {}
-
-
 def _whole_state(model: Any, writer: Writer) -> dict[str, Any]:
     """Returns a state dict in which the rank that writes has all that PEFT may save, in whole."""
     state = {plain_name(key): tensor for key, tensor in model.state_dict().items()}
@@ -46,10 +36,10 @@ def _whole_state(model: Any, writer: Writer) -> dict[str, Any]:
     may_be_saved = _parameters_that_peft_may_save(model)
     for key, parameter in model.named_parameters(remove_duplicate=False):
         name = plain_name(key)
-        if name not in state or not (parameter in stores or isinstance(state[name], DTensor)):
+        if name not in state:
             continue
         if parameter not in may_be_saved:
-            # If PEFT picked this after all, a stand-in fails to be written, where a DTensor would hang.
+            # If PEFT picked this after all, a stand-in fails to be written, where a sharded tensor would hang.
             state[name] = torch.empty(state[name].shape, dtype=state[name].dtype, device="meta")
         elif (whole := writer.gather(state[name])) is not None:
             state[name] = stores[parameter].in_published_shape(whole) if parameter in stores else whole

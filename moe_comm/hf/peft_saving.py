@@ -31,8 +31,7 @@ def _made_whole(model: nn.Module, tensors: dict[str, Tensor]) -> dict[str, Tenso
     """Returns `tensors` as a single process has them. If any is sharded, every rank must call it."""
     if not any(layer.spread_over is not None for layer in layers(model)):
         return tensors
-    if any(isinstance(tensor, DTensor) for tensor in tensors.values()):
-        require_all_ranks("save the adapters")
+    _require_all_for_sharded(tensors)
     stores = stores_by_parameter(model)
     of_experts = {plain_name(name): parameter for name, parameter in model.named_parameters() if parameter in stores}
     result = dict(tensors)
@@ -42,11 +41,14 @@ def _made_whole(model: nn.Module, tensors: dict[str, Tensor]) -> dict[str, Tenso
     return result
 
 
+def _require_all_for_sharded(tensors: dict[str, Tensor]) -> None:
+    if any(isinstance(tensor, DTensor) for tensor in tensors.values()):
+        require_all_ranks("save the adapters")
+
+
 def _whole(name: str, tensor: Tensor, parameter: Tensor, store: ExpertStore) -> Tensor:
-    if isinstance(tensor, DTensor):
-        tensor = gathered(tensor).cpu()
-    elif store.converts() and not store.is_whole(tensor, parameter):
+    if store.converts() and not store.is_whole(tensor, parameter):
         raise ValueError(
             f"the state_dict has only this rank's experts of {name}: leave state_dict out, and save on every rank"
         )
-    return store.in_published_shape(tensor)
+    return store.in_published_shape(gathered(tensor).cpu())

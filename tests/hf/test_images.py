@@ -83,6 +83,11 @@ def test_gradients_equal_those_of_one_process(two_ranks, family, options):
     two_ranks.run(trains_as_one_process, family, **options)
 
 
+@pytest.mark.parametrize("data_parallel", ["fsdp", *thorough("ddp")])
+def test_gradients_equal_those_of_one_process_with_replicas(four_ranks, data_parallel):
+    four_ranks.run(trains_as_one_process, "qwen3_vl_moe", expert_parallel=2, data_parallel=data_parallel)
+
+
 def trains_only_the_tower(data_parallel):
     original = prepared(small_multimodal_model("qwen3_vl_moe"), "tower")
     ours = prepared(mc.hf.convert(small_multimodal_model("qwen3_vl_moe")), "tower")
@@ -172,7 +177,7 @@ def figures_of_trainer(folder, **settings):
     return logged(trainer)
 
 
-@pytest.mark.parametrize("settings", [{"gradient_checkpointing": True}, {"fsdp": True}], ids=str)
+@pytest.mark.parametrize("settings", [{"gradient_checkpointing": True}, *thorough({"fsdp": True})], ids=str)
 def test_trainer_follows_the_stock_trainer(two_ranks, tmp_path, settings):
     expected = figures_of_trainer(tmp_path)
     for figures in two_ranks.run(figures_of_trainer, tmp_path, **settings):

@@ -95,7 +95,7 @@ def trainer_run(folder, resume, lora=False, sft=False, fsdp=False, expert_parall
     [
         {"expert_parallel": 1},
         {"lora": True, "sft": True},
-        {"lora": True, "fsdp": True, "gradient_checkpointing": True},
+        *thorough({"lora": True, "fsdp": True, "gradient_checkpointing": True}),
         *thorough({"sft": True, "fsdp": True}, {"gradient_checkpointing": True}),
     ],
     ids=str,
@@ -160,7 +160,7 @@ def lightning_run(folder, expert_parallel):
     return whole_state(module.model)
 
 
-@pytest.mark.parametrize("expert_parallel", [1, 2])
+@pytest.mark.parametrize("expert_parallel", [2, *thorough(1)])
 @pytest.mark.parametrize("run", [accelerate_run, lightning_run])
 def test_accelerate_and_lightning_follow_one_process(two_ranks, tmp_path, run, expert_parallel):
     expected = run(tmp_path / "alone", None)
