@@ -75,6 +75,8 @@ def laid_out(model, layout):
 def files_in(folder):
     """The tensors and the settings of each adapter."""
     files = {}
+    if dist.is_initialized():
+        dist.barrier()  # Another rank may still be writing, or removing its draft.
     for file in folder.rglob("adapter_config.json"):
         settings = json.loads(file.read_text())
         settings = {key: sorted(value) if isinstance(value, list) else value for key, value in settings.items()}
@@ -106,7 +108,6 @@ def saves_and_loads(base, folder, kind, layout):
     mc.hf.save_pretrained(wrapper, folder / "ours")
     assert_same_files(folder / "ours", expected)
     model.save_pretrained(folder / "by peft")
-    dist.barrier()
     assert_same_files(folder / "by peft", expected)
     state = peft.get_peft_model_state_dict(model)
     assert_close(state, peft.get_peft_model_state_dict(original), rtol=0, atol=0)
