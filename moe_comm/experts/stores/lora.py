@@ -99,7 +99,9 @@ class LoraStore(StackStore):
         if scaling != 1:
             b = b * scaling
         a = a.reshape(experts, rank, a.shape[1])
-        b = b.reshape(b.shape[0], rank, experts).permute(2, 1, 0)
+        # A CPU transposes a matrix in blocks that fit its cache, so two copies can take half as long there as one.
+        by_column = b.T.contiguous() if b.is_cpu else b.T
+        b = by_column.reshape(rank, experts, b.shape[0]).transpose(0, 1)
         if self.layer.is_transposed and not getattr(self._inner, "is_transposed", False):
             a, b = b, a  # PEFT takes such stacks, as Llama 4's are, for `[out, in]`.
         if experts != self.layout.held_experts:  # A framework keeps whole adapters on every rank.
