@@ -1,6 +1,7 @@
 """The state and the checks that every expert-parallel layer has, whoever owns its router and its weights."""
 
 import weakref
+from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from types import MappingProxyType
@@ -89,6 +90,7 @@ class ExpertLayer(ConvertibleModule):
         self.order = CallOrder()
         self.router_loss = RouterLoss()
         self.label: str | None = None  # It stands for the layer's path in the model, where wrappers may change that.
+        self.route_hooks: OrderedDict[int, None] = OrderedDict()  # It has an entry for each recording and replay.
         self.on_new_parameters: Callable[[ExpertLayer], None] | None = None
         self.register_load_state_dict_post_hook(_announce_new_parameters)
         self.register_load_state_dict_post_hook(_tell_audit)
@@ -96,6 +98,7 @@ class ExpertLayer(ConvertibleModule):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
+        self.route_hooks = OrderedDict()
         _layers.add(self)
 
     @property
@@ -164,6 +167,15 @@ class ExpertLayer(ConvertibleModule):
         """Returns how many choices the router has, and how many it takes for a token if it says so."""
         self._refuse_routes()
 
+    def announce_route_hooks(self) -> RemovableHandle:
+        """Keeps the layer out of compiled graphs until the handle is removed, since those miss hooks that are new."""
+        handle = RemovableHandle(self.route_hooks)
+        self.route_hooks[handle.id] = None
+        return handle
+
+    def has_route_hooks(self) -> bool:
+        return len(self.route_hooks) > 0  # The compiler guards on a dict's length, but not on its truth.
+
     def _refuse_routes(self) -> NoReturn:
         raise TypeError(
             f"{self.layout.name} is routed by its framework, so its routes cannot be recorded or replayed here"
@@ -177,7 +189,7 @@ class ExpertLayer(ConvertibleModule):
 
     def compiles_whole(self) -> bool:
         """Returns whether this call is being compiled, and can be part of the graph."""
-        if not torch.compiler.is_compiling():
+        if not torch.compiler.is_compiling() or self.has_route_hooks():
             return False
         config = self.layout.config
         if config.max_tokens is None or config.has_plug_ins or self.layout.meter is not None:

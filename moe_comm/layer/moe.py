@@ -107,16 +107,21 @@ class MoE(ExpertLayer):
         """
         is_compiling = torch.compiler.is_compiling()
         run = compiled.forward if is_compiling and self.compiles_whole() else forward
+        router = self._route_uncompiled if is_compiling and self.has_route_hooks() else self.router
         return run(
             self,
             x,
             mask,
-            router=lambda: self.router(x, mask=mask) if routing is None else routing,
+            router=lambda: router(x, mask=mask) if routing is None else routing,
             shared=lambda: None if self.shared_expert is None else self.shared_expert(x),
             instead_of_router=self._route_nothing if routing is None else None,
             # A hook or a subclass may edit the choice in ways that leave no trace on its tensors.
             is_distinct=routing is None and not is_compiling and runs_only_forward_of(self.router, TopKRouter),
         )
+
+    @torch.compiler.disable
+    def _route_uncompiled(self, x: Tensor, mask: Tensor | None) -> Routing:
+        return self.router(x, mask=mask)
 
     def before_dispatch(self, x: Tensor, mask: Tensor | None) -> Tensor:
         if self.to_latent is None:

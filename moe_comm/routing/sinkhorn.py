@@ -51,7 +51,7 @@ class SinkhornRouter(LinearRouter):
         expert_ids: Tensor | None = None,
         chooses_for: Tensor | None = None,
     ) -> Routing:
-        """Takes its arguments as `TopKRouter` does. Returns a `Routing` of `[tokens, top_k]`."""
+        """Takes `x`, `mask`, `expert_ids` and `chooses_for` as `TopKRouter` does. Returns a `Routing`."""
         logits, mask = self.logits(x, mask)
         if expert_ids is None or chooses_for is not None:
             preferences = logits.detach()

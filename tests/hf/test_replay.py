@@ -1,5 +1,6 @@
 """Servers' routes in transformers models: through padding, packing, generation, accumulation and the trainers."""
 
+import contextlib
 import copy
 import runpy
 import warnings
@@ -297,8 +298,9 @@ def test_every_family_replays(family):
     }
     gradients = []
     for checkpoints in (False, True):
-        if checkpoints and getattr(model, "supports_gradient_checkpointing", False):
-            model.gradient_checkpointing_enable()
+        if checkpoints and kind == "model":
+            with contextlib.suppress(ValueError):  # A few families have no activation checkpointing.
+                model.gradient_checkpointing_enable()
         model.train().zero_grad()
         with mc.replay_routes(model, others), mc.record_routes(model) as seen:
             loss = output(model).sin().sum()

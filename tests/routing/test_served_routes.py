@@ -22,10 +22,10 @@ import moe_comm as mc
 class Model(nn.Module):
     """A dense layer, and two MoE layers."""
 
-    def __init__(self, top_k=2, experts=8):
+    def __init__(self, top_k=2, experts=8, **dispatch):
         super().__init__()
         self.embed = nn.Embedding(32, 16)
-        self.blocks = nn.ModuleList([nn.Linear(16, 16), small_layer(experts, top_k), small_layer(experts, top_k)])
+        self.blocks = nn.ModuleList([nn.Linear(16, 16), *(small_layer(experts, top_k, **dispatch) for _ in range(2))])
         self.call = lambda block, x: block(x)
 
     def forward(self, tokens, attention_mask=None, position_ids=None, cu_seqlens=None):
@@ -99,6 +99,12 @@ def test_routes_line_up_through_packed_rows_that_are_filled_up(packing):
     batch[1, 4:] = 0
     got = taken(Model(), arrays, batch, **packing)
     assert [got[0, :2].tolist(), got[0, 3:5].tolist(), got[1, :3].tolist()] == [ids.tolist() for ids in arrays]
+
+
+def test_a_packed_sequence_of_one_repeated_token_keeps_its_routes():
+    arrays, positions = [served(3, 0), served(3, 1)], torch.tensor([[0, 1, 2, 0, 1, 2]])
+    got = taken(Model(), arrays, torch.tensor([[1, 1, 1, 2, 2, 2]]), position_ids=positions)
+    assert got[0, 3:5].tolist() == arrays[1].tolist()
 
 
 class OwnRouter(mc.TopKRouter):
@@ -233,6 +239,21 @@ def test_passes_without_a_backward_pass_leave_nothing_behind(reentrant):
     gc.collect()
     model(tokens(1, 6))
     assert not is_hooked(model)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dispatch", [{}, {"padded": True, "max_tokens": 8}])
+def test_a_model_that_has_been_compiled_already_replays(dispatch):
+    model, batch, routes = Model(**dispatch), tokens(2, 4), [served(3, 0), served(4, 1)]
+    mask = torch.tensor([[0, 1, 1, 1], [1, 1, 1, 1]])
+    torch.compiler.reset()
+    compiled = torch.compile(model, backend="eager")
+    plain = compiled(batch, mask)
+    with mc.replay_routes(compiled, routes * 2):
+        replayed = compiled(batch, mask)
+        assert_close(replayed, model(batch, mask))
+    assert not torch.allclose(replayed, plain)
+    assert_close(compiled(batch, mask), plain)
 
 
 def test_the_passes_of_a_generation_are_joined_even_in_a_copy_of_the_recording():

@@ -99,7 +99,7 @@ class Batch:
     def flat_tokens(self) -> np.ndarray | None:
         return None if self.tokens is None else self.tokens.cpu().numpy().ravel()
 
-    def sequences(self) -> list[np.ndarray]:
+    def sequences(self, *, with_filling: bool = False) -> list[np.ndarray]:
         """Returns the places of each sequence's tokens, counted through all rows. This waits for the device."""
         shape = self.rows, self.length
         real = np.ones(shape, bool) if self.real is None else self.real.cpu().numpy()
@@ -112,7 +112,7 @@ class Batch:
         for row in range(self.rows):
             places = row * self.length + np.flatnonzero(real[row])
             packed = np.split(places, np.flatnonzero(begins[places[1:]]) + 1)
-            sequences += self._without_filling(packed)
+            sequences += packed if with_filling else self._without_filling(packed)
         return sequences
 
     def _without_filling(self, packed: list[np.ndarray]) -> list[np.ndarray]:
@@ -121,8 +121,8 @@ class Batch:
         if tokens is None or len(packed) == 1:
             return packed
         last = tokens[packed[-1][-1]]
-        while_real = [number for number, places in enumerate(packed) if (tokens[places] != last).any()]
-        return packed[: while_real[-1] + 1] if while_real else packed
+        unlike_last = [number for number, places in enumerate(packed) if (tokens[places] != last).any()]
+        return packed[: unlike_last[-1] + 1] if unlike_last else packed
 
 
 class Calls:

@@ -53,7 +53,7 @@ def record_routes(model: Model) -> Iterator[dict[str, list[Tensor]]]:
         for name, module in found.items():
             note_layer = functools.partial(note, routes[name])
             if isinstance(module, ExpertLayer):
-                handles = module.watch_routes(holder, note_layer)
+                handles = [*module.watch_routes(holder, note_layer), module.announce_route_hooks()]
             else:
                 handles = steering.watch(steering.block_of(module, holder), module, note_layer)
             for handle in handles:

@@ -144,7 +144,7 @@ class _Steering:
     def __init__(self, layer: ExpertLayer, model: nn.Module) -> None:
         self._blocks: list[_Block] = []
         self._waiting = WaitingPasses(on_end=self._remove_if_unused)
-        self._handles = layer.steer_routes(model, self._choose)
+        self._handles = [*layer.steer_routes(model, self._choose), layer.announce_route_hooks()]
         self._key = id(layer)
         _steerings[self._key] = self
 

@@ -77,7 +77,10 @@ class Queue:
             _refuse_other_side((ids[..., 0] >= 0).any(2), batch.real)
 
     def _take_requests(self, batch: Batch, ids: np.ndarray) -> None:
-        sequences = batch.sequences()
+        sequences = batch.sequences(with_filling=True)
+        # A sequence of one repeated token looks like the filling of a packed row, but may have routes of its own.
+        if len(sequences) != len(self.waiting) or not all(map(_has_length_for, self.waiting, sequences)):
+            sequences = batch.sequences()
         if len(sequences) > len(self.waiting):
             raise ValueError(
                 f"a batch of {batch.rows} x {batch.length} tokens has {len(sequences)} sequences, but "
@@ -104,10 +107,16 @@ def _covers(ids: np.ndarray, batch: Batch) -> bool:
     return ids.shape[0] * ids.shape[1] == batch.size and 1 in (len(ids), batch.rows)
 
 
+def _has_length_for(request: Request, places: np.ndarray) -> bool:
+    if request.ids is None:
+        return True
+    lacking = len(places) - len(request.ids)
+    return request.ids.ndim == 3 and lacking <= 1 and (lacking >= 0 or request.tokens is not None)
+
+
 def _check_fit(request: Request, batch: Batch, places: np.ndarray, number: int) -> None:
     assert request.ids is not None
-    lacking = len(places) - len(request.ids)
-    if request.ids.ndim != 3 or lacking > 1 or (lacking < 0 and request.tokens is None):
+    if not _has_length_for(request, places):
         raise ValueError(
             f"request {request.number} has routes of shape {list(request.ids.shape)}, but sequence {number} of the "
             f"batch has {len(places)} tokens, and needs a route for each, or for all but the last. Keep the routes in "
