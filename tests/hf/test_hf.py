@@ -196,7 +196,7 @@ def dequantises(folder, config):
     expected = transformers.AutoModelForCausalLM.from_pretrained(folder, quantization_config=config, dtype="bfloat16")
     model = mc.hf.from_pretrained(folder, topology(), dtype="bfloat16")
     assert_close({key: whole(value) for key, value in model.state_dict().items()}, expected.state_dict())
-    mc.hf.save_pretrained(model, folder / "exported")
+    mc.hf.save_pretrained(model, folder / "exported", dtype="model")
     assert_close(
         transformers.AutoModelForCausalLM.from_pretrained(folder / "exported").state_dict(), expected.state_dict()
     )
