@@ -12,12 +12,18 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file
 
+NOT_NEEDED = """
+IPython anthropic fastapi gguf ijson jsonschema llguidance meteorjson mistral_common openai openai_harmony
+partial_json_parser prometheus_client referencing requests sentencepiece setproctitle sgl_kernel soundfile starlette tiktoken
+torchvision tvm_ffi uvicorn uvloop xgrammar
+"""
+
 
 def check_cases(check):
     """Calls `check` on each case in the folder that the command line gives, or on those that it names, and exits."""
     root, names = Path(sys.argv[1]), sys.argv[2:]
     failures = 0
-    for case in [root / name for name in names] or sorted(root.iterdir()):
+    for case in [root / name for name in names] or sorted(root.glob("*/")):
         try:
             print(f"{case.name}: {check(case)}", flush=True)
         except Exception:
@@ -57,8 +63,8 @@ class _AnyModule(types.ModuleType):
 class StandIns(importlib.abc.Loader):
     """An import hook for the packages that a server imports, but does not need in order to load a model."""
 
-    def __init__(self, packages):
-        self.packages = {name for name in packages.split() if importlib.util.find_spec(name) is None}
+    def __init__(self):
+        self.packages = {name for name in NOT_NEEDED.split() if importlib.util.find_spec(name) is None}
 
     def find_spec(self, name, path, target=None):
         if name.split(".")[0] in self.packages:
@@ -78,15 +84,22 @@ def spoil(model):
         parameter.data.fill_(torch.nan)
 
 
+def tensors_in(folder):
+    files = set(json.loads((folder / "model.safetensors.index.json").read_text())["weight_map"].values())
+    return {name: tensor for file in files for name, tensor in load_file(folder / file).items()}
+
+
 def assert_holds(model, folder, of_mtp=False):
     """Asserts that every parameter was filled, and that every tensor of the export, or of its MTP, is in one."""
     unfilled = [name for name, parameter in model.named_parameters() if parameter.isnan().any()]
     assert not unfilled, f"nothing was loaded into {unfilled}"
     held = torch.cat([tensor.flatten().float() for tensor in (*model.parameters(), *model.buffers())]).unique()
-    files = set(json.loads((folder / "model.safetensors.index.json").read_text())["weight_map"].values())
-    tensors = {name: tensor for file in files for name, tensor in load_file(folder / file).items()}
-    tensors = {name: tensor for name, tensor in tensors.items() if (".layers.2." in name) == of_mtp}
-    dropped = [name for name, tensor in tensors.items() if not torch.isin(tensor.flatten()[:256], held).all()]
+    tensors = {name: tensor for name, tensor in tensors_in(folder).items() if (".layers.2." in name) == of_mtp}
+
+    def is_held(values):  # A server keeps a few small tensors in bf16, whatever the model's dtype.
+        return torch.isin(values, held).all() or torch.isin(values.bfloat16().float(), held).all()
+
+    dropped = [name for name, tensor in tensors.items() if not is_held(tensor.flatten()[:256])]
     assert not dropped, f"the loader dropped {dropped}"
     return len(tensors)
 

@@ -4,18 +4,20 @@ import importlib
 import os
 import sys
 import tempfile
+from unittest.mock import patch
 
 import torch
-from checks import StandIns, assert_holds, assert_same_change, check_cases, parameters_of, spoil
+from checks import StandIns, assert_holds, assert_same_change, check_cases, parameters_of, spoil, tensors_in
 from transformers import AutoImageProcessor, AutoModelForCausalLM  # noqa: F401  They must not find the stand-ins.
 
-os.environ.update(SGLANG_USE_CPU_ENGINE="1", SGLANG_HOST_IP="127.0.0.1", HF_HUB_OFFLINE="1", GLOO_SOCKET_IFNAME="lo")
+os.environ.update(SGLANG_HOST_IP="127.0.0.1", HF_HUB_OFFLINE="1", GLOO_SOCKET_IFNAME="lo")
 os.environ.update(VLLM_TARGET_DEVICE="cpu", VLLM_HOST_IP="127.0.0.1", VLLM_LOGGING_LEVEL="ERROR")
-sys.meta_path.append(StandIns("IPython gguf meteorjson openai requests sentencepiece sgl_kernel torchvision tvm_ffi"))
+sys.meta_path.append(StandIns())
 
 from sglang.srt.configs.load_config import LoadConfig  # noqa: E402
 from sglang.srt.configs.model_config import ModelConfig  # noqa: E402
 from sglang.srt.distributed.parallel_state import init_distributed_environment, initialize_model_parallel  # noqa: E402
+from sglang.srt.layers.rotary_embedding import get_rope  # noqa: E402
 from sglang.srt.lora.lora_manager import LoRAManager  # noqa: E402
 from sglang.srt.lora.lora_registry import LoRARef  # noqa: E402
 from sglang.srt.model_loader.loader import DefaultModelLoader  # noqa: E402
@@ -25,6 +27,15 @@ from sglang.srt.server_args import ServerArgs  # noqa: E402
 #: SGLang's registry would import every model. Most are in a module that is named after their family.
 MODULES = {"deepseek_v3": "deepseek_v2"}
 ARGUMENTS = ServerArgs(model_path="dummy", device="cpu", disable_shared_experts_fusion=True)
+
+
+class NoPinning(torch.overrides.TorchFunctionMode):
+    """SGLang's LoRA pins memory, which torch refuses without a GPU."""
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        if function is torch.Tensor.pin_memory:
+            return args[0]
+        return function(*args, **{key: value for key, value in (kwargs or {}).items() if key != "pin_memory"})
 
 
 def load(folder, module=None, **options):
@@ -68,9 +79,16 @@ def changes_by(adapters, model):
 def check(case):
     model = load(case / "model")
     result = f"{type(model).__name__} took {assert_holds(model, case / 'model')} tensors"
+    if case.name == "deepseek_v3":
+        draft = load(case / "model", "deepseek_nextn", is_draft_model=True)
+        tensors = tensors_in(case / "model")  # SGLang hands the draft these two from the model, and reads neither.
+        draft.model.embed_tokens.weight.data.copy_(tensors["model.layers.2.embed_tokens.weight"])
+        draft.lm_head.weight.data.copy_(tensors["model.layers.2.shared_head.head.weight"])
+        result += f", {assert_holds(draft, case / 'model', of_mtp=True)} of MTP"
     if (case / "adapters").exists():
         base, merged = parameters_of(model), parameters_of(load(case / "merged"))
-        assert_same_change(base, merged, changes_by(case / "adapters", model))
+        with NoPinning():
+            assert_same_change(base, merged, changes_by(case / "adapters", model))
         result += ", and the adapters"
     return result
 
@@ -78,4 +96,5 @@ def check(case):
 publish(ARGUMENTS, role="test", ranks=SpawnRanks(world_rank=0))
 init_distributed_environment(1, 0, f"file://{tempfile.mkdtemp()}/store", 0, "gloo")
 initialize_model_parallel(backend="gloo")
-check_cases(check)
+with patch("sglang.srt.layers.rotary_embedding.factory.get_rope_cpu", lambda *arguments: get_rope(*arguments[:8])):
+    check_cases(check)  # SGLang's RoPE for CPUs has only YaRN, so the GPUs' stands in for it.

@@ -2,9 +2,13 @@
 
 Each case has the export `model`, and `logits.safetensors` from the model that was exported. A converted model also has
 `adapters` in the servers' layout, and `merged`, which is the model with those adapters in its weights.
+
+Once the loaders have taken the exports, copy `outlines.json` to `tests/samples/served.json`. The tests then fail if an
+export no longer has those tensors and keys.
 """
 
 import json
+import re
 import sys
 from pathlib import Path
 
@@ -19,6 +23,7 @@ SIZES = {"vocab_size": 128, "hidden_size": 128, "intermediate_size": 96, "num_hi
 SIZES |= {"num_attention_heads": 2, "num_key_value_heads": 2, "max_position_embeddings": 256}
 SIZES |= {"bos_token_id": 1, "eos_token_id": 2, "pad_token_id": None}
 YARN = {"rope_type": "yarn", "rope_theta": 5e4, "factor": 4.0, "original_max_position_embeddings": 64}
+TUNED = {"beta_fast": 32.0, "beta_slow": 1.0, "truncate": False}
 PLAIN = {"rope_type": "default", "rope_theta": 5e4}
 QWEN = {"num_experts": 4, "moe_intermediate_size": 32}
 SHARED = QWEN | {"shared_expert_intermediate_size": 96}
@@ -34,7 +39,7 @@ CONVERTED = {
     "deepseek_v3": LATENT | {"first_k_dense_replace": 1, "rope_parameters": YARN},
     "glm4_moe": GLM,
     "glm4_moe_lite": LATENT,
-    "gpt_oss": {"num_local_experts": 4, "head_dim": 64, "intermediate_size": 128},
+    "gpt_oss": {"num_local_experts": 4, "head_dim": 64, "intermediate_size": 128, "rope_parameters": YARN | TUNED},
     "granitemoe": {"num_local_experts": 4, "tie_word_embeddings": True},
     "minimax_m2": {"num_local_experts": 4, "head_dim": 64, "partial_rotary_factor": 0.5},
     "olmoe": {"num_experts": 4},
@@ -68,6 +73,7 @@ def save_logits(model, case):
 
 
 def converted(family, case):
+    """Writes a source and its export, and returns the model."""
     tiny(family, num_experts_per_tok=2, **CONVERTED[family]).save_pretrained(case / "source")
     if family == "deepseek_v3":
         add_mtp(case / "source")
@@ -77,11 +83,15 @@ def converted(family, case):
     tokenizer = transformers.AutoTokenizer.from_pretrained(case / "source", extra_special_tokens=["<tool>"])
     mc.hf.save_pretrained(model, case / "model", processing_class=tokenizer)
     save_logits(model, case)
+    return model
+
+
+def add_adapters(model, case):
     lora = peft.LoraConfig(
         r=4,
         use_rslora=True,
         rank_pattern={"o_proj": 2},
-        target_modules=["q_proj", "q_a_proj", "o_proj"],
+        target_modules=["o_proj"] + ([] if case.name == "qwen3_next" else ["q_proj", "q_a_proj"]),
         target_parameters=["experts.gate_up_proj", "experts.down_proj"],
         init_lora_weights=False,
     )
@@ -107,11 +117,22 @@ def pretrained(case):
     save_logits(model, case)
 
 
+def outline(case):
+    """Returns an export's kinds of tensors, and the fields that its config has beyond those of transformers' own."""
+    names = json.loads((case / "model/model.safetensors.index.json").read_text())["weight_map"]
+    ours, stock = (json.loads((case / folder / "config.json").read_text()) for folder in ("model", "source"))
+    return {
+        "tensors": sorted({re.sub(r"\.\d+\.", ".N.", name) for name in names}),
+        "config": {key: value for key, value in ours.items() if key not in stock},
+    }
+
+
 if __name__ == "__main__":
     transformers.logging.disable_progress_bar()
     root = Path(sys.argv[1])
     for name in CONVERTED:
-        converted(name, root / name)
+        add_adapters(converted(name, root / name), root / name)
     for name in ("llama", "qwen2", "qwen3"):
         upcycled(name, root / f"upcycled-{name}")
     pretrained(root / "pretrained-deepseek_v3")
+    (root / "outlines.json").write_text(json.dumps({name: outline(root / name) for name in CONVERTED}, indent=1) + "\n")

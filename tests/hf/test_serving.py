@@ -2,6 +2,7 @@
 
 import json
 import re
+import runpy
 import shutil
 import warnings
 from contextlib import contextmanager
@@ -18,9 +19,11 @@ import moe_comm as mc
 transformers = pytest.importorskip("transformers")
 
 from hf_models import FAMILIES, letter_tokenizer, small_model, token_ids, with_lora  # noqa: E402
+from quantised_files import block_fp8, write_checkpoints  # noqa: E402
 
 from moe_comm.hf.serving import unbuilt  # noqa: E402
 from moe_comm.hf.serving.config_file import config_fields  # noqa: E402
+from moe_comm.hf.serving.misreadings import misreadings  # noqa: E402
 
 YARN = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 1024}
 
@@ -93,6 +96,7 @@ def test_transformers_reads_a_config_as_it_was(family):
             plain = {key: value for key, value in theirs.to_dict().items() if not key.endswith("_config")}
             assert plain.items() <= ours.to_dict().items()
         assert not outdated
+    assert not list(misreadings(config.get_text_config()))
 
 
 @pytest.mark.parametrize(
@@ -222,6 +226,24 @@ def test_a_tokenizer_that_the_user_saves_before_or_after_is_the_one_that_loads(t
     assert transformers.AutoTokenizer.from_pretrained(out).eos_token == "<stop>"
 
 
+def test_a_given_tokenizer_replaces_the_sources_but_not_its_processor(tmp_path):
+    source, out = published(tmp_path / "source"), tmp_path / "out"
+    (source / "chat_template.jinja").write_text("old")
+    (source / "preprocessor_config.json").write_text("{}")
+    model = by_us(source)
+    arguments = transformers.TrainingArguments(str(out), use_cpu=True, report_to=[])
+    with no_warnings():
+        mc.hf.Trainer(model, arguments, processing_class=larger_tokenizer()).save_model()
+        mc.hf.save_pretrained(model, out)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(out)
+    assert (tokenizer.eos_token, tokenizer.chat_template) == ("<stop>", None)
+    assert "<tool>" in tokenizer.all_special_tokens
+    assert "extra_special_tokens" not in read(out / "tokenizer_config.json")  # transformers 4 fails on a list there.
+    assert (out / "preprocessor_config.json").exists()
+    with pytest.raises(TypeError, match="must be a tokenizer or a processor, not a str"):
+        mc.hf.save_pretrained(model, out, processing_class=str(source))
+
+
 def test_a_copied_tokenizer_gives_way_to_the_next_models(tmp_path):
     first, second, out = published(tmp_path / "first"), published(tmp_path / "second"), tmp_path / "out"
     (first / "chat_template.jinja").write_text("old")
@@ -295,6 +317,21 @@ def test_quantised_unbuilt_tensors_are_decoded_with_the_rest(tmp_path):
     assert "quantization_config" not in read(tmp_path / "out/config.json")
 
 
+@pytest.mark.parametrize("expert_format", ["stored", "int4"])
+def test_unbuilt_tensors_stay_packed_only_under_the_sources_own_settings(tmp_path, expert_format):
+    write_checkpoints(small_model("deepseek_v3"), tmp_path, "fp8")
+    name = "model.layers.2.mlp.experts.0.up_proj.weight"
+    packed, values = block_fp8(name, (32, 32))
+    add_tensors(tmp_path / "packed", packed)
+    mc.hf.save_pretrained(by_us(tmp_path / "packed"), tmp_path / "out", expert_format=expert_format)
+    written = {key: value.float() for key, value in tensors_in(tmp_path / "out").items() if "layers.2" in key}
+    assert_close(
+        written, {key: v.float() for key, v in packed.items()} if expert_format == "stored" else {name: values}
+    )
+    method = read(tmp_path / "out/config.json")["quantization_config"]["quant_method"]
+    assert method == ("fp8" if expert_format == "stored" else "compressed-tensors")
+
+
 @pytest.mark.parametrize("change", ["gone", "vocabulary", "layers", "scratch"])
 def test_a_config_declares_no_mtp_that_the_export_lacks(tmp_path, change):
     with_mtp(source := tmp_path / "source")
@@ -349,3 +386,16 @@ def test_adapters_move_an_earlier_model_aside_unless_it_is_their_base(tmp_path):
         mc.hf.save_pretrained(model, source)
     assert (source / "model.safetensors").exists()
     assert_loads_as(source, model)
+
+
+# What the servers' own loaders have taken
+
+SERVED = read(Path(__file__).parents[1] / "samples/served.json")
+
+
+@pytest.mark.parametrize("family", SERVED if THOROUGH else ["mixtral", "qwen3_moe", "deepseek_v3", "gpt_oss"])
+def test_an_export_has_the_tensors_and_keys_that_the_servers_loaded(tmp_path, family):
+    script = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks/loaders/write_exports.py"))
+    script["converted"](family, tmp_path)
+    assert script["outline"](tmp_path)["tensors"] == SERVED[family]["tensors"]
+    assert SERVED[family]["config"].items() <= read(tmp_path / "model/config.json").items()

@@ -80,6 +80,16 @@ def _problems(model: Any, adapter: str) -> Iterator[str]:
             yield "it is a variant of LoRA"
         if not is_known or not all(f"{parent}.{other}" in modules for other in _siblings(leaf)):
             yield f"it adapts {parent}.{leaf}"
+        if _has_unusual_size(model.config.get_text_config(), parent, leaf):
+            yield f"SGLang expects another shape for {parent}.{leaf}"
+
+
+def _has_unusual_size(config: Any, parent: str, leaf: str) -> bool:
+    """Returns whether SGLang would size a projection's adapter wrongly, by formulas that know nothing of the family."""
+    if config.model_type == "qwen3_next" and leaf in _JOINED[0]:  # Its q_proj also gives the attention's gate.
+        return True
+    is_shared = config.model_type in ("qwen2_moe", "qwen3_next") and parent.endswith(".shared_expert")
+    return is_shared and config.shared_expert_intermediate_size != config.intermediate_size
 
 
 def _modules(model: Any) -> dict[str, Any]:
@@ -136,6 +146,8 @@ def _save(model: Any, adapter: str, tensors: dict[str, Tensor], folder: Path) ->
     write_json(folder / ADAPTER_CONFIG, settings)
     if family.is_stacked_in_vllm and any(".experts." in name for name in pairs):
         warnings.warn("start vLLM with --enable-mixed-moe-lora-format to serve this family's adapters", stacklevel=2)
+    if any(".shared_experts." in name for name in pairs):  # SGLang may otherwise run it as one more routed expert.
+        warnings.warn("start SGLang with --disable-shared-experts-fusion to serve these adapters", stacklevel=2)
 
 
 def _pairs(model: Any, adapter: str, tensors: dict[str, Tensor], family: _Family) -> dict[str, Pair]:

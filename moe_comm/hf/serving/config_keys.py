@@ -7,14 +7,14 @@ from typing import Any
 from transformers import PreTrainedConfig
 
 _SIGMOID_WITH_BIAS = {"topk_method": "noaux_tc", "scoring_func": "sigmoid", "moe_layer_freq": 1}
-#: transformers has one router for each of these families, but servers build it from the config.
-_ROUTERS: dict[str, dict[str, Any]] = {
+#: transformers builds each of these families in one way only, but servers look these choices up in the config.
+_FIXED: dict[str, dict[str, Any]] = {
     "deepseek_v2": {"scoring_func": "softmax", "moe_layer_freq": 1},
     "deepseek_v3": _SIGMOID_WITH_BIAS,
     "deepseek_v32": _SIGMOID_WITH_BIAS,
     "glm4_moe_lite": _SIGMOID_WITH_BIAS,
     "glm_moe_dsa": _SIGMOID_WITH_BIAS,
-    "minimax_m2": {"scoring_func": "sigmoid", "use_routing_bias": True},
+    "minimax_m2": {"scoring_func": "sigmoid", "use_routing_bias": True, "use_qk_norm": True},
 }
 
 
@@ -29,7 +29,7 @@ def keys_for_other_loaders(config: PreTrainedConfig) -> Iterator[dict[str, Any]]
             yield {name: fields[stored_name]}
     if "rope_theta" in (fields.get("rope_parameters") or {}):
         yield _rope_keys(fields["rope_parameters"])
-    yield _ROUTERS.get(config.model_type, {})
+    yield _FIXED.get(config.model_type, {})
     yield _family_keys(config.model_type, fields)
 
 

@@ -20,6 +20,8 @@ def misreadings(config: Any) -> Iterator[str]:
         yield f"{_BOTH} have only SiLU for this family's experts, and not hidden_act={config.hidden_act!r}."
     if config.model_type == "gpt_oss" and config.to_dict().get("swiglu_limit", 7.0) != 7.0:
         yield f"vLLM clamps the experts at 7, and not at swiglu_limit={config.swiglu_limit}."
+    if config.model_type == "olmoe" and config.norm_topk_prob:
+        yield "SGLang ignores norm_topk_prob=True."
     yield from _of_layers(config)
     yield from _of_rope(config)
     yield from _of_attention(config)
