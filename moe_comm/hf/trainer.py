@@ -32,6 +32,7 @@ from .fsdp_arguments import apply_fsdp, hidden_from_accelerate, prepare_without_
 from .output_folder import RESUME, training_in
 from .rollouts import ReplayedRollouts
 from .saving import check_adapters, save_pretrained
+from .serving.companions import ProcessingClass, save_processing_class
 from .trainer_routes import ReplayingTrainer
 from .weight_sync import WeightSync
 from .writing import Writer, on_first_rank
@@ -218,7 +219,9 @@ class ExpertParallelMixin(WeightSync, ReplayedRollouts, ReplayingTrainer, Traine
             save_checkpoint(folder, self.model)
         try:
             # Training may go on from a checkpoint's files, so they keep the precision that the model has.
-            save_pretrained(self.model, folder, dtype="model" if is_checkpoint else None)
+            save_pretrained(
+                self.model, folder, processing_class=self._processor(), dtype="model" if is_checkpoint else None
+            )
         except NotExpressibleError as problem:
             warnings.warn(f"{folder} is for moe_comm.load_checkpoint only, since {problem}", stacklevel=2)
         with Writer(self._topology).draft(folder) as draft:
@@ -226,9 +229,10 @@ class ExpertParallelMixin(WeightSync, ReplayedRollouts, ReplayingTrainer, Traine
 
     def _save_settings(self, folder: Path) -> None:
         (folder / "training_args.bin").write_bytes(pickled(self.args))
-        processor = self.processing_class or getattr(self.data_collator, "tokenizer", None)
-        if processor is not None:
-            processor.save_pretrained(folder)
+        save_processing_class(self._processor(), folder)
+
+    def _processor(self) -> ProcessingClass | None:
+        return self.processing_class or getattr(self.data_collator, "tokenizer", None)
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         super().save_model(output_dir, _internal_call)
