@@ -19,10 +19,11 @@ def convert_chosen_lora_tensors(convert: Callable[[nn.Module, Tensors], Tensors]
     """
     from peft.tuners.lora import LoraModel
 
-    require("peft", LoraModel, "_get_adapter_state_dict")
-    choose = LoraModel._get_adapter_state_dict.__func__
+    owner: Any = LoraModel
+    require("peft", owner, "_get_adapter_state_dict")
+    choose = owner._get_adapter_state_dict.__func__
 
     def choose_and_convert(tuner: type, model: nn.Module, *args: Any, **kwargs: Any) -> Tensors:
         return convert(model, choose(tuner, model, *args, **kwargs))
 
-    LoraModel._get_adapter_state_dict = classmethod(choose_and_convert)
+    owner._get_adapter_state_dict = classmethod(choose_and_convert)

@@ -46,7 +46,7 @@ def _encodes(module: nn.Module) -> bool:
 
 
 def _encoders_beside(decoder: nn.Module, parent: nn.Module) -> dict[str, nn.Module]:
-    encoders = {}
+    encoders: dict[str, nn.Module] = {}
     for name, child in parent.named_children():
         if isinstance(child, nn.ModuleList | nn.ModuleDict):  # Only a container's members are ever called.
             encoders |= {f"{name}.{key}": member for key, member in child.named_children()}
