@@ -14,8 +14,8 @@ from safetensors.torch import load_file
 
 NOT_NEEDED = """
 IPython anthropic fastapi gguf ijson jsonschema llguidance meteorjson mistral_common openai openai_harmony
-partial_json_parser prometheus_client referencing requests sentencepiece setproctitle sgl_kernel soundfile starlette tiktoken
-torchvision tvm_ffi uvicorn uvloop xgrammar
+partial_json_parser prometheus_client referencing requests sentencepiece setproctitle sgl_kernel soundfile
+starlette tiktoken torchvision tvm_ffi uvicorn uvloop xgrammar
 """
 
 

@@ -96,5 +96,8 @@ def check(case):
 publish(ARGUMENTS, role="test", ranks=SpawnRanks(world_rank=0))
 init_distributed_environment(1, 0, f"file://{tempfile.mkdtemp()}/store", 0, "gloo")
 initialize_model_parallel(backend="gloo")
-with patch("sglang.srt.layers.rotary_embedding.factory.get_rope_cpu", lambda *arguments: get_rope(*arguments[:8])):
-    check_cases(check)  # SGLang's RoPE for CPUs has only YaRN, so the GPUs' stands in for it.
+with (  # SGLang's RoPE for CPUs has only YaRN, so the one for GPUs stands in for it.
+    patch("sglang.srt.layers.rotary_embedding.factory.get_rope_cpu", lambda *arguments: get_rope(*arguments[:8])),
+    patch("sglang.srt.layers.rotary_embedding.rope_variant.get_device", lambda: "cpu"),
+):
+    check_cases(check)

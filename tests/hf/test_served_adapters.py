@@ -20,7 +20,7 @@ NAMES = {
     "mixtral": ("block_sparse_moe", "w1", "w3", "w2"),
     "qwen3_moe": ("mlp", "gate_proj", "up_proj", "down_proj"),
     "deepseek_v3": ("mlp", "gate_proj", "up_proj", "down_proj"),
-    "gpt_oss": ("mlp", "gate_proj", "up_proj", "down_proj"),
+    "gpt_oss": ("mlp", "w1", "w3", "w2"),
 }
 
 

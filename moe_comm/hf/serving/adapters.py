@@ -35,7 +35,7 @@ _FAMILIES = {
     "mixtral": _LIKE_MIXTRAL,
     "minimax_m2": _LIKE_MIXTRAL,
     "granitemoe": _Family("block_sparse_moe"),
-    "gpt_oss": _Family(is_interleaved=True, is_stacked_in_vllm=True),
+    "gpt_oss": _Family(gate_up_down=_LIKE_MIXTRAL.gate_up_down, is_interleaved=True, is_stacked_in_vllm=True),
 }
 #: SGLang joins the projections of each of these groups, and needs an adapter on all of them or on none.
 _JOINED = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"), ("q_a_proj", "kv_a_proj_with_mqa"))
@@ -115,12 +115,12 @@ def _siblings(leaf: str) -> tuple[str, ...]:
 def save_for_servers(model: Any, state: dict[str, Tensor], draft: Path) -> None:
     """Writes each adapter in the PEFT model's whole `state`. As with PEFT, all but the default one get a subfolder."""
     for adapter in model.peft_config:
-        _save(model, adapter, state, draft if adapter == "default" else draft / adapter)
+        _write_adapter(model, adapter, state, draft if adapter == "default" else draft / adapter)
     if (draft / ADAPTER_CONFIG).exists() and holds_base_model(draft):
         raise ValueError(f"SGLang would read the model in {draft.parent} in place of the adapters: use another folder")
 
 
-def _save(model: Any, adapter: str, tensors: dict[str, Tensor], folder: Path) -> None:
+def _write_adapter(model: Any, adapter: str, tensors: dict[str, Tensor], folder: Path) -> None:
     config, family = model.peft_config[adapter], _FAMILIES[model.config.get_text_config().model_type]
     pairs = _pairs(model, adapter, tensors, family)
     rank = max(len(a) for a, _ in pairs.values())
