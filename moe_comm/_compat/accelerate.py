@@ -1,4 +1,4 @@
-"""The private lists in which an `Accelerator` keeps its models, its optimizers and the objects to save."""
+"""The private lists in which an `Accelerator` keeps what it has prepared, and its mark on a prepared model."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,6 +13,11 @@ def prepared(accelerator: Any) -> tuple[list[nn.Module], list[Any]]:
     """Returns the models and the optimizers that `prepare` has been given."""
     require("accelerate", accelerator, "_models", "_optimizers")
     return accelerator._models, accelerator._optimizers
+
+
+def forget_preparation(model: nn.Module) -> None:
+    """Has `prepare` work on `model` again. Since accelerate 1.16, it returns a model that it has seen as it is."""
+    vars(model).pop("_is_accelerate_prepared", None)
 
 
 def registered_objects(accelerator: Any) -> list[Any]:

@@ -8,7 +8,9 @@ from typing import Any
 
 import transformers
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 
+from .._compat.accelerate import forget_preparation
 from .._compat.transformers import TrainerOverrides
 from .._util.files import resolved
 from ..checkpoint.pickling import pickled
@@ -139,6 +141,7 @@ class ExpertParallelMixin(WeightSync, ReplayedRollouts, ReplayingTrainer, Traine
     def train(self, resume_from_checkpoint: str | bool | None = None, *args: Any, **kwargs: Any) -> Any:
         if not self._uses_fsdp:  # Under FSDP, `parallelize` has warned.
             warn_if_experts_cannot_learn(self.model, layers(self.model))
+            self._expect_ddp()
         self._is_training = True
         log = logging.getLogger(transformers.Trainer.__module__)
         log.addFilter(self._correct_logged_count)
@@ -150,6 +153,13 @@ class ExpertParallelMixin(WeightSync, ReplayedRollouts, ReplayingTrainer, Traine
             log.removeFilter(self._correct_logged_count)
             self._is_training = False
             self._end_accumulation()
+
+    def _expect_ddp(self) -> None:
+        """An evaluation prepares the model without DDP, and `Trainer` would then train it without averaging."""
+        has_ddp = any(isinstance(module, DistributedDataParallel) for module in self.model_wrapped.modules())
+        if self.args.world_size > 1 and not has_ddp:
+            forget_preparation(self.model)
+            self.model_wrapped = self.model
 
     def _correct_logged_count(self, record: logging.LogRecord) -> bool:
         """Puts the whole model's size into Trainer's log, for which it counts by a function and not by a method."""

@@ -174,6 +174,21 @@ def test_fsdp_settings_that_cannot_be_followed_are_refused(two_ranks, tmp_path, 
     assert message in two_ranks.run(refuses, tmp_path, config)[0]
 
 
+def trains_after_evaluating(folder, resume, source, **settings):
+    with as_under_torchrun():
+        kind = mc.hf.Trainer if dist.is_initialized() else transformers.Trainer
+        trainer = kind(load(source), arguments(folder, **settings), train_dataset=sequences())
+        trainer.evaluate(sequences(8))
+        trainer.train(resume_from_checkpoint=resume)
+    return logged(trainer)
+
+
+@pytest.mark.parametrize("settings", [{}, *thorough({"torch_compile": True, "torch_compile_backend": "eager"})])
+def test_an_evaluation_before_training_does_not_keep_ddp_away(two_ranks, tmp_path, settings):
+    small_model("qwen3_moe", router_aux_loss_coef=0.0).save_pretrained(tmp_path / "model")
+    assert_follows_and_resumes(two_ranks, trains_after_evaluating, tmp_path, tmp_path / "model", **settings)
+
+
 def word_tokenizer():
     words = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"w{n}": n for n in range(VOCABULARY)}, "w0"))
     words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
