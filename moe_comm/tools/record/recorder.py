@@ -230,10 +230,10 @@ class Recorder:
 
 
 def _trainable_bytes_per_expert(layer: ExpertLayer) -> int:
-    """Returns the size of one expert's gradients, which are whole also where only adapters on it train."""
-    if not any(parameter.requires_grad for parameter in layer.experts.parameters()):
-        return 0
-    return layer.store.per_expert(lambda parameter: parameter.numel() * parameter.itemsize)
+    """Returns the size of one expert's gradients, which are only its adapters' if it is frozen."""
+    return layer.store.per_expert(
+        lambda parameter: parameter.numel() * parameter.itemsize if parameter.requires_grad else 0
+    )
 
 
 def _parameters_per_expert(layer: ExpertLayer) -> int:
