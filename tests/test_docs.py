@@ -51,7 +51,7 @@ def run_page(page, folder):
 def test_the_examples_run(two_ranks, tmp_path, page):
     if page == "pretraining.md":
         pytest.importorskip("transformers")
-    if page in ("transformers.md", "trainers.md", "lora.md", "packing.md"):
+    if page in ("transformers.md", "trainers.md", "lora.md", "packing.md", "serving.md"):
         pytest.importorskip("pytorch_lightning" if page == "trainers.md" else "trl")
         from hf_models import small_model
 
