@@ -22,11 +22,19 @@ SMALL = {
     128: "vocab_size vocab_size_per_layer_input",
 }
 SIZES = {name: size for size, names in SMALL.items() for name in names.split()}
+#: These families' configs refuse the usual sizes.
+EXCEPTIONS = {
+    "dots1": {"n_shared_experts": 1},
+    "glm5_next": {"qk_rope_head_dim": 0},
+    "hy_v4_vl": {"qk_rope_head_dim": 64},
+    "kolibri1_1": {"index_num_heads": 1},
+    "zaya": {"num_experts_per_tok": 1, "num_key_value_heads": 2},
+}
 
 
-def shrunk(config_class):
+def shrunk(config_class, family):
     fields = inspect.signature(config_class).parameters
-    settings = {name: size for name, size in SIZES.items() if name in fields}
+    settings = {name: size for name, size in (SIZES | EXCEPTIONS.get(family, {})).items() if name in fields}
     if "enable_moe_block" in settings:
         settings["enable_moe_block"] = True
     return config_class(**settings)
@@ -48,7 +56,7 @@ def candidates(family):
     builders += [(c, config, layer, "block") for c in blocks for config in configs for layer in ((), (3,))]
     for build, config_class, layer, kind in builders:
         with contextlib.suppress(Exception):
-            config = shrunk(config_class)
+            config = shrunk(config_class, family)
             with torch.device("meta"):
                 sketch = build(config, *layer)
             if has_experts(sketch) and sum(p.numel() for p in sketch.parameters()) < 3e7:

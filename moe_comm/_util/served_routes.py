@@ -90,7 +90,7 @@ def expert_ids(array: np.ndarray, subject: str) -> np.ndarray:
 
 def _gaps_in_top_1(ids: np.ndarray) -> np.ndarray:
     """Finds the runs of tokens that have zero in every layer, and are too long for that to be the router's choice."""
-    is_zero = ~ids.any((-2, -1))
+    is_zero = np.count_nonzero(ids, axis=(-2, -1)) == 0
     begins_run = ~is_zero
     begins_run[..., 0] = True
     run = begins_run.cumsum().reshape(is_zero.shape)

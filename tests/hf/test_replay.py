@@ -23,6 +23,7 @@ from moe_comm.parallel.discovery import named_layers, stages
 
 transformers = pytest.importorskip("transformers")
 from hf_models import VOCABULARY, arguments, logged, small_model, token_ids, with_lora  # noqa: E402
+from multimodal_models import batch_of, small_multimodal_model  # noqa: E402
 
 CLOSE = {"rtol": 2e-4, "atol": 2e-5}
 
@@ -262,6 +263,20 @@ def test_trainers_refuse_routes_that_would_be_shifted_or_dropped(two_ranks, tmp_
     two_ranks.run(is_refused, tmp_path, "packing", "dropped the column")
 
 
+@pytest.mark.parametrize("family", ["qwen3_vl_moe", "ernie4_5_vl_moe"])
+def test_a_batch_with_an_image_replays(family):
+    model, batch = mc.hf.convert(small_multimodal_model(family)), batch_of(family, 0, has_image=True)
+    with torch.no_grad(), mc.record_routes(model) as routes:
+        model(**batch)
+    others = {
+        name: [(ids + 1) % layer.num_experts for ids in routes[name]] for name, layer in named_layers(model).items()
+    }
+    ids = torch.stack([passes[0] for passes in others.values()], 1)
+    rows = list(ids.unflatten(0, batch["input_ids"].shape))
+    assert_close(taken(model, others, **batch), ids)
+    assert_close(taken(model, rows, **batch), ids)
+
+
 #: These routers choose in ways of their own.
 UNUSUAL = ["deepseek_v4", "phimoe", "longcat_flash", "zaya", "gemma4", "llama4"]
 SOURCES = sorted(Path(transformers.__file__).parent.glob("models/*/modeling_*.py"))
@@ -293,8 +308,11 @@ def test_every_family_replays(family):
 
     # Other routes are followed, and a recomputation follows them too.
     others = {
-        name: [torch.rand(len(ids), 7).topk(ids.shape[1]).indices + 1 for ids in routes[name]]
-        for name in named_layers(model)
+        name: [
+            torch.rand(len(ids), min(layer.router_sizes(model)[0] - 1, 8)).topk(ids.shape[1]).indices + 1
+            for ids in routes[name]
+        ]
+        for name, layer in named_layers(model).items()
     }
     gradients = []
     for checkpoints in (False, True):

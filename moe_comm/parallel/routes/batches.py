@@ -42,7 +42,8 @@ def real_tokens(mask: Any, batch: int, length: int, *, come_first: bool = False)
     if hasattr(mask, "mask_mod"):
         from torch.nn.attention.flex_attention import create_mask  # This import takes seconds.
 
-        mask = create_mask(mask.mask_mod, batch, 1, *mask.seq_lengths, device=mask.kv_indices.device)
+        queries, keys = mask.seq_lengths
+        mask = create_mask(mask.mask_mod, batch, 1, queries, keys, device=mask.kv_indices.device)
     if not isinstance(mask, Tensor) or mask.dim() < 2 or mask.shape[0] not in (1, batch) or mask.shape[-1] < length:
         return None
     mask = mask[..., :length] if come_first else mask[..., -length:]
@@ -108,7 +109,7 @@ class Batch:
             begins[boundaries] = True
         if self.positions is not None:
             begins[:-1] |= np.broadcast_to(self.positions.cpu().numpy() == 0, shape).ravel()
-        sequences = []
+        sequences: list[np.ndarray] = []
         for row in range(self.rows):
             places = row * self.length + np.flatnonzero(real[row])
             packed = np.split(places, np.flatnonzero(begins[places[1:]]) + 1)

@@ -16,11 +16,11 @@ class Numbering(NamedTuple):
     """The MoE layers' places among all decoder layers."""
 
     numbers: list[int]
-    count: int  # of the decoder layers
+    decoder_layers: int
     is_whole: bool  # If not, other pipeline stages may hold later layers.
 
     def fits(self, layers: int) -> bool:
-        return layers == self.count or (layers > self.count and not self.is_whole)
+        return layers == self.decoder_layers or (layers > self.decoder_layers and not self.is_whole)
 
 
 def numbering_of(model: Model, layers: Mapping[str, nn.Module]) -> Numbering:
@@ -73,13 +73,13 @@ class Columns:
         if array.ndim == 1:
             if self.top_k is None:
                 raise ValueError(f"{subject} is flat, and the router has no top_k: reshape it to [tokens, layers, k]")
-            array = unflattened(array, self.numbering.count, self.top_k, subject)
+            array = unflattened(array, self.numbering.decoder_layers, self.top_k, subject)
         layers = array.shape[-2] if array.ndim > 2 and array.shape[-1] else 0
         if layers != len(self.names):
             if not self.numbering.fits(layers):
                 raise ValueError(
                     f"{subject} must be [tokens, layers, k], for the model's {len(self.names)} MoE layers or for all "
-                    f"of its {self.numbering.count} layers, not {list(array.shape)}"
+                    f"of its {self.numbering.decoder_layers} layers, not {list(array.shape)}"
                 )
             array = array[..., self.numbering.numbers, :]
         return self.checked(expert_ids(array, subject), subject)

@@ -95,7 +95,7 @@ def split_routes(model: Model, routes: Recorded, lengths: Sequence[int] | Tensor
             raise ValueError(f"lengths does not fit the recorded sequences, which have {list(map(len, arrays))} routes")
         arrays = [ids[:count] for count, ids in zip(counts, arrays, strict=True)]
     numbering = numbering_of(model, found)
-    served = [np.full((len(ids), numbering.count, ids.shape[2]), -1, np.int32) for ids in arrays]
+    served = [np.full((len(ids), numbering.decoder_layers, ids.shape[2]), -1, np.int32) for ids in arrays]
     for whole, ids in zip(served, arrays, strict=True):
         whole[:, numbering.numbers] = ids
     return served

@@ -74,7 +74,7 @@ class Queue:
         if rows > batch.rows:
             self.waiting.appendleft(request._replace(ids=request.ids[batch.rows :]))
         if batch.real is not None and batch.length > 1:
-            _refuse_other_side((ids[..., 0] >= 0).any(2), batch.real)
+            _refuse_other_side(ids[..., 0].max(2) >= 0, batch.real)
 
     def _take_requests(self, batch: Batch, ids: np.ndarray) -> None:
         sequences = batch.sequences(with_filling=True)
