@@ -31,8 +31,6 @@ class AdapterFolder:
         """Returns a PEFT model round the sharded base `model`. Its adapters are trainable, as loaded weights are."""
         import peft
 
-        if hasattr(model, "peft_config"):  # transformers 5.17 cannot be kept from adding them in its own way.
-            raise ValueError(f"{self.path} holds both a model and adapters: move the adapters to a folder of their own")
         config = peft.PeftConfig.from_pretrained(self.path, **self.hub_options)
         return peft.PeftModel.from_pretrained(
             model,
@@ -63,6 +61,8 @@ def find_adapters(path: FilePath, options: dict[str, Any]) -> AdapterFolder | No
         base = path
         # transformers must not add the adapters itself, so it looks for them below a file, where nothing can be.
         base_options["adapter_kwargs"] = {"subfolder": ADAPTER_CONFIG_NAME}
+        if find_adapter_config_file(str(path), subfolder=ADAPTER_CONFIG_NAME):  # transformers 5.17 finds them anyway.
+            raise ValueError(f"{path} holds both a model and adapters: move the adapters to a folder of their own")
     elif base := settings.get("base_model_name_or_path"):
         base_options = {name: value for name, value in base_options.items() if name not in _PLACE_OPTIONS}
         if settings.get("revision"):

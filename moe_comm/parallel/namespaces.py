@@ -29,7 +29,8 @@ class Namespace:
         self.owner = owner
 
     def copy(self) -> dict[Any, Any]:
-        return self.owner.copy()
+        # A subclass's `copy` fails if its constructor needs arguments, as that of transformers' registries does.
+        return self.owner.copy() if type(self.owner) is dict else dict(dict.items(self.owner))
 
     def get(self, key: Any) -> Any:
         return self.owner.get(key, ABSENT)
