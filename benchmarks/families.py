@@ -13,6 +13,7 @@ from common import benchmark, report
 from shrinking import candidates, outputs
 
 import moe_comm as mc
+from moe_comm.parallel.discovery import layers
 
 
 def verdict(family, topology):
@@ -35,7 +36,7 @@ def verdict(family, topology):
             pairs.append((mine.grad, theirs.grad))
     error = max(((a - b).norm() / b.norm().clamp(min=1e-2)).nan_to_num(1).item() for a, b in pairs)
     error = max(topology.world.gather_objects(error))
-    overlap = ", overlapped" if any("forward" in vars(part) for part in ours.modules()) else ""
+    overlap = ", overlapped" if any("forward" in vars(layer.block) for layer in layers(ours)) else ""
     return f"{kind} passes{overlap}" if error < 1e-3 else f"FAILS by {error:.1e}"
 
 

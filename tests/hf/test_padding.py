@@ -16,7 +16,7 @@ pytest.importorskip("transformers")
 import transformers
 from hf_models import small_model
 
-from moe_comm.hf.padding import _real_tokens
+from moe_comm.parallel.routes.batches import real_tokens
 
 
 def figures(kind, padding, how):
@@ -144,7 +144,7 @@ def test_padding_does_not_count_whatever_the_masks_form(form, padding):
 def test_padding_is_found_in_a_mask_for_flex_attention():
     real = torch.arange(13) < torch.tensor([[8], [13]])
     mask = create_block_mask(lambda row, _, query, key: (key <= query) & real[row, key], 2, 1, 13, 13, "cpu")
-    assert torch.equal(_real_tokens(mask, 2, 13), real)
+    assert torch.equal(real_tokens(mask, 2, 13), real)
 
 
 def padded_batch(padding):
