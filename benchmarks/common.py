@@ -1,6 +1,8 @@
 """What the benchmarks share."""
 
+import ctypes
 import json
+import os
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -44,6 +46,13 @@ def link_bytes(action, topology, interface):
     dist.barrier()
     sent = topology.world.gather_objects(int(counter.read_text()) - before)
     return sum(dict(zip(topology.node_of_rank, sent, strict=True)).values())
+
+
+def show_freed_memory():
+    """Has the process's resident memory follow that of its tensors, as a GPU's allocated memory does."""
+    ctypes.CDLL("libc.so.6").mallopt(-3, 1 << 16)  # Large blocks then go back to the kernel when they are freed.
+    # oneDNN would keep a CPU kernel for every number of rows that an expert has had, which GPUs do not.
+    os.environ.update(ONEDNN_PRIMITIVE_CACHE_CAPACITY="0", LRU_CACHE_CAPACITY="1")
 
 
 def peak_host_mib(action, device):

@@ -5,7 +5,6 @@ prediction.
 """
 
 import argparse
-import ctypes
 import os
 import tempfile
 
@@ -13,7 +12,7 @@ import peft
 import torch
 import torch.distributed as dist
 import transformers
-from common import peak_host_mib, report
+from common import peak_host_mib, report, show_freed_memory
 
 import moe_comm as mc
 from moe_comm.links import LinkProfile
@@ -51,9 +50,7 @@ def predicted(name, ranks, tokens, lora, expert_format):
 
 def measure(topology, lora, expert_format, tokens):
     """The growth of a rank's resident memory, from before the model is loaded, over three steps."""
-    ctypes.CDLL("libc.so.6").mallopt(-3, 1 << 16)  # Large blocks then go back to the kernel when they are freed.
-    # oneDNN would keep a CPU kernel for every number of rows that an expert has had, which GPUs do not.
-    os.environ.update(ONEDNN_PRIMITIVE_CACHE_CAPACITY="0", LRU_CACHE_CAPACITY="1")
+    show_freed_memory()
     folder = topology.world.gather_objects(tempfile.mkdtemp() if topology.rank == 0 else None)[0]
     if topology.rank == 0:
         transformers.Qwen3MoeForCausalLM(SMALL).bfloat16().save_pretrained(folder)

@@ -9,14 +9,13 @@ import functools
 import gc
 import io
 import json
-import os
 import tempfile
 from unittest import mock
 
 import torch
 import torch.distributed as dist
 import transformers
-from common import peak_host_mib, report
+from common import peak_host_mib, report, show_freed_memory
 
 from moe_comm.cli import main
 from moe_comm.tools.diagnostics.job import joined_job
@@ -36,9 +35,7 @@ def train(code, length):
 
 
 libc = ctypes.CDLL("libc.so.6")
-libc.mallopt(-3, 1 << 16)  # Large blocks then go back to the kernel when they are freed.
-# oneDNN would keep a CPU kernel for every number of rows that an expert has had, which GPUs do not.
-os.environ.update(ONEDNN_PRIMITIVE_CACHE_CAPACITY="0", LRU_CACHE_CAPACITY="1")
+show_freed_memory()
 with joined_job(600) as job, tempfile.TemporaryDirectory() as folder:
     transformers.Qwen3MoeConfig(**SIZES, **COUNTS).save_pretrained(folder)
     ranks = job.world_size
