@@ -150,7 +150,7 @@ def compile_fine_tuning(architecture, rank, gemm):
         code = MachineCode.of(binary)
         assert not any(map(code.races, code.product_loops())), key
         # A larger rank has a loop of its own, which would be taken for the main one.
-        if 0 < arguments.get("RANK", 0) <= arguments["BLOCK_K"]:
+        if arguments.get("RANK") and arguments["RANK"] <= arguments["BLOCK_RANK"]:
             check_main_loop(code, arguments, architecture)
 
 

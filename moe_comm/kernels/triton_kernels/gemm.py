@@ -80,7 +80,8 @@ def gemm_kernel(
     tiles = (tl.load(offsets + owners, groups < experts, other=0) - starts + BLOCK_M - 1) // BLOCK_M
     tiles_up_to, tiles_down = tl.cumsum(tiles, 0), tl.sum(tiles)
 
-    for number in range(tl.program_id(0), tiles_down * tiles_across, tl.num_programs(0)):
+    # With LoRA's term, there are no registers left for addresses that would be computed before this loop.
+    for number in tl.range(tl.program_id(0), tiles_down * tiles_across, tl.num_programs(0), disable_licm=RANK > 0):
         row_tile, column_tile = tile_of(number, tiles_down, tiles_across)
         group = tl.sum((tiles_up_to <= row_tile).to(tl.int32))
         within = row_tile - tl.max(tl.where(tiles_up_to <= row_tile, tiles_up_to, 0))
@@ -251,7 +252,7 @@ def _setup(
         block_n, block_k = power_of_two(n, 32, tile.n), power_of_two(k, 16, tile.k)
         # Decoding is limited by the host, which has to encode a descriptor for each launch.
         uses_tma = gpu.architecture >= 90 and dtype.itemsize == 2 and is_aligned and batch != "decode"
-        block_rank = power_of_two(max(rank, 1), 16, tile.k)
+        block_rank = power_of_two(max(rank, 1), 16, max(tile.k // 2, 16))  # Longer steps would spill registers.
         blocks = {"BLOCK_M": tile.m, "BLOCK_N": block_n, "BLOCK_K": block_k, "BLOCK_RANK": block_rank}
         variant = _Variant(
             most_rows=most_rows,
