@@ -21,7 +21,7 @@ from hf_models import FAMILIES, small_model, token_ids, with_lora  # noqa: E402
 from safetensors.torch import save_file  # noqa: E402
 from streams import LiveBytes, assert_same_bits, described, streamed, tensors_in  # noqa: E402
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*(tie_word_embeddings|no longer tied)")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:.*(tie_word_embeddings|no longer tied)")]
 SIZES = ("vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
 
 

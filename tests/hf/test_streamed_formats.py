@@ -22,6 +22,7 @@ from hf_models import arguments, sequences, small_model, with_lora  # noqa: E402
 from quantised_files import is_projection, stock_model, write_checkpoints  # noqa: E402
 from streams import assert_same_bits, streamed, tensors_in  # noqa: E402
 
+pytestmark = pytest.mark.slow
 WIDE = {"moe_intermediate_size": 32, "tie_word_embeddings": False}
 
 
