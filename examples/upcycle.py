@@ -60,7 +60,7 @@ def fine_tune(args: argparse.Namespace) -> None:
 def export(model: torch.nn.Module, tokenizer: PreTrainedTokenizerBase, folder: str, topology: mc.Topology) -> None:
     mc.save_checkpoint(folder, model)  # This loads into the upcycled model again, whatever its family.
     try:
-        mc.hf.save_pretrained(model, folder)
+        mc.hf.save_pretrained(model, folder, dtype="model")  # By default, it would have the dtype of its source.
         outcome = "AutoModelForCausalLM.from_pretrained loads it"
     except ValueError as problem:
         outcome = f"it is only a checkpoint, since {problem}"
