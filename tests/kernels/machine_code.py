@@ -67,8 +67,8 @@ class MachineCode:
     def product_loops(self):
         """All loops that multiply and have no such loop inside."""
         loops = [loop for loop in self.loops if any(step.is_product for step in loop)]
-        starts = [loop[0] for loop in loops]
-        return [loop for loop in loops if not any(step is start for step in loop[1:] for start in starts)]
+        steps = [set(map(id, loop)) for loop in loops]
+        return [loop for loop, own in zip(loops, steps, strict=True) if not any(other < own for other in steps)]
 
     def races(self, loop=None):
         """Returns the instructions that overwrite a register which a `wgmma` may still be reading.

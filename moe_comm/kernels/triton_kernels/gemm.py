@@ -32,7 +32,8 @@ from .products import HALF_PRECISION, add_product, compile_options, fp32_precisi
 
 
 @triton.jit(
-    do_not_specialize=["local_rows", "experts", "first"], do_not_specialize_on_alignment=["index", "offsets", "gates"]
+    do_not_specialize=["local_rows", "experts", "first", "rank"],
+    do_not_specialize_on_alignment=["index", "offsets", "gates"],
 )
 def gemm_kernel(
     local: tl.tensor,
@@ -53,6 +54,7 @@ def gemm_kernel(
     experts: int,  # in `weights`
     # This is the expert that `weights` begin with, or None for a whole stack. As an `int`, it could not be None.
     first: tl.tensor,
+    rank: tl.tensor,  # `RANK` once more, or None without a `LowRank`
     KIND: tl.constexpr,
     FUNCTION: tl.constexpr,
     GATED: tl.constexpr,
@@ -112,7 +114,9 @@ def gemm_kernel(
             total = add_product(total, a, b, PRECISION)
         if narrow is not None:  # After the loop, its tiles can take the loop's shared memory.
             of_expert, in_order = factor + expert.to(tl.int64) * (RANK * N), tl.where(real, row, -1)
-            total = _add_low_rank(total, narrow, of_expert, in_order, column, exists, RANK, N, BLOCK_RANK, PRECISION)
+            total = _add_low_rank(
+                total, narrow, of_expert, in_order, column, exists, rank, RANK, N, BLOCK_RANK, PRECISION
+            )
 
         gate = tl.load(gates + row, real, other=0.0)[:, None]
         row, real = row.to(tl.int64)[:, None], real[:, None]
@@ -152,13 +156,15 @@ def _add_low_rank(
     row: tl.tensor,
     column: tl.tensor,
     exists: tl.tensor,
+    rank: tl.tensor,
     RANK: tl.constexpr,
     N: tl.constexpr,
     BLOCK_RANK: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> tl.tensor:
     """LoRA's term is a few more steps of the sum over k, so it needs no pass of its own over the product."""
-    for done in range(0, RANK, BLOCK_RANK):
+    # The compiler would unroll a loop whose length it knows, and then spill registers.
+    for done in range(0, RANK if RANK <= BLOCK_RANK else rank, BLOCK_RANK):
         a = load_rows(narrow, None, 0, row, done, BLOCK_RANK, RANK, RANK, 0, factor.dtype.element_ty)
         inner = (done + tl.arange(0, BLOCK_RANK))[:, None]
         b = tl.load(factor + (inner * N + column), exists & (inner < RANK), other=0.0)
@@ -286,6 +292,7 @@ def _run(
         local, received, index = left, None, None
     bias = None if bias is None else bias.contiguous()
     narrow, factor = low_rank or (None, None)
+    rank = None if factor is None else factor.shape[1]
     ranges: Iterable[tuple[int | None, Tensor]]
     if isinstance(weights, PackedWeights):
         ranges = decoded_ranges(weights, local.dtype, rows.offsets)
@@ -302,7 +309,7 @@ def _run(
             matrices.shape,
             matrices.stride(),
             isinstance(matrices, FakeTensor) or matrices.data_ptr() % 16 == 0,
-            0 if factor is None else factor.shape[1],
+            rank or 0,
             local.stride(0),
             0 if received is None else received.stride(0),
             fp32_precision() if dtype == torch.float32 else HALF_PRECISION,
@@ -325,7 +332,7 @@ def _run(
                 min(tiles, variant.most_programs) if variant is chosen else 0,
                 *(local, received, index, rows.offsets, rows.gates, matrices),
                 None if variant.descriptor is None else rebased(variant.descriptor, matrices),
-                *(bias, narrow, factor, out, pre, hidden, parts, local.shape[0], groups, first),
+                *(bias, narrow, factor, out, pre, hidden, parts, local.shape[0], groups, first, rank),
                 **variant.constants,
             )
         setup.compiled.add(arguments_given)
