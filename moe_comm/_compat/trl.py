@@ -1,5 +1,6 @@
 """Every use of a private name of TRL. Nothing here imports it, since most users of transformers do not have it."""
 
+import inspect
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
@@ -59,9 +60,6 @@ class AsyncTrainerOverrides:
     def _streaming_iter(self) -> NamedWeights:
         return self._weights_for_server()
 
-    def _require_async_methods(self) -> None:
-        require("trl", super(), "_streaming_iter")
-
 
 class GrpoOverrides:
     """Hands the two private methods of `GRPOTrainer` that see a rollout before its loss to methods of a subclass."""
@@ -82,5 +80,8 @@ class GrpoOverrides:
                 model, input_ids, attention_mask, logits_to_keep, *args, **kwargs
             )
 
-    def _require_grpo_methods(self) -> None:
-        require("trl", super(), "_generate_and_score_completions", "_get_per_token_logps_and_entropies")
+
+def require_overridden(trainer: Any, overrides: type) -> None:
+    """Raises unless the class of TRL's that `trainer` derives from has the methods that `overrides` replaces."""
+    methods = [name for name, member in vars(overrides).items() if inspect.isfunction(member)]
+    require("trl", super(overrides, trainer), *methods)

@@ -3,6 +3,7 @@
 import functools
 import json
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +25,11 @@ _NO_WEIGHTS = "none, since this upcycled model must be written by moe_comm.hf.sa
 
 def adapt_methods(model: Any) -> None:
     guard_trl()
-    methods = {"generate": _generate, "save_pretrained": _save_pretrained, "add_model_tags": _add_model_tags}
+    methods: dict[str, Callable] = {
+        "generate": _generate,
+        "save_pretrained": _save_pretrained,
+        "add_model_tags": _add_model_tags,
+    }
     for name, method in methods.items():
         if hasattr(type(model), name) and name not in vars(model):
             setattr(model, name, functools.partial(method, model))

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from .._compat.trl import GrpoOverrides
+from .._compat.trl import GrpoOverrides, require_overridden
 from ..comm.failures import raising_together
 from ..comm.groups import world_group
 from ..parallel.discovery import layers
@@ -37,8 +37,8 @@ class ReplayedRollouts(GrpoOverrides):
         routes = rollout.get(ROUTES)
         with raising_together(world_group(), ValueError):
             if routes is not None:
-                self._require_grpo_methods()
-                completions = len(rollout.get("completion_ids", routes))
+                require_overridden(self, GrpoOverrides)
+                completions = len(rollout.get("completion_ids", ()))
                 if not isinstance(routes, list | tuple) or len(routes) != completions:
                     raise ValueError(f"rollout_func's {ROUTES} must be a list with an item for each of its completions")
                 self._rollout_routes = list(routes)

@@ -69,6 +69,7 @@ class ExpertParallelMixin(WeightSync, ReplayedRollouts, ReplayingTrainer, Traine
         ImportError: If this release of transformers lacks a method that must be overridden.
     """
 
+    model_wrapped: nn.Module
     _accumulation: Accumulation | None = None
     _is_training = False
     _uses_fsdp = False

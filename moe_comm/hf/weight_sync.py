@@ -45,7 +45,7 @@ class WeightSync(AsyncTrainerOverrides):
         """Raises if the trainer would leave a server with other weights than its own."""
         name = type(self).__name__
         if hasattr(self, "_transfer"):
-            self._require_async_methods()
+            trl.require_overridden(self, AsyncTrainerOverrides)
         elif getattr(args, "use_vllm", False) and not hasattr(self, "_generation"):
             raise ValueError(
                 f"{name} sends weights to vLLM in a way that moe_comm does not know, and would send one rank's "
