@@ -194,6 +194,11 @@ def test_the_back_end_replays(two_ranks, tmp_path):
     two_ranks.run(replays_as_back_end, tmp_path)
 
 
+def loss_of_requests(stock, pairs):
+    logits = torch.cat([alone(stock, *pair)[:-1] for pair in pairs])
+    return torch.nn.functional.cross_entropy(logits, torch.cat([tokens[1:] for tokens, _ in pairs]))
+
+
 def examples():
     pairs = requests([7, 4, 5, 6, 5, 7, 3, 7])
     return [
@@ -243,12 +248,34 @@ def trained(folder, kind, cut=False):
 def test_trainers_replay_a_data_sets_routes(two_ranks, tmp_path, kind):
     pytest.importorskip("trl")
     stock, pairs = stock_model(), requests([7, 4, 5, 6, 5, 7, 3, 7])
-    logits = torch.cat([alone(stock, *pair)[:-1] for pair in pairs])
-    loss = torch.nn.functional.cross_entropy(logits, torch.cat([tokens[1:] for tokens, _ in pairs]))
+    loss = loss_of_requests(stock, pairs)
     loss.backward()
     norm = torch.nn.utils.get_total_norm([parameter.grad for parameter in stock.parameters()])
     expected = {"loss": [loss.item()], "grad_norm": [norm.item()], "eval_loss": [loss.item()]}
     assert_close(two_ranks.run(trained, tmp_path, kind), [expected] * 2, rtol=3e-4, atol=1e-4)
+
+
+def loss_on_a_stream(folder):
+    """Rank 0 collates all ranks' batches of an iterable data set, and sends them."""
+    import datasets
+
+    rows = [
+        {"input_ids": tokens, "labels": tokens, "routed_experts": None if ids is None else ids.tolist()}
+        for tokens, ids in requests([6] * 8)
+    ]
+    with as_under_torchrun():
+        args = arguments(folder, max_steps=1, save_strategy="no")
+        stream = datasets.Dataset.from_list(rows).to_iterable_dataset()
+        trainer = mc.hf.Trainer(mc.hf.convert(stock_model()), args, train_dataset=stream)
+        trainer.train()
+    return logged(trainer)["loss"][0]
+
+
+@pytest.mark.slow
+def test_the_routes_of_an_iterable_data_set_reach_all_ranks(two_ranks, tmp_path):
+    pytest.importorskip("datasets")
+    expected = loss_of_requests(stock_model(), requests([6] * 8)).item()
+    assert two_ranks.run(loss_on_a_stream, tmp_path) == pytest.approx([expected] * 2, rel=1e-4)
 
 
 def is_refused(folder, kind, message, **options):

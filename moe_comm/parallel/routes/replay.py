@@ -107,7 +107,7 @@ def padded(columns: Columns, routes: object, batch: Batch) -> Tensor:
     ids = queue.take(batch)
     if queue.waiting:
         raise ValueError(f"there are more routes than a batch of {batch.rows} x {batch.length} tokens has sequences")
-    return torch.from_numpy(ids)
+    return torch.from_numpy(ids).int()  # gloo and NCCL cannot send int16.
 
 
 class _Fault:
