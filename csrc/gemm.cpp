@@ -145,9 +145,9 @@ void weight_gradient(Cpu cpu, Matrix left, Matrix right, const Groups& groups, S
       const int64_t band = std::min(kBand, height - top), first = expert * height + top;
       const Panel sums =
           adds ? read(out.data, first, band, width, scratch) : cleared(out.data, first, band, width, scratch);
-      const Matrix of_left = {left.data + left.row_bytes(top), left.rows, left.stride, left.format};
       for (int64_t start = starts[expert]; start < starts[expert + 1]; start += kPanelRows) {
         const int64_t rows = std::min(kPanelRows, starts[expert + 1] - start);
+        const Matrix of_left = {left.data + left.row_bytes(top), left.rows, left.stride, left.format};
         for (int64_t r = 0; r < rows; ++r) {
           const float* values = of_left.read(start + r, band, scaled + r * band);
           for (int64_t i = 0; i < band; ++i) scaled[r * band + i] = scale * values[i];

@@ -8,6 +8,11 @@
 #include <type_traits>
 #include <utility>
 
+// A tile only gets its caller's instruction set if it is inlined, and Clang's `flatten` stops after one level.
+#ifdef __clang__
+#pragma clang attribute push(__attribute__((always_inline)), apply_to = function)
+#endif
+
 namespace moe_comm {
 
 // Some rows of fp32 values. The stride is in floats.
@@ -78,8 +83,10 @@ class Prefetcher {
 };
 
 // Sets `out` to the sums of neighbouring lanes, first those of `a` and then those of `b`.
-template <int lanes, int... lane, class Vector>
-inline void add_neighbours(const Vector& a, const Vector& b, Vector& out, std::integer_sequence<int, lane...>) {
+template <int lanes, int... lane>
+inline void add_neighbours(const typename Register<lanes>::Vector& a, const typename Register<lanes>::Vector& b,
+                           typename Register<lanes>::Vector& out, std::integer_sequence<int, lane...>) {
+  using Vector = typename Register<lanes>::Vector;
   out = Vector{(2 * lane < lanes ? a : b)[2 * lane % lanes]...} +
         Vector{(2 * lane < lanes ? a : b)[2 * lane % lanes + 1]...};
 }
@@ -190,3 +197,7 @@ inline void add_product(Scalars left, Panel right, int64_t rows, int64_t columns
 }
 
 }  // namespace moe_comm
+
+#ifdef __clang__
+#pragma clang attribute pop
+#endif
