@@ -68,8 +68,9 @@ docs: $(VENV)/tools
 	$(BIN)/python docs/generate_api.py
 
 # Builds a second copy of the package, whose kernels the tests then import in place of the installed ones.
+# With inlining, the instrumented GEMMs would take many minutes to compile.
 sanitize: $(VENV)/tools
 	$(BIN)/pip install --quiet --no-deps --upgrade --target build/sanitized . \
-		--config-settings cmake.define.CMAKE_CXX_FLAGS="-fsanitize=address,undefined -fno-sanitize-recover=all"
+		--config-settings cmake.define.CMAKE_CXX_FLAGS="-fsanitize=address,undefined -fno-sanitize-recover=all -fno-inline"
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 		ASAN_OPTIONS=detect_leaks=0 $(BIN)/python tests/sanitized.py build/sanitized
