@@ -1,11 +1,14 @@
 """FSDP2's private state."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from .lookup import private, require
 
@@ -158,6 +161,37 @@ class FsdpUnits:
 def is_managed_by_fsdp(module: nn.Module) -> bool:
     """Whether FSDP has been applied to `module` or to a module around it, and was not told to ignore all of it."""
     return vars(module).get("_is_fsdp_managed_module", False)
+
+
+@contextmanager
+def taking_integers(module: nn.Module) -> Iterator[None]:
+    """Lets `fully_shard(module)` in this context take frozen integer parameters, as it does from torch 2.12 on.
+
+    Before that release, it makes each new parameter trainable for a moment, and mixed precision casts integers too.
+    """
+    if torch.__version__ >= "2.12" or all(parameter.is_floating_point() for parameter in module.parameters()):
+        yield
+        return
+    with _IntegersStayFrozen():
+        yield
+    for group in _parameter_groups(_state_of(module)):
+        for sharded in _parameters(group):
+            require("torch", sharded, "sharded_param", "init_dtype_attrs")
+            if not sharded.sharded_param.is_floating_point():
+                sharded.init_dtype_attrs = functools.partial(_without_cast, sharded.init_dtype_attrs)
+
+
+class _IntegersStayFrozen(TorchFunctionMode):
+    def __torch_function__(
+        self, func: Callable[..., Any], types: object, args: tuple = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if func is Tensor.requires_grad_ and not args[0].is_floating_point():
+            return args[0]
+        return func(*args, **(kwargs or {}))
+
+
+def _without_cast(init_dtype_attrs: Callable[[Any], None], policy: Any) -> None:
+    init_dtype_attrs(dataclasses.replace(policy, param_dtype=None))
 
 
 def drop_unreduced_gradients(root: Any) -> None:

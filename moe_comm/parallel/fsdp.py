@@ -13,7 +13,7 @@ from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Shard
 
 from .._compat.autograd import is_in_backward
-from .._compat.fsdp import FsdpUnits
+from .._compat.fsdp import FsdpUnits, taking_integers
 from .._compat.pytree import tree_map_only
 from ..comm.groups import Group
 from ..comm.lockstep import check_in_step, is_all_gloo
@@ -226,7 +226,8 @@ def _shard_layer(layer: ExpertLayer, topology: Topology, device_type: str, optio
         return Shard(layer.store.of(parameter).fsdp_dimension(parameter, replicas=mesh.size(0)))
 
     options = {**_for_experts(options), "mesh": mesh["replica"], "shard_placement_fn": placement}
-    fully_shard(layer.store.fsdp_unit, **options)
+    with taking_integers(layer.store.fsdp_unit):
+        fully_shard(layer.store.fsdp_unit, **options)
 
 
 def _blocks(module: nn.Module) -> list[nn.Module]:

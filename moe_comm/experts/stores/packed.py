@@ -5,6 +5,7 @@ What is particular to them is here: they never train, and their bytes mean nothi
 
 import warnings
 from collections.abc import Sequence
+from typing import Self
 
 import torch
 from torch import Tensor, nn
@@ -21,6 +22,22 @@ _NO_TRAINING = (
     "packed experts are frozen, and cannot be trained themselves: add LoRA to them with PEFT's target_parameters, or "
     "load the model without expert_format"
 )
+
+
+class _PackedStack(nn.Parameter):
+    """A parameter of packed bytes. It has the same values and operators as any other."""
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if name == "requires_grad":
+            _refuse_gradient(bool(value))
+        if name == "data" and isinstance(value, Tensor):
+            # PEFT's cast_mixed_precision_params casts every frozen parameter. Floats of 16 bits hold bytes exactly.
+            value = value.to(torch.uint8)
+        super().__setattr__(name, value)
+
+    def requires_grad_(self, mode: bool = True) -> Self:
+        _refuse_gradient(mode)
+        return self
 
 
 def is_label(name: str) -> bool:
@@ -45,10 +62,14 @@ def mark_packed(layer: Owner, packings: Packings) -> None:
 
 
 def refuse_training(layer: Owner) -> None:
-    """Makes `requires_grad_(True)` on a packed stack name the remedy. Torch's own error speaks only of the dtype."""
-    if layer.packings is not None:
-        for stack in _packed_stacks(_module_of(layer)).values():
-            vars(stack)["requires_grad_"] = _stay_frozen
+    """Makes unfreezing a packed stack name the remedy. Torch's own error speaks only of the dtype."""
+    if layer.packings is None:
+        return
+    for stack in _packed_stacks(_module_of(layer)).values():
+        if isinstance(stack, DTensor):  # A DTensor must keep its class.
+            vars(stack)["requires_grad_"] = _refuse_gradient
+        else:
+            stack.__class__ = _PackedStack
 
 
 def warn_if_experts_cannot_learn(model: nn.Module, layers: Sequence[Owner]) -> None:
@@ -118,6 +139,6 @@ def _require_labels(module: nn.Module, state: dict[str, object], prefix: str, *_
             )
 
 
-def _stay_frozen(requires_grad: bool = True) -> None:
+def _refuse_gradient(requires_grad: bool = True) -> None:
     if requires_grad:
         raise ValueError(_NO_TRAINING)

@@ -212,11 +212,6 @@ class StackStore(ExpertStore):
     # FSDP
 
     def check_fsdp(self, layout: Layout, replicas: int) -> None:
-        if self.layer.packings is not None and torch.__version__ < "2.12":
-            raise ValueError(
-                f"{layout.name}: FSDP takes the bytes of packed experts only from torch 2.12 on: upgrade torch, or use "
-                "data_parallel='ddp'"
-            )
         if layout.num_experts % layout.ranks == 0:
             return
         left_out = set(self.fsdp_cannot_shard())
