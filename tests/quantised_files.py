@@ -228,6 +228,17 @@ def transposed_stacks(tensors):
     return {name: tensor.mT if is_of_experts(name) else tensor for name, tensor in tensors.items()}
 
 
+def by_expert(tensors):
+    """Llama 4's quantised files have a matrix `[out, in]` for each expert, and its 16-bit files have stacks."""
+    split = {name: tensor for name, tensor in tensors.items() if not is_of_experts(name)}
+    for name in tensors.keys() - split.keys():
+        module, _, stack = name.rpartition(".")
+        parts = ("down_proj",) if stack == "down_proj" else ("gate_proj", "up_proj")
+        for expert, matrix in enumerate(tensors[name].mT):
+            split |= {f"{module}.{expert}.{p}.weight": m for p, m in zip(parts, matrix.chunk(len(parts)), strict=True)}
+    return dict(sorted(split.items()))
+
+
 def write(folder, format, **of_qwen):
     """Writes the format for a family that is published in it."""
     if format == "mxfp4":

@@ -8,8 +8,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import torch
 import transformers
-from transformers.utils import cached_file
+from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file
 
 from .._compat.transformers import classes_by_config, with_own_loading
 from .._util.files import FilePath, resolved
@@ -24,7 +25,7 @@ from .adapter import ExpertsAdapter
 from .adapter_folders import find_adapters
 from .conversion import convert
 from .filling import Filler, stack_names
-from .formats.files import Files
+from .formats.files import Files, main_dtype
 from .formats.inventory import Inventory
 from .formats.settings import schemes_of, take_settings
 from .source import Source, remember_source, state_of
@@ -111,6 +112,8 @@ def _load(
     if settings is not None:
         schemes_of(settings)  # An unknown format is refused before its weights are downloaded.
         options = _with_float_config(options, concrete_class, path)
+        config = options["config"]
+        config.dtype = config.dtype or config.get_text_config().dtype or _dtype_of_floats(str(path), hub_options)
     options.setdefault("device_map", {"": topology.device})
     fill = functools.partial(_fill, topology, dispatch, expert_format, settings)
     return with_own_loading(concrete_class, fill).from_pretrained(path, **options)
@@ -150,6 +153,20 @@ def _with_float_config(options: dict[str, Any], model_class: Any, path: FilePath
         options = {name: options[name] for name in unused if name in options} | kept
     take_settings(config)
     return options | {"config": config}
+
+
+def _dtype_of_floats(name: str, hub_options: dict[str, Any]) -> torch.dtype | None:
+    """Returns the dtype for a quantised checkpoint whose config names none, or None if its files have other names.
+
+    transformers would take the dtype of the first tensor, which may be a scale, and it fails at one in E8M0.
+    """
+    index = _read_json(name, SAFE_WEIGHTS_INDEX_NAME, hub_options)
+    file_names = {SAFE_WEIGHTS_NAME} if index is None else set(index["weight_map"].values())
+    paths = [_find_file(name, file_name, hub_options) for file_name in sorted(file_names)]
+    if None in paths:
+        return None
+    with Files(filter(None, paths)) as files:
+        return main_dtype(stored for stored in files.tensors.values() if "scale" not in stored.name)
 
 
 def _fill(
@@ -195,11 +212,22 @@ def _fill(
 
 def _modelopt_settings(name: str, hub_options: dict[str, Any]) -> dict[str, Any] | None:
     """Returns the settings that older releases of ModelOpt write beside the config, if the checkpoint has them."""
+    settings = _read_json(name, "hf_quant_config.json", hub_options)
+    return None if settings is None else {"quant_method": "modelopt", **settings}
+
+
+def _read_json(name: str, file_name: str, hub_options: dict[str, Any]) -> dict[str, Any] | None:
+    path = _find_file(name, file_name, hub_options)
+    return None if path is None else json.loads(path.read_bytes())
+
+
+def _find_file(name: str, file_name: str, hub_options: dict[str, Any]) -> Path | None:
+    """Returns the local path of a file of the checkpoint `name`, or None if it has no such file."""
     try:
-        file = cached_file(name, "hf_quant_config.json", **hub_options)
+        path = cached_file(name, file_name, **hub_options)
     except OSError:
         return None
-    return None if file is None else {"quant_method": "modelopt", **json.loads(Path(file).read_bytes())}
+    return None if path is None else Path(path)
 
 
 def _concrete_class(model_class: Any, config: Any, path: FilePath) -> Any:

@@ -1,7 +1,5 @@
 """What `from_pretrained` remembers of the checkpoint that a model came from."""
 
-import math
-from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from .formats.encoding import Encoding
-from .formats.files import Files, StoredTensor
+from .formats.files import Files, StoredTensor, main_dtype
 from .formats.stacks import StoredStack
 
 _ATTRIBUTE = "_moe_comm_source"
@@ -52,11 +50,7 @@ class Source:
         """The dtype that most of the files' floats have, without codes and scales."""
         quantised = {stored.name for encoding in self.encodings.values() for stored in encoding.tensors}
         left_out = {*quantised, *self.unbuilt, *self.activation_scales}
-        sizes: Counter[torch.dtype] = Counter()
-        for name, dtype, shape in self.tensors.values():
-            if dtype.is_floating_point and name not in left_out:
-                sizes[dtype] += math.prod(shape)
-        return max(sizes, key=sizes.__getitem__, default=torch.bfloat16)
+        return main_dtype(stored for name, stored in self.tensors.items() if name not in left_out)
 
     def is_intact(self, names: Iterable[str] | None = None) -> bool:
         """Returns whether the files, or those with the tensors `names`, are still the ones that were loaded."""

@@ -17,6 +17,7 @@ from quantised_files import (  # noqa: E402
     FORMATS,
     FP8,
     by_compressed_tensors,
+    by_expert,
     edit_config,
     edit_tensors,
     is_of_experts,
@@ -27,7 +28,7 @@ from quantised_files import (  # noqa: E402
     write,
     write_checkpoints,
 )
-from safetensors.torch import load_file  # noqa: E402
+from safetensors.torch import load_file, save_file  # noqa: E402
 
 from moe_comm.experts.stores.packed import is_label, unpack  # noqa: E402
 from moe_comm.hf.file_format import FileFormat  # noqa: E402
@@ -128,6 +129,54 @@ def test_the_settings_may_be_in_the_text_config_or_in_modelopts_own_file(tmp_pat
     assert_close(load(folder).state_dict(), expected)
 
 
+NVFP4_IN_GROUPS = {"a": {"weights": {"num_bits": 4, "type": "float", "strategy": "group", "group_size": 16}}}
+
+
+@pytest.mark.parametrize(
+    ("format", "settings"),
+    [
+        ("int4", {"quant_method": "compressed-tensors", "format": "pack-quantized"}),
+        ("nvfp4", {"quant_method": "compressed-tensors", "format": "nvfp4-pack-quantized"}),
+        ("nvfp4", FORMATS["nvfp4"][1] | {"config_groups": NVFP4_IN_GROUPS}),
+        ("nvfp4 of modelopt", {"quant_method": "modelopt_fp4"}),
+        ("nvfp4 of modelopt", FORMATS["fp8"][1] | {"moe_quant_algo": "NVFP4"}),
+    ],
+)
+def test_a_config_may_leave_out_what_the_tensors_tell(tmp_path, format, settings):
+    folder = write(tmp_path, format)
+    edit_config(folder, quantization_config=settings)
+    assert_close(unpacked(load(folder, "stored")), stock_model(tmp_path / "decoded").state_dict(), rtol=1e-6, atol=0)
+
+
+def test_nvfp4s_scales_may_be_stored_as_plain_bytes(tmp_path):
+    folder = write(tmp_path, "nvfp4")
+    edit_tensors(folder, lambda tensors: {n: t.view(torch.uint8) if t.dtype == FP8 else t for n, t in tensors.items()})
+    assert_close(load(folder).state_dict(), stock_model(tmp_path / "decoded").state_dict(), rtol=1e-6, atol=0)
+
+
+@pytest.mark.parametrize(("format", "is_sharded"), [("mxfp4 of deepseek", False), ("int4", True)])
+def test_without_a_dtype_in_the_config_the_model_gets_that_of_the_dense_weights(tmp_path, format, is_sharded):
+    folder = write(tmp_path, format)
+    expected = load(folder, dtype=torch.float32).state_dict()
+    edit_config(folder, dtype=None)
+    if is_sharded:  # The first file has only the scales, which are bf16.
+        tensors = load_file(folder / "model.safetensors")
+        file_of = {name: "a.safetensors" if "scale" in name else "b.safetensors" for name in tensors}
+        for file in set(file_of.values()):
+            save_file({name: tensors[name] for name in tensors if file_of[name] == file}, folder / file)
+        (folder / "model.safetensors").unlink()
+        (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": file_of}))
+    assert_close(load(folder).state_dict(), expected)
+    assert load(folder, dtype=torch.float16).dtype == torch.float16
+
+
+def test_quantised_experts_in_an_unknown_layout_are_refused(tmp_path):
+    """gpt-oss interleaves gate and up, so its experts cannot be joined as Llama 4's are."""
+    write_checkpoints(small_model("gpt_oss", hidden_size=64), tmp_path, "fp8 by channel", is_of_experts, by_expert)
+    with pytest.raises(ValueError, match=r"no weights for .*gate_up_proj.*uses the scale"):
+        load(tmp_path / "packed")
+
+
 def test_layers_that_the_files_leave_as_floats_stay_so(tmp_path):
     def is_quantised(name):
         return is_of_experts(name) and (".layers.1." in name or ".layers.2.mlp.experts.0." in name)
@@ -173,6 +222,8 @@ def having(name, make):
         ("fp8", having(f"{EXPERT}_scale_inv", lambda scales: scales.T), r"do not fit.*blocks of \[24, 20\]"),
         ("fp8", having(EXPERT, lambda codes: codes.bfloat16()), "up_proj.weight_scale_inv.*no quantised weight uses"),
         ("fp8", having(f"{EXPERT}_scale", lambda _: torch.ones(1)), "no quantised weight uses"),
+        ("fp8", having("model.layers.0.mlp.experts.down_proj_scale_inv", lambda _: torch.ones(3)), "no quantised"),
+        ("int4", having(f"{EXPERT}_scale", lambda scales: scales.to(torch.uint8)), "are not floats"),
         ("fp8", having(EXPERT, lambda codes: codes[:30]), r"matrices of \[30, 64\].*needs \[32, 64\]"),
         ("fp8", having(EXPERT, lambda codes: codes.view(torch.float8_e5m2)), "float8_e5m2.*does not provide for"),
         ("nvfp4", without(f"{EXPERT}_global_scale"), "lacks its global scale"),

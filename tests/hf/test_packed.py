@@ -13,6 +13,7 @@ from helpers import as_under_torchrun, exchange_log, started, thorough
 from models import whole, whole_state
 from ranks import topology
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy
+from torch.distributed.fsdp._fully_shard._fsdp_param import FSDPParam
 from torch.testing import assert_close
 
 import moe_comm as mc
@@ -22,6 +23,7 @@ peft = pytest.importorskip("peft")
 pytest.importorskip("compressed_tensors")
 from hf_models import arguments, logged, sequences, small_model, token_ids, with_lora  # noqa: E402
 from quantised_files import (  # noqa: E402
+    by_expert,
     edit_tensors,
     is_of_experts,
     qwen,
@@ -125,6 +127,30 @@ def test_under_other_layouts(pools, checkpoint, ranks, format, experts, options)
     pools[ranks].run(matches_stock, checkpoint(format, experts), **options)
 
 
+def matches_stock_on_torch_2_11(folder, **options):
+    """Gives FSDP the two faults that it has with integer parameters in that release."""
+    shard, choose_dtypes = FSDPParam._init_sharded_param, FSDPParam.init_dtype_attrs
+
+    def shard_as_trainable(self, *args, **kwargs):
+        shard(self, *args, **kwargs)
+        torch.nn.Parameter(self.sharded_param)
+
+    def cast_everything(self, mp_policy):
+        choose_dtypes(self, mp_policy)
+        self.param_dtype = mp_policy.param_dtype
+
+    with (
+        mock.patch.object(torch, "__version__", type(torch.__version__)("2.11.0")),
+        mock.patch.multiple(FSDPParam, _init_sharded_param=shard_as_trainable, init_dtype_attrs=cast_everything),
+    ):
+        matches_stock(folder, **options)
+
+
+def test_fsdp_takes_the_bytes_on_torch_2_11_too(two_ranks, checkpoint):
+    options = {"expert_parallel": 1, "data_parallel": "fsdp", "mp_policy": BF16, "tolerance": 0.1}
+    two_ranks.run(matches_stock_on_torch_2_11, checkpoint("fp8", 2), **options)
+
+
 def lends(folder):
     with exchange_log() as events:
         matches_stock(folder, dispatch=mc.DispatchConfig(rebalance=True))
@@ -136,17 +162,6 @@ def test_lent_experts_travel_packed(four_ranks, checkpoint):
     packings = layers(mc.hf.from_pretrained(folder / "packed", mc.Topology(), expert_format="stored"))[0].packings
     for events in four_ranks.run(lends, folder):
         assert {packing.nbytes for packing in packings} <= {row_bytes for *_, row_bytes in events}
-
-
-def by_expert(tensors):
-    """Llama 4's quantised files have a matrix `[out, in]` for each expert, and its 16-bit files have stacks."""
-    split = {name: tensor for name, tensor in tensors.items() if not is_of_experts(name)}
-    for name in tensors.keys() - split.keys():
-        module, _, stack = name.rpartition(".")
-        parts = ("down_proj",) if stack == "down_proj" else ("gate_proj", "up_proj")
-        for expert, matrix in enumerate(tensors[name].mT):
-            split |= {f"{module}.{expert}.{p}.weight": m for p, m in zip(parts, matrix.chunk(len(parts)), strict=True)}
-    return dict(sorted(split.items()))
 
 
 def llama4_matches(folder):
@@ -214,7 +229,10 @@ def behaves_like_any_model(folder):
     assert twin(ids).logits.dtype == twin.dtype == torch.bfloat16
     twin = peft.prepare_model_for_kbit_training(twin)
     assert twin.dtype == torch.float32
+    peft.cast_mixed_precision_params(twin, torch.bfloat16)
     assert_close(stacks_of(twin), stacks)
+    with pytest.raises(ValueError, match="add LoRA to them"):
+        stacks_of(twin)[0].requires_grad = True
     for trained in (model, layers(model)[0].experts, stacks_of(model)[0]):
         with pytest.raises(ValueError, match="add LoRA to them with PEFT's target_parameters"):
             trained.requires_grad_(True)

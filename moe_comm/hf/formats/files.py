@@ -1,5 +1,7 @@
 """The tensors in safetensors files, of which only the parts that are asked for are read."""
 
+import math
+from collections import Counter
 from collections.abc import Iterable
 from contextlib import ExitStack
 from pathlib import Path
@@ -39,6 +41,15 @@ class StoredTensor(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.name} ({str(self.dtype).removeprefix('torch.')} {list(self.shape)})"
+
+
+def main_dtype(tensors: Iterable[StoredTensor]) -> torch.dtype:
+    """Returns the dtype of 16 bits or more that most of the floats in `tensors` have."""
+    sizes: Counter[torch.dtype] = Counter()
+    for _, dtype, shape in tensors:
+        if dtype.is_floating_point and dtype.itemsize > 1:
+            sizes[dtype] += math.prod(shape)
+    return max(sizes, key=sizes.__getitem__, default=torch.bfloat16)
 
 
 class Files:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from torch import Tensor
+from transformers import PreTrainedModel
 from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
 
 from .encoding import Encoding
@@ -51,12 +52,13 @@ class Inventory:
 
     def __init__(
         self,
-        model: Any,
+        model: PreTrainedModel,
         files: Files,
-        rules: list[Any],
+        rules: list[WeightRenaming | WeightConverter],
         stacks: dict[str, bool],
         find_settings: Callable[[], dict[str, Any] | None],
     ) -> None:
+        self._model = model
         self._files = files
         self._wanted: dict[str, Tensor] = model.state_dict()
         self._prefix = model.base_model_prefix
@@ -76,7 +78,7 @@ class Inventory:
         built = {name.rpartition(".")[0] for name in used}
         self.activation_scales = [name for name in left_over if self._is_of_activations(name, built)]
         self.unbuilt = sorted(set(left_over) - set(self.activation_scales), key=dot_natural_key)
-        self._refuse_unused_scales(built)
+        self._refuse_unused_scales(built, lacking=[name for name in stacks if name not in self.stacks])
 
     def _way_of(self, name: str) -> _Way | None:
         target, pattern = rename_source_key(name, self._renamings, self._converters, self._prefix, self._wanted)
@@ -92,9 +94,13 @@ class Inventory:
             return _Way(target if target in self._wanted else name)
         if found := _ONE_EXPERT.fullmatch(name):  # Llama 4 is quantised by expert, although its floats are stacks.
             stack = self._way_of(f"{found[1]}.{'down_proj' if found[2] == 'down' else 'gate_up_proj'}")
-            if stack is not None:
+            if stack is not None and self._is_concatenated(stack.target):
                 return _Way(stack.target, int(found[2] == "up"), None)
         return None
+
+    def _is_concatenated(self, stack: str) -> bool:
+        """Returns whether gate lies above up in the module of the model's `stack`. In gpt-oss, they take turns."""
+        return getattr(self._model.get_submodule(stack.rpartition(".")[0]), "is_concatenated", True)
 
     def _match(self) -> dict[str, tuple[tuple[str, ...], ...]]:
         by_target: dict[str, dict[int, list[str]]] = defaultdict(lambda: defaultdict(list))
@@ -154,11 +160,11 @@ class Inventory:
         return result
 
     def _projections(self, name: str, target: str) -> tuple[str, ...]:
-        """Returns `StoredStack.projections` for the weight `name`. Of stacks with gates, only gpt-oss's stay stacks."""
+        """Returns `StoredStack.projections` for the weight `name`, which fills the model's stack `target`."""
         module, _, last = name.rpartition(".")
         if not module.endswith(".experts") or f"{module}.gate_up_proj" not in self._stored:
             return ()
-        if f"{target}_bias" in self._wanted:
+        if f"{target}_bias" in self._wanted:  # Servers read gpt-oss's experts as stacks, quantised or not.
             return ()
         return ("down_proj",) if last == "down_proj" else ("gate_proj", "up_proj")
 
@@ -199,13 +205,23 @@ class Inventory:
         owner = name.rpartition(".")[0]
         return owner in built or any(f"{owner}.{child}" in built for child in ("o_proj", "wo_b"))
 
-    def _refuse_unused_scales(self, built: set[str]) -> None:
-        """Raises for a scale in a module that the model has. One in another module is as unused as its weight."""
+    def _refuse_unused_scales(self, built: set[str], lacking: list[str]) -> None:
+        """Raises for an unused scale, unless it lies beside the weight of a module that the model does not build.
+
+        `lacking` are the model's stacks that have no weights. Any unbuilt weight may have been meant for those.
+        """
+        unbuilt_modules = {name.rpartition(".")[0] for name in self.unbuilt if not _OF_WEIGHTS.search(name)} - built
         for name in self.unbuilt:
             owner, _, last = name.rpartition(".")
-            is_scale = _OF_WEIGHTS.search(name) or (self.settings is not None and "scale" in last)
-            if is_scale and (owner in built or self._way_of(f"{owner}.weight") is not None):
+            if not _OF_WEIGHTS.search(name) and (self.settings is None or "scale" not in last):
+                continue
+            if owner not in unbuilt_modules or self._way_of(f"{owner}.weight") is not None:
                 raise ValueError(
                     f"the checkpoint has the scale {self._files.tensors[name]}, which no quantised weight uses, so "
                     "the model would be wrong: use a checkpoint whose tensors match its quantization_config"
+                )
+            if lacking:
+                raise ValueError(
+                    f"the checkpoint has no weights for {lacking[0]}, and no weight of the model uses the scale "
+                    f"{name}: its experts have a layout that moe_comm does not know, so use the 16-bit checkpoint"
                 )

@@ -20,6 +20,8 @@ _CODES_DTYPES = {
     "nvfp4": (torch.uint8,),
     "int": (torch.int32, torch.int8),
 }
+#: What scales are if files hold them as plain bytes.
+_SCALES_IN_BYTES = {"fp8": torch.float8_e8m0fnu, "mxfp4": torch.float8_e8m0fnu, "nvfp4": torch.float8_e4m3fn}
 
 
 def weight_name(stored: StoredTensor) -> str:
@@ -92,12 +94,13 @@ def _candidates(
     if is_transposed:
         rows, columns = columns, rows
     global_scales = beside("_global_scale", "_scale_2", "_weight_scale_2") if scheme.format == "nvfp4" else None
+    scale_dtype = _SCALES_IN_BYTES.get(scheme.format, scales.dtype) if scales.dtype == torch.uint8 else scales.dtype
     packing = Packing(
         format="int4" if is_integer else scheme.format,
         rows=rows,
         columns=columns,
         block=scheme.block,
-        scale_dtype=torch.float8_e8m0fnu if scales.dtype == torch.uint8 else scales.dtype,
+        scale_dtype=scale_dtype,
         divides=global_scales is not None and global_scales.name.endswith("_global_scale"),
     )
     encoding = Encoding(packing, codes, scales, global_scales, recorded, is_transposed)
@@ -126,7 +129,9 @@ def _has_shape(encoding: Encoding, stored: StoredTensor, wanted: tuple[int, int]
 def _misfit_of_scales(encoding: Encoding) -> str | None:
     packing = encoding.packing
     parts, down, along = packing.scales_shape
-    if packing.scale_dtype.is_floating_point and _has_shape(encoding, encoding.scales, (parts * down, along)):
+    if not packing.scale_dtype.is_floating_point:
+        return f"the scales {encoding.scales} are not floats"
+    if _has_shape(encoding, encoding.scales, (parts * down, along)):
         return None
     return (
         f"the scales {encoding.scales} do not fit {encoding.codes}: in the quantization_config's blocks of "

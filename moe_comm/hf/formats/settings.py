@@ -32,13 +32,14 @@ _BLOCK_FP8 = Scheme("fp8", (128, 128), 8)
 _MXFP8 = Scheme("fp8", (1, 32), 8)
 _MXFP4 = Scheme("mxfp4", (1, 32), 4)
 _NVFP4 = Scheme("nvfp4", (1, 16), 4)
-_MODELOPT_SCHEMES = {
-    "FP8": [_PER_TENSOR],
-    "FP8_PER_CHANNEL_PER_TOKEN": [_PER_CHANNEL],
-    "MXFP8": [_MXFP8],
-    "NVFP4": [_NVFP4],
-    "W4A16_NVFP4": [_NVFP4],
-    "MIXED_PRECISION": [_NVFP4, _PER_TENSOR, _PER_CHANNEL, _MXFP8],
+#: The tensors of ModelOpt's files tell which of these a weight has, so a config need not name its algorithm.
+_MODELOPT_SCHEMES = (_NVFP4, _PER_TENSOR, _PER_CHANNEL, _MXFP8)
+_MODELOPT_ALGORITHMS = ("FP8", "FP8_PER_CHANNEL_PER_TOKEN", "MXFP8", "NVFP4", "W4A16_NVFP4", "MIXED_PRECISION")
+#: What each of compressed-tensors' formats means if no group describes the weights.
+_USUAL_SCHEMES = {
+    "pack-quantized": Scheme("int", (1, 32), 4),
+    "mxfp4-pack-quantized": _MXFP4,
+    "nvfp4-pack-quantized": _NVFP4,
 }
 
 
@@ -59,10 +60,10 @@ def schemes_of(settings: dict[str, Any]) -> list[Scheme]:
     method = settings.get("quant_method")
     method = str(getattr(method, "value", method)).lower()
     if method in ("fp8", "mxfp8"):
-        # DeepSeek-V4 has MXFP4 experts under this method.
+        of_experts = [_MXFP4, _NVFP4]  # DeepSeek-V4 and MiniMax have experts of 4 bits under these methods.
         if block := settings.get("weight_block_size"):
-            return [Scheme("fp8", (block[0], block[1]), 8), _MXFP4]
-        return [_MXFP8] if method == "mxfp8" else [_PER_TENSOR, _PER_CHANNEL, _BLOCK_FP8, _MXFP4]
+            return [Scheme("fp8", (block[0], block[1]), 8), *of_experts]
+        return [_MXFP8, *of_experts] if method == "mxfp8" else [_PER_TENSOR, _PER_CHANNEL, _BLOCK_FP8, *of_experts]
     if method == "fbgemm_fp8":
         return [_PER_CHANNEL]
     if method in ("mxfp4", "gpt_oss_mxfp4"):
@@ -70,11 +71,11 @@ def schemes_of(settings: dict[str, Any]) -> list[Scheme]:
     if method == "compressed-tensors":
         return _compressed_schemes(settings)
     of_modelopt = settings.get("quantization", settings)  # hf_quant_config.json has one more level.
-    if method.startswith("modelopt") or (method == "none" and "quant_algo" in of_modelopt):
-        algorithm = str(of_modelopt.get("quant_algo")).upper()
-        if algorithm not in _MODELOPT_SCHEMES:
+    algorithm = of_modelopt.get("quant_algo")
+    if method.startswith("modelopt") or method == "nvfp4" or (method == "none" and algorithm):
+        if algorithm and str(algorithm).upper() not in _MODELOPT_ALGORITHMS:
             raise _unknown(f"ModelOpt's {algorithm}")
-        return _MODELOPT_SCHEMES[algorithm]
+        return [_NVFP4._replace(block=(1, of_modelopt.get("group_size") or 16)), *_MODELOPT_SCHEMES]
     raise _unknown(method)
 
 
@@ -85,10 +86,14 @@ def _compressed_schemes(settings: dict[str, Any]) -> list[Scheme]:
             raise _unknown(f"compressed-tensors' format {holder['format']}")
     if settings.get("transform_config"):
         raise _unknown("compressed-tensors' transform_config")
-    return [_compressed_scheme(group["weights"]) for group in groups if group.get("weights")]
+    format = settings.get("format")
+    if not groups and format in _USUAL_SCHEMES:
+        return [_USUAL_SCHEMES[format]]
+    with_weights = [group for group in groups if group.get("weights")]
+    return [_compressed_scheme(group["weights"], group.get("format") or format) for group in with_weights]
 
 
-def _compressed_scheme(weights: dict[str, Any]) -> Scheme:
+def _compressed_scheme(weights: dict[str, Any], format: str | None) -> Scheme:
     kind, bits, group = weights.get("type", "int"), weights.get("num_bits", 8), weights.get("group_size")
     strategy = weights.get("strategy") or {None: "tensor", -1: "channel"}.get(group, "group")
     blocks: dict[str, Any] = {
@@ -103,7 +108,7 @@ def _compressed_scheme(weights: dict[str, Any]) -> Scheme:
         raise _unknown(f"compressed-tensors' strategy {strategy}, in blocks of {block}")
     formats = {
         ("float", 8): "fp8",
-        ("float", 4): "nvfp4" if strategy == "tensor_group" else "mxfp4",
+        ("float", 4): "nvfp4" if strategy == "tensor_group" or format == "nvfp4-pack-quantized" else "mxfp4",
         ("int", 2): "int",
         ("int", 4): "int",
         ("int", 8): "int",
