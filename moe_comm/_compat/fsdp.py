@@ -122,6 +122,25 @@ class FsdpUnits:
                 if sharded.fsdp_placement.dim != 0 and sharded.sharded_size.numel() == 0:
                     _restore_shape(sharded)
 
+    def policies(self) -> dict[str, Any]:
+        """Returns the first unit's options for `fully_shard` that say how its parameters are kept and cast."""
+        require("torch", self._groups[0], "mp_policy", "offload_policy")
+        return {"mp_policy": self._groups[0].mp_policy, "offload_policy": self._groups[0].offload_policy}
+
+    def take_over(self, donor: nn.Module) -> None:
+        """Replaces parameters with those of the same names in `donor`, a unit with the same mesh and `policies`."""
+        given = {_name_of(new): new for group in _parameter_groups(_state_of(donor)) for new in _parameters(group)}
+        for group in self._groups:
+            for sharded in _parameters(group):
+                if (new := given.get(_name_of(sharded))) is None:
+                    continue
+                require("torch", sharded, "_param_fqn", "_setattr_on_modules", "init_dtype_attrs")
+                # The object itself stays, since the hooks of its module refer to it.
+                place = {"_module_info": sharded._module_info, "_param_fqn": sharded._param_fqn}
+                sharded.__dict__ = vars(new) | place
+                sharded._setattr_on_modules(sharded.sharded_param)
+                sharded.init_dtype_attrs(group.mp_policy)
+
     @contextmanager
     def showing_shards(self) -> Iterator[None]:
         """Has the modules show their sharded parameters, where a pass has left gathered copies, perhaps in 16 bits.
@@ -225,6 +244,11 @@ def _parameter_groups(state: Any) -> list[Any]:
 def _parameters(group: Any) -> list[Any]:
     require("torch", group, "fsdp_params")
     return group.fsdp_params
+
+
+def _name_of(sharded: Any) -> str:
+    require("torch", sharded, "_module_info")
+    return sharded._module_info.param_name
 
 
 def _gathered(sharded: Any) -> Tensor | None:

@@ -1,8 +1,9 @@
 """Going between a DTensor and plain tensors: this rank's shard, and the whole."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Placement, Replicate, distribute_tensor
 
 
@@ -34,6 +35,28 @@ def shard_like(values: Tensor, like: Tensor, *, by_matrix: bool = False) -> Tens
     placements = placements_between_matrices(like)
     stack = DTensor.from_local(values, like.device_mesh, placements, shape=like.shape, stride=like.stride())
     return stack.redistribute(placements=like.placements).to_local()
+
+
+@contextmanager
+def holding_whole(module: nn.Module) -> Iterator[None]:
+    """Gives `module` plain, whole parameters in place of DTensors, which then take over any change to those.
+
+    All ranks that share the DTensors must enter it, and make the same changes.
+    """
+    sharded = [
+        (owner, name, parameter)
+        for owner in module.modules()
+        for name, parameter in owner.named_parameters(recurse=False)
+        if isinstance(parameter, DTensor)
+    ]
+    for owner, name, parameter in sharded:
+        owner.register_parameter(name, nn.Parameter(gathered(parameter.detach()), parameter.requires_grad))
+    try:
+        yield
+    finally:
+        for owner, name, parameter in sharded:
+            local_shard(parameter.detach()).copy_(shard_like(getattr(owner, name).detach(), parameter))
+            owner.register_parameter(name, parameter)
 
 
 def placements_between_matrices(stack: DTensor) -> list[Placement]:

@@ -5,8 +5,9 @@ from pathlib import Path
 from typing import Any, Literal
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from .._util.dtensors import holding_whole
 from .._util.files import FilePath
 from ..parallel.discovery import plain_name, stores_by_parameter, topology_of
 from .serving.adapters import check_servable, save_for_servers
@@ -24,7 +25,8 @@ def write_adapters(
         check_servable(model)
     writer = Writer(topology_of(model))
     state = _whole_state(model, writer)
-    with writer.draft(path) as draft:
+    # PEFT runs a prompt's encoder to save its result, and does not look for that in the state dict.
+    with holding_whole(getattr(model, "prompt_encoder", nn.Module())), writer.draft(path) as draft:
         on_first_rank(writer.world, _save_by_peft if layout == "peft" else save_for_servers, model, state, draft)
         on_first_rank(writer.world, save_processing_class, processing_class, draft)
 

@@ -15,6 +15,7 @@ from .ernie_vl import route_by_modality
 from .llama4 import convert_llama4, describe_llama4
 from .methods import adapt_methods
 from .padding import pass_masks_down
+from .peft_model import adapt_merging
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -52,6 +53,8 @@ def convert(model: M, dispatch: DispatchConfig = DispatchConfig()) -> M:
     for name, reader in pass_masks_down(model, experts).items():
         getattr(experts[name], IMPLEMENTATION).real_tokens = reader
     adapt_methods(model)
+    if (tuner := dict(model.named_children()).get("base_model")) is not None:  # PEFT has adapted dense modules already.
+        adapt_merging(model, tuner)
     return model
 
 

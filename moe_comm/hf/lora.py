@@ -34,7 +34,7 @@ def _on_new_child(parent: nn.Module, name: str, child: nn.Module | None) -> None
             refuse_copying_wrapper(parent)
     elif name == "base_layer" and (layer := _layer_in(child)) is not None:
         _on_new_wrapper(parent, _innermost(child), layer)
-    elif name == "base_model" and hasattr(type(child), "merge_and_unload") and layers(child):
+    elif name == "base_model" and hasattr(child, "peft_config") and layers(child):
         adapt_merging(parent, child)
     elif "parameter_name" in vars(child) and (layer := _layer_in(child)) is not None:
         layer.follow_wrapper(parent, name)

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch.distributed.fsdp import FSDPModule
+from transformers import PreTrainedModel
 
 from .._util.files import resolved
 from ..layer.moe import MoE
@@ -17,6 +18,7 @@ from ..parallel.discovery import layers, topology_of
 from ..parallel.routes.batches import idle_passes
 from .families import NotExpressibleError
 from .padding import generating
+from .peft_loading import load_adapter
 from .saving import save_pretrained
 from .trl_guard import guard_trl
 
@@ -30,6 +32,8 @@ def adapt_methods(model: Any) -> None:
         "save_pretrained": _save_pretrained,
         "add_model_tags": _add_model_tags,
     }
+    if isinstance(model, PreTrainedModel):  # PEFT's own method of this name needs no help.
+        methods["load_adapter"] = load_adapter
     for name, method in methods.items():
         if hasattr(type(model), name) and name not in vars(model):
             setattr(model, name, functools.partial(method, model))

@@ -1,35 +1,69 @@
 """The calls of PEFT's that write to a model's weights, and so must know that those are sharded or packed."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 from torch.distributed.fsdp import FSDPModule, register_fsdp_forward_method
 
-from .._compat.modules import uncompiled
+from .._util.dtensors import holding_whole
 from ..experts.stores.lora import peft_wrappers
-from ..experts.stores.packed import unpack
-from ..parallel.discovery import layers, stores_by_parameter
+from ..parallel.discovery import layers
+from ..parallel.unpacking import unpack_experts
+
+_MERGING = ("merge", "unmerge")  # the methods of PEFT's layers
 
 
 def adapt_merging(root: nn.Module, tuner: nn.Module) -> None:
     """Changes the methods by which `tuner`, the `base_model` of PEFT's model `root`, merges and unmerges adapters."""
+    if not hasattr(type(tuner), "merge_and_unload"):
+        return
     for names, method in (
         (("merge_adapter", "unmerge_adapter"), _on_shards),
         (("set_adapter", "disable_adapter_layers"), _after_unmerging),
         (("merge_and_unload", "unload"), _unload),
     ):
-        for name in names:
+        for name in filter(functools.partial(hasattr, type(tuner)), names):
             vars(tuner)[name] = functools.partial(method, root, tuner, name)
 
 
-def _on_shards(root: nn.Module, tuner: Any, name: str, *args: Any, **kwargs: Any) -> Any:
+def _on_shards(root: nn.Module, tuner: nn.Module, name: str, *args: Any, **kwargs: Any) -> Any:
+    _reshard(root)
+    with _merging_whole_weights(tuner):
+        return getattr(type(tuner), name)(tuner, *args, **kwargs)
+
+
+def _reshard(root: nn.Module) -> None:
     """FSDP may still show the weights that it gathered for the last pass, and would drop a change to those."""
     for module in root.modules():
         if isinstance(module, FSDPModule):
             module.reshard()
-    return getattr(type(tuner), name)(tuner, *args, **kwargs)
+
+
+@contextmanager
+def _merging_whole_weights(tuner: nn.Module) -> Iterator[None]:
+    """Has PEFT's dense layers gather their weights while they merge. On FSDP's shards, some fail or lose the sum."""
+    uses_fsdp = any(layer.order.fsdp is not None for layer in layers(tuner))
+    dense = [module for module in tuner.modules() if uses_fsdp and _can_merge(module) and not layers(module)]
+    for module in dense:
+        vars(module).update({name: functools.partial(_on_whole, module, getattr(module, name)) for name in _MERGING})
+    try:
+        yield
+    finally:
+        for module in dense:
+            for name in _MERGING:
+                del vars(module)[name]
+
+
+def _can_merge(module: nn.Module) -> bool:
+    return "merged_adapters" in vars(module)
+
+
+def _on_whole(module: nn.Module, method: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    with holding_whole(module):
+        method(*args, **kwargs)
 
 
 def _after_unmerging(root: nn.Module, tuner: Any, name: str, *args: Any, **kwargs: Any) -> Any:
@@ -44,9 +78,9 @@ def _unload(root: nn.Module, tuner: Any, name: str, *args: Any, **kwargs: Any) -
     packed = [layer for layer in layers(root) if layer.packings is not None]
     wrappers = [wrapper for layer in packed for wrapper in peft_wrappers(layer.experts)]
     if any(name == "merge_and_unload" or wrapper.merged for wrapper in wrappers):
-        # Under FSDP, the first layer raises, and PEFT has changed nothing by then.
+        _reshard(root)
         for layer in packed:
-            unpack(layer, tuner.model.dtype)
+            unpack_experts(layer, tuner.model.dtype)
             for wrapper in peft_wrappers(layer.experts):
                 wrapper.add_merged_to_stack()
     model = _on_shards(root, tuner, name, *args, **kwargs)
@@ -61,29 +95,3 @@ def _call_through(root: nn.Module, model: nn.Module) -> None:
     register_fsdp_forward_method(root, "forward_of_unloaded")
     # `generate` reads the signature.
     model.forward = functools.update_wrapper(functools.partial(vars(root)["forward_of_unloaded"]), own_forward)
-
-
-@functools.cache
-def watch_hot_swaps() -> None:
-    """Wraps PEFT's hot swap, which copies whole matrices over this rank's, and calls nothing on the model first."""
-    from peft.utils import hotswap  # PEFT is slow to import.
-
-    swap = hotswap.hotswap_adapter_from_state_dict
-    hotswap.hotswap_adapter_from_state_dict = functools.update_wrapper(functools.partial(_swap_own_part, swap), swap)
-
-
-def _swap_own_part(
-    swap: Callable[..., None], model: nn.Module, state_dict: dict[str, Tensor], *args: Any, **kwargs: Any
-) -> None:
-    stores, own = stores_by_parameter(model), dict(state_dict)
-    for name, parameter in uncompiled(model).named_parameters():
-        store = stores.get(parameter)
-        if name not in own or store is None or not store.converts():
-            continue
-        if not store.is_whole(own[name], parameter):
-            raise ValueError(
-                f"a hot swap cannot change r on sharded experts, as {name} of shape {list(own[name].shape)} would: "
-                "use load_adapter and set_adapter"
-            )
-        own[name] = store.local(own[name])
-    swap(model, own, *args, **kwargs)

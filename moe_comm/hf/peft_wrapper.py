@@ -10,7 +10,7 @@ from torch import Tensor
 from ..comm.failures import raising_together
 from ..experts.stores.lora import PROJECTIONS, LoraStore, keep_local_matrices
 from ..layer.base import ExpertLayer
-from .peft_model import watch_hot_swaps
+from .peft_loading import watch_peft_loads
 
 #: The others read a matrix `weight`, which experts do not have.
 _INITIALISATIONS = (True, False, "gaussian", "eva")
@@ -29,7 +29,7 @@ class ParamWrapper(lora.ParamWrapper):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        watch_hot_swaps()
+        watch_peft_loads()
 
     def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         if kwargs.pop("adapter_names", None) is not None:
@@ -97,7 +97,7 @@ def adopt(wrapper: Any, experts: Any, layer: ExpertLayer) -> None:
     if type(wrapper) is not lora.ParamWrapper:
         raise TypeError(f"{type(wrapper).__name__} cannot adapt the experts: use LoraConfig's target_parameters")
     wrapper.__class__ = ParamWrapper
-    watch_hot_swaps()
+    watch_peft_loads()
     stack = getattr(experts, wrapper.parameter_name)
     matrix = stack.shape[1:]
     if layer.packings is not None:

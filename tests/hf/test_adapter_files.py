@@ -187,6 +187,43 @@ def test_adapters_load_onto_placed_experts(two_ranks, base, tmp_path):
     two_ranks.run(loads_further_adapters, base, tmp_path)
 
 
+def loads_in_other_ways(base, folder):
+    original = peft.PeftModel.from_pretrained(stock(base), folder)
+    model = mc.hf.from_pretrained(base, topology())
+    same_logits(peft.PeftModel.from_pretrained(model, folder, ignore_mismatched_sizes=True), original)
+
+    model, original = mc.hf.from_pretrained(base, topology()), stock(base)
+    for name, path in (("default", folder), ("second", folder / "second")):
+        for each in (model, original):  # These are the methods of transformers, and not of PEFT.
+            each.load_adapter(str(path), name)
+            each.set_adapter(name)
+        same_logits(model, original)
+    assert_close(model.get_adapter_state_dict("default"), original.get_adapter_state_dict("default"))
+
+
+def test_adapters_load_with_ignore_mismatched_sizes_and_through_transformers(two_ranks, base, tmp_path):
+    adapted(stock(base), "plain").save_pretrained(tmp_path)
+    two_ranks.run(loads_in_other_ways, base, tmp_path)
+
+
+def saves_a_prompt(base, folder):
+    def prompted(model):
+        torch.manual_seed(1)
+        return peft.get_peft_model(model, peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3))
+
+    original = prompted(stock(base))
+    original.save_pretrained(expected := folder / f"expected-{dist.get_rank()}")
+    model = laid_out(prompted(mc.hf.from_pretrained(base, topology())), "fsdp")
+    same_logits(model, original)
+    mc.hf.save_pretrained(model, folder / "ours")
+    assert_same_files(folder / "ours", expected)
+    same_logits(model, original)
+
+
+def test_a_tuned_prompt_is_saved_under_fsdp(two_ranks, base, tmp_path):
+    two_ranks.run(saves_a_prompt, base, tmp_path)
+
+
 def trains_a_folder_further(base, folder, expert_format):
     model = mc.hf.from_pretrained(folder / "adapters", topology(), expert_format=expert_format, dtype=torch.float32)
     stack = model.get_base_model().model.layers[0].mlp.experts.get_base_layer().down_proj

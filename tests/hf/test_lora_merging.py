@@ -1,10 +1,13 @@
 """Merging LoRA into the experts, against stock transformers and PEFT in one process."""
 
+import functools
+
 import pytest
 import torch
 import torch.distributed as dist
 from helpers import thorough
 from models import whole_state
+from ranks import topology
 from torch.distributed.fsdp import CPUOffloadPolicy
 from torch.testing import assert_close
 
@@ -13,7 +16,7 @@ import moe_comm as mc
 transformers = pytest.importorskip("transformers")
 pytest.importorskip("peft")
 from hf_models import small_model, token_ids  # noqa: E402
-from lora_models import REDUNDANT, lora, same_logits, same_state, twins  # noqa: E402
+from lora_models import REDUNDANT, UP, lora, same_logits, same_state, twins  # noqa: E402
 
 pytestmark = pytest.mark.slow
 
@@ -56,6 +59,21 @@ def merges(family="qwen3_moe", **options):
 )
 def test_merging_and_unmerging_under_each_layout(pools, ranks, options):
     pools[ranks].run(merges, **options)
+
+
+def test_fsdp_merges_into_a_router_and_into_a_matrix_of_one_row(two_ranks):
+    adapt = functools.partial(lora, target_modules=["shared_expert_gate"], target_parameters=[UP, "mlp.gate.weight"])
+    two_ranks.run(merges, "qwen2_moe", adapt=adapt, **FSDP)
+
+
+def merges_though_peft_came_first():
+    stock, ours = (lora(small_model("qwen3_moe"), target_parameters=None) for _ in range(2))
+    mc.parallelize(mc.hf.convert(ours), topology(), **FSDP)
+    same_logits(stock, ours.merge_and_unload())
+
+
+def test_fsdp_merges_dense_adapters_that_were_added_before_the_conversion(two_ranks):
+    two_ranks.run(merges_though_peft_came_first)
 
 
 def unloads_under_fsdp():
@@ -108,17 +126,29 @@ def test_packed_experts_keep_their_bytes_until_an_unload_decodes_them(two_ranks,
     two_ranks.run(merges_packed, *case)
 
 
-def packed_under_fsdp():
-    stock, ours = twins("qwen3_moe", expert_format="int4", **FSDP)
+def packed_under_fsdp(folder, family="qwen3_moe", runs_first=True, **options):
+    stock, ours = twins(family, **options, **FSDP)
+    if runs_first:
+        same_logits(stock, ours)
+    stock, ours = stock.merge_and_unload(), ours.merge_and_unload()
     same_logits(stock, ours)
-    with pytest.raises(ValueError, match=r"cannot be decoded in place.*moe_comm\.hf\."):
-        ours.merge_and_unload()
     same_state(stock, ours)
-    same_logits(stock, ours)
+    assert not packed_bytes(ours)
+    mc.hf.save_pretrained(ours, folder)
+    same_logits(stock, transformers.AutoModelForCausalLM.from_pretrained(folder))
 
 
-def test_packed_experts_under_fsdp_refuse_an_unload_and_lose_nothing(two_ranks):
-    two_ranks.run(packed_under_fsdp)
+@pytest.mark.parametrize(
+    ("ranks", "options"),
+    [
+        (4, {"family": "gpt_oss", "expert_format": "mxfp4", "expert_parallel": 2}),
+        (4, {"expert_format": "int4", "settings": {"num_experts": 3}, "runs_first": False}),  # A rank has no expert.
+        (4, {"expert_format": "fp8", "settings": {"num_experts": 5}, "expert_parallel": 2}),
+        (2, {"expert_format": "nvfp4", "expert_parallel": 1, "offload_policy": CPUOffloadPolicy(False)}),
+    ],
+)
+def test_an_unload_decodes_packed_experts_under_fsdp(pools, tmp_path, ranks, options):
+    pools[ranks].run(packed_under_fsdp, tmp_path, **options)
 
 
 def test_a_16_bit_sum_is_rounded_once():
