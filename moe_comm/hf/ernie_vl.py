@@ -10,7 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .._compat.autograd import at_end_of_backward
+from .._util.dtensors import local_shard
+from ..comm.lockstep import any_flag
+from ..layer.base import ExpertLayer
 from ..layer.forward import SharedExpert
+from ..parallel.discovery import layers, parallelism_of
 
 
 def route_by_modality(model: nn.Module) -> None:
@@ -20,6 +25,9 @@ def route_by_modality(model: nn.Module) -> None:
         block.forward = functools.partial(_block_forward, block)
         for part in (block.text_moe, block.vision_moe):
             part.forward = functools.partial(_part_forward, part)
+    for module in model.modules() if blocks else ():
+        if "layers" in dict(module.named_children()) and layers(module):
+            module.register_forward_hook(_after_decoder, with_kwargs=True)
 
 
 def _block_forward(
@@ -43,3 +51,42 @@ def _block_forward(
 def _part_forward(part: Any, tokens: Tensor, only: Tensor, shared: SharedExpert) -> tuple[Tensor, Tensor]:
     logits, gates, ids = part.gate(tokens)
     return part.experts(tokens, ids, gates, shared=shared, only=only), logits
+
+
+@torch.compiler.disable
+def _after_decoder(decoder: nn.Module, args: tuple, kwargs: dict[str, Any], output: Any) -> None:
+    if output[0].requires_grad:
+        output[0].register_hook(functools.partial(_before_backward, decoder, kwargs.get("moe_mm_token_type_ids")))
+
+
+def _before_backward(decoder: nn.Module, token_types: Tensor | None, gradient: Tensor) -> None:
+    """Has the layers for images end up without gradients if no rank has an image, as they do in the stock model.
+
+    On zeros, an optimizer would apply momentum and weight decay, and training on text would wear these layers down.
+    """
+    parts = [module for name, module in decoder.named_modules() if name.endswith("vision_moe")]
+    layer, device = layers(parts[0])[0], gradient.device
+    # Unless FSDP joins them, replicas may have different numbers of backward passes, and so cannot be asked.
+    topology = None if layer.order.fsdp is None else layer.spread_over
+    group = layer.layout.hierarchy.flat if topology is None else topology.stage.flat
+    had_gradients = not _is_accumulating(layer) and any(p.grad is not None for part in parts for p in part.parameters())
+
+    def drop_zeros() -> None:
+        trained = [parameter for part in parts for parameter in part.parameters() if parameter.requires_grad]
+        if not trained:
+            return
+        is_used = had_gradients or _is_accumulating(layer) or (token_types is not None and bool(token_types.any()))
+        # An image of a replica, or of an earlier micro-batch, shows only in the values.
+        is_used = is_used or any(p.grad is not None and local_shard(p.grad).any() for p in trained)
+        if not any_flag(group, "the end of the backward pass of the experts for images", device, is_used):
+            for parameter in trained:
+                parameter.grad = None
+
+    # DDP and FSDP write gradients in callbacks, and a callback that is queued by another comes after those.
+    at_end_of_backward(lambda: at_end_of_backward(drop_zeros))
+
+
+def _is_accumulating(layer: ExpertLayer) -> bool:
+    """Whether replicas have yet to average this step's gradients, of which they must all have the same ones."""
+    mark = parallelism_of(layer)
+    return mark is not None and mark.averager is not None and mark.averager.has_unreduced_gradients

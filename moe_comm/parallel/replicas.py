@@ -95,6 +95,11 @@ class ReplicaAverager:
         finally:
             self._is_held_back = before
 
+    @property
+    def has_unreduced_gradients(self) -> bool:
+        """Whether gradients have been held back for a later backward pass."""
+        return any(parameter.grad is not None for parameter in self._unreduced)
+
     def __call__(self, layer: ExpertLayer, inputs: object) -> None:
         """Runs before each forward pass of a layer."""
         if torch.compiler.is_compiling() or self._is_retired:

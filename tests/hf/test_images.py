@@ -55,10 +55,6 @@ def trains_as_one_process(family, trains="all", expert_parallel=None, reentrant=
             wrapper(**own[0], use_cache=False).loss.backward()
         else:
             mc.accumulate_gradients(wrapper, own, lambda batch: wrapper(**batch, use_cache=False).loss)
-        if not any(step):  # ERNIE's experts for images run in every pass, and get zeros as any idle expert does.
-            for name, parameter in original.named_parameters():
-                if "vision_moe" in name and parameter.requires_grad:
-                    parameter.grad = torch.zeros_like(parameter)
         assert_same_gradients(ours, original)
         ours.zero_grad(), original.zero_grad()
 
@@ -73,6 +69,8 @@ def trains_as_one_process(family, trains="all", expert_parallel=None, reentrant=
         ("qwen3_5_moe", {"trains": "decoder", "data_parallel": "fsdp"}),
         ("glm4v_moe", {"find_unused_parameters": True}),
         ("ernie4_5_vl_moe", {"gradient_as_bucket_view": True, "bucket_cap_mb": 0.001}),
+        ("ernie4_5_vl_moe", {"expert_parallel": 1, "reentrant": True}),
+        ("ernie4_5_vl_moe", {"data_parallel": "fsdp"}),
         ("llama4", {"trains": "adapters"}),
         ("gemma4", {"data_parallel": "fsdp"}),
         *thorough(*((family, {"data_parallel": kind}) for family in FAMILIES for kind in ("ddp", "fsdp"))),
