@@ -141,6 +141,8 @@ class Turn:
                 self.tag, received, any_flag, self.are_alike = checked
                 order.flag |= any_flag
             order._title, order._place = title, None
+        elif self.adapters and is_in_backward():
+            self._compare_with_first_passes()
         order._calls = self.number
         return received
 
@@ -175,12 +177,16 @@ class Turn:
             claim += f" with the adapters {self.adapters}"
         if not is_in_backward():
             return title, claim, self.order.flag
+        claim = f"the recomputation of {claim}"
+        if calls := self._compare_with_first_passes():
+            claim += f", for call {', '.join(map(str, calls))}"
+        return title, claim, False
+
+    def _compare_with_first_passes(self) -> list[int]:
+        """Sets `has_other_adapters`, and returns the numbers of the calls that this recomputation may be for."""
         calls = dict(call for node, call in self.order._awaiting_backward.items() if backward_will_run(node))
         self.has_other_adapters = bool(calls) and self.adapters not in calls.values()
-        claim = f"the recomputation of {claim}"
-        if calls:
-            claim += f", for call {', '.join(map(str, sorted(calls)))}"
-        return title, claim, False
+        return sorted(calls)
 
     def _title_of_copy(self) -> str:
         """Numbers a copy at its first call. Its place serves only if all ranks have made equally many copies."""
@@ -193,7 +199,7 @@ class Turn:
 
     def awaits_backward(self, node: Any) -> None:
         """Lets a recomputation say which call it is for."""
-        if self.layout.hierarchy.flat.size > 1:
+        if self.layout.hierarchy.flat.size > 1 or self.adapters:
             self.order._awaiting_backward[node] = self.number, self.adapters
 
     def check_backward(self, which: str = "") -> int:

@@ -34,6 +34,7 @@ from .first_rank import copy_from_first_rank, dense_for_fsdp, dense_tensors
 from .fsdp import check_layers, shard_fully
 from .initialisation import materialize_for_ddp
 from .inputs import copy_foreign_inputs
+from .optimizers import watch_all_optimizers
 from .recovery import Recovery
 from .replicas import ReplicaAverager
 from .router_training import watch_model_calls
@@ -151,6 +152,7 @@ def _average_beside_fsdp(layers: list[ExpertLayer], parallelism: Parallelism) ->
     for layer in left_out:
         equalise(layer, topology)
     if left_out:
+        watch_all_optimizers()  # Even unspread experts now put plain tensors among FSDP's.
         parallelism.averager = ReplicaAverager(left_out, BucketAverager(topology.replicas, None), None)
 
 

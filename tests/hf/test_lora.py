@@ -11,6 +11,8 @@ import torch
 import torch.distributed as dist
 from helpers import exchange_log, passes_overlap, started, thorough
 from models import whole
+from ranks import Ranks
+from same_gradients import assert_same_gradients
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -290,6 +292,11 @@ def test_fused_and_foreach_optimizers_step_and_resume_under_fsdp(pools, tmp_path
     pools[ranks].run(steps_and_resumes, tmp_path, {"expert_parallel": 2, **FSDP}, **{kind: True})
 
 
+def test_a_fused_optimizer_steps_under_fsdp_in_a_process_that_has_never_spread_experts(tmp_path):
+    with Ranks(2) as ranks:
+        ranks.run(steps_and_resumes, tmp_path, {"expert_parallel": 1, **FSDP}, fused=True)
+
+
 def test_a_run_resumes_though_a_rank_has_no_expert(four_ranks, tmp_path):
     four_ranks.run(steps_and_resumes, tmp_path, experts(3))
 
@@ -340,16 +347,31 @@ def test_accumulation_overlaps_under_checkpointing_though_the_adapter_is_switche
     four_ranks.run(switches_between_micro_batches, data_parallel, reentrant)
 
 
-def switches_before_the_recomputation():
-    _, ours = twins("qwen3_moe", adapt=with_second, data_parallel=None, checkpointing=True)
+def switches_before_the_recomputation(expert_parallel):
+    _, ours = twins("qwen3_moe", with_second, expert_parallel=expert_parallel, data_parallel=None, checkpointing=True)
     loss = loss_of(ours, token_ids(0))
     ours.set_adapter("second")
     with pytest.raises(RuntimeError, match="recomputed with other adapters"):
         loss.backward()
 
 
-def test_a_switch_before_the_recomputation_is_an_error(two_ranks):
-    two_ranks.run(switches_before_the_recomputation)
+@pytest.mark.parametrize("expert_parallel", [2, 1])
+def test_a_switch_before_the_recomputation_is_an_error(two_ranks, expert_parallel):
+    two_ranks.run(switches_before_the_recomputation, expert_parallel)
+
+
+def switches_before_a_reentrant_recomputation():
+    stock, ours = twins("qwen3_moe", with_second, data_parallel=None)
+    for model in (stock, ours):
+        model.gradient_checkpointing_enable({"use_reentrant": True})
+        loss = loss_of(model, token_ids(0))
+        model.set_adapter("second")
+        loss.backward()
+    assert_same_gradients(ours, stock)
+
+
+def test_a_reentrant_recomputation_takes_the_new_adapter_as_in_stock_peft(two_ranks):
+    two_ranks.run(switches_before_a_reentrant_recomputation)
 
 
 def disagree(**options):

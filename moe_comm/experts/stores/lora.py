@@ -60,7 +60,7 @@ class LoraStore(StackStore):
         for wrapper in self._wrappers:
             if PROJECTIONS.get(wrapper.parameter_name) == projection and (adapters := self._in_use(wrapper)):
                 a, b = self._factors_of(wrapper, adapters, dtype)
-                return Factors(a.detach(), b.detach()) if wrapper.merged else Factors(a, b)
+                return Factors(a.detach(), b.detach()) if wrapper.merged_adapters else Factors(a, b)
         return None
 
     def adapters_in_use(self) -> str:
@@ -75,15 +75,15 @@ class LoraStore(StackStore):
         """Returns the adapters that a pass must add to the wrapper's stack."""
         if wrapper.disable_adapters:
             return []
-        if wrapper.merged:  # A packed stack cannot hold a sum, so its merged adapters stay factors.
+        if wrapper.merged_adapters:  # A packed stack cannot hold a sum, so its merged adapters stay factors.
             return [] if self.layer.packings is None else wrapper.merged_adapters
-        return [adapter for adapter in wrapper.active_adapters if adapter in wrapper.lora_A]
+        return [adapter for adapter in wrapper.active_adapters if adapter in wrapper.r]
 
     def _factors_of(self, wrapper: Any, adapters: Sequence[str], dtype: torch.dtype) -> Factors:
         """Several adapters act as one whose rank is the sum of theirs."""
+        if len(adapters) == 1:
+            return self._factors_of_one(wrapper, adapters[0], dtype)
         each = [self._factors_of_one(wrapper, adapter, dtype) for adapter in adapters]
-        if len(each) == 1:
-            return each[0]
         return Factors(torch.cat([a for a, _ in each], dim=1), torch.cat([b for _, b in each], dim=1))
 
     def _factors_of_one(self, wrapper: Any, adapter: str, dtype: torch.dtype) -> Factors:
