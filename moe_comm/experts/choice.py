@@ -64,7 +64,7 @@ def stacked_experts(
     elif fused is not None and _prefers_fusion(stack, packings, dtype, gemm, is_padded):
         projections = fused
     else:
-        projections = _grouped_mm(clear_idle, fused)
+        projections = _grouped_mm(clear_idle, fused)  # type: ignore[arg-type]
     return GroupedExperts(
         activation,
         trainable,
