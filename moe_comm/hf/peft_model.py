@@ -95,3 +95,10 @@ def _call_through(root: nn.Module, model: nn.Module) -> None:
     register_fsdp_forward_method(root, "forward_of_unloaded")
     # `generate` reads the signature.
     model.forward = functools.update_wrapper(functools.partial(vars(root)["forward_of_unloaded"]), own_forward)
+    if hasattr(model, "generate"):
+        vars(model)["generate"] = functools.partial(_generate_through, root, model.generate)
+
+
+def _generate_through(root: Any, generate: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    root.unshard()  # transformers runs the vision tower before the first forward pass.
+    return generate(*args, **kwargs)

@@ -89,6 +89,7 @@ class _Encoder(NamedTuple):
     has_run: bool
     parameters: list[nn.Parameter]  # those that train
     tied: list[nn.Parameter]  # those that may get no gradient of their own
+    is_used_alike: bool = True  # whether the ranks that run it all reach the same parameters
 
 
 class _Runs:
@@ -134,12 +135,14 @@ class _SkippedEncoders:
         for name, encoder in self._part.encoders.items():
             if parameters := [parameter for parameter in encoder.parameters() if parameter.requires_grad]:
                 has_run = self._runs[name].has_run
-                # A second gradient for an encoder that has run would upset DDP under reentrant checkpointing.
-                found.append(_Encoder(name, has_run, parameters, tied=[] if has_run else parameters))
+                # Under FSDP, a parameter that the encoder never uses must get the zeros that other ranks give it.
+                # DDP finds such parameters itself, and a second gradient would upset it under reentrant checkpointing.
+                is_tied = not has_run or is_managed_by_fsdp(self._part.module)
+                found.append(_Encoder(name, has_run, parameters, tied=parameters if is_tied else []))
         # The model's own parameters, such as the embedding that ends a row of patches, go with any encoder.
         if own := [parameter for parameter in self._part.module.parameters(recurse=False) if parameter.requires_grad]:
             has_run = any(runs.has_run for runs in self._runs.values())
-            found.append(_Encoder("the model's own parameters", has_run, own, tied=own))
+            found.append(_Encoder("the model's own parameters", has_run, own, tied=own, is_used_alike=False))
         return found
 
     @torch.compiler.disable
@@ -171,7 +174,8 @@ class _Gradients:
         gradients: list[Tensor | None] = []
         for encoder in self._encoders:
             if ranks_meet and self._is_in_use(encoder, device):
-                gradients += [torch.zeros_like(parameter) for parameter in encoder.tied]
+                needs_zeros = not (self._uses_fsdp and encoder.is_used_alike) or self._is_skipped(encoder, device)
+                gradients += [torch.zeros_like(parameter) if needs_zeros else None for parameter in encoder.tied]
                 continue
             gradients += [None] * len(encoder.tied)
             if ranks_meet and self._ddp is not None:
@@ -182,6 +186,10 @@ class _Gradients:
         """Returns whether any rank has run the encoder, in this pass or since its gradients were last cleared."""
         is_used_here = encoder.has_run or any(parameter.grad is not None for parameter in encoder.parameters)
         return any_flag(self._stage, f"the backward pass of {encoder.name}", device, is_used_here)
+
+    def _is_skipped(self, encoder: _Encoder, device: torch.device) -> bool:
+        """Returns whether any rank has skipped the encoder in this pass."""
+        return any_flag(self._stage, f"the backward pass of {encoder.name}", device, not encoder.has_run)
 
 
 class _Zero(torch.autograd.Function):

@@ -104,14 +104,50 @@ def test_a_rank_without_an_image_serves_the_backward_pass_of_a_tower(two_ranks, 
     two_ranks.run(trains_only_the_tower, data_parallel)
 
 
+def has_a_tower_with_an_unused_parameter():
+    original, ours = small_multimodal_model("qwen3_vl_moe"), mc.hf.convert(small_multimodal_model("qwen3_vl_moe"))
+    for model in (original, ours):
+        model.model.visual.unused = torch.nn.LayerNorm(16)
+    mc.parallelize(ours, topology(), data_parallel="fsdp")
+    for seeing in ({0, 1}, {1}):
+        batches = [batch_of("qwen3_vl_moe", rank, rank in seeing) for rank in range(2)]
+        ours(**batches[dist.get_rank()]).loss.backward()
+        for batch in batches:
+            (original(**batch).loss / 2).backward()
+        if len(seeing) == 1:  # The rank without an image cannot know which parameters an image would have reached.
+            for parameter in original.model.visual.unused.parameters():
+                parameter.grad = torch.zeros_like(parameter)
+        assert_same_gradients(ours, original)
+        ours.zero_grad(), original.zero_grad()
+
+
+def test_fsdp_trains_a_tower_whose_last_norm_is_never_used(two_ranks):
+    two_ranks.run(has_a_tower_with_an_unused_parameter)
+
+
+def prompt_of(family, rank):
+    prompt = batch_of(family, rank, has_image=rank == 1)
+    return {key: value[:, :-2] if value.shape == (1, 12) else value for key, value in prompt.items() if key != "labels"}
+
+
+def generates_once_merged():
+    original = prepared(small_multimodal_model("qwen3_vl_moe"), "adapters")
+    ours = prepared(mc.hf.convert(small_multimodal_model("qwen3_vl_moe")), "adapters")
+    merged = mc.parallelize(ours, topology(), data_parallel="fsdp").merge_and_unload()
+    arguments = prompt_of("qwen3_vl_moe", dist.get_rank()) | {"max_new_tokens": 2, "do_sample": False}
+    assert_close(merged.generate(**arguments), original.generate(**arguments))
+
+
+def test_a_model_that_was_merged_under_fsdp_generates_from_an_image(two_ranks):
+    two_ranks.run(generates_once_merged)
+
+
 def loads_generates_and_saves(family, folder, data_parallel):
     original = transformers.AutoModelForImageTextToText.from_pretrained(folder / "published")
     model = mc.hf.from_pretrained(folder / "published", topology())
     mc.parallelize(model, topology(), data_parallel=data_parallel)
     rank = dist.get_rank()
-    prompt = batch_of(family, rank, has_image=rank == 1)
-    prompt = {key: value[:, :-2] if value.shape == (1, 12) else value for key, value in prompt.items()}
-    del prompt["labels"]
+    prompt = prompt_of(family, rank)
     options = {"max_new_tokens": 2 + rank, "do_sample": False}
     assert_close(model.generate(**prompt, **options), original.generate(**prompt, **options))
     mc.hf.save_pretrained(model, folder / "saved")
