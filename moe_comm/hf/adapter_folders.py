@@ -1,7 +1,7 @@
 """Loading a folder of PEFT's adapters, which names the model that they belong to."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +10,7 @@ from torch import nn
 from transformers.utils import ADAPTER_CONFIG_NAME, CONFIG_NAME, find_adapter_config_file
 
 from .._util.files import FilePath
+from .source import remember_source, source_of
 
 #: These say where in a repository the adapters are, and do not hold for the base model's.
 _PLACE_OPTIONS = ("revision", "subfolder")
@@ -21,6 +22,7 @@ class AdapterFolder:
     """The adapters that `from_pretrained` was pointed at, and the way to their base model."""
 
     path: str
+    folder: Path  # on this machine
     name: str  # of the adapter in the model
     hub_options: dict[str, Any]
     base: FilePath
@@ -31,6 +33,8 @@ class AdapterFolder:
         """Returns a PEFT model round the sharded base `model`. Its adapters are trainable, as loaded weights are."""
         import peft
 
+        if (source := source_of(model)) is not None:
+            remember_source(model, replace(source, adapter_folder=self.folder))
         config = peft.PeftConfig.from_pretrained(self.path, **self.hub_options)
         return peft.PeftModel.from_pretrained(
             model,
@@ -75,6 +79,7 @@ def find_adapters(path: FilePath, options: dict[str, Any]) -> AdapterFolder | No
     class_name = (settings.get("auto_mapping") or {}).get("base_model_class", "")
     return AdapterFolder(
         path=str(path),
+        folder=Path(file).absolute().parent,
         name=options.get("adapter_name", "default"),
         hub_options=hub_options,
         base=base,

@@ -16,7 +16,8 @@ from .formats.files import Files
 from .formats.publishing import new_encodings, new_settings
 from .formats.recognition import weight_name
 from .formats.stacks import StackReader
-from .source import read_stored, source_of
+from .serving.unbuilt import weight_files
+from .source import source_of
 
 
 class FileFormat:
@@ -39,6 +40,8 @@ class FileFormat:
         packings = [stack.stored_packing(source.encodings) for stack in source.stacks.values()]
         self.is_sources = expert_format == "stored" or all(each and each.format == expert_format for each in packings)
         self.quantization_config: dict[str, Any]
+        #: Whether transformers would skip the packed experts, and leave random ones in their place.
+        self.is_unknown_to_transformers = False
         if self.is_sources:
             if source.quantization_config is None:
                 raise ValueError(
@@ -51,14 +54,18 @@ class FileFormat:
         self.encodings = {}
         for stack in self._stacks.values():
             self.encodings |= new_encodings(stack, expert_format)
-        self.quantization_config = new_settings(expert_format, self._stacks.values(), self._float_modules())
+        self.quantization_config = new_settings(expert_format, self._stacks.values(), self._float_modules(model))
+        # It decodes only weights that the family's files hold by expert, and gpt-oss's stacks in MXFP4.
+        has_stacks = any(stack.is_stacked for stack in source.stacks.values())
+        self.is_unknown_to_transformers = has_stacks and self.quantization_config["quant_method"] != "mxfp4"
 
-    def _float_modules(self) -> list[str]:
+    def _float_modules(self, model: nn.Module) -> list[str]:
         """Returns the modules with a matrix that is no routed expert's. Loaders take any other for quantised."""
         of_experts = {name for stack in self._source.stacks.values() for name in stack.names}
         names = {weight_name(stored) for stored in self._source.tensors.values() if len(stored.shape) >= 2}
         modules = {name.removesuffix(".weight") for name in names - of_experts if name.endswith(".weight")}
-        return sorted({*modules, "lm_head"})
+        heads = {name for name, _ in model.named_children()} & {"score", "classifier", "qa_outputs"}
+        return sorted({*modules, *heads, "lm_head"})  # The source lacks a tied head, and a new one.
 
     def packing_of_stack(self, name: str) -> Packing | None:
         """Returns the packing that the files give the model's stack `name`, or None if it goes to `dense_tensors`."""
@@ -96,9 +103,14 @@ class FileFormat:
         encoding = self.encodings.get(name)
         if encoding is None:
             return {name: values}
+        shape = (*encoding.stacked, encoding.packing.rows, encoding.packing.columns)
+        if shape not in (values.shape, values.mT.shape):
+            raise ValueError(
+                f"{name} is now {list(values.shape)}, and the source has it packed as {list(shape)}: leave "
+                "expert_format out, or name another format"
+            )
         if values.is_meta:
             return {stored.name: values.new_empty(stored.shape, dtype=stored.dtype) for stored in encoding.tensors}
-        shape = (*encoding.stacked, encoding.packing.rows, encoding.packing.columns)
         if name in self._transposed or values.shape != shape:
             values = values.mT
         if self._can_read_source():
@@ -117,9 +129,20 @@ class FileFormat:
         """Yields the source's scales for activations and for the KV cache, which its `quantization_config` promises."""
         names = self._source.activation_scales if self.is_sources else ()
         if not on_meta:
-            return read_stored(self._source, names)
+            return self._read_activation_scales(names)
         tensors = (self._source.tensors[name] for name in names)
         return ((name, torch.empty(shape, dtype=dtype, device="meta")) for name, dtype, shape in tensors)
+
+    def _read_activation_scales(self, names: Sequence[str]) -> Iterator[tuple[str, Tensor]]:
+        """A save over the source has carried the scales into its new files, so those serve as well as the old."""
+        source = self._source
+        with Files(source.files if source.is_intact() else weight_files(source.folder)) as files:
+            for name in names:
+                if files.tensors.get(name) != source.tensors[name]:
+                    raise FileNotFoundError(
+                        f"{name} is needed from {source.folder}, which no longer has it: leave expert_format out"
+                    )
+                yield name, files.read(name).clone()
 
     @functools.cached_property
     def _transposed(self) -> set[str]:

@@ -85,8 +85,16 @@ def save_pretrained(
         write_adapters(inner, path, adapter_layout, processing_class)
         return None
     tally, world = Tally(), world_group()
-    _write(model, Stream(model, dtype=dtype, expert_format=expert_format, tally=tally), path, processing_class)
+    stream = Stream(model, dtype=dtype, expert_format=expert_format, tally=tally)
+    _write(model, stream, path, processing_class)
     survival = tally.survival(world)
+    if stream.is_unknown_to_transformers and world.rank == 0:
+        warnings.warn(
+            f"only moe_comm.hf.from_pretrained is sure to load {path}. transformers would leave the experts random, "
+            "since it has no rule for this family's in that format, and vLLM and SGLang may have none either: for "
+            "those, leave expert_format out",
+            stacklevel=2,
+        )
     if survival is not None and world.rank == 0:
         warnings.warn(f"in {path}, {survival}: to keep all of it, leave expert_format out", stacklevel=2)
     return survival
@@ -114,7 +122,8 @@ def export(
         rename: Gives the family's name for each tensor outside the MoE layers. A dict holds regular expressions and
             their replacements, which are applied in order. A function may also return `None` to leave a tensor out,
             or several names to split its rows among, as for a fused QKV projection.
-        dtype: The dtype to write. By default, each tensor keeps its own.
+        dtype: The dtype to write. By default, it is that of the files that the model was loaded from, if transformers
+            has loaded it. Otherwise, each tensor keeps its own.
         processing_class: A tokenizer or a processor to write with the model.
 
     Raises:

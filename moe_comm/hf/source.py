@@ -1,15 +1,13 @@
 """What `from_pretrained` remembers of the checkpoint that a model came from."""
 
-from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 
 from .formats.encoding import Encoding
-from .formats.files import Files, StoredTensor, main_dtype
+from .formats.files import StoredTensor
 from .formats.stacks import StoredStack
 
 _ATTRIBUTE = "_moe_comm_source"
@@ -41,21 +39,15 @@ class Source:
     activation_scales: tuple[str, ...]
     #: The format into which the experts were packed as they loaded. It is None if they kept the files' bytes.
     packed_as: str | None
+    #: The local folder of the adapters, if `from_pretrained` was pointed at those and this is their base model.
+    adapter_folder: Path | None = None
 
     def __deepcopy__(self, memo: object) -> Self:
         return self
 
-    @property
-    def dtype(self) -> torch.dtype:
-        """The dtype that most of the files' floats have, without codes and scales."""
-        quantised = {stored.name for encoding in self.encodings.values() for stored in encoding.tensors}
-        left_out = {*quantised, *self.unbuilt, *self.activation_scales}
-        return main_dtype(stored for name, stored in self.tensors.items() if name not in left_out)
-
-    def is_intact(self, names: Iterable[str] | None = None) -> bool:
-        """Returns whether the files, or those with the tensors `names`, are still the ones that were loaded."""
-        paths = self.files if names is None else {self.file_of[name] for name in names}
-        return all(state_of(path) == self.files[path] for path in paths)
+    def is_intact(self) -> bool:
+        """Returns whether the files are still the ones that were loaded."""
+        return all(state_of(path) == state for path, state in self.files.items())
 
 
 def state_of(path: Path) -> tuple[int, int] | None:
@@ -74,12 +66,3 @@ def remember_source(model: nn.Module, source: Source) -> None:
 def source_of(model: nn.Module) -> Source | None:
     """Returns the source of `model`, or of the model that it wraps, if `from_pretrained` has loaded that."""
     return next((vars(module)[_ATTRIBUTE] for module in model.modules() if _ATTRIBUTE in vars(module)), None)
-
-
-def read_stored(source: Source, names: Sequence[str]) -> Iterator[tuple[str, Tensor]]:
-    """Yields the source's tensors `names` as they are, in host memory."""
-    if not source.is_intact(names):
-        raise FileNotFoundError(f"{names[0]} is needed from {source.folder}, whose files have gone or changed")
-    with Files({source.file_of[name] for name in names}) as files:
-        for name in names:
-            yield name, files.read(name).clone()

@@ -119,3 +119,13 @@ def test_the_base_models_own_folder_is_refused(tmp_path):
     with pytest.raises(mc.CheckpointError, match="SGLang would read the model"):
         mc.hf.save_pretrained(model, tmp_path, adapter_layout="per_expert")
     assert not list(tmp_path.glob("adapter*"))
+
+
+def test_adapters_that_peft_can_train_further_are_not_overwritten(tmp_path):
+    model = adapted(mc.hf.convert(small_model("mixtral")))
+    for layout in ("per_expert", "per_expert", "peft"):
+        mc.hf.save_pretrained(model, tmp_path, adapter_layout=layout)
+    before = (tmp_path / "adapter_model.safetensors").read_bytes()
+    with pytest.raises(mc.CheckpointError, match="holds adapters in PEFT's layout"):
+        mc.hf.save_pretrained(model, tmp_path, adapter_layout="per_expert")
+    assert (tmp_path / "adapter_model.safetensors").read_bytes() == before

@@ -255,6 +255,22 @@ def test_a_copied_tokenizer_gives_way_to_the_next_models(tmp_path):
     assert transformers.AutoTokenizer.from_pretrained(out).chat_template is None
 
 
+def test_merged_adapters_bring_the_tokenizer_that_was_saved_with_them(tmp_path):
+    source, adapters, out = published(tmp_path / "source"), tmp_path / "adapters", tmp_path / "out"
+    (source / "chat_template.jinja").write_text("old")
+    (source / "preprocessor_config.json").write_text("{}")
+    mc.hf.save_pretrained(with_lora(by_us(source)), adapters)
+    mc.hf.save_pretrained(by_us(adapters), out, merge_adapters=True)
+    assert vocabulary_in(out) == letter_tokenizer().get_vocab()
+    tokenizer = larger_tokenizer()
+    tokenizer.chat_template = "new"
+    tokenizer.save_pretrained(adapters)
+    mc.hf.save_pretrained(by_us(adapters).merge_and_unload(), out)
+    assert vocabulary_in(out) == tokenizer.get_vocab()
+    assert transformers.AutoTokenizer.from_pretrained(out).chat_template == "new"
+    assert (out / "preprocessor_config.json").exists()
+
+
 @pytest.mark.parametrize("load", [by_us, by_converting])
 def test_a_model_from_the_hubs_cache_needs_no_network(tmp_path, monkeypatch, load):
     commit = "ab" * 20
@@ -303,6 +319,15 @@ def test_unbuilt_tensors_are_copied_even_over_the_source(tmp_path, monkeypatch, 
     assert vocabulary_in(tmp_path) == letter_tokenizer().get_vocab()
 
 
+def test_unbuilt_tensors_take_the_exports_dtype_whatever_quantiser_has_left_its_settings(tmp_path):
+    extra = with_mtp(source := tmp_path / "source")
+    (source / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": null, "kv_cache_quant_algo": "FP8"}}')
+    mc.hf.save_pretrained(by_converting(source), tmp_path / "out", dtype=torch.float16)
+    written = tensors_in(tmp_path / "out")
+    expected = {name: tensor if "correction_bias" in name else tensor.half() for name, tensor in extra.items()}
+    assert_close({name: written[name] for name in extra}, expected, rtol=0, atol=0)
+
+
 def test_quantised_unbuilt_tensors_are_decoded_with_the_rest(tmp_path):
     source = published(tmp_path / "source", "deepseek_v3")
     codes, scales = torch.randn(32, 24).to(torch.float8_e4m3fn), torch.rand(2, 2) + 0.5
@@ -332,7 +357,18 @@ def test_unbuilt_tensors_stay_packed_only_under_the_sources_own_settings(tmp_pat
     assert method == ("fp8" if expert_format == "stored" else "compressed-tensors")
 
 
-@pytest.mark.parametrize("change", ["gone", "vocabulary", "layers", "scratch"])
+def test_mtp_that_a_save_over_the_source_has_decoded_is_not_passed_off_as_packed(tmp_path):
+    write_checkpoints(small_model("deepseek_v3"), tmp_path, "fp8")
+    add_tensors(source := tmp_path / "packed", block_fp8("model.layers.2.mlp.experts.0.up_proj.weight", (32, 32))[0])
+    model = by_us(source)
+    for expert_format in ("stored", "stored", None):
+        mc.hf.save_pretrained(model, source, expert_format=expert_format)
+    with pytest.raises(mc.CheckpointError, match="source has been overwritten"):
+        mc.hf.save_pretrained(model, source, expert_format="stored")
+    assert_loads_as(source, model)
+
+
+@pytest.mark.parametrize("change", ["gone", "vocabulary", "layers", "experts", "scratch"])
 def test_a_config_declares_no_mtp_that_the_export_lacks(tmp_path, change):
     with_mtp(source := tmp_path / "source")
     model = by_us(source)
@@ -343,6 +379,10 @@ def test_a_config_declares_no_mtp_that_the_export_lacks(tmp_path, change):
     elif change == "layers":
         del model.model.layers[0]
         model.config.num_hidden_layers, model.config.first_k_dense_replace = 1, 0
+    elif change == "experts":
+        pruned = small_model("deepseek_v3", n_routed_experts=4)
+        model = by_transformers(source)
+        model.model.layers[1].mlp, model.config.n_routed_experts = pruned.model.layers[1].mlp, 4
     else:
         model = mc.hf.convert(transformers.AutoModelForCausalLM.from_config(model.config))
     with no_warnings() if change == "scratch" else pytest.warns(UserWarning, match="the export has no") as caught:

@@ -19,7 +19,7 @@ transformers = pytest.importorskip("transformers")
 pytest.importorskip("peft")
 pytest.importorskip("compressed_tensors")
 from hf_models import arguments, sequences, small_model, with_lora  # noqa: E402
-from quantised_files import is_projection, stock_model, write_checkpoints  # noqa: E402
+from quantised_files import edit_tensors, is_projection, stock_model, write_checkpoints  # noqa: E402
 from streams import assert_same_bits, streamed, tensors_in  # noqa: E402
 
 pytestmark = pytest.mark.slow
@@ -177,6 +177,61 @@ def test_experts_that_were_packed_as_they_loaded_are_written_so(tmp_path):
     assert_same_bits(streamed(mc.hf.from_pretrained(tmp_path / "out", mc.Topology())), streamed(packed))
     with pytest.raises(ValueError, match="adapters are written as they are"):
         mc.hf.save_pretrained(with_lora(packed), tmp_path / "out", expert_format="stored")
+
+
+def test_the_scales_of_a_packed_source_do_not_decide_its_dtype(tmp_path):
+    model = small_model("qwen3_moe", num_experts=32, **WIDE | {"moe_intermediate_size": 128}).bfloat16()
+    write_checkpoints(model, tmp_path, "int4 in groups of 16")
+    edit_tensors(tmp_path / "packed", lambda old: old | {name: old[name].float() for name in old if "scale" in name})
+    model = mc.hf.from_pretrained(tmp_path / "packed", mc.Topology(), expert_format="stored")
+    assert {tensor.dtype for _, tensor in mc.hf.named_weights(model, device="meta")} == {torch.bfloat16}
+
+
+def test_a_model_with_scales_for_activations_is_saved_over_its_source_again_and_again(tmp_path):
+    source = source_in("nvfp4 of modelopt", tmp_path) / "packed"
+    model = mc.hf.from_pretrained(source, mc.Topology(), expert_format="stored")
+    expected = streamed(model, expert_format="stored")
+    for _ in range(2):
+        mc.hf.save_pretrained(model, source, expert_format="stored")
+    scales = [name for name in expected if name.endswith("input_scale") or ".experts." in name]
+    assert_same_bits(*({name: each[name] for name in scales} for each in (tensors_in(source), expected)))
+    mc.hf.save_pretrained(model, source)
+    with pytest.raises(FileNotFoundError, match="input_scale is needed"):
+        mc.hf.save_pretrained(model, source, expert_format="stored")
+
+
+def test_a_packed_head_of_another_size_is_refused_before_any_rank_waits(tmp_path):
+    write_checkpoints(small_model("qwen3_moe", **WIDE), tmp_path, "fp8", lambda name: name == "lm_head.weight")
+    model = mc.hf.from_pretrained(tmp_path / "packed", mc.Topology())
+    model.resize_token_embeddings(96, mean_resizing=False)
+    with pytest.raises(ValueError, match=r"lm_head.weight is now \[96, 32\]"):
+        mc.hf.named_weights(model, expert_format="stored")
+
+
+@pytest.mark.parametrize(("family", "is_read"), [("mixtral", True), ("granitemoe", False), ("gpt_oss", False)])
+def test_newly_packed_experts_load_in_transformers_or_come_with_a_warning(tmp_path, family, is_read):
+    small_model(family, intermediate_size=32).save_pretrained(tmp_path / "source")
+    model = mc.hf.from_pretrained(tmp_path / "source", mc.Topology())
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        mc.hf.save_pretrained(model, tmp_path / "out", expert_format="fp8")
+    assert any("leave the experts random" in str(warning.message) for warning in caught) != is_read
+    if is_read:
+        name = "model.layers.0.mlp.experts.down_proj"
+        assert_close(stock_model(tmp_path / "out").get_parameter(name), model.get_parameter(name), rtol=0.1, atol=1e-2)
+
+
+def test_the_config_of_newly_packed_experts_describes_a_new_head_and_deepseek_v4(tmp_path):
+    small_model("qwen3_moe", **WIDE).save_pretrained(tmp_path / "qwen")
+    kind = transformers.AutoModelForSequenceClassification
+    model = mc.hf.from_pretrained(tmp_path / "qwen", mc.Topology(), model_class=kind)
+    mc.hf.save_pretrained(model, tmp_path / "judge", expert_format="fp8")
+    assert "score" in config_in(tmp_path / "judge")["quantization_config"]["ignored_layers"]
+    sizes = {"head_dim": 16, "q_lora_rank": 16, "o_lora_rank": 16, "o_groups": 2, "index_n_heads": 4}
+    sizes |= {"index_head_dim": 16, "n_routed_experts": 4, "num_key_value_heads": 1}
+    small_model("deepseek_v4", **WIDE, **sizes).save_pretrained(tmp_path / "v4")
+    mc.hf.save_pretrained(mc.hf.from_pretrained(tmp_path / "v4", mc.Topology()), tmp_path / "out", expert_format="fp8")
+    assert config_in(tmp_path / "out")["expert_dtype"] == "fp8"
 
 
 def cannot_be_packed(folder):

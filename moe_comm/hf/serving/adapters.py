@@ -14,7 +14,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from ...parallel.discovery import plain_name
-from .companions import write_json
+from .companions import read_json, write_json
 from .stale import ADAPTER_CONFIG, holds_base_model
 
 
@@ -115,7 +115,13 @@ def _siblings(leaf: str) -> tuple[str, ...]:
 def save_for_servers(model: Any, state: dict[str, Tensor], draft: Path) -> None:
     """Writes each adapter in the PEFT model's whole `state`. As with PEFT, all but the default one get a subfolder."""
     for adapter in model.peft_config:
-        _write_adapter(model, adapter, state, draft if adapter == "default" else draft / adapter)
+        subfolder = "" if adapter == "default" else adapter
+        if read_json(draft.parent / subfolder / ADAPTER_CONFIG).get("target_parameters"):
+            raise ValueError(
+                f"{draft.parent / subfolder} holds adapters in PEFT's layout, and files for servers cannot stand in "
+                "for those in training: use another folder"
+            )
+        _write_adapter(model, adapter, state, draft / subfolder)
     if (draft / ADAPTER_CONFIG).exists() and holds_base_model(draft):
         raise ValueError(f"SGLang would read the model in {draft.parent} in place of the adapters: use another folder")
 

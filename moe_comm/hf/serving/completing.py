@@ -33,7 +33,7 @@ Entries = dict[str, tuple[str, int]]
 #: The names that families have for their number of layers for multi-token prediction (MTP).
 _MTP_COUNTS = ("num_nextn_predict_layers", "mtp_num_hidden_layers", "num_mtp_layers", "num_mtp_modules")
 #: The source's MTP layers fit only a model that still has these sizes.
-_SIZES = ("num_hidden_layers", "hidden_size", "vocab_size")
+_SIZES = ("num_hidden_layers", "hidden_size", "vocab_size", "n_routed_experts", "num_experts", "num_local_experts")
 #: Under this key, the index's metadata lists the files that were copied from the source.
 _COPIES = "copied_files"
 
@@ -76,8 +76,8 @@ def complete(
         _warn(f"the config has changed, so the export lacks {', '.join(outdated)}, which vLLM or SGLang may need")
     # Experts that were packed anew come with a config by which all other tensors are floats.
     is_packed_as_source = quantization_config is not None and quantization_config == source.quantization_config
-    if source.gave_weights and source.folder is not None:
-        entries = entries | _copy_unbuilt(source.folder, stored, config, draft, entries, is_packed_as_source)
+    if source.gave_weights and _has_sizes_of(stored, config):
+        entries = entries | _copy_unbuilt(source, stored, config, draft, entries, is_packed_as_source)
     _count_mtp_layers(fields, config, entries, source, stored)
     if is_packed_as_source and source.folder is not None:
         _copy_packing_settings(fields, source.folder, stored, draft)
@@ -85,6 +85,9 @@ def complete(
         write_json(draft / "hf_quant_config.json", quantization_config)  # ModelOpt's own form is read only from here.
     elif quantization_config is not None:
         fields["quantization_config"] = quantization_config
+        is_new_fp8 = not is_packed_as_source and quantization_config["quant_method"] == "fp8"
+        if is_new_fp8 and config.model_type.startswith("deepseek_v4"):
+            fields["expert_dtype"] = "fp8"  # Without this key, vLLM takes the experts for 4-bit ones.
     if auto_map := _copy_model_code(model, config, source, draft):
         fields["auto_map"] = auto_map
     write_json(draft / "config.json", fields)
@@ -110,20 +113,25 @@ def _text_part(fields: dict[str, Any]) -> dict[str, Any]:
     return fields.get("text_config") or fields
 
 
+def _has_sizes_of(stored: dict[str, Any], config: PreTrainedConfig) -> bool:
+    """Returns whether tensors that were made for the source's `stored` config fit the model's."""
+    sizes = {name: size for name, size in _text_part(stored).items() if name in _SIZES and size is not None}
+    return all(getattr(config.get_text_config(), name, size) == size for name, size in sizes.items())
+
+
 def _copy_unbuilt(
-    source: Path,
+    source: Origin,
     stored: dict[str, Any],
     config: PreTrainedConfig,
     draft: Path,
     entries: Entries,
     is_packed_as_source: bool,
 ) -> Entries:
-    """Copies the tensors that the model lacks, if they still fit it."""
-    sizes = config.get_text_config().to_dict()
-    if any(_text_part(stored).get(name, sizes.get(name)) != sizes.get(name) for name in _SIZES):
+    """Copies the source's tensors that the model lacks."""
+    if source.folder is None:
         return {}
     try:
-        files = Files(unbuilt.weight_files(source))
+        files = Files(unbuilt.weight_files(source.folder))
     except (OSError, ValueError) as error:
         _warn(f"the export has only the tensors that transformers builds, since the source cannot be read: {error}")
         return {}
@@ -132,9 +140,10 @@ def _copy_unbuilt(
         layers = config.get_text_config().num_hidden_layers
         names = unbuilt.unbuilt_names(files.tensors, entries, layers, is_same_class=is_same_class)
         if is_packed_as_source:
+            unbuilt.require_packed_mtp(files, source.tensors, layers)
             tensors = unbuilt.as_stored(files, names)
         else:
-            tensors = unbuilt.decoded(files, names, _quantization_config(source, stored), config.dtype)
+            tensors = unbuilt.decoded(files, names, _quantization_config(source.folder, stored), config.dtype)
         is_taken = any(draft.parent.glob("model-unbuilt-*"))  # Old and new files lie side by side for a moment.
         return unbuilt.write_copies(tensors, draft, f"-{draft.name[-8:]}" if is_taken else "")
 
@@ -158,7 +167,7 @@ def _count_mtp_layers(
         return
     if source.folder is None:
         _warn(f"the export has no layers for multi-token prediction, since {source.name} has gone")
-    elif any(_text_part(stored).get(name) not in (None, text.to_dict().get(name)) for name in _SIZES):
+    elif not _has_sizes_of(stored, config):
         _warn("the export has no layers for multi-token prediction, since the model's sizes are no longer the source's")
 
 
@@ -195,8 +204,9 @@ def _write_companions(
     save_processing_class(processing_class, draft)
     earlier = read_json(folder / INDEX).get("metadata", {}).get(_COPIES, {})
     copies = {name: digest for name, digest in earlier.items() if not (draft / name).exists()}
-    if source.folder is not None:
-        copies |= copy_companions(source.folder, draft, earlier)
+    # Adapters may have been trained with further tokens, or with another chat template, so their folder comes first.
+    for origin in filter(None, (source.adapter_folder, source.folder)):
+        copies |= copy_companions(origin, draft, earlier)
     if files_in(draft, TOKENIZER):
         return copies
     remedy = "pass processing_class=tokenizer"

@@ -1,5 +1,6 @@
 """Finding the files that a model came from, without the network."""
 
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -9,6 +10,7 @@ from huggingface_hub.file_download import repo_folder_name
 from torch import nn
 
 from ..._compat.transformers import commit_of, has_loaded_weights
+from ..formats.files import StoredTensor
 from ..source import source_of
 
 
@@ -17,6 +19,8 @@ class Origin(NamedTuple):
     folder: Path | None = None  # It is None if the files have gone.
     gave_weights: bool = False  # A model may also have only its config from there.
     quantization_config: dict[str, Any] | None = None
+    tensors: Collection[StoredTensor] = ()  # They are known only if moe_comm has loaded them.
+    adapter_folder: Path | None = None
 
     @property
     def is_in_hub_cache(self) -> bool:
@@ -28,7 +32,12 @@ def origin_of(model: nn.Module) -> Origin:
     """Returns where `model` was loaded from, by moe_comm or by transformers."""
     if (source := source_of(model)) is not None:
         return Origin(
-            source.name, _if_present(source.folder), gave_weights=True, quantization_config=source.quantization_config
+            source.name,
+            _if_present(source.folder),
+            gave_weights=True,
+            quantization_config=source.quantization_config,
+            tensors=source.tensors.values(),
+            adapter_folder=source.adapter_folder,
         )
     config = getattr(model, "config", None)
     if not (name := getattr(config, "name_or_path", "")):

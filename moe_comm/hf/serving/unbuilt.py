@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
-from ..formats.files import Files
+from ..formats.files import Files, StoredTensor, main_dtype
 from ..formats.inventory import is_of_activations
 from ..formats.recognition import has_codes, recognise, weight_name
 from ..formats.settings import schemes_of
@@ -60,15 +60,22 @@ def as_stored(files: Files, names: list[str]) -> Iterator[tuple[str, Tensor]]:
     return ((name, files.read(name)) for name in names)
 
 
+def require_packed_mtp(files: Files, loaded: Collection[StoredTensor], layers: int) -> None:
+    """Raises if a save over the source has decoded the MTP layers that were packed when the model was `loaded`."""
+    for stored in loaded:
+        if has_codes(stored) and is_of_mtp(stored.name, layers) and files.tensors.get(stored.name) != stored:
+            raise ValueError(
+                f"the source has been overwritten and no longer has {stored}, so its layers for multi-token prediction "
+                "cannot be written in its packed format: leave expert_format out, or name another format"
+            )
+
+
 def decoded(
     files: Files, names: list[str], settings: dict[str, Any] | None, dtype: torch.dtype
 ) -> Iterator[tuple[str, Tensor]]:
-    """Yields the tensors as a checkpoint without quantisation has them. `settings` is the `quantization_config`."""
-    if settings is None:
-        yield from as_stored(files, names)
-        return
-    schemes = schemes_of(settings)
-    quantised = [files.tensors[name] for name in names if has_codes(files.tensors[name])]
+    """Yields the tensors as an unquantised checkpoint in `dtype` has them. `settings` is the `quantization_config`."""
+    quantised = [files.tensors[name] for name in names if settings is not None and has_codes(files.tensors[name])]
+    schemes = schemes_of(settings) if settings and quantised else []
     encodings = {
         weight_name(codes): recognise(codes, files, schemes)
         for codes in quantised
@@ -77,7 +84,13 @@ def decoded(
     for name, encoding in encodings.items():
         yield name, encoding.read_all_values(files, torch.device("cpu")).to(dtype)
     used = {stored.name for encoding in encodings.values() for stored in encoding.tensors}
-    yield from as_stored(files, [name for name in names if name not in used and not is_of_activations(name)])
+    usual = main_dtype(stored for stored in files.tensors.values() if "scale" not in stored.name)
+    for name in names:
+        if name not in used and not (settings and is_of_activations(name)):
+            tensor = files.read(name)
+            # What the source has singled out keeps its dtype, and so does a router's bias, as in the built layers.
+            is_usual = tensor.dtype == usual and not name.endswith("correction_bias")
+            yield name, tensor.to(dtype) if is_usual else tensor
 
 
 def write_copies(tensors: Iterator[tuple[str, Tensor]], draft: Path, suffix: str) -> dict[str, tuple[str, int]]:

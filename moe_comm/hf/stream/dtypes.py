@@ -51,7 +51,7 @@ class Dtypes:
     ) -> None:
         self._model, self._stored = model, stored
         self._usual_in_model = _commonest(weights) or torch.float32
-        self._usual_in_source = _commonest(stored.values())
+        self._usual_in_source = _commonest(each for each in stored.values() if "scale" not in each.name)
         self._wanted = "model" if wanted is None and self._usual_in_source is None else wanted
         #: What most tensors have, and the config names.
         self.usual = self._usual_in_model

@@ -72,6 +72,7 @@ class Stream:
         self._tally = tally
         self.dtype = self._dtypes.usual
         self.quantization_config = None if self._format is None else self._format.quantization_config
+        self.is_unknown_to_transformers = self._format is not None and self._format.is_unknown_to_transformers
         self.parts = self._plan()
 
     def _device(self) -> torch.device:
