@@ -87,7 +87,7 @@ class Queue:
                 f"{self._what_is_left()}: give one array for each sequence, or None for one that has no routes"
             )
         for number, places in enumerate(sequences):
-            request = self.waiting.popleft()
+            request = _without_padding(self.waiting.popleft(), batch, places)
             if request.ids is not None:
                 _check_fit(request, batch, places, number)
                 ids[places[: len(request.ids)]] = request.ids[: len(places)]
@@ -105,6 +105,16 @@ def _covers(ids: np.ndarray, batch: Batch) -> bool:
     if ids.ndim == 3:
         return len(ids) == batch.size
     return ids.shape[0] * ids.shape[1] == batch.size and 1 in (len(ids), batch.rows)
+
+
+def _without_padding(request: Request, batch: Batch, places: np.ndarray) -> Request:
+    """Cuts routes that were padded like their row, as in a data set of padded examples, down to the `places`."""
+    ids = request.ids
+    if ids is None or request.tokens is not None or ids.ndim != 3 or len(ids) != batch.length:
+        return request
+    columns = places % batch.length
+    has_routes_elsewhere = (np.delete(ids, columns, axis=0) >= 0).any()
+    return request if has_routes_elsewhere else request._replace(ids=ids[columns])
 
 
 def _has_length_for(request: Request, places: np.ndarray) -> bool:
