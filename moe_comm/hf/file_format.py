@@ -40,8 +40,8 @@ class FileFormat:
         packings = [stack.stored_packing(source.encodings) for stack in source.stacks.values()]
         self.is_sources = expert_format == "stored" or all(each and each.format == expert_format for each in packings)
         self.quantization_config: dict[str, Any]
-        #: Whether transformers would skip the packed experts, and leave random ones in their place.
-        self.is_unknown_to_transformers = False
+        #: Whether transformers would load wrong values for experts that are packed anew.
+        self.is_misread_by_transformers = False
         if self.is_sources:
             if source.quantization_config is None:
                 raise ValueError(
@@ -55,9 +55,10 @@ class FileFormat:
         for stack in self._stacks.values():
             self.encodings |= new_encodings(stack, expert_format)
         self.quantization_config = new_settings(expert_format, self._stacks.values(), self._float_modules(model))
-        # It decodes only weights that the family's files hold by expert, and gpt-oss's stacks in MXFP4.
+        # transformers decodes no packed stacks but gpt-oss's in MXFP4, and leaves out NVFP4's global scales.
         has_stacks = any(stack.is_stacked for stack in source.stacks.values())
-        self.is_unknown_to_transformers = has_stacks and self.quantization_config["quant_method"] != "mxfp4"
+        is_gpt_oss = self.quantization_config["quant_method"] == "mxfp4"
+        self.is_misread_by_transformers = (has_stacks and not is_gpt_oss) or expert_format == "nvfp4"
 
     def _float_modules(self, model: nn.Module) -> list[str]:
         """Returns the modules with a matrix that is no routed expert's. Loaders take any other for quantised."""

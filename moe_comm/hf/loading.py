@@ -166,7 +166,7 @@ def _dtype_of_floats(name: str, hub_options: dict[str, Any]) -> torch.dtype | No
     if None in paths:
         return None
     with Files(filter(None, paths)) as files:
-        return main_dtype(stored for stored in files.tensors.values() if "scale" not in stored.name)
+        return main_dtype(files.tensors.values())
 
 
 def _fill(
@@ -195,8 +195,6 @@ def _fill(
     source = Source(
         folder=files.paths[0].parent,
         name=name,
-        # A token or a proxy's address may be secret, and a model may be pickled.
-        hub_options={key: value for key, value in hub_options.items() if key not in ("token", "proxies")},
         files={path: state_of(path) for path in files.paths},
         file_of=files.file_of,
         tensors=files.tensors,

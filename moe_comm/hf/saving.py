@@ -88,11 +88,10 @@ def save_pretrained(
     stream = Stream(model, dtype=dtype, expert_format=expert_format, tally=tally)
     _write(model, stream, path, processing_class)
     survival = tally.survival(world)
-    if stream.is_unknown_to_transformers and world.rank == 0:
+    if stream.is_misread_by_transformers and world.rank == 0:
         warnings.warn(
-            f"only moe_comm.hf.from_pretrained is sure to load {path}. transformers would leave the experts random, "
-            "since it has no rule for this family's in that format, and vLLM and SGLang may have none either: for "
-            "those, leave expert_format out",
+            f"only moe_comm.hf.from_pretrained is sure to load {path}. transformers 5.27 misreads this family's "
+            "experts in that format, and vLLM and SGLang may too: for those, leave expert_format out",
             stacklevel=2,
         )
     if survival is not None and world.rank == 0:
@@ -154,6 +153,7 @@ def _check_all_ranks(model: Model) -> None:
 def _write(model: Model, stream: Stream, path: FilePath, processing_class: ProcessingClass | None) -> None:
     """Writes a file for each layer, and then the rest of the folder."""
     stream.require_values()
+    stream.agree_on_source()
     writer, to = Writer(topology_of(model)), Destination(torch.device("cpu"), rank=0)
     by_file = [list(parts) for _, parts in itertools.groupby(stream.parts, lambda part: part.layer)]
     entries: dict[str, tuple[str, int]] = {}  # each tensor's file and size

@@ -19,9 +19,8 @@ class Source:
 
     #: The local folder with the weights. For a model from the hub, it has only the files that have been downloaded.
     folder: Path
-    #: The name or the path that the model was loaded by, and the options by which the hub gives its other files.
+    #: The name or the path that the model was loaded by.
     name: str
-    hub_options: dict[str, Any]
     #: The files of weights, each with its `state_of` when it was read.
     files: dict[Path, tuple[int, int] | None]
     file_of: dict[str, Path]

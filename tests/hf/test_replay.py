@@ -106,6 +106,26 @@ def test_a_stock_models_generation_is_replayed_on_the_finished_sequences(options
         taken(model, routes, ids.roll(1, 1), attention_mask=mask)
 
 
+def test_the_rows_of_padded_routes_may_come_as_a_list_but_not_in_another_order():
+    model, (sequences, routes) = mc.hf.convert(stock_model()), zip(*requests([7, 4, 5]), strict=True)
+    batch = padded(sequences, [2, 0, 5])
+    rows = list(mc.pad_routes(model, routes, batch["attention_mask"]))
+    assert_close(taken(model, rows, **batch), taken(model, routes, **batch))
+    with pytest.raises(ValueError, match="request 2 has routes of shape"):
+        taken(model, rows[::-1], **batch)
+
+
+def test_a_recording_may_have_been_stored_by_numpy_and_none_leaves_the_choice_to_the_routers():
+    model, ids = mc.hf.convert(stock_model()), token_ids(0)
+    with mc.record_routes(model) as recording:
+        model(ids)
+    own = torch.stack([passes[0] for passes in recording.values()], 1)
+    assert_close(taken(model, None, ids), own)
+    others = {name: ((passes[0] + 1) % 8).numpy().astype(np.uint8) for name, passes in recording.items()}
+    for routes in (others, {name: [array] for name, array in others.items()}):
+        assert_close(taken(model, routes, ids), (own + 1) % 8)
+
+
 def test_a_recording_follows_its_tokens_to_the_other_side_of_the_padding():
     model, sequences = mc.hf.convert(stock_model()), [tokens for tokens, _ in requests([7, 4])]
     left, right = padded(sequences, [3, 6]), padded(sequences, [0, 0])

@@ -64,6 +64,19 @@ def test_a_model_in_bf16_streams_the_dtypes_that_transformers_saves(tmp_path):
     )
 
 
+def loaded_by_the_first_rank(folder):
+    model = stock_model(folder / "source") if dist.get_rank() == 0 else small_model("mixtral", **WIDE)
+    model = mc.parallelize(mc.hf.convert(model), topology())
+    mc.hf.save_pretrained(model, folder / "out")
+    for tensors in (dict(mc.hf.named_weights(model)), tensors_in(folder / "out")):
+        assert_same_bits(tensors, tensors_in(folder / "source"))
+
+
+def test_ranks_that_do_not_know_the_source_take_its_dtype_from_the_first(two_ranks, tmp_path):
+    small_model("mixtral", **WIDE).bfloat16().save_pretrained(tmp_path / "source")
+    two_ranks.run(loaded_by_the_first_rank, tmp_path)
+
+
 def test_a_trainers_checkpoints_keep_the_trained_precision(tmp_path):
     small_model("mixtral").bfloat16().save_pretrained(tmp_path / "source")
     with as_under_torchrun():
@@ -215,7 +228,7 @@ def test_newly_packed_experts_load_in_transformers_or_come_with_a_warning(tmp_pa
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         mc.hf.save_pretrained(model, tmp_path / "out", expert_format="fp8")
-    assert any("leave the experts random" in str(warning.message) for warning in caught) != is_read
+    assert any("transformers 5.27 misreads" in str(warning.message) for warning in caught) != is_read
     if is_read:
         name = "model.layers.0.mlp.experts.down_proj"
         assert_close(stock_model(tmp_path / "out").get_parameter(name), model.get_parameter(name), rtol=0.1, atol=1e-2)

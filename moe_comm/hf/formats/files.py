@@ -44,10 +44,10 @@ class StoredTensor(NamedTuple):
 
 
 def main_dtype(tensors: Iterable[StoredTensor]) -> torch.dtype:
-    """Returns the dtype of 16 bits or more that most of the floats in `tensors` have."""
+    """Returns the dtype of 16 bits or more that most of the floats in `tensors` have, apart from scales."""
     sizes: Counter[torch.dtype] = Counter()
-    for _, dtype, shape in tensors:
-        if dtype.is_floating_point and dtype.itemsize > 1:
+    for name, dtype, shape in tensors:
+        if dtype.is_floating_point and dtype.itemsize > 1 and "scale" not in name:
             sizes[dtype] += math.prod(shape)
     return max(sizes, key=sizes.__getitem__, default=torch.bfloat16)
 

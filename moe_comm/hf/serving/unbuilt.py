@@ -84,7 +84,7 @@ def decoded(
     for name, encoding in encodings.items():
         yield name, encoding.read_all_values(files, torch.device("cpu")).to(dtype)
     used = {stored.name for encoding in encodings.values() for stored in encoding.tensors}
-    usual = main_dtype(stored for stored in files.tensors.values() if "scale" not in stored.name)
+    usual = main_dtype(files.tensors.values())
     for name in names:
         if name not in used and not (settings and is_of_activations(name)):
             tensor = files.read(name)

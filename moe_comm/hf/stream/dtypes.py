@@ -1,9 +1,7 @@
 """Which dtype each tensor is handed over in."""
 
-import math
 import re
-from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Literal
 
 import torch
@@ -11,7 +9,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from ..._compat.published_files import keys_kept_in_fp32
-from ..formats.files import Files, StoredTensor
+from ..formats.files import Files, StoredTensor, main_dtype
 from ..serving.origin import origin_of
 from ..serving.unbuilt import weight_files
 from ..source import source_of
@@ -47,11 +45,11 @@ class Dtypes:
     """The dtypes for the `weights` of `model`, whose source has the tensors `stored`."""
 
     def __init__(
-        self, wanted: Dtype, model: PreTrainedModel, weights: Iterable[Weight], stored: Mapping[str, StoredTensor]
+        self, wanted: Dtype, model: PreTrainedModel, weights: Mapping[str, Weight], stored: Mapping[str, StoredTensor]
     ) -> None:
         self._model, self._stored = model, stored
-        self._usual_in_model = _commonest(weights) or torch.float32
-        self._usual_in_source = _commonest(each for each in stored.values() if "scale" not in each.name)
+        self._usual_in_model = main_dtype(StoredTensor(name, each.dtype, each.shape) for name, each in weights.items())
+        self._usual_in_source = main_dtype(stored.values()) if stored else None
         self._wanted = "model" if wanted is None and self._usual_in_source is None else wanted
         #: What most tensors have, and the config names.
         self.usual = self._usual_in_model
@@ -74,11 +72,3 @@ class Dtypes:
 
 def _is_plain_float(dtype: torch.dtype) -> bool:
     return dtype.is_floating_point and dtype.itemsize >= 2
-
-
-def _commonest(tensors: Iterable[Weight | StoredTensor]) -> torch.dtype | None:
-    sizes: Counter[torch.dtype] = Counter()
-    for tensor in tensors:
-        if _is_plain_float(tensor.dtype):
-            sizes[tensor.dtype] += math.prod(tensor.shape)
-    return max(sizes, key=sizes.__getitem__, default=None)

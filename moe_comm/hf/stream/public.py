@@ -56,6 +56,8 @@ def named_weights(
 
 
 def _read(stream: Stream, to: Destination, call: str) -> Iterator[tuple[str, Tensor]]:
+    stream.meet(f"the start of {call}")
+    stream.agree_on_source()
     for number, part in enumerate(stream.parts):
         stream.meet(f"part {number} of {call}")
         yield from itertools.starmap(_in_own_memory, stream.read(part, to))

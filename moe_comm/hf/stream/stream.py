@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
-from transformers import PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from ..._compat.fsdp import FsdpUnits
 from ..._compat.transformers import keys_not_saved
-from ...checkpoint.errors import CheckpointError
+from ...checkpoint.errors import CheckpointError, decided_by_first_rank
 from ...comm.failures import raising_together
 from ...comm.groups import Group, world_group
 from ...comm.roll_call import RollCall
@@ -20,6 +20,7 @@ from ...layer.moe import MoE
 from ...parallel.discovery import Model, layers, named, stages, topology_of
 from ..exporting import Rename, as_family, as_upcycled_family
 from ..file_format import FileFormat
+from ..formats.files import StoredTensor
 from ..serving.head import needs_own_head
 from .dtypes import Dtype, Dtypes, check_dtype, stored_tensors
 from .finding import of_all_stages, weights_of
@@ -49,7 +50,7 @@ class Stream:
         *,
         dtype: Dtype = None,
         expert_format: str | None = None,
-        config: Any = None,
+        config: PreTrainedConfig | None = None,
         rename: Rename | None = None,
         tally: Tally | None = None,
     ) -> None:
@@ -63,24 +64,36 @@ class Stream:
         with self._fsdp.showing_shards():
             weights = self._find_weights(config, rename)
         self._weights, self.is_untied = _with_ties_settled(self.model, weights)
-        stored = stored_tensors(self.origin)
-        shapes = {name: weight.shape for name, weight in weights.items()}
-        # Some rules transpose a tensor only if its shape is not the expected one, which is here the source's.
-        self._layout = FileLayout(self.model, shapes | {name: tensor.shape for name, tensor in stored.items()})
-        self._dtypes = Dtypes(dtype, self.model, weights.values(), stored)
+        self._wanted_dtype, self._tally = dtype, tally
+        self._shapes = {name: weight.shape for name, weight in weights.items()}
         self._format = None if expert_format is None else FileFormat(self.origin, expert_format)
-        self._tally = tally
-        self.dtype = self._dtypes.usual
         self.quantization_config = None if self._format is None else self._format.quantization_config
-        self.is_unknown_to_transformers = self._format is not None and self._format.is_unknown_to_transformers
+        self.is_misread_by_transformers = self._format is not None and self._format.is_misread_by_transformers
+        self._follow_source(stored_tensors(self.origin))
+
+    def _follow_source(self, stored: dict[str, StoredTensor]) -> None:
+        """Plans the parts with the layout and the dtypes of the source's tensors."""
+        self._stored = stored
+        # Some rules transpose a tensor only if its shape is not the expected one, which is here the source's.
+        self._layout = FileLayout(self.model, self._shapes | {name: tensor.shape for name, tensor in stored.items()})
+        self._dtypes = Dtypes(self._wanted_dtype, self.model, self._weights, stored)
+        self.dtype = self._dtypes.usual
         self.parts = self._plan()
+
+    def agree_on_source(self) -> None:
+        """Has all ranks follow rank 0's source, since it alone may have loaded the model. Every rank calls it."""
+        if self._topology is None:
+            return
+        world = self._topology.world
+        if len(set(world.gather_objects((len(self._stored), self.dtype)))) > 1:
+            self._follow_source(decided_by_first_rank(world, lambda: self._stored))
 
     def _device(self) -> torch.device:
         devices = (layer.store.device() for layer in layers(self._stages))
         fallback = self._topology.device if self._topology else next(self._stages[0].parameters()).device
         return next(filter(None, devices), fallback)
 
-    def _find_weights(self, config: Any, rename: Rename | None) -> dict[str, Weight]:
+    def _find_weights(self, config: PreTrainedConfig | None, rename: Rename | None) -> dict[str, Weight]:
         """Returns all stages' weights by transformers' names, and sets `model` to one that has their config."""
         topology, group = self._topology, Group()
         has_stages = topology is not None and topology.stage.flat.size < topology.world_size
@@ -167,7 +180,7 @@ class Stream:
             yield name, tensors.pop(name).to(to.device).contiguous()
 
 
-def _check_kind(model: nn.Module, config: Any, rename: Rename | None) -> None:
+def _check_kind(model: nn.Module, config: PreTrainedConfig | None, rename: Rename | None) -> None:
     if config is None and rename is not None:
         raise ValueError("rename is for a model that was built on MoE, and needs its config")
     if getattr(model, "hf_quantizer", None) is not None and any(p.itemsize == 1 for p in model.parameters()):

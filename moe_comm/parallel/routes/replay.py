@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import NamedTuple
 
 import torch
@@ -33,7 +33,7 @@ def replay_routes(model: Model, routes: object) -> Iterator[None]:
         routes: A list with an item for each request, as vLLM or SGLang returns it. An item is expert ids
             `[tokens, layers, k]` or the same ids flat, as an array, a tensor, nested lists or base64, or it is None.
             It may lack the last token, and `layers` counts all decoder layers or only the MoE layers. `routes` may
-            also be a padded array `[batch, length, layers, k]`, or the dict from `record_routes`.
+            also be a padded array `[batch, length, layers, k]`, the dict from `record_routes`, or None for no routes.
 
     Yields:
         Nothing.
@@ -43,7 +43,7 @@ def replay_routes(model: Model, routes: object) -> Iterator[None]:
             fit or have run out, the forward pass raises it on every rank of the expert-parallel group.
         TypeError: If a router of your own takes no `expert_ids`.
     """
-    with replaying(model, routes):
+    with nullcontext() if routes is None else replaying(model, routes):
         yield
 
 

@@ -1,8 +1,9 @@
 """Hands each layer its routes for one forward pass after another, from servers' arrays or from a recording."""
 
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -58,8 +59,7 @@ class RecordedSource:
 
     def __init__(self, routes: Recorded, columns: Columns) -> None:
         self._columns = columns
-        by_name = {name: routes[name] for name in columns.names}
-        self._passes = {name: [ids] if isinstance(ids, Tensor) else list(ids) for name, ids in by_name.items()}
+        self._passes = {name: _as_passes(routes[name]) for name in columns.names}
         self._sequences: ArraySource | None = None
         self._fitting: Batch | None = None  # the latest batch that was found to be laid out like the recorded one
 
@@ -107,6 +107,12 @@ class RecordedSource:
 
     def finish(self) -> None:
         """A recording may hold more passes than are replayed."""
+
+
+def _as_passes(ids: Sequence[Tensor] | Tensor) -> list[Tensor]:
+    """Returns one layer's passes as tensors, since a recording may have been stored as NumPy's arrays."""
+    passes = [ids] if isinstance(ids, Tensor | np.ndarray) else ids
+    return [each if isinstance(each, Tensor) else torch.tensor(each) for each in passes]
 
 
 def _have_same_padding(recorded: Batch, batch: Batch) -> bool:
