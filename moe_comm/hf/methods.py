@@ -27,7 +27,7 @@ _NO_WEIGHTS = "none, since this upcycled model must be written by moe_comm.hf.sa
 
 def adapt_methods(model: Any) -> None:
     guard_trl()
-    methods: dict[str, Callable] = {
+    methods: dict[str, Callable[..., object]] = {
         "generate": _generate,
         "save_pretrained": _save_pretrained,
         "add_model_tags": _add_model_tags,

@@ -89,7 +89,7 @@ def _unload(root: nn.Module, tuner: Any, name: str, *args: Any, **kwargs: Any) -
     return model
 
 
-def _call_through(root: nn.Module, model: nn.Module) -> None:
+def _call_through(root: nn.Module, model: Any) -> None:
     """Has `root` gather the weights outside the blocks whenever `model` runs. It still owns them after an unload."""
     own_forward = vars(root)["forward_of_unloaded"] = model.forward
     register_fsdp_forward_method(root, "forward_of_unloaded")

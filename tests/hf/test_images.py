@@ -70,7 +70,6 @@ def trains_as_one_process(family, trains="all", expert_parallel=None, reentrant=
         ("glm4v_moe", {"find_unused_parameters": True}),
         ("ernie4_5_vl_moe", {"gradient_as_bucket_view": True, "bucket_cap_mb": 0.001}),
         ("ernie4_5_vl_moe", {"expert_parallel": 1, "reentrant": True}),
-        ("ernie4_5_vl_moe", {"data_parallel": "fsdp"}),
         ("llama4", {"trains": "adapters"}),
         ("gemma4", {"data_parallel": "fsdp"}),
         *thorough(*((family, {"data_parallel": kind}) for family in FAMILIES for kind in ("ddp", "fsdp"))),

@@ -143,8 +143,10 @@ def packed_under_fsdp(folder, family="qwen3_moe", runs_first=True, **options):
     [
         (4, {"family": "gpt_oss", "expert_format": "mxfp4", "expert_parallel": 2}),
         (4, {"expert_format": "int4", "settings": {"num_experts": 3}, "runs_first": False}),  # A rank has no expert.
-        (4, {"expert_format": "fp8", "settings": {"num_experts": 5}, "expert_parallel": 2}),
-        (2, {"expert_format": "nvfp4", "expert_parallel": 1, "offload_policy": CPUOffloadPolicy(False)}),
+        *thorough(
+            (4, {"expert_format": "fp8", "settings": {"num_experts": 5}, "expert_parallel": 2}),
+            (2, {"expert_format": "nvfp4", "expert_parallel": 1, "offload_policy": CPUOffloadPolicy(False)}),
+        ),
     ],
 )
 def test_an_unload_decodes_packed_experts_under_fsdp(pools, tmp_path, ranks, options):
