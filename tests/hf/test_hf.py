@@ -146,6 +146,7 @@ def test_load_train_reload_on_another_layout_and_export(four_ranks, tmp_path, fa
     keys = set(load_file(tmp_path / "published/model.safetensors"))
     assert any(".experts.3." in key for key in keys) == per_expert
     four_ranks.run(load_train_export, family, tmp_path, data_parallel)
+    keys.add("lm_head.weight")  # Qwen3-MoE's head is tied here, but SGLang would not tie it.
     assert set(json.loads((tmp_path / "published/model.safetensors.index.json").read_text())["weight_map"]) == keys
     assert not list((tmp_path / "published").glob(".draft*"))
 

@@ -30,7 +30,8 @@ def read(files: list[Path]) -> Recording:
     check_size(path, ranks=1, steps=math.ceil(tokens / TOKENS_PER_STEP), layers=shapes[0][1], experts=1)
     is_sparse = np.zeros(shapes[0][1], bool)
     for file in files:
-        is_sparse |= _opened(file).max((0, 2), initial=0) > 0  # Dense layers are zeros.
+        array = _opened(file)  # Its dense layers are 0 or -1. Anything else is checked as an id.
+        is_sparse |= (array.max((0, 2), initial=0) > 0) | (array.min((0, 2), initial=0) < -1)
     routed = sum(map(len, _pieces(files, is_sparse, check=True)))
     if not is_sparse.any():
         raise ValueError(f"{path} has no routes: start vLLM with --enable-return-routed-experts")
