@@ -124,8 +124,11 @@ class FsdpUnits:
 
     def policies(self) -> dict[str, Any]:
         """Returns the first unit's options for `fully_shard` that say how its parameters are kept and cast."""
-        require("torch", self._groups[0], "mp_policy", "offload_policy")
-        return {"mp_policy": self._groups[0].mp_policy, "offload_policy": self._groups[0].offload_policy}
+        group = self._groups[0]
+        first = _parameters(group)[0]  # Since torch 2.16, only the parameters know their precision.
+        require("torch", group, "offload_policy")
+        require("torch", first, "mp_policy")
+        return {"mp_policy": first.mp_policy, "offload_policy": group.offload_policy}
 
     def take_over(self, donor: nn.Module) -> None:
         """Replaces parameters with those of the same names in `donor`, a unit with the same mesh and `policies`."""
@@ -139,7 +142,7 @@ class FsdpUnits:
                 place = {"_module_info": sharded._module_info, "_param_fqn": sharded._param_fqn}
                 sharded.__dict__ = vars(new) | place
                 sharded._setattr_on_modules(sharded.sharded_param)
-                sharded.init_dtype_attrs(group.mp_policy)
+                sharded.init_dtype_attrs(sharded.mp_policy)
 
     @contextmanager
     def showing_shards(self) -> Iterator[None]:
