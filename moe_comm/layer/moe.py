@@ -186,6 +186,11 @@ def _refuse_options_for_stacks(dispatch: DispatchConfig) -> None:
 
 
 def _refuse_other_forward(experts: nn.Module) -> None:
+    if hasattr(experts, "base_layer"):
+        raise TypeError(
+            "PEFT's target_parameters cannot adapt moe_comm.Experts: write the model with moe_comm.hf.save_pretrained "
+            "or export, load that with moe_comm.hf.from_pretrained, and add the adapters to it"
+        )
     if type(experts).forward is not Experts.forward or "forward" in vars(experts):
         raise TypeError(
             f"the experts, of class {type(experts).__name__}, have a forward of their own, which MoE would not call, "

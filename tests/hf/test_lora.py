@@ -420,3 +420,10 @@ def test_what_factors_cannot_express_is_computed_rightly_or_refused_by_name():
         model(token_ids(0), adapter_names=["default", "__base__"])
     with pytest.raises(ValueError, match="add_weighted_adapter"):
         model.add_weighted_adapter(["default"], [2.0], "doubled")
+
+
+def test_adapters_on_the_built_in_experts_are_refused_with_the_remedy():
+    model = mc.hf.upcycle(small_model("llama"), num_experts=4, top_k=2)
+    model = peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules=[], target_parameters=["experts.down_proj"]))
+    with pytest.raises(TypeError, match=r"cannot adapt moe_comm.Experts.*from_pretrained"):
+        model(torch.ones(1, 3, dtype=torch.long))
