@@ -7,8 +7,10 @@ from collections.abc import Callable, Sequence
 from torch import Tensor
 
 from ..kernels import ExpertInput
+from ..kernels.packed_weights import PackedWeights
 from ..kernels.packing import Packings
-from .blocks import Block, Matrices, PackedMatrices, split_into_blocks
+from ..kernels.projections import Matrices
+from .blocks import Block, split_into_blocks
 from .weights import AnyActivation, ExpertWeights, activate, activate_backward
 
 
@@ -34,8 +36,8 @@ class BlockedExperts:
         self._activation = activation
         self._scale = scale
         self._weights = weights
-        self._up: Matrices = weights.up if packings is None else PackedMatrices(weights.up, packings.up)
-        self._down: Matrices = weights.down if packings is None else PackedMatrices(weights.down, packings.down)
+        self._up: Matrices = weights.up if packings is None else PackedWeights(weights.up, packings.up)
+        self._down: Matrices = weights.down if packings is None else PackedWeights(weights.down, packings.down)
         self._grads: dict[str, Tensor | None] = dict.fromkeys(itertools.compress(ExpertWeights._fields, trainable))
         self._trains_base = any(trainable[:4])
         self._deferred: list[Callable[[], None]] = []

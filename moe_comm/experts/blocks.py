@@ -3,36 +3,16 @@
 import bisect
 import operator
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..kernels import ExpertInput
 from ..kernels.interface import CpuKernels
-from ..kernels.packing import Packing
+from ..kernels.packed_weights import PackedWeights
+from ..kernels.projections import Matrices
 
 _ROWS_WORTH_A_BLOCK = 2048  # Smaller blocks fit a nearer cache, but their calls cost more than that saves.
-
-
-class PackedMatrices(NamedTuple):
-    """A packed stack, which a GEMM takes in place of `[experts, k, n]`."""
-
-    packed: Tensor
-    packing: Packing
-    is_transposed: bool = False
-
-    @property
-    def shape(self) -> tuple[int, int, int]:
-        experts, rows, columns = len(self.packed), self.packing.rows, self.packing.columns
-        return (experts, columns, rows) if self.is_transposed else (experts, rows, columns)
-
-    @property
-    def mT(self) -> "PackedMatrices":
-        return self._replace(is_transposed=not self.is_transposed)
-
-
-Matrices = Tensor | PackedMatrices
 
 
 @dataclass(slots=True)
@@ -116,7 +96,7 @@ class Block:
         return stack[self.first : self.first + len(self.counts)]
 
     def _gemm(self, left: Tensor, weights: Matrices, out: Tensor) -> None:
-        if isinstance(weights, PackedMatrices):
+        if isinstance(weights, PackedWeights):
             return self._packed_gemm(left, weights, out)
         few_rows = max(self.kernels.gemm_few_rows(left, weights, self.first, self.counts, out), 0)
         start = 0
@@ -125,8 +105,8 @@ class Block:
                 torch.mm(left[start : start + count], weights[expert], out=out[start : start + count])
             start += count
 
-    def _packed_gemm(self, left: Tensor, weights: PackedMatrices, out: Tensor) -> None:
-        packed, packing, is_transposed = self._own(weights.packed), weights.packing, weights.is_transposed
+    def _packed_gemm(self, left: Tensor, weights: PackedWeights, out: Tensor) -> None:
+        packed, packing, is_transposed = self._own(weights.stack), weights.packing, weights.is_transposed
         few_rows = max(self.kernels.gemm_few_rows_packed(left, packed, packing, is_transposed, self.counts, out), 0)
         if max(self.counts) <= few_rows:
             return

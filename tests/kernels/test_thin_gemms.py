@@ -10,8 +10,9 @@ from hypothesis import strategies as st
 from operands import seeds
 from torch.testing import assert_close
 
-from moe_comm.experts.blocks import Block, PackedMatrices
+from moe_comm.experts.blocks import Block
 from moe_comm.kernels import cpp_arguments, select_kernels
+from moe_comm.kernels.packed_weights import PackedWeights
 from moe_comm.kernels.packing import FORMATS, Packing, decode
 
 CPU = torch.device("cpu")
@@ -109,7 +110,7 @@ def test_a_gemm_with_a_packed_stack_is_one_with_its_values(
     kernels, packed = select_kernels(name, CPU), moderate_values(len(counts) + 2, packing)
     values = torch.empty(len(packed), packing.rows, packing.columns, dtype=dtype)
     decode(packed, packing, values)
-    matrices = PackedMatrices(packed, packing)
+    matrices = PackedWeights(packed, packing)
     if transposed:
         values, matrices = values.mT, matrices.mT
     left = strided(sum(counts), values.shape[1], dtype)
