@@ -78,7 +78,7 @@ def prepare_without_ddp(accelerator: Any) -> None:
 
 
 def reshard(model: nn.Module) -> None:
-    """An evaluation may have left units gathered, but an optimizer must get the sharded parameters."""
+    """A pass may have left units gathered, but an optimizer or a merge must get the sharded parameters."""
     for module in model.modules():
         if isinstance(module, FSDPModule):
             module.reshard()

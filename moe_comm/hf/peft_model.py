@@ -12,6 +12,7 @@ from .._util.dtensors import holding_whole
 from ..experts.stores.lora import peft_wrappers
 from ..parallel.discovery import layers
 from ..parallel.unpacking import unpack_experts
+from .fsdp_arguments import reshard
 
 _MERGING = ("merge", "unmerge")  # the methods of PEFT's layers
 
@@ -30,16 +31,9 @@ def adapt_merging(root: nn.Module, tuner: nn.Module) -> None:
 
 
 def _on_shards(root: nn.Module, tuner: nn.Module, name: str, *args: Any, **kwargs: Any) -> Any:
-    _reshard(root)
+    reshard(root)
     with _merging_whole_weights(tuner):
         return getattr(type(tuner), name)(tuner, *args, **kwargs)
-
-
-def _reshard(root: nn.Module) -> None:
-    """FSDP may still show the weights that it gathered for the last pass, and would drop a change to those."""
-    for module in root.modules():
-        if isinstance(module, FSDPModule):
-            module.reshard()
 
 
 @contextmanager
@@ -78,7 +72,7 @@ def _unload(root: nn.Module, tuner: Any, name: str, *args: Any, **kwargs: Any) -
     packed = [layer for layer in layers(root) if layer.packings is not None]
     wrappers = [wrapper for layer in packed for wrapper in peft_wrappers(layer.experts)]
     if any(name == "merge_and_unload" or wrapper.merged for wrapper in wrappers):
-        _reshard(root)
+        reshard(root)
         for layer in packed:
             unpack_experts(layer, tuner.model.dtype)
             for wrapper in peft_wrappers(layer.experts):
