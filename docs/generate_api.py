@@ -42,7 +42,7 @@ COMMANDS = """\
 | `moe-comm cost` | Predicts the time of [a training step](cost.md) or of [a collective](collectives.md). |
 | `moe-comm check` | [Tests the library on your devices and network.](troubleshooting.md#on-a-new-cluster) |
 | `moe-comm bench layer` | [Times the layer.](benchmarks.md#on-your-own-hardware) With `--dry-run`, it \
-[counts a GPU's work](gpus.md#what-a-step-costs) without a GPU. |
+[counts a GPU's work](kernels.md#what-a-step-costs) without a GPU. |
 | `moe-comm bench collectives` | [Times the collectives, and fits a link profile.](collectives.md#link-profiles) |
 | `moe-comm tune` | [Finds the fastest GEMM kernels for a GPU.](gpus.md#tuning) |
 """
