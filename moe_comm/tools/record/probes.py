@@ -39,7 +39,7 @@ class RoutingProbe(ExpertLayer):
         super().__init__(num_experts, None, DispatchConfig())
         self._name = name
         self._module = module
-        self._is_router = is_router
+        self.is_router = is_router
         self._expert_ids = expert_ids
         self.experts = nn.Module() if is_router else module
 
@@ -57,7 +57,7 @@ class RoutingProbe(ExpertLayer):
         with unseen_by_modes():
             x, *rest = _tensors((args, kwargs))
             given = result if self._expert_ids is None else self._expert_ids(result)
-            ids = self._ids_among(_tensors(given) if self._is_router else rest, x.shape[:-1].numel())
+            ids = self._ids_among(_tensors(given) if self.is_router else rest, x.shape[:-1].numel())
             ids = distinct_choices(Routing(ids, torch.ones_like(ids, dtype=torch.float32)))[0].int()
         needs = Needs(x.requires_grad, experts=any(p.requires_grad for p in module.parameters()))
         plan = Plan([], needs if torch.is_grad_enabled() else Needs())
@@ -67,18 +67,18 @@ class RoutingProbe(ExpertLayer):
     def _ids_among(self, tensors: list[Tensor], tokens: int) -> Tensor:
         """Returns `[tokens, k]` ids, from ids or a routing map. Scores would not do, as a bias may steer the choice."""
         found = [t for t in tensors if not t.is_floating_point() and t.dim() > 1 and t.shape[:-1].numel() == tokens]
-        if self._is_router and any(t.dtype != torch.bool for t in found):  # torchtitan's gives both ids and a map.
+        if self.is_router and any(t.dtype != torch.bool for t in found):  # torchtitan's gives both ids and a map.
             found = [t for t in found if t.dtype != torch.bool]
-        if not self._is_router and not found:
+        if not self.is_router and not found:
             raise ValueError(f"{self._name!r} is not given each token's expert ids: name the model's routers=")
-        if self._is_router and len(found) != 1:
+        if self.is_router and len(found) != 1:
             shapes = ", ".join(f"{t.dtype} {list(t.shape)}" for t in tensors) or "no tensor"
             raise ValueError(
                 f"the router {self._name!r} gives {shapes}, and not one tensor of ids for its {tokens} tokens: "
                 "pass expert_ids=, a function from the router's result to integers [tokens, k]"
             )
         ids = found[0].flatten(0, -2)
-        if not self._is_router:
+        if not self.is_router:
             return ids.masked_fill(ids == self.num_experts, -1)  # This is how transformers says "no expert".
         if ids.dtype != torch.bool:
             return ids

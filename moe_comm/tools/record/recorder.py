@@ -22,6 +22,7 @@ from ...parallel.discovery import Model, named_layers, topology_of
 from ..traces.figures import step_metrics
 from ..traces.records import Header, TraceWriter, sampled_tokens
 from .clock import Clock, CudaClock
+from .description import FirstBatch, describe
 from .layer_meter import COUNTED, LayerMeter
 from .probes import RoutingProbe, experts_probes, over_stages, router_probes
 from .setups import nodes_by_launcher, setups_of
@@ -106,6 +107,7 @@ class Recorder:
             steps_per_record=steps_per_record,
             host=socket.gethostname(),
             setups=setups_of(list(layers.values()), model),
+            model=describe(model, list(layers.values())),
         )
         self._type = self._header.step_type
         self._folder = folder
@@ -127,6 +129,7 @@ class Recorder:
         ]
         self._step = 0
         self._latest: np.ndarray | None = None
+        self._first_batch = FirstBatch(model)
         self._make_counters()
         self._open_record()
         self._start_step()
@@ -134,6 +137,8 @@ class Recorder:
     def step(self) -> None:
         """Ends a step. Call it once after each optimizer step, at the same place on every rank."""
         self._stopwatch.stop()
+        if self._step == 0:
+            self._note_first_batch()
         self._step += 1
         if self._step % self._header.steps_per_record == 0:
             self._end_record(self._header.steps_per_record)
@@ -144,6 +149,13 @@ class Recorder:
         """This rank's figures for the latest step that the device has finished. Empty until there is one."""
         self._clock.catch_up()
         return {} if self._latest is None else step_metrics(self._header, self._latest)
+
+    def _note_first_batch(self) -> None:
+        self._first_batch.end_first_step()
+        if self._first_batch.shape is not None and self._header.model is not None:
+            sequences, length = self._first_batch.shape
+            model = dataclasses.replace(self._header.model, micro_batch=sequences, sequence_length=length)
+            self._write(TraceWriter.write_model, model)
 
     def _write(self, method: Callable[..., None], *arguments: Any) -> None:
         try:
@@ -216,6 +228,9 @@ class Recorder:
         self._open_record()
 
     def _close(self) -> None:
+        self._first_batch.stop()
+        if self._step == 0:
+            self._note_first_batch()
         for meter in self._meters:
             meter.add_up()
         left = self._step % self._header.steps_per_record

@@ -8,6 +8,7 @@ from ...layer.base import ExpertLayer
 from ...parallel.discovery import Model, parallelism_of, stages, topology_of
 from ...routing.top_k import TopKRouter
 from .probes import RoutingProbe
+from .published import transformers_model_in
 
 
 def setups_of(layers: list[ExpertLayer], model: Model) -> list[dict[str, Any]]:
@@ -20,16 +21,25 @@ def setups_of(layers: list[ExpertLayer], model: Model) -> list[dict[str, Any]]:
 
 def _setup_of(layer: ExpertLayer, model: Model, pipeline_stage: int) -> dict[str, Any]:
     setup: dict[str, Any] = {"balancing": _balancing(layer, model)}
+    if (groups := _groups(layer, model)) is not None:
+        setup["groups"] = groups
     if isinstance(layer, RoutingProbe):
         return setup
-    marks = (parallelism_of(module) for module in (layer, *stages(model)))
+    if (transport := layer.dispatch.transport) is not None:
+        capabilities = (name for name in dir(transport) if name.startswith("supports_"))
+        setup["transport_supports"] = [name for name in capabilities if getattr(transport, name)]
     return setup | {
         "dispatch": _as_source(layer.dispatch),
-        "data_parallel": next((mark.data_parallel for mark in marks if mark is not None and mark.data_parallel), None),
+        "data_parallel": data_parallel_of(layer, model),
         "transformers": hasattr(stages(model)[0], "gradient_checkpointing_enable"),
         "pipeline_stage": pipeline_stage,
         "stacked": layer.store.gives_stacks,
     }
+
+
+def data_parallel_of(layer: ExpertLayer, model: Model) -> str | None:
+    marks = (parallelism_of(module) for module in (layer, *stages(model)))
+    return next((mark.data_parallel for mark in marks if mark is not None and mark.data_parallel), None)
 
 
 def _as_source(config: DispatchConfig) -> dict[str, str]:
@@ -56,6 +66,18 @@ def _balancing(layer: ExpertLayer, model: Model) -> dict[str, float]:
         is_applied = getattr(config, "output_router_logits", False)
         return {"router_aux_loss_coef": coefficient if is_applied else 0.0}
     return {}
+
+
+def _groups(layer: ExpertLayer, model: Model) -> int | None:
+    """Returns the number of groups of experts that the router chooses among, or None if that is unknown."""
+    router = getattr(layer, "router", None)
+    if isinstance(router, TopKRouter):
+        return router.groups or 1
+    inner = transformers_model_in(model)
+    if inner is None:
+        return None
+    groups = getattr(inner.config.get_text_config(), "n_group", None)
+    return groups if type(groups) is int and groups > 0 else 1
 
 
 def nodes_by_launcher(ranks: int) -> list[int]:

@@ -4,19 +4,20 @@ import dataclasses
 import enum
 import itertools
 import random
+import reprlib
 import time
 import zlib
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Self, cast
 
 import numpy as np
 
 from ..._util.json_files import JsonFormat
 from ...comm.activity import Activity
 
-VERSION = 3
+VERSION = 4
 HEADER_FORMAT = JsonFormat("trace", VERSION)
 EXCHANGES: list[Activity] = [activity for activity in Activity if activity != Activity.EXPERTS]
 _EXCHANGES_IN_VERSION_1 = 6
@@ -27,6 +28,8 @@ MOST_SPANS = 32768  # in the timeline of a rank's step
 #: The field "stage" holds a `Phase`.
 SPAN = np.dtype([("start", "<f4"), ("end", "<f4"), ("layer", "<u2"), ("stage", "u1"), ("is_backward", "u1")])
 DATA_FILES = ("steps", "routes", "spans")
+#: A module of one of these names, beside a layer's experts, is that layer's router.
+ROUTER_NAMES = ("gate", "router")
 
 
 class Phase(enum.IntEnum):
@@ -48,6 +51,48 @@ class Phase(enum.IntEnum):
     AFTER_LAYERS = 13  # up to the end of the step
 
 
+@dataclass(frozen=True, kw_only=True)
+class RecordedModel:
+    """What one rank says about its model, and about what trains in it. A field that is None is unknown or absent.
+
+    Attributes:
+        dense_parameters: Those outside the routed experts in this rank's pipeline stages, before any sharding.
+        embedding_parameters: The part of the dense parameters that is in embedding tables and the output layer.
+        trains_experts: Whether the experts' own weights train, and not only adapters on them.
+        trained_dtype: The dtype of the weights that train, such as "float32".
+        micro_batch, sequence_length: The shape of the token ids in the first training pass.
+        name: The hub name or the folder of a transformers model, if the config there describes it.
+        has_weights: Whether weights can be loaded by that name.
+        architecture: What `cost step` counts in a transformers model: the fields of an `Architecture`.
+    """
+
+    dense_parameters: int | None = None
+    trained_dense_parameters: int | None = None
+    embedding_parameters: int = 0
+    vocabulary: int = 0
+    trains_routers: bool | None = None
+    trains_experts: bool = True
+    lora_rank: int | None = None
+    expert_format: str | None = None
+    trained_dtype: str | None = None
+    data_parallel: str | None = None
+    micro_batch: int | None = None
+    sequence_length: int | None = None
+    name: str | None = None
+    has_weights: bool = False
+    architecture: dict | None = None
+
+    def __post_init__(self) -> None:
+        for field in dataclasses.fields(self):
+            value = getattr(self, field.name)
+            if not isinstance(value, cast(type, field.type)) or (isinstance(value, int) and value < 0):
+                raise TypeError(f"the model's {field.name} cannot be {reprlib.repr(value)}")
+
+    @classmethod
+    def from_dict(cls, content: dict[str, Any]) -> Self:
+        return cls(**{field.name: content[field.name] for field in dataclasses.fields(cls)})
+
+
 @dataclass(frozen=True)
 class Header:
     """What one rank says about its recording."""
@@ -67,6 +112,7 @@ class Header:
     stopped: str | None = None  # why writing failed, if there was room to say
     host: str | None = None
     setups: list[dict[str, Any]] | None = None  # of each layer, or one for all, so that advice fits the model
+    model: RecordedModel | None = None
     version: int = VERSION
 
     @property
@@ -110,7 +156,7 @@ class Header:
 
 def upgraded(header: Header, stored: np.ndarray) -> np.ndarray:
     """Converts records of the header's version to this one. Time that it did not place goes between the layers."""
-    if header.version == VERSION:
+    if header.version >= 3:  # Version 4 added only to the header.
         return stored
     records = np.zeros(len(stored), header.step_type)
     old, new = stored["layers"], records["layers"]
@@ -161,7 +207,14 @@ class TraceWriter:
         self._random = random.Random(0)
 
     def _write_header(self) -> None:
-        HEADER_FORMAT.write(file_of(self._folder, self._header.rank, "json"), vars(self._header))
+        model = self._header.model
+        content = vars(self._header) | {"model": None if model is None else vars(model)}
+        HEADER_FORMAT.write(file_of(self._folder, self._header.rank, "json"), content)
+
+    def write_model(self, model: RecordedModel) -> None:
+        """Replaces what the header says about the model."""
+        self._header = dataclasses.replace(self._header, model=model)
+        self._write_header()
 
     def write_step(self, record: np.ndarray, spans: np.ndarray | None = None) -> None:
         if spans is not None:

@@ -19,6 +19,7 @@ from .records import (
     SAMPLES_PER_LAYER,
     SPAN,
     Header,
+    RecordedModel,
     checksum,
     file_of,
     upgraded,
@@ -200,6 +201,7 @@ def _header(content: dict[str, Any], file: Path) -> Header:
         content = {**content, "expert_parameters": None}
     content = {"stopped": None, "host": None, "setups": None, **content}
     try:
+        content["model"] = None if content.get("model") is None else RecordedModel.from_dict(content["model"])
         header = Header(**{f.name: content[f.name] for f in dataclasses.fields(Header)})
         ranks = range(len(header.node_of_rank))
         counts = [*header.layers.values(), header.steps_per_record]
