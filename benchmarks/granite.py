@@ -24,6 +24,7 @@ from moe_comm.dispatch.lending.balancing import rows_by_source
 from moe_comm.dispatch.lending.decision import Compute, choose_moves, to_slots, with_borrowed_slots
 from moe_comm.dispatch.plan import Needs
 from moe_comm.dispatch.planner import choose
+from moe_comm.dispatch.wire import Wire
 from moe_comm.kernels import select_kernels
 from moe_comm.pricing.hardware import GPU
 from moe_comm.tools.plan.cluster import TargetCluster
@@ -32,6 +33,7 @@ MODEL, CACHE = "ibm-granite/granite-3.1-1b-a400m-instruct", Path("build/granite-
 SEQUENCES, LENGTH = 48, 512
 EXPERTS, HIDDEN, FFN, TOP_K, TOKENS = 32, 1024, 512, 8, 4096
 COMPUTE = Compute(3 * HIDDEN * FFN, torch.bfloat16, Needs(True, True, True))
+WIRE = Wire(torch.bfloat16, HIDDEN, TOP_K, torch.float32)
 
 
 def real_routes() -> torch.Tensor:
@@ -62,7 +64,7 @@ def one_call(layout, batches):
     holds = np.array([np.bincount(held, minlength=EXPERTS) for held in layout.experts_by_rank])
     others = 1 - np.eye(layout.ranks)
     gradients, copies = holds @ holds.T * others * 2 * COMPUTE.expert_parameters, 0 * others
-    if moves := choose_moves(layout, loads, COMPUTE, TOP_K) if layout.may_lend else []:
+    if moves := choose_moves(layout, loads, COMPUTE, WIRE) if layout.may_lend else []:
         for expert, target, _ in moves:
             copies[expert // layout.experts_per_rank, target] += COMPUTE.work.copy_bytes
         layout, shares = with_borrowed_slots(layout, TOP_K), rows_by_source(loads, moves, nodes).T.tolist()

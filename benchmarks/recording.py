@@ -10,6 +10,7 @@ import moe_comm as mc
 from moe_comm.tools.diagnostics.measure import median_seconds
 from moe_comm.tools.plan.cluster import TargetCluster
 from moe_comm.tools.plan.prediction import Predictor
+from moe_comm.tools.plan.settings import Setting
 from moe_comm.tools.traces.summary import Summary
 from moe_comm.tools.traces.trace import Trace
 
@@ -32,7 +33,7 @@ def accuracy(topology, folder, interface):
     dist.barrier()
     cluster = TargetCluster(topology.num_nodes, topology.ranks_per_node, topology.world_size)
     predictor = Predictor(Summary(Trace(folder / "one node")), cluster, mc.LinkProfile.preset(), mc.Placement({}))
-    predicted = predictor.predict({"default": mc.DispatchConfig()})[0].inter_node_bytes
+    predicted = predictor.predict({"default": Setting()})[0].inter_node_bytes
     reported = Summary(Trace(folder / "real")).as_dict()["inter_node_bytes"]
     report(reported_over_counted=reported / counted["real"], predicted_over_counted=predicted / counted["real"])
 

@@ -31,7 +31,7 @@ def run_plan(options: argparse.Namespace) -> int:
             "settings": [shown.fields_of(prediction, predictor) for prediction in found.settings],
             "rebalance": list(map(vars, found.lending)),
             "contiguous": shown.fields_of(fastest_plain(found.contiguous), predictor) if found.contiguous else None,
-            "recommended": shown.arguments_of(best.config),
+            "recommended": best.config.arguments,
             "warnings": warnings,
         }
         print(json.dumps(result, default=str))
@@ -51,7 +51,7 @@ def run_plan(options: argparse.Namespace) -> int:
         shown.say(f"\nA step takes {after} with this placement, and {before} with contiguous experts.")
     if best.redundant_experts:
         shown.say(shown.added_memory(best, predictor))
-    arguments = ", ".join(f"{key}={value}" for key, value in shown.arguments_of(best.config).items())
+    arguments = ", ".join(f"{key}={value}" for key, value in best.config.arguments.items())
     shown.say(f"\nRecommended: DispatchConfig({arguments})")
     shown.warn(warnings)
     return 0

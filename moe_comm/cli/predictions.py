@@ -4,20 +4,19 @@ import argparse
 from collections.abc import Sequence
 from typing import Any
 
+from .._util.option_values import DTYPES
 from .._util.units import format_rate, format_size, format_time
-from ..dispatch.config import DispatchConfig
 from ..dispatch.placement.placement import Placement
 from ..pricing.hardware import GPU
 from ..tools.plan.calls import Overrides
 from ..tools.plan.cluster import TargetCluster, default_links
 from ..tools.plan.layer_cost import Prediction
 from ..tools.plan.prediction import Predictor
-from ..tools.traces.summary import Summary
+from ..tools.traces.totals import Totals
 from ..tools.traces.trace import Trace
 from .common import console, given, table
 from .link_options import links_of
 from .progress import with_progress
-from .torch_values import DTYPES
 
 _INDEPENDENT = (
     "The bytes and the time on the wire assume that a token chooses its experts independently. If the router limits a "
@@ -39,7 +38,7 @@ def predictor_of(options: argparse.Namespace, trace: Trace, overrides: Overrides
     # The presets of links are those of GPUs, so naming one turns a trace from CPUs into a prediction for GPUs.
     means_gpus = (options.inside or options.across) and trace.headers[0].links is None
     links = links_of(options, GPU.links if means_gpus else default_links(trace, cluster))
-    predictor = Predictor(Summary(trace), cluster, links, placement, overrides, with_progress)
+    predictor = Predictor(Totals(trace), cluster, links, placement, overrides, with_progress)
     if not predictor.has_routes and "--top-k" not in predictor.unknown:
         trace.caveats.append(_INDEPENDENT)
     return predictor
@@ -59,7 +58,7 @@ def assumptions(predictor: Predictor) -> str:
     text = (
         f"Predicted for a step of {'training' if predictor.is_training else 'inference'} on {cluster.nodes} x "
         f"{cluster.ranks_per_node} ranks, with expert_parallel={cluster.expert_parallel} and {calls.tokens:,} tokens "
-        f"in {str(calls.wire.dtype).removeprefix('torch.')} on each rank.\nA rank is taken to compute "
+        f"in {calls.wire.dtype} on each rank.\nA rank is taken to compute "
         f"{predictor.tflops:g} TFLOPS, with links of {format_rate(links.inside_node.bandwidth)} inside a node "
         f"and {format_rate(links.across_nodes.bandwidth)} a port."
     )
@@ -83,11 +82,6 @@ def common_fields(predictor: Predictor) -> dict[str, Any]:
     }
 
 
-def arguments_of(config: DispatchConfig) -> dict[str, Any]:
-    """Returns the options that differ from the defaults."""
-    return {key: value for key, value in vars(config).items() if value != getattr(DispatchConfig(), key)}
-
-
 def fields_of(prediction: Prediction, predictor: Predictor) -> dict[str, Any]:
     """Returns a prediction as JSON has it. A figure is None if the trace and the options do not determine it."""
     on_wire = "inter_node_bytes", "intra_node_bytes", "seconds"
@@ -95,7 +89,7 @@ def fields_of(prediction: Prediction, predictor: Predictor) -> dict[str, Any]:
     knows_wire = predictor.unknown in ([], ["--ffn"])
     return {
         "name": prediction.name,
-        "config": arguments_of(prediction.config),
+        "config": prediction.config.arguments,
         **{key: float(getattr(prediction, key)) if knows_wire else None for key in on_wire},
         **{key: None if predictor.unknown else float(getattr(prediction, key)) for key in of_experts},
         "busiest_rank": float(prediction.busiest_rank),
@@ -136,7 +130,7 @@ def print_table(predictions: Sequence[Prediction], predictor: Predictor) -> None
             title, show = _COLUMNS[key]
             header.append(title)
             for line, row in zip(cells, rows.values(), strict=True):
-                line.append(show(max(row[key], 0)))
+                line.append(show(row[key]))
         out.print("", table(header, cells))
 
 
@@ -145,7 +139,7 @@ def added_memory(prediction: Prediction, predictor: Predictor) -> str:
     if not predictor.unknown:
         text += f"{format_size(prediction.redundant_bytes)} of weights to each rank, which is "
     text += f"{prediction.redundant_share:.0%} more memory for experts."
-    if any(calls.needs.experts for calls in predictor.calls.values()):
+    if any(calls.trains_experts for calls in predictor.calls.values()):
         text += (
             " Their gradients and optimizer state grow as much, and the gradients are exchanged in each backward pass."
         )

@@ -1,6 +1,6 @@
 """Plans with equal splits. They follow from the largest token count alone, so no routing can overflow them."""
 
-from ..routing.capacity import capacity
+from ..pricing.dispatch import capacity
 from .layout import Layout
 from .plan import Chunk, Needs, Plan
 

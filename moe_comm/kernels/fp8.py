@@ -10,17 +10,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-BLOCK = 128
+from ..pricing.rows import FP8_BLOCK, fp8_bytes
+
+BLOCK = FP8_BLOCK
+row_bytes = fp8_bytes
 
 
 def scales_offset(width: int) -> int:
     """Returns the byte of a row at which its scales start."""
     return -(-width // 4) * 4
-
-
-def row_bytes(width: int) -> int:
-    blocks = -(-width // BLOCK)
-    return scales_offset(width) + 4 * blocks
 
 
 def split(rows: Tensor, width: int) -> tuple[Tensor, Tensor]:

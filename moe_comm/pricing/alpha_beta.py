@@ -153,7 +153,7 @@ def all_to_all_seconds(sent: np.ndarray, node_of_rank: Sequence[int], links: Lin
     sizes = np.multiply(is_message, sent, dtype=float)
     ones = np.ones(len(node))
     tally = np.array([messages, [sizes @ ones, ones @ sizes]])
-    return float(_peaks(tally, node).seconds(links))
+    return float(peaks(tally, node).seconds(links))
 
 
 def bus_factor(collective: str, ranks: int) -> float:
@@ -193,11 +193,11 @@ def _counted(collective: str, algorithm: str, nodes: Nodes, segments: int) -> tu
     def tally_of(number: int) -> np.ndarray:
         return _tally(steps[number].source, steps[number].target, steps[number].count, node)
 
-    peaks = []
+    waves = []
     blocks = np.zeros((2, 2, len(node)))  # [sent or received, inside or across, rank]
     for wave in staggered(len(steps), segments):
         tally = functools.reduce(np.add, (tally_of(number) for _, number in wave))
-        peaks.append(_peaks(tally, node))
+        waves.append(peaks(tally, node))
         blocks += tally[1]
     sent_inside, sent_across = blocks[0]
     totals = Totals(
@@ -205,7 +205,7 @@ def _counted(collective: str, algorithm: str, nodes: Nodes, segments: int) -> tu
         through_busiest_rank=blocks.sum((0, 1)).max(),
         per_node=np.bincount(node, sent_across).max(),
     )
-    return np.array(peaks).reshape(-1, len(Loads._fields)), totals
+    return np.array(waves).reshape(-1, len(Loads._fields)), totals
 
 
 def _native_models(collective: str, backend: str) -> list[tuple[str, str]]:
@@ -228,7 +228,8 @@ def _tally(source: np.ndarray, target: np.ndarray, sizes: np.ndarray, node: np.n
     return np.array([messages, total_sizes], dtype=float).reshape(2, 2, 2, ranks)
 
 
-def _peaks(tally: np.ndarray, node: np.ndarray) -> Loads:
+def peaks(tally: np.ndarray, node: np.ndarray) -> Loads:
+    """Returns the busiest links of `[messages or bytes, sent or received, inside or across, rank]`."""
     (inside_messages, across_messages), (inside_bytes, across_bytes) = tally.max((1, 3), initial=0)
     node_bytes = max(np.bincount(node, across).max(initial=0) for _, across in tally[1])
     return Loads(inside_messages, inside_bytes, across_messages, across_bytes, node_bytes)

@@ -6,15 +6,16 @@ Throughout, `profile` is the link profile that the layer was given, or None, and
 
 import functools
 import math
-from typing import NamedTuple, TypeVar
-
-import numpy as np
+from typing import NamedTuple
 
 from ..links import LinkProfile
 from .hardware import Hardware, ranks_per_port
 from .steps import Nodes
 
-Shares = TypeVar("Shares", float, np.ndarray)
+
+def capacity(factor: float, tokens: int, top_k: int, num_experts: int) -> int:
+    """Returns how many of one rank's tokens an expert accepts."""
+    return min(math.ceil(factor * tokens * top_k / num_experts), tokens)
 
 
 def share_reaching(places: int, top_k: int, experts: int | None = None) -> float:
@@ -24,16 +25,11 @@ def share_reaching(places: int, top_k: int, experts: int | None = None) -> float
     fullest place. Without it, the choices count as independent, which is the limit for many experts.
     """
     if experts is None:
-        return share_choosing(1 / places, top_k)
+        return 1 - (1 - 1 / places) ** top_k
     elsewhere = experts - math.ceil(experts / places)
     if top_k > elsewhere:
         return 1.0
     return -math.expm1(_log_orderings(elsewhere, top_k) - _log_orderings(experts, top_k))
-
-
-def share_choosing(share_of_choices: Shares, top_k: int) -> Shares:
-    """Returns the share of the tokens that go to a place which gets `share_of_choices` of independent choices."""
-    return 1 - (1 - share_of_choices) ** top_k
 
 
 def _log_orderings(experts: int, top_k: int) -> float:

@@ -16,6 +16,7 @@ class Prices(NamedTuple):
     inside_node: float = 0  # The lender and the borrower each pay this for a copy.
     across_nodes: float = 0
     call: float = 0  # A call pays this if it lends at all.
+    row_seconds: float = 0  # This is the unit itself.
 
 
 class ExpertWork(NamedTuple):
@@ -56,4 +57,5 @@ class ExpertWork(NamedTuple):
             inside_node=copy_seconds(links.inside_node, 1) / row,
             across_nodes=copy_seconds(links.across_nodes, ranks_per_port(links, ranks_per_node)) / row,
             call=hardware.lending_seconds / row,
+            row_seconds=row,
         )

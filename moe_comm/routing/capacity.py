@@ -1,13 +1,9 @@
-"""Capacity: how many of one rank's tokens an expert accepts, and which."""
-
-import math
+"""Capacity: which of one rank's tokens an expert accepts."""
 
 import torch
 from torch import Tensor
 
-
-def capacity(factor: float, tokens: int, top_k: int, num_experts: int) -> int:
-    return min(math.ceil(factor * tokens * top_k / num_experts), tokens)
+from ..pricing.dispatch import capacity as capacity
 
 
 def positions_in_expert(ids: Tensor, gates: Tensor) -> Tensor:

@@ -5,9 +5,9 @@ from torch import Tensor
 
 from .._util.random_draws import Initialiser
 from .._util.validation import require_positive_int
+from ..pricing.dispatch import capacity
 from . import losses
 from .base import LinearRouter
-from .capacity import capacity
 from .routing import Routing
 
 

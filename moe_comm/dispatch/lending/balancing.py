@@ -14,12 +14,11 @@ from typing import NamedTuple
 import numpy as np
 
 from ...pricing.experts import Prices
+from ...pricing.following import Move
 
 #: Ranks are brought down to this much over the mean. The last percent would take a copy for every few rows.
 TOLERANCE = 0.01
-
-#: One copy of an expert: the expert, the rank that borrows it, and the rows that it takes off the expert's own rank.
-Move = tuple[int, int, int]
+_MOST_BORROWED = 64
 
 
 class Limits(NamedTuple):
@@ -27,6 +26,11 @@ class Limits(NamedTuple):
 
     borrowed: int
     lent: float = math.inf
+
+
+def most_borrowed(per_rank: int, ranks: int, max_borrowed: int | None = None) -> int:
+    """Returns how many copies a rank may borrow, under the option `max_borrowed`."""
+    return min(max_borrowed or per_rank + ranks, _MOST_BORROWED)
 
 
 def is_balanced(by_rank: Sequence[int], prices: Prices) -> bool:

@@ -17,14 +17,14 @@ from ...kernels import Buckets, Kernels
 from ...kernels.torch_kernels import to_device
 from ...links import LinkProfile
 from ...pricing.experts import ExpertWork, Prices
-from ...pricing.hardware import GPU, Hardware, cpu_with
+from ...pricing.following import Move, token_seconds
+from ...pricing.hardware import CPU, GPU, Hardware, cpu_with
 from ..counts import Counts
 from ..layout import Layout
 from ..plan import Lending, Needs
 from ..wire import Wire
-from .balancing import Limits, Move, is_balanced, plan_moves, rows_by_source
+from .balancing import Limits, is_balanced, most_borrowed, plan_moves, predicted_rows, rows_by_source
 
-_MOST_BORROWED = 64
 _GOLDEN_RATIO = 0.618
 
 
@@ -66,15 +66,30 @@ def moves_for(counts: Counts, wire: Wire, weight_bytes: tuple[int, ...]) -> list
     compute = Compute(counts.expert_parameters, wire.dtype, counts.needs, counts.cpu_threads, weight_bytes)
     if is_balanced(counts.rows_by_rank, _prices(layout, compute)):
         return []
-    return choose_moves(layout, counts.loads, compute, wire.top_k, counts.total_loads)
+    return choose_moves(layout, counts.loads, compute, wire, counts.total_loads)
 
 
 def choose_moves(
-    layout: Layout, loads: np.ndarray, compute: Compute, top_k: int, by_expert: np.ndarray | None = None
+    layout: Layout, loads: np.ndarray, compute: Compute, wire: Wire, by_expert: np.ndarray | None = None
 ) -> list[Move]:
     """`loads` is `[source rank, physical expert]`, and `by_expert` its sum over the sources, if that is at hand."""
-    limits = Limits(borrowed=_borrowed_slots(layout, top_k), lent=layout.config.max_borrowed or math.inf)
-    return plan_moves(loads, layout.hierarchy.node_of_member, _prices(layout, compute), limits, by_expert)
+    if by_expert is None:
+        by_expert = loads.sum(0)
+    hierarchy, prices = layout.hierarchy, _prices(layout, compute)
+    limits = Limits(borrowed=_borrowed_slots(layout, wire.top_k), lent=layout.config.max_borrowed or math.inf)
+    moves = plan_moves(loads, hierarchy.node_of_member, prices, limits, by_expert)
+    if not moves or layout.config.rebalance:
+        return moves
+
+    # The moves save the experts' time, but the tokens that follow them may take longer on the wire.
+    by_rank = np.add.reduce(by_expert.reshape(layout.ranks, -1), 1).tolist()
+    rows_after = predicted_rows(by_rank, moves, layout.experts_per_rank, hierarchy.node_of_member, prices)
+    links = hierarchy.links or (CPU if compute.cpu_threads else GPU).links
+    two_hops = len(layout.levels(wire.top_k)) == 2
+    tokens = token_seconds(by_expert, moves, hierarchy.node_sizes, links, wire.top_k, two_hops=two_hops)
+    there_and_back = wire.to_experts(with_metadata=True).row_bytes + wire.from_experts().row_bytes
+    row_bytes = there_and_back * (2 if any(compute.needs) else 1)
+    return [] if tokens.outweigh((max(by_rank) - rows_after) * prices.row_seconds, row_bytes) else moves
 
 
 def _prices(layout: Layout, compute: Compute) -> Prices:
@@ -89,7 +104,7 @@ def _borrowed_slots(layout: Layout, top_k: int) -> int:
     The number is the same in every call, because kernels are compiled for it.
     """
     per_rank, max_rows = layout.experts_per_rank, layout.config.max_rows
-    slots = min(layout.config.max_borrowed or per_rank + layout.ranks, _MOST_BORROWED)
+    slots = most_borrowed(per_rank, layout.ranks, layout.config.max_borrowed)
     if max_rows is not None and max_rows < layout.ranks * top_k:  # One token from every rank must fit in a round.
         return max(min(slots, max_rows // layout.ranks - per_rank), 0)
     return slots

@@ -202,7 +202,7 @@ def _counts(layer: MoE, x: Tensor, skew: float) -> list[Tensor]:
     size = sum(weight.shape[1:].numel() for weight in weights)
     trains = [weight is not None and weight.requires_grad for weight in layer.stacked()]
     needs = Needs(tokens=True, gates=True, experts=sum(flag << bit for bit, flag in enumerate(trains)))
-    wire = Wire(x.dtype, hidden, router.top_k, torch.float32)
+    wire = Wire(x.dtype, hidden, router.top_k, torch.float32, layout.config.wire_dtype)
     info = call_info(Request(wire, needs, expert_parameters=size), tokens, x.device)
     batches = _random_batches(layout, router, tokens, skew)
 
@@ -223,7 +223,7 @@ def _counts(layer: MoE, x: Tensor, skew: float) -> list[Tensor]:
         return [first]
     by_source = [batches[source % len(batches)] for source in range(layout.ranks)]
     loads = np.stack([np.bincount(ids[ids >= 0], minlength=layout.physical_experts) for ids in by_source])
-    moves = choose_moves(layout, loads, Compute(size, x.dtype, needs), router.top_k)
+    moves = choose_moves(layout, loads, Compute(size, x.dtype, needs), wire)
     if not moves:
         return [first]
     wide = with_borrowed_slots(layout, router.top_k)

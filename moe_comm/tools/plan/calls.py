@@ -1,18 +1,22 @@
 """What a layer's calls look like on one rank: as recorded, or as the user says that they will be."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
-import torch
 
 from ..._util.validation import require_one_of
-from ...dispatch.plan import Needs
-from ...dispatch.wire import Wire
 from ...pricing import limits
+from ...pricing.experts import ExpertWork
+from ...pricing.rows import TrainingRows, training_rows
 from ..traces.figures import training_size
-from ..traces.summary import Summary
+from ..traces.totals import Totals
+from .settings import WIRE_ITEM_BYTES
 
+if TYPE_CHECKING:
+    import torch
+
+_ITEM_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2, "float64": 8}
 _QUESTIONS = {
     "--hidden": "how wide a token is",
     "--ffn": "how large an expert is",
@@ -22,28 +26,6 @@ _QUESTIONS = {
 # These stand in for sizes that are unknown. Two placements can then be compared, but their times mean nothing.
 _SOME_HIDDEN = 4096
 _SOME_TOKENS = 4096
-
-
-@dataclass(frozen=True, kw_only=True)
-class Overrides:
-    """What the user says about the job. A field that is None is taken from the trace."""
-
-    tokens: int | None = None
-    hidden: int | None = None
-    ffn: int | None = None
-    top_k: int | None = None  # This is only for a trace that has loads and no routes.
-    dtype: torch.dtype | None = None
-    training: bool | None = None
-    tflops: float | None = None
-
-    def __post_init__(self) -> None:
-        limits.require_count("tokens", self.tokens, limits.MOST_TOKENS)
-        limits.require_count("hidden", self.hidden, limits.MOST_WIDTH)
-        limits.require_count("ffn", self.ffn, limits.MOST_WIDTH)
-        limits.require_count("top_k", self.top_k, limits.MOST_TOP_K)
-        limits.require_within_limits(tflops=self.tflops)
-        require_one_of("dtype", self.dtype, (None, torch.float32, torch.bfloat16, torch.float16, torch.float64))
-        require_one_of("training", self.training, (None, False, True))
 
 
 class Passes(NamedTuple):
@@ -56,6 +38,48 @@ class Passes(NamedTuple):
     training_size: float = 1  # This is a trained call's tokens over the mean call's.
 
 
+@dataclass(frozen=True, kw_only=True)
+class Overrides:
+    """What the user says about the job. A field that is None is taken from the trace."""
+
+    tokens: int | None = None
+    hidden: int | None = None
+    ffn: int | None = None
+    top_k: int | None = None  # This is only for a trace that has loads and no routes.
+    dtype: "str | torch.dtype | None" = None  # A dtype becomes its name, such as "bfloat16".
+    training: bool | None = None
+    tflops: float | None = None
+    passes: Passes | None = None
+    gradient_bytes: int | None = None  # of one expert, or 0 if it is frozen
+    lora: bool = False  # Only the experts' factors train.
+
+    def __post_init__(self) -> None:
+        limits.require_count("tokens", self.tokens, limits.MOST_TOKENS)
+        limits.require_count("hidden", self.hidden, limits.MOST_WIDTH)
+        limits.require_count("ffn", self.ffn, limits.MOST_WIDTH)
+        limits.require_count("top_k", self.top_k, limits.MOST_TOP_K)
+        limits.require_within_limits(tflops=self.tflops)
+        if self.dtype is not None:
+            object.__setattr__(self, "dtype", str(self.dtype).removeprefix("torch."))
+        require_one_of("dtype", self.dtype, (None, *_ITEM_BYTES))
+        require_one_of("training", self.training, (None, False, True))
+
+
+class Wire(NamedTuple):
+    """The tokens that travel. `dtype` is a name in torch."""
+
+    dtype: str
+    hidden: int
+    top_k: int
+
+    @property
+    def item_bytes(self) -> int:
+        return _ITEM_BYTES[self.dtype]
+
+    def rows(self, wire_dtype: str | None) -> TrainingRows:
+        return training_rows(self.hidden, self.item_bytes, self.top_k, WIRE_ITEM_BYTES[wire_dtype])
+
+
 class Calls(NamedTuple):
     """A layer's calls on one rank.
 
@@ -64,6 +88,7 @@ class Calls(NamedTuple):
         is_resized: Whether `tokens` was given, and so is not the recorded number.
         expert_parameters: The size of one expert, or 0 if that is unknown.
         gradient_bytes: The size of one expert's gradients, or 0 if it is frozen.
+        has_lora: Whether those gradients are of LoRA's factors alone, which take no sweep of their own.
         unknown: The options that would supply what the trace does not say.
     """
 
@@ -74,26 +99,39 @@ class Calls(NamedTuple):
     passes: Passes
     expert_parameters: int
     gradient_bytes: int
+    has_lora: bool
     unknown: tuple[str, ...]
 
     @property
-    def needs(self) -> Needs:
-        trains = self.passes.backward > 0
-        return Needs(tokens=trains, gates=False, experts=trains and self.gradient_bytes > 0)
+    def trains_experts(self) -> bool:
+        return self.passes.backward > 0 and self.gradient_bytes > 0
 
     @property
     def expert_bytes(self) -> int:
-        return self.expert_parameters * self.wire.dtype.itemsize
+        return self.expert_parameters * self.wire.item_bytes
+
+    @property
+    def passes_of_a_call(self) -> int:
+        return 2 if self.passes.backward > 0 else 1
+
+    @property
+    def work(self) -> ExpertWork:
+        """What one call asks of an expert in all its passes, which is what the layer prices lending by."""
+        passes, item_bytes = self.passes_of_a_call, self.wire.item_bytes
+        if self.has_lora and self.trains_experts:
+            moved = passes * (self.expert_bytes + self.gradient_bytes) + self.gradient_bytes
+            return ExpertWork(self.expert_parameters, item_bytes, passes, moved)
+        return ExpertWork(self.expert_parameters, item_bytes, passes + self.trains_experts)
 
     @property
     def sweeps(self) -> float:
         """The experts' arithmetic in a step, in units of the mean call's forward pass."""
         passes = self.passes
-        sweeps_in_backward = 2 if self.needs.experts else 1
+        sweeps_in_backward = self.work.sweeps - 1
         return passes.forward + passes.training_size * (passes.recomputed + passes.backward * sweeps_in_backward)
 
 
-def describe(summary: Summary, layer: int, given: Overrides) -> Calls:
+def describe(summary: Totals, layer: int, given: Overrides) -> Calls:
     """Returns the calls of the trace's layer number `layer`, changed as `given` says."""
     totals = {key: values[layer] for key, values in summary.totals.items()}
     recorded_hidden = int(totals["hidden"].max())
@@ -112,7 +150,8 @@ def describe(summary: Summary, layer: int, given: Overrides) -> Calls:
         parameters = 3 * hidden * given.ffn
     else:
         parameters = (recorded_parameters or 0) * hidden // (recorded_hidden or hidden)
-    dtype = given.dtype or {4: torch.float32, 8: torch.float64}.get(int(totals["itemsize"].max()), torch.bfloat16)
+    dtype = str(given.dtype or {4: "float32", 8: "float64"}.get(int(totals["itemsize"].max()), "bfloat16"))
+    wire = Wire(dtype=dtype, hidden=hidden, top_k=recorded_top_k or given.top_k or 1)
 
     passes = _recorded_passes(summary, totals, is_resized=given.tokens is not None)
     if given.training and not passes.backward:
@@ -121,9 +160,13 @@ def describe(summary: Summary, layer: int, given: Overrides) -> Calls:
         gradient_bytes = None
     elif given.training is False:
         passes = Passes(forward=passes.forward)
+    # Whole weights have at least two bytes of gradients for each parameter, and LoRA's factors far less than one.
+    has_lora = 0 < (gradient_bytes or 0) < (recorded_parameters or 0)
     is_reshaped = given.hidden or given.ffn or given.dtype
-    if gradient_bytes is None or (gradient_bytes and is_reshaped):
-        gradient_bytes = parameters * dtype.itemsize or gradient_bytes or 0
+    if given.gradient_bytes is not None:
+        gradient_bytes, has_lora = given.gradient_bytes, False
+    elif gradient_bytes is None or (gradient_bytes and is_reshaped and not has_lora):
+        gradient_bytes = parameters * wire.item_bytes or gradient_bytes or 0
 
     if given.tokens:
         tokens = given.tokens
@@ -132,20 +175,20 @@ def describe(summary: Summary, layer: int, given: Overrides) -> Calls:
         tokens = max(round(mean), 1) if mean > 0 else 0
     else:
         tokens = _SOME_TOKENS
-    top_k = recorded_top_k or given.top_k or 1
     return Calls(
-        wire=Wire(dtype=dtype, hidden=hidden, top_k=top_k, gate_dtype=torch.promote_types(dtype, torch.float32)),
+        wire=wire,
         tokens=tokens,
         longest=given.tokens or int(totals["longest"].max()),
         is_resized=given.tokens is not None,
-        passes=passes,
+        passes=given.passes or passes,
         expert_parameters=parameters,
         gradient_bytes=gradient_bytes,
+        has_lora=given.lora or has_lora,
         unknown=tuple(option for option, value in known.items() if not value),
     )
 
 
-def _check_top_k(summary: Summary, layer: int, recorded: int, given: int | None) -> None:
+def _check_top_k(summary: Totals, layer: int, recorded: int, given: int | None) -> None:
     if recorded:
         if given not in (None, recorded):
             raise ValueError(
@@ -159,7 +202,7 @@ def _check_top_k(summary: Summary, layer: int, recorded: int, given: int | None)
         raise ValueError(f"an expert of {name} has {share:.0%} of the choices, which top-{given} cannot give")
 
 
-def _recorded_expert(summary: Summary, name: str) -> tuple[int | None, int | None]:
+def _recorded_expert(summary: Totals, name: str) -> tuple[int | None, int | None]:
     """Returns the parameters of one of a layer's experts, and the bytes of those that train. None is unknown."""
     header = summary.trace.header_of(name)
     place = list(header.layers).index(name)
@@ -173,7 +216,7 @@ def _recorded_expert(summary: Summary, name: str) -> tuple[int | None, int | Non
     return parameters, trained_bytes
 
 
-def _recorded_passes(summary: Summary, totals: dict[str, np.ndarray], *, is_resized: bool) -> Passes:
+def _recorded_passes(summary: Totals, totals: dict[str, np.ndarray], *, is_resized: bool) -> Passes:
     steps = summary.steps[totals["calls"] > 0].sum()
     sums = {key: values.sum() for key, values in totals.items()}
     return Passes(

@@ -3,14 +3,11 @@
 import itertools
 import math
 from dataclasses import dataclass
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
 
 from ..._util.validation import require_positive_int
-from ...comm.groups import Group, HierarchicalGroup
-from ...dispatch.config import DispatchConfig
-from ...dispatch.layout import Layout
 from ...dispatch.placement.expert_map import ExpertMap
 from ...links import LinkProfile
 from ...pricing.dispatch import can_relay
@@ -18,6 +15,10 @@ from ...pricing.hardware import CPU, GPU
 from ...pricing.limits import MOST_PLANNED_RANKS, require_count
 from ...pricing.steps import Nodes
 from ..traces.trace import Trace
+
+if TYPE_CHECKING:
+    from ...dispatch.config import DispatchConfig
+    from ...dispatch.layout import Layout
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,7 @@ class TargetCluster:
                 f"a cluster may have up to {MOST_PLANNED_RANKS:,} ranks, not {nodes} x {per_node}: give the nodes of "
                 "one expert-parallel group, as all groups look alike"
             )
-        sizes = [n for n in range(1, ranks + 1) if ranks % n == 0 and (n % per_node == 0 or per_node % n == 0)]
+        sizes = cls(nodes=nodes, ranks_per_node=per_node, expert_parallel=1).sizes
         if expert_parallel is None:
             experts = math.gcd(*trace.layers.values())
             expert_parallel = max(size for size in sizes if experts % size == 0)
@@ -83,6 +84,12 @@ class TargetCluster:
         )
 
     @property
+    def sizes(self) -> list[int]:
+        """The expert-parallel sizes that divide the ranks, and divide or fill nodes."""
+        ranks, per_node = self.nodes * self.ranks_per_node, self.ranks_per_node
+        return [n for n in range(1, ranks + 1) if ranks % n == 0 and (n % per_node == 0 or per_node % n == 0)]
+
+    @property
     def groups(self) -> int:
         """How many expert-parallel groups hold any one layer."""
         return self.nodes * self.ranks_per_node // (self.expert_parallel * self.stages)
@@ -102,9 +109,17 @@ class TargetCluster:
         return np.arange(self.expert_parallel) // self.members_per_node
 
     def layout(
-        self, member: int, experts: int, config: DispatchConfig, links: LinkProfile, expert_map: ExpertMap | None = None
-    ) -> Layout:
-        """Returns the layout that a layer would have on one member of a group."""
+        self,
+        member: int,
+        experts: int,
+        config: "DispatchConfig",
+        links: LinkProfile,
+        expert_map: ExpertMap | None = None,
+    ) -> "Layout":
+        """Returns the layout that a layer would have on one member of a group. Unlike a prediction, it needs torch."""
+        from ...comm.groups import Group, HierarchicalGroup
+        from ...dispatch.layout import Layout
+
         size, per_node = self.expert_parallel, self.members_per_node
         node, local = divmod(member, per_node)
         flat = Group(tuple(range(size)), member)

@@ -1,17 +1,19 @@
-"""What `rebalance` would do for a trace's calls on another cluster, by the planner that the layer runs."""
+"""What `rebalance` would do for a trace's calls on another cluster, by the layer's own planner and its prices."""
 
 import dataclasses
 import math
 from dataclasses import dataclass
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 
-from ...dispatch.layout import Layout
-from ...dispatch.lending.balancing import predicted_rows
-from ...dispatch.lending.decision import Compute, choose_moves
+from ...dispatch.lending.balancing import Limits, most_borrowed, plan_moves, predicted_rows
+from ...links import LinkProfile
 from ...pricing.experts import Prices
-from ...pricing.hardware import Hardware
+from ...pricing.following import Move, TokenSeconds, token_seconds
+from ...pricing.hardware import Hardware, hardware_behind
+from .calls import Calls
+from .cluster import TargetCluster
 
 # This bounds calls times ranks in a layer, because the planner takes some milliseconds for hundreds of ranks.
 _MOST_LOADS = 512
@@ -44,38 +46,127 @@ class LendingGain:
         )
 
 
-def gain_in_a_call(
-    layout: Layout, calls: np.ndarray, compute: Compute, top_k: int, hardware: Hardware
-) -> tuple[LendingGain, np.ndarray]:
-    """Returns the mean gain over `calls`, which is `[call, physical expert]`, and the rows that each rank gains.
+class TokensFollowing(NamedTuple):
+    """What lending does to a step's exchanges of tokens. It makes them longer, or shorter, but not both.
+
+    Attributes:
+        seconds_added: Their further time, at the price by which the layer decided.
+        share_left: The factor by which their busiest links' rows fall.
+    """
+
+    seconds_added: float = 0
+    share_left: float = 1
+
+
+class _Call(NamedTuple):
+    """One call, and the moves that would even it out. Rows are those of its busiest rank."""
+
+    by_expert: np.ndarray
+    moves: list[Move]
+    rows_before: float
+    rows_after: float
+    rows_with_copies: float
+    seconds_expected: float  # The layer expects the moves to save so much of the experts' time.
+
+
+class LendingPlans:
+    """The moves for some of a layer's calls. `loads` is `[call, physical expert]`.
 
     The layer chooses its moves by what it assumes of the ranks. They are then priced on `hardware`, which may differ.
     """
-    hierarchy, ranks, per_rank = layout.hierarchy, layout.ranks, layout.experts_per_rank
-    most_calls = max(_MOST_LOADS // ranks, 1)
-    loads = calls[:: math.ceil(len(calls) / most_calls)].round().astype(np.int64)
-    prices = compute.work.lending_prices(hardware, hierarchy.links, max(hierarchy.node_sizes))
-    sources = np.arange(ranks, dtype=np.int32)[:, None]
-    rows_before = rows_after = rows_with_copies = copies = 0.0
-    moved = [0] * ranks
-    for load in loads:
+
+    def __init__(
+        self,
+        loads: np.ndarray,
+        calls: Calls,
+        cluster: TargetCluster,
+        links: LinkProfile,
+        hardware: Hardware,
+        rebalance: bool | None,
+    ) -> None:
+        self._calls = calls
+        self._cluster = cluster
+        self._links = links
+        self._hardware = hardware
+        self._rebalance = rebalance
+        ranks = cluster.expert_parallel
+        some = loads[:: math.ceil(len(loads) / max(_MOST_LOADS // ranks, 1))].round().astype(np.int64)
+        self._mean_load = loads.mean(0)
+        self._even_rows = max(int(some.sum()) / ranks / len(some), 1)
+        self._planned = self._plan(some)
+        self._token_seconds: dict[bool, list[TokenSeconds]] = {}
+
+        # The planned calls may be more uneven than the others, and must not save more than all calls have to spare.
+        spare_rows = [max(_busiest(of, ranks) - of.sum() / ranks / len(of), 1e-9) for of in (loads, some)]
+        self._calls_in_a_step = calls.sweeps / calls.work.sweeps
+        self._times = self._calls_in_a_step * min(spare_rows[0] / spare_rows[1], 1)
+
+    def _plan(self, loads: np.ndarray) -> list[_Call]:
+        work, ranks, per_node = self._calls.work, self._cluster.expert_parallel, self._cluster.members_per_node
+        nodes, per_rank = self._cluster.node_of_member.tolist(), loads.shape[1] // ranks
+        assumed = work.lending_prices(hardware_behind(self._links), self._links, per_node)
+        real = work.lending_prices(self._hardware, self._links, per_node)
+        deciding, limits = Prices() if self._rebalance else assumed, Limits(most_borrowed(per_rank, ranks))
         # Which rank a row comes from only breaks ties, so all ranks are taken to route alike.
-        each, left = np.divmod(load, ranks)
-        moves = choose_moves(layout, each + (sources < left.astype(np.int32)), compute, top_k)
-        by_rank = load.reshape(ranks, -1).sum(1).tolist()
-        rows_before += max(by_rank)
-        rows_after += predicted_rows(by_rank, moves, per_rank, hierarchy.node_of_member, Prices())
-        rows_with_copies += predicted_rows(by_rank, moves, per_rank, hierarchy.node_of_member, prices)
-        copies += len(moves)
-        for expert, target, rows in moves:
-            moved[expert // per_rank] -= rows
-            moved[target] += rows
-    even_rows = max(int(loads.sum()) / ranks, len(loads))
-    gain = LendingGain(
-        rebalance=layout.config.rebalance,
-        busiest_rank_before=rows_before / even_rows,
-        busiest_rank=rows_after / even_rows,
-        lent_bytes=copies / len(loads) * compute.work.copy_bytes,
-        seconds_saved=(rows_before - rows_with_copies) / len(loads) * compute.work.row_seconds(hardware),
-    )
-    return gain, np.divide(moved, len(loads))
+        by_source = np.broadcast_to(loads[:, None], (len(loads), ranks, loads.shape[1]))
+        planned = []
+        for load, alike, by_rank in zip(loads, by_source, _by_rank(loads, ranks).tolist(), strict=True):
+            moves = plan_moves(alike, nodes, deciding, limits, load)
+            free, paid, expected = (
+                predicted_rows(by_rank, moves, per_rank, nodes, p) for p in (Prices(), real, assumed)
+            )
+            before = max(by_rank)
+            planned.append(_Call(load, moves, before, free, paid, (before - expected) * assumed.row_seconds))
+        return planned
+
+    def outcome(self, two_hops: bool, row_bytes: float) -> tuple[LendingGain, TokensFollowing]:
+        """Returns what lending does for a step. `row_bytes` is a row's bytes in all exchanges of one call."""
+        work, count = self._calls.work, len(self._planned)
+        lending = self._planned
+        following = TokensFollowing()
+        if not self._rebalance and any(call.moves for call in self._planned):
+            if two_hops not in self._token_seconds:
+                self._token_seconds[two_hops] = [self._priced(c.by_expert, c.moves, two_hops) for c in self._planned]
+            priced = self._token_seconds[two_hops]
+            pairs = [
+                (call, tokens)
+                for call, tokens in zip(self._planned, priced, strict=True)
+                if call.moves and not tokens.outweigh(call.seconds_expected, row_bytes)
+            ]
+            lending = [call for call, _ in pairs]
+            before = sum(tokens.before for tokens in priced) / count
+            added = sum(tokens.after - tokens.before for _, tokens in pairs) / count
+            following = self._following(before, added, two_hops, row_bytes)
+
+        rows_before = sum(call.rows_before for call in self._planned) / count
+        rows_moved = sum(call.rows_before - call.rows_after for call in lending) / count
+        rows_saved = sum(call.rows_before - call.rows_with_copies for call in lending) / count
+        copies = sum(len(call.moves) for call in lending) / count
+        gain = LendingGain(
+            rebalance=self._rebalance,
+            busiest_rank_before=rows_before / self._even_rows,
+            busiest_rank=(rows_before - rows_moved) / self._even_rows,
+            lent_bytes=copies * work.copy_bytes * self._calls_in_a_step * self._cluster.groups,
+            seconds_saved=rows_saved * work.row_seconds(self._hardware) * self._times,
+        )
+        return gain, following
+
+    def _priced(self, by_expert: np.ndarray, moves: list[Move], two_hops: bool) -> TokenSeconds:
+        nodes, top_k = self._cluster.node_sizes, self._calls.wire.top_k
+        return token_seconds(by_expert, moves, nodes, self._links, top_k, two_hops=two_hops)
+
+    def _following(self, before: float, added: float, two_hops: bool, row_bytes: float) -> TokensFollowing:
+        if added >= 0:
+            return TokensFollowing(seconds_added=added * row_bytes * self._times)
+        # The wire is priced for the mean call. If the hot experts change between calls, that one is already more even.
+        of_mean_call = self._priced(self._mean_load, [], two_hops).before
+        after = before + added
+        return TokensFollowing(share_left=max(after / before, after / max(of_mean_call, after, 1e-300)))
+
+
+def _by_rank(loads: np.ndarray, ranks: int) -> np.ndarray:
+    return loads.reshape(len(loads), ranks, -1).sum(2)
+
+
+def _busiest(loads: np.ndarray, ranks: int) -> float:
+    return float(_by_rank(loads, ranks).max(1).mean())

@@ -1,33 +1,35 @@
 """What a trace's routes would cost on another cluster under each setting, and which of them to take."""
 
+import copy
 import dataclasses
-from collections.abc import Callable, Iterable, Sequence
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
-import torch
+import numpy as np
 
-from ...dispatch.config import DispatchConfig
-from ...dispatch.defaults import chunk_count
 from ...dispatch.placement.expert_map import ExpertMap
 from ...dispatch.placement.placement import Placement
 from ...links import LinkProfile
 from ...pricing import limits
-from ...pricing.dispatch import can_relay
+from ...pricing.dispatch import can_relay, chunk_rule, prefers_two_hops
 from ...pricing.hardware import hardware_behind
-from ..traces.summary import Summary
+from ..traces.totals import Totals
 from ..traces.trace import Sample
 from .calls import Overrides, asking_for, describe
 from .cluster import TargetCluster
 from .layer_cost import LayerCost, Prediction
 from .lending_gain import LendingGain
 from .sampling import SampledCalls
+from .settings import BF16, FP8, Setting
 
 #: A function that takes the items of a long loop and a description of the work, and yields the items.
 Progress = Callable[[Sequence[Any], str], Iterable[Any]]
 
 _LEAST_GAIN = 0.02  # Padding is worth its limits only if it saves this share of the time.
 _MOST_PADDING_BYTES = 10**9  # A recommendation adds at most this to a rank's buffers.
+_MOST_KEPT_LAYERS = 16  # The samples of so many layers stay in memory, at a few MB each.
 
 
 def silently(items: Sequence[Any], description: str) -> Iterable[Any]:
@@ -50,7 +52,7 @@ class Comparison(NamedTuple):
 
 @dataclass
 class Predictor:
-    summary: Summary
+    summary: Totals
     cluster: TargetCluster
     links: LinkProfile
     placement: Placement = field(default_factory=lambda: Placement({}))
@@ -73,50 +75,92 @@ class Predictor:
         self.is_training = any(calls.passes.backward for calls in self.calls.values())
         self.largest = max(self.calls.values(), key=lambda calls: calls.longest * calls.wire.hidden)
         self.hardware = hardware_behind(self.links).with_rates(tflops=self.given.tflops)
-        self.tflops = self.hardware.flops(self.largest.wire.dtype.itemsize) / 1e12
+        self.tflops = self.hardware.flops(self.largest.wire.item_bytes) / 1e12
+        #: The layers that predictions cover.
+        self.layers = names
+        self._sampled: dict[str, SampledCalls] = {}
 
-    def sampled(self, name: str, samples: list[list[Sample]]) -> SampledCalls:
-        return SampledCalls(samples, self.calls[name], self.cluster.expert_parallel)
+    def on(
+        self, cluster: TargetCluster, *, layers: Sequence[str] | None = None, placement: Placement | None = None
+    ) -> Self:
+        """Returns a predictor for another cluster, which shares the samples that have been read.
+
+        It covers only `layers`, if they are given, and has contiguous experts unless `placement` is.
+        """
+        other = copy.copy(self)
+        other.cluster = cluster
+        other.placement = placement or Placement({})
+        if layers is not None:
+            other.layers = list(layers)
+            other.progress = silently
+        return other
+
+    def sampled(self, name: str, *, or_loads: bool = False) -> SampledCalls:
+        """Returns a layer's sampled calls. If these steps have none, `or_loads` lets their summed loads stand in."""
+        if name in self._sampled:
+            return self._sampled[name]
+        samples = self.summary.trace.samples(name)
+        if not samples and or_loads:
+            load = self.summary.kept[self.summary.names.index(name), : self.summary.trace.layers[name]]
+            return SampledCalls([[Sample(np.empty((0, 1), int), 0, load)]], self.calls[name])
+        if not samples:
+            raise ValueError(f"no routes of layer {name!r} were sampled in these steps: take more steps")
+        sampled = SampledCalls(samples, self.calls[name])
+        if len(self._sampled) < _MOST_KEPT_LAYERS:
+            self._sampled[name] = sampled
+        return sampled
 
     def cost(self, name: str, sampled: SampledCalls, expert_map: ExpertMap | None) -> LayerCost:
-        layout = self.cluster.layout(0, self.summary.trace.layers[name], DispatchConfig(), self.links, expert_map)
-        return LayerCost(sampled, self.calls[name], self.cluster, layout, self.hardware)
+        experts = self.summary.trace.layers[name]
+        return LayerCost(sampled, self.calls[name], experts, expert_map, self.cluster, self.links, self.hardware)
 
-    def predict(self, settings: dict[str, DispatchConfig]) -> list[Prediction]:
-        return self.compare(settings).settings
-
-    def compare(self, settings: dict[str, DispatchConfig]) -> Comparison:
+    def _each_layer(self) -> Iterator[tuple[str, SampledCalls, ExpertMap | None]]:
         needed = [option for option in self.unknown if option != "--ffn"]
         if needed:
             raise ValueError(f"this trace {asking_for(needed)}")
         trace, size = self.summary.trace, self.cluster.expert_parallel
         maps = {name: self.placement.expert_map(name, experts, size) for name, experts in trace.layers.items()}
-        predictions = [Prediction(name, config) for name, config in settings.items()]
-        gains = [LendingGain(rebalance=None), LendingGain(rebalance=True)] if size > 1 and not self.unknown else []
-        contiguous = list(filter(_is_plain, predictions)) if self.placement.layers else []
-        for name in self.progress([name for name, calls in self.calls.items() if calls.tokens], "Pricing layers"):
-            samples = trace.samples(name)
-            if not samples:
-                raise ValueError(f"no routes of layer {name!r} were sampled in these steps: take more steps")
-            sampled = self.sampled(name, samples)
-            cost = self.cost(name, sampled, maps[name])
-            without_placement = self.cost(name, sampled, None)
-            predictions = [total + cost.predict(total.name, total.config) for total in predictions]
-            contiguous = [total + without_placement.predict(total.name, total.config) for total in contiguous]
-            gains = [total + cost.lending(total.rebalance) for total in gains]
-        return Comparison(predictions, gains, contiguous)
+        is_estimate = self.layers is not self.summary.names  # A few layers that stand for all need no exact routes.
+        busy = [name for name in self.layers if name in self.calls and self.calls[name].tokens]
+        for name in self.progress(busy, "Pricing layers"):
+            yield name, self.sampled(name, or_loads=is_estimate), maps[name]
 
-    def settings(self, capacity_factor: float) -> dict[str, DispatchConfig]:
+    def predict(self, settings: dict[str, Setting]) -> list[Prediction]:
+        totals = [Prediction(name, config) for name, config in settings.items()]
+        for layer in self._each_layer():
+            totals = _with_layer(totals, self.cost(*layer))
+        return [total.at_its_best() for total in totals]
+
+    def compare(self, settings: dict[str, Setting]) -> Comparison:
+        totals = [Prediction(name, config) for name, config in settings.items()]
+        plain = list(filter(_is_plain, totals))
+        contiguous = plain if self.placement.layers else []
+        # The default lends by what the tokens' route costs, so each plain setting has a gain of its own.
+        by_default = {total.name: LendingGain(rebalance=None) for total in plain}
+        forced = LendingGain(rebalance=True)
+        for name, sampled, expert_map in self._each_layer():
+            cost = self.cost(name, sampled, expert_map)
+            totals = _with_layer(totals, cost)
+            contiguous = _with_layer(contiguous, self.cost(name, sampled, None))
+            by_default = {setting: gain + cost.lending(settings[setting]) for setting, gain in by_default.items()}
+            forced += cost.lending(Setting(rebalance=True))
+        predictions = [total.at_its_best() for total in totals]
+        gains = []
+        if plain and self.cluster.expert_parallel > 1 and not self.unknown:
+            gains = [by_default[fastest_plain(predictions).name], forced]
+        return Comparison(predictions, gains, [total.at_its_best() for total in contiguous])
+
+    def settings(self, capacity_factor: float) -> dict[str, Setting]:
         """Returns the settings that are worth comparing, by name."""
         limits.require_within_limits(capacity_factor=capacity_factor)
-        padded = DispatchConfig(padded=True, max_tokens=max(1, *(calls.longest for calls in self.calls.values())))
-        variations = {"": DispatchConfig(), ", padded": padded}
-        if any(calls.wire.dtype.itemsize > 2 for calls in self.calls.values()):
-            variations[", bf16 wire"] = DispatchConfig(wire_dtype=torch.bfloat16)
-        variations[", FP8 wire"] = DispatchConfig(wire_dtype=torch.float8_e4m3fn)
+        padded = Setting(padded=True, max_tokens=max(1, *(calls.longest for calls in self.calls.values())))
+        variations = {"": Setting(), ", padded": padded}
+        if any(calls.wire.item_bytes > 2 for calls in self.calls.values()):
+            variations[", bf16 wire"] = Setting(wire_dtype=BF16)
+        variations[", FP8 wire"] = Setting(wire_dtype=FP8)
         if self.has_routes:  # A capacity applies to each rank's own tokens, of which summed loads say nothing.
             capacity = f"capacity {capacity_factor:g}"
-            variations[f", {capacity}"] = DispatchConfig(capacity_factor=capacity_factor)
+            variations[f", {capacity}"] = Setting(capacity_factor=capacity_factor)
             variations[f", padded, {capacity}"] = dataclasses.replace(padded, capacity_factor=capacity_factor)
         routes = {"flat": False}
         if can_relay(self.cluster.node_sizes):
@@ -138,11 +182,27 @@ class Predictor:
             and prediction.buffer_bytes <= plain.buffer_bytes + _MOST_PADDING_BYTES
         ]
         best = min(worth_padding, key=lambda prediction: prediction.total_seconds, default=plain)
+        return dataclasses.replace(best, config=dataclasses.replace(best.config, chunks=self._chunks(best.config)))
+
+    def _chunks(self, config: Setting) -> int:
+        """Returns the chunks that the layer with the largest calls would choose."""
         name = next(name for name, calls in self.calls.items() if calls is self.largest)
-        layout = self.cluster.layout(0, self.summary.trace.layers[name], best.config, self.links)
-        device = torch.device("cpu" if self.hardware.is_cpu else "cuda")
-        chunks = chunk_count(layout.hierarchy, layout.experts_per_rank, self.largest.wire, device, self.largest.longest)
-        return dataclasses.replace(best, config=dataclasses.replace(best.config, chunks=chunks))
+        wire, nodes = self.largest.wire, self.cluster.node_sizes
+        rule = chunk_rule(
+            hardware_behind(self.links),
+            nodes,
+            self.links,
+            two_hops=can_relay(nodes) and prefers_two_hops(nodes, self.links, wire.top_k),
+            top_k=wire.top_k,
+            experts_per_rank=math.ceil(self.summary.trace.layers[name] / self.cluster.expert_parallel),
+            token_bytes=wire.hidden * wire.item_bytes,
+            combine_row_bytes=wire.rows(config.wire_dtype).combine,
+        )
+        return rule.chunks_for(self.largest.longest)
+
+
+def _with_layer(totals: list[Prediction], cost: LayerCost) -> list[Prediction]:
+    return [total + cost.predict(total.name, total.config) for total in totals]
 
 
 def fastest_plain(predictions: list[Prediction]) -> Prediction:

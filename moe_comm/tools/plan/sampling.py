@@ -1,11 +1,12 @@
 """A layer's sampled calls, spread over the ranks of another cluster, which take the recorded ranks' routes in turn."""
 
-import itertools
+import functools
 
 import numpy as np
 
-from ...routing.capacity import capacity
+from ...pricing.dispatch import capacity
 from ..traces.trace import Sample
+from .affinity import physical_routes
 from .calls import Calls
 
 # So few routes are enough, because they only say how often choices share a rank. The loads say how many there are.
@@ -15,89 +16,137 @@ _MOST_LOADS = 2048  # This bounds calls times ranks.
 
 
 class SampledCalls:
-    """The calls that a layer's price is computed from.
+    """The calls that a layer's price is computed from, on a group of any number of `ranks`.
 
     `samples` has a list for each recorded rank. A sample without ids has the loads of a whole group, and no tokens.
     A source is the recorded ranks that one member of the new group stands for. `factor` is a capacity factor, or None.
     """
 
-    def __init__(self, samples: list[list[Sample]], calls: Calls, ranks: int) -> None:
-        sources = [list(itertools.chain(*samples[first::ranks])) for first in range(min(ranks, len(samples)))]
+    def __init__(self, samples: list[list[Sample]], calls: Calls) -> None:
         self._calls = calls
-        self._ranks = ranks
-        self.has_routes = sources[0][0].ids.size > 0
-        self.source_of_member = np.arange(ranks) % len(sources)
-        self._loads = [np.array([sample.load for sample in source], float) for source in sources]
+        self.has_routes = samples[0][0].ids.size > 0
+        # Both arrays have all calls of the first recorded rank, then those of the second, and so on.
+        self._loads = np.array([sample.load for of_rank in samples for sample in of_rank])
+        self._tokens = np.array([sample.tokens for of_rank in samples for sample in of_rank], float)
+        self._rank_of_call = np.repeat(np.arange(len(samples)), list(map(len, samples)))
+        self._recorded_ranks = len(samples)
         if self.has_routes:
-            self._tokens = [np.array([sample.tokens for sample in source]) for source in sources]
-            #: The routes are `[source, token, k]`, with -1 for no expert.
-            self.routes = _some_routes(sources)
+            routes = _some_routes(samples)
         else:
-            self._loads = [load / ranks for load in self._loads]
-            self._tokens = [load.sum(1) / calls.wire.top_k for load in self._loads]
-            self.routes = _independent_routes(self._loads[0].sum(0), calls.wire.top_k)[None]
-        self._kept_by_factor: dict[float, list[np.ndarray]] = {}
+            self._tokens = self._loads.sum(1) / calls.wire.top_k
+            routes = _independent_routes(self._loads.sum(0), calls.wire.top_k)[None]
+        #: The routes are `[recorded rank, token, k]`, with -1 for no expert. In memory, k changes slowest.
+        self.routes = np.ascontiguousarray(routes.transpose(2, 0, 1), np.int16).transpose(1, 2, 0)
+        self._known: dict[float | None, tuple[np.ndarray, np.ndarray]] = {}
 
-    def _kept(self, factor: float | None) -> list[np.ndarray]:
-        """Returns the choices that the capacity lets through, as `[call, expert]` for each source."""
-        if factor is None:
-            return self._loads
-        if factor not in self._kept_by_factor:
-            top_k, experts = self._calls.wire.top_k, self._loads[0].shape[1]
-            self._kept_by_factor[factor] = [
-                np.minimum(load, [[capacity(factor, count, top_k, experts)] for count in tokens.tolist()])
-                for load, tokens in zip(self._loads, self._tokens, strict=True)
-            ]
-        return self._kept_by_factor[factor]
+    def source_of_member(self, ranks: int) -> np.ndarray:
+        return np.arange(ranks) % self._recorded_ranks
 
-    def mean_load(self, factor: float | None) -> np.ndarray:
+    def _kept(self, factor: float | None) -> tuple[np.ndarray, np.ndarray]:
+        """Returns the choices that the capacity lets through, as `[call, expert]` and as `[recorded rank, expert]`."""
+        if factor not in self._known:
+            kept = self._loads
+            if factor is not None:
+                lengths, length_of_call = np.unique(self._tokens, return_inverse=True)
+                top_k, experts = self._calls.wire.top_k, kept.shape[1]
+                limits = np.array([capacity(factor, tokens, top_k, experts) for tokens in lengths.tolist()], kept.dtype)
+                kept = np.minimum(kept, limits[length_of_call, None])
+            ends = self._rank_of_call.searchsorted(np.arange(1, self._recorded_ranks))
+            self._known[factor] = kept, np.array([of_rank.sum(0) for of_rank in np.split(kept, ends)], float)
+        return self._known[factor]
+
+    def mean_load(self, factor: float | None, ranks: int) -> np.ndarray:
         """Returns the choices of a mean call that the capacity lets through, as `[source, expert]`."""
-        pairs = zip(self._kept(factor), self._tokens, strict=True)
-        return np.array([kept.sum(0) * (self._calls.tokens / tokens.sum()) for kept, tokens in pairs])
+        tokens = np.bincount(self._rank_of_call % ranks, self._tokens)
+        return _by_source(self._kept(factor)[1], ranks) * (self._calls.tokens / tokens[:, None])
 
-    def kept_routes(self, factor: float | None) -> np.ndarray:
-        """Returns the routes with as many choices dropped as the loads say, at random, since a sample has no gates."""
-        if factor is None:
-            return self.routes
-        survival = (self.mean_load(factor) / np.maximum(self.mean_load(None), 1e-30)).astype(np.float32)
-        odds = np.array([by_expert.take(ids) for by_expert, ids in zip(survival, self.routes, strict=True)])
-        return np.where(np.random.default_rng(0).random(odds.shape, np.float32) < odds, self.routes, -1)
+    def kept_routes(self, factor: float | None, expert_of_slot: np.ndarray | None) -> np.ndarray:
+        """Returns the routes to physical experts, as `[k, recorded rank, token]`.
 
-    def group_loads(self, factor: float | None) -> np.ndarray:
+        As many choices are dropped as the loads say, at random, since a sample has no gates.
+        """
+        routes = self.routes.transpose(2, 0, 1)
+        if factor is not None:
+            survival = (self._kept(factor)[1] / np.maximum(self._kept(None)[1], 1e-30)).astype(np.float32)
+            first_of_rank = np.arange(routes.shape[1])[:, None] * survival.shape[1]
+            is_dropped = _luck(routes.shape) >= survival.take(routes + first_of_rank)
+            routes = routes | -is_dropped.view(np.int8)  # All bits set are the id -1.
+        if expert_of_slot is None:
+            return routes
+        physical = physical_routes(expert_of_slot, routes.reshape(len(routes), -1).T)
+        return np.ascontiguousarray(physical.T).reshape(routes.shape)
+
+    def group_loads(self, factor: float | None, ranks: int) -> np.ndarray:
         """Returns the loads of the whole group, as `[call, expert]`. All ranks have sampled the same calls."""
-        members = np.bincount(self.source_of_member)
-        common_calls = min(map(len, self._loads))
+        members = np.bincount(self.source_of_member(ranks))
+        source_of_call = self._rank_of_call % ranks
+        calls_of_source = np.bincount(source_of_call)
+        common_calls = calls_of_source.min()
+        firsts = calls_of_source.cumsum() - calls_of_source
+        chosen = source_of_call.argsort(kind="stable")[firsts[:, None] + np.arange(common_calls)]  # [source, call]
+        weights = members / (1 if self.has_routes else ranks)
+        loads = np.einsum("s,sce->ce", weights, self._kept(factor)[0][chosen])
+        tokens = weights @ self._tokens[chosen]
 
-        def over_members(by_source: list[np.ndarray]) -> np.ndarray:
-            return np.asarray(
-                sum(count * values[:common_calls] for count, values in zip(members, by_source, strict=True))
-            )
-
-        loads, tokens = over_members(self._kept(factor)), over_members(self._tokens)
         is_recorded = self.has_routes and not self._calls.is_resized
-        scale = 1 if is_recorded else self._calls.tokens * self._ranks / np.mean(tokens)
-        most_calls = max(_MOST_LOADS // self._ranks, 1)
+        scale = 1 if is_recorded else self._calls.tokens * ranks / np.mean(tokens)
+        most_calls = max(_MOST_LOADS // ranks, 1)
         # A call with more tokens than were recorded is several recorded ones, which evens out their chance swings.
         members_per_source = members.mean() if self.has_routes else 1
         parts = round(min(scale * members_per_source, 1e9))
         if parts <= 1:
             return loads[:most_calls] * scale
-        odds = np.full(common_calls, 1 / common_calls)
-        picks = np.random.default_rng(0).multinomial(parts, odds, min(most_calls, common_calls))
+        picks = _picks(parts, common_calls, min(most_calls, common_calls))
         # The loads are scaled to the mean call's tokens, or a lucky draw of long calls would count as work.
         return picks @ loads * (scale * np.mean(tokens) * len(picks) / np.sum(picks @ tokens))
 
 
-def _some_routes(sources: list[list[Sample]]) -> np.ndarray:
-    """Returns `[source, token, k]`, with an equal share of each sample's tokens."""
-    sampled_tokens = [sum(len(sample.ids) for sample in source) for source in sources]
-    length = min(_MOST_TOKENS // len(sources), max(sampled_tokens))
-    top_k = max(sample.ids.shape[1] for source in sources for sample in source)
-    routes = np.full((len(sources), length, top_k), -1, np.int32)
-    for chosen, source, tokens in zip(routes, sources, sampled_tokens, strict=True):
+def rows_per_choice(routes: np.ndarray, width: int, places: int, ranks: int) -> np.ndarray:
+    """Returns the share of the choices that deduplication leaves, as `[source, place]`.
+
+    `routes` is from `kept_routes`, and each of the `places` holds `width` physical experts.
+    """
+    place = routes // min(width, np.iinfo(routes.dtype).max)
+    is_repeat = np.zeros(routes.shape, bool)
+    for choice in range(1, len(routes)):
+        (place[:choice] == place[choice]).any(0, out=is_repeat[choice])
+    # Each recorded rank has a pair of cells for the id -1, and one for each place.
+    recorded = routes.shape[1]
+    first_cells = 2 * (np.arange(recorded, dtype=np.int32)[:, None] * (places + 1) + 1)
+    cells = place * np.int32(2) + first_cells
+    cells += is_repeat
+    counts = np.bincount(cells.ravel(), minlength=2 * recorded * (places + 1)).reshape(recorded, -1, 2)
+    tokens, repeats = _by_source(counts[:, 1:], ranks).transpose(2, 0, 1)
+    return np.where(tokens, tokens / np.maximum(tokens + repeats, 1), 1)
+
+
+def _by_source(by_recorded_rank: np.ndarray, ranks: int) -> np.ndarray:
+    if len(by_recorded_rank) <= ranks:
+        return by_recorded_rank
+    return np.array([by_recorded_rank[first::ranks].sum(0) for first in range(ranks)])
+
+
+@functools.lru_cache(2)
+def _luck(shape: tuple[int, ...]) -> np.ndarray:
+    return np.random.default_rng(0).random(shape, np.float32)
+
+
+@functools.lru_cache(32)
+def _picks(parts: int, recorded_calls: int, calls: int) -> np.ndarray:
+    """Returns how many of each new call's `parts` each recorded call supplies."""
+    return np.random.default_rng(0).multinomial(parts, np.full(recorded_calls, 1 / recorded_calls), calls)
+
+
+def _some_routes(samples: list[list[Sample]]) -> np.ndarray:
+    """Returns `[recorded rank, token, k]`, with an equal share of each sample's tokens."""
+    sampled_tokens = [sum(len(sample.ids) for sample in of_rank) for of_rank in samples]
+    length = min(_MOST_TOKENS // len(samples), max(sampled_tokens))
+    top_k = max(sample.ids.shape[1] for of_rank in samples for sample in of_rank)
+    routes = np.full((len(samples), length, top_k), -1, np.int16)
+    for chosen, of_rank, tokens in zip(routes, samples, sampled_tokens, strict=True):
         share = min(length / tokens, 1)
         start = 0
-        for sample in source:
+        for sample in of_rank:
             # A sample's tokens are spread over its call, so its first few are too.
             count = min(max(int(len(sample.ids) * share), 1), length - start)
             ids = sample.ids[:count]

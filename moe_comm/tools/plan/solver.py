@@ -6,26 +6,28 @@ import operator
 import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
-import torch
 
 from ..._util.files import FilePath
-from ...dispatch.config import DispatchConfig
 from ...dispatch.placement.expert_map import ExpertMap, contiguous_map
 from ...dispatch.placement.placement import Placement
 from ...links import LinkProfile
 from ...pricing import limits
 from ...pricing.dispatch import prefers_two_hops
 from ..traces.opening import open_trace
-from ..traces.summary import Summary
-from ..traces.trace import Sample, Trace
+from ..traces.totals import Totals
+from ..traces.trace import Trace
 from .calls import Overrides
 from .cluster import TargetCluster, default_links
 from .layer_cost import Prediction
 from .packing import TOLERANCE, busiest_share, pack, pack_within_nodes
 from .prediction import Predictor, Progress, silently
+from .settings import Setting
+
+if TYPE_CHECKING:
+    import torch
 
 _LEAST_GAIN = 0.01  # Experts move only if that saves this share of the time.
 _PRICE_OF_MEMORY = 0.1  # To double its experts' memory, a layer must save this share of its time.
@@ -49,7 +51,7 @@ def place_experts(
     ffn: int | None = None,
     top_k: int | None = None,
     experts: int | None = None,
-    dtype: torch.dtype | None = None,
+    dtype: "torch.dtype | None" = None,
     tflops: float | None = None,
 ) -> Placement:
     """Computes a placement that evens out a trace's load, and keeps experts that are chosen together on one node.
@@ -90,7 +92,7 @@ def place_experts(
         cluster = TargetCluster.for_trace(opened, nodes, ranks_per_node, expert_parallel)
         search = Search(spare_slots, within_nodes)
         search.check(opened, cluster)
-        predictor = Predictor(Summary(opened), cluster, links or default_links(opened, cluster), given=given)
+        predictor = Predictor(Totals(opened), cluster, links or default_links(opened, cluster), given=given)
         outcome = search.run(predictor)
     if outcome.is_slower:
         warnings.warn(f"spare_slots={spare_slots} is predicted to be slower than contiguous experts", stacklevel=2)
@@ -137,7 +139,7 @@ class Search:
     def run(self, predictor: Predictor) -> Outcome:
         trace, ranks = predictor.summary.trace, predictor.cluster.expert_parallel
         config = self._config(predictor)
-        names = predictor.summary.names
+        names = predictor.layers
         if self.for_sglang:
             layers = [_Layer(predictor, name, config, self) for name in names]
             chosen = self._choose(layers, predictor.progress)
@@ -153,7 +155,7 @@ class Search:
             for name, option in zip(names, chosen, strict=True)
             if option.expert_map or trace.layers[name] % ranks == 0
         }
-        before, after = _total(contiguous), _total(chosen)
+        before, after = _total(contiguous).at_its_best(), _total(chosen).at_its_best()
         figures = ("busiest_rows", "seconds") if predictor.unknown else ("total_seconds",)
         is_slower = any(getattr(after, figure) > getattr(before, figure) * (1 + 1e-9) for figure in figures)
         return Outcome(
@@ -164,7 +166,7 @@ class Search:
             is_slower=is_slower,
         )
 
-    def _config(self, predictor: Predictor) -> DispatchConfig:
+    def _config(self, predictor: Predictor) -> Setting:
         """Returns the recorded job's route, and whether it lends experts. A job that lends needs less help."""
         trace = predictor.summary.trace
         recorded = setup_of(trace).get("dispatch")  # It has the options that are not defaults, as text.
@@ -178,8 +180,8 @@ class Search:
             hierarchical = prefers_two_hops(predictor.cluster.node_sizes, None, predictor.largest.wire.top_k)
         lends = recorded["rebalance"] == "True" if "rebalance" in recorded else "padded" not in recorded
         if lends and _are_stacked(trace) and not self.for_sglang:
-            return DispatchConfig(hierarchical=hierarchical)
-        return DispatchConfig(hierarchical=hierarchical, rebalance=False)
+            return Setting(hierarchical=hierarchical)
+        return Setting(hierarchical=hierarchical, rebalance=False)
 
     def _choose(self, layers: list["_Layer"], progress: Progress) -> list[_Option]:
         """Returns the best option for each of `layers`, which all get equally many spare slots."""
@@ -240,7 +242,7 @@ def _score(cost: Prediction, contiguous: Prediction, is_priced: bool) -> float:
 class _Layer:
     """The packings of one layer, and their prices."""
 
-    def __init__(self, predictor: Predictor, name: str, config: DispatchConfig, search: Search) -> None:
+    def __init__(self, predictor: Predictor, name: str, config: Setting, search: Search) -> None:
         summary = predictor.summary
         number = summary.names.index(name)
         self._predictor = predictor
@@ -261,8 +263,7 @@ class _Layer:
         self._routes = np.empty((0, 1), int)
         if self._load.any():
             # If no call in the chosen steps happened to be sampled, their loads still say much.
-            samples = summary.trace.samples(name) or [[Sample(self._routes, 0, self._load)]]
-            self._sampled = predictor.sampled(name, samples)
+            self._sampled = predictor.sampled(name, or_loads=True)
             if self._sampled.has_routes:
                 routes = self._sampled.routes.reshape(-1, self._sampled.routes.shape[2])
                 self._routes = routes[:: math.ceil(len(routes) / _MOST_TOKENS)]

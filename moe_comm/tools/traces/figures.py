@@ -22,13 +22,18 @@ def training_size(counters: np.ndarray | Mapping[str, np.ndarray]) -> np.ndarray
     return ratio(ratio(counters["trained_tokens"], counters["trained"]), ratio(counters["tokens"], counters["calls"]))
 
 
-def layer_totals(header: Header, records: np.ndarray) -> dict[str, np.ndarray]:
-    """Returns each figure by layer, summed over `records`."""
+def bytes_sent(records: np.ndarray) -> np.ndarray:
+    """Returns the sum over `records`, as `[layer, exchange, peer]`. These figures are most of a record."""
+    return records["layers"]["bytes"].view("<i8").sum(0)
+
+
+def layer_totals(header: Header, records: np.ndarray, sent: np.ndarray) -> dict[str, np.ndarray]:
+    """Returns each figure by layer, summed over `records`. `sent` is their `bytes_sent`."""
     layers = records["layers"]
     nodes = np.array(header.node_of_rank)
     remote = nodes[header.group] != nodes[header.rank]
     other = np.array(header.group) != header.rank
-    sent = layers["bytes"].sum(0, dtype=np.int64)  # [layer, exchange, peer]
+    by_peer = sent.sum(1)
     seconds = layers["seconds"].sum(0, dtype=np.float64)
     exposed = seconds[:, : len(EXCHANGES)].sum(1)
 
@@ -40,8 +45,8 @@ def layer_totals(header: Header, records: np.ndarray) -> dict[str, np.ndarray]:
     dispatched = layers["rows"][:, :, _DISPATCH].sum((0, 2), dtype=np.int64)
     token_bytes = sent[:, _DISPATCH : _DISPATCH + 4].sum((1, 2))
     return {
-        "inter_node_bytes": sent[:, :, remote].sum((1, 2)),
-        "intra_node_bytes": sent[:, :, ~remote].sum((1, 2)),
+        "inter_node_bytes": by_peer[:, remote].sum(1),
+        "intra_node_bytes": by_peer[:, ~remote].sum(1),
         "plain_inter_node_bytes": plain[:, remote].sum(1),
         "plain_intra_node_bytes": plain[:, other & ~remote].sum(1),
         "padding_bytes": ratio(layers["padding"].sum(0, dtype=np.int64), dispatched) * token_bytes,
@@ -60,7 +65,7 @@ def layer_totals(header: Header, records: np.ndarray) -> dict[str, np.ndarray]:
 def step_metrics(header: Header, record: np.ndarray) -> dict[str, float]:
     """Returns a record's figures under names with slashes, by which TensorBoard and Weights & Biases group them."""
     steps = int(record["steps"][0])
-    totals = layer_totals(header, record)
+    totals = layer_totals(header, record, bytes_sent(record))
     load = record["layers"]["load"][0]
     busiest = ratio(load.max(1) * np.array(list(header.layers.values())), load.sum(1))
     metrics = {"moe/step": float(record["step"][0] + steps - 1), "moe/busiest_expert": float(busiest.max())}

@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 
 from ...comm.activity import Activity
-from .figures import layer_totals, ratio
+from .figures import bytes_sent, layer_totals, ratio
 from .records import EXCHANGES, Header
+from .totals import Totals
 from .trace import Trace
 
 _PASS_KEYS = {Activity.REDUNDANT_GRADIENTS: "copies"}  # Programs read reports by this key.
@@ -16,28 +17,22 @@ _MOST_PERIODS = 200
 _HOPS = ("inter_node", "intra_node")
 _UNITS = ("rows", "bytes")
 _BUSIEST = ("busiest_expert", "busiest_rank", "busiest_rank_before")
-_SUMMED = ("calls", "recomputed", "trained", "returned", "tokens", "trained_tokens", "interleaved")
-_LARGEST = ("top_k", "hidden", "itemsize", "longest")
 
 
-class Summary:
-    """A trace's totals, as arrays. Ranks are numbered as in the job, and layers as in `trace.layers`."""
+class Summary(Totals):
+    """The totals with the bytes and the times.
+
+    Here, `totals` also has the figures of `layer_totals`, "work" and "transfer_seconds".
+    """
 
     def __init__(self, trace: Trace) -> None:
-        self.trace = trace
-        self.nodes = np.array(trace.node_of_rank)
-        self.names = list(trace.layers)
-        self.experts = np.array(list(trace.layers.values()))
-        layers, ranks = len(self.names), len(self.nodes)
+        layers, ranks = len(trace.layers), len(trace.node_of_rank)
         peers = max(len(header.group) for header in trace.headers)
-        self.recorded = np.isin(np.arange(ranks), [header.rank for header in trace.headers])
-        self.load, self.kept, self.lent = np.zeros((3, layers, self.experts.max()), np.int64)
-        #: The figures of `layer_totals`, a record's counters, "work" and "transfer_seconds", as [layer, rank].
-        self.totals: dict[str, np.ndarray] = defaultdict(lambda: np.zeros((layers, ranks)))
+        self.lent = np.zeros((layers, max(trace.layers.values())), np.int64)
         self.sent_by_layer = np.zeros((layers, ranks, peers), np.int64)  # to each member of the sender's group
         self._sent = np.zeros((len(EXCHANGES), ranks, peers), np.int64)
         self._by_pass = np.zeros((len(EXCHANGES), len(_HOPS), len(_UNITS)), np.int64)
-        self.steps, self.seconds = np.zeros((2, ranks))
+        self.seconds = np.zeros(ranks)
         #: For each record, a step's time on the rank that took longest. It is 0 where no time is known.
         self.step_seconds = np.zeros(len(trace.records))
         self.step_trains = np.zeros(len(trace.records), bool)
@@ -48,13 +43,14 @@ class Summary:
         self.period_starts = first_records * trace.headers[0].steps_per_record
         #: Loads as [period, layer], summed over the period's steps.
         self.over_time: dict[str, np.ndarray] = defaultdict(lambda: np.zeros((periods, layers)))
+        super().__init__(trace)
 
-        size = max(trace.headers[0].step_type.itemsize, 8 * layers * (self.experts.max() + ranks))
+    def _add_records(self) -> None:
+        trace = self.trace
+        size = max(trace.headers[0].step_type.itemsize, 8 * len(self.names) * (self.experts.max() + len(self.nodes)))
         length = max(_BLOCK_BYTES // size, 1)
         for start in range(0, len(trace.records), length):
             self._add_block(slice(start, start + length))
-        if not self.steps.any():
-            raise ValueError(f"no step of the trace in {trace.folder} can be read: {'; '.join(trace.gaps)}")
 
     def _add_block(self, part: slice) -> None:
         """Adds the same records of every rank, since the busiest rank and the waits depend on all of them."""
@@ -69,7 +65,7 @@ class Summary:
         for header in self.trace.headers:
             groups[tuple(header.group), tuple(header.layers)].append(header)
         for (group, names), headers in groups.items():
-            held = [self.names.index(name) for name in names]
+            held = np.array([self.names.index(name) for name in names])
             least = np.full((len(block), len(held), len(EXCHANGES)), np.inf)
             group_work = np.zeros((2, len(block), len(held), len(group)))
             for header in headers:
@@ -101,19 +97,14 @@ class Summary:
         for name, values in series.items():
             np.add.at(self.over_time[name], self._period_of[part], values)
 
-    def _add_rank(self, header: Header, held: list[int], records: np.ndarray) -> None:
-        """Adds one rank's records. `held` gives the numbers of its layers."""
+    def _add_rank(self, header: Header, held: np.ndarray, records: np.ndarray) -> None:
+        super()._add_rank(header, held, records)
         figures, rank = records["layers"], header.rank
-        sent = figures["bytes"].sum(0, dtype=np.int64)
-        self.steps[rank] += records["steps"].sum()
+        sent = bytes_sent(records)
         self.seconds[rank] += records["seconds"].sum(dtype=np.float64)
-        sums = layer_totals(header, records) | {name: figures[name].sum(0) for name in _SUMMED}
-        for name, values in sums.items():
+        for name, values in layer_totals(header, records, sent).items():
             self.totals[name][held, rank] += values
-        for name in _LARGEST:
-            self.totals[name][held, rank] = np.maximum(self.totals[name][held, rank], figures[name].max(0))
-        for total, name in ((self.load, "load"), (self.kept, "kept"), (self.lent, "lent")):
-            total[held, : figures[name].shape[2]] += figures[name].sum(0, dtype=np.int64)
+        self.lent[held, : figures["lent"].shape[2]] += figures["lent"].sum(0, dtype=np.int64)
         self.sent_by_layer[held, rank, : len(header.group)] += sent.sum(1)
         self._sent[:, rank, : len(header.group)] += sent.sum(0)
         is_remote = self.nodes[header.group] != self.nodes[rank]
@@ -166,7 +157,7 @@ class Summary:
         sizes = [name for name in self.totals if name.endswith("_bytes")]
         holders = (self.totals["calls"] > 0).sum(1)
         exact = {f"{hop}_bytes": int(self._by_pass[:, place, 1].sum()) for place, hop in enumerate(_HOPS)}
-        total = {name: round(self.totals[name].sum()) for name in sizes} | exact
+        total = {name: sum(map(round, self.totals[name].sum(1))) for name in sizes} | exact
         times = self.times
         layers = [
             {

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import re
+import struct
 import zlib
 from collections.abc import Iterator, Sequence, Sized
 from pathlib import Path
@@ -28,6 +29,7 @@ from .records import (
 MOST_RANKS, MOST_EXPERTS_IN_ALL, MOST_LAYER_LINKS = 8192, 2**20, 2**27
 _CLOCK_SKEW_SECONDS = 60
 _MOST_SAMPLED_RANKS = 64
+_SAMPLE_COUNTERS = struct.Struct("<5I")  # These are the first fields of `Header.sample_type`.
 
 
 class Sample(NamedTuple):
@@ -173,16 +175,18 @@ class Trace:
         if not path.exists():
             return
         number = list(header.layers).index(layer)
-        found = np.zeros(SAMPLES_PER_LAYER, header.sample_type)
-        ids, loads = found["ids"], found["load"][:, : header.layers[layer]]
+        kind, experts = header.sample_type, header.layers[layer]
+        size, ids_start = kind.itemsize, kind.itemsize - kind["ids"].itemsize
         with path.open("rb", buffering=0) as file:
-            for slot, data in enumerate(found.view(np.uint8).reshape(len(found), -1)):
-                file.seek((slot * len(header.layers) + number) * found.itemsize)
-                if file.readinto(data.data) != found.itemsize:
+            for slot in range(SAMPLES_PER_LAYER):
+                file.seek((slot * len(header.layers) + number) * size)
+                data = file.read(size)
+                if len(data) != size:
                     return
-                expected, step, tokens, top_k, sampled = data[:20].view("<u4").tolist()
-                if step in self.steps and (sampled or not top_k) and zlib.crc32(data[4:].data) == expected:
-                    yield Sample(ids[slot, : sampled * top_k].reshape(sampled, top_k), tokens, loads[slot])
+                expected, step, tokens, top_k, sampled = _SAMPLE_COUNTERS.unpack_from(data)
+                if step in self.steps and (sampled or not top_k) and zlib.crc32(memoryview(data)[4:]) == expected:
+                    ids = np.frombuffer(data, "<i2", sampled * top_k, ids_start).reshape(sampled, top_k)
+                    yield Sample(ids, tokens, np.frombuffer(data, "<u4", experts, _SAMPLE_COUNTERS.size))
 
 
 def at_most(count: int, items: Sized) -> slice:
