@@ -166,6 +166,23 @@ class FsdpUnits:
             for sharded, parameter in shown:
                 sharded._setattr_on_modules(parameter)
 
+    def holds_unreduced_gradients(self) -> bool:
+        """Whether a backward pass has left whole gradients behind, to be reduced with those of a later one."""
+        for group in self._groups:
+            for sharded in _parameters(group):
+                require("torch", sharded, "unsharded_accumulated_grad")
+                gathered = _gathered(sharded)
+                if sharded.unsharded_accumulated_grad is not None or getattr(gathered, "grad", None) is not None:
+                    return True
+        return False
+
+    def follow_new_shards(self) -> None:
+        """Has FSDP gather from the tensors that `replace_shard` has put into its parameters."""
+        for group in self._groups:
+            for sharded in _parameters(group):
+                require("torch", sharded, "reset_sharded_param")
+                sharded.reset_sharded_param()
+
     def forget_step(self) -> None:
         """Drops what FSDP holds of a step that will not be finished."""
         for module, _ in self._roots():
@@ -178,6 +195,12 @@ class FsdpUnits:
         for state in self._states:
             require("torch", state, "_is_root", "_state_ctx")
         return [(module, state) for module, state in zip(self._modules, self._states, strict=True) if state._is_root]
+
+
+def replace_shard(parameter: Any, shard: Tensor) -> None:
+    """Gives a DTensor another shard of the same shape. Its unit must then be told, by `follow_new_shards`."""
+    require("torch", parameter, "_local_tensor")
+    parameter._local_tensor = shard
 
 
 def is_managed_by_fsdp(module: nn.Module) -> bool:

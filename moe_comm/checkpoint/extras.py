@@ -26,7 +26,16 @@ from ..parallel.discovery import Model, layers, names_in_several_stages, plain_s
 from ..parallel.optimizers import parameters_of
 from .comparing import same
 from .errors import CheckpointError, agree, agreeing, refusing
-from .per_rank import Incomplete, layout_of, lists_experts, may_hold_experts, why_moved, why_resized, withheld_from_all
+from .per_rank import (
+    Incomplete,
+    in_slot_order,
+    layout_of,
+    lists_experts,
+    may_hold_experts,
+    why_moved,
+    why_resized,
+    withheld_from_all,
+)
 from .pickling import check_loadable, pickled
 from .placeholders import Entry, ModuleState
 from .reading import Checkpoint
@@ -40,7 +49,7 @@ def extra_entries(extra: dict[str, Any], model: Model, world: Group) -> dict[str
 
     def pickle_one(key: str) -> bytes:
         with refusing(f"extra[{key!r}] cannot be saved"):
-            content = pickled(_taken_apart(f"extra.{key!r}", extra[key], states[key], entries))
+            content = pickled(_taken_apart(f"extra.{key!r}", extra[key], states[key], entries, model))
             check_loadable(f"extra[{key!r}]", content)
         return content
 
@@ -62,7 +71,7 @@ def _check_stages_differ(model: Model, entries: dict[str, Any]) -> None:
         )
 
 
-def _taken_apart(prefix: str, value: object, state: Any, entries: dict[str, Any]) -> object:
+def _taken_apart(prefix: str, value: object, state: Any, entries: dict[str, Any], model: Model) -> object:
     """Returns what to pickle for `value`, whose state is `state`, and adds its sharded tensors to `entries`."""
     is_sharded = any(isinstance(leaf, DTensor) for leaf in _leaves(state).values())
     if isinstance(value, Optimizer) and any(isinstance(parameter, DTensor) for parameter in parameters_of(value)):
@@ -74,13 +83,15 @@ def _taken_apart(prefix: str, value: object, state: Any, entries: dict[str, Any]
                 check_loadable(f"{prefix}.{name}", entry)
         return ModuleState(f"{prefix}.")
 
+    placed = in_slot_order(_leaves(state).values(), model)
+
     def as_entry(path: Any, leaf: object) -> object:
         if not isinstance(leaf, DTensor):
             return leaf
         if any(placement.is_partial() for placement in leaf.placements):
             raise ValueError(f"{keystr(path)} is a DTensor of partial sums: redistribute it first")
         entries[prefix + keystr(path)] = leaf
-        return Entry(prefix + keystr(path))
+        return Entry(prefix + keystr(path), is_in_slot_order=leaf in placed)
 
     return tree_map_with_path(as_entry, state, is_leaf=_is_leaf) if is_sharded else state
 
@@ -133,7 +144,9 @@ class SavedExtras:
         def find_reasons() -> dict[str, str]:
             reasons = {}
             for key in dict.fromkeys(itertools.chain(*by_rank)):
-                if not differs(key):
+                if has_moved and self._follows_a_placement(key, values.get(key), model):
+                    reasons[key] = why_moved(key)
+                elif not differs(key):
                     if has_moved and lists_experts(values[key], model) and not self._is_given_sharded(key):
                         reasons[key] = why_moved(key)
                 elif may_hold_experts(values.get(key), model):
@@ -143,6 +156,14 @@ class SavedExtras:
             return reasons
 
         return values, agree(world, find_reasons) if has_moved or is_resized else {}
+
+    def _follows_a_placement(self, key: str, saved: object, model: Model) -> bool:
+        """Returns whether the saved or the given value has copies of parameters with placed experts under FSDP."""
+        if isinstance(saved, ModuleState) or not _may_be_sharded(saved):
+            return False
+        if any(isinstance(leaf, Entry) and leaf.is_in_slot_order for leaf in _leaves(saved).values()):
+            return True
+        return bool(in_slot_order(_leaves(_state_of(self._given.get(key))).values(), model))
 
     def _is_given_sharded(self, key: str) -> bool:
         return any(isinstance(leaf, DTensor) for leaf in _leaves(_state_of(self._given.get(key))).values())

@@ -335,10 +335,12 @@ def _empty(item: _Optimized, key: str, entry: TensorStorageMetadata) -> Tensor:
     parameter, size, dtype = item.parameter, entry.size, entry.properties.dtype
     if not size:
         return torch.empty((), dtype=dtype)
-    if isinstance(parameter, DTensor):
-        if size != parameter.shape:
-            name = type(item.optimizer).__name__
-            raise CheckpointError(f"{name}'s {key} of {item.name} cannot be sharded as FSDP needs")
-        return torch.empty_like(parameter, dtype=dtype)
     whole = None if item.store is None else item.store.empty_state(parameter, size, dtype)
-    return parameter.new_empty(size, dtype=dtype) if whole is None else whole
+    if whole is not None:
+        return whole
+    if not isinstance(parameter, DTensor):
+        return parameter.new_empty(size, dtype=dtype)
+    if size != parameter.shape:
+        name = type(item.optimizer).__name__
+        raise CheckpointError(f"{name}'s {key} of {item.name} cannot be sharded as FSDP needs")
+    return torch.empty_like(parameter, dtype=dtype)

@@ -1,7 +1,7 @@
 """Values of `extra` that belong to one rank, or to the experts that it holds, and so do not fit every layout."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NoReturn
 
 import numpy as np
@@ -9,9 +9,10 @@ import xxhash
 from torch import Tensor, nn
 
 from .._util.contents import Contents
-from .._util.dtensors import local_shard
+from .._util.dtensors import local_shard, split_by_sharding
 from ..comm.groups import Group
 from ..parallel.discovery import Model, layers, topology_of
+from ..parallel.state_dicts import showing_shards
 from .errors import CheckpointError
 
 
@@ -52,6 +53,19 @@ def _listed_tensors(value: object) -> Iterator[Tensor]:
     if isinstance(value, list | tuple | dict):
         for item in value.values() if isinstance(value, dict) else value:
             yield from _listed_tensors(item)
+
+
+def in_slot_order(values: Iterable[object], model: Model) -> set[Tensor]:
+    """Returns the `values` that may be copies of stacks that FSDP has sharded under a placement."""
+    sharded = split_by_sharding([value for value in values if isinstance(value, Tensor)])[0]
+    found: set[Tensor] = set()
+    if not sharded:
+        return found
+    for layer in layers(model):
+        with showing_shards(layer):
+            for store in layer.store.by_parameter().values():
+                found.update(filter(store.may_be_in_slot_order, sharded))
+    return found
 
 
 def refuse_copies_of_experts(what: str, value: object, model: Model, world: Group) -> None:

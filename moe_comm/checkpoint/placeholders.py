@@ -8,6 +8,8 @@ class Entry:
     """Stands for the entry of this name."""
 
     name: str
+    #: Whether it may have placed experts in the order of their ranks, and so fits no other layout.
+    is_in_slot_order: bool = False
 
 
 @dataclass(frozen=True)

@@ -212,10 +212,10 @@ class Topology:
             return torch.device("cuda", torch.cuda.current_device())
         return torch.device("cpu")
 
-    def expert_mesh(self, device_type: str) -> DeviceMesh:
-        """Returns this pipeline stage's ranks as a ("replica", "expert") mesh."""
+    def expert_mesh(self, device_type: str, names: tuple[str, str] = ("replica", "expert")) -> DeviceMesh:
+        """Returns this pipeline stage's ranks as a mesh with a row for each expert-parallel group."""
         groups: list[Any] = [self.replicas.flat.process_group, self.experts.flat.process_group]
-        return self._mesh("expert", groups, device_type, self._grid, mesh_dim_names=("replica", "expert"))
+        return self._mesh(" by ".join(names), groups, device_type, self._grid, mesh_dim_names=names)
 
     def stage_mesh(self, device_type: str) -> DeviceMesh:
         """Returns this pipeline stage's ranks as a mesh of one dimension."""

@@ -59,7 +59,7 @@ class Layout:
             per_rank = -(-self.num_experts // ranks)
             held = max(min(per_rank, self.num_experts - rank * per_rank), 0)
         else:
-            per_rank = held = len(self.expert_map[0])
+            per_rank, held = len(self.expert_map[0]), len(self.expert_map[rank])
         vars(self).update(key=self._as_text(), ranks=ranks, experts_per_rank=per_rank, held_experts=held)
         self._make_transport()
 
@@ -109,6 +109,11 @@ class Layout:
         return self.ranks * self.experts_per_rank
 
     @functools.cached_property
+    def used_slots(self) -> int:
+        """The number of experts that the ranks hold between them, with each instance of a redundant one."""
+        return self.num_experts if self.expert_map is None else sum(map(len, self.expert_map))
+
+    @functools.cached_property
     def slots_per_rank(self) -> int:
         """Dispatch takes id i to slot `i % slots_per_rank` of rank `i // slots_per_rank`."""
         return self.experts_per_rank + self.borrowed_slots
@@ -125,7 +130,7 @@ class Layout:
 
     @functools.cached_property
     def has_redundant_experts(self) -> bool:
-        return self.expert_map is not None and self.physical_experts > self.num_experts
+        return self.used_slots > self.num_experts
 
     @property
     def experts_by_rank(self) -> ExpertMap:

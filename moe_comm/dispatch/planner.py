@@ -17,7 +17,7 @@ from .counts import DTYPES, CallInfo, Check, agree_without_counts, check_id_rang
 from .layout import Layout
 from .lending import decision
 from .padded import padded_plan
-from .placement.expert_map import to_physical
+from .placement.physical import to_physical
 from .plan import Choices, Lending, Needs, Plan
 from .wire import Wire
 

@@ -1,8 +1,8 @@
 """Filling an empty model with its dense weights and this rank's experts, whatever format the files have."""
 
 import warnings
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -11,7 +11,7 @@ from transformers.integrations.accelerate import get_device
 
 from .._compat.transformers import mark_as_loaded
 from ..comm.topology import Topology
-from ..dispatch.layout import Layout
+from ..dispatch.placement.placement import Placement
 from ..experts.stores.packed import mark_packed
 from ..kernels.packing import Packing, Packings
 from .adapter import ExpertsAdapter, weight_names
@@ -91,12 +91,12 @@ class Filler:
             warnings.warn(f"the experts of {', '.join(map(str, mixed))} mix formats, so they are decoded", stacklevel=2)
         return packings
 
-    def fill(self, topology: Topology, load: Callable[[dict[str, Any]], set[str]]) -> None:
+    def fill(self, topology: Topology, placement: Placement, load: Callable[[dict[str, Any]], set[str]]) -> None:
         """`load` is transformers' loading of a state dict. It gives its own set of the names that it has missed."""
         state = self._float_checkpoint()
         for layer in self._layers:
-            layout = Layout(layer.num_experts, topology.experts, layer.dispatch, transport=layer.layout.transport)
-            layer.set_layout(layout)
+            expert_map = placement.expert_map(layer.label or "", layer.num_experts, topology.experts.flat.size)
+            layer.set_layout(replace(layer.layout, hierarchy=topology.experts, expert_map=expert_map))
             self._keep_local(layer, state)
         missing = load(state)
         for layer in self._layers:
@@ -127,9 +127,7 @@ class Filler:
 
     def _keep_local(self, layer: ExpertsAdapter, state: dict[str, Any]) -> None:
         """Shrinks the empty `layer` to this rank's experts, and makes `state` seem to have no others."""
-        held = layer.layout.held_experts
-        first = min(layer.layout.local_experts, default=0)
-        local = slice(first, first + held)
+        held, local = layer.layout.held_experts, layer.layout.local_experts
         for attribute, parameter in list(layer.unwrapped.named_parameters()):
             target = f"{layer.label}.{attribute}"
             empty = parameter.detach()[:held]
@@ -142,7 +140,7 @@ class Filler:
                 if self._inventory.is_stacked(target):
                     state[names[0]] = _Rows(state[names[0]], local)
                     continue
-                for name in set(names) - set(names[local]):
+                for name in set(names) - {names[expert] for expert in local}:
                     del state[name]
                 if not held:  # transformers would report a stack without any tensor as missing.
                     state[target] = torch.empty(empty.shape, dtype=empty.dtype)
@@ -168,16 +166,19 @@ class _Rows:
     """Stands for some rows of an unread tensor."""
 
     tensor: Any
-    rows: slice
+    rows: Sequence[int]
 
     def get_shape(self) -> list[int]:
-        return [self.rows.stop - self.rows.start, *self.tensor.get_shape()[1:]]
+        return [len(self.rows), *self.tensor.get_shape()[1:]]
 
     def get_dtype(self) -> str:
         return self.tensor.get_dtype()
 
     def __getitem__(self, index: Any) -> Tensor:
-        return self.tensor[self.rows].clone()[index]  # A view would keep the whole stack mapped.
+        values = self.tensor[0:0].new_empty(self.get_shape())
+        for place, row in enumerate(self.rows):
+            values[place : place + 1] = self.tensor[row : row + 1]
+        return values[index]
 
 
 @dataclass

@@ -18,8 +18,9 @@ from .._util.validation import require_one_of
 from ..comm.failures import raising_together
 from ..comm.topology import Topology
 from ..dispatch.config import DispatchConfig
+from ..dispatch.placement.placement import Placement, as_placement
 from ..kernels.packing import FORMATS
-from ..parallel.discovery import layers
+from ..parallel.discovery import layers, named_layers
 from ..parallel.parallelize import parallelize
 from .adapter import ExpertsAdapter
 from .adapter_folders import find_adapters
@@ -48,6 +49,7 @@ def from_pretrained(
     topology: Topology,
     *,
     dispatch: DispatchConfig = DispatchConfig(),
+    placement: Placement | FilePath | None = None,
     model_class: Any = None,
     expert_format: str | None = None,
     **options: Any,
@@ -59,6 +61,8 @@ def from_pretrained(
             If it holds PEFT's adapters, their base model is loaded with the other arguments, and they are added.
         topology: The ranks to spread the experts over.
         dispatch: The dispatch options, as a `DispatchConfig`.
+        placement: A `Placement`, or the path of one, which says which experts each rank reads. `parallelize` and
+            `Trainer` keep it.
         model_class: A model or auto class. By default, the one that the checkpoint names.
         expert_format: With `None`, the experts are trainable floats, and are decoded if the files are quantised.
             `"stored"` keeps them frozen and packed as the files have them. `"fp8"`, `"mxfp4"`, `"int4"` or `"nvfp4"`
@@ -71,16 +75,18 @@ def from_pretrained(
 
     Raises:
         ValueError: If `convert` refuses the model, a file is damaged, the weights are quantised in an unknown format,
-            a scale is missing, unused or of the wrong shape, or the experts cannot be given `expert_format`.
+            a scale is missing, unused or of the wrong shape, the experts cannot be given `expert_format`, or the
+            placement does not fit.
         OSError: If transformers cannot find the model.
     """
     with raising_together(topology.stage.flat, *_FAILURES):
         require_one_of("expert_format", expert_format, (None, "stored", *FORMATS))
+        placement = as_placement(placement)
         if str(path).startswith("~") or ":/" in str(path):  # Any other path may be a name on the hub.
             path = resolved(path)
         if (adapters := find_adapters(path, options)) is not None:
             path, model_class, options = adapters.base, model_class or adapters.base_class, adapters.base_options
-        loaded = _load(path, topology, dispatch, model_class, expert_format, options)
+        loaded = _load(path, topology, dispatch, placement, model_class, expert_format, options)
     model = loaded[0] if options.get("output_loading_info") else loaded
     if expert_format is not None:
         for layer in layers(model):
@@ -97,6 +103,7 @@ def _load(
     path: FilePath,
     topology: Topology,
     dispatch: DispatchConfig,
+    placement: Placement,
     model_class: Any,
     expert_format: str | None,
     options: dict[str, Any],
@@ -115,7 +122,7 @@ def _load(
         config = options["config"]
         config.dtype = config.dtype or config.get_text_config().dtype or _dtype_of_floats(str(path), hub_options)
     options.setdefault("device_map", {"": topology.device})
-    fill = functools.partial(_fill, topology, dispatch, expert_format, settings)
+    fill = functools.partial(_fill, topology, dispatch, placement, expert_format, settings)
     return with_own_loading(concrete_class, fill).from_pretrained(path, **options)
 
 
@@ -172,6 +179,7 @@ def _dtype_of_floats(name: str, hub_options: dict[str, Any]) -> torch.dtype | No
 def _fill(
     topology: Topology,
     dispatch: DispatchConfig,
+    placement: Placement,
     expert_format: str | None,
     settings: dict[str, Any] | None,
     model: Any,
@@ -181,6 +189,7 @@ def _fill(
 ) -> None:
     """Converts the empty `model`, and fills it from the files in `paths`."""
     convert(model, dispatch)
+    placement = placement.for_layers(named_layers(model))
     adapters = [layer for layer in layers(model) if isinstance(layer, ExpertsAdapter)]
     stacks = {name: layer.is_transposed for layer in adapters for name in stack_names(layer)}
     name, hub_options = str(load_config.pretrained_model_name_or_path), dict(load_config.download_kwargs or {})
@@ -191,7 +200,7 @@ def _fill(
     with Files(Path(path).absolute() for path in paths) as files:
         inventory = Inventory(model, files, load_config.weight_mapping or [], stacks, find_settings)
         filler = Filler(adapters, files, inventory, expert_format, load_config.device_map)
-        filler.fill(topology, load)
+        filler.fill(topology, placement, load)
     source = Source(
         folder=files.paths[0].parent,
         name=name,

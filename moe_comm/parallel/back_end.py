@@ -11,7 +11,7 @@ from .._util.files import FilePath
 from ..comm.lockstep import connect_hosts, number_model
 from ..comm.topology import Topology
 from ..dispatch.layout import Layout
-from ..experts.stores.sharded import FrameworkStore
+from ..experts.stores.fsdp import FrameworkStore
 from ..layer.base import ExpertLayer
 from ..layer.dispatcher import Dispatcher, DispatchPlan
 from ..layer.order import CallOrder

@@ -15,6 +15,7 @@ from torch.distributed.tensor import DTensor, Shard
 from .._compat.autograd import is_in_backward
 from .._compat.fsdp import FsdpUnits, taking_integers
 from .._compat.pytree import tree_map_only
+from .._compat.state_dicts import TorchLoads
 from ..comm.groups import Group
 from ..comm.lockstep import check_in_step, is_all_gloo
 from ..comm.topology import Topology
@@ -30,11 +31,6 @@ Units = Collection[nn.Module | type[nn.Module]] | Callable[[nn.Module], bool]
 
 def check_layers(layouts: dict[ExpertLayer, Layout], replicas: int, options: dict[str, Any]) -> None:
     for layer, layout in layouts.items():
-        if layout.expert_map is not None:
-            raise ValueError(
-                f"{layout.name}: FSDP needs each rank's experts to be contiguous, so it takes no placement: "
-                "use data_parallel='ddp'"
-            )
         layer.store.check_fsdp(layout, replicas)
         if not set(layer.experts.parameters()).isdisjoint(options.get("ignored_params") or ()):
             raise ValueError(f"{layout.name}: FSDP cannot ignore experts, which it reduces: use data_parallel=None")
@@ -84,6 +80,8 @@ def shard_fully(model: nn.Module, topology: Topology, *, units: Units | None = N
         _prefetch_backward_in_order(model)
     for layer in layers(model):
         layer.order.fsdp = FsdpUnits([layer.store.fsdp_unit])
+        if layer.layout.ranks > 1:
+            TorchLoads(layer.store.state_owner, layer.order.calls)
         if topology.stage.flat.size > layer.layout.ranks and not is_all_gloo(topology.stage.flat):
             layer.order.stage = topology.stage.flat
         if not layer.layout.held_experts:

@@ -60,7 +60,7 @@ def clip_grad_norm_(model: Model | Iterable[Tensor] | Tensor, max_norm: float) -
         squares += norms.double().square().sum().to(device) * (kind.parts / ranks)
     for layer in dict.fromkeys(layers(owners)):
         if layer.layout.has_redundant_experts:
-            squares -= _counted_too_often(layer, set(parameters)) * (layer.layout.ranks / ranks)
+            squares -= _counted_too_often(layer, set(parameters)) / ranks
     if topology is not None and topology.world_size > 1:
         dist.all_reduce(squares)
     norm = squares.sqrt().float()
@@ -116,17 +116,21 @@ def _local_gradients(parameters: Sequence[Tensor], stores: dict[Tensor, ExpertSt
 
 
 def _counted_too_often(layer: ExpertLayer, clipped: set[Tensor]) -> Tensor:
-    """Returns the share of this rank's squared gradients that other instances of the same experts stand for."""
+    """Returns the share of this rank's squared gradients that other instances of the same experts stand for.
+
+    Each is multiplied by the number of different parts that ranks hold of its gradient.
+    """
     counts = instances(layer.layout.experts_by_rank)
     excess = torch.zeros((), dtype=torch.float64, device="cpu")
     for parameter, store in layer.store.by_parameter().items():
         if parameter.grad is None or parameter not in clipped:
             continue
+        parts = _local_gradient(parameter)[1] * store.hidden_parts
         for expert, grad in zip(layer.layout.local_experts, store.by_expert(parameter.grad), strict=True):
             if counts[expert] > 1:
                 norm = torch.linalg.vector_norm(grad, dtype=accumulation_dtype(grad.dtype))
                 # An infinite norm must stay infinite, not turn into NaN.
-                excess = excess + norm.double().square().nan_to_num(posinf=0) * (1 - 1 / counts[expert])
+                excess = excess + norm.double().square().nan_to_num(posinf=0) * (1 - 1 / counts[expert]) * parts
     return excess
 
 

@@ -164,8 +164,11 @@ def _finish(model: nn.Module, drawn: _Drawn) -> None:
     filled = {tensor: name for name, tensor in _tensors(model).items() if name in drawn.names}
     for layer in layers(model):
         parallelism = parallelism_of(layer)
-        if parallelism and parallelism.averager and not filled.keys().isdisjoint(layer.experts.parameters()):
+        if parallelism is None or filled.keys().isdisjoint(layer.experts.parameters()):
+            continue
+        if parallelism.averager or layer.layout.has_redundant_experts:
             equalise(layer, parallelism.topology)
+        if parallelism.averager:
             parallelism.averager.watch(layer)
     if missed := [name for tensor, name in filled.items() if local_shard(tensor).isnan().any()]:
         warnings.warn(

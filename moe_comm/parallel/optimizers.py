@@ -14,6 +14,7 @@ from .._util.dtensors import split_by_sharding
 from ..experts.stores.base import ExpertStore
 from ..layer.base import spread_layers
 from .guards import guarded, require_all_for_state_dict
+from .state_dicts import showing_shards
 
 #: Each optimizer's number of groups when it was last checked.
 _watched: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
@@ -110,7 +111,8 @@ def _converted(optimizer: Optimizer) -> Iterator[tuple[int, Tensor, ExpertStore]
     """Yields the position, the parameter and the store for each parameter whose state needs converting."""
     stores: dict[Tensor, ExpertStore] = {}
     for layer in spread_layers():
-        stores.update(layer.store.by_parameter().items())
+        with showing_shards(layer):
+            stores.update(layer.store.by_parameter().items())
     for position, parameter in enumerate(parameters_of(optimizer)):
         if parameter in stores and stores[parameter].converts():
             yield position, parameter, stores[parameter]
@@ -122,7 +124,7 @@ def _show_whole(optimizer: Optimizer, saved: dict[str, Any]) -> None:
         if not state:
             continue
         if store.whole_is_collective(parameter):
-            require_all_for_state_dict(group)
+            require_all_for_state_dict(store.converting_group)
         store.check_state(optimizer, parameter)  # A distributed checkpoint would keep only one rank's of such state.
         whole = store.whole_state(state, parameter)
         saved["state"][position] = state | {key: guarded(value, group) for key, value in whole.items()}
@@ -133,5 +135,7 @@ def _take_local(optimizer: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
     keys = [key for group in saved["param_groups"] for key in group["params"]]
     for position, parameter, store in _converted(optimizer):
         if position < len(keys) and keys[position] in states:
+            for key, value in states[keys[position]].items():
+                store.check_order(f"{type(optimizer).__name__}'s {key}", value, parameter)
             states[keys[position]] = store.local_state(states[keys[position]], parameter)
     return {**saved, "state": states}

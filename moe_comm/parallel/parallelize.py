@@ -12,7 +12,7 @@ from .._util.validation import require_one_of
 from ..collectives import BucketAverager, ReductionConfig
 from ..comm.lockstep import connect_hosts, number_model
 from ..comm.topology import Topology
-from ..dispatch.placement.placement import Placement, as_placement
+from ..dispatch.placement.placement import Placement
 from ..experts.stores.packed import refuse_training, warn_if_experts_cannot_learn
 from ..layer.base import ExpertLayer
 from ..layer.moe import MoE
@@ -38,7 +38,7 @@ from .optimizers import watch_all_optimizers
 from .recovery import Recovery
 from .replicas import ReplicaAverager
 from .router_training import watch_model_calls
-from .sharding import equalise, plan_layouts, shard_model
+from .sharding import equalise, placement_for, plan_layouts, shard_model
 
 
 def parallelize(
@@ -61,8 +61,8 @@ def parallelize(
         topology: The ranks to spread it over.
         data_parallel: `"ddp"` returns a DDP wrapper, `"fsdp"` applies FSDP2, and `None` leaves the dense
             parameters to the caller. Expert gradients are scaled and reduced in every case.
-        placement: A `Placement`, or the path of one, which says which experts each rank holds. By default, each rank
-            holds a contiguous range.
+        placement: A `Placement`, or the path of one, which says which experts each rank holds. By default, experts
+            that are spread already stay where they are, and otherwise each rank holds a contiguous range.
         reduction: A `collectives.ReductionConfig`, which chooses the algorithm and the precision for averaging gradient
             buckets. FSDP does not take one. With neither this nor a link profile, the back end's own all-reduce is
             used.
@@ -89,7 +89,7 @@ def parallelize(
     marks = [mark for module in model.modules() if (mark := parallelism_of(module)) is not None]
     if any(mark.data_parallel is not None for mark in marks):
         raise ValueError("this model, or a part of it, has been parallelized already")
-    placement = as_placement(placement)
+    placement = placement_for(model, placement, topology)
     if problem := unconverted_experts(model):
         warnings.warn(f"every rank will hold all experts, as {problem}", stacklevel=2)
     _check_dense_parameters(model, topology, data_parallel)
@@ -146,11 +146,12 @@ def parallelize(
 
 
 def _average_beside_fsdp(layers: list[ExpertLayer], parallelism: Parallelism) -> None:
-    """Treats the experts' parameters that FSDP has left out as replicas."""
+    """Treats the experts' parameters that FSDP has left out as replicas, and makes redundant experts equal."""
     topology = parallelism.topology
     left_out = [layer for layer in layers if layer.store.fsdp_cannot_shard()]
-    for layer in left_out:
-        equalise(layer, topology)
+    for layer in layers:
+        if layer in left_out or layer.layout.has_redundant_experts:
+            equalise(layer, topology)
     if left_out:
         watch_all_optimizers()  # Even unspread experts now put plain tensors among FSDP's.
         parallelism.averager = ReplicaAverager(left_out, BucketAverager(topology.replicas, None), None)

@@ -5,10 +5,12 @@ from collections.abc import Collection, Sequence
 
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
 from torch.optim import Optimizer
 
 from .._util.derivatives import scale_gradient
 from .._util.files import FilePath
+from ..comm.failures import raising_together
 from ..comm.groups import world_group
 from ..comm.topology import Topology
 from ..dispatch.layout import Layout
@@ -19,7 +21,21 @@ from .counting import count_whole_in_frameworks
 from .discovery import Model, Parallelism, named_layers, parallelism_of, refuse_if_back_end, topology_of
 from .first_rank import copy_from_first_rank
 from .optimizers import as_list, known_optimizers, parameters_of, watch_optimizer
-from .state_dicts import show_whole_in_state_dicts
+from .state_dicts import show_whole_in_state_dicts, showing_shards
+
+
+def read_placement(placement: Placement | FilePath | None, topology: Topology) -> Placement:
+    """Returns the placement, and raises on all ranks of the stage if one cannot read it."""
+    with raising_together(topology.stage.flat, ValueError, TypeError, OSError):
+        return as_placement(placement)
+
+
+def placement_for(model: Model, placement: Placement | FilePath | None, topology: Topology) -> Placement:
+    """Returns the given placement, or else the one that the model has. Every rank calls it."""
+    if placement is None:
+        expert_maps = {name: layer.layout.expert_map for name, layer in named_layers(model).items()}
+        placement = Placement({name: expert_map for name, expert_map in expert_maps.items() if expert_map})
+    return read_placement(placement, topology)
 
 
 def plan_layouts(model: Model, topology: Topology, placement: Placement) -> dict[ExpertLayer, Layout]:
@@ -30,10 +46,14 @@ def plan_layouts(model: Model, topology: Topology, placement: Placement) -> dict
             "build it after torch.distributed.init_process_group"
         )
     refuse_if_back_end(model, "its experts cannot be sharded or placed again")
-    layers, group = named_layers(model), topology.experts.flat
-    everywhere = {name for names in topology.gather_by_stage(list(layers)) for name in names}
-    if unknown := [name for name in placement.layers if name not in everywhere]:
-        raise ValueError(f"the placement has the layer {unknown[0]!r}, but the model's are {sorted(everywhere)}")
+    layers = named_layers(model)
+    everywhere = dict.fromkeys(name for names in topology.gather_by_stage(list(layers)) for name in names)
+    with raising_together(world_group(), ValueError):  # A placement may fit the layers of some pipeline stages only.
+        return _layouts(layers, topology, placement.for_layers(everywhere))
+
+
+def _layouts(layers: dict[str, ExpertLayer], topology: Topology, placement: Placement) -> dict[ExpertLayer, Layout]:
+    group = topology.experts.flat
     layouts = {}
     for name, layer in layers.items():
         expert_map = placement.expert_map(name, layer.num_experts, group.size)
@@ -97,11 +117,13 @@ def _shard(layer: ExpertLayer, layout: Layout, topology: Topology) -> None:
         _add_up_over_tensor_ranks(layer, topology.tensor_parallel)
 
 
-def shard_all(model: nn.Module, topology: Topology) -> Placement:
-    """Shards the experts, and nothing else. They keep the placement that they have, which is returned."""
-    expert_maps = {name: layer.layout.expert_map for name, layer in named_layers(model).items()}
-    placement = Placement({name: expert_map for name, expert_map in expert_maps.items() if expert_map})
-    shard_model(model, plan_layouts(model, topology, placement), topology)
+def shard_all(model: nn.Module, topology: Topology, placement: Placement | FilePath | None = None) -> Placement:
+    """Shards the experts, and nothing else. Returns their placement, which by default is the one that they have."""
+    placement = placement_for(model, placement, topology)
+    topology.stage.flat.require_same("sharding the experts", {"placement": placement})
+    layouts = plan_layouts(model, topology, placement)
+    _check_moves(layouts, [])
+    shard_model(model, layouts, topology)
     return placement
 
 
@@ -123,7 +145,7 @@ def move_experts(
     """Moves a running job's experts, with their gradients and optimizer state. All ranks call it between steps.
 
     The experts of the model's deep copies move too, unless an optimizer trains them. So averaged weights still line up
-    with the model's.
+    with the model's. FSDP allows no copies, so there the same goes for a second model that is built and sharded alike.
 
     Args:
         model: A module, or a list of the pipeline stages that this rank holds.
@@ -131,25 +153,35 @@ def move_experts(
         optimizer: One optimizer or a list. Pass `None` only if no optimizer has state for the experts.
 
     Raises:
-        ValueError: If the model is not parallelized or is under FSDP, if the placement does not fit, or if an
-            optimizer's state cannot be split by expert. Nothing has moved by then.
+        ValueError: If the model is not parallelized, if the placement does not fit, or if an optimizer's state cannot
+            be split by expert. Under FSDP, also if a rank's number of experts would change. Nothing has moved by then.
     """
-    topology, placement = topology_of(model), as_placement(placement)
+    topology = topology_of(model)
     if topology is None:
         raise ValueError("move_experts needs a model that has been parallelized")
+    placement = read_placement(placement, topology)
     topology.stage.flat.require_same("move_experts", {"placement": placement})
     layouts = plan_layouts(model, topology, placement)
     optimizers = as_list(optimizer)
     for each in optimizers:
         watch_optimizer(each)
     layouts |= _layouts_of_copies(layouts, topology)
-    for layer in layouts:
-        for parameter, store in layer.store.by_parameter().items():
-            store.check_move(parameter)
-            for each in optimizers:
-                store.check_state(each, parameter)
+    _check_moves(layouts, optimizers)
     for layer, layout in layouts.items():
         _move(layer, layout, optimizers)
+
+
+def _check_moves(layouts: dict[ExpertLayer, Layout], optimizers: Sequence[Optimizer]) -> None:
+    with raising_together(world_group(), ValueError):
+        for layer, layout in layouts.items():
+            with showing_shards(layer):
+                for parameter, store in layer.store.by_parameter().items():
+                    store.check_move(parameter, layout, optimizers)
+            if layer.order.fsdp is not None and layer.order.fsdp.holds_unreduced_gradients():
+                raise ValueError(
+                    f"{layout.name}: FSDP still holds gradients that it has not reduced: move the experts after the "
+                    "step's last backward pass"
+                )
 
 
 def _layouts_of_copies(layouts: dict[ExpertLayer, Layout], topology: Topology) -> dict[ExpertLayer, Layout]:
@@ -157,8 +189,8 @@ def _layouts_of_copies(layouts: dict[ExpertLayer, Layout], topology: Topology) -
     gc.collect()  # A copy that has been dropped may linger on some ranks only.
     trained = {parameter for optimizer in known_optimizers() for parameter in parameters_of(optimizer)}
     others = [other for other in spread_layers() if other not in layouts]
-    others = [other for other in others if other.store.gives_stacks and trained.isdisjoint(other.experts.parameters())]
-    others.sort(key=_copy_number)
+    others = [other for other in others if other.store.gives_stacks and not _is_trained(other, trained)]
+    others.sort(key=lambda other: (_copy_number(other), other.order.name))
     copies = {layer: [other for other in others if _is_copy(other, layer)] for layer in layouts}
     group = topology.stage.flat
     counts_by_rank = group.gather_objects([len(found) for found in copies.values()])
@@ -171,22 +203,38 @@ def _layouts_of_copies(layouts: dict[ExpertLayer, Layout], topology: Topology) -
     return new_layouts
 
 
+def _is_trained(layer: ExpertLayer, trained: set[Tensor]) -> bool:
+    with showing_shards(layer):
+        return not trained.isdisjoint(layer.experts.parameters())
+
+
 def _copy_number(layer: ExpertLayer) -> int:
     parallelism = parallelism_of(layer)
     return 0 if parallelism is None else parallelism.copy_number
 
 
 def _is_copy(other: ExpertLayer, layer: ExpertLayer) -> bool:
-    """Returns whether `other` is a deep copy of `layer`, or of one of its copies, and still lines up with it."""
+    """Returns whether `other` is a deep copy of `layer`, or of one of its copies, and still lines up with it.
+
+    FSDP allows no deep copies, so there a layer of the same name in another model counts as one.
+    """
     is_laid_out_alike = other.layout.experts_by_rank == layer.layout.experts_by_rank
+    if layer.order.fsdp is not None and other.order.fsdp is not None:
+        has_same_ranks = other.layout.hierarchy.flat.partition == layer.layout.hierarchy.flat.partition
+        return other.layout.name == layer.layout.name and has_same_ranks and is_laid_out_alike
     is_named_after_it = other.order.name.endswith(f" of {layer.order.name}")
     return is_named_after_it and other.spread_over is layer.spread_over and is_laid_out_alike
 
 
 def _move(layer: ExpertLayer, layout: Layout, optimizers: Sequence[Optimizer]) -> None:
     if layout.experts_by_rank != layer.layout.experts_by_rank:
+        unit = layer.store.fsdp_unit
+        if isinstance(unit, FSDPModule):
+            unit.reshard()  # A pass may have left the experts gathered.
         for parameter, store in layer.store.by_parameter().items():
             store.move(parameter, layout, optimizers)
+        if layer.order.fsdp is not None:
+            layer.order.fsdp.follow_new_shards()
     layer.set_layout(layout)
 
 

@@ -3,11 +3,15 @@
 A distributed save would otherwise take the ranks' parts for copies of one tensor, and keep only one of them.
 """
 
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
+from .._compat.state_dicts import TorchLoads
+from ..comm.groups import Group
+from ..experts.stores.base import ExpertStore
 from ..layer.base import ExpertLayer
 from .guards import guard_key, guarded, require_all_for_state_dict
 
@@ -19,6 +23,11 @@ def show_whole_in_state_dicts(layer: ExpertLayer) -> None:
     store.state_owner.register_load_state_dict_pre_hook(_TakeLocal(layer))
 
 
+def showing_shards(layer: ExpertLayer) -> AbstractContextManager[None]:
+    """Has the experts show the parameters that optimizers hold, where FSDP has left gathered copies after a pass."""
+    return nullcontext() if layer.order.fsdp is None else layer.order.fsdp.showing_shards()
+
+
 @dataclass(eq=False)
 class _ShowWhole:
     layer: ExpertLayer
@@ -26,8 +35,8 @@ class _ShowWhole:
 
     def __call__(self, owner: nn.Module, state: dict[str, Any], prefix: str, *_: object) -> None:
         stores, group = self.layer.store.by_parameter(), self.layer.layout.hierarchy.flat
-        if self._needs_all_ranks():
-            require_all_for_state_dict(group)
+        if (needed := self._needed_ranks()) is not None:
+            require_all_for_state_dict(needed)
         unconverted = []
         for name, parameter in owner.named_parameters(prefix.removesuffix(".")):
             if parameter in stores and name in state:
@@ -42,12 +51,14 @@ class _ShowWhole:
                 key = unconverted[0]
                 guard_key(key, state[key].shape, self._absent_prefix(owner, prefix), group)
 
-    def _needs_all_ranks(self) -> bool:
-        """Returns whether a rank that is alone would hang, or would get a dict that looks whole and is not."""
+    def _needed_ranks(self) -> Group | None:
+        """Returns the ranks without which this one would hang, or would get a dict that looks whole and is not."""
         store = self.layer.store
         if not store.gives_stacks:
-            return True
-        return any(owner.whole_is_collective(parameter) for parameter, owner in store.by_parameter().items())
+            return self.layer.layout.hierarchy.flat
+        stores = store.by_parameter().items()
+        groups = [owner.converting_group for parameter, owner in stores if owner.whole_is_collective(parameter)]
+        return max(groups, key=lambda group: group.size, default=None)
 
     def _absent_prefix(self, owner: nn.Module, prefix: str) -> str:
         """Returns how the keys begin of an expert in the list of modules that this rank lacks."""
@@ -62,12 +73,33 @@ class _TakeLocal:
     layer: ExpertLayer
 
     def __call__(self, owner: nn.Module, state: dict[str, Any], prefix: str, *_: object) -> None:
-        stores = self.layer.store.by_parameter()
+        with showing_shards(self.layer):
+            stores = self.layer.store.by_parameter()
+            parameters = dict(owner.named_parameters(prefix.removesuffix(".")))
+        loads = TorchLoads.of(owner)
         self.layer.has_loaded_all_experts = True
-        for name, parameter in owner.named_parameters(prefix.removesuffix(".")):
+        for name, parameter in parameters.items():
             if parameter not in stores or name not in state:
                 continue
-            if stores[parameter].is_whole(state[name], parameter):
-                state[name] = stores[parameter].local(state[name])
-            elif stores[parameter].converts():
+            store, value = stores[parameter], state[name]
+            if loads is not None and store.may_be_in_slot_order(value):
+                if value is parameter and not loads.has_written(parameter):
+                    continue
+                _check_order(store, name, value, parameter, loads)
+            if store.is_whole(value, parameter):
+                state[name] = store.local(value)
+            elif store.converts():
                 self.layer.has_loaded_all_experts = False
+        if loads is not None:
+            loads.end()
+
+
+def _check_order(store: ExpertStore, name: str, value: Tensor, parameter: Tensor, loads: TorchLoads) -> None:
+    """Checks a `value` that is sharded like the placed `parameter`. Those that torch has cut are in the usual order."""
+    if not loads.is_under_way():
+        store.check_order(name, value, parameter)
+    elif value is parameter and not store.is_whole(value, parameter):
+        raise ValueError(
+            f"{store.layout.name} has redundant experts, which broadcast_from_rank0 cannot fill: give every rank the "
+            "whole state dict, or use moe_comm.load_checkpoint"
+        )

@@ -5,8 +5,9 @@ from torch import nn
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Shard
 
+from ..experts.stores.fsdp import FsdpStore
 from ..experts.stores.packed import decoded, unpack
-from ..experts.stores.sharded import FsdpStore, held_experts
+from ..experts.stores.sharded import held_experts
 from ..experts.stores.stack import StackStore
 from ..layer.base import ExpertLayer
 

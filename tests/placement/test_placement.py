@@ -15,7 +15,8 @@ from ranks import topology
 from torch.testing import assert_close
 
 import moe_comm as mc
-from moe_comm.dispatch.placement.expert_map import contiguous_map, instances, to_physical
+from moe_comm.dispatch.placement.expert_map import contiguous_map, instances
+from moe_comm.dispatch.placement.physical import to_physical
 from moe_comm.tools.plan.affinity import ExpertAffinity, physical_routes
 from moe_comm.tools.plan.packing import pack, pack_within_nodes
 
@@ -191,8 +192,6 @@ def refuses_what_cannot_be_placed():
         mc.parallelize(small_layer(), topology(), placement=SHUFFLED)
     with pytest.raises(ValueError, match=r"puts 8 experts .* on 2 ranks, but there are 8 experts and 1 ranks"):
         mc.parallelize(Model(), topology(1), placement=SHUFFLED)
-    with pytest.raises(ValueError, match="FSDP needs each rank's experts to be contiguous"):
-        mc.parallelize(Model(), topology(), placement=SHUFFLED, data_parallel="fsdp")
     with pytest.raises(ValueError, match=r"a list of modules .* cannot be redundant"):
         mc.parallelize(Model(modules=True), topology(), placement=SAMPLE)
 
@@ -204,7 +203,9 @@ def test_placements_that_do_not_fit_are_refused(two_ranks):
 @pytest.mark.parametrize(
     ("ranks", "message"),
     [
-        ([[0, 1], [2]], r"equally many experts on each rank, at least one, but has \[2, 1\]"),
+        ([[0], [1, 2]], r"equally many experts on each rank, or as many as .* but has \[1, 2\]"),
+        ([[0, 1, 2], [0, 3]], "equally many experts on each rank"),
+        ([[], []], "equally many experts on each rank"),
         ([[0, 0], [1, 2]], "expert 0 twice on rank 0"),
         ([[0, 1], [3, 4]], "expert 2 on no rank"),
         ([[0, 1], [2, -1]], "names the expert -1"),

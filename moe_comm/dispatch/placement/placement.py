@@ -3,19 +3,20 @@
 import itertools
 import os
 import reprlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, Self
 
 from ..._util.edited_files import MAX_BYTES, read_edited_json
 from ..._util.files import FilePath
 from ..._util.json_files import JsonFormat
-from .expert_map import ExpertMap
+from .expert_map import ExpertMap, contiguous_map, sizes
+from .layer_names import find_layer
 
 _FORMAT = JsonFormat("placement", version=1, reader=read_edited_json, max_bytes=MAX_BYTES)
 
 
 class Placement:
-    """Which experts each rank of an expert-parallel group holds, for `parallelize` and `move_experts`.
+    """Which experts each rank of an expert-parallel group holds, for `parallelize`, `move_experts` and `hf`.
 
     An expert that several ranks hold is redundant: its instances share its tokens, and stay equal.
 
@@ -24,7 +25,8 @@ class Placement:
             are not named keep contiguous experts.
 
     Raises:
-        ValueError: If a layer's lists differ in length, leave an expert out, or have one twice on a rank.
+        ValueError: If a layer's lists leave an expert out, or have one twice on a rank. Also if they differ in length,
+            unless they are as long as those of contiguous experts.
     """
 
     def __init__(self, layers: Mapping[str, Sequence[Sequence[int]]]) -> None:
@@ -51,12 +53,21 @@ class Placement:
         """Writes the JSON file `path`, whole or not at all. Raises `OSError` if it cannot."""
         _FORMAT.write(path, {"layers": self.layers})
 
+    def for_layers(self, names: Collection[str]) -> Self:
+        """Returns this placement under the `names` of a model's layers. Raises if one of its own fits none of those."""
+        meant_by: dict[str, str] = {}
+        for name in self.layers:
+            layer = find_layer(name, names)
+            if meant_by.setdefault(layer, name) != name:
+                raise ValueError(f"the placement's {meant_by[layer]!r} and {name!r} both mean the layer {layer!r}")
+        return type(self)({layer: self.layers[name] for layer, name in meant_by.items()})
+
     def expert_map(self, name: str, num_experts: int, ranks: int) -> ExpertMap | None:
         """Returns the named layer's experts for each rank, or None if it is not named. Raises if they do not fit."""
         expert_map = self.layers.get(name)
         if expert_map is None:
             return None
-        placed = max(map(max, expert_map)) + 1
+        placed = len(set().union(*expert_map))
         if (placed, len(expert_map)) != (num_experts, ranks):
             raise ValueError(
                 f"the placement puts {placed} experts of layer {name!r} on {len(expert_map)} ranks, but there are "
@@ -86,9 +97,12 @@ def _checked(name: str, ranks: Any) -> ExpertMap:
     if not (ranks and isinstance(ranks, list | tuple) and all(isinstance(r, list | tuple | range) for r in ranks)):
         raise ValueError(f"layer {name!r} needs a list of experts for each rank, such as [[0, 2], [1, 3]]")
     expert_map = tuple(tuple(sorted(_expert_number(name, expert) for expert in held)) for held in ranks)
-    sizes = [len(held) for held in expert_map]
-    if len(set(sizes)) > 1 or not sizes[0]:
-        raise ValueError(f"layer {name!r} needs equally many experts on each rank, at least one, but has {sizes}")
+    counts, experts = sizes(expert_map), len(set().union(*expert_map))
+    if not experts or (len(set(counts)) > 1 and counts != sizes(contiguous_map(experts, len(counts)))):
+        raise ValueError(
+            f"layer {name!r} needs equally many experts on each rank, or as many as it would hold without a placement, "
+            f"but has {counts}"
+        )
     for rank, held in enumerate(expert_map):
         if repeated := [expert for expert, following in itertools.pairwise(held) if expert == following]:
             raise ValueError(f"layer {name!r} has expert {repeated[0]} twice on rank {rank}")

@@ -11,6 +11,7 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from ..._util.dtensors import local_shard
+from ...comm.groups import Group
 from ...comm.topology import Topology
 from ...dispatch.layout import Layout
 from ...kernels.packing import Packings
@@ -139,13 +140,17 @@ class ExpertStore:
         return int(sum(Fraction(size_of(p), max(self._experts_in(p), 1)) for p in self.module.parameters()))
 
     def _experts_in(self, parameter: Tensor) -> int:
-        return self.layout.num_experts if isinstance(parameter, DTensor) else self.layout.held_experts
+        return self.layout.used_slots if isinstance(parameter, DTensor) else self.layout.held_experts
 
     def values_elsewhere(self, only_trainable: bool) -> int:
         """Returns how many more values the parameters have in a single process than their shapes show here."""
         held, experts, missing = self.layout.held_experts, self.layout.num_experts, 0
         for parameter in self.module.parameters():
-            if not isinstance(parameter, DTensor) and (parameter.requires_grad or not only_trainable):
+            if only_trainable and not parameter.requires_grad:
+                continue
+            if isinstance(parameter, DTensor):  # Its shape has each instance of a redundant expert.
+                missing -= parameter.numel() // self.layout.used_slots * (self.layout.used_slots - experts)
+            else:
                 missing += self.of(parameter).values_of_one_expert(parameter) * (experts - held)
         return missing if only_trainable else missing + experts * self.values_beyond_bytes()
 
@@ -205,6 +210,11 @@ class ExpertStore:
         """Returns whether `whole` is a collective for `parameter`, and for tensors that are laid out like it."""
         return False
 
+    @property
+    def converting_group(self) -> Group:
+        """The ranks that take part if `whole` or `local` is a collective."""
+        return self.layout.hierarchy.flat
+
     def local(self, whole: Tensor) -> Tensor:
         """Returns what this rank keeps of `whole`. It undoes `whole`, and may be a collective."""
         return whole
@@ -212,6 +222,22 @@ class ExpertStore:
     def is_whole(self, value: Tensor, parameter: Tensor) -> bool:
         """Returns whether `value` must go through `local` before it can be loaded into `parameter`."""
         return False
+
+    def may_be_in_slot_order(self, value: object) -> bool:
+        """Returns whether `value` looks like all experts, but may have them in the order of the ranks that hold them.
+
+        That is so for a copy of a parameter that FSDP has sharded under a placement.
+        """
+        return False
+
+    def check_order(self, name: str, value: object, parameter: Tensor) -> None:
+        """Raises if `value`, which is about to be loaded, does not show in which order it has the experts."""
+        if isinstance(value, Tensor) and self.may_be_in_slot_order(value) and self.is_whole(value, parameter):
+            raise ValueError(
+                f"{self.layout.name} has a placement, and {name} does not show in which order it has the experts, since "
+                "it is a copy of a parameter or of a state dict without a placement: load what state_dict() or "
+                "load_checkpoint gives, and put copies of the parameters back with copy_"
+            )
 
     def in_published_shape(self, whole: Tensor) -> Tensor:
         """Returns the plain tensor `whole` in the shape that its parameter has in a single process."""
@@ -253,10 +279,10 @@ class ExpertStore:
     def equalise_redundant(self, parameter: Tensor) -> None:
         """Gives all instances of a redundant expert the same values in `parameter`. It is a collective."""
 
-    def check_move(self, parameter: Tensor) -> None:
-        """Raises if `parameter` cannot change ranks."""
-        if isinstance(parameter, DTensor):
-            raise ValueError("experts that FSDP has sharded cannot be placed: use data_parallel='ddp' or None")
+    def check_move(self, parameter: Tensor, layout: Layout, optimizers: Sequence[Optimizer]) -> None:
+        """Raises if `parameter` or its optimizer state cannot change ranks as `layout` says."""
+        for optimizer in optimizers:
+            self.check_state(optimizer, parameter)
 
     def move(self, parameter: nn.Parameter, layout: Layout, optimizers: Sequence[Optimizer]) -> None:
         """Sends `parameter`, its gradient and its optimizer state to their ranks under `layout`. It is a collective."""

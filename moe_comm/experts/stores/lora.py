@@ -105,13 +105,14 @@ class LoraStore(StackStore):
         if self.layer.is_transposed and not getattr(self._inner, "is_transposed", False):
             a, b = b, a  # PEFT takes such stacks, as Llama 4's are, for `[out, in]`.
         if experts != self.layout.held_experts:  # A framework keeps whole adapters on every rank.
-            own = self._first_expert, self.layout.held_experts
+            own = self._first_slot, self.layout.held_experts
             a, b = a.narrow(0, *own), b.narrow(0, *own)
         return Factors(_dense(a, dtype), _dense(b, dtype))
 
     @property
-    def _first_expert(self) -> int:
-        return self.layout.local_experts[0] if self.layout.held_experts else 0
+    def _first_slot(self) -> int:
+        """Where this rank's experts begin in a tensor that has those of all ranks, one rank's after another."""
+        return self.layout.hierarchy.flat.rank * self.layout.experts_per_rank if self.layout.held_experts else 0
 
     # Merging
 
@@ -131,7 +132,7 @@ class LoraStore(StackStore):
     def _sums(self, wrapper: Any, adapters: Sequence[str], sign: int) -> Iterator[tuple[Tensor, Tensor]]:
         stack = getattr(self.layer.stacked(), PROJECTIONS[wrapper.parameter_name])
         a, b = self._factors_of(wrapper, adapters, accumulation_dtype(stack.dtype))
-        return sums_with_factors(stack, Factors(a, sign * b), self._first_expert)
+        return sums_with_factors(stack, Factors(a, sign * b), self._first_slot)
 
     # Changing the layout
 

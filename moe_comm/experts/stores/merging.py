@@ -13,10 +13,10 @@ from ..weights import Factors
 _VALUES_AT_A_TIME = 2**24
 
 
-def sums_with_factors(stack: Tensor, factors: Factors, first_expert: int) -> Iterator[tuple[Tensor, Tensor]]:
+def sums_with_factors(stack: Tensor, factors: Factors, first_slot: int) -> Iterator[tuple[Tensor, Tensor]]:
     """Yields views of this rank's part of `stack`, a few experts at a time, each with its sum in the factors' dtype.
 
-    `stack` is `[experts, out, in]`. The `factors` are those of this rank's experts, which begin at `first_expert` if
+    `stack` is `[experts, out, in]`. The `factors` are those of this rank's experts, which begin at `first_slot` if
     `stack` is a DTensor. Nothing is communicated.
     """
     a, b = factors
@@ -25,8 +25,8 @@ def sums_with_factors(stack: Tensor, factors: Factors, first_expert: int) -> Ite
         return
     if isinstance(stack, DTensor):
         experts, outputs, inputs = (_own_indices(stack, dim).to(a.device) for dim in range(3))
-        a = a[experts - first_expert][:, :, inputs]
-        b = b[experts - first_expert][:, :, outputs]
+        a = a[experts - first_slot][:, :, inputs]
+        b = b[experts - first_slot][:, :, outputs]
     a, b = a.to(shard.device), b.to(shard.device)  # FSDP may have offloaded the stack.
     step = max(_VALUES_AT_A_TIME // shard[0].numel(), 1)
     for part, of_a, of_b in zip(shard.split(step), a.split(step), b.split(step), strict=True):

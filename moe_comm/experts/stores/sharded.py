@@ -1,63 +1,37 @@
-"""Stacks that are DTensors, because FSDP or a framework has sharded them. Their type already shows the whole."""
+"""Reading and writing this rank's experts in a stack that may be a DTensor."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Replicate, Shard
 
-from ..._util.dtensors import gathered, local_shard, placements_between_matrices
+from ..._util.dtensors import gathered
 from ...comm.groups import Group
 from ..weights import ExpertWeights
-from .base import ExpertStore
 
 
-class FsdpStore(ExpertStore):
-    """Stacks that are cut between experts over the expert-parallel group, and cut again by FSDP over the replicas."""
-
-    @property
-    def hidden_parts(self) -> int:
-        return 1
-
-    def local_stacks(self, weights: ExpertWeights) -> ExpertWeights:
-        if isinstance(weights.up, DTensor) and weights.up.device_mesh.mesh_dim_names == ("expert",):
-            return weights.map(DTensor.to_local)  # type: ignore[arg-type]
-        return super().local_stacks(weights)
-
-    def by_expert(self, tensor: Tensor) -> Sequence[Tensor]:
-        return local_shard(tensor).split(len(tensor) // self.layout.num_experts)
-
-    def stacked_ids(self, parameter: Tensor) -> Sequence[int] | None:
-        if not isinstance(parameter, DTensor) or parameter.shape[:1] != (self.layout.num_experts,):
-            return None
-        ids = torch.arange(len(parameter), device="cpu")
-        placements = placements_between_matrices(parameter)
-        return distribute_tensor(ids, parameter.device_mesh, placements, src_data_rank=None).to_local().tolist()
-
-    def check_new_adapter(self) -> None:
-        raise ValueError("these experts are under FSDP already: add adapters before parallelize, or before Trainer")
-
-    def fsdp_dimension(self, parameter: Tensor, replicas: int) -> int:
-        if isinstance(parameter, DTensor) and self.layout.num_experts % self.layout.ranks:
-            return inner_dimensions(parameter, replicas)[0]
-        return super().fsdp_dimension(parameter, replicas)
+def require_of_this_rank(whole: DTensor, mesh: DeviceMesh) -> None:
+    """Raises if `whole` was pickled on a rank with other experts. It has kept that rank's place in the mesh."""
+    saved = whole.device_mesh
+    if not _is_over_experts(saved) or saved.shape != mesh.shape:
+        return
+    saved_at, here = saved.get_coordinate(), mesh.get_coordinate()
+    if saved_at is None or here is None:
+        return
+    is_other_part = saved_at[0] != here[0] and not whole.placements[0].is_replicate()
+    if saved_at[-1] != here[-1] or is_other_part:
+        raise RuntimeError(
+            f"this state dict holds only the experts of another rank, number {saved_at[-1]} of its group: load each "
+            "rank's own file, and save with moe_comm.save_checkpoint in future"
+        )
 
 
-class FrameworkStore(FsdpStore):
-    """Stacks that transformers or torchtitan has sharded, and which it also reduces, clips and saves.
-
-    The framework's state dicts and optimizers see them as they are, and the layer gets this rank's experts from it.
-    """
-
-    def check_new_adapter(self) -> None:
-        """Does nothing. The framework keeps an adapter whole on every rank, and averages its gradients."""
-
-
-def inner_dimensions(stack: Tensor, replicas: int) -> list[int]:
-    """Returns the dimensions that FSDP can cut `stack` along, if the ranks hold different numbers of experts."""
-    return [dim for dim in range(1, stack.dim()) if stack.shape[dim] % replicas == 0]
+def _is_over_experts(mesh: DeviceMesh) -> bool:
+    return (mesh.mesh_dim_names or ())[1:] == ("expert",)
 
 
 def require_gathered(weights: ExpertWeights) -> None:
@@ -103,7 +77,7 @@ def held_experts(stack: Tensor, ranks: int) -> Tensor:
 
 
 def _is_cut_between_experts(whole: DTensor) -> bool:
-    return whole.device_mesh.mesh_dim_names == ("replica", "expert") and isinstance(whole.placements[-1], Shard)
+    return _is_over_experts(whole.device_mesh) and isinstance(whole.placements[-1], Shard)
 
 
 @contextmanager

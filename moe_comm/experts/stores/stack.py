@@ -16,7 +16,8 @@ from ...dispatch.placement.expert_map import ExpertMap, contiguous_map
 from ...dispatch.placement.migration import migrate
 from ..modules import Experts
 from .base import ExpertStore, State, replace_data
-from .sharded import FsdpStore, inner_dimensions
+from .fsdp import FsdpStore, inner_dimensions, must_cut_inside
+from .sharded import require_of_this_rank
 
 _REPLICATED: list[Placement] = [Replicate(), Replicate()]
 
@@ -32,9 +33,9 @@ class StackStore(ExpertStore):
     _expert_dim = 0
 
     def of(self, parameter: Tensor) -> ExpertStore:
-        # Where the experts are not spread, users may apply FSDP themselves.
-        store_type = FsdpStore if isinstance(parameter, DTensor) else StackStore
-        return store_type(self.layer, self.module)
+        if isinstance(parameter, DTensor):  # Where the experts are not spread, users may apply FSDP themselves.
+            return FsdpStore(self.layer, self.module).of(parameter)
+        return StackStore(self.layer, self.module)
 
     # Where the experts lie in a tensor. A store whose experts lie otherwise overrides these.
 
@@ -130,7 +131,7 @@ class StackStore(ExpertStore):
         if isinstance(whole, DTensor):
             assert self.layer.spread_over is not None
             mesh = self.layer.spread_over.expert_mesh(whole.device_mesh.device_type)
-            _check_is_of_this_rank(whole, mesh)
+            require_of_this_rank(whole, mesh)
             if whole.device_mesh == mesh and list(whole.placements) != _REPLICATED:
                 part = self.in_published_shape(whole.redistribute(mesh, self._placements).to_local())
                 return self._moved(part, self._contiguous, self.layout.experts_by_rank)
@@ -212,16 +213,20 @@ class StackStore(ExpertStore):
     # FSDP
 
     def check_fsdp(self, layout: Layout, replicas: int) -> None:
-        if layout.num_experts % layout.ranks == 0:
+        if not must_cut_inside(layout):
             return
+        if layout.num_experts % layout.ranks:
+            reason = f"{layout.num_experts} experts do not divide among {layout.ranks} ranks"
+            remedy = "change expert_parallel"
+        else:
+            reason, remedy = "the placement has redundant experts", "make it with --spare-slots 0"
         left_out = set(self.fsdp_cannot_shard())
         for stack in self.module.parameters():
             can_cut = len(stack) == self.layout.held_experts and inner_dimensions(stack, replicas)
             if not can_cut and stack not in left_out:
                 raise ValueError(
-                    f"{layout.name}: {layout.num_experts} experts do not divide among {layout.ranks} ranks, so FSDP "
-                    f"must cut each expert's {list(stack.shape[1:])} into {replicas} equal parts, and cannot: "
-                    "change expert_parallel, or use data_parallel='ddp'"
+                    f"{layout.name}: {reason}, so FSDP must cut each expert's {list(stack.shape[1:])} into {replicas} "
+                    f"equal parts, and cannot: {remedy}, or use data_parallel='ddp'"
                 )
 
     def prepare_for_fsdp(self, mesh: DeviceMesh) -> None:
@@ -230,7 +235,7 @@ class StackStore(ExpertStore):
             for name, parameter in list(module.named_parameters(recurse=False)):
                 if parameter not in left_out:
                     rows_per_expert = len(parameter) // held if held else 1
-                    rows = rows_per_expert * self.layout.num_experts
+                    rows = rows_per_expert * self.layout.used_slots
                     whole = _from_uneven_parts(parameter.detach(), mesh, [Shard(0)], rows)
                     module.register_parameter(name, nn.Parameter(whole, parameter.requires_grad))
         self.layer.store_type = FsdpStore
@@ -262,16 +267,3 @@ def _from_uneven_parts(part: Tensor, mesh: DeviceMesh, placements: list[Placemen
     shape[cut.dim] = size
     whole = torch.empty(shape, device="meta")
     return DTensor.from_local(part, mesh, placements, shape=whole.shape, stride=whole.stride())
-
-
-def _check_is_of_this_rank(whole: DTensor, mesh: DeviceMesh) -> None:
-    """Raises if `whole` was pickled on a rank with other experts. It has kept that rank's place in the mesh."""
-    saved = whole.device_mesh
-    if (saved.mesh_dim_names, saved.shape) != (mesh.mesh_dim_names, mesh.shape):
-        return
-    saved_at, here = saved.get_coordinate(), mesh.get_coordinate()
-    if saved_at is not None and here is not None and saved_at[-1] != here[-1]:
-        raise RuntimeError(
-            f"this state dict holds only the experts of another rank, number {saved_at[-1]} of its group: load each "
-            "rank's own file, and save with moe_comm.save_checkpoint in future"
-        )
