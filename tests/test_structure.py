@@ -72,7 +72,7 @@ MAY_ASK = {
 }
 #: These files test for DTensors among tokens, dense parameters, state dicts' entries or the user's own values.
 MAY_TEST_OTHER_TENSORS = """
-_util/dtensors.py layer/base.py hf/adapter.py hf/conversion.py hf/peft_saving.py
+_compat/state_dicts.py _util/dtensors.py layer/base.py hf/adapter.py hf/conversion.py hf/peft_saving.py
 checkpoint/extras.py checkpoint/optimizers.py checkpoint/pickling.py checkpoint/state.py
 parallel/fsdp.py parallel/gradients.py parallel/guards.py parallel/init_functions.py parallel/initialisation.py
 parallel/muon.py parallel/parallelize.py

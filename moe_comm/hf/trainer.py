@@ -12,11 +12,12 @@ from torch.nn.parallel import DistributedDataParallel
 
 from .._compat.accelerate import forget_preparation
 from .._compat.transformers import TrainerOverrides
-from .._util.files import resolved
+from .._util.files import FilePath, resolved
 from ..checkpoint.pickling import pickled
 from ..checkpoint.state import load_checkpoint, save_checkpoint
 from ..comm.groups import world_group
 from ..comm.topology import Topology
+from ..dispatch.placement.placement import Placement
 from ..experts.stores.packed import warn_if_experts_cannot_learn
 from ..integrations.accelerate import adapt_gradients
 from ..layer.moe import MoE
@@ -56,6 +57,8 @@ class ExpertParallelMixin(WeightSync, ReplayedRollouts, ReplayingTrainer, Traine
         model: A model from `convert`, `from_pretrained` or `upcycle`. It may have adapters, but no DDP wrapper.
         topology: The ranks to spread the experts over. By default, it is the topology that the model was loaded with,
             or else all ranks.
+        placement: A `Placement`, or the path of one, which says which experts each rank holds. By default, it is the
+            one that the model has.
         bias_update_rate: If this is above 0, `update_routers` moves the model's correction biases by it after each
             step.
         weights_only: As for `load_checkpoint`. Pass false to resume from a checkpoint that you trust, if its optimizer
@@ -64,8 +67,8 @@ class ExpertParallelMixin(WeightSync, ReplayedRollouts, ReplayingTrainer, Traine
             `args`, the model is sharded by FSDP2.
 
     Raises:
-        ValueError: For any other model, and for `deepspeed`, `parallelism_config`, `auto_find_batch_size` or
-            `model_init`.
+        ValueError: For any other model, a placement that does not fit, and for `deepspeed`, `parallelism_config`,
+            `auto_find_batch_size` or `model_init`.
         ImportError: If this release of transformers lacks a method that must be overridden.
     """
 
@@ -80,6 +83,7 @@ class ExpertParallelMixin(WeightSync, ReplayedRollouts, ReplayingTrainer, Traine
         model: nn.Module,
         *more: Any,
         topology: Topology | None = None,
+        placement: Placement | FilePath | None = None,
         bias_update_rate: float = 0.0,
         weights_only: bool = True,
         **options: Any,
@@ -91,7 +95,7 @@ class ExpertParallelMixin(WeightSync, ReplayedRollouts, ReplayingTrainer, Traine
         self._weights_only = weights_only
         self._dispatch = layers(model)[0].dispatch
         # Trainer moves the model to a device, which may have no room for all experts.
-        self._placement = shard_all(model, self._topology)
+        self._placement = shard_all(model, self._topology, placement)
         with hidden_from_accelerate(args) as fsdp:
             super().__init__(model, *more, **options)
         adapt_gradients(self.accelerator, lambda: [self.model])  # A subclass may clip through accelerate.
@@ -114,7 +118,7 @@ class ExpertParallelMixin(WeightSync, ReplayedRollouts, ReplayingTrainer, Traine
 
     def _parallelize(self, model: nn.Module, fsdp: dict[str, Any] | None) -> None:
         if fsdp is None:
-            parallelize(model, self._topology, data_parallel=None, placement=self._placement)
+            parallelize(model, self._topology, data_parallel=None)
         else:
             apply_fsdp(model, self._topology, fsdp, self.accelerator.mixed_precision)
 
@@ -136,7 +140,7 @@ class ExpertParallelMixin(WeightSync, ReplayedRollouts, ReplayingTrainer, Traine
         if model is not None:
             if unconverted_experts(model):
                 convert(model, self._dispatch)
-            shard_all(model, self._topology)
+            shard_all(model, self._topology, self._placement)
         self._reference = model
 
     def train(self, resume_from_checkpoint: str | bool | None = None, *args: Any, **kwargs: Any) -> Any:
@@ -283,6 +287,8 @@ class Trainer(ExpertParallelMixin, transformers.Trainer):
         model: A model from `convert`, `from_pretrained` or `upcycle`. It may have adapters, but no DDP wrapper.
         topology: The ranks to spread the experts over. By default, it is the topology that the model was loaded with,
             or else all ranks.
+        placement: A `Placement`, or the path of one, which says which experts each rank holds. By default, it is the
+            one that the model has.
         bias_update_rate: If this is above 0, `update_routers` moves the model's correction biases by it after each
             step.
         weights_only: As for `load_checkpoint`. Pass false to resume from a checkpoint that you trust, if its optimizer
@@ -291,8 +297,8 @@ class Trainer(ExpertParallelMixin, transformers.Trainer):
             `args`, the model is sharded by FSDP2.
 
     Raises:
-        ValueError: For any other model, and for `deepspeed`, `parallelism_config`, `auto_find_batch_size` or
-            `model_init`.
+        ValueError: For any other model, a placement that does not fit, and for `deepspeed`, `parallelism_config`,
+            `auto_find_batch_size` or `model_init`.
         ImportError: If this release of transformers lacks a method that must be overridden.
     """
 

@@ -234,8 +234,8 @@ class ExpertStore:
         """Raises if `value`, which is about to be loaded, does not show in which order it has the experts."""
         if isinstance(value, Tensor) and self.may_be_in_slot_order(value) and self.is_whole(value, parameter):
             raise ValueError(
-                f"{self.layout.name} has a placement, and {name} does not show in which order it has the experts, since "
-                "it is a copy of a parameter or of a state dict without a placement: load what state_dict() or "
+                f"{self.layout.name} has a placement, and {name} does not show in which order it has the experts, "
+                "since it is a copy of a parameter or of a state dict without a placement: load what state_dict() or "
                 "load_checkpoint gives, and put copies of the parameters back with copy_"
             )
 
