@@ -48,6 +48,12 @@ def classes_by_config(model_class: Any) -> Any:
     return model_class._model_mapping
 
 
+def built_plainly(model_class: Any, config: Any) -> Any:
+    """Returns a model of `config` that uses no kernel which must be installed, or which comes from the hub."""
+    require("transformers", model_class, "_from_config")
+    return model_class._from_config(config, attn_implementation="eager", experts_implementation="eager")
+
+
 def mark_as_loaded(parameter: nn.Parameter) -> None:
     """Keeps transformers from drawing new values for a parameter that it has not loaded itself."""
     vars(parameter)["_is_hf_initialized"] = True

@@ -11,7 +11,7 @@ from .._util.units import format_count, format_size, format_time
 from ..links import LinkProfile
 from ..pricing.hardware import hardware_behind
 from ..pricing.limits import require_within_limits
-from ..pricing.presets import MODEL_CONFIGS
+from ..pricing.presets import MODELS
 from ..tools.cost.packing import BYTES_PER_VALUE
 from ..tools.cost.search import any_fits, rank_layouts, with_least_recomputation
 from ..tools.cost.source import Source, find_model
@@ -89,7 +89,7 @@ def _model(options: argparse.Namespace) -> tuple[Model, Source | None]:
     if options.model is None:
         if not {"layers", "hidden"} <= shape.keys():
             raise ValueError(
-                f"give --model (a config.json, a folder, a hub name or one of {', '.join(MODEL_CONFIGS)}), or a "
+                f"give --model (a config.json, a folder, a hub name or one of {', '.join(MODELS)}), or a "
                 "shape with at least --layers and --hidden"
             )
         return Model(**shape), None
@@ -154,8 +154,6 @@ def _print_job(job: Job, source: Source | None) -> None:
     size = f"{format_count(model.parameters)} parameters"
     if model.moe_layers:
         size += f", of which {format_count(model.active_parameters)} are active for a token"
-    if source is not None and source.architecture.is_nested:
-        size += ", in the language model alone"
     settings = f"{training.dtype}, {training.optimizer_precision} optimizer, recompute {training.recompute}"
     if training.lora_rank:
         settings += f", LoRA on {format_count(job.trained_parameters)} parameters"

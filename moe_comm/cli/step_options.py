@@ -5,7 +5,7 @@ import argparse
 from .._util.units import format_rate, format_size, parse_rate, parse_share, parse_size
 from ..pricing.hardware import CPU, GPU
 from ..pricing.limits import LIMITS, MOST_CONFIG_BYTES, MOST_GROUP_RANKS, MOST_LAYOUTS
-from ..pricing.presets import MODEL_CONFIGS, SEQUENCE_LENGTH
+from ..pricing.presets import MODELS, SEQUENCE_LENGTH
 from ..tools.cost.packing import BYTES_PER_VALUE
 from ..tools.cost.workload import BYTES, RECOMPUTATIONS
 from .cluster_options import DEFAULT_TFLOPS, add_cluster_options, add_number
@@ -51,7 +51,7 @@ def _add_model(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--model",
         metavar="PATH_OR_NAME",
-        help=f"a config.json, a folder that has one, a hub name, or one of {', '.join(MODEL_CONFIGS)}",
+        help=f"a config.json, a folder that has one, a hub name, or one of {', '.join(MODELS)}",
     )
     for name, text in SHAPE.items():
         add_number(group, flag_of(name), text)

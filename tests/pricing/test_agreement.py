@@ -20,7 +20,7 @@ from moe_comm.dispatch.wire import Wire
 from moe_comm.pricing.dispatch import seconds_per_byte, share_reaching
 from moe_comm.pricing.experts import ExpertWork
 from moe_comm.pricing.hardware import GPU, hardware_behind
-from moe_comm.pricing.presets import MODEL_CONFIGS, PRESETS
+from moe_comm.pricing.presets import MODELS, PRESETS
 from moe_comm.pricing.rows import training_rows
 from moe_comm.tools.cost.source import find_model
 from moe_comm.tools.cost.stage import Stage
@@ -30,7 +30,7 @@ from moe_comm.tools.diagnostics.dry_run import dry_run
 from moe_comm.tools.plan.cluster import TargetCluster
 
 ETHERNET = mc.LinkProfile.preset(across_nodes="ethernet-100g")
-MOE_MODELS = sorted(MODEL_CONFIGS.keys() & PRESETS.keys())
+MOE_MODELS = sorted(MODELS.keys() & PRESETS.keys())
 
 
 def hierarchy_of(nodes, ranks_per_node, profile):

@@ -79,6 +79,36 @@ def schemes_of(settings: dict[str, Any]) -> list[Scheme]:
     raise _unknown(method)
 
 
+def format_of_experts(settings: dict[str, Any] | None, expert_dtype: str | None) -> str | None:
+    """Returns the format in which experts under `settings` can stay packed, or None if the settings tell of none.
+
+    This is for when there are no files to look at. DeepSeek-V4's config gives the `expert_dtype` apart.
+    """
+    try:
+        scheme = _scheme_of_experts(settings, expert_dtype) if settings else None
+    except (ValueError, TypeError, AttributeError, LookupError):  # The settings are unknown or malformed.
+        return None
+    if scheme is None or scheme.has_zero_points:
+        return None
+    if scheme.format == "int":
+        return "int4" if scheme.bits == 4 else None
+    return scheme.format
+
+
+def _scheme_of_experts(settings: dict[str, Any], expert_dtype: str | None) -> Scheme:
+    groups = settings.get("config_groups") or {}
+    of_experts = {name: group for name, group in groups.items() if "expert" in str(group)}
+    schemes = schemes_of(settings | {"config_groups": of_experts or groups})
+    of_modelopt = settings.get("quantization", settings)
+    by_layer = of_modelopt.get("quantized_layers") or {}
+    of_layer = next((entry for name, entry in by_layer.items() if ".experts" in name), of_modelopt)
+    if "FP8" in str(of_layer.get("quant_algo")).upper():
+        return _PER_TENSOR
+    if (expert_dtype or settings.get("expert_dtype")) == "fp4":
+        return next(scheme for scheme in (*schemes, _MXFP4) if scheme.bits == 4)
+    return schemes[0]
+
+
 def _compressed_schemes(settings: dict[str, Any]) -> list[Scheme]:
     groups = [group for group in (settings.get("config_groups") or {}).values() if isinstance(group, dict)]
     for holder in (settings, settings.get("sparsity_config") or {}, *groups):

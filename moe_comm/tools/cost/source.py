@@ -1,16 +1,13 @@
 """What `--model` names: a preset, a config.json, a folder that has one, or a model on the Hugging Face Hub."""
 
-import json
 import re
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from ..._util.edited_files import read_edited_text
 from ..._util.files import resolved
-from ..._util.units import format_size
-from ...pricing.limits import MOST_CONFIG_BYTES
-from ...pricing.presets import MODEL_CONFIGS
-from .families import Architecture, architecture_of
+from ...pricing.model import Architecture
+from ...pricing.presets import MODELS
+from .config_file import read_settings
 
 
 class Source(NamedTuple):
@@ -23,8 +20,8 @@ class Source(NamedTuple):
 
 def find_model(name: str) -> Source:
     """Returns the model that `name` stands for. A preset comes before a path, and a path before the hub."""
-    if name in MODEL_CONFIGS:
-        return Source(architecture_of(MODEL_CONFIGS[name]))
+    if name in MODELS:
+        return Source(MODELS[name])
     path = resolved(name)
     if not name or not path.exists():
         return Source(_read(_download(name), name), config=name, weights=name)
@@ -36,16 +33,8 @@ def find_model(name: str) -> Source:
 
 
 def _read(file: Path, name: str) -> Architecture:
-    size = file.stat().st_size
-    if size > MOST_CONFIG_BYTES:
-        raise ValueError(f"{name} has {format_size(size)}, and a config.json at most {format_size(MOST_CONFIG_BYTES)}")
-    text = read_edited_text(file)
     try:
-        config = json.loads(text)  # This is as strict as transformers, which has to load the same file.
-    except (ValueError, RecursionError) as error:
-        raise ValueError(f"{name} is not valid JSON: {error}") from None
-    try:
-        return architecture_of(config)
+        return _count(read_settings(file))
     except ValueError as error:
         raise ValueError(
             f"cannot count the parameters of {name}: {error}. To price it anyway, leave --model out, and give its "
@@ -53,12 +42,20 @@ def _read(file: Path, name: str) -> Architecture:
         ) from None
 
 
+def _count(settings: dict[str, Any]) -> Architecture:
+    try:
+        from ...hf.counting import architecture_of, read_config  # Presets and flags do without torch and transformers.
+    except ImportError as error:
+        raise ValueError(f"a config is counted by transformers, and {error}") from None
+    return architecture_of(read_config(settings))
+
+
 def _download(name: str) -> Path:
     """Only a name with an owner goes to the hub, so that a mistyped preset or file is refused at once."""
     if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name, re.ASCII) or name.endswith(".json"):
         raise ValueError(
             f"--model {name!r} is not a file, a folder, a hub name such as Qwen/Qwen3-30B-A3B, or one of the presets "
-            f"{', '.join(MODEL_CONFIGS)}"
+            f"{', '.join(MODELS)}"
         )
     try:
         import huggingface_hub

@@ -4,97 +4,15 @@ import math
 from dataclasses import dataclass
 
 from ..._util.units import format_size
-from ..._util.validation import require_one_of, require_positive_int
+from ..._util.validation import require_one_of
 from ...links import LinkProfile
 from ...pricing.hardware import Hardware
 from ...pricing.limits import require_within_limits
+from ...pricing.model import Model
 from .packing import BYTES_PER_VALUE
 
 BYTES = {"bf16": 2, "fp32": 4}
 RECOMPUTATIONS = ("none", "keep-rows", "full")  # from the fastest to the leanest
-
-
-@dataclass(frozen=True, kw_only=True)
-class Model:
-    """A transformer with gated feed-forward blocks. Only its matrices count: norms and biases are left out.
-
-    Where layers differ in their attention, the figures for it are the means over all layers.
-
-    Attributes:
-        attention: The parameters in a layer's attention. 0 stands for `4 * hidden ** 2`.
-        dense_ffn: The width of what every token goes through, which is a plain block or the shared experts.
-        dense_layers: How many layers have a plain block in place of routed and shared experts.
-        dense_layer_ffn: The width of that block.
-        attention_width: The heads times the mean of a head's key and value sizes. 0 stands for `hidden`.
-        attention_lora: The parameters of attention's adapters for each unit of their rank. 0 stands for `8 * hidden`.
-        windowed_share: The share of the layers in which a token attends only to the last `window` tokens.
-    """
-
-    layers: int
-    hidden: int
-    heads: int = 32
-    attention: int = 0
-    dense_ffn: int = 0
-    experts: int = 0
-    top_k: int = 0
-    expert_ffn: int = 0
-    vocabulary: int = 32000
-    dense_layers: int = 0
-    dense_layer_ffn: int = 0
-    tied_embeddings: bool = False
-    attention_width: int = 0
-    attention_lora: int = 0
-    windowed_share: float = 0.0
-    window: int = 0
-
-    def __post_init__(self) -> None:
-        require_within_limits(**vars(self))
-        if self.experts:
-            require_positive_int(top_k=self.top_k, expert_ffn=self.expert_ffn)
-        if self.top_k > self.experts:
-            raise ValueError(f"top_k={self.top_k} is more than the {self.experts} experts")
-        if self.dense_layers > self.layers:
-            raise ValueError(f"dense_layers={self.dense_layers} is more than the {self.layers} layers")
-        if self.dense_layers:
-            require_positive_int(dense_layer_ffn=self.dense_layer_ffn)
-
-    @property
-    def moe_layers(self) -> int:
-        return self.layers - self.dense_layers if self.experts else 0
-
-    @property
-    def per_expert(self) -> int:
-        return 3 * self.hidden * self.expert_ffn
-
-    @property
-    def per_embedding(self) -> int:
-        return self.vocabulary * self.hidden
-
-    def outside_experts(self, layers: int, dense_layers: int) -> int:
-        """Returns the parameters of so many layers, except for those of their routed experts."""
-        attention = self.attention or 4 * self.hidden**2
-        usual_block = (3 * self.dense_ffn + self.experts) * self.hidden  # The router has a row for each expert.
-        dense_block = 3 * self.dense_layer_ffn * self.hidden
-        return layers * attention + (layers - dense_layers) * usual_block + dense_layers * dense_block
-
-    @property
-    def parameters(self) -> int:
-        return self.active_parameters + self.moe_layers * (self.experts - self.top_k) * self.per_expert
-
-    @property
-    def active_parameters(self) -> int:
-        """All parameters, except for those of the experts that a token does not choose."""
-        embeddings = (1 if self.tied_embeddings else 2) * self.per_embedding
-        chosen = self.moe_layers * self.top_k * self.per_expert
-        return self.outside_experts(self.layers, self.dense_layers) + chosen + embeddings
-
-    def attention_adapters(self, rank: int) -> int:
-        """Returns the parameters that LoRA adds to one layer's attention."""
-        return rank * (self.attention_lora or 8 * self.hidden)
-
-    def expert_adapters(self, rank: int) -> int:
-        """Returns the parameters that LoRA adds to one expert's two matrices."""
-        return rank * (2 * self.hidden + 3 * self.expert_ffn)
 
 
 @dataclass(frozen=True)
@@ -213,7 +131,7 @@ class Job:
     def trained_parameters(self) -> int:
         model, rank = self.model, self.training.lora_rank
         if not rank:
-            frozen = model.moe_layers * model.experts * model.per_expert if self.training.expert_format else 0
+            frozen = model.expert_parameters if self.training.expert_format else 0
             return model.parameters - frozen
         on_experts = model.moe_layers * model.experts * model.expert_adapters(rank)
         return model.layers * model.attention_adapters(rank) + on_experts

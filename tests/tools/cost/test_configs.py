@@ -1,139 +1,138 @@
-"""`cost step --model`: finding a config, and counting its parameters as transformers does."""
+"""`cost step --model`: finding a config, reading it as its publisher wrote it, and refusing a wrong one."""
 
-import dataclasses
 import json
-import re
-import shutil
+import subprocess
 import sys
 from pathlib import Path
 from unittest import mock
 
 import pytest
-import torch
-from helpers import THOROUGH
+from helpers import thorough
 from hypothesis import given
 from hypothesis import strategies as st
 
-from moe_comm.tools.cost.families import architecture_of, families
 from moe_comm.tools.cost.source import find_model
 
+pytest.importorskip("transformers")
+
 CONFIGS = Path(__file__).parents[2] / "samples" / "configs"
-#: What transformers builds from each, with norms and biases.
-PUBLISHED = {"qwen3-30b-a3b": 30_532_122_624, "deepseek-v3": 671_026_404_352, "gpt-oss-120b": 116_829_156_672}
-#: One family for each way in which a config is read. `make thorough` builds all.
-USUAL = [
-    "afmoe",
-    "deepseek_v3",
-    "ernie4_5_moe",
-    "glm_moe_dsa",
-    "gpt_oss",
-    "granitemoeshared",
-    "llama",
-    "qwen2_moe",
-    "qwen3_5_moe_text",
-    "qwen3_next",
-]
-#: All differ, so that a key that is read in another's place shows.
-SIZES = {
-    **{"vocab_size": 101, "hidden_size": 96, "num_hidden_layers": 7, "intermediate_size": 103, "head_dim": 20},
-    **{"num_attention_heads": 6, "num_key_value_heads": 2, "moe_intermediate_size": 37, "sliding_window": 9},
-    **dict.fromkeys(("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts"), 16),
-    **dict.fromkeys(("num_experts_per_tok", "moe_k", "moe_topk"), 5),
-    **dict.fromkeys(("n_shared_experts", "num_shared_experts", "moe_num_shared_experts"), 3),
-    **{"shared_expert_intermediate_size": 41, "shared_intermediate_size": 43, "prefix_dense_intermediate_size": 47},
-    **{"first_k_dense_replace": 2, "num_dense_layers": 2, "decoder_sparse_step": 2, "mlp_only_layers": [3]},
-    **{"moe_layer_start_index": 2, "moe_layer_end_index": 4, "moe_layer_interval": 2, "full_attention_interval": 3},
-    **{"q_lora_rank": 53, "kv_lora_rank": 59, "qk_rope_head_dim": 8, "qk_nope_head_dim": 22, "v_head_dim": 26},
-    **{"index_head_dim": 28, "index_n_heads": 11, "index_topk_freq": 3, "linear_conv_kernel_dim": 5},
-    **{"linear_key_head_dim": 13, "linear_value_head_dim": 17, "linear_num_key_heads": 4, "linear_num_value_heads": 12},
+LLAMA_70B = {
+    "model_type": "llama",
+    "num_hidden_layers": 80,
+    "hidden_size": 8192,
+    "intermediate_size": 28672,
+    "num_attention_heads": 64,
+    "num_key_value_heads": 8,
+    "vocab_size": 128256,
 }
+SMALL = {"model_type": "qwen3_moe", "num_hidden_layers": 2}
 
 
-@pytest.fixture(scope="module")
-def transformers():
-    return pytest.importorskip("transformers")
+def sample(name):
+    return json.loads((CONFIGS / f"{name}.json").read_text())
 
 
-def built(transformers, config):
-    """transformers' own model of a config, without values."""
-    config = transformers.AutoConfig.for_model(**{"pad_token_id": 0, **json.loads(json.dumps(config))})
-    is_causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and not config.sub_configs
-    kind = transformers.AutoModelForCausalLM if is_causal else transformers.AutoModelForImageTextToText
-    with torch.device("meta"):
-        return kind.from_config(config)
+def counted(folder, settings):
+    (folder / "config.json").write_text(json.dumps(settings))
+    return find_model(str(folder)).architecture
 
 
-def assert_counts_the_matrices(transformers, config):
-    theirs, ours = built(transformers, config), architecture_of(config)
-    matrices = {n: p for n, p in theirs.named_parameters() if p.dim() > 1 and not re.search("bias|vis|modal", n)}
-    # Attention's figure is a mean over the layers, which is rounded.
-    assert ours.model.parameters == pytest.approx(sum(p.numel() for p in matrices.values()), abs=ours.model.layers)
-    adapted = [sum(p.shape) for n, p in matrices.items() if n.split(".")[-2] in ours.projections and "attn" in n]
-    assert ours.model.layers * ours.model.attention_lora == pytest.approx(sum(adapted), abs=ours.model.layers)
-
-
-def in_wrapper(config):
-    """These text models have no head of their own."""
-    family = config["model_type"].replace("mistral4", "mistral3").removesuffix("_text")
-    if family not in ("glm4v_moe", "qwen3_vl_moe", "mistral3"):
-        return config
-    tied = {"tie_word_embeddings": config.get("tie_word_embeddings", False)}
-    return {"model_type": family, "text_config": {**config, "pad_token_id": 0}, **tied}
-
-
-@pytest.mark.parametrize("name", PUBLISHED)
-def test_published_models_have_their_known_sizes(command, name):
-    line = "cost", "step", "--model", CONFIGS / f"{name}.json", "--nodes", 64, "--tp", 1, "--pp", 8, "--recompute"
+@pytest.mark.parametrize(
+    ("name", "billions", "active", "moe_layers", "travelling"),
+    [
+        ("kimi-k2", 1026, 33, 60, 7168),
+        ("nemotron-3-super", 121, 13, 40, 1024),
+        ("deepseek-v4-flash", 284, 14, 43, 4096),
+    ],
+)
+def test_published_models_have_their_known_sizes(command, name, billions, active, moe_layers, travelling):
+    line = "cost", "step", "--model", CONFIGS / f"{name}.json", "--nodes", 64, "--tp", 1, "--pp", 8, "--mem", "200GB"
     found = json.loads(command(*line, "--json"))
-    assert found["parameters"] == pytest.approx(PUBLISHED[name], rel=5e-4)
-    assert f"Model: {found['parameters'] / 1e9:.4g}B parameters" in command(*line)
-    assert dataclasses.asdict(find_model(name.replace("30b-a3b", "moe")).architecture.model) == found["model"]
+    assert [round(found[key] / 1e9) for key in ("parameters", "active_parameters")] == [billions, active]
+    model = found["model"]
+    assert (model["layers"] - model["dense_layers"], model["latent"] or model["hidden"]) == (moe_layers, travelling)
 
 
-@pytest.mark.parametrize("name", PUBLISHED if THOROUGH else ["gpt-oss-120b"])
-def test_those_sizes_are_transformers_own(transformers, name):
-    assert built(transformers, json.loads((CONFIGS / f"{name}.json").read_text())).num_parameters() == PUBLISHED[name]
+@pytest.mark.parametrize(
+    ("preset", "settings"),
+    [
+        ("mixtral", {"model_type": "mixtral"}),
+        ("qwen3-moe", sample("qwen3-30b-a3b")),
+        ("deepseek-v3", sample("deepseek-v3")),
+        ("gpt-oss-120b", sample("gpt-oss-120b")),
+        ("llama-70b", LLAMA_70B),
+    ],
+)
+def test_a_preset_is_what_its_config_gives(tmp_path, preset, settings):
+    ours, theirs = find_model(preset).architecture, counted(tmp_path, settings)
+    assert vars(ours.model) == pytest.approx(vars(theirs.model), rel=1e-12)
+    assert (ours.family, ours.stored_format) == (theirs.family, theirs.stored_format)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("family", families() if THOROUGH else USUAL)
-def test_each_family_is_counted_as_transformers_builds_it(transformers, family):
-    known = families()[family]
-    config = {"model_type": family} | {key: size for key, size in SIZES.items() if key in known}
-    config |= {"num_key_value_heads": 6} if "kv_lora_rank" in known else {}
-    assert_counts_the_matrices(transformers, in_wrapper(config))
-    config |= {"tie_word_embeddings": not known["tie_word_embeddings"]}
-    config |= {alias: config.pop(key) for key, alias in known.get("aliases", {}).items() if alias != "head_dim"}
-    config |= {"q_lora_rank": None} if family in ("deepseek_v2", "deepseek_v3", "glm4_moe_lite") else {}
-    config |= {"mlp_layer_types": ["sparse", "dense"] * 3 + ["sparse"]} if "mlp_layer_types" in known else {}
-    assert_counts_the_matrices(transformers, in_wrapper(config))
-    if THOROUGH and family not in ("dots1", "deepseek_v2", "hunyuan_v1_moe"):  # Their defaults are no model.
-        assert_counts_the_matrices(transformers, in_wrapper({"model_type": family}))
+def test_a_nested_config_whose_class_has_another_name_is_counted_with_its_tower(tmp_path):
+    text = sample("kimi-k2") | {"num_hidden_layers": 3}
+    outer = {"model_type": "kimi_k25", "architectures": ["KimiK25ForConditionalGeneration"], "text_config": text}
+    whole, alone = counted(tmp_path, outer | {"tie_word_embeddings": False}), counted(tmp_path, text)
+    assert (whole.is_nested, alone.is_nested) == (True, False)
+    assert whole.stored_format == "fp8"
+    assert whole.model.active_parameters == alone.model.active_parameters
+    assert whole.model.parameters - alone.model.parameters == whole.model.inactive > 4e8
 
 
-@pytest.mark.slow
-def test_keys_that_are_left_out_have_transformers_defaults(transformers):
-    for family, known in families().items():
-        theirs = {field.name: field.default for field in dataclasses.fields(transformers.CONFIG_MAPPING[family])}
-        shared = known.keys() & theirs.keys() - {"mlp_only_layers"}
-        assert {key: known[key] for key in shared} == {key: theirs[key] for key in shared}, family
+def test_no_code_runs_and_no_kernel_is_fetched(tmp_path):
+    (tmp_path / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    own = {"auto_map": {"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"}}
+    kernels = {"attn_implementation": "flash_attention_2", "experts_implementation": "none that exists"}
+    assert counted(tmp_path, SMALL | own | kernels) == counted(tmp_path, SMALL)
+    with pytest.raises(ValueError, match="no family 'own', and a model's own code is never run"):
+        counted(tmp_path, own | {"model_type": "own"})
+    assert not (tmp_path / "ran").exists()
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("family", ["qwen3_vl_moe", *["glm4v_moe", "qwen3_5_moe"] * THOROUGH])
-def test_of_a_multimodal_model_the_language_model_counts(transformers, family):
-    text = {key: size for key, size in SIZES.items() if key in families()[f"{family}_text"]} | {"pad_token_id": 0}
-    for outer, inner in (({}, {}), ({"tie_word_embeddings": True}, {}), ({}, {"tie_word_embeddings": True})):
-        config = {"model_type": family, "text_config": text | inner, "vision_config": {"depth": 1}, **outer}
-        assert_counts_the_matrices(transformers, config)
+def test_a_config_may_name_the_format_of_each_matrix(tmp_path):
+    names = (f"model.layers.{layer}.mlp.experts.{expert}.up_proj" for layer in range(80) for expert in range(512))
+    by_layer = {"model.layers.0.self_attn.q_proj": {"quant_algo": "FP8"}}
+    by_layer |= {name: {"quant_algo": "NVFP4", "group_size": 16} for name in names}
+    settings = {"quant_method": "modelopt", "quant_algo": "MIXED_PRECISION", "quantized_layers": by_layer}
+    assert counted(tmp_path, SMALL | {"quantization_config": settings}).stored_format == "nvfp4"
+    assert (tmp_path / "config.json").stat().st_size > 3e6
 
 
-@given(st.sampled_from(sorted(families())), st.data())
-def test_any_value_of_any_key_is_counted_or_refused(family, data):
-    odd = st.sampled_from([None, 0, -1, 3, 2.5, 1e400, 10**400, float("nan"), True, "8", [], [1, 2], [[]], {}, 10**9])
-    changes = data.draw(st.dictionaries(st.sampled_from([*families()[family], "text_config"]), odd, max_size=3))
+def compressed(**bits_by_target):
+    groups = {name: {"targets": [name], "weights": weights} for name, weights in bits_by_target.items()}
+    return {"quant_method": "compressed-tensors", "format": "mixed-precision", "config_groups": groups}
+
+
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [
+        ({"quant_method": "modelopt", "quant_algo": "FP8"}, "fp8"),
+        ({"quant_method": "mxfp8"}, "fp8"),
+        (compressed(attn={"type": "float"}, experts={"num_bits": 4, "group_size": 32}), "int4"),
+        (compressed(Linear={"num_bits": 8, "group_size": 32}), None),
+        (compressed(Linear={"num_bits": 4, "group_size": 32, "symmetric": False}), None),
+        ({"quant_method": "fp8", "config_groups": 3}, None),
+    ],
+)
+def test_the_stored_format_is_that_of_the_experts(tmp_path, settings, expected):
+    assert counted(tmp_path, SMALL | {"quantization_config": settings}).stored_format == expected
+
+
+ODD = [None, 0, -1, 3, 2.5, 1e400, 10**400, float("nan"), True, "8", [], [1, 2], [[]], {}, 10**9]
+KEYS = """
+num_hidden_layers hidden_size vocab_size num_attention_heads head_dim num_experts n_routed_experts num_experts_per_tok
+moe_intermediate_size intermediate_size layer_types sliding_window architectures text_config quantization_config
+tie_word_embeddings router_aux_loss_coef num_labels dtype auto_map
+"""
+
+
+@given(
+    st.sampled_from(["qwen3_moe", "deepseek_v4", "gpt_oss", "llama"]),
+    st.dictionaries(st.sampled_from(KEYS.split()), st.sampled_from(ODD), max_size=2),
+)
+def test_any_value_of_any_key_is_counted_or_refused(tmp_path_factory, family, changes):
     try:
-        model = architecture_of({"model_type": family, **changes}).model
+        model = counted(tmp_path_factory.mktemp("odd"), {"model_type": family, "num_hidden_layers": 2, **changes}).model
     except ValueError:
         return
     assert 0 < model.active_parameters <= model.parameters
@@ -142,38 +141,52 @@ def test_any_value_of_any_key_is_counted_or_refused(family, data):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        ('{"model_type": "jamba"}', "the family 'jamba' is unknown. To price it anyway"),
         ('{"model_type": "qwen3-moe"}', "similar names: qwen3_moe"),
         ('{"hidden_size": 8}', 'no "model_type"'),
-        ('{"model_type": "deepseek_v2"}', '"num_experts_per_tok" must be a whole number from 1 to 1e9, not null'),
-        ('{"model_type": "deepseek_v3", "moe_layer_freq": 2}', 'differ by "moe_layer_freq"'),
-        ('{"model_type": "hunyuan_v1_moe", "num_experts": [4, 8]}', '"num_experts" must be a whole number'),
-        ('{"model_type": "qwen3_moe", "num_experts": 16, "num_local_experts": 32}', "different values"),
-        ('{"model_type": "gpt_oss", "layer_types": ["full_attention"]}', "for each of the 36 layers"),
-        ('{"model_type": "llava", "text_config": {"model_type": "mixtral"}}', 'does not say "tie_word_embeddings"'),
-        ('{"model_type": "mixtral", "num_hidden_layers": 100000000}', "layers must be from 1 to 10,000"),
+        ('{"model_type": "deepseek_v2", "num_hidden_layers": 1}', "how many experts a token chooses"),
+        ('{"model_type": "mixtral", "hidden_size": "8"}', "hidden_size"),
+        ('{"model_type": "gpt_oss", "layer_types": ["full_attention"]}', "layer_types"),
+        ('{"model_type": "jetmoe"}', "not behind transformers' experts interface"),
+        ('{"model_type": "vit"}', "not a language model"),
+        ('{"model_type": "gpt_oss", "num_hidden_layers": 1000000000}', '"num_hidden_layers" may be up to 1,024'),
+        ('{"model_type": "qwen3_vl_moe", "vision_config": {"depth": 1000000000}}', '"depth" may be up to 1,024'),
+        ('{"model_type": "mixtral", "num_local_experts": 1000000000}', '"num_local_experts" may be up to 10,000,000'),
+        *thorough(('{"model_type": "switch_transformers", "num_experts": 1000000}', "calls of torch")),
         ('{"model_type": "mixtral"', "is not valid JSON"),
         ("[" * 100_000, "is not valid JSON"),
         ("[]", "does not hold a JSON object"),
-        (" " * 2_000_000, "has 2 MB, and a config.json at most 1 MB"),
+        (" " * 33_000_000, "has 33 MB, and a config.json at most 32 MB"),
     ],
-    ids=range(14),
+    ids=lambda text: text[:20],
 )
 def test_what_cannot_be_counted_is_refused(command, tmp_path, content, message):
     (tmp_path / "config.json").write_text(content)
     errors = command("cost", "step", "--model", tmp_path, "--ranks", 8, fails=True)
     assert message in errors
     assert "config.json" in errors
+    assert "give its shape with --layers" in errors
+
+
+def test_without_transformers_a_config_is_refused_and_a_preset_is_priced():
+    code = """if True:
+        import sys
+        sys.modules.update(transformers=None, torch=None)
+        from moe_comm.cli import main
+        assert [main(["cost", "step", "--nodes", "4", "--model", name]) for name in sys.argv[1:]] == [0, 2]
+    """
+    command = [sys.executable, "-c", code, "qwen3-moe", CONFIGS / "qwen3-30b-a3b.json"]
+    assert "[transformers] extra" in subprocess.run(command, capture_output=True, text=True, check=True).stderr
 
 
 def test_a_file_a_folder_and_a_hub_name_give_the_same_model(tmp_path):
     hub = pytest.importorskip("huggingface_hub")
-    file = shutil.copy(CONFIGS / "qwen3-30b-a3b.json", tmp_path / "config.json")
-    expected = find_model("qwen3-moe").architecture
+    expected = counted(tmp_path, SMALL)
+    file = tmp_path / "config.json"
     assert find_model(str(tmp_path)) == find_model(str(file)) == (expected, str(file), None)
     (tmp_path / "model.safetensors").touch()
-    file.write_text(file.read_text(), "utf-16")
-    assert find_model(str(file)) == (expected, str(file), str(tmp_path))
+    for encoding in ("utf-16", "utf-8-sig"):
+        file.write_text(json.dumps(SMALL), encoding)
+        assert find_model(str(file)) == (expected, str(file), str(tmp_path))
     with mock.patch.object(hub, "hf_hub_download", return_value=str(file)) as download:
         assert find_model("Qwen/Qwen3-30B-A3B") == (expected, "Qwen/Qwen3-30B-A3B", "Qwen/Qwen3-30B-A3B")
         download.assert_called_once_with("Qwen/Qwen3-30B-A3B", "config.json")

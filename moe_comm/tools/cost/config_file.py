@@ -1,0 +1,44 @@
+"""Reading a config.json, and refusing one that would keep transformers busy, before that is even imported."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+from ..._util.edited_files import read_edited_text
+from ..._util.units import format_size
+from ...pricing.limits import LIMITS, MOST_CONFIG_BYTES, MOST_CONFIG_LABELS, MOST_LAYERS, require_count
+
+#: The most for each kind of number, by the end of its key. Reading a config makes lists of that length.
+_MOST_BY_KEY = {
+    re.compile(r"(layers?|depth|blocks)$"): MOST_LAYERS,
+    re.compile(r"labels$"): MOST_CONFIG_LABELS,
+    re.compile(r"experts$"): int(LIMITS["experts"][1]),
+}
+
+
+def read_settings(file: Path) -> dict[str, Any]:
+    """Returns the parsed `file`. An error's message calls the file "it"."""
+    size = file.stat().st_size
+    if size > MOST_CONFIG_BYTES:
+        raise ValueError(f"it has {format_size(size)}, and a config.json at most {format_size(MOST_CONFIG_BYTES)}")
+    text = read_edited_text(file)
+    try:
+        # This is as strict as transformers, which has to load the same file.
+        settings = json.loads(text, object_hook=_within_limits)
+    except (json.JSONDecodeError, RecursionError) as error:
+        raise ValueError(f"it is not valid JSON: {error}") from None
+    if not isinstance(settings, dict):
+        raise ValueError("it does not hold a JSON object")
+    if not isinstance(settings.get("model_type"), str):
+        raise ValueError('it has no "model_type", so it is not a config of transformers')
+    return settings
+
+
+def _within_limits(settings: dict[str, Any]) -> dict[str, Any]:
+    for key, value in settings.items():
+        if type(value) is int and value > 0:
+            for pattern, most in _MOST_BY_KEY.items():
+                if pattern.search(key):
+                    require_count(json.dumps(key[:100]), value, most)
+    return settings
