@@ -1,20 +1,23 @@
 """How fast a cluster's links are: a latency and a bandwidth inside a node, and another pair between nodes."""
 
 import dataclasses
-import difflib
 import re
+import warnings
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
 from ._util.edited_files import MAX_BYTES, read_edited_json
 from ._util.files import FilePath
-from ._util.json_files import JsonFormat
+from ._util.json_files import JsonFormat, without_conflicts
+from ._util.known_keys import require_known_keys, unknown
+from ._util.option_values import ALGORITHMS_BY_COLLECTIVE
 from ._util.units import parse_rate, parse_time
 from ._util.validation import require_non_negative, require_one_of, require_positive_int
 
 _FORMAT = JsonFormat("link profile", version=1, reader=read_edited_json, max_bytes=MAX_BYTES)
 _MAX_QUANTITY = 100  # This bounds the characters of a latency or a bandwidth, whose parsing takes quadratic time.
+_FACTORS = [f"{collective}.{name}" for collective, names in ALGORITHMS_BY_COLLECTIVE.items() for name in names]
 
 
 @dataclass(frozen=True)
@@ -91,6 +94,11 @@ class LinkProfile:
         require_one_of("backend", self.backend, ("nccl", "gloo"))
         factors = dict(self.factors)
         require_non_negative(overlap=self.overlap, **{f"factors.{case}": factor for case, factor in factors.items()})
+        for case, factor in factors.items():
+            if case not in _FACTORS:
+                raise unknown("factor", case, _FACTORS)
+            if factor == 0:
+                raise ValueError(f"factors.{case} must be more than 0")
         if self.overlap > 1:
             raise ValueError(f"overlap must be from 0 to 1, not {self.overlap}")
         for size in self.factors_for:
@@ -127,14 +135,17 @@ class LinkProfile:
         """
         content = _FORMAT.read(path)
         try:
-            return cls.from_dict(content)
+            profile = cls.from_dict(content)
         except ValueError as error:
             raise ValueError(f"{path}: {error}") from None
+        if profile.factors and not profile.factors_for:
+            warnings.warn(f'{path}: "factors" has no effect without "factors_for", such as [8, 8]', stacklevel=2)
+        return profile
 
     @classmethod
     def from_dict(cls, content: dict[str, Any]) -> Self:
         """Returns the profile that `as_dict` gave, or that a person wrote."""
-        fields = _known(content, [field.name for field in dataclasses.fields(cls)])
+        fields = _known(content, ["format", "version", *(field.name for field in dataclasses.fields(cls))])
         factors = fields.get("factors") or {}
         nodes = fields.get("factors_for") or []
         if not isinstance(factors, dict) or not isinstance(nodes, list | tuple):
@@ -145,7 +156,7 @@ class LinkProfile:
             ports_per_node=_read_ports(fields.get("ports_per_node", 1)),
             backend=str(fields.get("backend") or "nccl").strip().lower(),
             overlap=_number(fields.get("overlap", 0.0)),
-            factors=tuple((_plain(case), _number(factor)) for case, factor in factors.items()),
+            factors=tuple((case, _number(factor)) for case, factor in _under_plain_keys(factors).items()),
             factors_for=tuple(map(_number, nodes)),
         )
 
@@ -163,18 +174,14 @@ def _plain(key: str) -> str:
     return re.sub(r"[\s-]+", "_", key.strip().lower())
 
 
-def _known(fields: dict[str, Any], names: Collection[str]) -> dict[str, Any]:
-    """Returns the fields under plain keys.
+def _under_plain_keys(fields: dict[str, Any]) -> dict[str, Any]:
+    return without_conflicts([(_plain(key), value) for key, value in fields.items()])
 
-    A key that is not in `names` is a person's note. It is refused if it looks like a slip, which would silently bring
-    in a default.
-    """
-    fields = {_plain(key): value for key, value in fields.items()}
-    missing = [name for name in names if name not in fields]
-    for key in fields.keys() - names:
-        meant = difflib.get_close_matches(key, missing, n=1)
-        if meant:
-            raise ValueError(f'unknown field "{key}": did you mean "{meant[0]}"?')
+
+def _known(fields: dict[str, Any], names: Collection[str]) -> dict[str, Any]:
+    """Returns the fields under plain keys, and refuses a slip in a key, which would silently bring in a default."""
+    fields = _under_plain_keys(fields)
+    require_known_keys(fields, names)
     return fields
 
 

@@ -3,16 +3,19 @@
 chardet and hjson are imported on first use, so that a job that reads no such file runs without them.
 """
 
+import re
 import sys
 from typing import Any
 
 from .files import FilePath, read_bytes
+from .json_files import without_conflicts
 
 _ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be", "cp1252"]
 #: The most bytes that such a file may have. A placement of 200 layers of 1,024 experts takes 1 MiB, or 3 with indents.
 MAX_BYTES = 8 * 2**20
 #: The most characters in a value without quotes, for which hjson takes quadratic time.
 _MAX_UNQUOTED = 1000
+_FURTHER_KEY = re.compile(r"""["']\s*:|,\s*\w+\s*:""")
 
 
 def read_edited_text(path: FilePath) -> str:
@@ -49,6 +52,9 @@ def _linear_decoder() -> Any:
         value, length = decoder.scantfnns(context, text[start : start + _MAX_UNQUOTED + 1], 0)
         if length > _MAX_UNQUOTED:
             raise decoder.HjsonDecodeError(f"a value without quotes has over {_MAX_UNQUOTED} characters", text, start)
+        if isinstance(value, str) and _FURTHER_KEY.search(value):
+            message = "a value without quotes takes the rest of its line, with the next key: put it in quotes"
+            raise decoder.HjsonDecodeError(message, text, start)
         return value, start + length
 
     def in_triple_quotes(text: str, start: int) -> tuple[str, int]:
@@ -56,17 +62,7 @@ def _linear_decoder() -> Any:
             raise decoder.HjsonDecodeError("a string in triple quotes must begin on a line of its own", text, start)
         return decoder.mlscanstring(text, start)
 
-    parser = decoder.HjsonDecoder(object_pairs_hook=_without_conflicts)
+    parser = decoder.HjsonDecoder(object_pairs_hook=without_conflicts)
     parser.parse_tfnns, parser.parse_mlstring = unquoted, in_triple_quotes
     parser.scan_once, parser.scan_object_once = decoder.make_scanner(parser)
     return parser
-
-
-def _without_conflicts(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    """Refuses a key with two values, of which the parser would silently keep the last."""
-    fields: dict[str, Any] = {}
-    for key, value in pairs:
-        if key in fields and fields[key] != value:
-            raise ValueError(f'"{key}" is given twice, with different values')
-        fields[key] = value
-    return fields

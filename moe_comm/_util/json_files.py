@@ -8,15 +8,26 @@ from typing import Any
 
 from .drafts import write_text
 from .files import FilePath, read_bytes
+from .known_keys import require_known_keys
 
 
 def read_json(path: FilePath) -> Any:
     """Returns the value in a JSON file that a program wrote."""
     content = read_bytes(path)
     try:
-        return json.loads(content)
+        return json.loads(content, object_pairs_hook=without_conflicts)
     except (ValueError, RecursionError) as error:
         raise ValueError(f"{path} is not valid JSON: {error}") from None
+
+
+def without_conflicts(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Refuses a key with two values, of which a parser would silently keep the last."""
+    fields: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in fields and fields[key] != value:
+            raise ValueError(f'"{key}" is given twice, with different values')
+        fields[key] = value
+    return fields
 
 
 @dataclass(frozen=True)
@@ -27,6 +38,7 @@ class JsonFormat:
     version: int
     reader: Callable[[FilePath], Any] = read_json  # A file that people edit takes `read_edited_json`.
     max_bytes: int | None = None  # The reader's limit, beyond which nothing is written either.
+    keys: tuple[str, ...] | None = None  # If they are given, a file's other keys are refused.
 
     @property
     def name(self) -> str:
@@ -49,6 +61,11 @@ class JsonFormat:
             raise ValueError(
                 f"{path} has version {version}, newer than {self.version}, which this moe_comm reads: upgrade it"
             )
+        if self.keys is not None:
+            try:
+                require_known_keys(content, ("format", "version", *self.keys))
+            except ValueError as error:
+                raise ValueError(f"{path}: {error}") from None
         return {**content, "version": version}
 
     def write(self, path: FilePath, content: Mapping[str, Any]) -> None:

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -14,8 +15,14 @@ from .._util.files import FilePath, resolved
 from .._util.json_files import JsonFormat
 from .._util.option_values import GEMMS
 
-_FORMAT = JsonFormat("tuning", version=1)
+_FORMAT = JsonFormat("tuning", version=1, keys=("tiles", "gemms"))
 _DTYPE_NAMES = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}
+# No layer would ever look up a key of another form. Any name may be a GPU's, since a file serves many machines.
+_TILE_KEY = re.compile(
+    r".+, (up|plain|down backward|weight gradient|narrow|add|factor gradient), [1-9]\d* x [1-9]\d*, "
+    r"(fp32|bf16|fp16) from (fp32|bf16|fp16|fp8), (decode|small|large)"
+)
+_GEMMS_KEY = re.compile(r".+, hidden [1-9]\d*, ffn [1-9]\d*")
 
 
 class Tile(NamedTuple):
@@ -67,6 +74,13 @@ class Tuning:
         for key, gemm in gemms.items():
             if gemm not in GEMMS:
                 raise ValueError(f'{path}: "{key}" must be one of {GEMMS}, not {gemm!r}: {remedy}')
+        for entries, form, example in (
+            (tiles, _TILE_KEY, "GPU, up, 2048 x 1536, bf16 from bf16, large"),
+            (gemms, _GEMMS_KEY, "GPU, hidden 7168, ffn 2048"),
+        ):
+            for key in entries:
+                if not form.fullmatch(key):
+                    raise ValueError(f'{path}: the key "{key}" is not of the form "{example}": {remedy}')
         return tuning
 
     def save(self, path: FilePath) -> None:

@@ -8,16 +8,10 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
+from .._util.option_values import ALGORITHMS_BY_COLLECTIVE
 from .steps import Nodes, Step, backwards, node_of_each_rank
 
-ALGORITHMS = {
-    "broadcast": ("native", "ring", "tree", "hierarchical", "root"),
-    "reduce": ("native", "ring", "tree", "hierarchical", "root"),
-    "all_reduce": ("native", "ring", "tree", "pairwise", "hierarchical", "root"),
-    "all_gather": ("native", "ring", "tree", "pairwise", "hierarchical"),
-    "reduce_scatter": ("native", "ring", "tree", "pairwise", "hierarchical"),
-    "all_to_all": ("native", "pairwise", "hierarchical"),
-}
+ALGORITHMS = ALGORITHMS_BY_COLLECTIVE
 """A dict from the name of each collective to the names of its algorithms."""
 
 
