@@ -8,22 +8,19 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from .._util.units import format_size
 from ..tools.report.comparison import Comparison
 from ..tools.report.exports import write_alltoallv, write_csv
+from ..tools.report.layer_table import layer_table
 from ..tools.report.timeline import MOST_STEPS, timelines, write_perfetto
 from ..tools.report.verdict import Verdict
-from ..tools.traces.figures import ratio
-from ..tools.traces.labels import duration, short_names
-from ..tools.traces.opening import open_trace
+from ..tools.traces.labels import duration
+from ..tools.traces.opening import open_trace, require_safe_outputs
 from ..tools.traces.summary import Summary
 from ..tools.traces.trace import MOST_EXPERTS_IN_ALL, MOST_RANKS
 from .common import Commands, console, local_path, printable, table
 from .trace_options import add_trace, print_gaps
 
-_LAYERS_SHOWN = 8
+_OUTPUTS = ("html", "perfetto", "csv", "alltoallv")
 
 
 def add_to(commands: Commands) -> None:
@@ -62,17 +59,19 @@ def run(options: argparse.Namespace) -> int:
     for name in ("perfetto", "timeline", "csv", "alltoallv"):
         if options.other is not None and getattr(options, name) is not None:
             raise ValueError(f"--{name} is for one trace, and two were given: run it on each of them")
+    outputs = {f"--{name}": getattr(options, name) for name in _OUTPUTS}
+    require_safe_outputs(outputs, paths)
     with ExitStack() as opened:
         verdicts = []
         for path in paths:
-            trace = opened.enter_context(open_trace(path, options.steps, options.experts))
+            trace = opened.enter_context(open_trace(path, options.steps, options.experts, options.recorded_stages))
             trace.path = Path(path)
             verdicts.append(Verdict(Summary(trace)))
         if options.other is None:
             _report(verdicts[0], options)
         else:
             _compare(Comparison(*verdicts), options)
-    for path in (options.html, options.perfetto, options.csv, options.alltoallv):
+    for path in outputs.values():
         if path is not None and not options.json:
             _say(f"Wrote {path}")
     return 0
@@ -102,9 +101,10 @@ def _report(verdict: Verdict, options: argparse.Namespace) -> None:
     _say(verdict.headline, "bold")
     if len(verdict.parts) > 1:
         rows = []
-        for part in verdict.parts:
+        for part, time, share in verdict.part_rows:
             label = f"{part.label} (unexplained: {part.contents})" if part.contents else part.label
-            rows.append([label, duration(part.seconds), f"{part.share:.0%}"])
+            rows.append([label, time, share])
+        rows.append(["A typical step", duration(verdict.seconds), "100%"])
         console().print("", table(["Where it goes", "time", "share"], rows))
     _print_changes(verdict, "What to change")
     _print_list("Steps set apart", verdict.odd_steps_in_words)
@@ -168,28 +168,8 @@ def _print_changes(verdict: Verdict, title: str) -> None:
 
 
 def _print_layers(verdict: Verdict) -> None:
-    """Prints the slowest or least even layers, and leaves out the columns that would say nothing."""
-    summary, totals = verdict.summary, verdict.summary.totals
-    times = {} if verdict.times is None or verdict.routes_only else verdict.times.by_layer()
-    sent = ratio(totals["inter_node_bytes"] + totals["intra_node_bytes"], summary.steps).sum(1)
-    over_mean = "{:.2f}x".format
-    busiest_expert = summary.imbalance("busiest_expert")
-    columns: dict[str, tuple[np.ndarray, Callable[[float], str]]] = {"busiest expert": (busiest_expert, over_mean)}
-    if sent.any():
-        columns["busiest rank"] = summary.imbalance("busiest_rank"), over_mean
-    if summary.lent.any():
-        columns["before lending"] = summary.imbalance("busiest_rank_before"), over_mean
-    columns["dropped"] = ratio(totals["dropped"].sum(1), totals["choices"].sum(1)), "{:.1%}".format
-    columns["sent"] = sent, format_size
-    for name, seconds in times.items():
-        columns[name] = seconds, duration
-    shown = {title: column for title, column in columns.items() if column[0].any()}
-    names = short_names(summary.names)
-    severity = np.sum(list(times.values()), 0) if times else busiest_expert
-    worst_first = sorted(range(len(names)), key=lambda layer: -severity[layer])
-    layers = sorted(worst_first[:_LAYERS_SHOWN])
-    if len(layers) < len(names):
-        _say(f"These are the {len(layers)} {'slowest' if times else 'least even'} layers. --json and --html have all.")
-    rows = [[printable(names[n]), *(show(values[n]) for values, show in shown.values())] for n in layers]
-    if shown:
-        console().print(table(["", *shown], rows))
+    layers = layer_table(verdict)
+    if layers.caption:
+        _say(layers.caption)
+    if layers.header:
+        console().print(table(["", *layers.header], [list(map(printable, row)) for row in layers.rows]))

@@ -38,6 +38,8 @@ def add_trace(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--steps", type=_steps, metavar="FIRST:END", help="counted from the start of the recording")
     experts = f"for Megatron-Core's and vLLM's files, up to {MOST_EXPERTS:,}; default: the highest id + 1"
     parser.add_argument("--experts", type=positive, help=experts)
+    stages = "for Megatron-Core's files: the job's pipeline stages; default: as many as the routes show"
+    parser.add_argument("--recorded-stages", type=positive, metavar="N", help=stages)
 
 
 def add_cluster(parser: Options) -> None:
@@ -47,7 +49,7 @@ def add_cluster(parser: Options) -> None:
 
 
 def trace_of(options: argparse.Namespace) -> AbstractContextManager[Trace]:
-    return open_trace(options.trace, options.steps, options.experts)
+    return open_trace(options.trace, options.steps, options.experts, options.recorded_stages)
 
 
 def print_gaps(trace: Trace, name: str = "") -> None:

@@ -20,6 +20,7 @@ _WORTH_CHANGING = 0.02  # the share of a step that a change must save
 _WORTH_PROFILING = 1 / 3  # the share of a step that unexplained time must take
 _MOST_STEPS = 0.75  # the share of steps in which a slow rank is late
 _MORE_TOKENS = 1.1  # times the usual number, which explains a late rank
+_NEARLY_ALL = 0.95
 _MOSTLY = 0.6  # the share of a delay that one part of the step must have to be blamed
 
 
@@ -169,11 +170,10 @@ class Causes:
         # What lies before the first layer of any model takes about as long as what lies between two layers.
         seconds = before - _usual(times["between"][:, columns]) * float(ratio(calls.max(), calls.sum()))
         if seconds > 2 * _WORTH_NAMING * self._step and not (self._routes_only and np.count_nonzero(calls) < 2):
-            evidence = (
-                f"{self._amount(before)} passes outside the model's MoE layers before the first of them runs. That is "
-                f"{duration(seconds)} more than passes between two layers. "
-                "Dense layers or an encoder at the front of the model would look the same."
-            )
+            evidence = f"{self._amount(before)} passes outside the model's MoE layers before the first of them runs."
+            if duration(seconds) != duration(before):
+                evidence += f" That is {duration(seconds)} more than passes between two layers."
+            evidence += " Dense layers or an encoder at the front of the model would look the same."
             title = "Steps start late, as with a slow data loader"
             yield Change("slow_data_loader", title, evidence, seconds, *self._remedies.for_input(seconds))
 
@@ -227,7 +227,10 @@ class Causes:
         evidence = f"On the median rank, the trace cannot explain {self._amount(seconds)}"
         if times.places_outside:
             place = "between the MoE layers" if part == "between" else "after the last MoE layer"
-            evidence += f". Of that, {duration(by_part[part])} passes {place}, in {PART_CONTENTS[part]}."
+            most = (
+                "Nearly all of that" if by_part[part] > _NEARLY_ALL * seconds else f"Of that, {duration(by_part[part])}"
+            )
+            evidence += f". {most} passes {place}, in {PART_CONTENTS[part]}."
         else:
             evidence += f", which passes in {PART_CONTENTS['outside']}."
         if len(times.stages) > 1:

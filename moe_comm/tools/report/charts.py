@@ -239,5 +239,5 @@ def _layers(verdict: Verdict) -> Iterator[Chart]:
             for part, seconds in verdict.times.by_layer().items()
         ]
         axes = {"xaxis": {"type": "category", "nticks": 16}, "yaxis": {"title": {"text": "ms"}}}
-        caption = "Both passes, as the mean over ranks. The colours are those of the verdict."
+        caption = "Both passes, as the mean over all ranks. The colours are those of the verdict."
         yield Chart("A typical step in each layer", caption, data, {**axes, "barmode": "stack", "showlegend": False})

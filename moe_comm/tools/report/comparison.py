@@ -5,9 +5,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..._util.rounding import adding_up
 from ..._util.units import format_size
 from ..traces.figures import ratio
-from ..traces.labels import PART_LABELS, duration
+from ..traces.labels import DURATION_DIGITS, PART_LABELS, duration, over_mean, small_share
 from .step_times import OUTSIDE
 from .verdict import Verdict
 
@@ -17,7 +18,7 @@ _SAME_TOKENS = 0.02
 class _Figure(NamedTuple):
     label: str
     value: float
-    show: Callable[[float], str]
+    text: str
 
 
 class Row(NamedTuple):
@@ -25,12 +26,14 @@ class Row(NamedTuple):
     label: str
     a: float
     b: float
-    show: Callable[[float], str]
+    a_text: str
+    b_text: str
 
     @property
     def cells(self) -> list[str]:
         change = f"{self.b / self.a - 1:+.0%}" if self.a else "new"
-        return [self.label, self.show(self.a), self.show(self.b), change]
+        is_the_same = self.a_text == self.b_text or change[1:] == "0%"
+        return [self.label, self.a_text, self.b_text, "" if is_the_same else change]
 
 
 class Comparison:
@@ -40,7 +43,7 @@ class Comparison:
         self.a, self.b = a, b
         in_a, in_b = _figures(a, b), _figures(b, a)
         self.rows = [
-            Row(name, figure.label, a=figure.value, b=in_b[name].value, show=figure.show)
+            Row(name, figure.label, a=figure.value, b=in_b[name].value, a_text=figure.text, b_text=in_b[name].text)
             for name, figure in in_a.items()
             if name in in_b and (figure.value or in_b[name].value)
         ]
@@ -64,7 +67,8 @@ class Comparison:
             text += f", so B takes {b.seconds / a.seconds:.2f}x as long."
         if parts := [row for row in self.rows if row.name in PART_LABELS]:
             most = max(parts, key=lambda row: sign * (row.b - row.a))
-            text += f' The largest change is in "{most.label}", from {duration(most.a)} to {duration(most.b)}.'
+            if most.a_text != most.b_text:
+                text += f' The largest change is in "{most.label}", from {most.a_text} to {most.b_text}.'
         return text
 
     def as_dict(self) -> dict[str, Any]:
@@ -76,27 +80,39 @@ def _spread(verdict: Verdict) -> float:
     return float(np.ptp(np.quantile(verdict.summary.step_seconds[verdict.kinds.typical], [0.25, 0.75]))) / 2
 
 
+def _common_pieces(a: Verdict, b: Verdict) -> dict[str, tuple[str, ...]]:
+    """Returns the parts of a step that both traces can tell apart, each with those of `PARTS` that make it up."""
+    for verdict in (a, b):
+        if verdict.routes_only:
+            return verdict.pieces
+    for verdict in (a, b):
+        if "outside" in verdict.pieces:  # An earlier version counts "other" as outside too.
+            return {**verdict.pieces, "outside": (*OUTSIDE, "other"), "other": ()}
+    return a.pieces
+
+
 def _figures(verdict: Verdict, other: Verdict) -> dict[str, _Figure]:
     """Returns one run's figures, with its time cut into no finer parts than the `other` run can tell apart."""
     summary, times = verdict.summary, verdict.times
-    over_mean = "{:.2f}x".format
     found = {}
+
+    def add(name: str, label: str, value: float, show: Callable[[float], str]) -> None:
+        found[name] = _Figure(label, float(value), show(value))
+
     if times is not None:
-        found["step"] = _Figure("Typical step", verdict.seconds, duration)
-        pieces = verdict.pieces
-        if "outside" in other.pieces and not verdict.routes_only:  # An earlier version counts "other" as outside too.
-            pieces = {**other.pieces, "outside": (*OUTSIDE, "other"), "other": ()}
-        found |= {name: _Figure(PART_LABELS[name], times.mean(*parts), duration) for name, parts in pieces.items()}
+        add("step", "Typical step", verdict.seconds, duration)
+        seconds = {name: times.mean(*parts) for name, parts in _common_pieces(verdict, other).items()}
+        for name, rounded in zip(seconds, adding_up(list(seconds.values()), DURATION_DIGITS), strict=True):
+            found[name] = _Figure(PART_LABELS[name], seconds[name], duration(rounded))
     if summary.totals["tokens"].any() and summary.recorded.all():
-        tokens = float(ratio(summary.totals["tokens"], summary.steps).sum(1).max())
-        found["tokens"] = _Figure("Tokens in a step", tokens, "{:,.0f}".format)
+        tokens = ratio(summary.totals["tokens"], summary.steps).sum(1).max()
+        add("tokens", "Tokens in a step", tokens, "{:,.0f}".format)
     if times is not None and not verdict.routes_only and summary.recorded.all():
         for name, label in (("inter_node_bytes", "Sent between nodes"), ("intra_node_bytes", "Sent inside nodes")):
-            found[name] = _Figure(label, summary.per_step(name), format_size)
-        busiest_rank = summary.imbalance("busiest_rank").max()
-        found["busiest_rank"] = _Figure("Busiest rank over the mean", busiest_rank, over_mean)
-    busiest_expert = summary.imbalance("busiest_expert").max()
-    found["busiest_expert"] = _Figure("Busiest expert over the mean", busiest_expert, over_mean)
+            add(name, label, summary.per_step(name), format_size)
+        if any(len(header.group) > 1 for run in (verdict, other) for header in run.summary.trace.headers):
+            add("busiest_rank", "Busiest rank over the mean", summary.imbalance("busiest_rank").max(), over_mean)
+    add("busiest_expert", "Busiest expert over the mean", summary.imbalance("busiest_expert").max(), over_mean)
     dropped = ratio(summary.totals["dropped"].sum(), summary.totals["choices"].sum())
-    found["dropped_share"] = _Figure("Choices dropped", float(dropped), "{:.2%}".format)
+    add("dropped_share", "Choices dropped", float(dropped), small_share)
     return found

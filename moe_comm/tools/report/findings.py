@@ -6,12 +6,13 @@ import numpy as np
 
 from ..._util.units import format_size
 from ..traces.figures import ratio
-from ..traces.labels import counted, listed, short_names
+from ..traces.labels import counted, listed, over_mean, short_names, small_share
 from ..traces.summary import Summary
 from .remedies import Remedies
 
 _HOT = 2.0  # an expert's load over the mean
 _UNEVEN = 1.25  # a rank's load over the mean
+_EVENED_OUT = 0.02  # what lending must take off a rank's load over the mean
 _BUSY_LINK = 1.5  # a link's bytes over the mean
 _MUCH_PADDING = 0.05  # a share of the bytes
 _CHOICES_TO_JUDGE = 20  # With fewer expected, an idle or a busy expert may be chance.
@@ -29,13 +30,13 @@ def _experts(summary: Summary, names: list[str]) -> Iterator[str]:
     hot = can_judge & (over >= _HOT)
     if hot.any():
         layer, expert = np.unravel_index((over * hot).argmax(), over.shape)
-        remedies = Remedies(summary, int(layer))
-        line = remedies.balancing() if remedies.trains else None
-        advice = f" To have training even that out, try `{line}`." if line else ""
-        yield (
-            f"{_subject(hot.sum(), 'expert')} hot, with {_HOT:g}x the mean load or more. The hottest is "
-            f"expert {expert} of {names[layer]}, with {over[layer, expert]:.2f}x the mean.{advice}"
+        remedy = Remedies(summary, int(layer)).for_router()
+        which = "It is" if hot.sum() == 1 else "The hottest is"
+        text = (
+            f"{_subject(hot.sum(), 'expert')} hot, with {_HOT:g}x the mean load or more. {which} "
+            f"expert {expert} of {names[layer]}, with {over_mean(over[layer, expert])} the mean."
         )
+        yield text if remedy is None else f"{text} {remedy.action} Try `{remedy.line}`."
     dead = can_judge & (over < 0.01)
     if dead.any():
         layer = dead.sum(1).argmax()
@@ -54,10 +55,13 @@ def _drops(summary: Summary, names: list[str]) -> Iterator[str]:
     dropped, choices = (summary.totals[name].sum(1) for name in ("dropped", "choices"))
     if dropped.any():
         layer = ratio(dropped, choices).argmax()
+        overall, worst = small_share(dropped.sum() / choices.sum()), small_share(dropped[layer] / choices[layer])
+        place = f"expert {(summary.load - summary.kept)[layer].argmax()} of {names[layer]}"
+        if worst != overall:
+            place += f", a layer that loses {worst}"
         yield (
-            f"The experts' capacity drops {dropped.sum() / choices.sum():.2%} of all choices. It drops the most in "
-            f"{names[layer]}, {dropped[layer] / choices[layer]:.2%}, and there at expert "
-            f"{(summary.load - summary.kept)[layer].argmax()}. Raise capacity_factor, or leave it out."
+            f"The experts' capacity drops {overall} of all choices. It drops the most at {place}. "
+            "Raise capacity_factor, or leave it out."
         )
     sent = summary.per_step("inter_node_bytes") + summary.per_step("intra_node_bytes")
     padding = ratio(summary.per_step("padding_bytes"), sent)
@@ -65,11 +69,17 @@ def _drops(summary: Summary, names: list[str]) -> Iterator[str]:
         yield f"Padding is {padding:.0%} of the bytes that are sent."
 
 
+def lending_shows(summary: Summary) -> bool:
+    """Returns whether lending evens out some layer by enough to be worth a word."""
+    gain = summary.imbalance("busiest_rank_before") - summary.imbalance("busiest_rank")
+    return bool(gain.max() >= _EVENED_OUT)
+
+
 def _ranks(summary: Summary, names: list[str]) -> Iterator[str]:
     if all(len(header.group) == 1 for header in summary.trace.headers):
         return
     uneven, before = summary.imbalance("busiest_rank"), summary.imbalance("busiest_rank_before")
-    if summary.lent.any():
+    if lending_shows(summary):
         layer = (before - uneven).argmax()
         yield (
             f"A step lends {summary.lent.sum() / summary.steps.max():.3g} copies of experts, which sends "

@@ -2,13 +2,14 @@
 
 import shlex
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from ...comm.activity import Activity
 from ..traces.figures import ratio
 from ..traces.records import Phase
+from ..traces.setups import setup_of
 from ..traces.summary import Summary
 from .step_times import StepTimes
 
@@ -29,11 +30,11 @@ class Remedies:
         self._layer = layer
         name = summary.names[layer]
         header = summary.trace.header_of(name)
-        setups: list[dict[str, Any]] = header.setups or [{}]
-        self._setup = setups[list(header.layers).index(name) % len(setups)]
+        self._setup = setup_of(summary.trace, name)
         self._dispatch: dict[str, str] = self._setup.get("dispatch", {})
         self._on_gpu = header.device == "cuda"
-        self.trains = bool(summary.totals["trained"].any())
+        self._trains = bool(summary.totals["trained"].any())
+        self._trains_routers = None if header.model is None else header.model.trains_routers  # None is unknown.
         self._trace = shlex.quote(str(summary.trace.path))
 
     def config(self, **changes: str | None) -> str:
@@ -64,22 +65,33 @@ class Remedies:
         line = "batches = torch.cat(sequences).split(tokens_per_batch)"
         return Remedy("Pack the sequences, so that every rank gets equally many tokens.", line, seconds)
 
+    def _supports(self, capability: str) -> bool:
+        """Returns whether the layer's transport has a capability. The built-in one has them all."""
+        return "transport" not in self._dispatch or capability in self._setup.get("transport_supports", ())
+
     def for_load(self, seconds: float, lasting: float) -> Remedy:
         """Returns the remedy for hot experts. `lasting` is the part of `seconds` from those hot in every step."""
-        can_lend = self._setup.get("stacked", False) and "max_tokens" not in self._dispatch
-        can_place = self._setup.get("data_parallel") not in ("fsdp", "host")
+        # A padded layer lends nothing by default.
+        can_lend = self._setup.get("stacked") and "padded" not in self._dispatch and self._supports("supports_lending")
         if can_lend and self._dispatch.get("rebalance") == "False":
             action = "Let busy ranks lend their hot experts to idle ones, which they do where that pays."
             return Remedy(action, self.config(rebalance=None), seconds)
-        if can_place and lasting > seconds / 2:
-            action = "Compute a placement that spreads the load, and give it to parallelize as placement=."
-            if not self._setup:
-                action += " FSDP takes none."
+        if lasting > seconds / 2 and self._placement_can_help():
+            taker = "hf.from_pretrained or hf.Trainer" if self._setup.get("transformers") else "parallelize"
+            action = f"Compute a placement that spreads the load, and give it to {taker} as placement=."
             return Remedy(action, f"moe-comm place {self._trace} --output placement.json", lasting)
-        line = self.balancing()
-        if self.trains and line:
-            return Remedy("Have the router learn to spread its tokens. This changes training.", line, seconds)
+        if remedy := self.for_router():
+            return remedy._replace(seconds_saved=seconds)
         return Remedy("See whether another layout of the experts would be faster.", f"moe-comm plan {self._trace}")
+
+    def _placement_can_help(self) -> bool:
+        if self._setup.get("data_parallel") == "host":  # The framework decides where the experts are.
+            return False
+        trace = self._summary.trace
+        name = self._summary.names[self._layer]
+        # With one expert on each rank, only redundant experts would change any rank's load.
+        may_be_redundant = self._setup.get("data_parallel") != "fsdp" and self._setup.get("stacked", True)
+        return may_be_redundant or trace.layers[name] > len(trace.header_of(name).group)
 
     def for_unknown_link(self) -> Remedy:
         nodes = self._summary.nodes
@@ -89,41 +101,51 @@ class Remedies:
         action = "Measure the links by running this on each node, and compare the result with the hardware's rating."
         return Remedy(action, f"{launch} -m moe_comm bench collectives")
 
-    def balancing(self) -> str | None:
-        """Returns a line that makes this model's router even out its load, or try twice as hard."""
+    def for_router(self) -> Remedy | None:
+        """Returns the setting that makes this model's router even out its load, or try twice as hard, if one can."""
         settings = self._setup.get("balancing", {})
 
-        def doubled(name: str) -> float:
-            return 2 * settings[name] if settings[name] else 0.01
+        def doubled(name: str) -> str:
+            return f"{name}={2 * settings[name] if settings[name] else 0.01:g}"
 
+        if not self._trains:
+            return None
+        if settings.get("bias_update_rate"):  # The bias is a buffer, which moves even if the router is frozen.
+            action = "Move the router's bias faster. This changes training."
+            return Remedy(action, f"mc.TopKRouter(..., {doubled('bias_update_rate')})")
+        if self._trains_routers is False:
+            return None
+        start = "Have the router" if self._trains_routers else "If the router is not frozen, have it"
+        action = f"{start} learn to spread its tokens. This changes training."
         if "router_aux_loss_coef" in settings:
-            value = doubled("router_aux_loss_coef")
-            return f"from_pretrained(..., output_router_logits=True, router_aux_loss_coef={value:g})"
-        name = "bias_update_rate" if settings.get("bias_update_rate") else "balance_loss"
-        return f"mc.TopKRouter(..., {name}={doubled(name):g})" if name in settings else None
+            return Remedy(action, f"from_pretrained(..., output_router_logits=True, {doubled('router_aux_loss_coef')})")
+        return Remedy(action, f"mc.TopKRouter(..., {doubled('balance_loss')})") if "balance_loss" in settings else None
 
     def for_transfer(self, times: StepTimes) -> Iterator[Remedy]:
         """Yields the remedies for a slow link. Each saving is that of one change alone, if time follows the bytes."""
         summary, totals, dispatch = self._summary, self._summary.totals, self._dispatch
         tokens = times.mean(*(phase.name for phase in _TOKEN_PHASES))
         # The counts are so few bytes that their time is an exchange's latency, which fewer bytes do not shorten.
-        on_the_wire = max(tokens - (4 if self.trains else 2) * times.mean(Phase.COUNTS.name), 0)
+        on_the_wire = max(tokens - (4 if self._trains else 2) * times.mean(Phase.COUNTS.name), 0)
         sent = sum(summary.sent(Activity[phase.name]) for phase in _TOKEN_PHASES)
 
         per_value = ratio(
             summary.sent(Activity.DISPATCH), summary.sent(Activity.DISPATCH, "rows") * totals["hidden"].max()
         )
         width = min(int(totals["itemsize"].max()), int(per_value))
-        if "wire_dtype" not in dispatch and width > 2:
+        can_narrow = self._supports("supports_wire_dtype")
+        if can_narrow and "wire_dtype" not in dispatch and width > 2:
             action = "Send the tokens in bf16, which rounds them on their way."
             yield Remedy(action, self.config(wire_dtype="torch.bfloat16"), on_the_wire * (1 - 2 / width))
-        elif "float8" not in dispatch.get("wire_dtype", "") and width >= 2:
+        elif can_narrow and "float8" not in dispatch.get("wire_dtype", "") and width >= 2:
             action = "Send the tokens to the experts in FP8. That changes the results a little, so check the loss."
             yield Remedy(action, self.config(wire_dtype="torch.float8_e4m3fn"), on_the_wire / 4)
         if padding := float(ratio(totals["padding_bytes"].sum(), sent)):
             action = f"Padding is {padding:.0%} of the bytes. Send exact sizes, for one host synchronisation a layer."
             yield Remedy(action, self.config(padded=None, max_tokens=None), on_the_wire * padding)
-        share = self._saved_by_hierarchy() if dispatch.get("hierarchical") == "False" else 0
+        share = (
+            self._saved_by_hierarchy() if dispatch.get("hierarchical") == "False" and "transport" not in dispatch else 0
+        )
         if share:
             action = "Send each token to a node once, and pass it on inside the node."
             yield Remedy(action, self.config(hierarchical=None), on_the_wire * share)
@@ -145,7 +167,7 @@ class Remedies:
 
     def _for_overlap(self, times: StepTimes, exposed: float) -> Iterator[Remedy]:
         summary, layer = self._summary, self._layer
-        if self._dispatch.get("chunks") == "1":
+        if self._dispatch.get("chunks") == "1" and self._supports("supports_chunks"):
             action = "Let the layer split its batch, so that one part travels while another is computed."
             yield Remedy(action, self.config(chunks=None), min(exposed, times.mean("experts")) / 2)
         batches = ratio(summary.totals["trained"][layer], summary.steps).max()

@@ -108,8 +108,9 @@ class StepTimes:
         return float(sum(self[name].mean() for name in names))
 
     def by_layer(self) -> dict[str, np.ndarray]:
-        """Returns the parts that lie in the layers, as means over the steps and over a layer's ranks."""
-        return {name: ratio(self._by_layer[name], self._by_layer["count"]) for name in PARTS if name not in OUTSIDE}
+        """Returns each layer's share of the parts that lie in the layers, as means over all steps and ranks."""
+        present = np.count_nonzero(~self._is_missing)
+        return {name: ratio(self._by_layer[name], present) for name in PARTS if name not in OUTSIDE}
 
     def _columns_by(self, key: Callable[[Header], Hashable]) -> list[list[int]]:
         columns = defaultdict(list)
@@ -152,7 +153,6 @@ class StepTimes:
         for name, part in inside.items():
             values[name][:, columns] = part.sum(1)
             self._by_layer[name][numbers] += part.sum((0, 2))
-        self._by_layer["count"][numbers] += is_there.sum()
 
         # Load explains only a difference that was measured, and no more of it than the rows would predict.
         busy = inside["experts"] + inside["other"]

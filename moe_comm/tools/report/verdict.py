@@ -2,12 +2,13 @@
 
 from collections import Counter
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..._util.rounding import adding_up, percentages
 from ..._util.units import format_size
-from ..traces.labels import PART_CONTENTS, PART_LABELS, counted, duration, listed
+from ..traces.labels import DURATION_DIGITS, PART_CONTENTS, PART_LABELS, counted, duration, listed
 from ..traces.summary import Summary
 from .causes import Causes, Change
 from .findings import findings
@@ -25,6 +26,14 @@ class Part:
     seconds: float
     share: float
     contents: str | None  # for a part that the trace cannot explain
+
+
+class PartRow(NamedTuple):
+    """A part as the tables show it."""
+
+    part: Part
+    time: str
+    share: str
 
 
 @dataclass(frozen=True)
@@ -77,6 +86,13 @@ class Verdict:
         if self.times is not None and not self.times.places_outside:
             return {**{part: (part,) for part in PARTS if part not in OUTSIDE}, "outside": OUTSIDE}
         return {part: (part,) for part in PARTS}
+
+    @property
+    def part_rows(self) -> list[PartRow]:
+        """The parts that are large enough to show, rounded so that they add up to the step and to 100%."""
+        seconds = [part.seconds for part in self.parts]
+        rounded = zip(self.parts, adding_up(seconds, DURATION_DIGITS), percentages(seconds), strict=True)
+        return [PartRow(part, duration(time), f"{share}%") for part, time, share in rounded if time or share]
 
     def step_of(self, place: Any) -> Any:
         """Returns the first step of the record at `place`, which may also be an array of places."""
@@ -145,7 +161,8 @@ class Verdict:
         text += f" in {summary.nodes.max() + 1} nodes." if summary.nodes.any() else "."
         between, inside = (summary.per_step(f"{hop}_node_bytes") for hop in ("inter", "intra"))
         if between:
-            return f"{text} A step sends {format_size(between)} between nodes and {format_size(inside)} inside them."
+            also = f" and {format_size(inside)} inside them" if inside else ""
+            return f"{text} A step sends {format_size(between)} between nodes{also}."
         return f"{text} A step sends {format_size(inside)} between ranks." if inside else text
 
     def saving(self, change: Change) -> str:

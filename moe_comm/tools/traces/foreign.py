@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..._util.files import read_bytes
 from ...pricing import limits
 from .records import MOST_EXPERTS, Header, TraceWriter, sampled_tokens
 from .trace import MOST_EXPERTS_IN_ALL, MOST_RANKS, Trace
@@ -39,6 +40,11 @@ class Recording:
 
 class ForeignTrace(Trace):
     model_layers: int | None = None
+
+
+def has_text(file: Path, text: str, within: int = 2**16) -> bool:
+    """Returns whether an ASCII `text` is among a file's first bytes, in UTF-8 or UTF-16."""
+    return text.encode() in read_bytes(file, within).replace(b"\0", b"")
 
 
 def numbered_layers(numbers: np.ndarray) -> list[Layer]:

@@ -1,5 +1,6 @@
 """The words and the short names that the report, its page and its timeline share."""
 
+import math
 from collections.abc import Sequence
 
 from ..._util.units import format_time
@@ -40,6 +41,8 @@ _PHASES = {
     Phase.BETWEEN_LAYERS: PART_LABELS["between"],
     Phase.AFTER_LAYERS: PART_LABELS["after"],
 }
+#: A typical step cannot claim more significant digits than this.
+DURATION_DIGITS = 3
 _LONGEST_NAME = 32
 _MOST_LISTED = 8
 
@@ -73,6 +76,16 @@ def _in_common(paths: list[list[str]]) -> int:
     return min(map(len, paths), default=0)
 
 
+def over_mean(ratio: float) -> str:
+    return f"{ratio:.2f}x"
+
+
+def small_share(share: float) -> str:
+    """Formats a share with two decimals, or with as many more as it takes not to show as 0."""
+    decimals = max(2, -2 - math.floor(math.log10(share))) if share > 0 else 2
+    return f"{share:.{decimals}%}"
+
+
 def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
@@ -85,5 +98,4 @@ def listed(numbers: Sequence[int], noun: str) -> str:
 
 
 def duration(seconds: float) -> str:
-    """Formats a time to three digits, which is all that a typical step can claim."""
-    return format_time(float(f"{seconds:.3g}"))
+    return format_time(float(f"{seconds:.{DURATION_DIGITS}g}"))

@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -9,11 +10,11 @@ from typing import Any
 import numpy as np
 
 from ..._util.drafts import write_text
-from ..._util.files import FilePath
+from ..._util.files import FilePath, resolved
 from ..._util.json_files import read_json
 from ..._util.units import format_size
 from ...pricing import limits
-from .foreign import Call, ForeignTrace, Recording, check_size, numbered_layers
+from .foreign import Call, ForeignTrace, Recording, check_size, has_text, numbered_layers
 from .trace import Trace
 
 _KEY = "logical_count"
@@ -24,6 +25,13 @@ _LOADS_ALONE = (
 )
 _ONE_SUM = "These loads are summed over many batches, so a single batch may be much less even than they are."
 _IN_A_RING = "SGLang overwrites its oldest steps when its buffer is full, so the steps may not be in the order of time."
+
+
+def has_written(file: Path) -> bool:
+    if file.suffix.lower() == ".json":
+        return has_text(file, f'"{_KEY}"', within=min(file.stat().st_size, limits.MOST_JSON_BYTES))
+    # `torch.save` writes the keys first, and uncompressed.
+    return file.name.startswith("expert_distribution_recorder") or has_text(file, _KEY)
 
 
 def read(files: list[Path]) -> Recording:
@@ -132,3 +140,18 @@ def write_placement(path: FilePath, maps: Mapping[str, Sequence[Sequence[int]]],
     content = {"physical_to_logical_map": [default if name is None else slots[name] for name in rows]}
     write_text(path, json.dumps(content) + "\n")
     return len(first) - experts
+
+
+def server_flags(path: FilePath, redundant: int, ranks: int, nodes: int) -> str:
+    """Returns the options with which SGLang runs the placement in `path` as it was priced."""
+    flags = [
+        f"--init-expert-location {shlex.quote(str(resolved(path)))}",
+        f"--ep-size {ranks}",
+        f"--ep-num-redundant-experts {redundant}",
+    ]
+    if redundant:  # By default, all of a rank's tokens for an expert go to one instance, which loads them unevenly.
+        flags.append("--ep-dispatch-algorithm dynamic")
+    flags.append(f"--tp-size {ranks}")  # With an all-to-all back end, this overrides --ep-size.
+    if nodes > 1:
+        flags.append(f"--nnodes {nodes}")
+    return " ".join(flags)

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
+from ..._util.files import read_bytes
 from ..._util.served_routes import expert_ids, read_array
 from ...pricing import limits
 from .foreign import Call, Recording, check_size, numbered_layers
@@ -15,6 +16,18 @@ _CAVEAT = (
     "vLLM's arrays hold routes alone. They do not tell the bytes sent, the time taken, which rank held which expert, "
     f"or which requests shared a batch. Every {TOKENS_PER_STEP:,} tokens, in the order of the files, count as one step."
 )
+
+
+def has_written(file: Path) -> bool:
+    """Returns whether a file may hold routes. One that is damaged may, and `read` then names its fault."""
+    magic = np.lib.format.MAGIC_PREFIX
+    if not magic.startswith(read_bytes(file, len(magic))):
+        return False
+    try:
+        array = np.lib.format.open_memmap(file, "r")
+    except (ValueError, EOFError, OverflowError):
+        return True
+    return array.ndim == 3 and array.dtype.kind in "iu"
 
 
 def read(files: list[Path]) -> Recording:

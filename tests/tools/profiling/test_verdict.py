@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import json
+import re
 import time
 from pathlib import Path
 from unittest import mock
@@ -162,10 +163,14 @@ PADDED = {"padded": "True", "max_tokens": "512"}
     [
         ({"popularity": HOT}, {}, ["moe-comm place"]),
         ({"popularity": HOT}, {"dispatch": {"rebalance": "False", "chunks": "2"}}, ["DispatchConfig(chunks=2)"]),
-        ({"popularity": HOT}, {"data_parallel": "fsdp"}, ["TopKRouter(..., balance_loss=0.01)"]),
+        ({"popularity": HOT}, {"data_parallel": "fsdp"}, ["moe-comm place"]),
+        ({"popularity": HOT[:4]}, {"data_parallel": "fsdp"}, ["TopKRouter(..., balance_loss=0.01)"]),
+        ({"popularity": HOT}, {"dispatch": {"rebalance": "False", "padded": "True"}}, ["moe-comm place"]),
+        ({"popularity": HOT}, {"dispatch": {"rebalance": "False", "transport": "Own"}}, ["moe-comm place"]),
+        ({"link": 5}, {"dispatch": {"chunks": "1", "transport": "Own"}}, ["bench collectives"]),
         ({"popularity": HOT}, {"data_parallel": "host", "balancing": HOSTS}, ["router_aux_loss_coef=0.01"]),
         ({"popularity": HOT}, {"data_parallel": "host", "balancing": {}}, ["moe-comm plan"]),
-        ({"popularity": HOT, "figures": {"trained": 0}}, {"data_parallel": "fsdp"}, ["moe-comm plan"]),
+        ({"popularity": HOT, "figures": {"trained": 0}}, {"data_parallel": "host"}, ["moe-comm plan"]),
         ({"link": 5, "figures": {"itemsize": 4}}, {}, ["DispatchConfig(wire_dtype=torch.bfloat16)"]),
         ({"link": 5}, {"dispatch": {"wire_dtype": "torch.float8_e4m3fn"}}, ["bench collectives"]),
         ({"link": 5, "figures": {"calls": 4, "trained": 4}}, {}, ["accumulate_gradients", "float8"]),
@@ -190,11 +195,29 @@ def test_advice_fits_the_model(command, tmp_path, job, setup, lines):
 def test_a_real_models_settings_reach_the_trace(tmp_path):
     layer = small_layer(router={"balance_loss": 0.02}, chunks=2, wire_dtype=torch.bfloat16, rebalance=False)
     with mc.record_traffic(layer, tmp_path):
-        layer(torch.randn(9, 16))
+        layer(torch.randn(9, 16)).sum().backward()
     remedies, names = Remedies(Summary(Trace(tmp_path)), 0), {"mc": mc, "torch": torch}
     exec(remedies.for_load(1, 1).line, names)
     assert names["dispatch"] == dataclasses.replace(layer.dispatch, rebalance=None)
-    assert remedies.balancing() == "mc.TopKRouter(..., balance_loss=0.04)"
+    assert remedies.for_router().line == "mc.TopKRouter(..., balance_loss=0.04)"
+
+
+@pytest.mark.parametrize(
+    ("router", "is_frozen", "advice"),
+    [
+        ({}, False, ["balance_loss=0.01"]),
+        ({"balance_loss": 0.02}, True, []),
+        ({"bias_update_rate": 0.001}, True, ["bias_update_rate=0.002"]),
+    ],
+)
+def test_a_frozen_router_is_not_told_to_learn(tmp_path, command, router, is_frozen, advice):
+    layer = small_layer(router=router)
+    layer.router.requires_grad_(not is_frozen)
+    with mc.record_traffic(layer, tmp_path):
+        layer(torch.ones(200, 16)).sum().backward()
+    text = command("report", tmp_path)
+    assert "experts are hot" in text
+    assert re.findall(r"TopKRouter\(\.\.\., (.*)\)", text) == advice
 
 
 def test_a_recording_in_which_no_layer_ran_says_so(tmp_path, command):
