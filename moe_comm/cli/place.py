@@ -3,15 +3,16 @@
 import argparse
 import dataclasses
 import json
-import shlex
 from collections.abc import Iterator
 
-from .._util.files import resolved
 from ..dispatch.placement.placement import Placement
 from ..tools.plan.calls import asking_for
+from ..tools.plan.groups import Groups
 from ..tools.plan.prediction import Predictor
-from ..tools.plan.solver import Outcome, Search, setup_of
+from ..tools.plan.solver import Outcome, Search
 from ..tools.traces import sglang
+from ..tools.traces.opening import require_safe_outputs
+from ..tools.traces.setups import setup_of
 from . import predictions as shown
 from .trace_options import print_gaps, trace_of
 
@@ -22,7 +23,7 @@ def run_place(options: argparse.Namespace) -> int:
     given = shown.overrides_of(options)
     if for_sglang:
         given = dataclasses.replace(given, training=False)
-    search = Search(spare_slots=options.spare_slots, within_nodes=options.within_nodes, for_sglang=for_sglang)
+    search = Search(options.spare_slots, options.within_nodes, for_sglang, options.groups)
     with trace_of(options) as trace:
         search.check(trace, shown.cluster_of(options, trace))
         rows = sglang.layer_rows(trace, options.model_layers) if for_sglang else None
@@ -33,20 +34,19 @@ def run_place(options: argparse.Namespace) -> int:
         outcome.placement.save(options.output)
     else:
         redundant = sglang.write_placement(options.output, outcome.placement.layers, rows)
-        flags = (
-            f"--init-expert-location {shlex.quote(str(resolved(options.output)))} "
-            f"--ep-size {predictor.cluster.expert_parallel} --ep-num-redundant-experts {redundant}"
-        )
+        cluster = predictor.cluster
+        flags = sglang.server_flags(options.output, redundant, cluster.expert_parallel, len(cluster.node_sizes))
     compared = [
         dataclasses.replace(outcome.contiguous, name="contiguous"),
         dataclasses.replace(outcome.placed, name="placed"),
     ]
-    warnings = list(_warnings(outcome, predictor, options))
+    warnings = list(_warnings(outcome, predictor, search))
     if options.json:
         result = {
             **shown.common_fields(predictor),
             **{prediction.name: shown.fields_of(prediction, predictor) for prediction in compared},
             "moved_layers": outcome.moved_layers,
+            "groups": None if outcome.groups is None else outcome.groups.count,
             "sglang_flags": flags,
             "warnings": warnings,
         }
@@ -61,10 +61,10 @@ def run_place(options: argparse.Namespace) -> int:
         )
     else:
         shown.say(shown.assumptions(predictor))
-    shown.print_table(compared, predictor)
+    shown.print_table(compared if outcome.moved_layers else compared[:1], predictor)
     shown.say(f"\nWrote {options.output}, for expert_parallel={predictor.cluster.expert_parallel}.")
     shown.say(*_verdict(outcome, predictor))
-    if rows is not None:
+    if rows is not None and outcome.moved_layers:
         shown.say(f"It is for a model of {len(rows)} layers, with the dense ones. Start SGLang with: {flags}")
     shown.warn(warnings)
     return 0
@@ -72,10 +72,8 @@ def run_place(options: argparse.Namespace) -> int:
 
 def _check_output(options: argparse.Namespace, for_sglang: bool) -> None:
     """Refuses bad options before the search, which may take a while."""
-    output = resolved(options.output)
-    if output.is_dir() or output.resolve() == resolved(options.trace).resolve():
-        raise ValueError(f"--output must name a file that is not the trace, but is {options.output}")
-    if for_sglang and not output.name.endswith(".json"):
+    require_safe_outputs({"--output": options.output}, [options.trace, options.links])
+    if for_sglang and not options.output.endswith(".json"):
         raise ValueError(f"SGLang takes a placement only from a file that ends in .json, not from {options.output}")
     if for_sglang and options.training:
         raise ValueError("SGLang does not train: leave --training out")
@@ -85,12 +83,14 @@ def _check_output(options: argparse.Namespace, for_sglang: bool) -> None:
 
 def _verdict(outcome: Outcome, predictor: Predictor) -> Iterator[str]:
     layers = len(predictor.summary.names)
+    if outcome.groups is not None:
+        yield _about_groups(outcome.groups)
     if not outcome.moved_layers:
         yield "It keeps contiguous experts, since no other placement is predicted to be faster. You do not need it."
         return
     text = f"It moves experts in {outcome.moved_layers} of {layers} layers."
-    if not predictor.unknown:
-        change = outcome.placed.total_seconds / (outcome.contiguous.total_seconds or 1) - 1
+    change = outcome.placed.total_seconds / (outcome.contiguous.total_seconds or 1) - 1
+    if not predictor.unknown and round(100 * change):
         text += f" On this trace, the MoE layers take {abs(change):.0%} {'more' if change > 0 else 'less'} time."
     yield text
     if outcome.placed.redundant_experts:
@@ -99,16 +99,33 @@ def _verdict(outcome: Outcome, predictor: Predictor) -> Iterator[str]:
         yield "It adds no memory."
 
 
-def _warnings(outcome: Outcome, predictor: Predictor, options: argparse.Namespace) -> Iterator[str]:
+def _about_groups(groups: Groups) -> str:
+    if groups.count == 1:
+        text = "No group of experts can change nodes, so every expert stays on its node."
+        return (
+            f"{text} If the router has more groups than there are nodes, give --groups." if groups.is_assumed else text
+        )
+    text = f"Experts may change nodes only as whole groups, of which there are {groups.count}."
+    if groups.is_assumed:
+        text += f" That is assumed. If the router has other than {groups.count} groups, give --groups."
+    return text
+
+
+def _warnings(outcome: Outcome, predictor: Predictor, search: Search) -> Iterator[str]:
+    trace = predictor.summary.trace
     if outcome.is_slower:
         text = "this placement is predicted to be slower than contiguous experts."
-        if options.spare_slots:
-            text += f" Leave --spare-slots {options.spare_slots} out, to get only the redundant experts that pay off."
+        if search.spare_slots:
+            text += f" Leave --spare-slots {search.spare_slots} out, to get only the redundant experts that pay off."
         yield text
-    if options.format != "sglang" and setup_of(predictor.summary.trace).get("data_parallel") == "fsdp":
-        yield "the recorded job uses FSDP, which takes no placement. It needs data_parallel='ddp' to use this one."
+    if outcome.stops_lending:
+        yield "at this compute rate, lending loses time. The figures are for DispatchConfig(rebalance=False)."
+    if search.spare_slots and search.is_for_fsdp(trace):
+        yield "FSDP takes no redundant experts. Use this one with data_parallel='ddp', or leave --spare-slots out."
+    if outcome.moved_layers and not search.for_sglang and setup_of(trace).get("data_parallel") == "host":
+        yield "the recorded job's framework decides where its experts are, and takes no placement."
     if outcome.placed.redundant_experts and "--ffn" in predictor.unknown and predictor.is_training:
         yield "the exchange of the redundant experts' gradients is not priced, and may make this placement slower."
-    may_change_nodes = len(predictor.cluster.node_sizes) > 1 and not options.within_nodes
-    if outcome.moved_layers and may_change_nodes and not predictor.has_routes:
+    may_split_groups = len(predictor.cluster.node_sizes) > 1 and outcome.groups is None
+    if outcome.moved_layers and may_split_groups and not predictor.has_routes:
         yield "experts may have changed nodes. If the router limits a token to a few groups, add --within-nodes."

@@ -54,7 +54,13 @@ def add_to(commands: Commands) -> None:
         "--spare-slots", type=int, metavar="N", help="redundant experts on each rank; default: as many as pay off"
     )
     parser.add_argument(
-        "--within-nodes", action="store_true", help="keep every expert on the node that it has by default"
+        "--within-nodes", action="store_true", help="keep each of the router's groups of experts whole on a node"
+    )
+    parser.add_argument(
+        "--groups",
+        type=positive,
+        metavar="N",
+        help="the router's groups, as in n_group; implies --within-nodes; default: what the trace shows, or else 8",
     )
     _add_job(parser)
     parser.set_defaults(run=imported_when_run("place:run_place"))

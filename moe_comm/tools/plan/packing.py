@@ -1,23 +1,27 @@
 """Packing one layer's experts into the ranks' slots: with an even load, and with high affinity inside nodes."""
 
+import functools
+import math
 from collections.abc import Callable
 
 import numpy as np
 
 from ...dispatch.placement.expert_map import ExpertMap
 from .affinity import ExpertAffinity, physical_routes
+from .groups import dealt_by_load, improved_by_swaps
 
 #: How far over the mean a rank's load may be, to spare redundant experts or to save bytes.
 TOLERANCE = 0.03
 # A swap must save so many visits for each token. A smaller gain is likely to be the sample's chance.
 _LEAST_GAIN = 0.001
+_IDLE_LOAD = 1e-9  # An idle expert must have a share too.
 
 
 def pack(load: np.ndarray, routes: np.ndarray, node_of_rank: np.ndarray, slots: int) -> ExpertMap:
     """Returns a map with `slots` experts on each rank, from each expert's load and some routes, `[tokens, k]`."""
     ranks = len(node_of_rank)
-    load = load + 1e-9  # An idle expert must have a share too.
-    physical = _PhysicalExperts(load, ranks, slots)
+    load = load + _IDLE_LOAD
+    physical = _PhysicalExperts(load, ranks, ranks * slots)
     limit = max((1 + TOLERANCE) * load.sum() / ranks, physical.loads().max())
     # On one node, experts that are chosen together still save rows by sharing a rank.
     home_of_rank = node_of_rank if node_of_rank[-1] else np.arange(ranks)
@@ -32,48 +36,116 @@ def pack(load: np.ndarray, routes: np.ndarray, node_of_rank: np.ndarray, slots: 
     return physical.expert_map()
 
 
+def pack_unevenly(load: np.ndarray, ranks: int) -> ExpertMap:
+    """Returns a map with no redundant expert for experts that do not divide, so the last ranks hold fewer."""
+    return _PhysicalExperts(load + _IDLE_LOAD, ranks, len(load)).expert_map()
+
+
 def pack_within_nodes(load: np.ndarray, node_of_rank: np.ndarray, slots: int) -> ExpertMap:
-    """Returns a map in which every expert stays on its default node, so that no more bytes cross the network."""
-    by_node = load.reshape(node_of_rank[-1] + 1, -1) + 1e-9
-    nodes, per_node = by_node.shape
-    expert_map = []
-    for node, node_load in enumerate(by_node):
-        for held in _PhysicalExperts(node_load, len(node_of_rank) // nodes, slots).expert_map():
-            expert_map.append(tuple(node * per_node + expert for expert in held))
-    return tuple(expert_map)
+    """Returns a map in which every expert stays on its default node."""
+    by_node = np.arange(len(load)).reshape(node_of_rank[-1] + 1, -1)
+    return _pack_homes(load, list(by_node), len(node_of_rank), slots)
+
+
+def pack_groups(load: np.ndarray, node_of_rank: np.ndarray, slots: int, groups: int) -> ExpertMap:
+    """Returns a map in which each of a router's `groups` is whole on one home, with its redundant experts.
+
+    A home is a node. If there are more nodes than groups, it is as many nodes as a group has by default.
+    """
+    homes = min(int(node_of_rank[-1]) + 1, groups)
+    ranks = len(node_of_rank) // homes
+    by_group = np.arange(len(load)).reshape(groups, -1)
+
+    @functools.cache
+    def peak(held: tuple[int, ...]) -> float:
+        return _least_peak(load[by_group[list(held)].ravel()] + _IDLE_LOAD, ranks, slots)
+
+    dealt = dealt_by_load(load[by_group].sum(1), homes)
+    swapped = improved_by_swaps(dealt, peak)
+    # The swaps go by a bound, which the packing inside a home may miss.
+    maps = [
+        _pack_homes(load, [by_group[held].ravel() for held in by_home], len(node_of_rank), slots)
+        for by_home in ([dealt] if swapped == dealt else [swapped, dealt])
+    ]
+    return min(maps, key=lambda expert_map: busiest_share(expert_map, load))
+
+
+def pack_instances_together(load: np.ndarray, node_of_rank: np.ndarray, slots: int) -> ExpertMap:
+    """Returns a map in which all instances of an expert are on one node."""
+    dealt = dealt_by_load(load, int(node_of_rank[-1]) + 1)
+    return _pack_homes(load, [np.array(held) for held in dealt], len(node_of_rank), slots)
+
+
+def pack_instances_apart(load: np.ndarray, node_of_rank: np.ndarray, slots: int) -> ExpertMap:
+    """Returns a map in which no two instances of an expert share a node."""
+    ranks = len(node_of_rank)
+    per_node = ranks // (int(node_of_rank[-1]) + 1)
+    return _PhysicalExperts(load + _IDLE_LOAD, ranks, ranks * slots, per_node).expert_map()
 
 
 def busiest_share(expert_map: ExpertMap, load: np.ndarray) -> float:
     """Returns the busiest rank's load over the mean."""
-    experts = np.array(expert_map)
-    by_rank = (load / np.bincount(experts.ravel()))[experts].sum(1)
-    return float(by_rank.max() * len(experts) / max(load.sum(), 1e-9))
+    experts = np.concatenate(expert_map).astype(int)
+    rank_of_slot = np.repeat(np.arange(len(expert_map)), [len(held) for held in expert_map])
+    by_rank = np.bincount(rank_of_slot, (load / np.bincount(experts))[experts])
+    return float(by_rank.max() * len(expert_map) / max(load.sum(), _IDLE_LOAD))
+
+
+def _pack_homes(load: np.ndarray, by_home: list[np.ndarray], ranks: int, slots: int) -> ExpertMap:
+    """Packs each home's experts, whose numbers must rise, into its equal share of the ranks."""
+    per_home = ranks // len(by_home)
+    expert_map = []
+    for experts in by_home:
+        physical = _PhysicalExperts(load[experts] + _IDLE_LOAD, per_home, per_home * slots)
+        expert_map += [tuple(experts[list(held)].tolist()) for held in physical.expert_map()]
+    return tuple(expert_map)
+
+
+def _least_peak(load: np.ndarray, ranks: int, slots: int) -> float:
+    """Returns a bound on the busiest rank's load: the mean, or a heavy instance with the lightest for company."""
+    instances = _instances(load, ranks * slots - len(load), ranks)
+    shares = np.sort(np.repeat(load / instances, instances))
+    # Of the ranks with the n heaviest instances, one has at least the mean of those and of the lightest others.
+    counts = np.arange(1, ranks + 1)
+    lightest = np.append(0, shares.cumsum())[counts * (slots - 1)]
+    return float(((shares[::-1].cumsum()[:ranks] + lightest) / counts).max())
+
+
+def _instances(load: np.ndarray, spare: int, most: int) -> np.ndarray:
+    """Returns each expert's instances, up to `most`. Each spare slot goes to the one whose instances have the most."""
+    shares = load[:, None] / np.arange(1, min(most, spare + 1))
+    threshold = np.partition(shares, -spare, None)[-spare] if spare else np.inf
+    wanted = np.flatnonzero(shares >= threshold)
+    taken = wanted[np.argsort(-shares.ravel()[wanted], kind="stable")[:spare]]
+    return 1 + np.bincount(taken // max(shares.shape[1], 1), minlength=len(load))
 
 
 class _PhysicalExperts:
-    """Each physical expert's logical expert, share of the load and rank. A swap keeps the ranks equally full."""
+    """Each physical expert's logical expert, share of the load and rank. A swap keeps each rank as full as it is.
 
-    def __init__(self, load: np.ndarray, ranks: int, per_rank: int) -> None:
+    There are `count` of them. A zone is a run of `zone_size` ranks, and holds at most one instance of an expert.
+    """
+
+    def __init__(self, load: np.ndarray, ranks: int, count: int, zone_size: int = 1) -> None:
         self._ranks = ranks
-        # Each spare slot goes to the expert whose instances have the most, and no expert needs more than all ranks.
-        spare = ranks * per_rank - len(load)
-        shares = load[:, None] / np.arange(1, min(ranks, spare + 1))
-        threshold = np.partition(shares, -spare, None)[-spare] if spare else np.inf
-        wanted = np.flatnonzero(shares >= threshold)
-        taken = wanted[np.argsort(-shares.ravel()[wanted], kind="stable")[:spare]]
-        self._instances = 1 + np.bincount(taken // max(shares.shape[1], 1), minlength=len(load))
+        self._zone_of_rank = np.arange(ranks) // zone_size
+        zones = ranks // zone_size
+        self._instances = _instances(load, count - len(load), zones)
         heaviest_first = np.argsort(-load / self._instances, kind="stable")
         self._expert = np.repeat(heaviest_first, self._instances[heaviest_first])
         self._share = (load / self._instances)[self._expert]
-        # An expert's instances are neighbours, so dealing them round puts no two on one rank.
-        self._rank = np.arange(len(self._expert)) % ranks
-        self._holds = np.zeros((ranks, len(load)), bool)
-        self._holds[self._rank, self._expert] = True
+        # An expert's instances are neighbours, so dealing them round the zones puts no two in one.
+        per_rank = math.ceil(count / ranks)
+        slots = np.arange(ranks * per_rank).reshape(zones, zone_size, per_rank).T.ravel()
+        self._rank = slots[slots < count] // per_rank
+        self._holds = np.zeros((zones, len(load)), bool)
+        self._holds[self._zone_of_rank[self._rank], self._expert] = True
         self.even_out(np.zeros(ranks, int))
 
     def expert_map(self) -> ExpertMap:
-        by_rank = self._expert[np.lexsort((self._expert, self._rank))].reshape(self._ranks, -1)
-        return tuple(map(tuple, by_rank.tolist()))
+        in_order = self._expert[np.lexsort((self._expert, self._rank))].tolist()
+        per_rank = math.ceil(len(in_order) / self._ranks)
+        return tuple(tuple(in_order[rank * per_rank : (rank + 1) * per_rank]) for rank in range(self._ranks))
 
     def loads(self) -> np.ndarray:
         return np.bincount(self._rank, self._share, self._ranks)
@@ -92,8 +164,9 @@ class _PhysicalExperts:
                 on_busiest = in_home[ranks == busiest]
                 moved = self._share[on_busiest, None] - shares
                 peak = np.maximum(loads[busiest] - moved, loads[ranks] + moved)
-                would_hold_twice = self._holds[ranks, self._expert[on_busiest, None]] | self._holds[busiest, experts]
-                peak[would_hold_twice] = np.inf
+                zones, own_zone = self._zone_of_rank[ranks], self._zone_of_rank[busiest]
+                would_hold_twice = self._holds[zones, self._expert[on_busiest, None]] | self._holds[own_zone, experts]
+                peak[would_hold_twice & (zones != own_zone)] = np.inf
                 a, b = divmod(int(peak.argmin()), len(in_home))
                 if loads[busiest] <= enough or peak[a, b] >= loads[busiest] * (1 - 1e-4):
                     break
@@ -101,9 +174,10 @@ class _PhysicalExperts:
 
     def _swap(self, a: int, b: int) -> None:
         rank, expert, holds = self._rank, self._expert, self._holds
-        holds[rank[a], expert[a]] = holds[rank[b], expert[b]] = False
+        zone_a, zone_b = self._zone_of_rank[rank[a]], self._zone_of_rank[rank[b]]
+        holds[zone_a, expert[a]] = holds[zone_b, expert[b]] = False
+        holds[zone_b, expert[a]] = holds[zone_a, expert[b]] = True
         rank[a], rank[b] = rank[b], rank[a]
-        holds[rank[a], expert[a]] = holds[rank[b], expert[b]] = True
 
     def group_by_affinity(self, routes: np.ndarray, home_of_rank: np.ndarray, limit: float) -> None:
         """Swaps between homes while that cuts the homes that tokens visit. Redundant experts stay put."""
