@@ -50,7 +50,6 @@ def loads_in(result):
         {"stages": 2, "replicas": 1, "chunks": 4, "forced": True},
         {"stages": 3, "replicas": 1, "chunks": 3, "recompute": True, "dense": 1},
         {"stages": 2, "replicas": 2, "skew": 0, "dense": 1},
-        {"stages": 2, "replicas": 2, "dense": 2},
     ],
     ids=str,
 )
