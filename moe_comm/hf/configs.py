@@ -15,8 +15,7 @@ _AUTO_CLASSES = ("AutoModelForCausalLM", "AutoModelForImageTextToText", "AutoMod
 
 def family_option(path: FilePath, **hub_options: Any) -> dict[str, str]:
     """Returns the option with which transformers reads the config of a renamed family, or else no option."""
-    if hub_options.pop("trust_remote_code", False):  # The checkpoint's own code knows its name.
-        return {}
+    hub_options.pop("trust_remote_code", None)  # Only auto classes take it.
     settings, _ = transformers.PreTrainedConfig.get_config_dict(path, **hub_options)
     family = _RENAMED_FAMILIES.get(settings.get("model_type"))
     return {} if family is None else {"model_type": family}

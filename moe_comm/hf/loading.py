@@ -12,7 +12,7 @@ import torch
 import transformers
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file
 
-from .._compat.transformers import classes_by_config, with_own_loading
+from .._compat.transformers import with_own_loading
 from .._util.files import FilePath, resolved
 from .._util.validation import require_one_of
 from ..comm.failures import raising_together
@@ -24,6 +24,7 @@ from ..parallel.discovery import layers, named_layers
 from ..parallel.parallelize import parallelize
 from .adapter import ExpertsAdapter
 from .adapter_folders import find_adapters
+from .configs import concrete_class, family_option
 from .conversion import convert
 from .filling import Filler, stack_names
 from .formats.files import Files, main_dtype
@@ -113,17 +114,19 @@ def _load(
     hub_options = {name: options[name] for name in _HUB_OPTIONS if name in options}
     config = options.get("config")
     if not isinstance(config, transformers.PreTrainedConfig):
-        config = transformers.AutoConfig.from_pretrained(config or path, **hub_options)
-    concrete_class = _concrete_class(model_class, config, path)
+        renaming = family_option(config or path, **hub_options)
+        config = transformers.AutoConfig.from_pretrained(config or path, **hub_options | renaming)
+        options |= renaming
+    model_class = concrete_class(model_class, config, path)
     settings = take_settings(copy.deepcopy(config))
     if settings is not None:
         schemes_of(settings)  # An unknown format is refused before its weights are downloaded.
-        options = _with_float_config(options, concrete_class, path)
+        options = _with_float_config(options, model_class, path)
         config = options["config"]
         config.dtype = config.dtype or config.get_text_config().dtype or _dtype_of_floats(str(path), hub_options)
     options.setdefault("device_map", {"": topology.device})
     fill = functools.partial(_fill, topology, dispatch, placement, expert_format, settings)
-    return with_own_loading(concrete_class, fill).from_pretrained(path, **options)
+    return with_own_loading(model_class, fill).from_pretrained(path, **options)
 
 
 def _checked(options: dict[str, Any]) -> dict[str, Any]:
@@ -235,17 +238,3 @@ def _find_file(name: str, file_name: str, hub_options: dict[str, Any]) -> Path |
     except OSError:
         return None
     return None if path is None else Path(path)
-
-
-def _concrete_class(model_class: Any, config: Any, path: FilePath) -> Any:
-    """Returns the model class to build: the one asked for, or the one that an auto class or the checkpoint names."""
-    named = getattr(transformers, config.architectures[0], None) if config.architectures else None
-    if named is not None and not isinstance(config, named.config_class):
-        named = None  # A text model that was cut out of a larger one may still name that.
-    model_class = model_class or named or transformers.AutoModelForCausalLM
-    classes = classes_by_config(model_class)
-    if classes is None:
-        return model_class
-    if type(config) not in classes:
-        raise ValueError(f"{path} holds a {config.model_type} model, which {model_class.__name__} does not know")
-    return classes[type(config)]
