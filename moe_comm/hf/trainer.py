@@ -94,8 +94,9 @@ class ExpertParallelMixin(WeightSync, ReplayedRollouts, ReplayingTrainer, Traine
         self._topology = topology or topology_of(model) or Topology()
         self._weights_only = weights_only
         self._dispatch = layers(model)[0].dispatch
+        optimizer, _ = options.get("optimizers") or (None, None)
         # Trainer moves the model to a device, which may have no room for all experts.
-        self._placement = shard_all(model, self._topology, placement)
+        self._placement = shard_all(model, self._topology, placement, optimizer)
         with hidden_from_accelerate(args) as fsdp:
             super().__init__(model, *more, **options)
         adapt_gradients(self.accelerator, lambda: [self.model])  # A subclass may clip through accelerate.

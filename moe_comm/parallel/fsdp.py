@@ -20,6 +20,7 @@ from ..comm.groups import Group
 from ..comm.lockstep import check_in_step, is_all_gloo
 from ..comm.topology import Topology
 from ..dispatch.layout import Layout
+from ..experts.stores.fsdp import guard_slot_order
 from ..layer.base import ExpertLayer
 from ..layer.moe import MoE
 from ..layer.order import CallOrder
@@ -82,6 +83,7 @@ def shard_fully(model: nn.Module, topology: Topology, *, units: Units | None = N
         layer.order.fsdp = FsdpUnits([layer.store.fsdp_unit])
         if layer.layout.ranks > 1:
             TorchLoads(layer.store.state_owner, layer.order.calls)
+            guard_slot_order(layer.store)
         if topology.stage.flat.size > layer.layout.ranks and not is_all_gloo(topology.stage.flat):
             layer.order.stage = topology.stage.flat
         if not layer.layout.held_experts:

@@ -16,6 +16,7 @@ from ..comm.topology import Topology
 from ..dispatch.layout import Layout
 from ..dispatch.placement.expert_map import ExpertMap
 from ..dispatch.placement.placement import Placement, as_placement
+from ..experts.stores.fsdp import guard_slot_order
 from ..layer.base import ExpertLayer, spread_layers
 from .counting import count_whole_in_frameworks
 from .discovery import Model, Parallelism, named_layers, parallelism_of, refuse_if_back_end, topology_of
@@ -117,12 +118,24 @@ def _shard(layer: ExpertLayer, layout: Layout, topology: Topology) -> None:
         _add_up_over_tensor_ranks(layer, topology.tensor_parallel)
 
 
-def shard_all(model: nn.Module, topology: Topology, placement: Placement | FilePath | None = None) -> Placement:
-    """Shards the experts, and nothing else. Returns their placement, which by default is the one that they have."""
+def shard_all(
+    model: nn.Module,
+    topology: Topology,
+    placement: Placement | FilePath | None = None,
+    optimizer: Optimizer | None = None,
+) -> Placement:
+    """Shards the experts, and nothing else. Returns their placement, which by default is the one that they have.
+
+    Experts that are spread already may change ranks, and take their state in `optimizer` along.
+    """
     placement = placement_for(model, placement, topology)
     topology.stage.flat.require_same("sharding the experts", {"placement": placement})
     layouts = plan_layouts(model, topology, placement)
-    _check_moves(layouts, [])
+    spread = {layer: layout for layer, layout in layouts.items() if layer.spread_over is not None}
+    moving = {layer: layout for layer, layout in spread.items() if _changes_ranks(layer, layout)}
+    _check_moves(moving, as_list(optimizer))
+    for layer, layout in moving.items():
+        _move(layer, layout, as_list(optimizer))
     shard_model(model, layouts, topology)
     return placement
 
@@ -199,7 +212,8 @@ def _layouts_of_copies(layouts: dict[ExpertLayer, Layout], topology: Topology) -
         if min(counts) > 0:  # A copy that only some ranks have made cannot move, and could not run either.
             name, expert_map = layouts[layer].name, layouts[layer].expert_map
             group.require_equal("move_experts", f"the number of deep copies of {name}", counts)
-            new_layouts |= {other: _new_layout(other, topology, name, expert_map) for other in copies[layer]}
+            for other in copies[layer]:
+                new_layouts[other] = _new_layout(other, other.spread_over or topology, name, expert_map)
     return new_layouts
 
 
@@ -226,8 +240,12 @@ def _is_copy(other: ExpertLayer, layer: ExpertLayer) -> bool:
     return is_named_after_it and other.spread_over is layer.spread_over and is_laid_out_alike
 
 
+def _changes_ranks(layer: ExpertLayer, layout: Layout) -> bool:
+    return layout.experts_by_rank != layer.layout.experts_by_rank
+
+
 def _move(layer: ExpertLayer, layout: Layout, optimizers: Sequence[Optimizer]) -> None:
-    if layout.experts_by_rank != layer.layout.experts_by_rank:
+    if _changes_ranks(layer, layout):
         unit = layer.store.fsdp_unit
         if isinstance(unit, FSDPModule):
             unit.reshard()  # A pass may have left the experts gathered.
@@ -236,6 +254,8 @@ def _move(layer: ExpertLayer, layout: Layout, optimizers: Sequence[Optimizer]) -
         if layer.order.fsdp is not None:
             layer.order.fsdp.follow_new_shards()
     layer.set_layout(layout)
+    with showing_shards(layer):
+        guard_slot_order(layer.store)
 
 
 def _add_up_over_tensor_ranks(layer: ExpertLayer, ranks: int) -> None:

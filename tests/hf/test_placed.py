@@ -119,3 +119,42 @@ def test_trainer_follows_one_process_and_resumes_under_another_placement(pools, 
 
     for run in ("spread", "resumed"):
         assert_close(logits(run), logits("alone"), rtol=1e-3, atol=1e-3)
+
+
+def hands_over_a_stepped_optimizer(folder):
+    model = mc.parallelize(mc.hf.convert(small_model("qwen3_moe")), topology(), data_parallel=None)
+    optimizer = torch.optim.AdamW(mc.expert_parameters(model))
+    model(ids := token_ids(dist.get_rank()), labels=ids).loss.backward()
+    optimizer.step()
+
+    def moments():
+        return [state["exp_avg"].full_tensor() for state in optimizer.state_dict()["state"].values()]
+
+    expected = moments()
+    with as_under_torchrun():
+        mc.hf.Trainer(model, arguments(folder), optimizers=(optimizer, None), placement=mc.Placement({NAME: PLACED}))
+    assert held(model) == sorted(PLACED[dist.get_rank()])
+    assert_close(moments(), expected, rtol=0, atol=0)
+
+
+def test_trainer_moves_the_state_of_an_optimizer_that_it_is_given(two_ranks, tmp_path):
+    two_ranks.run(hands_over_a_stepped_optimizer, tmp_path)
+
+
+def places_from_a_stock_models_trace(folder):
+    stock = with_lora(small_model("qwen3_moe"))
+    with mc.record_traffic(stock, folder), torch.no_grad():
+        stock(token_ids(dist.get_rank(), 64))
+    dist.barrier()
+    names = mc.place_experts(folder).layers
+    placement = mc.Placement(dict.fromkeys(names, PLACED))
+    assert len(names) == 2
+    ours = mc.hf.convert(small_model("qwen3_moe"))
+    ours.gradient_checkpointing_enable()
+    ours = mc.parallelize(with_lora(ours), topology(), placement=placement)
+    assert held(ours) == sorted(PLACED[dist.get_rank()])
+    same_logits(stock, ours)
+
+
+def test_the_trace_of_a_stock_model_with_adapters_places_a_converted_one(two_ranks, tmp_path):
+    two_ranks.run(places_from_a_stock_models_trace, tmp_path)

@@ -58,8 +58,10 @@ def trains_moves_and_resumes(folder, first, second, **options):
     curve.append(train(model, optimizer, [1]))
     mc.save_checkpoint(folder, model, optimizer, background=True)
 
-    for step, layout in enumerate([{"expert_parallel": 1}, {"data_parallel": "ddp"}, {"expert_map": first}], 2):
-        model = build(seed=step, **options | layout if step == 4 else {"num_experts": experts} | layout)
+    plain = {"num_experts": experts}
+    layouts = [plain | {"expert_parallel": 1}, plain | {"data_parallel": "ddp"}, options | {"expert_map": first}]
+    for step, layout in enumerate(layouts, 2):
+        model = build(seed=step, **layout)
         mc.load_checkpoint(folder, model, optimizer := optimizer_for(model))
         curve.append(train(model, optimizer, [step]))
         mc.save_checkpoint(folder, model, optimizer)
@@ -129,10 +131,10 @@ def test_a_model_from_the_meta_device_is_the_same_under_any_placement(four_ranks
 
 def state_dicts_pass_between(source, target):
     """The target's optimizer has never stepped, so its state is converted only when it does."""
-    saved, loaded = build(**source), build(seed=1, **target)
+    saved, loaded = build(source), build(target, seed=1)
     optimizers = optimizer_for(saved), optimizer_for(loaded)
     train(saved, optimizers[0], [0])
-    loaded.load_state_dict(getattr(saved, "module", saved).state_dict())
+    loaded.load_state_dict(saved.state_dict())
     optimizers[1].load_state_dict(copy.deepcopy(optimizers[0].state_dict()))
     assert_close(train(loaded, optimizers[1], [1]), train(saved, optimizers[0], [1]), **CLOSE)
     assert_close(whole_state(loaded), whole_state(saved), **CLOSE)
@@ -142,7 +144,20 @@ def state_dicts_pass_between(source, target):
     ("source", "target"), [(None, SHUFFLED), (SHUFFLED, None), *thorough((SHUFFLED, REDUNDANT), (REDUNDANT, OTHER))]
 )
 def test_state_dicts_load_under_another_placement(four_ranks, source, target):
-    four_ranks.run(state_dicts_pass_between, {"expert_map": source}, {"expert_map": target})
+    four_ranks.run(state_dicts_pass_between, source, target)
+
+
+def files_of_each_rank(folder):
+    saved, loaded = build(SHUFFLED), build(OTHER, seed=1)
+    torch.save(saved.state_dict(), folder / f"{dist.get_rank()}.pt")
+    loaded.load_state_dict(torch.load(folder / f"{dist.get_rank()}.pt"))
+    assert_close(whole_state(loaded), Model().state_dict())
+    with pytest.raises(RuntimeError, match="holds only the experts of another rank"):
+        loaded.load_state_dict(torch.load(folder / f"{dist.get_rank() ^ 2}.pt"))
+
+
+def test_each_ranks_own_file_loads_under_another_placement(four_ranks, tmp_path):
+    four_ranks.run(files_of_each_rank, tmp_path)
 
 
 def torchs_recipe(folder, expert_map, **options):
@@ -203,6 +218,8 @@ def never_mixes_the_two_orders(folder):
     copies = copies_of_parameters(model)
     with pytest.raises(ValueError, match="does not show in which order it has the experts"):
         model.load_state_dict(copies, strict=False)
+    with pytest.raises(RuntimeError, match=r"call full_tensor\(\) on its entry in state_dict"):
+        model.get_parameter(STACK).full_tensor()
     with pytest.raises((RuntimeError, ValueError, AssertionError), match=r"(?i)mesh"):
         model.state_dict()[STACK].lerp_(copies[STACK], 0.5)
 
@@ -223,6 +240,8 @@ def never_mixes_the_two_orders(folder):
     mc.save_checkpoint(folder, unplaced := build(), extra={"copies": copies_of_parameters(unplaced)})
     with pytest.raises(mc.CheckpointError, match=r"extra\['copies'\] is not loaded"):
         mc.load_checkpoint(folder, model, extra={"copies": copies})
+    mc.move_experts(model, None, optimizer)
+    assert_close(average.get_parameter(STACK).full_tensor(), Model().get_parameter(STACK))
 
 
 def test_copies_of_parameters_are_never_taken_for_a_state_dict(four_ranks, tmp_path):
@@ -238,7 +257,8 @@ def refuses_before_anything_moves(folder):
         optimizer.state[model.get_parameter(STACK)]["blocks"] = torch.ones(7)
     with pytest.raises(ValueError, match="AdamW's blocks is not sharded as FSDP shards the parameter"):
         mc.move_experts(model, None, optimizer)
-    placement(OTHER).save(folder / "0.json") if dist.get_rank() == 0 else None
+    if dist.get_rank() == 0:
+        placement(OTHER).save(folder / "0.json")
     with pytest.raises(ValueError, match=r"[1-3]\.json"):
         mc.move_experts(model, folder / f"{dist.get_rank()}.json", None)
     model.set_requires_gradient_sync(False)

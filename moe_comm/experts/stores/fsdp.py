@@ -6,6 +6,7 @@ order of their numbers, which state dicts show.
 
 import functools
 from collections.abc import Sequence
+from typing import NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -93,6 +94,22 @@ def must_cut_inside(layout: Layout) -> bool:
 def inner_dimensions(stack: Tensor, replicas: int) -> list[int]:
     """Returns the dimensions inside an expert along which FSDP can cut `stack`."""
     return [dim for dim in range(1, stack.dim()) if stack.shape[dim] % replicas == 0]
+
+
+def guard_slot_order(experts: ExpertStore) -> None:
+    """Makes each placed parameter refuse `full_tensor`, whose result would pass for the experts in the usual order."""
+    for parameter, store in experts.by_parameter().items():
+        if store.may_be_in_slot_order(parameter):
+            vars(parameter)["full_tensor"] = _refuse_full_tensor
+        else:
+            vars(parameter).pop("full_tensor", None)
+
+
+def _refuse_full_tensor(**_: object) -> NoReturn:
+    raise RuntimeError(
+        "these experts have a placement, so the parameter has them in the order of their ranks: call full_tensor() on "
+        "its entry in state_dict(), or use moe_comm.hf.named_weights"
+    )
 
 
 class _SpreadStackStore(FsdpStore):
