@@ -191,13 +191,13 @@ def test_format_1_opens_and_damage_is_named(tmp_path, command):
     assert "no routes" in command("plan", damaged("*.routes", lambda data: data[:100]), fails=True)
 
 
-@pytest.mark.parametrize("version", [1, 2, 3])
+@pytest.mark.parametrize("version", [1, 2, 3, 4])
 def test_each_versions_sample_opens_whole(command, tmp_path, version):
     result = report(command, SAMPLES / f"trace-{version}", "--html", tmp_path / "page.html")
     assert (result["partial"], result["ranks"]) == (False, 2)
     parts = {part["name"]: part["seconds"] for part in result["verdict"]["parts"]}
     assert min(parts["experts"], parts["transfer"], parts["outside" if version < 3 else "before"]) > 0
-    assert ('id="timeline"' in (tmp_path / "page.html").read_text()) == (version == 3)
+    assert ('id="timeline"' in (tmp_path / "page.html").read_text()) == (version >= 3)
 
 
 @pytest.mark.parametrize(
