@@ -1,8 +1,10 @@
 """Packing one layer's experts into the ranks' slots: with an even load, and with high affinity inside nodes."""
 
 import functools
+import itertools
 import math
 from collections.abc import Callable
+from typing import Self
 
 import numpy as np
 
@@ -14,6 +16,8 @@ from .groups import dealt_by_load, improved_by_swaps
 TOLERANCE = 0.03
 # A swap must save so many visits for each token. A smaller gain is likely to be the sample's chance.
 _LEAST_GAIN = 0.001
+_FEW_SLOTS = 3  # on a rank, with which it pays to try other numbers of instances
+_MOST_TRIED = 8  # experts that may give up a spare slot, and experts that may take it
 _IDLE_LOAD = 1e-9  # An idle expert must have a share too.
 
 
@@ -21,7 +25,7 @@ def pack(load: np.ndarray, routes: np.ndarray, node_of_rank: np.ndarray, slots: 
     """Returns a map with `slots` experts on each rank, from each expert's load and some routes, `[tokens, k]`."""
     ranks = len(node_of_rank)
     load = load + _IDLE_LOAD
-    physical = _PhysicalExperts(load, ranks, ranks * slots)
+    physical = _PhysicalExperts.filling(load, ranks, ranks * slots)
     limit = max((1 + TOLERANCE) * load.sum() / ranks, physical.loads().max())
     # On one node, experts that are chosen together still save rows by sharing a rank.
     home_of_rank = node_of_rank if node_of_rank[-1] else np.arange(ranks)
@@ -38,7 +42,7 @@ def pack(load: np.ndarray, routes: np.ndarray, node_of_rank: np.ndarray, slots: 
 
 def pack_unevenly(load: np.ndarray, ranks: int) -> ExpertMap:
     """Returns a map with no redundant expert for experts that do not divide, so the last ranks hold fewer."""
-    return _PhysicalExperts(load + _IDLE_LOAD, ranks, len(load)).expert_map()
+    return _PhysicalExperts.filling(load + _IDLE_LOAD, ranks, len(load)).expert_map()
 
 
 def pack_within_nodes(load: np.ndarray, node_of_rank: np.ndarray, slots: int) -> ExpertMap:
@@ -80,7 +84,7 @@ def pack_instances_apart(load: np.ndarray, node_of_rank: np.ndarray, slots: int)
     """Returns a map in which no two instances of an expert share a node."""
     ranks = len(node_of_rank)
     per_node = ranks // (int(node_of_rank[-1]) + 1)
-    return _PhysicalExperts(load + _IDLE_LOAD, ranks, ranks * slots, per_node).expert_map()
+    return _PhysicalExperts.filling(load + _IDLE_LOAD, ranks, ranks * slots, per_node).expert_map()
 
 
 def busiest_share(expert_map: ExpertMap, load: np.ndarray) -> float:
@@ -94,11 +98,39 @@ def busiest_share(expert_map: ExpertMap, load: np.ndarray) -> float:
 def _pack_homes(load: np.ndarray, by_home: list[np.ndarray], ranks: int, slots: int) -> ExpertMap:
     """Packs each home's experts, whose numbers must rise, into its equal share of the ranks."""
     per_home = ranks // len(by_home)
-    expert_map = []
-    for experts in by_home:
-        physical = _PhysicalExperts(load[experts] + _IDLE_LOAD, per_home, per_home * slots)
-        expert_map += [tuple(experts[list(held)].tolist()) for held in physical.expert_map()]
-    return tuple(expert_map)
+    loads = [load[experts] + _IDLE_LOAD for experts in by_home]
+    homes = [_PhysicalExperts.filling(home_load, per_home, per_home * slots) for home_load in loads]
+    while slots <= _FEW_SLOTS:
+        worst = max(range(len(homes)), key=lambda home: homes[home].loads().max())
+        better = _with_a_slot_passed_on(homes[worst], loads[worst], per_home)
+        if better is None:
+            break
+        homes[worst] = better
+    return tuple(
+        tuple(experts[list(held)].tolist())
+        for experts, home in zip(by_home, homes, strict=True)
+        for held in home.expert_map()
+    )
+
+
+def _with_a_slot_passed_on(packed: "_PhysicalExperts", load: np.ndarray, ranks: int) -> "_PhysicalExperts | None":
+    """Returns a more even packing in which one spare slot has gone to another expert, if it finds one.
+
+    With few slots on a rank, the smallest instances need not add up most evenly.
+    """
+    peak = packed.loads().max()
+    if peak <= (1 + TOLERANCE) * load.sum() / ranks:
+        return None
+    heaviest_first = np.argsort(-load / packed.instances, kind="stable")
+    givers = heaviest_first[packed.instances[heaviest_first] > 1][-_MOST_TRIED:]
+    takers = heaviest_first[packed.instances[heaviest_first] < ranks][::-1][:_MOST_TRIED]
+    for giver, taker in itertools.product(givers[::-1], takers):
+        instances = packed.instances.copy()
+        instances[giver] -= 1
+        instances[taker] += 1
+        if giver != taker and (other := _PhysicalExperts(load, instances, ranks)).loads().max() < peak * (1 - 1e-3):
+            return other
+    return None
 
 
 def _least_peak(load: np.ndarray, ranks: int, slots: int) -> float:
@@ -123,17 +155,18 @@ def _instances(load: np.ndarray, spare: int, most: int) -> np.ndarray:
 class _PhysicalExperts:
     """Each physical expert's logical expert, share of the load and rank. A swap keeps each rank as full as it is.
 
-    There are `count` of them. A zone is a run of `zone_size` ranks, and holds at most one instance of an expert.
+    A zone is a run of `zone_size` ranks, and holds at most one instance of an expert.
     """
 
-    def __init__(self, load: np.ndarray, ranks: int, count: int, zone_size: int = 1) -> None:
+    def __init__(self, load: np.ndarray, instances: np.ndarray, ranks: int, zone_size: int = 1) -> None:
         self._ranks = ranks
         self._zone_of_rank = np.arange(ranks) // zone_size
         zones = ranks // zone_size
-        self._instances = _instances(load, count - len(load), zones)
-        heaviest_first = np.argsort(-load / self._instances, kind="stable")
-        self._expert = np.repeat(heaviest_first, self._instances[heaviest_first])
-        self._share = (load / self._instances)[self._expert]
+        self.instances = instances
+        count = int(instances.sum())
+        heaviest_first = np.argsort(-load / self.instances, kind="stable")
+        self._expert = np.repeat(heaviest_first, self.instances[heaviest_first])
+        self._share = (load / self.instances)[self._expert]
         # An expert's instances are neighbours, so dealing them round the zones puts no two in one.
         per_rank = math.ceil(count / ranks)
         slots = np.arange(ranks * per_rank).reshape(zones, zone_size, per_rank).T.ravel()
@@ -141,6 +174,11 @@ class _PhysicalExperts:
         self._holds = np.zeros((zones, len(load)), bool)
         self._holds[self._zone_of_rank[self._rank], self._expert] = True
         self.even_out(np.zeros(ranks, int))
+
+    @classmethod
+    def filling(cls, load: np.ndarray, ranks: int, count: int, zone_size: int = 1) -> Self:
+        """Returns `count` physical experts, of which the heaviest is as light as it can be."""
+        return cls(load, _instances(load, count - len(load), ranks // zone_size), ranks, zone_size)
 
     def expert_map(self) -> ExpertMap:
         in_order = self._expert[np.lexsort((self._expert, self._rank))].tolist()
@@ -181,7 +219,7 @@ class _PhysicalExperts:
 
     def group_by_affinity(self, routes: np.ndarray, home_of_rank: np.ndarray, limit: float) -> None:
         """Swaps between homes while that cuts the homes that tokens visit. Redundant experts stay put."""
-        movable = np.flatnonzero(self._instances[self._expert] == 1)
+        movable = np.flatnonzero(self.instances[self._expert] == 1)
         if len(movable) and home_of_rank[-1]:
             affinity = ExpertAffinity(physical_routes(self._expert, routes), len(self._expert), movable)
             # One swap rarely frees a token from a home, so counting visits alone would stop on a plateau.
