@@ -12,7 +12,7 @@ from ..._util.json_files import JsonFormat
 from .expert_map import ExpertMap, contiguous_map, sizes
 from .layer_names import find_layer
 
-_FORMAT = JsonFormat("placement", version=1, reader=read_edited_json, max_bytes=MAX_BYTES)
+_FORMAT = JsonFormat("placement", version=1, reader=read_edited_json, max_bytes=MAX_BYTES, keys=("layers",))
 
 
 class Placement:

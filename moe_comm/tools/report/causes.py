@@ -170,7 +170,7 @@ class Causes:
         # What lies before the first layer of any model takes about as long as what lies between two layers.
         seconds = before - _usual(times["between"][:, columns]) * float(ratio(calls.max(), calls.sum()))
         if seconds > 2 * _WORTH_NAMING * self._step and not (self._routes_only and np.count_nonzero(calls) < 2):
-            evidence = f"{self._amount(before)} passes outside the model's MoE layers before the first of them runs."
+            evidence = f"On the median rank, {self._amount(before)} passes before the first MoE layer runs."
             if duration(seconds) != duration(before):
                 evidence += f" That is {duration(seconds)} more than passes between two layers."
             evidence += " Dense layers or an encoder at the front of the model would look the same."

@@ -11,6 +11,7 @@ from ..traces.figures import ratio
 from ..traces.records import Phase
 from ..traces.setups import setup_of
 from ..traces.summary import Summary
+from .defaults import defaults_of
 from .step_times import StepTimes
 
 _TOKEN_PHASES = (Phase.DISPATCH, Phase.COMBINE, Phase.COMBINE_BACKWARD, Phase.DISPATCH_BACKWARD)
@@ -143,10 +144,8 @@ class Remedies:
         if padding := float(ratio(totals["padding_bytes"].sum(), sent)):
             action = f"Padding is {padding:.0%} of the bytes. Send exact sizes, for one host synchronisation a layer."
             yield Remedy(action, self.config(padded=None, max_tokens=None), on_the_wire * padding)
-        share = (
-            self._saved_by_hierarchy() if dispatch.get("hierarchical") == "False" and "transport" not in dispatch else 0
-        )
-        if share:
+        is_flat = dispatch.get("hierarchical") == "False" and "transport" not in dispatch
+        if is_flat and defaults_of(summary, self._layer).hierarchical and (share := self._saved_by_hierarchy()):
             action = "Send each token to a node once, and pass it on inside the node."
             yield Remedy(action, self.config(hierarchical=None), on_the_wire * share)
         again = float(ratio(totals["recomputed"].sum(), (totals["calls"] + totals["recomputed"]).sum()))
@@ -167,7 +166,8 @@ class Remedies:
 
     def _for_overlap(self, times: StepTimes, exposed: float) -> Iterator[Remedy]:
         summary, layer = self._summary, self._layer
-        if self._dispatch.get("chunks") == "1" and self._supports("supports_chunks"):
+        is_whole = self._dispatch.get("chunks") == "1" and self._supports("supports_chunks")
+        if is_whole and defaults_of(summary, layer).chunks > 1:
             action = "Let the layer split its batch, so that one part travels while another is computed."
             yield Remedy(action, self.config(chunks=None), min(exposed, times.mean("experts")) / 2)
         batches = ratio(summary.totals["trained"][layer], summary.steps).max()

@@ -155,6 +155,7 @@ def test_generating_tokens_is_not_taken_for_loading_data(command, tmp_path):
 
 
 HOSTS = {"router_aux_loss_coef": 0.0}
+LONG = {"longest": 65536, "top_k": 2}
 PADDED = {"padded": "True", "max_tokens": "512"}
 
 
@@ -167,7 +168,7 @@ PADDED = {"padded": "True", "max_tokens": "512"}
         ({"popularity": HOT[:4]}, {"data_parallel": "fsdp"}, ["TopKRouter(..., balance_loss=0.01)"]),
         ({"popularity": HOT}, {"dispatch": {"rebalance": "False", "padded": "True"}}, ["moe-comm place"]),
         ({"popularity": HOT}, {"dispatch": {"rebalance": "False", "transport": "Own"}}, ["moe-comm place"]),
-        ({"link": 5}, {"dispatch": {"chunks": "1", "transport": "Own"}}, ["bench collectives"]),
+        ({"link": 5, "figures": LONG}, {"dispatch": {"chunks": "1", "transport": "Own"}}, ["bench collectives"]),
         ({"popularity": HOT}, {"data_parallel": "host", "balancing": HOSTS}, ["router_aux_loss_coef=0.01"]),
         ({"popularity": HOT}, {"data_parallel": "host", "balancing": {}}, ["moe-comm plan"]),
         ({"popularity": HOT, "figures": {"trained": 0}}, {"data_parallel": "host"}, ["moe-comm plan"]),
@@ -178,7 +179,8 @@ PADDED = {"padded": "True", "max_tokens": "512"}
         ({"link": 5, "figures": {"recomputed": 9}}, {}, ["checkpoint(block, x, use_reentrant=False", "float8"]),
         ({"link": 5, "figures": {"recomputed": 9}}, {"transformers": True}, ["checkpointing_enable", "float8"]),
         ({"link": 5, "figures": {"recomputed": 9}}, {"data_parallel": "host"}, ["float8"]),
-        ({"link": 5}, {"dispatch": {"chunks": "1"}}, ["DispatchConfig()", "chunks=1, wire_dtype"]),
+        ({"link": 5, "figures": LONG}, {"dispatch": {"chunks": "1"}}, ["DispatchConfig()", "chunks=1, wire_dtype"]),
+        ({"link": 5}, {"dispatch": {"chunks": "1"}}, ["chunks=1, wire_dtype"]),  # The layer would choose 1 too.
         ({"link": 5, "figures": {"padding": 300}}, {"dispatch": PADDED}, ["DispatchConfig()", "max_tokens=512, wire"]),
     ],
 )
