@@ -6,7 +6,6 @@ import json
 import sys
 from typing import Any
 
-from .._util.files import resolved
 from .._util.units import format_count, format_size, format_time
 from ..links import LinkProfile
 from ..pricing.hardware import hardware_behind
@@ -45,8 +44,7 @@ def run(options: argparse.Namespace) -> int:
     best = prices[0].layout
     obstacle = best.obstacle(job)
     refusal = f"moe_comm cannot run {best}: {obstacle}"
-    profile_path = str(resolved(options.links)) if options.links else None
-    code = None if obstacle else code_for(job, best, source, profile_path)
+    code = None if obstacle else code_for(job, best, source)
     if options.json:
         layouts = [_as_dict(found) for found in prices[: options.top]]
         print(json.dumps({**_asked(job), "fitting": len(prices), "layouts": layouts, "code": code}))
@@ -104,7 +102,7 @@ def _model(options: argparse.Namespace) -> tuple[Model, Source | None]:
 
 
 def _training(options: argparse.Namespace, model: Model, source: Source | None) -> Training:
-    settings = given(options, *(field.name for field in dataclasses.fields(Training)))
+    settings = given(options, *(field.name for field in dataclasses.fields(Training) if field.name in options))
     if options.expert_format is not None and not model.moe_layers:
         raise ValueError("--expert-format needs a model with experts")
     if options.expert_format == "stored":

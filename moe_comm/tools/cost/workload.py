@@ -42,6 +42,7 @@ class Training:
     recompute: str = "none"
     lora_rank: int | None = None
     expert_format: str | None = None
+    trains_experts: bool = True
 
     def __post_init__(self) -> None:
         require_one_of("dtype", self.dtype, BYTES)
@@ -126,6 +127,7 @@ class Job:
     training: Training = Training()
     #: Whether a rank loads all dense weights and its experts before FSDP shards them.
     loads_whole: bool = False
+    trains: bool = True
 
     @property
     def trained_parameters(self) -> int:
