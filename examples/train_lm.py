@@ -156,7 +156,7 @@ def train(args: argparse.Namespace) -> None:
     progress = Progress(*columns, console=console, transient=True, disable=not console.is_terminal)
     with progress, mc.record_traffic(model, args.trace) if args.trace else nullcontext() as recorder:
         bar = progress.add_task("", total=args.steps, completed=first)
-        loads, started = [], time.perf_counter()
+        logged, started = first, time.perf_counter()
         for step in range(first, args.steps):
             batch = draw_batch(text, step, args, topology)
             mc.accumulate_gradients(model, batch.chunk(args.micro_batches), loss_of)
@@ -165,17 +165,18 @@ def train(args: argparse.Namespace) -> None:
                 optimizer.param_groups[0]["lr"] = args.lr * min((step + 1) / 10, 1, 3 * (1 - step / args.steps))
                 optimizer.step()
                 optimizer.zero_grad()
-            loads.append(torch.stack(list(mc.update_routers(model).values())))
+            mc.update_routers(model)
             if recorder is not None:
                 recorder.step()
 
             done = step + 1
             progress.advance(bar)
             if done % args.log_every == 0 or done == args.steps:
-                line = summary(losses, loads, batch[:, 1:].numel() * topology.world_size, started)
+                tokens = (done - logged) * batch[:, 1:].numel() * topology.world_size
+                line = summary(losses, mc.routing_health(model), tokens, started)
                 progress.update(bar, description=line)
                 console.print(f"step {done:>5}  {line}", soft_wrap=True)
-                losses[:], loads, started = [], [], time.perf_counter()
+                losses[:], logged, started = [], done, time.perf_counter()
             if args.checkpoint and (done % args.save_every == 0 or done == args.steps):
                 if series:
                     series.save(done, model, optimizers)
@@ -184,12 +185,12 @@ def train(args: argparse.Namespace) -> None:
     mc.wait_for_checkpoint()
 
 
-def summary(losses: list[Tensor], loads: list[Tensor], tokens_per_step: int, started: float) -> str:
-    loss, load = torch.stack(losses).mean(), torch.stack(loads).sum(0).float()
+def summary(losses: list[Tensor], health: dict[str, float], tokens: int, started: float) -> str:
+    loss = torch.stack(losses).mean()
     if dist.is_initialized():
         dist.all_reduce(loss.div_(dist.get_world_size()))
-    busiest = (load.amax(1) / load.mean(1)).max().item()
-    speed = len(loads) * tokens_per_step / (time.perf_counter() - started)
+    busiest = health["routing/expert_skew"]
+    speed = tokens / (time.perf_counter() - started)
     return f"loss {loss.item():.4f}  {speed:,.0f} tokens/s  busiest expert {busiest:.2f}x the mean"
 
 

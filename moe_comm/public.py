@@ -19,6 +19,7 @@ from .parallel.accumulation import accumulate_gradients
 from .parallel.counting import count_parameters
 from .parallel.discovery import expert_parameters
 from .parallel.gradients import GradScaler, clip_grad_norm_
+from .parallel.health import routing_health
 from .parallel.initialisation import materialize
 from .parallel.muon import Muon
 from .parallel.parallelize import parallelize
@@ -71,6 +72,7 @@ __all__ = [
     "record_routes",
     "record_traffic",
     "replay_routes",
+    "routing_health",
     "save_checkpoint",
     "split_routes",
     "update_routers",

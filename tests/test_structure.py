@@ -15,8 +15,10 @@ __init__ __main__
 public transports
 cli
 tools
-hf
+trainer
 integrations
+record
+hf traces
 checkpoint
 parallel
 layer
@@ -30,6 +32,7 @@ links
 _util
 _compat
 """
+TRAINER_FILES = ("__init__", "trainer", "trainer_health")
 TOOL_LEVELS = """
 diagnostics plan
 cost record report
@@ -53,6 +56,9 @@ def imports_of(file):
 def test_imports_point_down_and_make_no_cycle(root, levels):
     level = {part: number for number, line in enumerate(levels.splitlines()) for part in line.split()}
     part_of = {file: file.relative_to(root).with_suffix("").parts[0] for file in root.rglob("*.py")}
+    # The trainers record traces, and a trace describes a transformers model. So these have places of their own.
+    part_of |= {file: file.parent.name for file in part_of if file.parent.name in ("record", "traces")}
+    part_of |= {file: "trainer" for file in part_of if file.parent.name == "hf" and file.stem in TRAINER_FILES}
     assert set(part_of.values()) == set(level)
     graph = {file: {other for other in imports_of(file) if other in part_of} for file in part_of}
     crossing = [(file, other) for file in graph for other in graph[file] if part_of[file] != part_of[other]]

@@ -14,6 +14,8 @@ KNOWN_RELEASES = {
     "torch": "2.16",
     "transformers": "5.27",
     "accelerate": "1.16",
+    "lightning": "2.6",
+    "pytorch_lightning": "2.6",
     "peft": "0.22",
     "torchtitan": "0.4",
     "trl": "1.21",

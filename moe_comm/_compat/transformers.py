@@ -6,6 +6,7 @@ norm, for one. So each name is checked before it is relied on.
 
 import re
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any
 
 import transformers
@@ -150,9 +151,19 @@ class BatchOverrides(_Base):
         return self._finish_inputs(super()._prepare_inputs(inputs))
 
 
+class LoggingOverrides(_Base):
+    """Gives a subclass a context around the logging of a step's loss, at which `Trainer` has all ranks meet."""
+
+    def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
+        require("transformers", self, "_globalstep_last_logged")
+        logs = self.control.should_log and self.state.global_step > self._globalstep_last_logged
+        with self._while_logging_step() if logs else nullcontext():
+            super()._maybe_log_save_evaluate(*args, **kwargs)
+
+
 OVERRIDDEN_IN_TRAINER = [
     name
-    for overrides in (TrainerOverrides, BatchOverrides)
+    for overrides in (TrainerOverrides, BatchOverrides, LoggingOverrides)
     for name, member in vars(overrides).items()
     if callable(member) and re.match("_[a-z]", name)
 ]

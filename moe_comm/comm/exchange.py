@@ -49,6 +49,8 @@ class Exchange:
         self._buffers = buffers
         if self._crosses_nodes and not buffers[0].is_cpu:
             between_nodes.add(self)
+        if self._span.traffic is not None:
+            self._span.traffic.add(self._group, send, size)
         if self._span.meter is not None:
             self._span.meter.started(self._span.activity, self._group, send, size)
         return self

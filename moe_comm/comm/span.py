@@ -9,6 +9,7 @@ import torch
 from .._compat.modes import is_profiling
 from .activity import Activity
 from .groups import Group
+from .traffic import Traffic
 
 NOTHING = nullcontext()
 
@@ -33,6 +34,7 @@ class Span(NamedTuple):
     activity: Activity
     level: str
     meter: ExchangeMeter | None
+    traffic: Traffic | None = None
 
     def __str__(self) -> str:
         return f"{self.layer}: {self.activity} {self.level}".rstrip()

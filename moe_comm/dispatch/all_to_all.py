@@ -218,7 +218,7 @@ def _towards_experts(network: Network, path: Path, hop: Hop, received: Tensor, a
     incoming, level = received, hop.level
     if len(path.hops) > 1:
         incoming = received[arrived : arrived + sum(hop.receive)]
-    span = Span(network.layer, network.activity, level.name, network.meter)
+    span = Span(network.layer, network.activity, level.name, network.meter, network.traffic)
     exchange = AllToAll(level.group, incoming, hop.receive, span, network.tag, level.crosses_nodes, as_bytes=True)
     exchange.is_relayed = hop is not path.hops[-1]
     return exchange
@@ -226,7 +226,7 @@ def _towards_experts(network: Network, path: Path, hop: Hop, received: Tensor, a
 
 def _from_experts(network: Network, activity: Activity, hop: Hop, form: RowFormat, device: torch.device) -> AllToAll:
     incoming, level = form.empty(sum(hop.send), device), hop.level
-    span = Span(network.layer, activity, level.name, network.meter)
+    span = Span(network.layer, activity, level.name, network.meter, network.traffic)
     return AllToAll(level.group, incoming, hop.send, span, network.tag, level.crosses_nodes, as_bytes=True)
 
 

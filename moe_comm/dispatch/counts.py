@@ -153,6 +153,7 @@ def exchange_counts(
         carried = check.check(message.numpy() if message.is_cpu else None)
     if carried is not None:
         buffer.numpy()[ranks:-1] = carried
+        layout.traffic.add(group, [1] * ranks, carried[0].nbytes)
         if layout.meter is not None:
             layout.meter.started(Activity.COUNTS, group, [1] * ranks, carried[0].nbytes)
             layout.meter.finished()

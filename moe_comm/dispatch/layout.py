@@ -11,6 +11,7 @@ from torch import Tensor
 from ..comm.activity import Activity
 from ..comm.groups import Group, HierarchicalGroup
 from ..comm.span import Span
+from ..comm.traffic import Traffic
 from ..kernels import Buckets, select_kernels
 from ..links import LinkProfile
 from .all_to_all import AllToAllTransport
@@ -40,6 +41,8 @@ class Layout:
     sums_gradients: bool = False  # A framework that owns the model divides the experts' gradients by the ranks itself.
     #: A user's transport is made with a layer's first layout, and `dataclasses.replace` hands it on to the later ones.
     transport: Transport = field(default=LocalTransport(), repr=False, compare=False)
+    #: It is made with a layout, and `dataclasses.replace` hands it on too.
+    traffic: Traffic = field(default=Traffic(HierarchicalGroup()), repr=False, compare=False)
     #: The settings as text, which is how a compiled graph can hold them. Layers that are alike share a graph.
     key: str = field(init=False, repr=False, compare=False)
     ranks: int = field(init=False, repr=False, compare=False)
@@ -61,6 +64,8 @@ class Layout:
         else:
             per_rank, held = len(self.expert_map[0]), len(self.expert_map[rank])
         vars(self).update(key=self._as_text(), ranks=ranks, experts_per_rank=per_rank, held_experts=held)
+        if self.traffic.hierarchy is not self.hierarchy:
+            vars(self)["traffic"] = Traffic(self.hierarchy)
         self._make_transport()
 
     def _make_transport(self) -> None:
@@ -98,7 +103,9 @@ class Layout:
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy of a model is not part of the original's recording, and does not share its transport's buffers."""
-        return {**vars(self), "meter": None, "transport": None, "_by_borrowed_slots": {}}
+        state = {**vars(self), "meter": None, "transport": None, "_by_borrowed_slots": {}}
+        del state["traffic"]
+        return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -142,7 +149,7 @@ class Layout:
         return self.experts_by_rank[self.hierarchy.flat.rank]
 
     def span(self, activity: Activity, level: str = "") -> Span:
-        return Span(self.name, activity, level, self.meter)
+        return Span(self.name, activity, level, self.meter, self.traffic)
 
     def wire(self, tokens: Tensor, gates: Tensor) -> Wire:
         # Under torch.compile, sizes can be symbols, which a cache cannot take as keys.
@@ -159,6 +166,7 @@ class Layout:
             wire=wire,
             layer=self.name,
             meter=self.meter,
+            traffic=self.traffic,
             tag=tag,
             activity=activity,
             reply=reply,

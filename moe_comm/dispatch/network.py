@@ -14,6 +14,7 @@ from ..comm.exchange import AllToAll, Exchange
 from ..comm.groups import HierarchicalGroup
 from ..comm.names import all_gather_single, reduce_scatter_single
 from ..comm.span import Span
+from ..comm.traffic import Traffic
 from ..kernels import Kernels
 from .meter import Meter
 from .plan import Level
@@ -49,6 +50,7 @@ class Network:
     wire: Wire
     layer: str
     meter: Meter | None
+    traffic: Traffic
     tag: int
     activity: Activity
     reply: Reply | None = None
@@ -152,7 +154,7 @@ class Network:
                 )
 
     def _span(self) -> Span:
-        return Span(self.layer, self.activity, "between ranks", self.meter)
+        return Span(self.layer, self.activity, "between ranks", self.meter, self.traffic)
 
     def _crosses_nodes(self) -> bool:
         return len(self.hierarchy.node_sizes) > 1

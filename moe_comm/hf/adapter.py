@@ -17,14 +17,17 @@ from ..experts.weights import AnyActivation, ExpertWeights
 from ..layer import compiled
 from ..layer.base import ChooseRoutes, ExpertLayer
 from ..layer.forward import SharedExpert, forward
+from ..layer.tally import count_choices
 from ..parallel.routes import steering
 from ..routing.base import count_once
 from ..routing.losses import expert_counts
+from ..routing.notes import RouterNotes
 from ..routing.routing import Routing
 from .activations import known_activation
 from .lora import fit_wrappers, watch_peft
 from .padding import Masks, RealTokens
 from .peft_saving import before_state_dict
+from .router_watch import router_in, take_logits, watch_logits
 
 #: The name of the experts implementation, and of the layer inside the experts' module.
 IMPLEMENTATION = "moe_comm"
@@ -43,6 +46,9 @@ class ExpertsAdapter(ExpertLayer):
     """The layer for the experts in `block`'s `attribute`. It has no parameters, so the model's names stay."""
 
     peft_may_wrap = True
+    makes_its_routing = True
+    #: The place of the logits among the router's results, where that is not the first of their shape.
+    logits_at: int | None = None
 
     def __init__(self, block: nn.Module, attribute: str, dispatch: DispatchConfig) -> None:
         module = getattr(block, attribute)
@@ -58,6 +64,7 @@ class ExpertsAdapter(ExpertLayer):
         # This is not a buffer, which transformers would try to load, and DDP would broadcast.
         self._load = torch.zeros(experts, dtype=torch.int64, device="cpu")
         self.real_tokens = RealTokens()
+        self._watch_router_in(block)
         self.register_state_dict_pre_hook(before_state_dict)
         watch_peft()
 
@@ -86,22 +93,62 @@ class ExpertsAdapter(ExpertLayer):
         masks = self.real_tokens.of(x)
         if only is not None:
             masks = Masks(*(only if mask is None else mask & only for mask in masks))
-        out = self.compute(x, ids, gates, masks.computed, shared)
-        self.count_load(ids, masks.counted)
+        counted = None if masks.counted is None else masks.counted.flatten()
+        counts = None
+
+        def notes() -> RouterNotes:
+            """Counts the choices once, for the tally and for the load. The pass reports a failure to all ranks."""
+            nonlocal counts
+            if self._is_training_pass() and not torch.compiler.is_compiling():
+                counts = count_choices(self.layout, ids.flatten(0, -2), counted)
+            return RouterNotes({}, counted=counted, counts=counts)
+
+        out = self.compute(x, ids, gates, masks.computed, shared, notes)
+        self.count_load(ids, masks.counted, counts)
         return out
 
-    def compute(self, x: Tensor, ids: Tensor, gates: Tensor, mask: Tensor | None, shared: SharedExpert) -> Tensor:
-        run = compiled.forward if self.compiles_whole() else forward
-        return run(self, x, mask, lambda: Routing(ids.flatten(0, -2), gates.flatten(0, -2)), shared)
+    def compute(
+        self,
+        x: Tensor,
+        ids: Tensor,
+        gates: Tensor,
+        mask: Tensor | None,
+        shared: SharedExpert,
+        notes: Callable[[], RouterNotes],
+    ) -> Tensor:
+        def route() -> Routing:
+            routing = Routing(ids.flatten(0, -2), gates.flatten(0, -2))
+            routing.notes = notes()
+            return routing
 
-    def count_load(self, ids: Tensor, mask: Tensor | None = None) -> None:
-        if self.training and (torch.is_grad_enabled() or is_reentrant_first_pass(if_compiled=True)):
-            if self._load.device != ids.device:
-                self._load = self._load.to(ids.device)
+        run = compiled.forward if self.compiles_whole() else forward
+        return run(self, x, mask, route, shared)
+
+    def _is_training_pass(self) -> bool:
+        return self.training and (torch.is_grad_enabled() or is_reentrant_first_pass(if_compiled=True))
+
+    def count_load(self, ids: Tensor, mask: Tensor | None = None, counts: Tensor | None = None) -> None:
+        """Adds the choices in `ids` to the load that `update_routers` reads, or their `counts` if those are known."""
+        if not self._is_training_pass():
+            return
+        if self._load.device != ids.device:
+            self._load = self._load.to(ids.device)
+        if counts is None:
             ids = ids.flatten(0, -2).long()
             if mask is not None:
                 ids = ids.where(mask.view(-1, 1), -1)
-            count_once(self._load, expert_counts(ids, self.num_experts))
+            counts = expert_counts(ids, self.num_experts)
+        count_once(self._load, counts)
+
+    def _watch_router_in(self, block: nn.Module) -> None:
+        self._around_router = (block,)
+        if (router := router_in(block)) is not None:
+            choices, _ = steering.router_sizes(block, self.num_experts)
+            watch_logits(router, choices, self.logits_at, is_static=self.dispatch.max_tokens is not None)
+
+    def take_framework_logits(self) -> Tensor | None:
+        router = router_in(self._around_router[0])
+        return None if router is None else take_logits(router)
 
     def framework_router(self, model: nn.Module) -> tuple[Tensor, Tensor | None]:
         block = self._block_in(model)

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from ..dispatch.config import DispatchConfig
 from ..layer.forward import SharedExpert
+from ..routing.notes import RouterNotes
 from .adapter import ExpertsAdapter, call_layer
 
 
@@ -16,8 +17,17 @@ class Llama4Adapter(ExpertsAdapter):
     """The layer for Llama 4's experts. A token travels once for each of its experts, already multiplied by its gate."""
 
     is_transposed = True
+    logits_at = 1
 
-    def compute(self, x: Tensor, ids: Tensor, gates: Tensor, mask: Tensor | None, shared: SharedExpert) -> Tensor:
+    def compute(
+        self,
+        x: Tensor,
+        ids: Tensor,
+        gates: Tensor,
+        mask: Tensor | None,
+        shared: SharedExpert,
+        notes: Callable[[], RouterNotes],
+    ) -> Tensor:
         top_k = ids.shape[1]
         rows = x[:, None] * gates[..., None]
         row_ids = ids[..., None]
@@ -25,7 +35,7 @@ class Llama4Adapter(ExpertsAdapter):
         row_mask = None if mask is None else mask[:, None].expand(-1, top_k)
         # The shared expert has one result for each token and not for each row, so the pass cannot add it.
         of_shared: list[Any] = []
-        results = super().compute(rows, row_ids, ones, row_mask, lambda: of_shared.append(shared()))
+        results = super().compute(rows, row_ids, ones, row_mask, lambda: of_shared.append(shared()), notes)
         out = results.squeeze(1) if top_k == 1 else results.sum(1)
         return out + of_shared[0]
 

@@ -21,7 +21,9 @@ from torch import Tensor, nn
 
 from .._compat.autograd import innermost_pack_hook, is_recomputing
 from ..layer.moe import MoE
+from ..parallel.discovery import layers
 from ..parallel.routes.batches import real_tokens
+from .router_watch import note_aux_loss, watch_aux_loss
 
 _KEYWORD = "moe_comm_mask"
 _PURPOSE = "_moe_comm_purpose"
@@ -218,10 +220,15 @@ def _watch_labels(model: nn.Module, purpose: _Purpose) -> None:
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         labels = args[place] if len(args) > place else kwargs.get("labels")
         if torch.compiler.is_compiling() or not isinstance(labels, Tensor) or not _labels_decide(self, kwargs):
-            return type(self).forward(self, *args, **kwargs)
-        with vars(self)[_PURPOSE].labelled(labels):
-            return type(self).forward(self, *args, **kwargs)
+            output = type(self).forward(self, *args, **kwargs)
+        else:
+            with vars(self)[_PURPOSE].labelled(labels):
+                output = type(self).forward(self, *args, **kwargs)
+        note_aux_loss(self, args, output)
+        return output
 
+    if converted := layers(model):  # A model that is being upcycled has no layer yet, and no loss of its own.
+        watch_aux_loss(model, converted[0])
     vars(model)[_PURPOSE] = purpose
     model.forward = types.MethodType(forward, model)  # A deep copy binds a method to the copied model.
 

@@ -29,6 +29,7 @@ from ..parallel.parallelize import parallelize
 from ..parallel.router_training import attach_aux_loss, require_correction_biases, update_routers
 from ..parallel.sharding import shard_all
 from ..parallel.trained import note_trained
+from ..tools.record.window import DEFAULT_STEPS
 from .conversion import convert
 from .families import NotExpressibleError
 from .fsdp_arguments import apply_fsdp, hidden_from_accelerate, prepare_without_ddp, reshard, split_groups_by_mesh
@@ -36,6 +37,7 @@ from .output_folder import RESUME, training_in
 from .rollouts import ReplayedRollouts
 from .saving import check_adapters, save_pretrained
 from .serving.companions import ProcessingClass, save_processing_class
+from .trainer_health import HealthLoggingTrainer
 from .trainer_routes import ReplayingTrainer
 from .weight_sync import WeightSync
 from .writing import Writer, on_first_rank
@@ -45,7 +47,7 @@ _KNOWN_PACKAGES = ("moe_comm", "transformers", "trl")
 _LOGGED_COUNT = "  Number of trainable parameters = "
 
 
-class ExpertParallelMixin(WeightSync, ReplayedRollouts, ReplayingTrainer, TrainerOverrides):
+class ExpertParallelMixin(WeightSync, ReplayedRollouts, ReplayingTrainer, HealthLoggingTrainer, TrainerOverrides):
     """Makes a subclass of `transformers.Trainer` expert-parallel. List it first among your class's bases.
 
     It shards the model's experts, and makes clipping, saving and resuming cover the experts of all ranks. With
@@ -63,6 +65,10 @@ class ExpertParallelMixin(WeightSync, ReplayedRollouts, ReplayingTrainer, Traine
             step.
         weights_only: As for `load_checkpoint`. Pass false to resume from a checkpoint that you trust, if its optimizer
             or its scheduler holds objects.
+        log_routing: Whether `routing_health` is logged with each training loss.
+        trace: A local folder into which `record_traffic` records, for `moe-comm report` and `plan`.
+        trace_steps: How many steps are recorded, or a `range` of them. They count from 0 where training starts or
+            resumes.
         more, options: The other arguments of the base class, such as `args` and `train_dataset`. With `fsdp=True` in
             `args`, the model is sharded by FSDP2.
 
@@ -86,6 +92,9 @@ class ExpertParallelMixin(WeightSync, ReplayedRollouts, ReplayingTrainer, Traine
         placement: Placement | FilePath | None = None,
         bias_update_rate: float = 0.0,
         weights_only: bool = True,
+        log_routing: bool = True,
+        trace: FilePath | None = None,
+        trace_steps: int | range = DEFAULT_STEPS,
         **options: Any,
     ) -> None:
         args = _training_arguments([*more, options.get("args")])
@@ -98,7 +107,7 @@ class ExpertParallelMixin(WeightSync, ReplayedRollouts, ReplayingTrainer, Traine
         # Trainer moves the model to a device, which may have no room for all experts.
         self._placement = shard_all(model, self._topology, placement, optimizer)
         with hidden_from_accelerate(args) as fsdp:
-            super().__init__(model, *more, **options)
+            super().__init__(model, *more, log_routing=log_routing, trace=trace, trace_steps=trace_steps, **options)
         adapt_gradients(self.accelerator, lambda: [self.model])  # A subclass may clip through accelerate.
         self._uses_fsdp = fsdp is not None
         if self._uses_fsdp:
@@ -294,6 +303,10 @@ class Trainer(ExpertParallelMixin, transformers.Trainer):
             step.
         weights_only: As for `load_checkpoint`. Pass false to resume from a checkpoint that you trust, if its optimizer
             or its scheduler holds objects.
+        log_routing: Whether `routing_health` is logged with each training loss.
+        trace: A local folder into which `record_traffic` records, for `moe-comm report` and `plan`.
+        trace_steps: How many steps are recorded, or a `range` of them. They count from 0 where training starts or
+            resumes.
         more, options: The other arguments of the base class, such as `args` and `train_dataset`. With `fsdp=True` in
             `args`, the model is sharded by FSDP2.
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from .._compat.lightning import logger_step
 from .._util.files import FilePath
 from .._util.validation import require_non_negative
 from ..checkpoint.errors import CheckpointError
@@ -16,18 +17,21 @@ from ..checkpoint.state import load_checkpoint, save_checkpoint
 from ..comm.groups import world_group
 from ..comm.topology import Topology
 from ..parallel.ddp import Unreplicated
-from ..parallel.discovery import named, topology_of
+from ..parallel.discovery import layers, named, topology_of
 from ..parallel.gradients import GradScaler, clip_grad_norm_
+from ..parallel.health import routing_health
 from ..parallel.optimizers import parameters_of
 from ..parallel.parallelize import parallelize, stand_in_for_ddp, trains_dense_parameters
 from ..parallel.router_training import update_routers
 from ..parallel.sharding import shard_all
 from ..routing.base import LinearRouter
+from ..tools.record.window import DEFAULT_STEPS, TraceWindow
 
 # Lightning comes under two names, and each takes only its own strategies.
 _IS_UNIFIED = "pytorch_lightning" not in sys.modules and importlib.util.find_spec("lightning") is not None
 _PACKAGE = "lightning.pytorch" if _IS_UNIFIED else "pytorch_lightning"
 _DDPStrategy: Any = importlib.import_module(_PACKAGE).strategies.DDPStrategy
+_Callback: Any = importlib.import_module(_PACKAGE).Callback
 
 
 class ExpertParallelStrategy(_DDPStrategy):
@@ -41,6 +45,9 @@ class ExpertParallelStrategy(_DDPStrategy):
         bias_update_rate: If this is above 0, `update_routers` moves a transformers model's correction biases by it.
         weights_only: As for `load_checkpoint`. Lightning 2.6 does not pass its own argument of this name on to a
             strategy that restores after setup, as this one does.
+        log_routing: Whether the loggers get `routing_health`, every `log_every_n_steps` steps.
+        trace: A local folder into which `record_traffic` records, for `moe-comm report` and `plan`.
+        trace_steps: How many steps are recorded, or a `range` of them. They count from 0 where `fit` starts or resumes.
         options: Further arguments for `DDPStrategy`.
     """
 
@@ -54,6 +61,9 @@ class ExpertParallelStrategy(_DDPStrategy):
         *,
         bias_update_rate: float = 0.0,
         weights_only: bool = True,
+        log_routing: bool = True,
+        trace: FilePath | None = None,
+        trace_steps: int | range = DEFAULT_STEPS,
         **options: Any,
     ) -> None:
         require_non_negative(bias_update_rate=bias_update_rate)
@@ -62,6 +72,12 @@ class ExpertParallelStrategy(_DDPStrategy):
         self._bias_update_rate = bias_update_rate
         self._weights_only = weights_only
         self._has_stepped = False
+        self._observer = _Observer(log_routing, TraceWindow(trace, trace_steps))
+
+    def setup(self, trainer: Any) -> None:
+        super().setup(trainer)
+        others = [callback for callback in trainer.callbacks if not isinstance(callback, _Observer)]
+        trainer.callbacks[:] = [self._observer, *others]  # A strategy has no hook of its own at the end of a batch.
 
     def model_to_device(self) -> None:
         model = self.lightning_module
@@ -136,3 +152,41 @@ class ExpertParallelStrategy(_DDPStrategy):
 
     def load_model_state_dict(self, checkpoint: Any, strict: bool = True) -> None:
         """Does nothing, since `load_checkpoint` has loaded the model's state."""
+
+
+class _Observer(_Callback):
+    """Logs routing health, and records the trace."""
+
+    def __init__(self, logs_routing: bool, trace: TraceWindow) -> None:
+        self._logs_routing = logs_routing
+        self._trace = trace
+        self._global_step = 0
+
+    def on_train_start(self, trainer: Any, model: Any) -> None:
+        self._logs_routing = self._logs_routing and bool(layers(model))
+        if self._logs_routing:
+            routing_health(model)  # Earlier passes are not part of this run.
+        self._global_step = trainer.global_step
+        self._trace.begin_run(model)
+
+    def on_train_batch_end(self, trainer: Any, model: Any, *_: object) -> None:
+        if trainer.global_step == self._global_step:  # Gradients are being accumulated.
+            return
+        self._global_step = trainer.global_step
+        self._trace.end_step(model)
+        if not (self._logs_routing and trainer.log_every_n_steps):
+            return
+        step = logger_step(trainer)
+        if (step + 1) % trainer.log_every_n_steps == 0:
+            figures = routing_health(model)  # A rank without loggers must take part too.
+            for logger in trainer.loggers:
+                logger.log_metrics(figures, step=step)
+
+    def on_validation_end(self, *_: object) -> None:
+        self._trace.end_evaluation()
+
+    def on_train_end(self, *_: object) -> None:
+        self._trace.close()
+
+    def on_exception(self, *_: object) -> None:
+        self._trace.close()

@@ -27,9 +27,11 @@ from ..experts.weights import AnyActivation, ExpertWeights, Stacked
 from ..kernels import Activation, dense_rows
 from ..kernels.packing import Packings
 from ..routing.base import check_tokens
+from ..routing.notes import RouterNotes
 from ..routing.router_loss import RouterLoss
 from ..routing.routing import GivenRoutes
 from .order import CallOrder
+from .tally import Tally
 
 #: Takes a layer's input and its mask, and returns its routes, or None to leave the choice to the router.
 ChooseRoutes = Callable[[Tensor, Tensor | None], GivenRoutes | None]
@@ -74,6 +76,8 @@ class ExpertLayer(ConvertibleModule):
     #: The formats of the two stacks, if they are packed.
     packings: Packings | None = None
     has_builtin_router = False
+    #: Whether the layer makes each `Routing` itself, so that no hook can have edited it.
+    makes_its_routing = False
     audit: LayerAudit | None = None
     #: The audit's sketches of the experts as the user chose them, by which it knows those that are meant to be copies.
     origins: Mapping[str, list[int]] = MappingProxyType({})
@@ -89,6 +93,7 @@ class ExpertLayer(ConvertibleModule):
         self.layout = Layout(num_experts, HierarchicalGroup(), dispatch)
         self.order = CallOrder()
         self.router_loss = RouterLoss()
+        self.tally = Tally()
         self.label: str | None = None  # It stands for the layer's path in the model, where wrappers may change that.
         self.route_hooks: OrderedDict[int, None] = OrderedDict()  # It has an entry for each recording and replay.
         self.on_new_parameters: Callable[[ExpertLayer], None] | None = None
@@ -107,6 +112,7 @@ class ExpertLayer(ConvertibleModule):
         return self.layout.config
 
     def set_layout(self, layout: Layout) -> None:
+        layout.traffic.take_over(self.layout.traffic)
         self.layout = layout
         self.store.follow_layout()
         if not layout.held_experts:  # An empty stack has no address by which `mark` could tell the layer.
@@ -185,7 +191,25 @@ class ExpertLayer(ConvertibleModule):
         """Returns the load of a framework's router since the last `update_routers`, and any correction bias."""
         return None
 
+    def watch_framework(self, model: nn.Module) -> None:
+        """Hooks what is still unwatched of a framework's router and its loss, for `routing_health`."""
+
     # What a forward pass asks for
+
+    def begin_tally(self, notes: RouterNotes | None, device: torch.device) -> RouterNotes | None:
+        """Is called before an eager call sends anything. Returns the notes for `tally.note`, if the call counts."""
+        logits = self.take_framework_logits()
+        # The replays of a CUDA graph run no Python, so they cannot be counted.
+        is_seen = self.training and not (device.type == "cuda" and torch.cuda.is_current_stream_capturing())
+        if not self.tally.begin_call(self.layout, is_seen, torch.is_grad_enabled()) or notes is None:
+            return None
+        if logits is None or (notes.counted is not None and len(notes.counted) != len(logits)):
+            return notes
+        return notes._replace(logits=logits)
+
+    def take_framework_logits(self) -> Tensor | None:
+        """Returns the logits that a framework's router has just given for this call, and lets go of them."""
+        return None
 
     def compiles_whole(self) -> bool:
         """Returns whether this call is being compiled, and can be part of the graph."""

@@ -13,6 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .._compat.compiler import uses_cuda_graphs
 from .._compat.tensors import assert_async
 from .._util.derivatives import first_order_only
 from ..comm.activity import Activity
@@ -30,7 +31,15 @@ from . import first_passes
 from .backward import backward_pass
 from .base import ExpertLayer, layer_marked_by
 from .call import Inputs, LayerCall, SavedChunk, SavePolicy, stacked_experts_for
-from .compiled_form import Form, clamp_as_floats, form_from, packings_as_text, present_weights
+from .compiled_form import (
+    Form,
+    clamp_as_floats,
+    form_from,
+    notes_as_arguments,
+    notes_from,
+    packings_as_text,
+    present_weights,
+)
 from .forward import forward_pass, route
 from .order import CallOrder, Turn
 from .saved import Skeleton, split_tensors
@@ -52,7 +61,7 @@ def forward(
     is_distinct: bool = False,
 ) -> Tensor:
     """Does what `forward.forward` does. Padding up to `max_tokens` gives the operations one shape for any batch."""
-    tokens, ids, gates, loss, stacked = route(layer, x, mask, router, instead_of_router, is_distinct)
+    tokens, ids, gates, loss, stacked, notes = route(layer, x, mask, router, instead_of_router, is_distinct)
     layout, mark = layer.layout, layer.mark()
     count, trains = tokens.shape[0], torch.is_grad_enabled()
     assert stacked is not None
@@ -69,7 +78,8 @@ def forward(
         floats[0] = floats[0] + _anchors[_make_anchor(tokens.device)]
     ids = F.pad(ids, padding, value=-1)
     form = clamp_as_floats(activation), present_weights(weights), "" if packings is None else packings_as_text(packings)
-    out = _forward(floats, ids, mark, count, layout.key, activation.function, activation.gated, trains, *form)[0]
+    settings = layout.key, activation.function, activation.gated, trains
+    out = _forward(floats, ids, mark, count, *settings, *form, *notes_as_arguments(notes))[0]
     if is_idle:
         assert_async(out[0, 0] == 0, "moe_comm: padding has a result")
     # A slice would fail in tracing on too many tokens, before the operation could say why.
@@ -161,6 +171,10 @@ def _forward(
     clamp: list[float] | None = None,
     present: int = 0,
     packings: str = "",
+    noted: str = "",
+    losses: Tensor | None = None,
+    logits: Tensor | None = None,
+    counted: Tensor | None = None,
 ) -> list[Tensor]:
     """Returns the output, a ticket that stands for this call, and what the chunks have saved."""
     layer = layer_marked_by(mark)
@@ -168,6 +182,8 @@ def _forward(
     turn = order.next_turn(layout, ids.device)
     if layer is not None and present:
         turn.adapters = layer.store.adapters_in_use()
+    is_seen = bool(noted) and not uses_cuda_graphs(ids.device)  # The replays of a CUDA graph run no Python.
+    is_counted = layer is not None and layer.tally.begin_call(layout, is_seen, trains)
     if turn.cached is not None and turn.cached.is_filled:
         turn, outputs = turn.cached.plan, [tensor.clone() for tensor in turn.cached.output]
     else:
@@ -186,6 +202,9 @@ def _forward(
         batch = Batch(call.plan.chunks, inputs.choices.ids, in_rounds=True)
         handles = layout.transport.prepare(call.network(turn.tag, Activity.DISPATCH), batch)
         out, saved = run(forward_pass(call, turn.tag, handles, inputs), ids.device)
+        if layer is not None and is_counted:
+            notes = notes_from(noted, losses, logits, counted)
+            layer.tally.note(layout, call.plan, ids[:count], inputs.choices.ids[:count], notes)
         outputs = [out, ids.new_empty(1), *split_tensors(saved)[0]]
         if turn.cached is not None:  # The cache takes copies, as the compiler reuses an operation's results.
             turn.cached.fill(plan=turn.without_cache(), output=[tensor.clone() for tensor in outputs])
@@ -208,6 +227,10 @@ def _forward_shapes(
     clamp: list[float] | None = None,
     present: int = 0,
     packings: str = "",
+    noted: str = "",
+    losses: Tensor | None = None,
+    logits: Tensor | None = None,
+    counted: Tensor | None = None,
 ) -> list[Tensor]:
     form = form_from(function, gated, clamp, present, packings)
     call = _call(Layout.from_key(key), floats, form, trains, ())
@@ -255,7 +278,7 @@ def _backward_shapes(grad: Tensor, floats: list[Tensor], *arguments: Any) -> lis
 
 
 def _set_up_backward(ctx: Any, inputs: tuple, output: list[Tensor]) -> None:
-    floats, ids, mark, *settings, _, clamp, present, packings = inputs
+    floats, ids, mark, *settings, _, clamp, present, packings = inputs[:-4]  # The last four are the router's notes.
     ctx.settings = *settings, clamp, present, packings
     ctx.trainable = [tensor.requires_grad for tensor in floats[2:]]
     ctx.mark_non_differentiable(*output[1:])

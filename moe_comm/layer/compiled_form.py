@@ -1,4 +1,4 @@
-"""What a compiled operation knows of the experts beside their tensors. It takes only numbers, strings and lists."""
+"""What a compiled operation knows of the experts and the router. It takes only tensors, numbers, strings and lists."""
 
 import functools
 import json
@@ -6,10 +6,12 @@ from collections.abc import Sequence
 from typing import NamedTuple, TypeVar
 
 import torch
+from torch import Tensor
 
 from ..experts.weights import ExpertWeights
 from ..kernels import Activation, Clamp
 from ..kernels.packing import Packing, Packings
+from ..routing.notes import RouterNotes
 
 T = TypeVar("T")
 
@@ -59,3 +61,17 @@ def _packings_from(text: str) -> Packings:
         scale_dtype = getattr(torch, fields["scale_dtype"].removeprefix("torch."))
         packings.append(Packing(**fields | {"block": tuple(fields["block"]), "scale_dtype": scale_dtype}))
     return Packings(*packings)
+
+
+def notes_as_arguments(notes: RouterNotes | None) -> tuple[str, Tensor | None, Tensor | None, Tensor | None]:
+    """Returns the names of the score and the losses as one text, and then the losses, the logits and the mask."""
+    if notes is None:
+        return "", None, None, None
+    losses = torch.stack([loss.sum() for loss in notes.losses.values()]) if notes.losses else None
+    return " ".join([notes.score, *notes.losses]), losses, notes.logits, notes.counted
+
+
+def notes_from(names: str, losses: Tensor | None, logits: Tensor | None, counted: Tensor | None) -> RouterNotes:
+    """Undoes `notes_as_arguments`."""
+    score, *of_losses = names.split()
+    return RouterNotes({} if losses is None else dict(zip(of_losses, losses, strict=True)), logits, score, counted)

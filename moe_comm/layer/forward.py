@@ -26,7 +26,8 @@ from ..experts.interface import LocalExperts
 from ..experts.per_module import ModuleExperts
 from ..experts.weights import ExpertWeights, Stacked
 from ..kernels import accumulation_dtype, select_kernels
-from ..routing.routing import Routing, check_routing, distinct_choices
+from ..routing.notes import RouterNotes
+from ..routing.routing import Routing, check_routing, distinct_choices, notes_of
 from . import first_passes, recompute
 from .autograd import Graph
 from .backward import backward_pass
@@ -49,6 +50,7 @@ class Routed(NamedTuple):
     gates: Tensor  # [tokens, k], in at least fp32
     loss: Tensor | None
     stacked: Stacked | None  # None if the experts are a list of modules
+    notes: RouterNotes | None = None  # in training mode
 
 
 def forward(
@@ -96,7 +98,8 @@ def route(
         ids, gates = routing.expert_ids.int(), routing.weights
     else:
         ids, gates = distinct_choices(routing, mask, layer.dispatch.kernels)
-    return Routed(tokens, ids, gates.to(accumulation_dtype(tokens.dtype)), routing.loss, stacked)
+    notes = notes_of(routing, is_distinct or layer.makes_its_routing) if layer.training else None
+    return Routed(tokens, ids, gates.to(accumulation_dtype(tokens.dtype)), routing.loss, stacked, notes)
 
 
 @torch.compiler.disable
@@ -107,6 +110,7 @@ def dispatch_and_combine(
     tokens, device, meter = routed.tokens, routed.tokens.device, layer.layout.meter
     if meter is not None:
         meter.entered()
+    notes = layer.begin_tally(routed.notes, device)
     gates = layer.router_loss.record(routed.loss, routed.gates, shares_graph=layer.has_builtin_router)
     weights: Tensors = () if routed.stacked is None else routed.stacked.weights
     refuse_transforms([tokens, gates, *weights])
@@ -147,6 +151,8 @@ def dispatch_and_combine(
     if layer.order.flag and layer.audit is not None:
         layer.audit.after_flagged_call(layer)
     shared.at(Phase.FINISHED)
+    if notes is not None:
+        layer.tally.note(call.layout, call.plan, routed.ids, choices.ids, notes)
     if meter is not None:
         meter.left()
     return out, shared.output

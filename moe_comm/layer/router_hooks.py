@@ -51,7 +51,10 @@ def steer_router(router: nn.Module, choose: ChooseRoutes, kernels: str | None) -
     def after(_: nn.Module, args: tuple, kwargs: dict[str, Any], routing: Routing) -> Routing:
         """The layer relies on a `TopKRouter` to name no expert twice, but a given route may."""
         if "expert_ids" in kwargs and isinstance(router, TopKRouter):
-            return Routing(*distinct_choices(routing, None, kernels), routing.loss)
+            distinct = Routing(*distinct_choices(routing, None, kernels), routing.loss)
+            if routing.notes is not None:
+                distinct.notes = routing.notes._replace(counts=None)
+            return distinct
         return routing
 
     return [

@@ -16,6 +16,7 @@ from ..layer.base import ExpertLayer
 from ..layer.dispatcher import Dispatcher, DispatchPlan
 from ..layer.order import CallOrder
 from ..links import LinkProfile
+from ..routing.notes import RouterNotes
 from ..routing.routing import Routing
 from .discovery import Parallelism
 
@@ -59,4 +60,8 @@ def plan_dispatch_only(layer: ExpertLayer, topology: Topology, routing: Routing)
         vars(layer)["_dispatcher"] = Dispatcher(layer.num_experts, topology, layer.dispatch)
     dispatcher: Dispatcher = vars(layer)["_dispatcher"]
     dispatcher._layout = layer.layout  # A recording replaces the layer's layout.
-    return dispatcher.plan(routing)
+    notes = layer.begin_tally(RouterNotes({}), routing.expert_ids.device)
+    plan = dispatcher.plan(routing)
+    if notes is not None:
+        layer.tally.note(layer.layout, plan._plan, routing.expert_ids, plan._ids, notes)
+    return plan

@@ -41,6 +41,8 @@ class Parallelism:
     averager: ReplicaAverager | None = None
     hooks: list[RemovableHandle] = field(default_factory=list)  # the hooks on the model
     copy_number: int = 0  # This orders the deep copies of a model, and is 0 for the original.
+    #: For each pipeline stage that was parallelized in the same call, the number of experts in each of its layers.
+    sizes_by_stage: list[dict[str, int]] | None = None
 
     def __post_init__(self) -> None:
         self._hook_process()

@@ -34,6 +34,7 @@ from .first_rank import copy_from_first_rank, dense_for_fsdp, dense_tensors
 from .fsdp import check_layers, shard_fully
 from .initialisation import materialize_for_ddp
 from .inputs import copy_foreign_inputs
+from .job_layers import sizes_in
 from .optimizers import watch_all_optimizers
 from .recovery import Recovery
 from .replicas import ReplicaAverager
@@ -105,7 +106,7 @@ def parallelize(
     for mark in marks:
         mark.retire()
     shard_model(model, layouts, topology, dense_for_fsdp(model, topology, options) if data_parallel == "fsdp" else ())
-    parallelism = Parallelism(topology, data_parallel)
+    parallelism = Parallelism(topology, data_parallel, sizes_by_stage=topology.gather_by_stage(sizes_in(model)))
     for module in (model, *layouts):
         parallelism.mark(module)
     _connect(model, topology, data_parallel)

@@ -10,6 +10,7 @@ from .._util.validation import require_callable, require_non_negative, require_p
 from ..comm.groups import Group
 from .logits import router_logits
 from .losses import expert_counts
+from .notes import RouterNotes
 from .quantiles import Margins
 from .routing import Routing
 
@@ -70,12 +71,14 @@ class LinearRouter(ConvertibleModule):
         if self.is_training_pass():
             count_once(self.load, counts)
 
-    def routing(self, ids: Tensor, gates: Tensor, mask: Tensor | None) -> Routing:
+    def routing(self, ids: Tensor, gates: Tensor, mask: Tensor | None, logits: Tensor, score: str) -> Routing:
         """Counts `ids` as load, and returns the result of a router that has no loss."""
         if mask is not None:
             ids = ids.masked_fill(~mask[:, None], -1)
         self.add_load(expert_counts(ids, self.num_experts))
-        return Routing(ids, gates)
+        routing = Routing(ids, gates)
+        routing.notes = RouterNotes({}, logits.detach(), score, mask)
+        return routing
 
     @property
     def has_loss(self) -> bool:

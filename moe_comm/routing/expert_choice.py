@@ -57,4 +57,4 @@ class ExpertChoiceRouter(LinearRouter):
             offers = torch.full_like(appeal, -torch.inf).scatter(0, taken, appeal.gather(0, taken))
             best, expert_ids = offers.topk(self.max_per_token)
             expert_ids = expert_ids.masked_fill(best == -torch.inf, -1)
-        return self.routing(expert_ids, losses.scores_of(scores, expert_ids), mask)
+        return self.routing(expert_ids, losses.scores_of(scores, expert_ids), mask, logits, "softmax")

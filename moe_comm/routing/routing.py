@@ -1,13 +1,14 @@
 """What a router returns."""
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
 
 from .._compat.pytree import register_pytree_node
 from ..kernels import accumulation_dtype, routing_kernels
+from .notes import RouterNotes
 
 
 @dataclass
@@ -26,6 +27,8 @@ class Routing:
     expert_ids: Tensor
     weights: Tensor
     loss: Tensor | None = None
+    # Only this package's routers set this. It has no annotation, so it is no field, and an edited copy lacks it.
+    notes = cast(RouterNotes | None, None)
 
 
 # FSDP and compiled graphs look for a module's output tensors by flattening it.
@@ -67,6 +70,15 @@ def check_routing(routing: Routing, tokens: Tensor | None = None) -> None:
     if weights.device != ids.device or (tokens is not None and tokens.device != ids.device):
         devices = [tensor.device for tensor in (ids, weights, tokens) if tensor is not None]
         raise ValueError(f"expert_ids, weights and tokens must be on one device, not on {devices}")
+
+
+def notes_of(routing: Routing, is_unedited: bool) -> RouterNotes:
+    """Returns the router's notes with its whole loss, and without what a hook's edit may have made untrue."""
+    notes = routing.notes
+    if notes is None or (notes.logits is not None and len(notes.logits) != len(routing.expert_ids)):
+        notes = RouterNotes({})
+    losses = notes.losses if routing.loss is None else {**notes.losses, "router_loss": routing.loss.detach()}
+    return RouterNotes(losses, notes.logits, notes.score, notes.counted, notes.counts if is_unedited else None)
 
 
 def distinct_choices(routing: Routing, mask: Tensor | None = None, kernels: str | None = None) -> tuple[Tensor, Tensor]:

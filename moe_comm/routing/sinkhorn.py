@@ -61,8 +61,9 @@ class SinkhornRouter(LinearRouter):
             if expert_ids is not None and chooses_for is not None:
                 own = own.where(chooses_for[:, None], expert_ids)
             expert_ids = own
-        scores = logits.sigmoid() if self.top_k == 1 else logits.softmax(1)
-        return self.routing(expert_ids, losses.scores_of(scores, expert_ids), mask)
+        score = "sigmoid" if self.top_k == 1 else "softmax"
+        scores = logits.sigmoid() if score == "sigmoid" else logits.softmax(1)
+        return self.routing(expert_ids, losses.scores_of(scores, expert_ids), mask, logits, score)
 
     def _offsets(self, logits: Tensor, mask: Tensor | None) -> Tensor:
         """Returns what to add to each expert's logits. Masked and non-finite tokens have no say in it."""

@@ -16,6 +16,7 @@ from ..kernels import TopK
 from ..kernels.interface import SCORES
 from . import losses
 from .base import LinearRouter, check_tokens
+from .notes import RouterNotes
 from .quantiles import Margins
 from .routing import Routing
 from .scores import Scored, score, scores_and_logs
@@ -148,14 +149,25 @@ class TopKRouter(LinearRouter):
         if self.margins is not None and self.bias is not None and self.is_training_pass():
             scores, _ = scores_and_logs(logits.detach(), self.score)
             self.margins.add(scores, self.bias, self.top_k, mask, self.load)
-        return Routing(scored.ids, scored.gates, self._loss(totals, mask, sequences))
+        counts, global_counts = (None, None) if totals.counts is None else self._count(totals.counts)
+        balance, z_loss = self._losses(totals, global_counts, mask, sequences)
+        loss, noted = balance, {}
+        if balance is not None:
+            noted["balance_loss"] = balance.detach()
+        if z_loss is not None:
+            noted["z_loss"] = z_loss.detach()
+            loss = z_loss if balance is None else balance + z_loss
+        routing = Routing(scored.ids, scored.gates, loss)
+        routing.notes = RouterNotes(noted, logits.detach(), self.score, mask, counts)
+        return routing
 
-    def _loss(self, scored: Scored, mask: Tensor | None, sequences: int) -> Tensor | None:
-        """Counts the load, and returns the sum of the losses if the router has any."""
+    def _losses(
+        self, scored: Scored, global_counts: Tensor | None, mask: Tensor | None, sequences: int
+    ) -> tuple[Tensor | None, Tensor | None]:
+        """Returns the balance loss and the z-loss, with their coefficients, if the router has them."""
         ids, _, counts, sums, partitions, balance = scored
-        global_counts = None if counts is None else self._count(counts)
         if sums is None and partitions is None:
-            return balance
+            return balance, None
         totals = losses.totals(counts, sums, partitions, mask, sequences, ids.shape[0])
         if self.joins_sequences:
             if not torch.compiler.is_compiling():
@@ -164,10 +176,7 @@ class TopKRouter(LinearRouter):
             totals = losses.over_ranks(totals, sequences, self.sequence_group)
         if totals.sums is not None:
             balance = losses.balance_loss(self.balance_loss, totals, global_counts)
-        if totals.squares is None:
-            return balance
-        z_loss = self.z_loss * losses.z_loss(totals, sequences)
-        return z_loss if balance is None else balance + z_loss
+        return balance, None if totals.squares is None else self.z_loss * losses.z_loss(totals, sequences)
 
     @property
     def has_loss(self) -> bool:
@@ -187,16 +196,23 @@ class TopKRouter(LinearRouter):
             self.bias += self.bias_update_rate * (load.sum() - load * self.num_experts).sign()
         return load
 
-    def _count(self, counts: Tensor) -> Tensor | None:
-        """Adds `counts`, `[sequences, experts]`, to the load. Returns the global batch's, if the loss needs them."""
+    def _count(self, counts: Tensor) -> tuple[Tensor, Tensor | None]:
+        """Adds `counts`, `[sequences, experts]`, to the load.
+
+        Returns their sum over the sequences, and the global batch's counts if the loss needs them.
+        """
+        own = counts[0] if counts.shape[0] == 1 else counts.sum(0)
         if not (self.load_is_global and self.is_training_pass()):
-            self.add_load(counts[0] if counts.shape[0] == 1 else counts.sum(0))
-            return None
-        if self.group.size > 1 and not is_recomputing():
-            self._check("the count of the global batch", self.checked_groups, counts.device)
-            dist.all_reduce(counts, group=self.group.process_group)
-        self.add_load(counts[0])
-        return self.load[None]
+            self.add_load(own)
+            return own, None
+        of_all = own
+        if self.group.size > 1:
+            of_all = own.clone()
+            if not is_recomputing():
+                self._check("the count of the global batch", self.checked_groups, counts.device)
+                dist.all_reduce(of_all, group=self.group.process_group)
+        self.add_load(of_all)
+        return own, self.load[None]
 
     def _check(self, doing: str, groups: Sequence[Group], device: torch.device) -> None:
         if torch.compiler.is_compiling() or is_recomputing():

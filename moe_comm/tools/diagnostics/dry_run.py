@@ -114,6 +114,7 @@ def meta_layer(
     with torch.device("meta"):
         layer = _layer(shape, config, shape.hidden, shape.ffn, fine_tuning)
     parallelize(layer.to(dtype), topology, data_parallel=None)
+    layer.tally.calls = 1  # A first call also measures the router's entropy, which a typical call does not.
     return layer
 
 
