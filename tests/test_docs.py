@@ -51,11 +51,12 @@ def run_page(page, folder):
 def test_the_examples_run(two_ranks, tmp_path, page):
     if page == "pretraining.md":
         pytest.importorskip("transformers")
-    if page in ("transformers.md", "trainers.md", "lora.md", "packing.md", "serving.md"):
+    if page in ("transformers.md", "trainers.md", "lora.md", "rl.md", "serving.md"):
         pytest.importorskip("pytorch_lightning" if page == "trainers.md" else "trl")
-        from hf_models import small_model
+        from hf_models import letter_tokenizer, small_model
 
         small_model("qwen3_moe").save_pretrained(tmp_path / "moe-model")
+        letter_tokenizer().save_pretrained(tmp_path / "moe-model")
         small_model("llama").save_pretrained(tmp_path / "dense-model")
     two_ranks.run(run_page, page, tmp_path)
 

@@ -1,4 +1,15 @@
-"""Writes tiny exports of each family into a folder, for the other scripts here to load. docs/serving.md has the steps.
+"""Writes tiny exports of each family into a folder, for the other scripts here to load.
+
+Run these commands from the repository. They need no GPU, and install no second torch.
+
+    pip install --no-deps --target /tmp/servers vllm==0.36.0 sglang==1.0.1 \\
+        blake3 cachetools cbor2 cloudpickle einops msgspec orjson py-cpuinfo pybase64 pyzmq
+    pip install --no-deps --target /tmp/old transformers==4.57.6 tokenizers==0.22.1 huggingface_hub==0.36.0 \\
+        requests certifi charset-normalizer
+    python benchmarks/loaders/write_exports.py /tmp/exports
+    PYTHONPATH=/tmp/servers python benchmarks/loaders/in_vllm.py /tmp/exports
+    PYTHONPATH=/tmp/servers python benchmarks/loaders/in_sglang.py /tmp/exports
+    PYTHONPATH=/tmp/old python benchmarks/loaders/in_transformers.py /tmp/exports
 
 Each case has the export `model`, and `logits.safetensors` from the model that was exported. A converted model also has
 `adapters` in the servers' layout, and `merged`, which is the model with those adapters in its weights.
