@@ -18,13 +18,13 @@ _MAX_UNQUOTED = 1000
 _FURTHER_KEY = re.compile(r"""["']\s*:|,\s*\w+\s*:""")
 
 
-def read_edited_text(path: FilePath) -> str:
+def read_edited_text(path: FilePath, max_bytes: int = MAX_BYTES) -> str:
     """Returns a file's text, in whichever encoding an editor saved it."""
     import chardet
 
-    content = read_bytes(path, MAX_BYTES + 1)
-    if len(content) > MAX_BYTES:
-        raise ValueError(f"{path} is larger than {MAX_BYTES // 2**20} MiB, which is the limit for such a file")
+    content = read_bytes(path, max_bytes + 1)
+    if len(content) > max_bytes:
+        raise ValueError(f"{path} is larger than {max_bytes // 2**20} MiB, which is the limit for such a file")
     encoding = chardet.detect(content, max_bytes=sys.maxsize, include_encodings=_ENCODINGS)["encoding"]
     if encoding is None:
         raise ValueError(f"{path} is not text in UTF-8, UTF-16 or cp1252")

@@ -34,10 +34,7 @@ def convert(model: M, dispatch: DispatchConfig = DispatchConfig()) -> M:
         ValueError: If the model has no such experts, is quantised, has adapters, or has been converted already.
     """
     refuse_if_back_end(model, "leave convert out")
-    experts = {name: module for name, module in model.named_modules() if is_transformers_experts(module)}
-    for module in experts.values():
-        if not has_experts_interface(module):
-            describe_llama4(module)
+    experts = experts_in(model)
     problem = _problem_of_model(model, experts)
     if problem is not None:
         raise ValueError(f"{type(model).__name__} cannot be converted: {problem}")
@@ -58,6 +55,15 @@ def convert(model: M, dispatch: DispatchConfig = DispatchConfig()) -> M:
     return model
 
 
+def experts_in(model: nn.Module) -> dict[str, nn.Module]:
+    """Returns the modules of experts that `convert` takes, by name. All can then be given to `weight_names`."""
+    experts = {name: module for name, module in model.named_modules() if is_transformers_experts(module)}
+    for module in experts.values():
+        if not has_experts_interface(module):
+            describe_llama4(module)
+    return experts
+
+
 def _through_interface(block: nn.Module, attribute: str, dispatch: DispatchConfig) -> ExpertsAdapter:
     """Returns a layer for the experts in `block`'s `attribute`, and makes moe_comm their implementation."""
     layer = ExpertsAdapter(block, attribute, dispatch)
@@ -74,15 +80,22 @@ def _problem_of_model(model: nn.Module, experts: dict[str, nn.Module]) -> str | 
     """Says why `model` cannot be converted, if it cannot."""
     if getattr(model, "is_quantized", False):
         return "it is quantised: load it dequantised, as moe_comm.hf.from_pretrained does"
+    if (problem := problem_with_experts(model, experts)) or experts:
+        return problem
+    return "it has no experts at all. To turn a dense model into an MoE model, see moe_comm.hf.upcycle"
+
+
+def problem_with_experts(model: nn.Module, experts: dict[str, nn.Module]) -> str | None:
+    """Says why some experts of `model` cannot be converted. A dense model has no such problem."""
     if not experts:
-        return _why_no_experts(model)
+        return _experts_without_interface(model)
     for name, module in experts.items():
         if problem := _problem_of_experts(name, module):
             return problem
     return None
 
 
-def _why_no_experts(model: nn.Module) -> str:
+def _experts_without_interface(model: nn.Module) -> str | None:
     for name, module in model.named_modules():
         kind = type(module).__name__
         # A family's dense classes may carry "Moe" in their names too, so a name counts only where it ends so.
@@ -91,7 +104,7 @@ def _why_no_experts(model: nn.Module) -> str:
                 f"its {kind} is not behind transformers' experts interface (use_experts_implementation). To shard it, "
                 "replace each of its MoE blocks by a moe_comm.MoE"
             )
-    return "it has no experts at all. To turn a dense model into an MoE model, see moe_comm.hf.upcycle"
+    return None
 
 
 def _problem_of_experts(name: str, module: nn.Module) -> str | None:

@@ -19,7 +19,7 @@ from ..pricing.limits import MOST_BUILDING_CALLS
 from ..pricing.model import Architecture
 from .anatomy import describe
 from .configs import concrete_class, default_class, family_option
-from .conversion import _problem_of_model, describe_llama4, has_experts_interface, is_transformers_experts
+from .conversion import experts_in, problem_with_experts
 from .formats.settings import format_of_experts, take_settings
 
 
@@ -47,11 +47,8 @@ def architecture_of(config: transformers.PreTrainedConfig, model_class: Any = No
     with _quietly(), _failing_as("build it"):
         quantisation = take_settings(config)
         model = _on_meta_device(config, model_class)
-    experts = {name: module for name, module in model.named_modules() if is_transformers_experts(module)}
-    for module in experts.values():
-        if not has_experts_interface(module):
-            describe_llama4(module)
-    if (problem := _problem_of_model(model, experts)) and "no experts at all" not in problem:
+    experts = experts_in(model)
+    if problem := problem_with_experts(model, experts):
         raise ValueError(f"moe_comm cannot convert {type(model).__name__}: {problem}")
     expert_dtype = getattr(config.get_text_config(decoder=True), "expert_dtype", None)
     return describe(model, experts)._replace(stored_format=format_of_experts(quantisation, expert_dtype))

@@ -22,7 +22,7 @@ def read_settings(file: Path) -> dict[str, Any]:
     size = file.stat().st_size
     if size > MOST_CONFIG_BYTES:
         raise ValueError(f"it has {format_size(size)}, and a config.json at most {format_size(MOST_CONFIG_BYTES)}")
-    text = read_edited_text(file)
+    text = read_edited_text(file, MOST_CONFIG_BYTES)
     try:
         # This is as strict as transformers, which has to load the same file.
         settings = json.loads(text, object_hook=_within_limits)
