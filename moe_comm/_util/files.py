@@ -31,7 +31,9 @@ def resolved(path: FilePath) -> Path:
 
 def files_with(suffix: str, path: Path) -> list[Path]:
     """Returns the files with this suffix, in any letter case, that the folder `path` holds or the file `path` is."""
-    files = sorted(path.iterdir()) if path.is_dir() else [path]
+    files = [path]
+    if path.is_dir():  # A trace has thousands of files, so only the likely ones become a `Path`.
+        files = [path / name for name in sorted(os.listdir(path)) if name.lower().endswith(suffix)]
     return [file for file in files if file.suffix.lower() == suffix and file.is_file()]
 
 

@@ -11,7 +11,8 @@ from torch import Tensor
 
 from .._compat.tensors import assert_async
 from ..kernels import Buckets, Kernels, select_kernels
-from ..routing.capacity import capacity, positions_in_expert
+from ..pricing.dispatch import capacity
+from ..routing.capacity import positions_in_expert
 from . import defaults
 from .counts import DTYPES, CallInfo, Check, agree_without_counts, check_id_range, exchange_counts
 from .layout import Layout

@@ -3,8 +3,6 @@
 import torch
 from torch import Tensor
 
-from ..pricing.dispatch import capacity as capacity
-
 
 def positions_in_expert(ids: Tensor, gates: Tensor) -> Tensor:
     """Returns each choice's position in its expert: the largest gate first, ties by token, and non-finite ones last."""

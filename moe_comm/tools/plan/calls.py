@@ -160,8 +160,11 @@ def describe(summary: Totals, layer: int, given: Overrides) -> Calls:
         gradient_bytes = None
     elif given.training is False:
         passes = Passes(forward=passes.forward)
-    # Whole weights have at least two bytes of gradients for each parameter, and LoRA's factors far less than one.
-    has_lora = 0 < (gradient_bytes or 0) < (recorded_parameters or 0)
+    model = summary.trace.header_of(summary.names[layer]).model
+    if model is None:  # LoRA's factors have less than a byte for each of the expert's parameters.
+        has_lora = 0 < (gradient_bytes or 0) < (recorded_parameters or 0)
+    else:
+        has_lora = bool(gradient_bytes) and not model.trains_experts
     is_reshaped = given.hidden or given.ffn or given.dtype
     if given.gradient_bytes is not None:
         gradient_bytes, has_lora = given.gradient_bytes, False

@@ -15,13 +15,13 @@ from ...links import LinkProfile
 from ...pricing import limits
 from ...pricing.dispatch import can_relay, chunk_rule, prefers_two_hops
 from ...pricing.hardware import hardware_behind
+from ..traces.samples import Sample
 from ..traces.totals import Totals
-from ..traces.trace import Sample
 from .calls import Overrides, asking_for, describe
 from .cluster import TargetCluster
 from .layer_cost import LayerCost, Prediction
 from .lending_gain import LendingGain
-from .sampling import SampledCalls
+from .sampling import MOST_TOKENS, SampledCalls
 from .settings import BF16, FP8, Setting
 
 #: A function that takes the items of a long loop and a description of the work, and yields the items.
@@ -61,9 +61,7 @@ class Predictor:
 
     def __post_init__(self) -> None:
         names = self.summary.names
-        for name in self.placement.layers:
-            if name not in names:
-                raise ValueError(f"the placement has the layer {name!r}, but the trace's are {names}")
+        self.placement = self.placement.for_layers(names)
         limits.require_count("the number of layers", len(names), limits.MOST_LAYERS)
         called = self.summary.totals["calls"].sum(1)
         self.calls = {name: describe(self.summary, n, self.given) for n, name in enumerate(names) if called[n]}
@@ -89,7 +87,7 @@ class Predictor:
         """
         other = copy.copy(self)
         other.cluster = cluster
-        other.placement = placement or Placement({})
+        other.placement = (placement or Placement({})).for_layers(self.summary.names)
         if layers is not None:
             other.layers = list(layers)
             other.progress = silently
@@ -99,7 +97,7 @@ class Predictor:
         """Returns a layer's sampled calls. If these steps have none, `or_loads` lets their summed loads stand in."""
         if name in self._sampled:
             return self._sampled[name]
-        samples = self.summary.trace.samples(name)
+        samples = self.summary.trace.samples(name, MOST_TOKENS)
         if not samples and or_loads:
             load = self.summary.kept[self.summary.names.index(name), : self.summary.trace.layers[name]]
             return SampledCalls([[Sample(np.empty((0, 1), int), 0, load)]], self.calls[name])

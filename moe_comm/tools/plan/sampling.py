@@ -5,12 +5,12 @@ import functools
 import numpy as np
 
 from ...pricing.dispatch import capacity
-from ..traces.trace import Sample
+from ..traces.samples import Sample
 from .affinity import physical_routes
 from .calls import Calls
 
 # So few routes are enough, because they only say how often choices share a rank. The loads say how many there are.
-_MOST_TOKENS = 32768
+MOST_TOKENS = 32768
 _DRAWN_SCORES = 2**19
 _MOST_LOADS = 2048  # This bounds calls times ranks.
 
@@ -24,14 +24,14 @@ class SampledCalls:
 
     def __init__(self, samples: list[list[Sample]], calls: Calls) -> None:
         self._calls = calls
-        self.has_routes = samples[0][0].ids.size > 0
+        self.has_routes = any(sample.ids.size for sample in samples[0])
         # Both arrays have all calls of the first recorded rank, then those of the second, and so on.
         self._loads = np.array([sample.load for of_rank in samples for sample in of_rank])
         self._tokens = np.array([sample.tokens for of_rank in samples for sample in of_rank], float)
         self._rank_of_call = np.repeat(np.arange(len(samples)), list(map(len, samples)))
         self._recorded_ranks = len(samples)
         if self.has_routes:
-            routes = _some_routes(samples)
+            routes = _some_routes([[sample.ids for sample in of_rank if sample.ids.size] for of_rank in samples])
         else:
             self._tokens = self._loads.sum(1) / calls.wire.top_k
             routes = _independent_routes(self._loads.sum(0), calls.wire.top_k)[None]
@@ -51,8 +51,11 @@ class SampledCalls:
                 top_k, experts = self._calls.wire.top_k, kept.shape[1]
                 limits = np.array([capacity(factor, tokens, top_k, experts) for tokens in lengths.tolist()], kept.dtype)
                 kept = np.minimum(kept, limits[length_of_call, None])
-            ends = self._rank_of_call.searchsorted(np.arange(1, self._recorded_ranks))
-            self._known[factor] = kept, np.array([of_rank.sum(0) for of_rank in np.split(kept, ends)], float)
+            kept = kept.astype(float)
+            self._known[factor] = (
+                kept,
+                np.add.reduceat(kept, self._rank_of_call.searchsorted(range(self._recorded_ranks))),
+            )
         return self._known[factor]
 
     def mean_load(self, factor: float | None, ranks: int) -> np.ndarray:
@@ -110,6 +113,9 @@ def rows_per_choice(routes: np.ndarray, width: int, places: int, ranks: int) -> 
     is_repeat = np.zeros(routes.shape, bool)
     for choice in range(1, len(routes)):
         (place[:choice] == place[choice]).any(0, out=is_repeat[choice])
+    is_repeat &= routes >= 0
+    if not is_repeat.any():
+        return np.ones((1, places))
     # Each recorded rank has a pair of cells for the id -1, and one for each place.
     recorded = routes.shape[1]
     first_cells = 2 * (np.arange(recorded, dtype=np.int32)[:, None] * (places + 1) + 1)
@@ -137,21 +143,19 @@ def _picks(parts: int, recorded_calls: int, calls: int) -> np.ndarray:
     return np.random.default_rng(0).multinomial(parts, np.full(recorded_calls, 1 / recorded_calls), calls)
 
 
-def _some_routes(samples: list[list[Sample]]) -> np.ndarray:
-    """Returns `[recorded rank, token, k]`, with an equal share of each sample's tokens."""
-    sampled_tokens = [sum(len(sample.ids) for sample in of_rank) for of_rank in samples]
-    length = min(_MOST_TOKENS // len(samples), max(sampled_tokens))
-    top_k = max(sample.ids.shape[1] for of_rank in samples for sample in of_rank)
-    routes = np.full((len(samples), length, top_k), -1, np.int16)
-    for chosen, of_rank, tokens in zip(routes, samples, sampled_tokens, strict=True):
-        share = min(length / tokens, 1)
+def _some_routes(by_rank: list[list[np.ndarray]]) -> np.ndarray:
+    """Returns `[recorded rank, token, k]`, with an equal share of the tokens of each of a rank's samples."""
+    sampled_tokens = [sum(map(len, of_rank)) for of_rank in by_rank]
+    length = min(MOST_TOKENS // len(by_rank), max(sampled_tokens))
+    top_k = max(ids.shape[1] for of_rank in by_rank for ids in of_rank)
+    routes = np.full((len(by_rank), length, top_k), -1, np.int16)
+    for chosen, of_rank, tokens in zip(routes, by_rank, sampled_tokens, strict=True):
         start = 0
-        for sample in of_rank:
+        for ids in of_rank:
             # A sample's tokens are spread over its call, so its first few are too.
-            count = min(max(int(len(sample.ids) * share), 1), length - start)
-            ids = sample.ids[:count]
-            chosen[start : start + len(ids), : ids.shape[1]] = ids
-            start += len(ids)
+            count = min(max(len(ids) * length // tokens, 1), len(ids), length - start)
+            chosen[start : start + count, : ids.shape[1]] = ids[:count]
+            start += count
     return routes
 
 

@@ -3,11 +3,10 @@
 import dataclasses
 import math
 import re
-import struct
 import zlib
-from collections.abc import Iterator, Sequence, Sized
+from collections.abc import Sequence, Sized
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -17,7 +16,6 @@ from .records import (
     DATA_FILES,
     HEADER_FORMAT,
     MOST_EXPERTS,
-    SAMPLES_PER_LAYER,
     SPAN,
     Header,
     RecordedModel,
@@ -25,19 +23,12 @@ from .records import (
     file_of,
     upgraded,
 )
+from .samples import Enough, Sample, SampleFile
 
 MOST_RANKS, MOST_EXPERTS_IN_ALL, MOST_LAYER_LINKS = 8192, 2**20, 2**27
 _CLOCK_SKEW_SECONDS = 60
 _MOST_SAMPLED_RANKS = 64
-_SAMPLE_COUNTERS = struct.Struct("<5I")  # These are the first fields of `Header.sample_type`.
-
-
-class Sample(NamedTuple):
-    """Some of the tokens of one call."""
-
-    ids: np.ndarray  # [sampled, k]
-    tokens: int  # in the call
-    load: np.ndarray  # of the whole call
+_MOST_CALLS_WITH_IDS = 256  # of a layer, on all ranks together
 
 
 class Trace:
@@ -55,10 +46,11 @@ class Trace:
         self.caveats: list[str] = []
         self.headers = self._read_headers()
         self._files = {(file.stem, kind): file for kind in DATA_FILES for file in files_with(f".{kind}", folder)}
+        self._sample_files: dict[int, SampleFile] = {}
         self.node_of_rank = self.headers[0].node_of_rank
         self.layers: dict[str, int] = {}
-        for header in self.headers:
-            self.layers |= {name: max(count, self.layers.get(name, 0)) for name, count in header.layers.items()}
+        for layers in dict.fromkeys(tuple(header.layers.items()) for header in self.headers):
+            self.layers |= {name: max(count, self.layers.get(name, 0)) for name, count in layers}
         self._check_size()
         self._lengths = {header.rank: self._length(header) for header in self.headers}
         every = self.headers[0].steps_per_record
@@ -138,15 +130,18 @@ class Trace:
 
     def read(self, header: Header, records: Sequence[int]) -> np.ndarray:
         """Returns one rank's `records`, which must ascend. Missing or damaged ones are zeros."""
-        result = np.zeros(len(records), header.stored_type(header.version))
-        if present := [number for number in records if number < self._lengths[header.rank]]:
+        result = np.empty(len(records), header.stored_type(header.version))
+        as_bytes = result.view(np.uint8).reshape(len(records), result.itemsize)
+        present = [number for number in records if number < self._lengths[header.rank]]
+        as_bytes[len(present) :] = 0
+        if present:
             with self._file(header.rank, "steps").open("rb") as file:
                 for place, number in enumerate(present):
                     record = result[place : place + 1]
                     file.seek(number * result.itemsize)
-                    file.readinto(record.view(np.uint8).data)
-                    if checksum(record) != record["checksum"][0]:
-                        record.view(np.uint8)[:] = 0
+                    is_whole = file.readinto(as_bytes[place].data) == result.itemsize
+                    if not is_whole or checksum(record) != record["checksum"][0]:
+                        as_bytes[place] = 0
                         self._note("damaged steps were left out", header.rank)
         return upgraded(header, result)
 
@@ -163,30 +158,23 @@ class Trace:
             data = b""
         return np.frombuffer(data, SPAN)
 
-    def samples(self, layer: str) -> list[list[Sample]]:
-        """Returns a layer's sampled calls, in a list for each rank that has some, or for up to 64 of those ranks."""
-        headers = [header for header in self.headers if layer in header.layers]
-        by_rank = (list(self._samples(header, layer)) for header in headers[at_most(_MOST_SAMPLED_RANKS, headers)])
-        return [samples for samples in by_rank if samples]
+    def samples(self, layer: str, enough_tokens: int | None = None) -> list[list[Sample]]:
+        """Returns a layer's sampled calls, in a list for each rank that has some, or for up to 64 of those ranks.
 
-    def _samples(self, header: Header, layer: str) -> Iterator[Sample]:
-        """Yields one rank's intact samples. Those from a program that records no ids have a load alone."""
-        path = self._file(header.rank, "routes")
-        if not path.exists():
-            return
-        number = list(header.layers).index(layer)
-        kind, experts = header.sample_type, header.layers[layer]
-        size, ids_start = kind.itemsize, kind.itemsize - kind["ids"].itemsize
-        with path.open("rb", buffering=0) as file:
-            for slot in range(SAMPLES_PER_LAYER):
-                file.seek((slot * len(header.layers) + number) * size)
-                data = file.read(size)
-                if len(data) != size:
-                    return
-                expected, step, tokens, top_k, sampled = _SAMPLE_COUNTERS.unpack_from(data)
-                if step in self.steps and (sampled or not top_k) and zlib.crc32(memoryview(data)[4:]) == expected:
-                    ids = np.frombuffer(data, "<i2", sampled * top_k, ids_start).reshape(sampled, top_k)
-                    yield Sample(ids, tokens, np.frombuffer(data, "<u4", experts, _SAMPLE_COUNTERS.size))
+        With `enough_tokens`, calls that are not needed for the routes of so many tokens may come without their ids.
+        """
+        headers = [header for header in self.headers if layer in header.layers]
+        headers = headers[at_most(_MOST_SAMPLED_RANKS, headers)]
+        by_rank = []
+        for number, header in enumerate(headers):
+            if header.rank not in self._sample_files:
+                self._sample_files[header.rank] = SampleFile(self._file(header.rank, "routes"), header, self.steps)
+            enough = Enough()
+            if enough_tokens is not None:  # The ranks take different calls, so that together they cover all.
+                calls = _MOST_CALLS_WITH_IDS // len(headers)
+                enough = Enough(calls, tokens=enough_tokens // len(headers), first=number * calls)
+            by_rank.append(self._sample_files[header.rank].read(layer, enough))
+        return [samples for samples in by_rank if samples]
 
 
 def at_most(count: int, items: Sized) -> slice:
@@ -207,11 +195,11 @@ def _header(content: dict[str, Any], file: Path) -> Header:
     try:
         content["model"] = None if content.get("model") is None else RecordedModel.from_dict(content["model"])
         header = Header(**{f.name: content[f.name] for f in dataclasses.fields(Header)})
-        ranks = range(len(header.node_of_rank))
+        numbers = [*header.group, *header.node_of_rank]
         counts = [*header.layers.values(), header.steps_per_record]
-        fits = header.rank in header.group and all(type(rank) is int and rank in ranks for rank in header.group)
+        fits = header.rank in header.group and set(map(type, numbers)) == {int}
+        fits = fits and 0 <= min(numbers) <= max(numbers) < len(header.node_of_rank)
         fits &= bool(header.layers) and all(type(count) is int and count > 0 for count in counts)
-        fits &= all(type(node) is int and node in ranks for node in header.node_of_rank)
         fits &= all(
             len(sizes or header.layers) == len(header.layers)
             for sizes in (header.expert_bytes, header.expert_parameters)
