@@ -145,12 +145,13 @@ def rows_by_source(
 ) -> np.ndarray:
     """Returns how many rows each copy takes from each of the ranks in `sources`, as `[move, source rank]`.
 
-    An expert and its copies first take their own ranks' rows, then those of their nodes, and then the rest.
+    `moves` are sorted. An expert and its copies first take their own ranks' rows, then those of their nodes, and then the rest.
     """
     expert, rank, wanted = np.array(moves, np.int64).T
-    lent, first, owner = np.unique(expert, return_index=True, return_inverse=True)
+    first, owner = _runs(expert)
+    lent = expert[first]
     left = loads[:, lent].T.astype(np.int64, order="C")  # [lent expert, source rank]
-    _, node_starts, node = np.unique(node_of_rank, return_index=True, return_inverse=True)
+    node_starts, node = _runs(np.array(node_of_rank))
     # A taker is a copy, or the lent expert itself. Takers are ordered by their expert, and then by their rank.
     owner = np.concatenate([owner, np.arange(len(lent))])
     rank = np.concatenate([rank, lent * len(loads) // loads.shape[1]])
@@ -180,6 +181,14 @@ def rows_by_source(
     begins, ends = before + np.maximum(begins - used, 0), before + np.maximum(ends - used, 0)
     taken += _overlap(_starts(wanted, queue=owner), wanted, begins[owner], ends[owner])
     return taken[order.argsort()[: len(moves)]]
+
+
+def _runs(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Returns where each run of equal values starts, and the number of each value's run."""
+    is_first = np.empty(len(values), bool)
+    is_first[0] = True
+    is_first[1:] = values[1:] != values[:-1]
+    return is_first.nonzero()[0], is_first.cumsum() - 1
 
 
 def _starts(lengths: np.ndarray, queue: np.ndarray) -> np.ndarray:

@@ -72,7 +72,7 @@ class SampledCalls:
         if factor is not None:
             survival = (self._kept(factor)[1] / np.maximum(self._kept(None)[1], 1e-30)).astype(np.float32)
             first_of_rank = np.arange(routes.shape[1])[:, None] * survival.shape[1]
-            is_dropped = _luck(routes.shape) >= survival.take(routes + first_of_rank)
+            is_dropped = _luck(routes.shape) >= np.array([survival.take(chosen + first_of_rank) for chosen in routes])
             routes = routes | -is_dropped.view(np.int8)  # All bits set are the id -1.
         if expert_of_slot is None:
             return routes
@@ -118,10 +118,11 @@ def rows_per_choice(routes: np.ndarray, width: int, places: int, ranks: int) -> 
         return np.ones((1, places))
     # Each recorded rank has a pair of cells for the id -1, and one for each place.
     recorded = routes.shape[1]
-    first_cells = 2 * (np.arange(recorded, dtype=np.int32)[:, None] * (places + 1) + 1)
-    cells = place * np.int32(2) + first_cells
-    cells += is_repeat
-    counts = np.bincount(cells.ravel(), minlength=2 * recorded * (places + 1)).reshape(recorded, -1, 2)
+    first_cells = 2 * (np.arange(recorded)[:, None] * (places + 1) + 1)
+    counts = np.zeros((recorded, places + 1, 2), np.intp)
+    for chosen, repeats in zip(place, is_repeat, strict=True):  # One choice at a time stays in the cache.
+        cells = chosen * np.int32(2) + repeats + first_cells
+        counts += np.bincount(cells.ravel(), minlength=counts.size).reshape(counts.shape)
     tokens, repeats = _by_source(counts[:, 1:], ranks).transpose(2, 0, 1)
     return np.where(tokens, tokens / np.maximum(tokens + repeats, 1), 1)
 

@@ -1,6 +1,8 @@
 """A trace's calls and loads, added up. Predictions need no more, and these are a small part of a record."""
 
+import threading
 from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
@@ -8,6 +10,7 @@ from .records import Header
 from .trace import Trace
 
 _BLOCK_BYTES = 8 << 20
+_READERS = 4  # Reading and checking the records is most of the work, and lets other threads run.
 _SUMMED = ("calls", "recomputed", "trained", "returned", "tokens", "trained_tokens", "interleaved")
 _LARGEST = ("top_k", "hidden", "itemsize", "longest")
 
@@ -34,11 +37,18 @@ class Totals:
     def _add_records(self) -> None:
         records = self.trace.records
         number_of = {name: number for number, name in enumerate(self.names)}
-        for header in self.trace.headers:
+        adding = threading.Lock()
+
+        def add(header: Header) -> None:
             held = np.array([number_of[name] for name in header.layers])
             length = max(_BLOCK_BYTES // header.step_type.itemsize, 1)
             for start in range(0, len(records), length):
-                self._add_rank(header, held, self.trace.read(header, records[start : start + length]))
+                block = self.trace.read(header, records[start : start + length])
+                with adding:
+                    self._add_rank(header, held, block)
+
+        with ThreadPoolExecutor(_READERS) as readers:
+            list(readers.map(add, self.trace.headers))
 
     def _add_rank(self, header: Header, held: np.ndarray, records: np.ndarray) -> None:
         """Adds one rank's records. `held` gives the numbers of its layers."""
