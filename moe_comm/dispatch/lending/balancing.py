@@ -145,7 +145,8 @@ def rows_by_source(
 ) -> np.ndarray:
     """Returns how many rows each copy takes from each of the ranks in `sources`, as `[move, source rank]`.
 
-    `moves` are sorted. An expert and its copies first take their own ranks' rows, then those of their nodes, and then the rest.
+    An expert and its copies first take their own ranks' rows, then those of their nodes, and then the rest. `moves`
+    must be sorted.
     """
     expert, rank, wanted = np.array(moves, np.int64).T
     first, owner = _runs(expert)
