@@ -95,6 +95,7 @@ def place(seen, ranks, network, *options):
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()) as output:
         np.save(f"{folder}/routes.npy", seen.flatten(1, 2).transpose(0, 1).numpy())
         job = f"--training --tokens {TOKENS} --hidden {HIDDEN} --ffn {FFN} --nodes {ranks // 8} --ranks-per-node 8"
+        job += f" --expert-parallel {ranks} --no-fsdp"
         files = [f"{folder}/routes.npy", "--output", f"{folder}/placement.json"]
         main(["place", *files, *job.split(), "--across", network, "--json", *options])
         return list(mc.Placement.load(files[-1]).layers.values()), json.loads(output.getvalue())

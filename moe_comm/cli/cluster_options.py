@@ -11,6 +11,8 @@ from ..pricing.limits import range_of, require_within_limits
 from .common import Options, given
 from .link_options import add_link_options
 
+#: The ranks on a node, unless a flag or a trace says otherwise.
+USUAL_NODE = 8
 DEFAULT_TFLOPS = (
     f"{GPU.flops_16_bit / 1e12:g} for 16-bit dtypes on a GPU, {GPU.flops_32_bit / 1e12:g} for fp32, and "
     f"{CPU.flops_32_bit / 1e12:g} on a CPU"
@@ -25,9 +27,11 @@ def add_number(group: Options, flag: str, text: str, *aliases: str, **options: A
     group.add_argument(flag, *aliases, help=f"{text} ({notes})", **{"type": int, "metavar": "N", **options})
 
 
-def add_cluster_options(parser: argparse.ArgumentParser) -> None:
+def add_cluster_options(
+    parser: argparse.ArgumentParser, title: str = "the cluster: give two of the first three, or --ranks alone"
+) -> None:
     parser.add_argument("--json", action="store_true", help="print one JSON object, in bytes and seconds")
-    group = parser.add_argument_group("the cluster: give two of the first three, or --ranks alone")
+    group = parser.add_argument_group(title)
     for flag, text in (("--ranks", "in all"), ("--nodes", "machines"), ("--ranks-per-node", "on each machine")):
         group.add_argument(flag, type=int, metavar="N", help=text)
     add_link_options(group)

@@ -12,6 +12,8 @@ from rich.table import Table
 from .._util.files import resolved
 
 T = TypeVar("T")
+#: Times and sizes are shown with so many significant digits.
+SHOWN_DIGITS = 4
 
 
 class Commands(Protocol):
@@ -66,6 +68,15 @@ def console(rank: int = 0) -> Console:
     if not terminal.is_terminal:
         terminal.width = 200  # A log file has no right margin to wrap at.
     return terminal
+
+
+def say(*paragraphs: str, style: str | None = None) -> None:
+    for paragraph in paragraphs:
+        console().print(paragraph, style=style, soft_wrap=True)
+
+
+def warn(warnings: Sequence[str]) -> None:
+    say(*(f"Warning: {warning}" for warning in warnings), style="yellow")
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[str]], left: int = 1) -> Table:

@@ -23,6 +23,11 @@ def add_link_options(group: Options) -> None:
     group.add_argument("--backend", choices=("nccl", "gloo"), help="whose algorithms `native` means")
 
 
+def describes_links(options: argparse.Namespace) -> bool:
+    speeds = "bandwidth", "latency", "across_bandwidth", "across_latency"
+    return bool(given(options, "links", "inside", "across", "ports_per_node", *speeds))
+
+
 def links_of(options: argparse.Namespace, default: LinkProfile = GPU.links) -> LinkProfile:
     """Returns the profile in `--links`, or else `default`, with the changes that the other options make."""
     links = LinkProfile.load(options.links) if options.links else default

@@ -5,7 +5,7 @@ import dataclasses
 import json
 from collections.abc import Iterator
 
-from ..dispatch.placement.placement import Placement
+from ..tools.cost.search import NoLayout
 from ..tools.plan.calls import asking_for
 from ..tools.plan.groups import Groups
 from ..tools.plan.prediction import Predictor
@@ -13,21 +13,27 @@ from ..tools.plan.solver import Outcome, Search
 from ..tools.traces import sglang
 from ..tools.traces.opening import require_safe_outputs
 from ..tools.traces.setups import setup_of
+from ..tools.traces.trace import Trace
 from . import predictions as shown
+from .common import say, warn
 from .trace_options import print_gaps, trace_of
+from .traced import Traced, consult, recorded_layout
+from .traced_question import target_cluster
 
 
 def run_place(options: argparse.Namespace) -> int:
     for_sglang = options.format == "sglang"
     _check_output(options, for_sglang)
-    given = shown.overrides_of(options)
+    search = Search(options.spare_slots, options.within_nodes, for_sglang, options.groups, options.fsdp)
     if for_sglang:
-        given = dataclasses.replace(given, training=False)
-    search = Search(options.spare_slots, options.within_nodes, for_sglang, options.groups)
+        options.training = False
     with trace_of(options) as trace:
-        search.check(trace, shown.cluster_of(options, trace))
         rows = sglang.layer_rows(trace, options.model_layers) if for_sglang else None
-        predictor = shown.predictor_of(options, trace, given, Placement({}))
+        fixed = _fixed_layout(options, trace, for_sglang)
+        predictor, traced = consult(options, trace, fixed)
+        search.check(trace, predictor.cluster)
+        if isinstance(traced, Traced) and not fixed:
+            search = _fitted(search, traced)
         outcome = search.run(predictor)
     flags = None
     if rows is None:
@@ -53,21 +59,46 @@ def run_place(options: argparse.Namespace) -> int:
         print(json.dumps(result, default=str))
         return 0
     print_gaps(trace)
-    shown.say(*trace.caveats)
+    say(*trace.caveats)
     if predictor.unknown:
-        shown.say(
+        say(
             f"To price time and memory, and to let redundant experts be chosen: this trace "
             f"{asking_for(predictor.unknown)}."
         )
     else:
-        shown.say(shown.assumptions(predictor))
+        say(shown.assumptions(predictor), *shown.hints(predictor))
     shown.print_table(compared if outcome.moved_layers else compared[:1], predictor)
-    shown.say(f"\nWrote {options.output}, for expert_parallel={predictor.cluster.expert_parallel}.")
-    shown.say(*_verdict(outcome, predictor))
+    say(f"\nWrote {options.output}, for expert_parallel={predictor.cluster.expert_parallel}.")
+    say(*_about_layout(options, traced, fixed))
+    say(*_verdict(outcome, predictor))
     if rows is not None and outcome.moved_layers:
-        shown.say(f"It is for a model of {len(rows)} layers, with the dense ones. Start SGLang with: {flags}")
-    shown.warn(warnings)
+        say(f"It is for a model of {len(rows)} layers, with the dense ones. Start SGLang with: {flags}")
+    warn(warnings)
     return 0
+
+
+def _fixed_layout(options: argparse.Namespace, trace: Trace, for_sglang: bool) -> dict[str, int]:
+    """Returns the fields of the layout that are not chosen. SGLang has its own, and a running job keeps its own."""
+    if for_sglang:
+        return {"expert": target_cluster(options, trace).expert_parallel}
+    return recorded_layout(options, trace)
+
+
+def _fitted(search: Search, traced: Traced) -> Search:
+    """Returns the search for the named layout. A job that was recorded with dispatch options of its own keeps them."""
+    named = traced.search()
+    has_own_options = setup_of(traced.predictor.summary.trace).get("dispatch")
+    return dataclasses.replace(search, fsdp=named.fsdp, dispatch=None if has_own_options else named.dispatch)
+
+
+def _about_layout(options: argparse.Namespace, traced: Traced | NoLayout, fixed: dict[str, int]) -> Iterator[str]:
+    if options.format == "sglang" or isinstance(traced, NoLayout):
+        return
+    decision = traced.decision
+    if fixed:
+        yield "That is the recorded layout, so the running job can take it. `moe-comm plan` compares it with others."
+    elif options.expert_parallel is None:
+        yield f"That is for {decision.best.layout}, which `plan` names too. For another size, give --expert-parallel."
 
 
 def _check_output(options: argparse.Namespace, for_sglang: bool) -> None:
@@ -120,8 +151,8 @@ def _warnings(outcome: Outcome, predictor: Predictor, search: Search) -> Iterato
         yield text
     if outcome.stops_lending:
         yield "at this compute rate, lending loses time. The figures are for DispatchConfig(rebalance=False)."
-    if search.spare_slots and search.is_for_fsdp(trace):
-        yield "FSDP takes no redundant experts. Use this one with data_parallel='ddp', or leave --spare-slots out."
+    if search.spare_slots and setup_of(trace).get("data_parallel") == "fsdp":
+        yield "under FSDP, a job can start with redundant experts, but `move_experts` cannot add them as it runs."
     if outcome.moved_layers and not search.for_sglang and setup_of(trace).get("data_parallel") == "host":
         yield "the recorded job's framework decides where its experts are, and takes no placement."
     if outcome.placed.redundant_experts and "--ffn" in predictor.unknown and predictor.is_training:

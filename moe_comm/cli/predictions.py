@@ -1,70 +1,29 @@
-"""What `plan` and `place` share: the predictor that their options describe, and how its results are shown."""
+"""How `plan` and `place` show the predictions for a trace's MoE layers."""
 
-import argparse
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-from .._util.option_values import DTYPES
+from .._util.rounding import adding_up
 from .._util.units import format_rate, format_size, format_time
-from ..dispatch.placement.placement import Placement
-from ..pricing.hardware import GPU
-from ..tools.plan.calls import Overrides
-from ..tools.plan.cluster import TargetCluster, default_links
 from ..tools.plan.layer_cost import Prediction
 from ..tools.plan.prediction import Predictor
-from ..tools.traces.totals import Totals
-from ..tools.traces.trace import Trace
-from .common import console, given, table
-from .link_options import links_of
-from .progress import with_progress
-
-_INDEPENDENT = (
-    "The bytes and the time on the wire assume that a token chooses its experts independently. If the router limits a "
-    "token to a few groups of experts, as DeepSeek-V3's does, contiguous experts send fewer bytes between nodes."
-)
-
-
-def overrides_of(options: argparse.Namespace) -> Overrides:
-    plain = given(options, "tokens", "hidden", "ffn", "top_k", "training", "tflops")
-    return Overrides(**plain, dtype=DTYPES.get(options.dtype))
-
-
-def cluster_of(options: argparse.Namespace, trace: Trace) -> TargetCluster:
-    return TargetCluster.for_trace(trace, options.nodes, options.ranks_per_node, options.expert_parallel)
-
-
-def predictor_of(options: argparse.Namespace, trace: Trace, overrides: Overrides, placement: Placement) -> Predictor:
-    cluster = cluster_of(options, trace)
-    # The presets of links are those of GPUs, so naming one turns a trace from CPUs into a prediction for GPUs.
-    means_gpus = (options.inside or options.across) and trace.headers[0].links is None
-    links = links_of(options, GPU.links if means_gpus else default_links(trace, cluster))
-    predictor = Predictor(Totals(trace), cluster, links, placement, overrides, with_progress)
-    if not predictor.has_routes and "--top-k" not in predictor.unknown:
-        trace.caveats.append(_INDEPENDENT)
-    return predictor
-
-
-def say(*paragraphs: str, style: str | None = None) -> None:
-    for paragraph in paragraphs:
-        console().print(paragraph, style=style, soft_wrap=True)
-
-
-def warn(warnings: Sequence[str]) -> None:
-    say(*(f"Warning: {warning}" for warning in warnings), style="yellow")
+from .common import SHOWN_DIGITS, console, table
 
 
 def assumptions(predictor: Predictor) -> str:
     cluster, links, calls = predictor.cluster, predictor.links, predictor.largest
-    text = (
+    return (
         f"Predicted for a step of {'training' if predictor.is_training else 'inference'} on {cluster.nodes} x "
         f"{cluster.ranks_per_node} ranks, with expert_parallel={cluster.expert_parallel} and {calls.tokens:,} tokens "
         f"in {calls.wire.dtype} on each rank.\nA rank is taken to compute "
         f"{predictor.tflops:g} TFLOPS, with links of {format_rate(links.inside_node.bandwidth)} inside a node "
         f"and {format_rate(links.across_nodes.bandwidth)} a port."
     )
+
+
+def hints(predictor: Predictor) -> Iterator[str]:
     if not predictor.is_training and predictor.given.training is None:
-        text += "\nThis trace has no backward passes. To predict training from it, add --training."
-    return text
+        yield "This trace has no backward passes. To predict training from it, add --training."
 
 
 def common_fields(predictor: Predictor) -> dict[str, Any]:
@@ -118,7 +77,7 @@ def print_table(predictions: Sequence[Prediction], predictor: Predictor) -> None
     rows = {}
     for prediction in predictions:
         name = prediction.name if prediction.is_exact else f"{prediction.name} *"
-        rows[name] = fields_of(prediction, predictor)
+        rows[name] = _rounded(fields_of(prediction, predictor))
     keys = [key for key in _COLUMNS if any(row[key] for row in rows.values())]
     out = console()
     name_width = min(max(map(len, rows)), _NAME_WIDTH)
@@ -132,6 +91,16 @@ def print_table(predictions: Sequence[Prediction], predictor: Predictor) -> None
             for line, row in zip(cells, rows.values(), strict=True):
                 line.append(show(row[key]))
         out.print("", table(header, cells))
+
+
+def _rounded(fields: dict[str, Any]) -> dict[str, Any]:
+    """Returns the fields with the times rounded, so that they add up to the total as they are shown."""
+    if fields["total_seconds"] is None:
+        return fields
+    terms = [fields["seconds"], fields["compute_seconds"], -fields["lending_seconds_saved"]]
+    wire, experts, lending = adding_up(terms, SHOWN_DIGITS)
+    times = {"seconds": wire, "compute_seconds": experts, "lending_seconds_saved": 0 - lending}
+    return fields | times | {"total_seconds": wire + experts + lending}
 
 
 def added_memory(prediction: Prediction, predictor: Predictor) -> str:

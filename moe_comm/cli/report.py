@@ -18,7 +18,7 @@ from ..tools.traces.opening import open_trace, require_safe_outputs
 from ..tools.traces.summary import Summary
 from ..tools.traces.trace import MOST_EXPERTS_IN_ALL, MOST_RANKS
 from .common import Commands, console, local_path, printable, table
-from .trace_options import add_trace, print_gaps
+from .trace_options import add_experts, add_trace, print_gaps
 
 _OUTPUTS = ("html", "perfetto", "csv", "alltoallv")
 
@@ -30,6 +30,7 @@ def add_to(commands: Commands) -> None:
         epilog=f"A trace can have {MOST_RANKS:,} ranks, and {MOST_EXPERTS_IN_ALL:,} experts over all its layers.",
     )
     add_trace(parser)
+    add_experts(parser)
     parser.add_argument("other", nargs="?", help="a second trace, to compare with the first")
     parser.add_argument("--json", action="store_true", help="print one JSON object, with the verdict and all totals")
     parser.add_argument("--html", type=local_path, metavar="FILE", help="write one self-contained page")

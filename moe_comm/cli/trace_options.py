@@ -5,11 +5,12 @@ import re
 from contextlib import AbstractContextManager
 
 from .._util.units import format_size
+from .._util.validation import require_positive_int
 from ..pricing import limits
 from ..tools.traces.opening import open_trace
 from ..tools.traces.records import MOST_EXPERTS
 from ..tools.traces.trace import Trace
-from .common import Options, console, printable
+from .common import console, printable
 
 _KINDS = (
     "a folder from record_traffic, or another program's file or folder of files: Megatron-Core's router traces "
@@ -33,22 +34,22 @@ def _steps(text: str) -> range:
     return range(int(bounds[1] or 0), int(bounds[2] or 2**32))
 
 
-def add_trace(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("trace", help=_KINDS)
+def add_trace(parser: argparse.ArgumentParser, name: str = "trace") -> None:
+    parser.add_argument(name, help=_KINDS)
     parser.add_argument("--steps", type=_steps, metavar="FIRST:END", help="counted from the start of the recording")
-    experts = f"for Megatron-Core's and vLLM's files, up to {MOST_EXPERTS:,}; default: the highest id + 1"
-    parser.add_argument("--experts", type=positive, help=experts)
     stages = "for Megatron-Core's files: the job's pipeline stages; default: as many as the routes show"
     parser.add_argument("--recorded-stages", type=positive, metavar="N", help=stages)
 
 
-def add_cluster(parser: Options) -> None:
-    parser.add_argument("--nodes", type=positive, metavar="N", help="default: as recorded")
-    parser.add_argument("--ranks-per-node", type=positive, metavar="R", help="default: as recorded")
-    parser.add_argument("--expert-parallel", type=positive, metavar="N", help="ranks for one copy of the experts")
+def add_experts(parser: argparse.ArgumentParser) -> None:
+    """Adds `--experts` to a command that does not have it as part of a model's shape."""
+    experts = f"for Megatron-Core's and vLLM's files, up to {MOST_EXPERTS:,}; default: the highest id + 1"
+    parser.add_argument("--experts", type=positive, help=experts)
 
 
 def trace_of(options: argparse.Namespace) -> AbstractContextManager[Trace]:
+    if options.experts is not None:
+        require_positive_int(experts=options.experts)
     return open_trace(options.trace, options.steps, options.experts, options.recorded_stages)
 
 

@@ -302,14 +302,14 @@ def test_a_trace_has_what_was_lent_and_plan_predicts_it(four_ranks, tmp_path, co
     assert "4.00x the mean load before, and 1.00x after" in command("report", tmp_path / "on")
 
     four_ranks.run(record, tmp_path / "off", False)
-    default, forced = json.loads(command("plan", tmp_path / "off", "--json"))["rebalance"]
+    default, forced = json.loads(command("plan", tmp_path / "off", "--ep", 4, "--json"))["rebalance"]
     assert (forced["busiest_rank_before"], forced["busiest_rank"], 3 * forced["lent_bytes"]) == (4, 1, sent)
     assert forced["seconds_saved"] < 0 == default["seconds_saved"]
     larger = ["--tokens", 16384, "--hidden", 4096, "--ffn", 2048]
-    default, _ = json.loads(command("plan", tmp_path / "off", "--json", *larger))["rebalance"]
+    default, _ = json.loads(command("plan", tmp_path / "off", "--ep", 4, "--json", *larger))["rebalance"]
     assert default["busiest_rank"] < 1.1
     assert default["seconds_saved"] > 0
-    assert "rebalance=True" in command("plan", tmp_path / "off")
+    assert "rebalance=True" in command("plan", tmp_path / "off", "--ep", 4)
 
 
 def test_format_2_opens(command):

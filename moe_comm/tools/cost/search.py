@@ -1,65 +1,94 @@
-"""The layouts that fit a job, in order of speed."""
+"""The layouts that fit a job, each with the least recomputation that it needs."""
 
 import dataclasses
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Mapping
+from typing import NamedTuple
 
 from ..._util.units import format_size
 from ...pricing.limits import MOST_GROUP_RANKS, MOST_LAYOUTS
 from .stage import Stage
-from .step_cost import StepPrice, price_step
 from .step_memory import step_memory
 from .workload import RECOMPUTATIONS, Job, Strategy
 
 _MOST_TRIED = 10 * MOST_LAYOUTS  # Most candidates are quickly found impossible, or too large for the memory.
 
 
-def rank_layouts(job: Job, **fixed: int) -> list[StepPrice]:
-    """Returns the layouts that fit in memory and have the `fixed` fields, fastest first when interleaved.
+class NoLayout(ValueError):
+    """No layout can be named for a job. The prices of its dispatch settings need none, and can still be shown."""
 
-    Those that moe_comm cannot run are left out, unless there are no others.
+
+class Choices(NamedTuple):
+    """What the user has left to the search.
+
+    Attributes:
+        fixed: The fields of `Strategy` that are not searched.
+        picks_recomputation: Whether a layout gets the least recomputation that fits, in place of the job's.
+        may_drop_headroom: Whether layouts without headroom will do if there are no others.
     """
-    possible = _possible(job, fixed)
-    fitting = [layout for layout in possible if _fits(job, layout)]
-    if not fitting:
-        raise ValueError(_why_none_fits(job, possible))
-    runnable = [layout for layout in fitting if not layout.obstacle(job)]
-    if runnable:
-        fitting = runnable
-    if len(fitting) > MOST_LAYOUTS:
-        raise ValueError(_too_many())
-    prices = [price_step(job, layout) for layout in fitting]
-    return sorted(prices, key=lambda found: (round(found.seconds_interleaved, 9), found.seconds))
+
+    fixed: Mapping[str, int] = {}
+    picks_recomputation: bool = False
+    may_drop_headroom: bool = False
 
 
-def with_least_recomputation(job: Job, **fixed: int) -> Job:
-    """Returns the job with the cheapest kind of recomputation under which a layout fits, or else with the leanest."""
-    possible = _possible(job, fixed)
-    for recompute in RECOMPUTATIONS:
-        job = dataclasses.replace(job, training=dataclasses.replace(job.training, recompute=recompute))
-        if any(_fits(job, layout) for layout in possible):
-            break
-    return job
+class Candidate(NamedTuple):
+    """A layout, and the job as it fits in that layout."""
+
+    job: Job
+    layout: Strategy
 
 
-def any_fits(job: Job, **fixed: int) -> bool:
-    return any(_fits(job, layout) for layout in _possible(job, fixed))
+def fitting_layouts(job: Job, choices: Choices, expert_sizes: Collection[int] | None = None) -> list[Candidate]:
+    """Returns the layouts that fit in memory. Those that moe_comm cannot run are left out, unless there are no others.
+
+    If `expert_sizes` is given, no layout has another expert-parallel size.
+    """
+    possible = _possible(job, choices.fixed, expert_sizes)
+    jobs = [job]
+    if choices.picks_recomputation and job.trains:
+        jobs = [_recomputing(job, recompute) for recompute in RECOMPUTATIONS]
+    runnable = [layout for layout in possible if not layout.obstacle(job)]
+    attempts = [jobs]
+    if choices.may_drop_headroom:
+        attempts.append([dataclasses.replace(jobs[-1], cluster=dataclasses.replace(job.cluster, headroom=0))])
+    others = [layout for layout in possible if layout.obstacle(job)]
+    for layouts, variants in itertools.product([runnable, others], attempts):
+        fitting = list(_fitting(layouts, variants))
+        if len(fitting) > MOST_LAYOUTS:
+            raise NoLayout(_too_many())
+        if fitting:
+            return fitting
+    raise NoLayout(_why_none_fits(jobs[-1], possible))
 
 
-def _possible(job: Job, fixed: dict[str, int]) -> list[Strategy]:
+def _recomputing(job: Job, recompute: str) -> Job:
+    return dataclasses.replace(job, training=dataclasses.replace(job.training, recompute=recompute))
+
+
+def _fitting(layouts: list[Strategy], jobs: list[Job]) -> Iterator[Candidate]:
+    """Yields each layout with the first of `jobs` that fits in it."""
+    for layout in layouts:
+        job = next((job for job in jobs if _fits(job, layout)), None)
+        if job is not None:
+            yield Candidate(job, layout)
+
+
+def _possible(job: Job, fixed: Mapping[str, int], expert_sizes: Collection[int] | None) -> list[Strategy]:
     ranks = job.cluster.ranks
-    faults = {layout: _fault(job, layout) for layout in itertools.islice(_candidates(job, fixed), _MOST_TRIED + 1)}
+    candidates = itertools.islice(_candidates(job, fixed), _MOST_TRIED + 1)
+    faults = {layout: _fault(job, layout, expert_sizes) for layout in candidates}
     if len(faults) > _MOST_TRIED:
-        raise ValueError(_too_many())
+        raise NoLayout(_too_many())
     if all(faults.values()):
         # The nearest miss is one that at least uses all ranks.
         nearest = min(faults, key=lambda layout: layout.data * layout.tensor * layout.pipeline != ranks)
-        raise ValueError(f"no layout is possible. For {nearest}: {faults[nearest]}")
+        raise NoLayout(f"no layout is possible. For {nearest}: {faults[nearest]}")
     return [layout for layout, fault in faults.items() if not fault]
 
 
-def _candidates(job: Job, fixed: dict[str, int]) -> Iterator[Strategy]:
+def _candidates(job: Job, fixed: Mapping[str, int]) -> Iterator[Strategy]:
     """Yields the layouts that use all ranks. The first comes even if it does not, so that an error can name it."""
     ranks, model = job.cluster.ranks, job.model
     small = [n for n in range(1, math.isqrt(ranks) + 1) if ranks % n == 0]
@@ -85,9 +114,11 @@ def _candidates(job: Job, fixed: dict[str, int]) -> Iterator[Strategy]:
                 yield Strategy(data=data, tensor=tensor, pipeline=pipeline, expert=expert, fsdp=fsdp)
 
 
-def _fault(job: Job, layout: Strategy) -> str | None:
+def _fault(job: Job, layout: Strategy, expert_sizes: Collection[int] | None) -> str | None:
     if fault := layout.fault(job):
         return fault
+    if expert_sizes is not None and layout.expert not in expert_sizes:
+        return "with a trace, an expert-parallel group must divide a node or fill whole nodes"
     widest = max(layout.data, layout.tensor, layout.expert, layout.replicas if job.model.experts else 1)
     return f"the cost model takes groups of up to {MOST_GROUP_RANKS} ranks" if widest > MOST_GROUP_RANKS else None
 
@@ -111,6 +142,8 @@ def _why_none_fits(job: Job, possible: list[Strategy]) -> str:
 
 
 def _remedy(job: Job, possible: list[Strategy]) -> str:
+    if not job.trains:
+        return "Use more ranks or fewer tokens, or pack the experts with --expert-format"
     recomputing = dataclasses.replace(job.training, recompute="full")
     savings = {"--recompute full": recomputing}
     if job.training.dtype == "bf16":

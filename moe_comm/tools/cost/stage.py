@@ -4,6 +4,7 @@ import math
 from typing import NamedTuple
 
 from ...pricing.dispatch import share_reaching
+from .routes import Skew
 from .workload import Job, Strategy
 
 
@@ -38,10 +39,12 @@ class Parameters(NamedTuple):
 
 
 class Stage:
-    def __init__(self, job: Job, layout: Strategy) -> None:
+    def __init__(self, job: Job, layout: Strategy, skew: Skew | None = None) -> None:
         model, batch = job.model, job.batch
         self.job = job
         self.layout = layout
+        #: What a trace's routes do. Without it, routing is even.
+        self.skew = skew
         self.micro_batches = batch.sequences // (layout.data * batch.micro)
         #: A rank's tokens in one micro-batch.
         self.tokens = batch.micro * batch.length / layout.tensor
@@ -57,7 +60,7 @@ class Stage:
         self.is_dual_pipe = can_pair and not job.training.recomputes
         # DualPipeV gives a rank the first stage and the last, and so both the embedding and the output layer.
         has_both_ends = (layout.pipeline == 1 and not model.tied_embeddings) or self.is_dual_pipe
-        self.embeddings = (2 if has_both_ends else 1) * model.per_embedding / layout.tensor
+        self.embeddings = ((2 if has_both_ends else 1) * model.per_embedding + model.inactive) / layout.tensor
         self.in_layers = model.outside_experts(self.layers, self.dense_layers) / layout.tensor
         self.dense = self._dense_parameters()
         self.experts = self._expert_parameters()
@@ -66,11 +69,12 @@ class Stage:
         model, layout, training = self.job.model, self.layout, self.job.training
         total = self.in_layers + self.embeddings
         adapters = self.layers * model.attention_adapters(training.lora_rank or 0) / layout.tensor
+        is_frozen = bool(training.lora_rank) or not self.job.trains
         return Parameters(
             name="dense",
             total=total,
-            trained=adapters if training.lora_rank else total,
-            is_frozen=bool(training.lora_rank),
+            trained=adapters if is_frozen else total,
+            is_frozen=is_frozen,
             item_bytes=training.item_bytes,
             ranks=layout.data,
             stride=layout.tensor,
@@ -79,13 +83,14 @@ class Stage:
 
     def _expert_parameters(self) -> Parameters:
         model, layout, training = self.job.model, self.layout, self.job.training
-        experts = self.moe_layers * self.held_experts
-        total = experts * model.per_expert
-        is_frozen = bool(training.lora_rank or training.expert_format)
+        redundant_share = self.skew.redundant_share if self.skew else 0
+        experts = self.moe_layers * self.held_experts * (1 + redundant_share)
+        total = experts * model.per_expert + self.moe_layers * model.inactive_experts / layout.expert
+        is_frozen = not (self.job.trains and training.trains_stacks)
         return Parameters(
             name="experts",
             total=total,
-            trained=experts * model.expert_adapters(training.lora_rank or 0) if is_frozen else total,
+            trained=experts * model.expert_adapters(training.experts_lora_rank) if is_frozen else total,
             is_frozen=is_frozen,
             item_bytes=training.expert_bytes,
             ranks=layout.replicas,
@@ -96,7 +101,7 @@ class Stage:
     @property
     def pairs_passes(self) -> bool:
         """Whether a backward pass and the next forward pass take turns."""
-        return self.layout.pipeline == 1 or self.is_dual_pipe
+        return self.job.trains and (self.layout.pipeline == 1 or self.is_dual_pipe)
 
     @property
     def trained_after_sharding(self) -> float:

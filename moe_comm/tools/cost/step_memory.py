@@ -64,6 +64,8 @@ def _working_copies(stage: Stage) -> float:
     copies = 0.0
     if training.expert_format:
         copies += min(MOST_DECODED_BYTES, item_bytes * experts.total / moe_layers)
+    if not stage.job.trains:
+        return copies + (2 * (item_bytes * dense_layer + experts.nbytes / moe_layers) if stage.layout.fsdp else 0)
     if training.lora_rank:
         # A pass copies the experts' adapters into factors, and keeps those until they have their gradients.
         layers_kept = 1 if training.recomputes else moe_layers * _in_flight(stage)
@@ -97,21 +99,27 @@ def _activations(stage: Stage) -> float:
     row = item_bytes * model.hidden
 
     # All of these are for one token. A norm keeps its input in fp32, the normalised values, and its output.
-    norms = 2 * (4 + 2 * item_bytes) * model.hidden
-    attention = norms + 5 * item_bytes * (model.attention_width or model.hidden)
-    received = row * layout.expert * stage.share_reaching(layout.expert) if model.experts else 0
-    routed = received + item_bytes * stage.expert_rows * 2 * model.expert_ffn + 4 * model.experts
-    usual_block = 4 * item_bytes * model.dense_ffn + routed
-    dense_block = 4 * item_bytes * model.dense_layer_ffn
+    norms = model.attention_blocks + 1 if model.attention_blocks >= 1 else 1
+    attention = norms * (4 + 2 * item_bytes) * model.hidden + 5 * item_bytes * (model.attention_width or model.hidden)
+    if model.experts_only:
+        attention = row
+    sent_row = item_bytes * model.expert_hidden
+    received = sent_row * layout.expert * stage.share_reaching(layout.expert) if model.experts else 0
+    inner = item_bytes * (model.matrices - 1)  # A gated block has two inner vectors, and another has one.
+    routed = received + inner * stage.expert_rows * model.expert_ffn + 4 * model.experts
+    usual_block = 2 * inner * model.dense_ffn + routed
+    dense_block = 2 * inner * model.dense_layer_ffn
 
     # The peak also holds the layer that the backward pass is in, or else the loss.
     in_layer = attention + max(usual_block, dense_block)
+    if not stage.job.trains:
+        return stage.tokens * max(in_layer, item_bytes * model.vocabulary)
     in_loss = (item_bytes + 12) * model.vocabulary  # These are the logits, their fp32 log-softmax, and two gradients.
     if training.recomputes:
         in_layer *= 2
         kept: float = stage.layers * row
         if training.recompute == "keep-rows":
-            kept += stage.moe_layers * (received + row)
+            kept += stage.moe_layers * (received + sent_row)
     else:
         usual_layers = stage.layers - stage.dense_layers
         kept = stage.layers * attention + usual_layers * usual_block + stage.dense_layers * dense_block

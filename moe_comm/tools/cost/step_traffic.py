@@ -47,8 +47,12 @@ def step_traffic(stage: Stage) -> Iterator[Traffic]:
 
     # Attention and any plain block have an all-gather before them and a reduce-scatter after, which cost one
     # all-reduce. Routed experts need neither, as they work on each rank's slice of the sequence.
-    plain_blocks = stage.layers - stage.moe_layers if model.dense_ffn else stage.dense_layers
-    passes = (3 if training.recomputes else 2) * stage.micro_batches
+    blocks = round(stage.layers * model.attention_blocks)
+    if model.dense_ffn and not model.experts:
+        blocks += stage.layers
+    elif model.dense_layer_ffn:
+        blocks += stage.dense_layers
+    passes = (1 + stage.job.trains + training.recomputes) * stage.micro_batches
     yield from _collective(
         stage.job.cluster,
         "tensor",
@@ -56,7 +60,7 @@ def step_traffic(stage: Stage) -> Iterator[Traffic]:
         ranks=layout.tensor,
         stride=1,
         size=activation_bytes * layout.tensor,
-        calls=(stage.layers + plain_blocks) * passes,
+        calls=blocks * passes,
     )
     if layout.pipeline > 1:
         yield _pipeline(stage, activation_bytes)
@@ -73,7 +77,7 @@ def _weights_and_gradients(stage: Stage, part: Parameters, layers: int) -> Itera
     if stage.layout.pipeline > 1:  # A schedule keeps the weights gathered and the gradients whole until the step ends.
         gathers = reductions = layers
     else:
-        gathers = 2 * stage.micro_batches * layers
+        gathers = (2 if stage.job.trains else 1) * stage.micro_batches * layers
         reductions = stage.micro_batches * layers
 
     def collective(kind: str, name: str, size: float, calls: int) -> Iterator[Traffic]:
@@ -161,7 +165,9 @@ def _pipeline(stage: Stage, size: float) -> Traffic:
 
 
 def takes_two_hops(stage: Stage) -> bool:
-    """Returns whether the layer would send its tokens in two hops."""
+    """Returns whether tokens travel in two hops: because a trace shows that to be faster, or by the layer's rule."""
+    if stage.skew is not None:
+        return stage.skew.two_hops
     nodes = _expert_nodes(stage)
     return can_relay(nodes) and prefers_two_hops(nodes, stage.job.cluster.profile, stage.job.model.top_k)
 
@@ -176,7 +182,7 @@ def chunks_of(stage: Stage) -> int:
         two_hops=takes_two_hops(stage),
         top_k=job.model.top_k,
         experts_per_rank=stage.held_experts,
-        token_bytes=job.model.hidden * job.training.item_bytes,
+        token_bytes=job.model.expert_hidden * job.training.item_bytes,
         combine_row_bytes=_rows(stage).combine,
     )
     return rule.chunks_for(math.ceil(stage.tokens))
@@ -187,18 +193,50 @@ def _expert_nodes(stage: Stage) -> Nodes:
 
 
 def _rows(stage: Stage) -> TrainingRows:
-    return training_rows(stage.job.model.hidden, stage.job.training.item_bytes, stage.job.model.top_k)
+    return training_rows(stage.job.model.expert_hidden, stage.job.training.item_bytes, stage.job.model.top_k)
+
+
+def exchanges_per_layer(stage: Stage) -> int:
+    """Returns how often a micro-batch's tokens, or their gradients, travel in one MoE layer."""
+    return len(_row_bytes(stage))
+
+
+def _row_bytes(stage: Stage) -> list[int]:
+    rows = _rows(stage)
+    forward = [rows.dispatch, rows.combine]
+    if not stage.job.trains:
+        return forward
+    return [*rows, *forward] if stage.job.training.recompute == "full" else list(rows)
+
+
+class _Exchange(NamedTuple):
+    seconds: float
+    bytes_per_rank: float
+    bytes_per_node: float
 
 
 def _exchanges(stage: Stage) -> Traffic:
-    """Returns the traffic of tokens, which are routed evenly and go once to each place that has their experts."""
-    rows = _rows(stage)
-    row_bytes = list(rows)
-    if stage.job.training.recompute == "full":
-        row_bytes += [rows.dispatch, rows.combine]
-    calls = len(row_bytes) * stage.moe_layers * stage.micro_batches
-    batch_bytes = stage.tokens * sum(row_bytes) / len(row_bytes)
+    calls = exchanges_per_layer(stage) * stage.moe_layers * stage.micro_batches
+    if stage.skew is None:
+        one = _even_exchange(stage)
+    else:
+        of_micro_batch = stage.skew.exchange_seconds, stage.skew.bytes_per_rank, stage.skew.bytes_per_node
+        one = _Exchange(*(figure / stage.layout.tensor for figure in of_micro_batch))
+    return Traffic(
+        parallelism="expert",
+        collective="all_to_all",
+        ranks=stage.layout.expert,
+        calls=calls,
+        seconds=calls * one.seconds,
+        bytes_per_rank=calls * one.bytes_per_rank,
+        bytes_per_node=calls * one.bytes_per_node,
+    )
 
+
+def _even_exchange(stage: Stage) -> _Exchange:
+    """Returns a mean exchange of tokens that are routed evenly, and go once to each place that has their experts."""
+    row_bytes = _row_bytes(stage)
+    batch_bytes = stage.tokens * sum(row_bytes) / len(row_bytes)
     ranks, nodes = stage.layout.expert, _expert_nodes(stage)
     to_rank = batch_bytes * stage.share_reaching(ranks)
     if takes_two_hops(stage):
@@ -222,12 +260,8 @@ def _exchanges(stage: Stage) -> Traffic:
             across_bytes=np.array([far * to_rank]),
             node_bytes=np.array([max(size * (ranks - size) for size in set(nodes)) * to_rank]),
         )
-    return Traffic(
-        parallelism="expert",
-        collective="all_to_all",
-        ranks=ranks,
-        calls=calls,
-        seconds=calls * float(loads.seconds(stage.job.cluster.links).sum()),
-        bytes_per_rank=calls * sent,
-        bytes_per_node=calls * float(loads.node_bytes.sum()),
+    return _Exchange(
+        seconds=float(loads.seconds(stage.job.cluster.links).sum()),
+        bytes_per_rank=sent,
+        bytes_per_node=float(loads.node_bytes.sum()),
     )

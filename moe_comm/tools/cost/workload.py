@@ -35,6 +35,7 @@ class Training:
         recompute: One of `RECOMPUTATIONS`.
         lora_rank: The rank of adapters on attention and the routed experts. Everything else is then frozen.
         expert_format: The format that the routed experts are packed in, which freezes them.
+        trains_experts: If false, the routed experts are frozen, and get no adapters.
     """
 
     dtype: str = "bf16"
@@ -53,6 +54,16 @@ class Training:
             require_one_of("expert_format", self.expert_format, BYTES_PER_VALUE)
         if self.state_bytes < self.item_bytes:
             raise ValueError("a bf16 optimizer keeps the weights in bf16, so it cannot go with --dtype fp32")
+
+    @property
+    def trains_stacks(self) -> bool:
+        """Whether the routed experts' own weights train."""
+        return self.trains_experts and not self.lora_rank and not self.expert_format
+
+    @property
+    def experts_lora_rank(self) -> int:
+        """The rank of the adapters on the routed experts, or 0 if they have none."""
+        return self.lora_rank if self.lora_rank and self.trains_experts else 0
 
     @property
     def item_bytes(self) -> int:
@@ -127,16 +138,18 @@ class Job:
     training: Training = Training()
     #: Whether a rank loads all dense weights and its experts before FSDP shards them.
     loads_whole: bool = False
+    #: If false, a step is forward passes alone, and of `training` only the dtype and the experts' format count.
     trains: bool = True
 
     @property
     def trained_parameters(self) -> int:
-        model, rank = self.model, self.training.lora_rank
-        if not rank:
-            frozen = model.expert_parameters if self.training.expert_format else 0
-            return model.parameters - frozen
-        on_experts = model.moe_layers * model.experts * model.expert_adapters(rank)
-        return model.layers * model.attention_adapters(rank) + on_experts
+        model, training = self.model, self.training
+        if not self.trains:
+            return 0
+        if not training.lora_rank:
+            return model.parameters - (0 if training.trains_stacks else model.expert_parameters)
+        on_experts = model.moe_layers * model.experts * model.expert_adapters(training.experts_lora_rank)
+        return model.layers * model.attention_adapters(training.lora_rank) + on_experts
 
 
 @dataclass(frozen=True)
@@ -155,6 +168,11 @@ class Strategy:
     def __str__(self) -> str:
         degrees = f"dp{self.data} tp{self.tensor} pp{self.pipeline} ep{self.expert}"
         return f"{degrees} fsdp" if self.fsdp else degrees
+
+    @property
+    def cuts_model(self) -> bool:
+        """Whether the model must be cut into stages or along its heads, which takes code that the user writes."""
+        return self.tensor * self.pipeline > 1
 
     @property
     def replicas(self) -> int:
@@ -183,7 +201,7 @@ class Strategy:
     def obstacle(self, job: Job) -> str | None:
         """Returns why moe_comm cannot run this layout, though it can be priced, or else None."""
         model = job.model
-        if job.training.expert_format and self.tensor * self.pipeline > 1:
+        if job.training.expert_format and self.cuts_model:
             return "packed experts come from hf.from_pretrained, which does not cut a model into stages or by its heads"
         if self.tensor > 1 and not self.fsdp:
             return "tensor parallelism needs FSDP"
@@ -191,7 +209,7 @@ class Strategy:
             return "the expert degree must be 1 or a multiple of the tensor degree"
         if model.experts % self.expert == 0:
             return None
-        if self.fsdp and model.hidden % self.replicas and model.expert_ffn % self.replicas:
+        if self.fsdp and model.expert_hidden % self.replicas and model.expert_ffn % self.replicas:
             return f"FSDP cannot cut an expert into {self.replicas} equal parts"
         before_last_rank = math.ceil(model.experts / self.expert) * (self.expert - 1)
         if job.training.lora_rank and before_last_rank >= model.experts:

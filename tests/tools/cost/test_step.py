@@ -19,7 +19,8 @@ from moe_comm.kernels.quantising import usual_packing
 from moe_comm.links import LinkProfile
 from moe_comm.pricing.hardware import GPU
 from moe_comm.pricing.limits import LIMITS
-from moe_comm.tools.cost.search import rank_layouts
+from moe_comm.tools.cost.decision import decide
+from moe_comm.tools.cost.search import Choices
 from moe_comm.tools.cost.source import find_model
 from moe_comm.tools.cost.stage import Stage
 from moe_comm.tools.cost.step_cost import price_step
@@ -179,10 +180,11 @@ def test_the_stored_format_is_the_one_that_the_config_names(tmp_path, capsys, ke
 
 def test_on_a_slow_network_the_best_layout_keeps_tokens_inside_nodes():
     job = Job(MIXTRAL, Batch(128, 4096), Cluster(4, 8, ETHERNET, GPU, memory=80e9))
-    prices = rank_layouts(job)
+    decision = decide(job, Choices())
+    prices = [decision.best, *decision.others]
     assert MIXTRAL.parameters == pytest.approx(46.7e9, rel=0.001)
     assert all(found.memory <= 72e9 and not found.layout.obstacle(job) for found in prices)
-    assert (np.diff([found.seconds_interleaved for found in prices]) > -1e-9).all()
+    assert (np.diff([found.seconds_interleaved for found in decision.others]) > -1e-9).all()
     assert not any(item.crosses_nodes for item in prices[0].traffic if item.parallelism in ("tensor", "expert"))
     assert any(item.crosses_nodes for item in prices[-1].traffic if item.parallelism == "tensor")
 
@@ -202,7 +204,7 @@ def test_a_layout_must_leave_the_headroom_free(command):
     need = json.loads(command(*line, "--json"))["layouts"][0]["memory"]
     line += "--memory", 1.05 * need
     assert "One fits with --recompute full" in command(*line, "--recompute", "none", fails=True)
-    assert "No layout fits without recomputation, so this is for --recompute keep-rows" in command(*line)
+    assert "activation checkpointing under keep_exchanged_rows" in command(*line)
     assert "with 4% headroom: 1." in command(*line, "--recompute", "none", "--headroom", "4%")
 
 

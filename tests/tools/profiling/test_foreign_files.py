@@ -79,7 +79,7 @@ def loads(ids):
 
 
 NAMES = ["model.layers.1.mlp.experts", "model.layers.2.mlp.experts"]
-CLUSTER = ["--nodes", 2, "--ranks-per-node", 2]
+CLUSTER = ["--nodes", 2, "--ranks-per-node", 2, "--expert-parallel", 4]
 SIZES = ["--hidden", 4096, "--ffn", 2048, "--tokens", 8192]
 
 
@@ -100,7 +100,7 @@ def test_vllms_routes(tmp_path, command):
     assert sum(report(command, path, "--steps", "1:")["by_layer"][0]["load"]) == 2 * (1500 - 1024)
     assert f"{path} has steps 0 to 1" in command("report", path, "--steps", "5:", fails=True)
 
-    plan = json.loads(command("plan", path, "--nodes", 2, "--ranks-per-node", 1, *SIZES, "--json"))
+    plan = json.loads(command("plan", path, "--nodes", 2, "--ranks-per-node", 1, "--ep", 2, *SIZES, "--json"))
     crossing = sum((ids[:, 1:] // 4 == node).any(2).sum() for node in (0, 1)) / len(ids)  # of a token on each rank
     assert plan["settings"][0]["inter_node_bytes"] == pytest.approx(8192 * crossing * 2 * 4096 * 2, rel=0.01)
     assert (plan["training"], "hold routes alone" in plan["caveats"][0]) == (False, True)

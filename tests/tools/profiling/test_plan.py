@@ -30,7 +30,7 @@ SETTINGS = {
 @pytest.mark.slow
 def test_a_one_node_trace_predicts_two_nodes_under_each_setting(four_ranks, tmp_path, command):
     four_ranks.run(record, tmp_path / "one node", ranks_per_node=4)
-    cluster = ["--nodes", 2, "--ranks-per-node", 2, "--capacity-factor", 0.6, "--across", "ethernet-100g"]
+    cluster = ["--nodes", 2, "--ranks-per-node", 2, "--ep", 4, "--capacity-factor", 0.6, "--across", "ethernet-100g"]
     plan = json.loads(command("plan", tmp_path / "one node", *cluster, "--json"))
     predicted = {setting["name"]: setting for setting in plan["settings"]}
     for name, options in SETTINGS.items():
@@ -40,9 +40,7 @@ def test_a_one_node_trace_predicts_two_nodes_under_each_setting(four_ranks, tmp_
             assert 3 * predicted[name][figure] == pytest.approx(actual[figure], rel=0.05), (name, figure)
         assert predicted[name]["dropped_share"] == pytest.approx(actual["dropped_share"], abs=1e-3)
     assert mc.DispatchConfig(**plan["recommended"]).hierarchical
-    assert "Recommended: DispatchConfig(" in command(
-        "plan", tmp_path / "one node", "--nodes", 128, "--ranks-per-node", 8
-    )
+    assert "The answer is dp" in command("plan", tmp_path / "one node", "--nodes", 128, "--ranks-per-node", 8)
     assert "up to 1,024 ranks" in command("plan", tmp_path / "one node", "--nodes", 1000, fails=True)
 
 
@@ -76,7 +74,7 @@ def test_a_transformers_model_on_one_device_plans_a_cluster(tmp_path, command, c
         model.generate(token_ids(0), max_new_tokens=3, min_new_tokens=3)
     loads = {layer["name"]: sum(layer["load"]) for layer in report(command, tmp_path)["by_layer"]}
     assert loads == {f"model.layers.{number}.mlp.experts": 2 * (5 + 2) * 2 for number in range(2)}
-    plan = json.loads(command("plan", tmp_path, "--nodes", 2, "--ranks-per-node", 4, "--tokens", 4096, "--json"))
+    plan = json.loads(command("plan", tmp_path, "--ranks", 8, "--nodes", 2, "--ep", 8, "--tokens", 4096, "--json"))
     sent = {setting["name"]: setting["inter_node_bytes"] for setting in plan["settings"]}
     assert 0 < sent["hierarchical, FP8 wire"] < sent["hierarchical"] < sent["flat"]
 
@@ -116,7 +114,7 @@ def as_json(command, *words):
 
 def test_the_busiest_ranks_compute_is_priced(tmp_path, command):
     write_trace(tmp_path, np.zeros((2, 100, 1), int), 4)
-    job = ["plan", tmp_path, "--ranks-per-node", 4, *LARGE, "--tflops", 100]
+    job = ["plan", tmp_path, "--ranks-per-node", 4, "--ep", 4, *LARGE, "--tflops", 100]
     flat = as_json(command, *job, "--tokens", 10000)["settings"][0]
     assert flat["compute_seconds"] == pytest.approx(40000 * EXPERT_BYTES / 100e12)  # Two operations for two bytes.
     assert flat["total_seconds"] == pytest.approx(
@@ -158,12 +156,13 @@ def saved_for_backward(folder, **dispatch):
 def test_the_buffers_are_what_the_layer_keeps(four_ranks, tmp_path, command):
     for name, options in {"hierarchical": {}, "hierarchical, padded": {"padded": True, "max_tokens": 200}}.items():
         kept = four_ranks.run(saved_for_backward, tmp_path / name, **options)
-        predicted = {setting["name"]: setting for setting in as_json(command, "plan", tmp_path / name)["settings"]}
+        settings = as_json(command, "plan", tmp_path / name, "--ep", 4)["settings"]
+        predicted = {setting["name"]: setting for setting in settings}
         assert predicted[name]["buffer_bytes"] == pytest.approx(max(kept), rel=0.05)
 
 
 def test_padding_comes_with_a_warning_and_only_if_it_is_faster_and_small(command, skewed):
-    job = ["plan", skewed, "--nodes", 2, "--ranks-per-node", 4]
+    job = ["plan", skewed, "--nodes", 2, "--ranks-per-node", 4, "--ep", 8]
     plan = as_json(command, *job)  # Such small rows take less time than the exchange of counts.
     assert plan["recommended"]["max_tokens"] == 500
     assert "max_tokens=500 is the longest call in this trace. A call with more tokens" in plan["warnings"][0]
@@ -181,7 +180,7 @@ def test_padding_comes_with_a_warning_and_only_if_it_is_faster_and_small(command
 
 
 def test_redundant_experts_come_only_where_they_pay_and_their_memory_is_stated(tmp_path, command, skewed):
-    job = ["place", skewed, "-o", tmp_path / "p.json", "--ranks-per-node", 8, *LARGE, "--training"]
+    job = ["place", skewed, "-o", tmp_path / "p.json", "--ranks-per-node", 8, "--ep", 8, *LARGE, "--training"]
     many = as_json(command, *job, "--tokens", 16384)
     assert (many["placed"]["redundant_bytes"], many["placed"]["redundant_share"]) == (EXPERT_BYTES, 0.5)
     assert many["placed"]["total_seconds"] < 0.95 * many["contiguous"]["total_seconds"]
@@ -204,14 +203,14 @@ def test_redundant_experts_come_only_where_they_pay_and_their_memory_is_stated(t
 def test_a_placement_must_beat_lending_only_if_the_job_lends(tmp_path, command):
     for rebalance in (None, False):
         trace = write_trace(tmp_path / str(rebalance), np.zeros((1, 50, 1), int), 4, rebalance=rebalance)
-        job = ["--ranks-per-node", 4, *LARGE, "--tokens", 16384, "-o", tmp_path / "p.json"]
+        job = ["--ranks-per-node", 4, "--ep", 4, *LARGE, "--tokens", 16384, "-o", tmp_path / "p.json"]
         saved = as_json(command, "place", trace, *job)["contiguous"]["lending_seconds_saved"]
         assert (saved > 0) == (rebalance is None)
 
 
 def test_steps_without_sampled_routes_are_placed_by_their_loads(tmp_path, command):
     write_trace(tmp_path, drawn(-np.log(np.arange(1, 9)), 2), 8)
-    job = ["place", tmp_path, "--ranks-per-node", 4, "-o", tmp_path / "p.json"]
+    job = ["place", tmp_path, "--ranks-per-node", 4, "--ep", 4, "-o", tmp_path / "p.json"]
     with_routes = as_json(command, *job)
     (tmp_path / "rank-00000.routes").unlink()
     for figure in ("compute_seconds", "seconds", "busiest_rank"):
@@ -220,7 +219,7 @@ def test_steps_without_sampled_routes_are_placed_by_their_loads(tmp_path, comman
 
 def test_even_routing_keeps_contiguous_experts(tmp_path, command):
     write_trace(tmp_path, np.arange(800).reshape(1, 400, 2) % 8, 8)
-    text = command("place", tmp_path, "-o", tmp_path / "p.json", "--nodes", 2, "--ranks-per-node", 2, *LARGE)
+    text = command("place", tmp_path, "-o", tmp_path / "p.json", "--ranks", 4, "--nodes", 2, "--ep", 4, *LARGE)
     assert "It keeps contiguous experts" in text
     assert mc.Placement.load(tmp_path / "p.json").layers == {"": ((0, 1), (2, 3), (4, 5), (6, 7))}
 
@@ -228,7 +227,7 @@ def test_even_routing_keeps_contiguous_experts(tmp_path, command):
 def test_a_routers_groups_stay_on_their_nodes(tmp_path, command):
     scores = np.tile([3, 2.5, 0, 0, 0, 0, 0, 0], 2) + 50 * (np.arange(16) // 8 == np.arange(500)[:, None] % 2)
     write_trace(tmp_path, drawn(scores, 4), 16)
-    job = ["--nodes", 2, "--ranks-per-node", 4, *LARGE, "--tokens", 16384, "--across", "ethernet-100g"]
+    job = ["--ranks", 8, "--nodes", 2, "--ep", 8, *LARGE, "--tokens", 16384, "--across", "ethernet-100g"]
     result = as_json(command, "place", tmp_path, "-o", tmp_path / "p.json", *job, "--spare-slots", 1)
     assert result["placed"]["inter_node_bytes"] == pytest.approx(result["contiguous"]["inter_node_bytes"], rel=1e-3)
     assert result["placed"]["busiest_rank"] < 1.1 < 1.5 < result["contiguous"]["busiest_rank"]

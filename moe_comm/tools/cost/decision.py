@@ -1,0 +1,121 @@
+"""The one layout that the commands name for a job. `plan`, `place` and `cost step` all ask `decide`."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from .routes import Routes
+from .search import Candidate, Choices, fitting_layouts
+from .step_cost import StepPrice, price_step
+from .workload import Job
+
+#: Predicted times have been off by this share. A model must be cut by hand for a tensor or a pipeline degree, so such
+#: a layout has to save more.
+PREDICTION_ERROR = 0.2
+#: FSDP, a placement and padding each have to save this share of a step.
+NEAR_TIE = 0.02
+# A placement is searched for only where it could change the answer, because the search takes long.
+_MOST_SEARCHES = 4
+_LEAST_PLACED_TIME = 0.85  # This is a share of a step's time under even routing, which a placement can beat a little.
+
+
+class Decision(NamedTuple):
+    """The layouts that fit a job, and the one to use.
+
+    Attributes:
+        job: The job, with the recomputation that `best` needs.
+        others: The other layouts, fastest first.
+        passed_over: The fastest of those, if it is faster than `best`.
+        placement_saves: The share of a step's time that a placement saves in the best layout, whether or not `best`
+            has one. It is None if none was searched for.
+    """
+
+    job: Job
+    best: StepPrice
+    others: list[StepPrice]
+    passed_over: StepPrice | None
+    placement_saves: float | None
+
+
+def decide(job: Job, choices: Choices, routes: Routes | None = None) -> Decision:
+    """Prices a whole step in each layout that fits, and names one. Raises `NoLayout` if there is none."""
+    candidates = fitting_layouts(job, choices, None if routes is None else routes.expert_sizes)
+    prices = {candidate: _price(candidate, routes) for candidate in candidates}
+    savings = {}
+    if routes is not None:
+        for candidate in _contenders(prices):
+            contiguous, placed = prices[candidate], _with_placement(candidate, routes)
+            savings[candidate] = 1 - _time(placed or contiguous) / _time(contiguous)
+            if placed is not None and savings[candidate] > NEAR_TIE:
+                prices[candidate] = placed
+    best = _choose(prices.values())
+    chosen = next(candidate for candidate, price in prices.items() if price is best)
+    others = sorted((price for price in prices.values() if price is not best), key=_rank)
+    is_passed_over = bool(others) and _rank(others[0])[0] < _rank(best)[0]
+    return Decision(
+        job=chosen.job,
+        best=best,
+        others=others,
+        passed_over=others[0] if is_passed_over else None,
+        placement_saves=savings.get(chosen),
+    )
+
+
+def _time(price: StepPrice) -> float:
+    return price.seconds_interleaved
+
+
+def _rank(price: StepPrice) -> tuple[float, float]:
+    """Where all traffic hides, times are equal but for rounding, and the layout with less traffic comes first."""
+    return float(f"{_time(price):.9g}"), price.seconds
+
+
+def _price(candidate: Candidate, routes: Routes | None) -> StepPrice:
+    job, layout = candidate
+    if routes is None or layout.expert == 1:
+        return price_step(job, layout)
+    return price_step(job, layout, routes.skew(layout.expert))
+
+
+def _contenders(prices: dict[Candidate, StepPrice]) -> list[Candidate]:
+    """Returns the layouts that a placement could make the best, or keep the best."""
+    whole = {candidate: price for candidate, price in prices.items() if not price.layout.cuts_model}
+    if not whole:
+        return []
+    best = _choose(whole.values())
+    hopes = {
+        candidate: _LEAST_PLACED_TIME * min(_time(price), _time(price_step(*candidate)))
+        for candidate, price in whole.items()
+        if price.skew is not None and not price.is_placed
+    }
+    hopeful = [candidate for candidate, hope in hopes.items() if hope < _time(best)]
+    return sorted(hopeful, key=lambda candidate: (whole[candidate] is not best, hopes[candidate]))[:_MOST_SEARCHES]
+
+
+def _with_placement(candidate: Candidate, routes: Routes) -> StepPrice | None:
+    """Returns the price under a placement that fits in memory. Under FSDP, it has no redundant experts."""
+    job, layout = candidate
+    for redundant in [False] if layout.fsdp else [True, False]:
+        skew = routes.placed(layout.expert, redundant=redundant)
+        if skew is None:
+            return None
+        price = price_step(job, layout, skew)
+        if price.memory <= job.cluster.usable_memory:
+            return price
+    return None
+
+
+def _choose(prices: Iterable[StepPrice]) -> StepPrice:
+    """Returns the simplest of the layouts that are about as fast as the fastest."""
+    pool = list(prices)
+    whole = [price for price in pool if not price.layout.cuts_model]
+    if whole and min(map(_time, pool)) >= (1 - PREDICTION_ERROR) * min(map(_time, whole)):
+        pool = whole
+    fastest = min(map(_time, pool))
+    tied = [price for price in pool if (1 - NEAR_TIE) * _time(price) <= fastest]
+    return min(tied, key=lambda price: (_complications(price), _rank(price)))
+
+
+def _complications(price: StepPrice) -> tuple[int, bool, bool]:
+    """Returns what a user has to deal with in this layout, from the most work to the least."""
+    layout = price.layout
+    return (layout.tensor > 1) + (layout.pipeline > 1), layout.fsdp, price.is_placed

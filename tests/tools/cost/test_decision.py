@@ -1,0 +1,137 @@
+"""Which layout is named: the fastest, unless a simpler one is about as fast."""
+
+import dataclasses
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from moe_comm.links import LinkProfile
+from moe_comm.pricing.hardware import GPU
+from moe_comm.tools.cost.decision import NEAR_TIE, PREDICTION_ERROR, decide
+from moe_comm.tools.cost.routes import Skew
+from moe_comm.tools.cost.search import Choices, NoLayout
+from moe_comm.tools.cost.source import find_model
+from moe_comm.tools.cost.step_cost import price_step
+from moe_comm.tools.cost.workload import Batch, Cluster, Job, Strategy, Training
+
+MODELS = {name: find_model(name).architecture.model for name in ("mixtral", "qwen3-moe", "gpt-oss-120b")}
+WHOLE = {"tensor": 1, "pipeline": 1}
+
+
+def job_of(model="qwen3-moe", nodes=4, network="infiniband-ndr", passes=4, memory=80e9, **training):
+    cluster = Cluster(nodes, 8, LinkProfile.preset(across_nodes=network), GPU, memory)
+    return Job(MODELS[model], Batch(8 * nodes * passes, 4096), cluster, Training(**training))
+
+
+@given(
+    st.builds(
+        job_of,
+        model=st.sampled_from(list(MODELS)),
+        nodes=st.sampled_from([4, 8]),
+        network=st.sampled_from(["infiniband-ndr", "ethernet-100g"]),
+        passes=st.sampled_from([1, 4, 32]),
+        memory=st.sampled_from([141e9, 400e9]),
+        lora_rank=st.sampled_from([None, 16]),
+    )
+)
+def test_a_slower_layout_is_named_only_for_being_simpler(job):
+    decision = decide(job, Choices(picks_recomputation=True))
+    best = decision.best
+    for price in (best, *decision.others):
+        parts = price.compute_seconds, price.waiting_seconds, price.bubble_seconds, price.optimizer_seconds
+        assert min(parts) >= 0
+        assert sum(parts) == pytest.approx(price.seconds_interleaved)
+        assert price.memory <= job.cluster.usable_memory
+    for other in decision.others:
+        ratio = other.seconds_interleaved / best.seconds_interleaved
+        if other.layout.cuts_model and not best.layout.cuts_model:
+            assert ratio >= (1 - PREDICTION_ERROR) * (1 - NEAR_TIE)
+        else:
+            assert ratio >= 1 - NEAR_TIE
+        if best.layout.cuts_model and not other.layout.cuts_model:
+            assert 1 / ratio < (1 - PREDICTION_ERROR) / (1 - NEAR_TIE)
+        if best.layout.fsdp and not other.layout.fsdp and not other.layout.cuts_model:
+            assert ratio > 1
+    is_fastest = all(other.seconds_interleaved > best.seconds_interleaved * (1 - 1e-8) for other in decision.others)
+    assert (decision.passed_over is None) == is_fastest
+
+
+def test_each_layout_gets_the_least_recomputation_that_it_needs():
+    decision = decide(job_of(), Choices(WHOLE, picks_recomputation=True))
+    prices = decision.best, *decision.others
+    assert {price.recompute for price in prices} >= {"none", "keep-rows"}
+    for price in prices:
+        fits_without = price_step(job_of(), price.layout).memory <= 72e9
+        assert (price.recompute == "none") == fits_without
+    assert decision.job.training.recompute == decision.best.recompute
+
+
+@dataclasses.dataclass
+class MadeUpRoutes:
+    """Contiguous experts leave one rank with `busiest` times the mean. A placement evens that out to `placed_to`."""
+
+    busiest: float
+    placed_to: float
+    redundant_share: float = 0
+    expert_sizes: tuple = (1, 2, 4, 8, 16, 32)
+
+    def skew(self, expert):
+        return Skew(self.busiest, False, 1e-6, 1, 0)
+
+    def placed(self, expert, *, redundant):
+        found = self.skew(expert)._replace(is_placed=True, busiest_rank=(self.busiest + self.placed_to) / 2)
+        return found._replace(busiest_rank=self.placed_to, redundant_share=self.redundant_share) if redundant else found
+
+
+def test_skew_can_make_replicated_experts_the_better_layout():
+    job = job_of(nodes=1, memory=1e12, lora_rank=8)
+    job = dataclasses.replace(job, batch=Batch(8, 256))  # With so few tokens, reading all experts takes long.
+    assert decide(job, Choices(WHOLE), MadeUpRoutes(1, 1)).best.layout.expert > 1
+    assert decide(job, Choices(WHOLE), MadeUpRoutes(50, 50)).best.layout.expert == 1
+
+
+@pytest.mark.parametrize(
+    ("routes", "fsdp", "placed", "redundant_share"),
+    [
+        (MadeUpRoutes(2, 1, 0.1), False, True, 0.1),
+        (MadeUpRoutes(2, 1, 0.1), True, True, 0),
+        (MadeUpRoutes(2, 1, 30), False, True, 0),  # So many redundant experts would not fit in memory.
+        (MadeUpRoutes(1.02, 1), False, False, 0),
+    ],
+)
+def test_a_placement_must_pay_and_fit_the_layout(routes, fsdp, placed, redundant_share):
+    decision = decide(job_of(memory=141e9), Choices(WHOLE | {"expert": 32, "fsdp": fsdp}), routes)
+    assert (decision.best.is_placed, decision.best.skew.redundant_share) == (placed, redundant_share)
+    assert (decision.placement_saves > NEAR_TIE) == placed
+
+
+def test_with_routes_a_group_must_have_a_size_that_they_cover():
+    routes = MadeUpRoutes(1, 1, expert_sizes=(1, 32))
+    decision = decide(job_of(), Choices(), routes)
+    assert {price.layout.expert for price in (decision.best, *decision.others)} == {1, 32}
+    with pytest.raises(NoLayout, match="must divide a node or fill whole nodes"):
+        decide(job_of(), Choices({"expert": 8}), routes)
+
+
+def test_inference_has_forward_passes_and_weights_alone():
+    training = job_of(optimizer_precision="bf16")
+    layout = Strategy(32, expert=8)
+    trained, served = (price_step(job, layout) for job in (training, dataclasses.replace(training, trains=False)))
+    assert served.compute_seconds == pytest.approx(trained.compute_seconds / 3)
+    assert served.memory_parts.state == pytest.approx(trained.memory_parts.state / 4)
+    assert [(item.kind, item.calls) for item in served.traffic] == [("expert", 2 * 48 * 4)]
+    assert served.optimizer_seconds == 0
+
+
+def test_a_layout_that_was_passed_over_is_mentioned(command):
+    line = "cost", "step", "--model", "qwen3-moe", "--nodes", 4, "--batch", 512
+    found = json.loads(command(*line, "--json"))
+    named, fastest = found["layouts"][:2]
+    assert found["answer"]["layout"] == named["layout"]
+    assert named["layout"]["pipeline"] == 1 < fastest["layout"]["pipeline"]
+    assert fastest["seconds_interleaved"] < named["seconds_interleaved"]
+    (note,) = found["answer"]["notes"]
+    assert "you would have to cut the model" in note
+    assert note in command(*line)

@@ -1,0 +1,177 @@
+"""`plan`, `cost step` and `place` give one answer for one job, and their tables add up."""
+
+import json
+import re
+from decimal import Decimal
+
+import numpy as np
+import pytest
+import torch
+
+import moe_comm as mc
+
+UNITS = {"us": -6, "ms": -3, "s": 0, "B": 0, "kB": 3, "MB": 6, "GB": 9, "TB": 12}
+CLUSTERS = ["--nodes 1", "--nodes 4", "--nodes 2 --across ethernet-100g", "--nodes 2 --lora-rank 8 --memory 24GB"]
+
+
+@pytest.fixture(scope="module")
+def routes(tmp_path_factory):
+    """A file of vLLM's for three layers of Qwen3-30B-A3B, whose first experts are the hot ones."""
+    generator = np.random.default_rng(0)
+    scores = -np.log(np.arange(8, 136)) + generator.gumbel(size=(4096, 3, 128))
+    np.save(path := tmp_path_factory.mktemp("routes") / "routes.npy", np.argsort(-scores)[..., :8])
+    return path
+
+
+def as_json(command, *words):
+    return json.loads(command(*words, "--json"))
+
+
+def block(text):
+    return re.search(r"The answer is .*\n(  .*\n)+", text)[0]
+
+
+@pytest.mark.parametrize("cluster", CLUSTERS)
+def test_the_three_commands_agree(tmp_path, command, routes, cluster):
+    job = "--model", "qwen3-moe", "--tokens", 4096, "--pp", 1, "--tp", 1, *cluster.split()
+    plan, step = (
+        as_json(command, "plan", routes, "--training", *job),
+        as_json(command, "cost", "step", "--trace", routes, *job),
+    )
+    answer = plan["answer"]
+    assert (answer, plan["layouts"]) == (step["answer"], step["layouts"])
+    assert (plan["expert_parallel"], plan["recommended"]) == (answer["layout"]["expert"], answer["dispatch"])
+    assert len({layout["layout"]["expert"] for layout in plan["layouts"]}) > 1
+
+    placed = as_json(command, "place", routes, "--training", *job, "-o", tmp_path / "p.json")
+    assert placed["expert_parallel"] == answer["layout"]["expert"]
+    if answer["layout"]["fsdp"]:
+        assert placed["placed"]["redundant_share"] == 0
+    if answer["placement"]:
+        assert "placement=" in step["code"]
+        again = as_json(command, "plan", routes, "--training", *job, "--placement", tmp_path / "p.json")["answer"]
+        assert again["layout"] == answer["layout"]
+        assert again["seconds"] == pytest.approx(answer["seconds"], rel=0.01)
+
+
+def figures(line):
+    return [
+        Decimal(number).scaleb(UNITS[unit])
+        for number, unit in re.findall(r"(-?[\d.e-]+) ([a-zA-Z]{1,2})\b", line)
+        if unit in UNITS
+    ]
+
+
+def rows_under(text, title):
+    lines = text[text.index(title) :].split("\n\n")[0].splitlines()[1:]
+    return [line for line in lines if figures(line)]
+
+
+def test_both_print_the_same_answer_and_tables_that_add_up(command, routes):
+    job = "--model", "qwen3-moe", "--tokens", 4096, "--nodes", 4
+    plan, step = command("plan", routes, "--training", *job), command("cost", "step", "--trace", routes, *job)
+    assert block(plan) == block(step)
+    assert step.endswith(command("plan", routes, "--training", *job, "--code")) or "Add --code" in step
+
+    layouts = rows_under(step, "+ waiting")
+    assert len(layouts) == 10
+    for line in layouts:
+        *parts, total, _ = figures(line)
+        assert sum(parts) == total, line
+    *kinds, in_all = rows_under(step, "sent by a rank")
+    assert sum(figures(line)[0] for line in kinds) == figures(in_all)[0]
+    total, *parts = figures(block(step).partition("Memory:")[2])
+    assert sum(parts) == total
+    for line in rows_under(plan, " wire "):
+        wire, experts, *saved, total = figures(line)[:-3]
+        assert wire + experts - sum(saved) == total, line
+
+
+def test_a_traces_skew_makes_a_step_longer(command, routes):
+    job = (
+        "cost",
+        "step",
+        "--model",
+        "qwen3-moe",
+        "--nodes",
+        4,
+        "--batch",
+        32,
+        "--tp",
+        1,
+        "--pp",
+        1,
+        "--ep",
+        32,
+        "--fsdp",
+    )
+    even, skewed = (as_json(command, *job, *more)["layouts"][0] for more in ((), ("--trace", routes, "--tokens", 4096)))
+    assert even["skew"] is None
+    assert skewed["skew"]["busiest_rank"] > 1.05
+    assert skewed["compute_seconds"] > even["compute_seconds"]
+
+
+def test_without_a_model_the_experts_alone_decide(command, routes):
+    job = "plan", routes, "--nodes", 2, "--hidden", 2048, "--tokens", 4096
+    trained = as_json(command, *job, "--ffn", 768, "--training")
+    replicated = next(
+        found for found in trained["layouts"] if found["layout"]["expert"] == 1 and not found["layout"]["fsdp"]
+    )
+    assert replicated["memory_parts"]["state"] == pytest.approx(16 * 3 * 128 * 3 * 2048 * 768, rel=0.01)
+    assert replicated["waiting_seconds"] > 0
+    assert trained["answer"]["layout"]["expert"] > 1
+    assert "routed experts alone" in trained["answer"]["notes"][-1]
+    assert "give --model" in command(*job, "--ffn", 768, "--training", "--code", fails=True)
+
+    # A server's experts stay whole on each rank while they fit, and are spread when they do not.
+    roomy, tight = (as_json(command, *job, "--ffn", 768, "--memory", size)["answer"] for size in ("80GB", "3GB"))
+    assert roomy["layout"]["expert"] == 1 < tight["layout"]["expert"]
+    assert not tight["layout"]["fsdp"]
+
+    unknown = as_json(command, *job)
+    assert (unknown["answer"], unknown["expert_parallel"]) == (None, 16)
+    assert "give --ffn, or give --model" in unknown["no_answer"]
+
+
+def test_where_no_layout_fits_plan_still_prices_the_settings(command, routes):
+    job = "--model", "qwen3-moe", "--nodes", 2, "--memory", "1GB"
+    text = command("plan", routes, "--training", *job)
+    assert "No layout is named, because no layout fits in 1 GB" in text
+    assert "hierarchical, FP8 wire" in text
+    assert "no layout fits in 1 GB" in command("cost", "step", "--trace", routes, *job, fails=True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("lora", [False, True])
+def test_a_stock_model_on_one_device_needs_no_flag_for_the_model(tmp_path, command, lora):
+    peft = pytest.importorskip("peft")
+    from hf_models import small_model, token_ids
+
+    model = small_model("qwen3_moe")
+    model.config.save_pretrained(tmp_path / "model")
+    if lora:
+        model = peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules=["q_proj", "v_proj"]))
+    with mc.record_traffic(model, tmp_path / "trace"), torch.set_grad_enabled(lora):
+        logits = model(token_ids(0)).logits
+        if lora:
+            logits.sum().backward()
+    plan = as_json(command, "plan", tmp_path / "trace", "--nodes", 2, "--training")
+    step = as_json(command, "cost", "step", "--model", tmp_path / "model", "--trace", tmp_path / "trace", "--nodes", 2)
+    assert plan["answer"] == step["answer"]
+    assert (plan["ranks_per_node"], plan["job"]["parameters"]) == (8, step["parameters"])
+    assert (step["training"]["lora_rank"], step["training"]["trains_experts"]) == ((2, False) if lora else (None, True))
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("plan ROUTES --model mixtral", "choose 2 of 8 experts, but the trace's choose 8 of 128"),
+        ("plan ROUTES --model qwen3-moe --lora-rank 8", "--lora-rank is for training"),
+        ("plan ROUTES --model qwen3-moe --tokens 100 --sequence-length 64", "--tokens 100 is not"),
+        ("plan ROUTES --model qwen3-moe --code --json", "not both"),
+        ("cost step --trace ROUTES --nodes 2", "give --hidden and --ffn, or give --model"),
+        ("cost step --model mixtral --nodes 2 --placement p.json", "--placement needs a --trace"),
+    ],
+)
+def test_a_job_that_makes_no_sense_is_refused(command, routes, words, message):
+    assert message in command(*words.replace("ROUTES", str(routes)).split(), fails=True)
