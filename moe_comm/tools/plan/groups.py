@@ -5,7 +5,7 @@ A router that limits a token to a few groups bounds the nodes that the token vis
 
 import itertools
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -13,10 +13,12 @@ import numpy as np
 _USUAL_GROUPS = 8
 _FEWEST_EXPERTS_IN_GROUPS = 64
 _FEWEST_TOKENS = 256  # With fewer, a limit may be chance.
+_AT_THE_LIMIT = 0.25  # This share of the tokens reaches a real limit. Few reach a maximum that is chance.
 _MOST_SWAPPED_GROUPS = 64  # The search over swaps grows with the cube of the groups.
 
 
-class Groups(NamedTuple):
+@dataclass(frozen=True, order=True)
+class Groups:
     count: int  # 1 if the router has none
     is_assumed: bool
 
@@ -41,10 +43,12 @@ def groups_shown_by(routes: np.ndarray, experts: int) -> int | None:
     shown, least_visited = None, routes.shape[1] - 1
     for groups in range(2, experts // 2 + 1):
         if experts % groups == 0:
-            visited = 1 + np.count_nonzero(np.diff(routes // (experts // groups)), axis=1).max()
+            visited = 1 + np.count_nonzero(np.diff(routes // (experts // groups)), axis=1)
+            most = visited.max()
+            is_limit = most < groups and (visited == most).mean() >= _AT_THE_LIMIT
             # Merging the true groups leaves the most that a token visits as it is, and splitting them raises it.
-            if visited < groups and visited <= least_visited:
-                shown, least_visited = groups, visited
+            if is_limit and most <= least_visited:
+                shown, least_visited = groups, most
     return shown
 
 

@@ -107,7 +107,7 @@ class LayerSearch:
     def groups_moved(self, option: Option) -> Groups:
         """Returns the groups that could change nodes under `within_nodes`. There is 1 if every expert had to stay."""
         slots = len(option.expert_map[0]) if option.expert_map else self._least_slots
-        return self._groups if self._candidates.moves_groups(slots) else self._groups._replace(count=1)
+        return self._groups if self._candidates.moves_groups(slots) else Groups(1, self._groups.is_assumed)
 
     def is_even(self, option: Option) -> bool:
         return option.expert_map is not None and busiest_share(option.expert_map, self._load) <= 1 + TOLERANCE

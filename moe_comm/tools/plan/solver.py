@@ -120,7 +120,7 @@ class Search:
     within_nodes: bool = False
     for_sglang: bool = False  # SGLang gives every layer equally many slots, and lends no experts.
     groups: int | None = None  # The router's groups of experts. To give them is to ask for `within_nodes`.
-    fsdp: bool | None = None  # FSDP takes no redundant experts. None is as recorded.
+    fsdp: bool | None = None  # A running FSDP job cannot gain redundant experts. None is as recorded.
     dispatch: Setting | None = None  # The default is the recorded job's.
 
     @property

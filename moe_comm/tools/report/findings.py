@@ -34,15 +34,16 @@ def _experts(summary: Summary, names: list[str]) -> Iterator[str]:
         which = "It is" if hot.sum() == 1 else "The hottest is"
         text = (
             f"{_subject(hot.sum(), 'expert')} hot, with {_HOT:g}x the mean load or more. {which} "
-            f"expert {expert} of {names[layer]}, with {over_mean(over[layer, expert])} the mean."
+            f"expert {expert} of {names[layer]}, with {over_mean(float(over[layer, expert]))} the mean."
         )
         yield text if remedy is None else f"{text} {remedy.action} Try `{remedy.line}`."
     dead = can_judge & (over < 0.01)
     if dead.any():
         layer = dead.sum(1).argmax()
+        where = "It is" if dead.sum() == 1 else "They are" if dead[layer].sum() == dead.sum() else "The most are"
         yield (
             f"{_subject(dead.sum(), 'expert')} dead, with under 1% of the mean load. "
-            f"{'It is' if dead.sum() == 1 else 'The most are'} in {names[layer]}: "
+            f"{where} in {names[layer]}: "
             f"{listed(np.flatnonzero(dead[layer]).tolist(), 'expert')}."
         )
 

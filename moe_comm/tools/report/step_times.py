@@ -109,7 +109,7 @@ class StepTimes:
 
     def by_layer(self) -> dict[str, np.ndarray]:
         """Returns each layer's share of the parts that lie in the layers, as means over all steps and ranks."""
-        present = np.count_nonzero(~self._is_missing)
+        present = int(np.count_nonzero(~self._is_missing))
         return {name: ratio(self._by_layer[name], present) for name in PARTS if name not in OUTSIDE}
 
     def _columns_by(self, key: Callable[[Header], Hashable]) -> list[list[int]]:

@@ -20,7 +20,9 @@ _ROUTES_ALONE = (
     "Megatron-Core's router traces hold routes alone. They do not tell the bytes sent, the time taken, the tokens "
     "dropped, or which rank held which expert. Every record is counted as a training pass."
 )
-_NUMBERING = "Megatron-Core numbers the layers within each pipeline stage and virtual chunk, and records neither."
+_NUMBERING = (
+    "Megatron-Core numbers the layers within each pipeline stage and virtual chunk, and does not say which it was."
+)
 
 
 def has_written(file: Path) -> bool:

@@ -73,7 +73,7 @@ def test_the_command_says_which_groups_it_went_by(tmp_path, command):
 def test_routes_show_their_groups(shape):
     experts, groups, _, top_k = shape
     assert groups_shown_by(limited_routes(*shape), experts) == groups
-    assert groups_shown_by(limited_routes(experts, 1, 1, top_k, tokens=16384), experts) is None
+    assert groups_shown_by(limited_routes(experts, 1, 1, top_k, tokens=300), experts) is None
 
 
 @pytest.mark.parametrize("source", ["router", "routes"])
