@@ -42,6 +42,8 @@ class ExpertParallelStrategy(_DDPStrategy):
 
     Args:
         expert_parallel: The number of ranks that one copy of the experts is spread over. By default, it is all ranks.
+        placement: A `Placement`, or the path of one, which says which experts each rank holds. By default, it is the
+            one that the model has.
         bias_update_rate: If this is above 0, `update_routers` moves a transformers model's correction biases by it.
         weights_only: As for `load_checkpoint`. Lightning 2.6 does not pass its own argument of this name on to a
             strategy that restores after setup, as this one does.
@@ -59,6 +61,7 @@ class ExpertParallelStrategy(_DDPStrategy):
         self,
         expert_parallel: int | None = None,
         *,
+        placement: Placement | FilePath | None = None,
         bias_update_rate: float = 0.0,
         weights_only: bool = True,
         log_routing: bool = True,
@@ -69,6 +72,7 @@ class ExpertParallelStrategy(_DDPStrategy):
         require_non_negative(bias_update_rate=bias_update_rate)
         super().__init__(**options)
         self._expert_parallel = expert_parallel
+        self._placement = placement
         self._bias_update_rate = bias_update_rate
         self._weights_only = weights_only
         self._has_stepped = False
@@ -82,9 +86,11 @@ class ExpertParallelStrategy(_DDPStrategy):
     def model_to_device(self) -> None:
         model = self.lightning_module
         topology = topology_of(model) or Topology(self._expert_parallel, self.num_processes)
-        placement = shard_all(model, topology)  # The device may have no room for all experts.
+        # This runs again for each fit or validation, by which time the job may have moved its experts.
+        placement = self._placement if parallelism_of(model) is None else None
+        shard_all(model, topology, placement)  # The device may have no room for all experts.
         super().model_to_device()
-        parallelize(model, topology, data_parallel=None, placement=placement)
+        parallelize(model, topology, data_parallel=None)
         self.precision_plugin.clip_grad_by_norm = self._clip
         if getattr(self.precision_plugin, "scaler", None) is not None:
             self.precision_plugin.scaler.__class__ = GradScaler
