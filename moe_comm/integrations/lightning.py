@@ -16,8 +16,9 @@ from ..checkpoint.per_rank import refuse_copies_of_experts
 from ..checkpoint.state import load_checkpoint, save_checkpoint
 from ..comm.groups import world_group
 from ..comm.topology import Topology
+from ..dispatch.placement.placement import Placement
 from ..parallel.ddp import Unreplicated
-from ..parallel.discovery import layers, named, topology_of
+from ..parallel.discovery import layers, named, parallelism_of, topology_of
 from ..parallel.gradients import GradScaler, clip_grad_norm_
 from ..parallel.health import routing_health
 from ..parallel.optimizers import parameters_of
