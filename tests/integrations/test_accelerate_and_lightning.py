@@ -25,6 +25,7 @@ from moe_comm.integrations.lightning import ExpertParallelStrategy  # noqa: E402
 
 pytestmark = pytest.mark.slow
 
+PLACED = [[0, 2, 5, 7], [1, 3, 4, 6]]
 CLOSE = {"rtol": 1e-3, "atol": 1e-5}
 
 
@@ -183,12 +184,17 @@ def lightning_run(folder, resume=None, expert_parallel=None, note=None, **option
         if note is not None:
             task.on_save_checkpoint = lambda checkpoint: checkpoint.update(note=note(task))
         trainer.fit(task, [0, 1], ckpt_path=resume)
+    if "placement" in options:
+        assert task.net.blocks["0"].moe.experts.local_experts == PLACED[dist.get_rank() % 2]
     return task.curve, whole_state(task)
 
 
 def test_lightning_follows_one_process_and_resumes_under_another_layout(four_ranks, tmp_path):
     curve, state = lightning_run(tmp_path / "alone")
-    assert_close(four_ranks.run(lightning_run, tmp_path, expert_parallel=2)[-1], (curve, state), **CLOSE)
+    placement = mc.Placement({"blocks.0.moe": PLACED})
+    assert_close(
+        four_ranks.run(lightning_run, tmp_path, expert_parallel=2, placement=placement)[-1], (curve, state), **CLOSE
+    )
     assert len(list((tmp_path / "best").iterdir())) == len(list((tmp_path / "alone/best").iterdir())) == 2
     resumed = four_ranks.run(lightning_run, tmp_path / "resumed", tmp_path / "all/epoch=0.ckpt")[-1]
     assert_close(resumed, (curve[2:], state), **CLOSE)
