@@ -100,7 +100,8 @@ def _failing_as(task: str) -> Iterator[None]:
         yield
     except Exception as error:  # A wrong value raises whatever the line that first uses it raises.
         cause = " ".join(str(error).split())[:500]
-        raise ValueError(f"transformers cannot {task} ({type(error).__name__}: {cause})") from error
+        hint = ". A key that the model needs may be null, or missing" if "NoneType" in cause else ""
+        raise ValueError(f"transformers cannot {task} ({type(error).__name__}: {cause}){hint}") from error
 
 
 def _unknown_family(family: str) -> str:

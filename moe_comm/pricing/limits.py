@@ -12,7 +12,6 @@ from ..links import LinkProfile
 MOST_GROUP_RANKS = 4096  # Where no formula applies, a group is priced message by message.
 MOST_LAYOUTS = 5000
 MOST_CONFIG_BYTES = 32 * 10**6  # A quantization_config may name each matrix of each expert.
-MOST_CONFIG_LABELS = 100_000
 MOST_BUILDING_CALLS = 100_000  # These are the calls of torch with which transformers builds a config's model.
 
 # These bound the work of `plan` and `place`.

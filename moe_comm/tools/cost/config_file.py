@@ -7,12 +7,11 @@ from typing import Any
 
 from ..._util.edited_files import read_edited_text
 from ..._util.units import format_size
-from ...pricing.limits import LIMITS, MOST_CONFIG_BYTES, MOST_CONFIG_LABELS, MOST_LAYERS, require_count
+from ...pricing.limits import LIMITS, MOST_CONFIG_BYTES, require_count
 
 #: The most for each kind of number, by the end of its key. Reading a config makes lists of that length.
 _MOST_BY_KEY = {
-    re.compile(r"(layers?|depth|blocks)$"): MOST_LAYERS,
-    re.compile(r"labels$"): MOST_CONFIG_LABELS,
+    re.compile(r"(layers?|depths?|blocks|labels)$"): int(LIMITS["layers"][1]),
     re.compile(r"experts$"): int(LIMITS["experts"][1]),
 }
 
@@ -37,8 +36,8 @@ def read_settings(file: Path) -> dict[str, Any]:
 
 def _within_limits(settings: dict[str, Any]) -> dict[str, Any]:
     for key, value in settings.items():
-        if type(value) is int and value > 0:
-            for pattern, most in _MOST_BY_KEY.items():
-                if pattern.search(key):
-                    require_count(json.dumps(key[:100]), value, most)
+        numbers = [number for number in (value if isinstance(value, list) else [value]) if type(number) is int]
+        for pattern, most in _MOST_BY_KEY.items():
+            if numbers and pattern.search(key):
+                require_count(json.dumps(key[:100]), max(1, *numbers), most)
     return settings

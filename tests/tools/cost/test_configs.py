@@ -1,5 +1,6 @@
 """`cost step --model`: finding a config, reading it as its publisher wrote it, and refusing a wrong one."""
 
+import dataclasses
 import json
 import subprocess
 import sys
@@ -11,7 +12,11 @@ from helpers import thorough
 from hypothesis import given
 from hypothesis import strategies as st
 
+from moe_comm.links import LinkProfile
+from moe_comm.pricing.hardware import GPU
 from moe_comm.tools.cost.source import find_model
+from moe_comm.tools.cost.step_cost import price_step
+from moe_comm.tools.cost.workload import Batch, Cluster, Job, Strategy
 
 pytest.importorskip("transformers")
 
@@ -67,6 +72,30 @@ def test_a_preset_is_what_its_config_gives(tmp_path, preset, settings):
     ours, theirs = find_model(preset).architecture, counted(tmp_path, settings)
     assert vars(ours.model) == pytest.approx(vars(theirs.model), rel=1e-12)
     assert (ours.family, ours.stored_format) == (theirs.family, theirs.stored_format)
+
+
+def test_the_price_follows_the_width_that_travels_and_the_parameters_that_are_multiplied():
+    model = find_model(str(CONFIGS / "nemotron-3-super.json")).architecture.model
+    cluster = Cluster(1, 8, LinkProfile.preset(), GPU, memory=1e12)
+
+    def priced(**changes):
+        job = Job(dataclasses.replace(model, **changes), Batch(8, 4096), cluster)
+        return price_step(job, Strategy(4, tensor=2, expert=8))
+
+    def traffic(found, kind):
+        return next(item for item in found.traffic if item.kind == kind)
+
+    plain, wide, with_tower = priced(), priced(latent=0), priced(inactive=10**9)
+    assert 3.5 < traffic(wide, "expert").bytes_per_rank / traffic(plain, "expert").bytes_per_rank < 4
+    assert traffic(plain, "tensor").calls == 2 * 2 * 48  # Two micro-batches pass twice through 48 mixers.
+    assert with_tower.compute_seconds == plain.compute_seconds
+    assert with_tower.memory_parts.state - plain.memory_parts.state == pytest.approx(16e9 / 2)
+
+
+def test_flags_change_a_counted_model(command):
+    line = "cost", "step", "--model", CONFIGS / "nemotron-3-super.json", "--ranks", 8, "--json"
+    model = json.loads(command(*line, "--layers", 11, "--experts", 64, "--top-k", 4))["model"]
+    assert [model[key] for key in ("layers", "dense_layers", "experts", "top_k", "latent")] == [11, 6, 64, 4, 1024]
 
 
 def test_a_nested_config_whose_class_has_another_name_is_counted_with_its_tower(tmp_path):
@@ -146,10 +175,11 @@ def test_any_value_of_any_key_is_counted_or_refused(tmp_path_factory, family, ch
         ('{"model_type": "deepseek_v2", "num_hidden_layers": 1}', "how many experts a token chooses"),
         ('{"model_type": "mixtral", "hidden_size": "8"}', "hidden_size"),
         ('{"model_type": "gpt_oss", "layer_types": ["full_attention"]}', "layer_types"),
+        ('{"model_type": "deepseek_v3", "first_k_dense_replace": null}', "may be null"),
         ('{"model_type": "jetmoe"}', "not behind transformers' experts interface"),
         ('{"model_type": "vit"}', "not a language model"),
-        ('{"model_type": "gpt_oss", "num_hidden_layers": 1000000000}', '"num_hidden_layers" may be up to 1,024'),
-        ('{"model_type": "qwen3_vl_moe", "vision_config": {"depth": 1000000000}}', '"depth" may be up to 1,024'),
+        ('{"model_type": "gpt_oss", "num_hidden_layers": 1000000000}', '"num_hidden_layers" may be up to 10,000'),
+        ('{"model_type": "qwen3_vl_moe", "vision_config": {"depth": 1000000000}}', '"depth" may be up to 10,000'),
         ('{"model_type": "mixtral", "num_local_experts": 1000000000}', '"num_local_experts" may be up to 10,000,000'),
         *thorough(('{"model_type": "switch_transformers", "num_experts": 1000000}', "calls of torch")),
         ('{"model_type": "mixtral"', "is not valid JSON"),
