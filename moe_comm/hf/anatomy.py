@@ -93,8 +93,16 @@ def describe(model: Any, experts: dict[str, nn.Module]) -> Architecture:
         layers_name=layers_name,
         stacks=tuple(dict.fromkeys(stacks)),
         expert_modules=tuple(experts),
-        router_loss=getattr(config, "router_aux_loss_coef", None) or 0.0,
+        router_loss=_router_loss(config),
     )
+
+
+def _router_loss(config: Any) -> float:
+    """Returns the coefficient, which goes into printed code. transformers checks it only in families that use it."""
+    value = getattr(config, "router_aux_loss_coef", None) or 0.0
+    if type(value) not in (int, float) or not 0 <= value <= 1e9:
+        raise ValueError(f'"router_aux_loss_coef" must be a number from 0 to 1e9, not {value!r:.40}')
+    return float(value)
 
 
 def _size(parameters: Iterable[Tensor]) -> int:

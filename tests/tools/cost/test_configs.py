@@ -176,6 +176,7 @@ def test_any_value_of_any_key_is_counted_or_refused(tmp_path_factory, family, ch
         ('{"model_type": "mixtral", "hidden_size": "8"}', "hidden_size"),
         ('{"model_type": "gpt_oss", "layer_types": ["full_attention"]}', "layer_types"),
         ('{"model_type": "deepseek_v3", "first_k_dense_replace": null}', "may be null"),
+        ('{"model_type": "llama", "router_aux_loss_coef": "print()"}', '"router_aux_loss_coef" must be a number'),
         ('{"model_type": "jetmoe"}', "not behind transformers' experts interface"),
         ('{"model_type": "vit"}', "not a language model"),
         ('{"model_type": "gpt_oss", "num_hidden_layers": 1000000000}', '"num_hidden_layers" may be up to 10,000'),
