@@ -8,7 +8,7 @@ from torch.distributed.tensor import DTensor
 
 from .._compat.transformers import use_experts_implementation
 from ..dispatch.config import DispatchConfig
-from ..parallel.discovery import has_experts_interface, is_transformers_experts, refuse_if_back_end
+from ..parallel.discovery import convertible_experts, has_experts_interface, refuse_if_back_end
 from .adapter import IMPLEMENTATION, ExpertsAdapter, weight_names
 from .blocks import overlap_shared_expert, warn_of_no_overlap
 from .ernie_vl import route_by_modality
@@ -57,7 +57,7 @@ def convert(model: M, dispatch: DispatchConfig = DispatchConfig()) -> M:
 
 def experts_in(model: nn.Module) -> dict[str, nn.Module]:
     """Returns the modules of experts that `convert` takes, by name. All can then be given to `weight_names`."""
-    experts = {name: module for name, module in model.named_modules() if is_transformers_experts(module)}
+    experts = convertible_experts(model.named_modules())
     for module in experts.values():
         if not has_experts_interface(module):
             describe_llama4(module)

@@ -151,10 +151,27 @@ def is_transformers_experts(module: nn.Module) -> bool:
     return has_experts_interface(module) or any(kind.__name__ == "Llama4TextExperts" for kind in type(module).__mro__)
 
 
+def convertible_experts(named_modules: Iterable[tuple[str, nn.Module]]) -> dict[str, nn.Module]:
+    """Returns the experts of transformers among `named_modules` that `hf.convert` spreads over the ranks.
+
+    Those of a vision tower stay whole on every rank, since a rank without an image skips the tower.
+    """
+    modules = dict(named_modules)
+    towers = tuple(f"{name}." for name, module in modules.items() if _is_vision_tower(module))
+    return {
+        name: each for name, each in modules.items() if is_transformers_experts(each) and not name.startswith(towers)
+    }
+
+
+def _is_vision_tower(module: nn.Module) -> bool:
+    modalities = getattr(type(module), "input_modalities", ())
+    return "image" in modalities and "text" not in modalities
+
+
 def unconverted_experts(model: Model) -> str | None:
     """Describes the problem if the model has experts of transformers that `hf.convert` has not been given."""
-    for name, module in named(model, nn.Module):
-        if is_transformers_experts(module) and not layers(module):
+    for name, module in convertible_experts(named(model, nn.Module)).items():
+        if not layers(module):
             return f"the experts {name!r} have not been converted: call moe_comm.hf.convert(model) first"
     return None
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from ...layer.base import ExpertLayer
-from ..discovery import Model, is_transformers_experts, layers, named, named_layers, stages
+from ..discovery import Model, convertible_experts, layers, named, named_layers, stages
 from . import steering
 from .batches import Batch, Calls
 from .columns import numbering_of
@@ -63,7 +63,7 @@ def record_routes(model: Model) -> Iterator[dict[str, list[Tensor]]]:
 
 def _routed_modules(model: Model) -> Mapping[str, nn.Module]:
     """Returns the MoE layers, and the experts of transformers that have not been converted."""
-    stock = {name: each for name, each in named(model, nn.Module) if is_transformers_experts(each) and not layers(each)}
+    stock = {name: each for name, each in convertible_experts(named(model, nn.Module)).items() if not layers(each)}
     return {**named_layers(model), **stock}
 
 
