@@ -1,5 +1,6 @@
 import importlib.util
 import os
+import sys
 from contextlib import contextmanager
 from pathlib import Path
 from unittest import mock
@@ -93,6 +94,12 @@ def load_example(name="train_lm"):
     spec = importlib.util.spec_from_file_location(name, Path(__file__).parents[1] / "examples" / f"{name}.py")
     spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
     return module
+
+
+def load_benchmark(name):
+    """Imports a module of benchmarks/, which may import its neighbours."""
+    with mock.patch.object(sys, "path", [str(Path(__file__).parents[1] / "benchmarks"), *sys.path]):
+        return importlib.import_module(name)
 
 
 def own_tokens(*shape, seed=0, rank=None):

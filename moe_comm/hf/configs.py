@@ -40,3 +40,14 @@ def concrete_class(model_class: Any, config: transformers.PreTrainedConfig, path
     if type(config) not in classes:
         raise ValueError(f"{path} holds a {config.model_type} model, which {model_class.__name__} does not know")
     return classes[type(config)]
+
+
+def config_class_for(model_class: Any, config: transformers.PreTrainedConfig) -> Any:
+    """Returns the class with which `model_class` must read the file that `config` came from.
+
+    Some families, such as Sarvam's, have only a config of their own, and run on another family's model class. That
+    family's config would fill in other defaults.
+    """
+    usual = default_class(config)
+    is_own = usual is not None and usual.config_class is model_class.config_class and not config.sub_configs
+    return type(config) if is_own else model_class.config_class

@@ -24,7 +24,7 @@ from ..parallel.discovery import layers, named_layers
 from ..parallel.parallelize import parallelize
 from .adapter import ExpertsAdapter
 from .adapter_folders import find_adapters
-from .configs import concrete_class, family_option
+from .configs import concrete_class, config_class_for, family_option
 from .conversion import convert
 from .filling import Filler, stack_names
 from .formats.files import Files, main_dtype
@@ -118,15 +118,18 @@ def _load(
         config = transformers.AutoConfig.from_pretrained(config or path, **hub_options | renaming)
         options |= renaming
     model_class = concrete_class(model_class, config, path)
+    config_class = config_class_for(model_class, config)
     settings = take_settings(copy.deepcopy(config))
     if settings is not None:
         schemes_of(settings)  # An unknown format is refused before its weights are downloaded.
-        options = _with_float_config(options, model_class, path)
+        options = _with_float_config(options, config_class, path)
         config = options["config"]
         config.dtype = config.dtype or config.get_text_config().dtype or _dtype_of_floats(str(path), hub_options)
     options.setdefault("device_map", {"": topology.device})
     fill = functools.partial(_fill, topology, dispatch, placement, expert_format, settings)
-    return with_own_loading(model_class, fill).from_pretrained(path, **options)
+    loader = with_own_loading(model_class, fill)
+    loader.config_class = config_class
+    return loader.from_pretrained(path, **options)
 
 
 def _checked(options: dict[str, Any]) -> dict[str, Any]:
@@ -150,7 +153,7 @@ def _checked(options: dict[str, Any]) -> dict[str, Any]:
     return options
 
 
-def _with_float_config(options: dict[str, Any], model_class: Any, path: FilePath) -> dict[str, Any]:
+def _with_float_config(options: dict[str, Any], config_class: Any, path: FilePath) -> dict[str, Any]:
     """Returns `options` with a config that has no `quantization_config`, so that transformers builds a plain model."""
     config = options.get("config")
     if isinstance(config, transformers.PreTrainedConfig):
@@ -159,7 +162,7 @@ def _with_float_config(options: dict[str, Any], model_class: Any, path: FilePath
         # transformers applies options such as `use_cache` only to a config that it reads itself.
         kept = {name: options[name] for name in (*_HUB_OPTIONS, "dtype", "torch_dtype") if name in options}
         offered = {name: value for name, value in options.items() if name not in ("config", "dtype", "torch_dtype")}
-        config, unused = model_class.config_class.from_pretrained(config or path, return_unused_kwargs=True, **offered)
+        config, unused = config_class.from_pretrained(config or path, return_unused_kwargs=True, **offered)
         options = {name: options[name] for name in unused if name in options} | kept
     take_settings(config)
     return options | {"config": config}
