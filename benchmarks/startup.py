@@ -11,7 +11,6 @@ from pathlib import Path
 COMMANDS = [
     "--help",
     "cost all-reduce --ranks 64 --size 1GB",
-    "cost step --model tests/samples/configs/qwen3-30b-a3b.json --nodes 8",
     "cost step --model deepseek-v3 --nodes 256",
     "report tests/samples/trace-1",
 ]
