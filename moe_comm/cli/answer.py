@@ -103,7 +103,7 @@ def dispatch_source(arguments: Mapping[str, Any]) -> str:
 
 def _setup(best: StepPrice) -> str:
     layout = best.layout
-    text = "a mesh, as in the code" if layout.cuts_model else f"Topology(expert_parallel={layout.expert})"
+    text = "a mesh, as in the code" if layout.cuts else f"Topology(expert_parallel={layout.expert})"
     additions = ['data_parallel="fsdp"'] if layout.fsdp else []
     if best.recompute == "full":
         additions.append("activation checkpointing")
@@ -142,22 +142,9 @@ def _notes(decision: Decision) -> Iterator[str]:
     if job.model.moe_layers and best.layout.expert == 1 and job.cluster.ranks > 1:
         yield "No token travels to another rank's experts, so no DispatchConfig or placement is needed."
     if faster is not None:
-        saved = 1 - faster.seconds_interleaved / best.seconds_interleaved
-        if faster.layout.cuts_model and not best.layout.cuts_model:
-            yield (
-                f"{faster.layout} is predicted to take {_share(saved)} less time, but you would have to cut the model "
-                f"for it, and a prediction can be {PREDICTION_ERROR:.0%} off."
-            )
-        else:
-            name = f"{faster.layout} with a placement" if faster.is_placed else faster.layout
-            yield f"{name} is predicted to take {_share(saved)} less time, which is too little for a less simple setup."
-    if best.layout.cuts_model:
-        whole = next((price for price in decision.others if not price.layout.cuts_model), None)
-        if whole is not None:
-            yield (
-                f"You have to cut the model for this layout. The best that needs no cutting is {whole.layout}, at "
-                f"{format_time(whole.seconds_interleaved)}, which --tp 1 --pp 1 leaves."
-            )
+        yield _why_not(faster, best)
+    if best.layout.cuts:
+        yield _about_cutting(decision)
     if job.model.experts_only:
         yield (
             "This is for the routed experts alone. The time, the memory and the gradients of attention, shared experts "
@@ -167,8 +154,23 @@ def _notes(decision: Decision) -> Iterator[str]:
         yield "The memory leaves out the key-value cache: keep room for it with --headroom."
 
 
-def _share(share: float) -> str:
-    return f"{share:.0%}" if share >= 0.01 else "under 1%"
+def _why_not(faster: StepPrice, best: StepPrice) -> str:
+    saved = 1 - faster.seconds_interleaved / best.seconds_interleaved
+    name = f"{faster.layout} with a placement" if faster.is_placed else str(faster.layout)
+    gain = f"{name} is predicted to take {f'{saved:.0%}' if saved >= 0.01 else 'under 1%'} less time"
+    if faster.layout.cuts <= best.layout.cuts:
+        return f"{gain}, which is too little for a less simple setup."
+    cutting = "cut the model in a second way" if best.layout.cuts else "cut the model"
+    return f"{gain}, but you would have to {cutting} for it, and a prediction can be {PREDICTION_ERROR:.0%} off."
+
+
+def _about_cutting(decision: Decision) -> str:
+    text = "You have to cut the model for this layout."
+    whole = next((price for price in decision.others if not price.layout.cuts), None)
+    if whole is None:
+        return text
+    time = format_time(whole.seconds_interleaved)
+    return f"{text} Without that, the fastest is {whole.layout}, at {time}: add --tp 1 --pp 1 to choose among those."
 
 
 def print_code(answer: Answer, code: str | None) -> None:

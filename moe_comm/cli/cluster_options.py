@@ -60,6 +60,8 @@ def nodes_of(options: argparse.Namespace, usual_node: int | None) -> tuple[int, 
 
 def describe_cluster(nodes: int, ranks_per_node: int, links: LinkProfile) -> str:
     inside = describe_link(links.inside_node)
+    if nodes * ranks_per_node == 1:
+        return "one rank"
     if nodes == 1:
         return f"{ranks_per_node} ranks on one node ({inside})"
     ports = f"{links.ports_per_node or ranks_per_node} ({describe_link(links.across_nodes)})"

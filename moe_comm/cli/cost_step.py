@@ -49,7 +49,7 @@ def _without_trace(options: argparse.Namespace) -> tuple[Answer, str | None]:
 
 
 def _with_trace(options: argparse.Namespace) -> tuple[Answer, str | None]:
-    from .traced import consult  # Importing the planner takes longer than all the rest of the command.
+    from .traced import consult, hints  # Without a trace, the command need not wait for the planner's imports.
 
     with trace_of(options) as trace:
         predictor, traced = consult(options, trace)
@@ -59,7 +59,7 @@ def _with_trace(options: argparse.Namespace) -> tuple[Answer, str | None]:
         code = None if answer.refusal else answer.code(traced.placement().layers)
     if not (options.json or options.code):
         print_gaps(trace)
-        say(*trace.caveats)
+        say(*trace.caveats, *hints(options, predictor))
     return answer, code
 
 

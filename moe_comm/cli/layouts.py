@@ -41,8 +41,8 @@ def _as_dict(found: StepPrice) -> dict[str, Any]:
 
 def _shown(decision: Decision, top: int) -> list[StepPrice]:
     """Returns the best layout and the fastest others. Of those that cut the model, only one can displace the rest."""
-    whole = [price for price in decision.others if not price.layout.cuts_model]
-    cut = [price for price in decision.others if price.layout.cuts_model]
+    whole = [price for price in decision.others if not price.layout.cuts]
+    cut = [price for price in decision.others if price.layout.cuts]
     kept = {price.layout for price in [*whole[:1], *cut[:1], *whole[1:], *cut[1:]][: top - 1]}
     return [decision.best, *(price for price in decision.others if price.layout in kept)]
 

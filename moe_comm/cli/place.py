@@ -5,7 +5,7 @@ import dataclasses
 import json
 from collections.abc import Iterator
 
-from ..tools.cost.search import NoLayout
+from ..tools.cost.decision import NEAR_TIE, Decision
 from ..tools.plan.calls import asking_for
 from ..tools.plan.groups import Groups
 from ..tools.plan.prediction import Predictor
@@ -17,7 +17,7 @@ from ..tools.traces.trace import Trace
 from . import predictions as shown
 from .common import say, warn
 from .trace_options import print_gaps, trace_of
-from .traced import Traced, consult, recorded_layout
+from .traced import Traced, consult, hints, recorded_layout
 from .traced_question import target_cluster
 
 
@@ -66,11 +66,12 @@ def run_place(options: argparse.Namespace) -> int:
             f"{asking_for(predictor.unknown)}."
         )
     else:
-        say(shown.assumptions(predictor), *shown.hints(predictor))
+        say(shown.assumptions(predictor), *hints(options, predictor))
     shown.print_table(compared if outcome.moved_layers else compared[:1], predictor)
     say(f"\nWrote {options.output}, for expert_parallel={predictor.cluster.expert_parallel}.")
-    say(*_about_layout(options, traced, fixed))
     say(*_verdict(outcome, predictor))
+    if isinstance(traced, Traced) and not for_sglang:
+        say(*_about_layout(options, traced.decision, outcome, is_recorded=bool(fixed)))
     if rows is not None and outcome.moved_layers:
         say(f"It is for a model of {len(rows)} layers, with the dense ones. Start SGLang with: {flags}")
     warn(warnings)
@@ -91,14 +92,18 @@ def _fitted(search: Search, traced: Traced) -> Search:
     return dataclasses.replace(search, fsdp=named.fsdp, dispatch=None if has_own_options else named.dispatch)
 
 
-def _about_layout(options: argparse.Namespace, traced: Traced | NoLayout, fixed: dict[str, int]) -> Iterator[str]:
-    if options.format == "sglang" or isinstance(traced, NoLayout):
-        return
-    decision = traced.decision
-    if fixed:
-        yield "That is the recorded layout, so the running job can take it. `moe-comm plan` compares it with others."
+def _about_layout(
+    options: argparse.Namespace, decision: Decision, outcome: Outcome, *, is_recorded: bool
+) -> Iterator[str]:
+    if is_recorded:
+        yield "It is for the recorded layout, so the running job can take it. `plan` compares that with others."
     elif options.expert_parallel is None:
-        yield f"That is for {decision.best.layout}, which `plan` names too. For another size, give --expert-parallel."
+        yield f"It is for {decision.best.layout}, which `plan` names too. For another size, give --expert-parallel."
+    if outcome.moved_layers and decision.placement_saves is not None:
+        if decision.best.is_placed:
+            yield f"A placement is predicted to save {decision.placement_saves:.0%} of a whole step."
+        else:
+            yield f"A placement is predicted to save under {NEAR_TIE:.0%} of a whole step, so `plan` names none."
 
 
 def _check_output(options: argparse.Namespace, for_sglang: bool) -> None:

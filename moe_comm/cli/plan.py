@@ -15,7 +15,7 @@ from .common import console, say, table, warn
 from .layouts import job_fields, layout_fields, print_job, print_layouts
 from .step_options import require_one_output
 from .trace_options import print_gaps, trace_of
-from .traced import consult, padding_warning, recorded_layout
+from .traced import consult, hints, padding_warning, recorded_layout
 
 
 def run_plan(options: argparse.Namespace) -> int:
@@ -39,9 +39,8 @@ def run_plan(options: argparse.Namespace) -> int:
         print(json.dumps({**fields, **decided, "answer": answer.as_dict(), "no_answer": None}))
         return 0
     print_gaps(trace)
-    say(*trace.caveats)
+    say(*trace.caveats, *hints(options, predictor))
     print_job(answer.decision.job)
-    say(*shown.hints(predictor))
     print_layouts(answer.decision, options.top)
     if predictor.cluster.expert_parallel > 1:
         _print_settings(found, predictor)
@@ -64,7 +63,7 @@ def _show_settings_alone(
         print(json.dumps({**_fields(found, predictor, best.config.arguments, warnings), **undecided}))
         return
     print_gaps(predictor.summary.trace)
-    say(*predictor.summary.trace.caveats, shown.assumptions(predictor), *shown.hints(predictor))
+    say(*predictor.summary.trace.caveats, shown.assumptions(predictor), *hints(options, predictor))
     _print_settings(found, predictor)
     say(f"\nNo layout is named, because {refusal}.")
     size = predictor.cluster.expert_parallel

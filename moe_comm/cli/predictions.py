@@ -1,6 +1,6 @@
 """How `plan` and `place` show the predictions for a trace's MoE layers."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from .._util.rounding import adding_up
@@ -19,11 +19,6 @@ def assumptions(predictor: Predictor) -> str:
         f"{predictor.tflops:g} TFLOPS, with links of {format_rate(links.inside_node.bandwidth)} inside a node "
         f"and {format_rate(links.across_nodes.bandwidth)} a port."
     )
-
-
-def hints(predictor: Predictor) -> Iterator[str]:
-    if not predictor.is_training and predictor.given.training is None:
-        yield "This trace has no backward passes. To predict training from it, add --training."
 
 
 def common_fields(predictor: Predictor) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 import argparse
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from .._util.units import format_size
 from ..dispatch.placement.placement import Placement, as_placement
@@ -60,7 +60,7 @@ class Traced:
         setting = self.routes.setting(best.layout.expert)
         answer = answer._replace(dispatch=answer.dispatch | setting.arguments)
         on_route = [found for found in predictions if found.config.hierarchical == setting.hierarchical]
-        if not on_route or best.is_placed or best.layout.cuts_model:
+        if not on_route or best.is_placed or best.layout.cuts:
             return answer
         plain, tuned = fastest_plain(on_route), self.predictor.recommend(on_route)
         saves_enough = plain.total_seconds - tuned.total_seconds > NEAR_TIE * best.seconds_interleaved
@@ -106,6 +106,15 @@ def recorded_layout(options: argparse.Namespace, trace: Trace) -> dict[str, int]
         return {}
     uses_fsdp = setup_of(trace).get("data_parallel") == "fsdp"
     return {"expert": len(group), "tensor": 1, "pipeline": 1, "fsdp": uses_fsdp}
+
+
+def hints(options: argparse.Namespace, predictor: Predictor) -> Iterator[str]:
+    """Yields what the user may not have meant to take from the trace."""
+    if not predictor.is_training and options.training is None:
+        yield "This trace has no backward passes. To predict training from it, add --training."
+    is_another_cluster = given(options, "ranks", "nodes", "ranks_per_node")
+    if is_another_cluster and not given(options, "batch", "tokens", "sequence_length", "micro_batch"):
+        yield "Each rank's batch is as recorded. If yours will be larger, give --sequence-length and --batch."
 
 
 def _layout_of(placement: Placement) -> dict[str, int]:

@@ -8,8 +8,8 @@ from .search import Candidate, Choices, fitting_layouts
 from .step_cost import StepPrice, price_step
 from .workload import Job
 
-#: Predicted times have been off by this share. A model must be cut by hand for a tensor or a pipeline degree, so such
-#: a layout has to save more.
+#: Predicted times have been off by this share. A model must be cut by hand for a tensor or a pipeline degree, so each
+#: of those has to save more.
 PREDICTION_ERROR = 0.2
 #: FSDP, a placement and padding each have to save this share of a step.
 NEAR_TIE = 0.02
@@ -78,7 +78,7 @@ def _price(candidate: Candidate, routes: Routes | None) -> StepPrice:
 
 def _contenders(prices: dict[Candidate, StepPrice]) -> list[Candidate]:
     """Returns the layouts that a placement could make the best, or keep the best."""
-    whole = {candidate: price for candidate, price in prices.items() if not price.layout.cuts_model}
+    whole = {candidate: price for candidate, price in prices.items() if not price.layout.cuts}
     if not whole:
         return []
     best = _choose(whole.values())
@@ -106,16 +106,13 @@ def _with_placement(candidate: Candidate, routes: Routes) -> StepPrice | None:
 
 def _choose(prices: Iterable[StepPrice]) -> StepPrice:
     """Returns the simplest of the layouts that are about as fast as the fastest."""
-    pool = list(prices)
-    whole = [price for price in pool if not price.layout.cuts_model]
-    if whole and min(map(_time, pool)) >= (1 - PREDICTION_ERROR) * min(map(_time, whole)):
-        pool = whole
+    by_cuts: dict[int, list[StepPrice]] = {}
+    for price in sorted(prices, key=lambda price: price.layout.cuts):
+        by_cuts.setdefault(price.layout.cuts, []).append(price)
+    pool, *with_more_cuts = by_cuts.values()
+    for rivals in with_more_cuts:
+        if min(map(_time, rivals)) < (1 - PREDICTION_ERROR) * min(map(_time, pool)):
+            pool = rivals
     fastest = min(map(_time, pool))
     tied = [price for price in pool if (1 - NEAR_TIE) * _time(price) <= fastest]
-    return min(tied, key=lambda price: (_complications(price), _rank(price)))
-
-
-def _complications(price: StepPrice) -> tuple[int, bool, bool]:
-    """Returns what a user has to deal with in this layout, from the most work to the least."""
-    layout = price.layout
-    return (layout.tensor > 1) + (layout.pipeline > 1), layout.fsdp, price.is_placed
+    return min(tied, key=lambda price: (price.layout.fsdp, price.is_placed, _rank(price)))

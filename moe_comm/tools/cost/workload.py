@@ -170,9 +170,9 @@ class Strategy:
         return f"{degrees} fsdp" if self.fsdp else degrees
 
     @property
-    def cuts_model(self) -> bool:
-        """Whether the model must be cut into stages or along its heads, which takes code that the user writes."""
-        return self.tensor * self.pipeline > 1
+    def cuts(self) -> int:
+        """In how many ways the user's own code must cut the model: into stages, and along its heads."""
+        return (self.pipeline > 1) + (self.tensor > 1)
 
     @property
     def replicas(self) -> int:
@@ -201,7 +201,7 @@ class Strategy:
     def obstacle(self, job: Job) -> str | None:
         """Returns why moe_comm cannot run this layout, though it can be priced, or else None."""
         model = job.model
-        if job.training.expert_format and self.cuts_model:
+        if job.training.expert_format and self.cuts:
             return "packed experts come from hf.from_pretrained, which does not cut a model into stages or by its heads"
         if self.tensor > 1 and not self.fsdp:
             return "tensor parallelism needs FSDP"

@@ -46,13 +46,11 @@ def test_a_slower_layout_is_named_only_for_being_simpler(job):
         assert price.memory <= job.cluster.usable_memory
     for other in decision.others:
         ratio = other.seconds_interleaved / best.seconds_interleaved
-        if other.layout.cuts_model and not best.layout.cuts_model:
-            assert ratio >= (1 - PREDICTION_ERROR) * (1 - NEAR_TIE)
-        else:
-            assert ratio >= 1 - NEAR_TIE
-        if best.layout.cuts_model and not other.layout.cuts_model:
+        more_cuts = other.layout.cuts - best.layout.cuts
+        assert ratio >= (1 - NEAR_TIE) * (1 - PREDICTION_ERROR if more_cuts > 0 else 1)
+        if more_cuts < 0 and not other.layout.cuts:
             assert 1 / ratio < (1 - PREDICTION_ERROR) / (1 - NEAR_TIE)
-        if best.layout.fsdp and not other.layout.fsdp and not other.layout.cuts_model:
+        if best.layout.fsdp and not other.layout.fsdp and not more_cuts:
             assert ratio > 1
     is_fastest = all(other.seconds_interleaved > best.seconds_interleaved * (1 - 1e-8) for other in decision.others)
     assert (decision.passed_over is None) == is_fastest
@@ -133,5 +131,5 @@ def test_a_layout_that_was_passed_over_is_mentioned(command):
     assert named["layout"]["pipeline"] == 1 < fastest["layout"]["pipeline"]
     assert fastest["seconds_interleaved"] < named["seconds_interleaved"]
     (note,) = found["answer"]["notes"]
-    assert "you would have to cut the model" in note
+    assert "but you would have to cut the model for it" in note
     assert note in command(*line)
