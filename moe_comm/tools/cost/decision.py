@@ -14,7 +14,8 @@ PREDICTION_ERROR = 0.2
 #: FSDP, a placement and padding each have to save this share of a step.
 NEAR_TIE = 0.02
 # A placement is searched for only where it could change the answer, because the search takes long.
-_MOST_SEARCHES = 4
+_LEAST_SEARCHES, _MOST_SEARCHES = 2, 6
+_MOST_SEARCHED_EXPERTS = 512  # This bounds the searches times a layer's experts.
 _LEAST_PLACED_TIME = 0.85  # This is a share of a step's time under even routing, which a placement can beat a little.
 
 
@@ -42,7 +43,7 @@ def decide(job: Job, choices: Choices, routes: Routes | None = None) -> Decision
     prices = {candidate: _price(candidate, routes) for candidate in candidates}
     savings = {}
     if routes is not None:
-        for candidate in _contenders(prices):
+        for candidate in _contenders(prices)[: _searches(job)]:
             contiguous, placed = prices[candidate], _with_placement(candidate, routes)
             savings[candidate] = 1 - _time(placed or contiguous) / _time(contiguous)
             if placed is not None and savings[candidate] > NEAR_TIE:
@@ -77,7 +78,7 @@ def _price(candidate: Candidate, routes: Routes | None) -> StepPrice:
 
 
 def _contenders(prices: dict[Candidate, StepPrice]) -> list[Candidate]:
-    """Returns the layouts that a placement could make the best, or keep the best."""
+    """Returns the layouts that a placement could make the best, or keep the best, from the likeliest on."""
     whole = {candidate: price for candidate, price in prices.items() if not price.layout.cuts}
     if not whole:
         return []
@@ -88,7 +89,11 @@ def _contenders(prices: dict[Candidate, StepPrice]) -> list[Candidate]:
         if price.skew is not None and not price.is_placed
     }
     hopeful = [candidate for candidate, hope in hopes.items() if hope < _time(best)]
-    return sorted(hopeful, key=lambda candidate: (whole[candidate] is not best, hopes[candidate]))[:_MOST_SEARCHES]
+    return sorted(hopeful, key=lambda one: (whole[one] is not best, hopes[one] + _time(whole[one])))
+
+
+def _searches(job: Job) -> int:
+    return min(max(_MOST_SEARCHED_EXPERTS // job.model.experts, _LEAST_SEARCHES), _MOST_SEARCHES)
 
 
 def _with_placement(candidate: Candidate, routes: Routes) -> StepPrice | None:
