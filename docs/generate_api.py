@@ -37,7 +37,7 @@ COMMANDS = """\
 | Command | What it does |
 |---|---|
 | `moe-comm report` | [Says where a recorded step's time went, and what to change.](profiling.md) |
-| `moe-comm plan` | [Predicts a recorded job on another cluster, or with other options.](placement.md) |
+| `moe-comm plan` | [Names the layout, dispatch options and placement for a recorded job on a cluster.](placement.md) |
 | `moe-comm place` | [Computes which rank should hold which expert.](placement.md) |
 | `moe-comm cost` | Predicts the time of [a training step](cost.md) or of [a collective](collectives.md). |
 | `moe-comm check` | [Tests the library on your devices and network.](troubleshooting.md#on-a-new-cluster) |

@@ -59,7 +59,13 @@ def _show_settings_alone(
     if best.config.max_tokens is not None:
         warnings.insert(0, padding_warning(best, fastest_plain(found.settings), predictor))
     if options.json:
-        undecided = {"job": None, "fitting": 0, "layouts": [], "answer": None, "no_answer": str(refusal)}
+        undecided: dict[str, object] = {
+            "job": None,
+            "fitting": 0,
+            "layouts": [],
+            "answer": None,
+            "no_answer": str(refusal),
+        }
         print(json.dumps({**_fields(found, predictor, best.config.arguments, warnings), **undecided}))
         return
     print_gaps(predictor.summary.trace)

@@ -91,7 +91,7 @@ def _model(options: argparse.Namespace, predictor: Predictor, recorded: Recorded
     if predictor.unknown:
         raise NoLayout(f"this trace {asking_for(predictor.unknown)}, or give --model")
     calls, shape = predictor.largest, shape_of(options)
-    of_the_trace = {
+    of_the_trace: dict[str, Any] = {
         "layers": len(predictor.calls),
         "hidden": calls.wire.hidden,
         "experts": _experts(predictor),

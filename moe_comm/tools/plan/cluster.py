@@ -53,8 +53,8 @@ class TargetCluster:
         ranks = nodes * per_node
         if ranks > MOST_PLANNED_RANKS:
             raise ValueError(
-                f"a cluster may have up to {MOST_PLANNED_RANKS:,} ranks, not {nodes} x {per_node}: give the nodes of "
-                "one expert-parallel group, as all groups look alike"
+                f"with a trace, a cluster may have up to {MOST_PLANNED_RANKS:,} ranks, not {nodes} x {per_node}: give "
+                "fewer nodes, or run `cost step` without the trace"
             )
         sizes = cls(nodes=nodes, ranks_per_node=per_node, expert_parallel=1).sizes
         if expert_parallel is None:
