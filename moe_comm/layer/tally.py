@@ -57,7 +57,8 @@ class Tally:
     def restart(self) -> None:
         self.calls = 0
         self.expert_rows = 0  # those that this rank has computed, in the calls whose rows the host has counted
-        self.sums = defaultdict[str, Sum](Sum)  # "load", "dropped", "rows_by_rank", "entropy" and "sampled_tokens"
+        # The names are "load", "dropped", "entropy", "sampled_tokens", "rows_by_rank" and "rows_by_expert".
+        self.sums = defaultdict[str, Sum](Sum)
         self.losses = defaultdict[str, Sum](Sum)
 
     def begin_call(self, layout: Layout, is_training: bool, has_gradients: bool) -> bool:
@@ -78,28 +79,33 @@ class Tally:
         self._device = ids.device
         is_sampled = self.calls % SAMPLING_PERIOD == 0
         self.calls += 1
+        has_capacity, counts_rows = layout.config.capacity_factor is not None, False
         is_padded = layout.ranks > 1 and plan.chunks[0].counts is None
-        if layout.ranks > 1 and not is_padded:
+        if is_padded:  # The host does not know the rows. Unless the choices have been changed, the load tells them.
+            counts_rows = has_capacity or layout.expert_map is not None or plan.lending is not None
+        elif layout.ranks > 1:
             for chunk in plan.chunks:
                 self.expert_rows += chunk.expert_rows + chunk.borrowed_rows
-        if notes.counts is None or is_sampled or is_padded or layout.config.capacity_factor is not None:
+        if notes.counts is None or is_sampled or has_capacity or counts_rows:
             with unseen_by_modes():
                 if notes.counts is None:
                     notes = _completed(notes, layout, ids)
                 if ids.numel() > 0:
-                    self._measure(layout, ids, kept, notes, is_sampled, is_padded)
+                    self._measure(layout, ids, kept, notes, is_sampled, counts_rows)
         assert notes.counts is not None
         self.sums["load"].add(notes.counts)
+        if is_padded and not counts_rows:
+            self.sums["rows_by_expert"].add(notes.counts)
         for name, loss in notes.losses.items():
             self.losses[name].add(loss)
 
     def _measure(
-        self, layout: Layout, ids: Tensor, kept: Tensor, notes: RouterNotes, is_sampled: bool, is_padded: bool
+        self, layout: Layout, ids: Tensor, kept: Tensor, notes: RouterNotes, is_sampled: bool, counts_rows: bool
     ) -> None:
         """Launches the work for the figures that neither the router nor the host has at hand."""
         if layout.config.capacity_factor is not None:
             self.sums["dropped"].add(((_of_counted(ids, notes.counted) >= 0) & (kept < 0)).sum())
-        if is_padded:
+        if counts_rows:
             self.sums["rows_by_rank"].add(_count(layout, kept, Buckets(0, layout.slots_per_rank, layout.ranks)))
         if is_sampled and notes.logits is not None:
             self.sums["entropy"].add(summed_entropy(notes.logits, notes.score, notes.counted))

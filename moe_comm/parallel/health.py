@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 
 from ..comm.groups import world_group
+from ..dispatch.placement.expert_map import contiguous_map
 from ..layer.base import ExpertLayer
 from .discovery import Model, named_layers, stages, unconverted_experts
 from .job_layers import JobLayer, distinct_names, job_layers
@@ -81,11 +82,14 @@ def _record_type(layer: JobLayer) -> np.dtype:
 def _move_tally(layer: ExpertLayer, ranks: tuple[int, ...], record: np.ndarray) -> None:
     """Writes this rank's counts into `record`, and starts them again. `ranks` are all that run the layer."""
     tally, traffic, group = layer.tally, layer.layout.traffic, layer.layout.hierarchy.flat
+    places = np.searchsorted(ranks, group.ranks)
     record["calls"] = tally.calls
     for name, summed in tally.sums.items():
         total = summed.total().cpu().numpy()
         if name == "rows_by_rank":
-            record["rows"][np.searchsorted(ranks, group.ranks)] += total
+            record["rows"][places] += total
+        elif name == "rows_by_expert":
+            record["rows"][places] += [total[list(held)].sum() for held in contiguous_map(len(total), group.size)]
         else:
             record[name] = total.reshape(record[name].shape)
     record["rows"][ranks.index(world_group().rank)] += tally.expert_rows
