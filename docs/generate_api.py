@@ -56,7 +56,7 @@ SECTIONS = {
     "Routers": (
         "See [routers and load balancing](routers.md).",
         "TopKRouter forward, SinkhornRouter forward, ExpertChoiceRouter forward, Routing, aux_loss, attach_aux_loss, "
-        "update_routers, record_routes, replay_routes, pad_routes, split_routes",
+        "update_routers, routing_health, record_routes, replay_routes, pad_routes, split_routes",
     ),
     "Training": (
         "See [the training loop](training.md), [parallel layouts](parallelism.md) and [pre-training](pretraining.md).",

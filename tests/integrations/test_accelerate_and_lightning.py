@@ -1,6 +1,8 @@
 """accelerate and Lightning with sharded experts, against the stock tools in one process."""
 
+import csv
 import inspect
+import json
 import warnings
 from unittest import mock
 
@@ -255,6 +257,37 @@ def lightning_updates_routers():
 
 def test_lightning_updates_the_routers_once_a_step_even_if_a_hook_does_too(two_ranks):
     two_ranks.run(lightning_updates_routers)
+
+
+class LoggingTask(BalancedTask):
+    def training_step(self, number):
+        self.log("number", float(number))
+        self.trainer.should_stop = number == 9
+        return super().training_step(number)
+
+    def validation_step(self, number):
+        self.layer(own_tokens(5, 16))
+
+
+def lightning_logs(folder):
+    quiet = dict.fromkeys(("enable_progress_bar", "enable_model_summary", "enable_checkpointing"), False)
+    logger = dist.get_rank() == 0 and lightning.loggers.CSVLogger(folder, version=0)
+    steps = {"max_epochs": 1, "accumulate_grad_batches": 2, "log_every_n_steps": 2, "val_check_interval": 6}
+    strategy = ExpertParallelStrategy(cluster_environment=TorchElasticEnvironment(), trace=folder / "trace")
+    with as_under_torchrun(), mock.patch.dict("os.environ", GROUP_RANK="0"):
+        trainer = lightning.Trainer(strategy=strategy, devices=2, accelerator="cpu", logger=logger, **quiet, **steps)
+        trainer.fit(LoggingTask(updates_itself=False), list(range(20)), [0])
+
+
+def test_lightning_logs_routing_health_and_records_a_trace_until_it_stops_early(two_ranks, tmp_path, command):
+    two_ranks.run(lightning_logs, tmp_path)
+    rows = list(csv.DictReader((tmp_path / "lightning_logs/version_0/metrics.csv").read_text().splitlines()))
+    choices = {int(row["step"]): float(row["routing/layer/choices"]) for row in rows if row["routing/choices"]}
+    assert choices == dict.fromkeys((1, 3), 2 * 4 * 12 * 2)
+    assert choices.keys() <= {int(row["step"]) for row in rows if row["number"]}
+    report = json.loads(command("report", tmp_path / "trace", "--json"))
+    assert not report["partial"]
+    assert report["steps"] - len(report["verdict"]["evaluation_steps"]) == 5
 
 
 @pytest.mark.parametrize(("name", "other"), [("_models", "_optimizers"), ("_optimizers", "_models")])
