@@ -103,7 +103,7 @@ class Layout:
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy of a model is not part of the original's recording, and does not share its transport's buffers."""
-        state = {**vars(self), "meter": None, "transport": None, "_by_borrowed_slots": {}}
+        state: dict[str, Any] = {**vars(self), "meter": None, "transport": None, "_by_borrowed_slots": {}}
         del state["traffic"]
         return state
 
