@@ -37,7 +37,7 @@ class _Attention(NamedTuple):
 class _Experts(NamedTuple):
     name: str
     module: Any
-    count: int
+    number: int
     top_k: int
     hidden: int
 
@@ -171,7 +171,7 @@ def _read_experts(name: str, block: nn.Module, module: Any, config: Any) -> _Exp
     top_k = router_sizes(block, count)[1] or _number([config], *_TOP_K)
     if not top_k:
         raise ValueError(f'it does not say how many experts a token chooses, as "{_TOP_K[0]}" would')
-    return _Experts(name=name, module=module, count=count, top_k=top_k, hidden=hidden)
+    return _Experts(name=name, module=module, number=count, top_k=top_k, hidden=hidden)
 
 
 def _projections(name: str, module: nn.Module) -> dict[str, nn.Linear]:
@@ -252,7 +252,7 @@ def _feed_forward_fields(layers: list[_Layer], hidden: int) -> dict[str, Any]:
     if not experts:
         return {"dense_ffn": plain_width(layers)}
     dense_layers = [layer for layer in layers if layer.experts is None]
-    count = max(found.count for found in experts)
+    count = max(found.number for found in experts)
     latent = max(found.hidden for found in experts)
     return {
         "experts": count,
