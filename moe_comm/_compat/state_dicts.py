@@ -1,54 +1,57 @@
-"""What torch's `set_model_state_dict` does to a module before it calls `load_state_dict`."""
+"""What torch's `set_model_state_dict` does before it calls a model's `load_state_dict`.
 
-from collections.abc import Callable
+It cuts whole tensors as the parameters are cut, and may write them into the parameters themselves. It also hands over
+each parameter for which it has no values. The model cannot tell any of these from a user's copy of a parameter.
+"""
+
+import functools
+from contextvars import ContextVar
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from .lookup import require
+from .lookup import private, private_owner, require
 
-#: Torch's functions for state dicts call a module's method of this name before they touch its parameters.
-_METHOD = "_fqn_modifiers"
-
-
-class TorchLoads:
-    """Tells the tensors that `set_model_state_dict` hands to a module from those that a user does.
-
-    That function cuts whole tensors as the parameters are cut, and may write them into the parameters themselves. It
-    also hands over each parameter for which it has no values.
-    """
-
-    def __init__(self, module: nn.Module, passes: Callable[[], int]) -> None:
-        """`passes` counts the module's forward passes, none of which can lie inside a load."""
-        self._module = module
-        self._passes = passes
-        self._own_method: Callable[[], dict[str, str]] = getattr(module, _METHOD, dict)
-        self._asked_at: int | None = None
-        self._versions: dict[Tensor, int] = {}
-        vars(module)[_METHOD] = self
-
-    @staticmethod
-    def of(module: nn.Module) -> "TorchLoads | None":
-        found = vars(module).get(_METHOD)
-        return found if isinstance(found, TorchLoads) else None
-
-    def __call__(self) -> dict[str, str]:
-        self._asked_at = self._passes()
-        self._versions = {each: _version(each) for each in self._module.parameters() if isinstance(each, DTensor)}
-        return self._own_method()
-
-    def is_under_way(self) -> bool:
-        return self._asked_at == self._passes()
-
-    def has_written(self, parameter: Tensor) -> bool:
-        return self.is_under_way() and parameter in self._versions and self._versions[parameter] != _version(parameter)
-
-    def end(self) -> None:
-        self._asked_at, self._versions = None, {}
+_LOAD = "torch.distributed.checkpoint.state_dict:_load_model_state_dict"
 
 
-def _version(parameter: Tensor) -> int:
+class _Load(NamedTuple):
+    given: set[Tensor]  # the DTensors that the user has given
+    versions: dict[Tensor, int]  # of the model's sharded parameters, at the start
+
+
+_under_way: ContextVar[_Load | None] = ContextVar("moe_comm_load", default=None)
+
+
+@functools.cache
+def watch_torch_loads() -> None:
+    """Wraps the function that does that work, since it tells the model nothing. It treats every model as before."""
+    owner, load = private_owner(_LOAD), private(_LOAD)
+    require("torch", owner, "_load_model_state_dict")
+
+    @functools.wraps(load)
+    def watched(model: nn.Module, state_dict: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
+        given: set[Tensor] = {value for value in state_dict.values() if isinstance(value, DTensor)}
+        versions: dict[Tensor, int] = {each: _version(each) for each in model.parameters() if isinstance(each, DTensor)}
+        token = _under_way.set(_Load(given, versions))
+        try:
+            return load(model, state_dict, *args, **kwargs)
+        finally:
+            _under_way.reset(token)
+
+    owner._load_model_state_dict = watched
+
+
+def is_cut_by_torch(value: Tensor) -> bool:
+    """Returns whether the load that is under way has filled the DTensor `value` from a whole tensor."""
+    load = _under_way.get()
+    if load is None or value in load.given:
+        return False
+    return value not in load.versions or load.versions[value] != _version(value)
+
+
+def _version(parameter: Any) -> int:
     require("torch", parameter, "_local_tensor")
-    shard = parameter._local_tensor  # type: ignore[attr-defined]
-    require("torch", shard, "_version")
-    return shard._version
+    require("torch", parameter._local_tensor, "_version")
+    return parameter._local_tensor._version

@@ -73,9 +73,6 @@ class CallOrder:
         self._awaiting_backward: weakref.WeakKeyDictionary[Any, tuple[int, str]] = weakref.WeakKeyDictionary()
         self._checks: tuple[Group, weakref.ref[Lockstep | Ledger]] | None = None
 
-    def calls(self) -> int:
-        return self._calls
-
     def next_turn(self, layout: Layout, device: torch.device, doing: str = "forward pass") -> "Turn":
         """Returns the call that is about to be made. Unless it is replayed from the recompute cache, `check` it."""
         calls = _watched.get()

@@ -15,7 +15,6 @@ from torch.distributed.tensor import DTensor, Shard
 from .._compat.autograd import is_in_backward
 from .._compat.fsdp import FsdpUnits, taking_integers
 from .._compat.pytree import tree_map_only
-from .._compat.state_dicts import TorchLoads
 from ..comm.groups import Group
 from ..comm.lockstep import check_in_step, is_all_gloo
 from ..comm.topology import Topology
@@ -81,9 +80,7 @@ def shard_fully(model: nn.Module, topology: Topology, *, units: Units | None = N
         _prefetch_backward_in_order(model)
     for layer in layers(model):
         layer.order.fsdp = FsdpUnits([layer.store.fsdp_unit])
-        if layer.layout.ranks > 1:
-            TorchLoads(layer.store.state_owner, layer.order.calls)
-            guard_slot_order(layer.store)
+        guard_slot_order(layer.store)
         if topology.stage.flat.size > layer.layout.ranks and not is_all_gloo(topology.stage.flat):
             layer.order.stage = topology.stage.flat
         if not layer.layout.held_experts:

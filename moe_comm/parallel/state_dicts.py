@@ -7,11 +7,10 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
-from .._compat.state_dicts import TorchLoads
+from .._compat.state_dicts import is_cut_by_torch
 from ..comm.groups import Group
-from ..experts.stores.base import ExpertStore
 from ..layer.base import ExpertLayer
 from .guards import guard_key, guarded, require_all_for_state_dict
 
@@ -76,30 +75,21 @@ class _TakeLocal:
         with showing_shards(self.layer):
             stores = self.layer.store.by_parameter()
             parameters = dict(owner.named_parameters(prefix.removesuffix(".")))
-        loads = TorchLoads.of(owner)
         self.layer.has_loaded_all_experts = True
         for name, parameter in parameters.items():
             if parameter not in stores or name not in state:
                 continue
             store, value = stores[parameter], state[name]
-            if loads is not None and store.may_be_in_slot_order(value):
-                if value is parameter and not loads.has_written(parameter):
+            if store.may_be_in_slot_order(value) and not is_cut_by_torch(value):
+                if value is parameter:
                     continue
-                _check_order(store, name, value, parameter, loads)
+                store.check_order(name, value, parameter)
+            elif store.may_be_in_slot_order(value) and not store.is_whole(value, parameter):
+                raise ValueError(
+                    f"{store.layout.name} has redundant experts, which broadcast_from_rank0 cannot fill: give every "
+                    "rank the whole state dict, or use moe_comm.load_checkpoint"
+                )
             if store.is_whole(value, parameter):
                 state[name] = store.local(value)
             elif store.converts():
                 self.layer.has_loaded_all_experts = False
-        if loads is not None:
-            loads.end()
-
-
-def _check_order(store: ExpertStore, name: str, value: Tensor, parameter: Tensor, loads: TorchLoads) -> None:
-    """Checks a `value` that is sharded like the placed `parameter`. Those that torch has cut are in the usual order."""
-    if not loads.is_under_way():
-        store.check_order(name, value, parameter)
-    elif value is parameter and not store.is_whole(value, parameter):
-        raise ValueError(
-            f"{store.layout.name} has redundant experts, which broadcast_from_rank0 cannot fill: give every rank the "
-            "whole state dict, or use moe_comm.load_checkpoint"
-        )

@@ -213,11 +213,13 @@ def copies_of_parameters(model):
 
 def never_mixes_the_two_orders(folder):
     model, average = build(SHUFFLED), build(SHUFFLED)
-    get_state_dict(model, [])
     train(model, optimizer := optimizer_for(model), [0])
     copies = copies_of_parameters(model)
+    get_state_dict(model, optimizer)
     with pytest.raises(ValueError, match="does not show in which order it has the experts"):
         model.load_state_dict(copies, strict=False)
+    with pytest.raises(ValueError, match="does not show in which order it has the experts"):
+        set_model_state_dict(model, dict(copies), options=StateDictOptions(strict=False))
     with pytest.raises(RuntimeError, match=r"call full_tensor\(\) on its entry in state_dict"):
         model.get_parameter(STACK).full_tensor()
     with pytest.raises((RuntimeError, ValueError, AssertionError), match=r"(?i)mesh"):
@@ -266,6 +268,13 @@ def refuses_before_anything_moves(folder):
     with pytest.raises(ValueError, match="FSDP still holds gradients that it has not reduced"):
         mc.move_experts(model, None, None)
     assert_close(whole_state(model), expected, rtol=0, atol=0)
+
+    doubled = build(
+        [[0, 1], [2, 0], [1, 3], [2, 3]], 4, num_experts=4
+    )  # Torch's copy of one expert would fill both slots.
+    options = StateDictOptions(full_state_dict=True, broadcast_from_rank0=True)
+    with pytest.raises(ValueError, match="redundant experts, which broadcast_from_rank0 cannot fill"):
+        set_model_state_dict(doubled, Model(num_experts=4).state_dict(), options=options)
 
     odd = mc.MoE(mc.TopKRouter(5, 4, 2), mc.Experts(5, 3, 4))
     with pytest.raises(ValueError, match=r"has redundant experts, so FSDP must cut .* --spare-slots 0"):

@@ -235,8 +235,8 @@ class ExpertStore:
         if isinstance(value, Tensor) and self.may_be_in_slot_order(value) and self.is_whole(value, parameter):
             raise ValueError(
                 f"{self.layout.name} has a placement, and {name} does not show in which order it has the experts, "
-                "since it is a copy of a parameter or of a state dict without a placement: load what state_dict() or "
-                "load_checkpoint gives, and put copies of the parameters back with copy_"
+                "since it is a copy of a parameter or of a state dict without a placement: load whole tensors or "
+                "what state_dict() gives, and put copies of the parameters back with copy_"
             )
 
     def in_published_shape(self, whole: Tensor) -> Tensor:

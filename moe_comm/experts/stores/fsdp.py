@@ -16,6 +16,7 @@ from torch.optim import Optimizer
 
 from ..._compat.fsdp import replace_shard
 from ..._compat.pytree import tree_leaves
+from ..._compat.state_dicts import watch_torch_loads
 from ..._util.dtensors import gathered, local_shard, placements_between_matrices, shard_like
 from ...comm.activity import Activity
 from ...comm.groups import Group
@@ -101,6 +102,7 @@ def guard_slot_order(experts: ExpertStore) -> None:
     for parameter, store in experts.by_parameter().items():
         if store.may_be_in_slot_order(parameter):
             vars(parameter)["full_tensor"] = _refuse_full_tensor
+            watch_torch_loads()  # A load must tell what torch has cut from a copy of the parameter.
         else:
             vars(parameter).pop("full_tensor", None)
 
