@@ -1,116 +1,165 @@
-"""Trains examples/train_lm.py in several layouts, and compares each step's time with `moe-comm cost step`.
+"""Whether the layout that `plan` and `cost step` name is the fastest, on Granite's real routes. Start it on a cluster.
 
-The prediction's three inputs are measured first, and none of them from those steps: a link profile, the compute rate
-of one block on each rank alone, and the rate at which a rank copies memory. Other flags go to the example.
+The model is Granite 3.1 1B-A400M in fp32, cut to its first layers and to the tokens of Python's own manual, which is
+the text. Those layers route the text as the whole model does. The job records a trace, and measures the prediction's
+other inputs: a link profile, the compute rate of each rank alone, and the rate at which a rank copies memory. Then it
+runs the printed code of each layout that needs no model of one's own, on text that the trace has not seen.
 """
 
 import argparse
 import contextlib
+import gc
 import io
-import itertools
 import json
+import pydoc_data.topics
 import statistics
-import sys
 import tempfile
 import time
 from pathlib import Path
 from unittest import mock
 
 import torch
-import torch.nn.functional as F
+import torch.distributed as dist
+import transformers
 from common import benchmark, report
 
+import moe_comm as mc
 from moe_comm.cli import main
 from moe_comm.tools.diagnostics.collective_bench import fitted_links, sizes_between, sweep, sweep_inside_nodes
 from moe_comm.tools.diagnostics.measure import largest, median_seconds
 
-sys.path.append(str(Path(__file__).parent.parent / "examples"))
-import train_lm
-
+MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 CASES = [
     ("all_to_all", "pairwise"),
     ("all_gather", "native"),
     ("reduce_scatter", "native"),
     *(("all_reduce", algorithm) for algorithm in ("native", "ring", "hierarchical")),
 ]
-WARM_UP = 3
+RECORDED_STEPS = 2
 
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("--layouts", nargs="+", metavar="N[,fsdp]", help="expert-parallel sizes; default: all, and FSDP")
-parser.add_argument("--rounds", type=int, default=8, help="steps that are timed in each layout")
-options, example_flags = parser.parse_known_args()
+parser.add_argument("--layers", type=int, default=2)
+parser.add_argument("--length", type=int, default=256, help="tokens in a micro-batch")
+parser.add_argument("--micro-batches", type=int, default=2, help="on each rank in a step")
+parser.add_argument("--rounds", type=int, default=3, help="steps that are timed in each layout, after one that is not")
+parser.add_argument("--layouts", type=int, help="run only so many, from the one predicted to be fastest")
+options = parser.parse_args()
+FOLDER = Path(f"build/granite-{options.layers}-layers").absolute()
 
 
-def example_arguments(*flags):
-    with mock.patch.object(sys, "argv", ["train_lm.py", "--experts", "16", *example_flags, *map(str, flags)]):
-        return train_lm.parse_arguments()
+def write_short_model():
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        MODEL, dtype=torch.float32, num_hidden_layers=options.layers
+    )
+    text = "\n".join(dict.fromkeys(pydoc_data.topics.topics.values()))
+    tokens = transformers.AutoTokenizer.from_pretrained(MODEL)(text, return_tensors="pt").input_ids[0]
+    used, renumbered = tokens.unique(return_inverse=True)
+    rows = model.get_input_embeddings().weight.detach()[used]
+    model.resize_token_embeddings(len(used)).weight.detach().copy_(rows)
+    model.save_pretrained(FOLDER)
+    torch.save(renumbered, FOLDER / "text.pt")
 
 
-def predicted(args, ranks, *flags):
-    """What `cost step` says of the example with these arguments. Its blocks have a shared expert as wide as a token."""
-    given = {"layers": args.layers, "hidden": args.hidden, "heads": args.hidden // train_lm.HEAD_SIZE}
-    given |= {"dense-ffn": args.hidden, "experts": args.experts, "top-k": args.top_k, "expert-ffn": args.hidden // 2}
-    given |= {"vocabulary": 256, "dtype": "bf16" if args.bf16 else "fp32", "sequence-length": args.context}
-    given |= {"ranks": ranks, "batch": ranks * args.batch, "micro-batch": args.batch // args.micro_batches}
-    line = ["cost", "step", "--json", "--tp=1", "--pp=1", *(f"--{name}={value}" for name, value in given.items())]
+def batch_of(step, job):
+    """This rank's inputs and targets."""
+    sequences = torch.load(FOLDER / "text.pt").unfold(0, options.length + 1, options.length)
+    order = torch.randperm(len(sequences), generator=torch.Generator().manual_seed(0))
+    first = (step * job.world_size + job.rank) * options.micro_batches
+    chosen = sequences[order[torch.arange(first, first + options.micro_batches) % len(order)]].to(job.device)
+    return chosen[:, :-1], chosen[:, 1:]
+
+
+def both_passes(model, inputs):
+    for sequence in inputs.split(1):
+        model(sequence, labels=sequence, use_cache=False).loss.backward()
+
+
+def printed(*arguments):
     with contextlib.redirect_stdout(io.StringIO()) as out:
-        assert main([*line, *flags]) == 0
-    return json.loads(out.getvalue())["layouts"][0]
+        assert main(list(map(str, arguments))) == 0
+    return out.getvalue()
 
 
-def device_rates(device):
+def record(job, trace):
+    model = mc.hf.from_pretrained(FOLDER, job).train()
+    with mc.record_traffic(model, trace) as recorder:
+        for step in range(RECORDED_STEPS):
+            both_passes(model, batch_of(step, job)[0])
+            recorder.step()
+
+
+def device_rates(job):
     """As flags. All ranks measure at once, since ranks that share cores are slower for it."""
-    args = example_arguments()
-    args.layers, args.batch, args.micro_batches = 1, args.batch // args.micro_batches, 1
-    model = train_lm.build_model(args).to(device)
-    tokens, source = torch.randint(256, (args.batch, args.context), device=device), torch.ones(2**23, device=device)
-    target, repeats = torch.ones_like(source), 8
-
-    def passes():
-        for _ in range(repeats):
-            with torch.autocast(device.type, torch.bfloat16, enabled=args.bf16):
-                logits = model(tokens)
-            F.cross_entropy(logits.float().flatten(0, 1), tokens.flatten()).backward()
-
-    seconds = median_seconds({"passes": passes, "copy": lambda: target.copy_(source)}, device, rounds=7)
-    at_one_tflops = predicted(args, 1, "--tflops=1")["compute_seconds"]
-    tflops, bandwidth = at_one_tflops * repeats / seconds["passes"], 2 * source.nbytes / seconds["copy"]
+    model = mc.hf.convert(transformers.AutoModelForCausalLM.from_pretrained(FOLDER)).to(job.device).train()
+    inputs, source = batch_of(0, job)[0][:1], torch.ones(2**23, device=job.device)
+    target = torch.ones_like(source)
+    actions = {"passes": lambda: both_passes(model, inputs), "copy": lambda: target.copy_(source)}
+    seconds = median_seconds(actions, job.device, rounds=3)
+    alone = f"--ranks 1 --batch 1 --sequence-length {options.length} --dtype fp32 --tflops 1 --json".split()
+    at_one_tflops = json.loads(printed("cost", "step", "--model", FOLDER, *alone))["layouts"][0]["compute_seconds"]
+    tflops, bandwidth = at_one_tflops / seconds["passes"], 2 * source.nbytes / seconds["copy"]
     return [f"--tflops={tflops:.4g}", f"--memory-bandwidth={bandwidth / 1e9:.4g}GB/s"]
 
 
-def measured_seconds(args, device):
-    """The median time between the starts of two steps of the example's own loop."""
-    starts, draw_batch = [], train_lm.draw_batch
-
-    def timed(*arguments):
-        starts.append(time.perf_counter())
-        return draw_batch(*arguments)
-
-    with mock.patch.object(train_lm, "draw_batch", timed), contextlib.redirect_stdout(io.StringIO()):
-        train_lm.train(args)
-    return largest(statistics.median(b - a for a, b in itertools.pairwise(starts[WARM_UP:])), device)
+def name_of(layout):
+    return f"ep{layout['expert']} fsdp" if layout["fsdp"] else f"ep{layout['expert']}"
 
 
-with benchmark() as job, tempfile.TemporaryDirectory() as folder:
-    ranks, links = job.world_size, f"{folder}/links.json"
+def programs(trace, flags):
+    """The code and the predicted seconds of each layout, beginning with the one that both commands name."""
+    cost_step = "cost", "step", "--model", FOLDER, "--trace", trace, *flags, "--json", "--top", 100
+    planned, costed = json.loads(printed("plan", trace, *flags, "--json")), json.loads(printed(*cost_step))
+    named = costed["answer"]["layout"]
+    assert planned["answer"]["layout"] == named, (planned["answer"], costed["answer"])
+    assert named["tensor"] == named["pipeline"] == 1, named
+    code = printed("plan", trace, *flags, "--code")
+    report(named=name_of(named), same_code=code == costed["code"], compared=len(costed["layouts"]))
+    found = {name_of(named): (code, costed["answer"]["seconds"])}
+    layouts = [price["layout"] for price in costed["layouts"]]
+    for layout in [layout for layout in layouts if layout["tensor"] == layout["pipeline"] == 1][1 : options.layouts]:
+        fixed = "--tp", 1, "--pp", 1, "--ep", layout["expert"], "--fsdp" if layout["fsdp"] else "--no-fsdp"
+        other = json.loads(printed(*cost_step, *fixed))
+        found[name_of(layout)] = other["code"], other["answer"]["seconds"]
+    return found
+
+
+def measured_seconds(code, job):
+    names, times = {}, []
+    with mock.patch.object(dist, "init_process_group"):  # All programs share this job's.
+        exec(code, names)
+    for step in range(RECORDED_STEPS, RECORDED_STEPS + 1 + options.rounds):
+        batch = batch_of(step, job)
+        dist.barrier()
+        start = time.perf_counter()
+        names["train_step"](*batch).item()
+        times.append(largest(time.perf_counter() - start, job.device))
+    return statistics.median(times[1:])
+
+
+transformers.logging.set_verbosity_error()
+transformers.logging.disable_progress_bar()
+with benchmark() as job, tempfile.TemporaryDirectory() as own_folder:
+    if job.rank == 0 and not (FOLDER / "text.pt").exists():
+        write_short_model()
+    folder = Path(job.world.gather_objects(own_folder)[0])  # Emulated nodes share their disk.
+    record(job, folder / "trace")
     how = sizes_between(2**14, 2**22, 4), torch.float32, 2
     profile = fitted_links([*sweep(job, CASES, *how), *sweep_inside_nodes(job, *how)], job)
-    profile.save(links)
-    inputs = [f"--nodes={job.num_nodes}", f"--links={links}", *device_rates(job.device)]
-    report(across_mb_per_s=profile.across_nodes.bandwidth / 1e6, device=" ".join(inputs[2:]))
+    rates = device_rates(job)
+    report(nodes=job.num_nodes, ranks=job.world_size, across_mb_per_s=profile.across_nodes.bandwidth / 1e6, rates=rates)
+    found = None
+    if job.rank == 0:
+        profile.save(folder / "links.json")
+        cluster = "--nodes", job.num_nodes, "--ranks-per-node", job.ranks_per_node, "--links", folder / "links.json"
+        found = programs(folder / "trace", [*cluster, *rates])
 
-    results, sizes = {}, [size for size in range(ranks, 0, -1) if ranks % size == 0]
-    for layout in options.layouts or [*map(str, sizes), f"{ranks},fsdp"]:
-        size, uses_fsdp = int(layout.split(",")[0]), layout.endswith("fsdp")
-        flags = "--expert-parallel", size, "--data-parallel", "fsdp" if uses_fsdp else "ddp", "--links", links
-        args = example_arguments(*flags, "--steps", WARM_UP + options.rounds + 1, "--log-every", 10**6)
-        price = predicted(args, ranks, *inputs, f"--ep={size}", "--fsdp" if uses_fsdp else "--no-fsdp")
-        measured, expected = results[layout] = measured_seconds(args, job.device), price["seconds_interleaved"]
-        parts = {"compute": price["compute_seconds"]} | {
-            " ".join(list(t.values())[:2]): t["seconds"] for t in price["traffic"]
-        }
-        parts = {name: round(seconds, 3) for name, seconds in parts.items()}
-        report(layout=layout, measured_s=measured, predicted_s=expected, error=expected / measured - 1, parts_s=parts)
-    by_measured, by_predicted = (sorted(results, key=lambda layout: results[layout][side]) for side in (0, 1))
-    worst = max(abs(expected / measured - 1) for measured, expected in results.values())
-    report(worst_error=worst, fastest_first=by_measured, ranked_rightly=by_measured == by_predicted)
+    times = {}
+    for name, (code, predicted) in job.world.gather_objects(found)[0].items():
+        gc.collect()
+        times[name] = measured = measured_seconds(code, job)
+        is_placed = "placement=" in code
+        report(
+            layout=name, placed=is_placed, measured_s=measured, predicted_s=predicted, error=predicted / measured - 1
+        )
+    named, fastest = next(iter(times)), min(times, key=times.get)
+    report(named=named, fastest=fastest, named_over_fastest=times[named] / times[fastest])

@@ -170,7 +170,7 @@ def test_a_multimodal_model_is_built_and_trains_on_text(two_ranks, tmp_path, fam
     assert "build_model" not in code
     found = two_ranks.run(run, code)[0]
     assert found["results"][-1] < found["results"][0]
-    assert not lora_rank or all("language_model" in name for name in found["trained"])
+    assert not lora_rank or not any("vis" in name for name in found["trained"])
 
 
 @pytest.mark.parametrize("pipeline", [1, 2])
