@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from ..parallel.routes.steering import router_sizes
 from ..pricing.model import Architecture, Model
 from .adapter import weight_names
+from .configs import auto_class_of
 
 #: These match the ends of the names that transformers gives to its classes.
 _RECURRENT = re.compile(r"(Mamba\w*|Mixer|DeltaNet|(Delta|Lightning|Linear)Attention|ShortConv)$")
@@ -94,7 +95,16 @@ def describe(model: Any, experts: dict[str, nn.Module]) -> Architecture:
         stacks=tuple(dict.fromkeys(stacks)),
         expert_modules=tuple(experts),
         router_loss=_router_loss(config),
+        auto_class=auto_class_of(model),
+        untrained=_untrained(decoder),
     )
+
+
+def _untrained(decoder: nn.Module) -> tuple[str, ...]:
+    """Names what only chooses: sparse attention's indexer, and routers' biases, which loading makes trainable."""
+    names = [name for name, parameter in decoder.named_parameters() if not parameter.requires_grad]
+    names += [name for name, _ in decoder.named_modules() if name.endswith(".indexer")]
+    return tuple(dict.fromkeys(name.rpartition(".")[2] for name in names))
 
 
 def _router_loss(config: Any) -> float:

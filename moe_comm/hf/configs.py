@@ -1,5 +1,6 @@
 """Which config and which model class of transformers stand for a checkpoint. Loading and counting share this."""
 
+import inspect
 from typing import Any
 
 import transformers
@@ -29,6 +30,15 @@ def default_class(config: transformers.PreTrainedConfig) -> Any:
         return named
     known = (classes_by_config(getattr(transformers, name)) for name in _AUTO_CLASSES)
     return next((classes[type(config)] for classes in known if type(config) in classes), None)
+
+
+def auto_class_of(model: transformers.PreTrainedModel) -> str:
+    """Returns the name of the auto class that builds `model`, or "" unless that predicts each next token."""
+    arguments = inspect.signature(model.forward).parameters
+    if "input_ids" not in arguments or "decoder_input_ids" in arguments:
+        return ""
+    known = {name: classes_by_config(getattr(transformers, name)) for name in _AUTO_CLASSES}
+    return next((name for name, classes in known.items() if classes.get(type(model.config), None) is type(model)), "")
 
 
 def concrete_class(model_class: Any, config: transformers.PreTrainedConfig, path: FilePath) -> Any:

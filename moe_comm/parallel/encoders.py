@@ -124,7 +124,8 @@ class _SkippedEncoders:
 
     def _before_decoder(self, _: nn.Module, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:
         embeddings = kwargs.get("inputs_embeds")
-        encoders = self._trainable_encoders() if torch.is_grad_enabled() and self._stage.size > 1 else []
+        is_reduced = self._stage.size > 1 or active_ddp() is not None  # DDP waits for each gradient on one rank too.
+        encoders = self._trainable_encoders() if torch.is_grad_enabled() and is_reduced else []
         self._forget()
         if embeddings is None or not encoders:
             return args, kwargs

@@ -143,6 +143,8 @@ class Architecture(NamedTuple):
         stacks: The experts' stacks that LoRA adapts, by their names within a layer.
         expert_modules: The whole names of all modules of routed experts, in order.
         router_loss: The coefficient of the balance loss that the config gives, or 0.
+        auto_class: The auto class that builds `model_class`, if that maps token ids to the next tokens' logits.
+        untrained: The last parts of the names of modules and parameters that such a loss gives no gradient.
     """
 
     family: str
@@ -155,3 +157,5 @@ class Architecture(NamedTuple):
     stacks: tuple[str, ...] = ()
     expert_modules: tuple[str, ...] = ()
     router_loss: float = 0.0
+    auto_class: str = ""
+    untrained: tuple[str, ...] = ()

@@ -9,8 +9,6 @@ from ..traces.records import ROUTER_NAMES
 from .program import Program, call, literal
 
 _DTYPES = {"bf16": "torch.bfloat16", "fp32": "torch.float32"}
-#: The auto class that builds a model which maps token ids to logits, by the end of the name of the model's own class.
-AUTO_CLASSES = {"ForCausalLM": "AutoModelForCausalLM", "ForConditionalGeneration": "AutoModelForImageTextToText"}
 
 
 def transformers_model(program: Program) -> Iterator[str]:
@@ -37,10 +35,9 @@ def _loaded(program: Program, name: str) -> Iterator[str]:
 
 
 def _drawn(program: Program, config: str) -> Iterator[str]:
-    model_class = program.architecture.model_class
-    auto_class = next(auto for ending, auto in AUTO_CLASSES.items() if model_class.endswith(ending))
+    family, auto_class = program.architecture.family, program.architecture.auto_class
     yield "# There are no weights beside this config, so the model starts from random ones."
-    yield f"config = transformers.{model_class}.config_class.from_pretrained({literal(config)})"
+    yield f"config = transformers.CONFIG_MAPPING[{literal(family)}].from_pretrained({literal(config)})"
     yield 'with torch.device("meta"):'
     yield f"    model = transformers.{auto_class}.from_config(config, dtype={_DTYPES[program.weights]})"
     yield f"mc.hf.convert({', '.join(['model', *_dispatch(program)])})"
@@ -88,10 +85,15 @@ def _adapters(program: Program) -> Iterator[str]:
 def _freezing(program: Program) -> Iterator[str]:
     if not (program.training.trains_experts or program.training.expert_format):
         yield from ("for parameter in mc.expert_parameters(model):", "    parameter.requires_grad_(False)")
+    frozen = list(program.architecture.untrained)
+    if frozen:
+        yield f"# The loss gives {' and '.join(frozen)} no gradient, for which data parallelism would wait."
     if not program.trains_routers:
-        yield "for name, module in model.named_modules():"
-        yield f"    if name.endswith({tuple(f'.{name}' for name in ROUTER_NAMES)}):".replace("'", '"')
-        yield "        module.requires_grad_(False)"
+        frozen += ROUTER_NAMES
+    if frozen:
+        yield "for name, parameter in model.named_parameters():"
+        yield f'    if any(part in {json.dumps(frozen)} for part in name.split(".")):'
+        yield "        parameter.requires_grad_(False)"
 
 
 def users_model(program: Program, *, stages: int) -> Iterator[str]:

@@ -1,7 +1,10 @@
 """The model and the training that a trace has recorded, in the terms that a step is priced in."""
 
+import re
+import reprlib
 from typing import Any, NamedTuple
 
+from ..._util.validation import require_non_negative
 from ...pricing.model import Architecture, Model
 from ..traces.records import RecordedModel
 from ..traces.totals import Totals
@@ -77,9 +80,20 @@ def _source(recorded: RecordedModel, trace: Trace) -> Source | None:
     try:
         fields = {key: tuple(value) if type(value) is list else value for key, value in recorded.architecture.items()}
         architecture = Architecture(**fields | {"model": Model(**fields["model"])})
+        _check_names(architecture)
     except (KeyError, TypeError, ValueError) as error:
         raise ValueError(f"the description of the model in {trace.path} is damaged: {error}") from None
     return Source(architecture, config=recorded.name, weights=recorded.name if recorded.has_weights else None)
+
+
+def _check_names(architecture: Architecture) -> None:
+    """Raises unless the names are those of Python's attributes, since the printed code will have them."""
+    names = [architecture.family, architecture.model_class, architecture.auto_class, architecture.layers_name]
+    names += [*architecture.projections, *architecture.stacks, *architecture.expert_modules, *architecture.untrained]
+    for name in names:
+        if not re.fullmatch(r"[\w.-]*", name):
+            raise ValueError(f"{reprlib.repr(name)} is not a name")
+    require_non_negative(router_loss=architecture.router_loss)
 
 
 def _own_model(summary: Totals) -> Model | None:

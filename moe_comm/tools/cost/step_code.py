@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 
-from .model_code import AUTO_CLASSES, parallelized, transformers_model, users_model
+from .model_code import parallelized, transformers_model, users_model
 from .program import ExpertMaps, Program
 from .setup_code import setup_lines
 from .source import Source
@@ -22,9 +22,7 @@ def builds_model(source: Source | None, layout: Strategy, training: Training) ->
         return False
     if training.expert_format and not source.weights:
         return False
-    model_class = source.architecture.model_class
-    predicts_tokens = model_class.isidentifier() and model_class.endswith(tuple(AUTO_CLASSES))
-    return layout.tensor == layout.pipeline == 1 and predicts_tokens
+    return layout.tensor == layout.pipeline == 1 and bool(source.architecture.auto_class)
 
 
 def code_for(

@@ -29,7 +29,8 @@ def published_fields(model: Model, moe_layers: int) -> dict[str, Any]:
         return {}
     topology = topology_of(model)
     is_one_stage = topology is None or topology.stage.flat.size == topology.world_size
-    if is_one_stage and architecture.model.moe_layers != moe_layers:  # The model was cut short, or upcycled.
+    is_cut_short = is_one_stage and moe_layers < len(architecture.expert_modules)
+    if is_cut_short or not architecture.expert_modules:  # An upcycled model keeps its dense config.
         return {}
     fields: dict[str, Any] = {"architecture": architecture._asdict() | {"model": vars(architecture.model)}}
     if published is None:

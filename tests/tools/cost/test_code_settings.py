@@ -173,6 +173,18 @@ def test_a_multimodal_model_is_built_and_trains_on_text(two_ranks, tmp_path, fam
     assert not lora_rank or not any("vis" in name for name in found["trained"])
 
 
+@pytest.mark.parametrize("family", ["deepseek_v32", "qwen3_vl_moe", *thorough("afmoe")])
+def test_ddp_does_not_wait_for_what_gets_no_gradient(pools, tmp_path, family):
+    """Those are an indexer, a tower that one rank alone skips, and a router's bias."""
+    from hf_models import FAMILIES
+
+    indexer = FAMILIES["deepseek_v3"] | {"index_head_dim": 16, "index_n_heads": 2, "index_topk": 4}
+    settings = {"deepseek_v32": indexer, "afmoe": {"num_experts": 4, "moe_intermediate_size": 16}}
+    source = saved(tmp_path, family, **settings.get(family, {}))
+    found = pools[1].run(run, code_for(job_of(source.architecture.model, ranks=1, sequences=4), Strategy(), source))[0]
+    assert found["results"][-1] < found["results"][0]
+
+
 @pytest.mark.parametrize("pipeline", [1, 2])
 def test_a_model_of_ones_own_takes_a_placement(pools, pipeline):
     model = Model(layers=4, hidden=HIDDEN, heads=4, experts=8, top_k=2, expert_ffn=12, vocabulary=VOCABULARY)

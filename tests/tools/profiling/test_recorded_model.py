@@ -157,7 +157,13 @@ def test_the_samples_model_opens_and_damage_to_it_is_named(tmp_path):
     job = job_in(SAMPLES / "trace-4")
     assert (job.source.architecture.family, job.model.experts, job.training["lora_rank"]) == ("qwen3_moe", 8, 3)
     folder = shutil.copytree(SAMPLES / "trace-4", tmp_path / "trace")
-    for old, new in [('"lora_rank": 3', '"lora_rank": "3"'), ('"hidden": 32', '"hidden": -1'), ('"family"', '"kin"')]:
+    changes = {
+        '"lora_rank": 3': '"lora_rank": "3"',
+        '"hidden": 32': '"hidden": -1',
+        "family": "kin",
+        "Qwen3Moe": "f();",
+    }
+    for old, new in changes.items():
         for file in folder.glob("*.json"):
             file.write_text((SAMPLES / "trace-4" / file.name).read_text().replace(old, new))
         with pytest.raises(ValueError, match="is damaged"):
