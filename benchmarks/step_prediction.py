@@ -25,6 +25,7 @@ from common import benchmark, report
 
 import moe_comm as mc
 from moe_comm.cli import main
+from moe_comm.tools.cost.workload import Strategy
 from moe_comm.tools.diagnostics.collective_bench import fitted_links, sizes_between, sweep, sweep_inside_nodes
 from moe_comm.tools.diagnostics.measure import largest, median_seconds
 
@@ -36,6 +37,7 @@ CASES = [
     *(("all_reduce", algorithm) for algorithm in ("native", "ring", "hierarchical")),
 ]
 RECORDED_STEPS = 2
+WHOLE_MODEL = "--tp", 1, "--pp", 1
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--layers", type=int, default=2)
@@ -102,23 +104,29 @@ def device_rates(job):
 
 
 def name_of(layout):
-    return f"ep{layout['expert']} fsdp" if layout["fsdp"] else f"ep{layout['expert']}"
+    return str(Strategy(**layout))
 
 
 def programs(trace, flags):
     """The code and the predicted seconds of each layout, beginning with the one that both commands name."""
-    cost_step = "cost", "step", "--model", FOLDER, "--trace", trace, *flags, "--json", "--top", 100
-    planned, costed = json.loads(printed("plan", trace, *flags, "--json")), json.loads(printed(*cost_step))
-    named = costed["answer"]["layout"]
-    assert planned["answer"]["layout"] == named, (planned["answer"], costed["answer"])
-    assert named["tensor"] == named["pipeline"] == 1, named
-    code = printed("plan", trace, *flags, "--code")
-    report(named=name_of(named), same_code=code == costed["code"], compared=len(costed["layouts"]))
-    found = {name_of(named): (code, costed["answer"]["seconds"])}
-    layouts = [price["layout"] for price in costed["layouts"]]
-    for layout in [layout for layout in layouts if layout["tensor"] == layout["pipeline"] == 1][1 : options.layouts]:
-        fixed = "--tp", 1, "--pp", 1, "--ep", layout["expert"], "--fsdp" if layout["fsdp"] else "--no-fsdp"
-        other = json.loads(printed(*cost_step, *fixed))
+    plan, cost_step = ("plan", trace, *flags), ("cost", "step", "--model", FOLDER, "--trace", trace, *flags)
+
+    def answer_of(*arguments):
+        return json.loads(printed(*arguments, "--json", "--top", 100))
+
+    named = answer_of(*plan)["answer"]["layout"]
+    assert named == answer_of(*cost_step)["answer"]["layout"]
+    report(both_name=name_of(named), needs_own_model=Strategy(**named).cuts_model)
+    # A layout that cuts the model has no code that runs by itself, so the best of the others then stands for it.
+    fixed = WHOLE_MODEL if Strategy(**named).cuts_model else ()
+    costed, code = answer_of(*cost_step, *fixed), printed(*plan, *fixed, "--code")
+    assert code == costed["code"]
+    best = costed["answer"]["layout"]
+    found = {name_of(best): (code, costed["answer"]["seconds"])}
+    compared = [price["layout"] for price in costed["layouts"] if not Strategy(**price["layout"]).cuts_model]
+    for layout in [layout for layout in compared[: options.layouts] if layout != best]:
+        sharding = "--fsdp" if layout["fsdp"] else "--no-fsdp"
+        other = answer_of(*cost_step, *WHOLE_MODEL, "--ep", layout["expert"], sharding)
         found[name_of(layout)] = other["code"], other["answer"]["seconds"]
     return found
 
