@@ -11,6 +11,8 @@ from ..tools.cost.workload import Job
 from .cluster_options import describe_cluster
 from .common import SHOWN_DIGITS, console, say, table
 
+_WIDE = 110  # A narrower terminal has no room for the column of what crosses nodes.
+
 
 def job_fields(job: Job) -> dict[str, Any]:
     return {
@@ -74,13 +76,17 @@ def print_job(job: Job) -> None:
 
 def print_layouts(decision: Decision, top: int) -> None:
     """Prints the layouts' times, in parts that add up. A column that is empty in every row is left out."""
-    rows = [_cells(price) for price in _shown(decision, top)]
-    texts = [title for title in ("layout", "crosses nodes", "recompute") if any(row[title] for row in rows)]
-    figures = [title for title in list(rows[0])[3:] if any(row[title] for row in rows)]
-    header = [*texts, *figures]
+    out, shown = console(), _shown(decision, top)
+    rows = [_cells(price) for price in shown]
+    header = [title for title in rows[0] if any(row[title] for row in rows)]
+    if out.width < _WIDE and "crosses nodes" in header:
+        header.remove("crosses nodes")
+    texts = {"layout", "crosses nodes", "recompute"}.intersection(header)
+    layouts = table(header, ([row[title] or "-" for title in header] for row in rows), left=len(texts))
+    layouts.columns[0].no_wrap = True
     say(f"\nLayouts that fit in {decision.job.cluster.room}: {1 + len(decision.others)}. Predicted for a step:\n")
-    console().print(table(header, ([row[title] or "-" for title in header] for row in rows), left=len(texts)))
-    if any(price.is_placed for price in _shown(decision, top)):
+    out.print(layouts)
+    if any(price.is_placed for price in shown):
         say("* has a placement.")
 
 
