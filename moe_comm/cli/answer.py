@@ -8,7 +8,7 @@ from .._util.rounding import adding_up
 from .._util.units import format_size, format_time
 from ..tools.cost.decision import NEAR_TIE, PREDICTION_ERROR, Decision
 from ..tools.cost.stage import Stage
-from ..tools.cost.step_code import code_for
+from ..tools.cost.step_code import builds_model, code_for
 from ..tools.cost.step_cost import StepPrice
 from ..tools.cost.step_traffic import chunks_of, takes_two_hops
 from .common import SHOWN_DIGITS, say, warn
@@ -40,11 +40,14 @@ class Answer(NamedTuple):
     def code(self, placement: Mapping[str, Sequence[Sequence[int]]] | None = None) -> str:
         if self.refusal:
             raise ValueError(self.refusal)
+        job, layout, source = self.decision.job, self.decision.best.layout, self.question.source
+        # The user's build_model has to take the options only if the layer would not choose them anyway.
+        is_implied = not builds_model(source, layout, job.training) and self.dispatch == _dispatch(Stage(job, layout))
         return code_for(
-            self.decision.job,
-            self.decision.best.layout,
-            self.question.source,
-            dispatch=self.dispatch,
+            job,
+            layout,
+            source,
+            dispatch=None if is_implied else self.dispatch,
             placement=placement,
             trains_routers=self.question.trains_routers,
         )
@@ -65,15 +68,19 @@ class Answer(NamedTuple):
         }
 
 
+def _dispatch(stage: Stage) -> dict[str, Any]:
+    if stage.layout.expert == 1:
+        return {}
+    dispatch: dict[str, Any] = {"hierarchical": takes_two_hops(stage)}
+    # Left to itself, the layer takes one chunk in a pass that has a pair. A given number would hold there too.
+    if not stage.pairs_passes or stage.micro_batches == 1:
+        dispatch["chunks"] = chunks_of(stage)
+    return dispatch
+
+
 def answer_to(question: Question, decision: Decision) -> Answer:
     job, best = decision.job, decision.best
-    stage = Stage(job, best.layout, best.skew)
-    dispatch: dict[str, Any] = {}
-    if best.layout.expert > 1:
-        dispatch["hierarchical"] = takes_two_hops(stage)
-        # Left to itself, the layer takes one chunk in a pass that has a pair. A given number would hold there too.
-        if not stage.pairs_passes or stage.micro_batches == 1:
-            dispatch["chunks"] = chunks_of(stage)
+    dispatch = _dispatch(Stage(job, best.layout, best.skew))
     warnings = []
     if job.cluster.headroom < question.job.cluster.headroom:
         warnings.append(

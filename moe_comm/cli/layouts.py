@@ -99,7 +99,7 @@ def _cells(price: StepPrice) -> dict[str, str]:
         "crosses nodes": " ".join(dict.fromkeys(item.kind for item in price.traffic if item.crosses_nodes)),
         "recompute": "" if price.recompute == "none" else price.recompute,
         "skew": "" if busiest == "1.00x" else busiest,
-        **dict(zip(("compute", "+ waiting", "+ bubble", "+ optimizer", "= step"), times, strict=True)),
+        **dict(zip(("compute", "+ waiting", "+ bubble", "+ AdamW", "= step"), times, strict=True)),
         "memory": format_size(price.memory),
     }
 

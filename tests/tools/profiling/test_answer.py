@@ -7,7 +7,6 @@ from decimal import Decimal
 import numpy as np
 import pytest
 import torch
-from recordings import record
 
 import moe_comm as mc
 
@@ -176,13 +175,3 @@ def test_a_stock_model_on_one_device_needs_no_flag_for_the_model(tmp_path, comma
 )
 def test_a_job_that_makes_no_sense_is_refused(command, routes, words, message):
     assert message in command(*words.replace("ROUTES", str(routes)).split(), fails=True)
-
-
-@pytest.mark.slow
-def test_place_keeps_a_running_jobs_layout_and_plan_compares_it(four_ranks, tmp_path, command):
-    four_ranks.run(record, tmp_path / "trace")
-    plan = as_json(command, "plan", tmp_path / "trace")
-    assert {layout["layout"]["expert"] for layout in plan["layouts"]} == {1, 2, 4}
-    assert plan["expert_parallel"] < 4  # Such small experts cost less to replicate than tokens cost to send.
-    assert "The recorded job has dp4 tp1 pp1 ep4, which is predicted" in command("plan", tmp_path / "trace")
-    assert as_json(command, "place", tmp_path / "trace", "-o", tmp_path / "p.json")["expert_parallel"] == 4

@@ -161,6 +161,16 @@ def test_the_buffers_are_what_the_layer_keeps(four_ranks, tmp_path, command):
         assert predicted[name]["buffer_bytes"] == pytest.approx(max(kept), rel=0.05)
 
 
+@pytest.mark.slow
+def test_place_keeps_a_running_jobs_layout_and_plan_compares_it(four_ranks, tmp_path, command):
+    four_ranks.run(record, tmp_path / "trace")
+    plan = as_json(command, "plan", tmp_path / "trace")
+    assert {layout["layout"]["expert"] for layout in plan["layouts"]} == {1, 2, 4}
+    assert plan["expert_parallel"] < 4  # Such small experts cost less to replicate than tokens cost to send.
+    assert "The recorded job has dp4 tp1 pp1 ep4, which is predicted" in command("plan", tmp_path / "trace")
+    assert as_json(command, "place", tmp_path / "trace", "-o", tmp_path / "p.json")["expert_parallel"] == 4
+
+
 def test_padding_comes_with_a_warning_and_only_if_it_is_faster_and_small(command, skewed):
     job = ["plan", skewed, "--nodes", 2, "--ranks-per-node", 4, "--ep", 8]
     plan = as_json(command, *job)  # Such small rows take less time than the exchange of counts.
