@@ -214,8 +214,10 @@ def gumbel_by_prompt(generate):
     return lambda *args, **kwargs: generate(*args, **kwargs, logits_processor=[add_noise])
 
 
-def trl_run(folder, resume, source, method, fsdp=None, lora=False, **settings):
+def trl_run(folder, resume, source, method, fsdp=None, lora=False, placed=None, **settings):
     options = {"processing_class": word_tokenizer()}
+    if placed and dist.is_initialized():
+        options["placement"] = mc.Placement({f"model.layers.{n}.mlp.experts": placed for n in range(2)})
     prompts = [{"prompt": words(n, 2 + n % 3)} for n in range(32)]
     if method == "SFT":
         rows = [{"text": words(n, 4 + n % 5)} for n in range(32)]
@@ -242,12 +244,17 @@ def trl_run(folder, resume, source, method, fsdp=None, lora=False, **settings):
         held = mc.expert_parameters(trainer.ref_model)[0]
         assert len(held.to_local() if isinstance(held, DTensor) else held) == 4
         assert fsdp is None or not held.requires_grad, "it would get master weights"
+        if placed:
+            assert (
+                trainer.ref_model.model.layers[1].mlp.experts.moe_comm.layout.local_experts == placed[dist.get_rank()]
+            )
     return logged(trainer)
 
 
 @pytest.mark.parametrize(
     ("method", "options"),
     [
+        *thorough(("DPO", {"fsdp": {}, "placed": [(0, 2, 5, 7), (1, 3, 4, 6)]})),
         *thorough(("SFT", {})),
         ("SFT", {"fsdp": {}, "lora": True}),
         ("DPO", {}),
