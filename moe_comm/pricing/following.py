@@ -62,24 +62,22 @@ def tokens_reaching(by_expert: np.ndarray, moves: Sequence[Move], ranks: int, pl
     """
     experts = len(by_expert)
     per_place = experts // places
-    before = by_expert.tolist()
-    choices = before * 2  # The experts come before the moves and after, and then the copies.
-    places_of_copies: list[int] = []
+    tokens = max(np.add.reduce(by_expert) / top_k, np.maximum.reduce(by_expert), 1)
     copies: dict[tuple[int, int], int] = {}  # Several copies of an expert in one node are one instance there.
     for expert, target, rows in moves:
         place = target * places // ranks
         if place != expert // per_place:
-            if (place, expert) not in copies:
-                copies[place, expert] = len(choices)
-                choices.append(0)
-                places_of_copies.append(places + place)
-            choices[experts + expert] -= rows
-            choices[copies[place, expert]] += rows
-    place_of = np.arange(len(choices)) // per_place
-    place_of[2 * experts :] = places_of_copies
+            copies[place, expert] = copies.get((place, expert), 0) + rows
 
-    tokens = max(sum(before) / top_k, max(before), 1)
-    odds = np.minimum(np.array(choices) / tokens, 1 - 1e-12)
+    # The experts come before the moves and after them, and then the copies.
+    choices = np.empty(2 * experts + len(copies))
+    choices[:experts] = choices[experts : 2 * experts] = by_expert
+    place_of = np.arange(len(choices)) // per_place
+    for number, ((place, expert), rows) in enumerate(copies.items(), 2 * experts):
+        choices[experts + expert] -= rows
+        choices[number] = rows
+        place_of[number] = places + place
+    odds = np.minimum(choices / tokens, 1 - 1e-12)
     share_of_choices, correction = np.zeros((2, 2 * places))
     np.add.at(share_of_choices, place_of, odds / top_k)
     # This replaces an expert's chance of being missed by independent choices with its real one.

@@ -90,13 +90,17 @@ def test_the_hops_cost_what_their_matrices_do(nodes, per_node, sources, seed):
         assert hop.received.tolist() == matrix.sum(0).tolist()
 
 
-@given(st.integers(1, 5), st.integers(1, 6), st.integers(1, 4), st.integers(0, 100))
-def test_tokens_are_counted_as_the_kernels_count_them(width, places, top_k, seed):
-    routes = np.random.default_rng(seed).integers(-1, width * places, (3, 20, top_k), np.int32)
+@given(st.integers(1, 4), st.integers(1, 3), st.integers(2, 3), st.integers(1, 4), st.integers(0, 100))
+def test_tokens_are_counted_as_the_kernels_count_them(per_rank, per_node, nodes, top_k, seed):
+    ranks = per_node * nodes
+    routes = np.random.default_rng(seed).integers(-1, per_rank * ranks, (2, 20, top_k), np.int32)
     ids = torch.from_numpy(routes).flatten(0, 1)
-    counts = select_kernels("torch", ids.device).count(ids, Buckets(0, width, places), 20, 3).numpy()
-    tokens, choices = counts.swapaxes(0, 1)
-    assert rows_per_choice(routes.transpose(2, 0, 1), width, places, 3) * choices == pytest.approx(tokens)
+    shares = rows_per_choice(routes.transpose(2, 0, 1).astype(np.int16), per_rank, per_node, ranks)
+    for share, buckets in zip(
+        shares, [Buckets(0, per_rank, ranks), Buckets(0, per_rank * per_node, nodes)], strict=True
+    ):
+        tokens, choices = select_kernels("torch", ids.device).count(ids, buckets, 20, 2).numpy().swapaxes(0, 1)
+        assert share * choices == pytest.approx(tokens)
 
 
 @pytest.mark.parametrize(("nodes", "per_node"), [(1, 4), (2, 2), (2, 3), (4, 1)])

@@ -38,6 +38,7 @@ class ExpertAffinity:
         #: How many tokens choose both experts, as `[physical, movable]`.
         self._together = self._tally([slice(None)] * len(self._routes))
         self._tokens_of = self._together[movable, np.arange(len(movable))]
+        self._parted = 2 * self._together[movable]  # A swap leaves the two experts themselves apart.
 
     def _tally(self, tokens: Iterable[slice | np.ndarray]) -> np.ndarray:
         """Returns how often a token chooses both experts, as `[physical, movable]`.
@@ -48,7 +49,7 @@ class ExpertAffinity:
         cells = np.zeros((self._count + 1) * width, np.int32)
         for choices, counted in zip(self._routes, tokens, strict=True):
             np.add.at(cells, (choices[counted] * width + self._places[:, counted]).ravel(), np.int32(1))
-        return cells.reshape(-1, width)[:-1, :-1]
+        return cells.reshape(-1, width)[:-1, :-1].copy()
 
     def _tally_where(self, mask: np.ndarray) -> np.ndarray:
         """Tallies the choices in `mask`, which is `[k, tokens]`."""
@@ -62,8 +63,11 @@ class ExpertAffinity:
         pull = _by_home(self._together, home)
         current = home[self._movable]
         staying = pull[current, np.arange(len(current))] - self._tokens_of
-        gain = pull[current] - staying - self._together[self._movable]
-        return gain + gain.T
+        moving = pull - staying
+        gain = moving[current]
+        gain += np.ascontiguousarray(moving.T).take(current, 1)  # This is several times as fast as adding `gain.T`.
+        gain -= self._parted
+        return gain
 
     def visits_saved(self, home: np.ndarray) -> np.ndarray:
         """Returns how many fewer homes the tokens would visit."""

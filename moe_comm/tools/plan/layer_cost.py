@@ -216,34 +216,31 @@ class LayerCost:
         by_slot[:, : load.shape[1]] = load
         return by_slot
 
-    def _mean_load(self, factor: float | None) -> np.ndarray:
-        return self._by_slot(self._sampled.mean_load(factor, self._ranks))
+    def _choices(self, factor: float | None) -> np.ndarray:
+        """Returns the choices of a mean call, as `[source, rank]`."""
+        return _sums(self._by_slot(self._sampled.mean_load(factor, self._ranks)), self._per_rank)
 
     def _rows_by_rank(self, factor: float | None) -> np.ndarray:
         """Returns each rank's expert rows in a mean call."""
-        load = np.bincount(self._source_of_member) @ self._once(self._mean_load, factor)
-        return load.reshape(self._ranks, -1).sum(1)
+        return np.bincount(self._source_of_member) @ self._once(self._choices, factor)
 
-    def _routes(self, factor: float | None) -> np.ndarray:
-        return self._sampled.kept_routes(factor, self._expert_of_slot)
-
-    def _rows_to(self, factor: float | None, places: int) -> np.ndarray:
-        """Returns the rows of a mean call for each of so many ranks or nodes, as `[source, place]`.
+    def _rows(self, factor: float | None) -> tuple[np.ndarray, np.ndarray]:
+        """Returns the rows of a mean call, as `[source, rank]` and as `[source, node]`.
 
         The loads give the choices for each place, and the routes say how many tokens make so many choices.
         """
-        load = self._once(self._mean_load, factor)
-        choices = load.reshape(len(load), places, -1).sum(2)
-        return choices * rows_per_choice(self._once(self._routes, factor), load.shape[1] // places, places, self._ranks)
+        routes, per_node = self._sampled.kept_routes(factor, self._expert_of_slot), self._cluster.members_per_node
+        to_rank, to_node = rows_per_choice(routes, self._per_rank, per_node, self._ranks)
+        choices = self._once(self._choices, factor)
+        return choices * to_rank, _sums(choices, per_node) * to_node
 
     def _hops(self, factor: float | None, two_hops: bool) -> list[Hop]:
         if self._ranks == 1:
             return []
-        to_rank = self._once(self._rows_to, factor, self._ranks)
-        if not two_hops:
-            return [flat_hop(self._cluster, to_rank, self._source_of_member)]
-        to_node = self._rows_to(factor, len(self._cluster.node_sizes))
-        return relayed_hops(self._cluster, to_rank, to_node, self._source_of_member)
+        to_rank, to_node = self._once(self._rows, factor)
+        if two_hops:
+            return relayed_hops(self._cluster, to_rank, to_node, self._source_of_member)
+        return [flat_hop(self._cluster, to_rank, self._source_of_member)]
 
     def _padded(self, config: Setting, longest: int) -> tuple[list[Hop], np.ndarray]:
         """Returns the hops and each rank's expert rows, which are sized for the worst routing of `longest` tokens."""
@@ -302,11 +299,10 @@ class LayerCost:
         """Returns the rows of each call's busiest rank, those of its mean rank, and the former's seconds in a step."""
         calls = self._calls
         loads = self._once(self._group_loads, factor)
-        loads = loads.reshape(len(loads), self._ranks, -1)
         sweep = ExpertWork(calls.expert_parameters, calls.wire.item_bytes)
         computing = loads * sweep.row_seconds(self._hardware)
         reading = np.minimum(loads, 1) * sweep.least_seconds(self._hardware)
-        rows, seconds = loads.sum(2) * calls.sweeps, np.maximum(computing, reading).sum(2) * calls.sweeps
+        rows, seconds = (_sums(of, self._per_rank) * calls.sweeps for of in (loads, np.maximum(computing, reading)))
         return rows.max(1).mean(), rows.mean(), seconds.max(1).mean()
 
     def _lending_plans(self, rebalance: bool | None, factor: float | None) -> LendingPlans:
@@ -322,3 +318,8 @@ class LayerCost:
         return plans.outcome(
             self._takes_two_hops(config), (rows.dispatch + rows.combine) * self._calls.passes_of_a_call
         )
+
+
+def _sums(values: np.ndarray, width: int) -> np.ndarray:
+    """Adds up each `width` columns. A product does that far faster than a sum over a short axis."""
+    return (values.reshape(-1, width) @ np.ones(width)).reshape(len(values), -1)

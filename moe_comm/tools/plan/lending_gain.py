@@ -111,11 +111,13 @@ class LendingPlans:
         by_source = np.broadcast_to(loads[:, None], (len(loads), ranks, loads.shape[1]))
         planned = []
         for load, alike, by_rank in zip(loads, by_source, _by_rank(loads, ranks).tolist(), strict=True):
-            moves = plan_moves(alike, nodes, deciding, limits, load)
+            moves, before = plan_moves(alike, nodes, deciding, limits, load), max(by_rank)
+            if not moves:
+                planned.append(_Call(load, moves, before, before, before, 0))
+                continue
             free, paid, expected = (
                 predicted_rows(by_rank, moves, per_rank, nodes, p) for p in (Prices(), real, assumed)
             )
-            before = max(by_rank)
             planned.append(_Call(load, moves, before, free, paid, (before - expected) * assumed.row_seconds))
         return planned
 

@@ -242,9 +242,10 @@ class _PhysicalExperts:
             room *= 1 - TOLERANCE / 2
         for _ in range(2 * len(self._expert)):
             every_home = home_of_rank[self._rank]
-            home = every_home[movable]
-            fits = added <= np.maximum(room - np.bincount(every_home, self._share, homes), 0)[home, None]
-            gain = gains(every_home) * (fits & fits.T & (home[:, None] != home))
+            home = every_home[movable].astype(np.int16)
+            slack = np.maximum(room - np.bincount(every_home, self._share, homes), 0)[home]
+            gain = gains(every_home)
+            gain *= (added <= slack[:, None]) & (added >= -slack) & (home[:, None] != home)
             if gain.max() < least:
                 return
             while True:

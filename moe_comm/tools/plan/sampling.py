@@ -104,27 +104,30 @@ class SampledCalls:
         return picks @ loads * (scale * np.mean(tokens) * len(picks) / np.sum(picks @ tokens))
 
 
-def rows_per_choice(routes: np.ndarray, width: int, places: int, ranks: int) -> np.ndarray:
-    """Returns the share of the choices that deduplication leaves, as `[source, place]`.
+def rows_per_choice(routes: np.ndarray, per_rank: int, per_node: int, ranks: int) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the share of the choices that deduplication leaves, as `[source, rank]` and as `[source, node]`.
 
-    `routes` is from `kept_routes`, and each of the `places` holds `width` physical experts.
+    `routes` is from `kept_routes`. A rank holds `per_rank` physical experts, and a node `per_node` ranks.
     """
-    place = routes // min(width, np.iinfo(routes.dtype).max)
-    is_repeat = np.zeros(routes.shape, bool)
-    for choice in range(1, len(routes)):
-        (place[:choice] == place[choice]).any(0, out=is_repeat[choice])
-    is_repeat &= routes >= 0
-    if not is_repeat.any():
-        return np.ones((1, places))
-    # Each recorded rank has a pair of cells for the id -1, and one for each place.
-    recorded = routes.shape[1]
-    first_cells = 2 * (np.arange(recorded)[:, None] * (places + 1) + 1)
-    counts = np.zeros((recorded, places + 1, 2), np.intp)
-    for chosen, repeats in zip(place, is_repeat, strict=True):  # One choice at a time stays in the cache.
-        cells = chosen * np.int32(2) + repeats + first_cells
-        counts += np.bincount(cells.ravel(), minlength=counts.size).reshape(counts.shape)
-    tokens, repeats = _by_source(counts[:, 1:], ranks).transpose(2, 0, 1)
-    return np.where(tokens, tokens / np.maximum(tokens + repeats, 1), 1)
+    rank = routes // per_rank
+    node = rank // per_node
+    # Each recorded rank has three cells for the id -1, and three for each rank. They count the choices that are a
+    # token's first in their node, the others that are its first on their rank, and the rest.
+    counts = np.zeros((routes.shape[1], 1 + ranks, 3), np.intp)
+    first_cells = 3 * (np.arange(len(counts))[:, None] * (1 + ranks) + 1)
+    for choice in range(len(routes)):  # One choice at a time stays in the cache.
+        cells = rank[choice] * np.int16(3)
+        cells += (node[:choice] == node[choice]).any(0)
+        cells += (rank[:choice] == rank[choice]).any(0)
+        counts += np.bincount((cells + first_cells).ravel(), minlength=counts.size).reshape(counts.shape)
+    first_in_node, first_on_rank, repeats = _by_source(counts[:, 1:], ranks).transpose(2, 0, 1)
+    choices = first_in_node + first_on_rank + repeats
+    by_node = [np.add.reduceat(by_rank, range(0, ranks, per_node), 1) for by_rank in (first_in_node, choices)]
+    return _share(choices - repeats, choices), _share(*by_node)
+
+
+def _share(tokens: np.ndarray, choices: np.ndarray) -> np.ndarray:
+    return np.divide(tokens, choices, out=np.ones(tokens.shape), where=choices > 0)
 
 
 def _by_source(by_recorded_rank: np.ndarray, ranks: int) -> np.ndarray:

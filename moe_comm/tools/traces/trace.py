@@ -28,7 +28,7 @@ from .samples import Enough, Sample, SampleFile
 MOST_RANKS, MOST_EXPERTS_IN_ALL, MOST_LAYER_LINKS = 8192, 2**20, 2**27
 _CLOCK_SKEW_SECONDS = 60
 _MOST_SAMPLED_RANKS = 64
-_MOST_CALLS_WITH_IDS = 256  # of a layer, on all ranks together
+_MOST_CALLS_WITH_IDS = 128  # of a layer, on all ranks together
 
 
 class Trace:

@@ -29,7 +29,7 @@ def loads_of(samples):
     return [[(sample.tokens, sample.load.tolist()) for sample in of_rank] for of_rank in samples]
 
 
-@pytest.mark.parametrize(("tokens", "with_ids"), [(0, 8), (RANKS * 1000, 20), (10**6, CALLS)])
+@pytest.mark.parametrize(("tokens", "with_ids"), [(0, 4), (RANKS * 1000, 20), (10**6, CALLS)])
 def test_all_loads_are_read_and_the_ids_cover_every_call(folder, tokens, with_ids):
     whole, part = Trace(folder).samples("b"), Trace(folder).samples("b", tokens)
     assert loads_of(part) == loads_of(whole)
