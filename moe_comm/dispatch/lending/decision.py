@@ -86,7 +86,7 @@ def choose_moves(
     rows_after = predicted_rows(by_rank, moves, layout.experts_per_rank, hierarchy.node_of_member, prices)
     links = hierarchy.links or (CPU if compute.cpu_threads else GPU).links
     two_hops = len(layout.levels(wire.top_k)) == 2
-    tokens = token_seconds(by_expert, moves, hierarchy.node_sizes, links, wire.top_k, two_hops=two_hops)
+    (tokens,) = token_seconds(by_expert[None], [moves], hierarchy.node_sizes, links, wire.top_k, two_hops=two_hops)
     there_and_back = wire.to_experts(with_metadata=True).row_bytes + wire.from_experts().row_bytes
     row_bytes = there_and_back * (2 if any(compute.needs) else 1)
     return [] if tokens.outweigh((max(by_rank) - rows_after) * prices.row_seconds, row_bytes) else moves

@@ -19,6 +19,7 @@ class Candidates:
         may_be_redundant: Whether redundant experts may fill the slots that are left if the experts do not divide.
         for_sglang: SGLang sends a token to the nearest instance of an expert. The instances get equal shares of the
             load only if they are all on one node, or all on different ones.
+        quick: Whether the maps only serve to estimate what a placement would save.
     """
 
     load: np.ndarray
@@ -27,6 +28,7 @@ class Candidates:
     groups: int
     may_be_redundant: bool
     for_sglang: bool
+    quick: bool = False
 
     @property
     def nodes(self) -> int:
@@ -65,7 +67,7 @@ class Candidates:
                 maps.append(packing.pack_instances_together(self.load, self.node_of_rank, slots))
             if slots <= self._most_slots_apart:
                 maps.append(packing.pack_instances_apart(self.load, self.node_of_rank, slots))
-        return maps or [packing.pack(self.load, self.routes, self.node_of_rank, slots)]
+        return maps or [packing.pack(self.load, self.routes, self.node_of_rank, slots, self.quick)]
 
     def moves_groups(self, slots: int) -> bool:
         """Returns whether the groups leave more room than keeping every expert on its node does."""

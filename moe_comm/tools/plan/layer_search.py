@@ -93,6 +93,7 @@ class LayerSearch:
             groups=self._groups.count,
             may_be_redundant=rules.may_be_redundant,
             for_sglang=rules.for_sglang,
+            quick=predictor.is_estimate,
         )
         self.contiguous = self._priced(None)
 

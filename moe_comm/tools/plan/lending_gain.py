@@ -61,7 +61,6 @@ class TokensFollowing(NamedTuple):
 class _Call(NamedTuple):
     """One call, and the moves that would even it out. Rows are those of its busiest rank."""
 
-    by_expert: np.ndarray
     moves: list[Move]
     rows_before: float
     rows_after: float
@@ -91,7 +90,7 @@ class LendingPlans:
         self._rebalance = rebalance
         ranks = cluster.expert_parallel
         some = loads[:: math.ceil(len(loads) / max(_MOST_LOADS // ranks, 1))].round().astype(np.int64)
-        self._mean_load = loads.mean(0)
+        self._priced_loads = np.vstack([some, loads.mean(0)])
         self._even_rows = max(int(some.sum()) / ranks / len(some), 1)
         self._planned = self._plan(some)
         self._token_seconds: dict[bool, list[TokenSeconds]] = {}
@@ -113,12 +112,12 @@ class LendingPlans:
         for load, alike, by_rank in zip(loads, by_source, _by_rank(loads, ranks).tolist(), strict=True):
             moves, before = plan_moves(alike, nodes, deciding, limits, load), max(by_rank)
             if not moves:
-                planned.append(_Call(load, moves, before, before, before, 0))
+                planned.append(_Call(moves, before, before, before, 0))
                 continue
             free, paid, expected = (
                 predicted_rows(by_rank, moves, per_rank, nodes, p) for p in (Prices(), real, assumed)
             )
-            planned.append(_Call(load, moves, before, free, paid, (before - expected) * assumed.row_seconds))
+            planned.append(_Call(moves, before, free, paid, (before - expected) * assumed.row_seconds))
         return planned
 
     def outcome(self, two_hops: bool, row_bytes: float) -> tuple[LendingGain, TokensFollowing]:
@@ -127,9 +126,7 @@ class LendingPlans:
         lending = self._planned
         following = TokensFollowing()
         if not self._rebalance and any(call.moves for call in self._planned):
-            if two_hops not in self._token_seconds:
-                self._token_seconds[two_hops] = [self._priced(c.by_expert, c.moves, two_hops) for c in self._planned]
-            priced = self._token_seconds[two_hops]
+            *priced, of_mean_call = self._priced(two_hops)
             pairs = [
                 (call, tokens)
                 for call, tokens in zip(self._planned, priced, strict=True)
@@ -138,7 +135,7 @@ class LendingPlans:
             lending = [call for call, _ in pairs]
             before = sum(tokens.before for tokens in priced) / count
             added = sum(tokens.after - tokens.before for _, tokens in pairs) / count
-            following = self._following(before, added, two_hops, row_bytes)
+            following = self._following(before, added, of_mean_call.before, row_bytes)
 
         rows_before = sum(call.rows_before for call in self._planned) / count
         rows_moved = sum(call.rows_before - call.rows_after for call in lending) / count
@@ -153,15 +150,19 @@ class LendingPlans:
         )
         return gain, following
 
-    def _priced(self, by_expert: np.ndarray, moves: list[Move], two_hops: bool) -> TokenSeconds:
-        nodes, top_k = self._cluster.node_sizes, self._calls.wire.top_k
-        return token_seconds(by_expert, moves, nodes, self._links, top_k, two_hops=two_hops)
+    def _priced(self, two_hops: bool) -> list[TokenSeconds]:
+        """Returns the price of each planned call's tokens, and then that of the mean call's."""
+        if two_hops not in self._token_seconds:
+            moves = [*(call.moves for call in self._planned), []]
+            nodes, top_k = self._cluster.node_sizes, self._calls.wire.top_k
+            priced = token_seconds(self._priced_loads, moves, nodes, self._links, top_k, two_hops=two_hops)
+            self._token_seconds[two_hops] = priced
+        return self._token_seconds[two_hops]
 
-    def _following(self, before: float, added: float, two_hops: bool, row_bytes: float) -> TokensFollowing:
+    def _following(self, before: float, added: float, of_mean_call: float, row_bytes: float) -> TokensFollowing:
         if added >= 0:
             return TokensFollowing(seconds_added=added * row_bytes * self._times)
         # The wire is priced for the mean call. If the hot experts change between calls, that one is already more even.
-        of_mean_call = self._priced(self._mean_load, [], two_hops).before
         after = before + added
         return TokensFollowing(share_left=max(after / before, after / max(of_mean_call, after, 1e-300)))
 

@@ -16,13 +16,18 @@ from .groups import dealt_by_load, improved_by_swaps
 TOLERANCE = 0.03
 # A swap must save so many visits for each token. A smaller gain is likely to be the sample's chance.
 _LEAST_GAIN = 0.001
+# A quick search counts so many choices, and weighs so many swaps. That takes about 10 ms.
+_QUICK_CHOICES, _QUICK_PAIRS = 2**15, 2**20
 _FEW_SLOTS = 3  # on a rank, with which it pays to try other numbers of instances
 _MOST_TRIED = 8  # experts that may give up a spare slot, and experts that may take it
 _IDLE_LOAD = 1e-9  # An idle expert must have a share too.
 
 
-def pack(load: np.ndarray, routes: np.ndarray, node_of_rank: np.ndarray, slots: int) -> ExpertMap:
-    """Returns a map with `slots` experts on each rank, from each expert's load and some routes, `[tokens, k]`."""
+def pack(load: np.ndarray, routes: np.ndarray, node_of_rank: np.ndarray, slots: int, quick: bool = False) -> ExpertMap:
+    """Returns a map with `slots` experts on each rank, from each expert's load and some routes, `[tokens, k]`.
+
+    A `quick` map is as even, but the search for experts that are chosen together stops after a fixed amount of work.
+    """
     ranks = len(node_of_rank)
     load = load + _IDLE_LOAD
     physical = _PhysicalExperts.filling(load, ranks, ranks * slots)
@@ -32,7 +37,7 @@ def pack(load: np.ndarray, routes: np.ndarray, node_of_rank: np.ndarray, slots: 
     by_load_alone = physical.expert_map()
     if not len(routes):
         return by_load_alone
-    physical.group_by_affinity(routes, home_of_rank, limit)
+    physical.group_by_affinity(routes, home_of_rank, limit, quick)
     physical.even_out(home_of_rank)
     physical.even_out(np.zeros(ranks, int), enough=limit)
     if physical.loads().max() > limit * (1 + 1e-9):
@@ -217,19 +222,29 @@ class _PhysicalExperts:
         holds[zone_b, expert[a]] = holds[zone_a, expert[b]] = True
         rank[a], rank[b] = rank[b], rank[a]
 
-    def group_by_affinity(self, routes: np.ndarray, home_of_rank: np.ndarray, limit: float) -> None:
+    def group_by_affinity(self, routes: np.ndarray, home_of_rank: np.ndarray, limit: float, quick: bool) -> None:
         """Swaps between homes while that cuts the homes that tokens visit. Redundant experts stay put."""
         movable = np.flatnonzero(self.instances[self._expert] == 1)
-        if len(movable) and home_of_rank[-1]:
-            affinity = ExpertAffinity(physical_routes(self._expert, routes), len(self._expert), movable)
-            # One swap rarely frees a token from a home, so counting visits alone would stop on a plateau.
-            self._descend(affinity.pairs_joined, 0.5, movable, home_of_rank, limit)
-            self._descend(affinity.visits_saved, max(_LEAST_GAIN * len(routes), 0.5), movable, home_of_rank, limit)
+        if not (len(movable) and home_of_rank[-1]):
+            return
+        rounds = 2 * len(self._expert)
+        if quick:
+            routes = routes[:: math.ceil(routes.size / _QUICK_CHOICES)]
+            rounds = min(rounds, _QUICK_PAIRS // len(movable) ** 2)
+        if not rounds:
+            return
+        affinity = ExpertAffinity(physical_routes(self._expert, routes), len(self._expert), movable)
+        # One swap rarely frees a token from a home, so counting visits alone would stop on a plateau.
+        self._descend(affinity.pairs_joined, 0.5, rounds, movable, home_of_rank, limit)
+        if not quick:
+            least = max(_LEAST_GAIN * len(routes), 0.5)
+            self._descend(affinity.visits_saved, least, rounds, movable, home_of_rank, limit)
 
     def _descend(
         self,
         gains: Callable[[np.ndarray], np.ndarray],
         least: float,
+        rounds: int,
         movable: np.ndarray,
         home_of_rank: np.ndarray,
         limit: float,
@@ -240,7 +255,7 @@ class _PhysicalExperts:
         room = limit * len(home_of_rank) / homes
         if homes < len(home_of_rank):  # Half of the tolerance is kept for evening out the ranks inside a home.
             room *= 1 - TOLERANCE / 2
-        for _ in range(2 * len(self._expert)):
+        for _ in range(rounds):
             every_home = home_of_rank[self._rank]
             home = every_home[movable].astype(np.int16)
             slack = np.maximum(room - np.bincount(every_home, self._share, homes), 0)[home]

@@ -75,7 +75,9 @@ class Predictor:
         self.hardware = hardware_behind(self.links).with_rates(tflops=self.given.tflops)
         self.tflops = self.hardware.flops(self.largest.wire.item_bytes) / 1e12
         #: The layers that predictions cover.
-        self.layers = names
+        self.layers = list(names)
+        #: Whether those are a few that stand for all. They need no exact routes, and their placements no long search.
+        self.is_estimate = False
         self._sampled: dict[str, SampledCalls] = {}
 
     def on(
@@ -90,6 +92,7 @@ class Predictor:
         other.placement = (placement or Placement({})).for_layers(self.summary.names)
         if layers is not None:
             other.layers = list(layers)
+            other.is_estimate = True
             other.progress = silently
         return other
 
@@ -118,10 +121,9 @@ class Predictor:
             raise ValueError(f"this trace {asking_for(needed)}")
         trace, size = self.summary.trace, self.cluster.expert_parallel
         maps = {name: self.placement.expert_map(name, experts, size) for name, experts in trace.layers.items()}
-        is_estimate = self.layers is not self.summary.names  # A few layers that stand for all need no exact routes.
         busy = [name for name in self.layers if name in self.calls and self.calls[name].tokens]
         for name in self.progress(busy, "Pricing layers"):
-            yield name, self.sampled(name, or_loads=is_estimate), maps[name]
+            yield name, self.sampled(name, or_loads=self.is_estimate), maps[name]
 
     def predict(self, settings: dict[str, Setting]) -> list[Prediction]:
         totals = [Prediction(name, config) for name, config in settings.items()]

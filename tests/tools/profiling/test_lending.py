@@ -80,7 +80,8 @@ def counted_seconds(layout, routes, loads, moves):
 def test_the_loads_tell_how_many_tokens_reach_each_rank(experts, top_k, places, error):
     (routes,) = routes_of(experts, top_k, 1, 1, 20000)
     counted = [(routes // (experts // places) == place).any(1).sum() for place in range(places)]
-    before, after = tokens_reaching(np.bincount(routes.ravel(), minlength=experts), [], places, places, top_k)
+    loads = np.bincount(routes.ravel(), minlength=experts)[None]
+    (before,), (after,) = tokens_reaching(loads, [[]], places, places, top_k)
     assert before.tolist() == after.tolist() == pytest.approx(counted, rel=error)
 
 
