@@ -8,10 +8,11 @@ import numpy as np
 from ...comm.activity import Activity
 from .figures import bytes_sent, layer_totals, ratio
 from .records import EXCHANGES, Header
-from .totals import BLOCK_BYTES, Totals
+from .totals import Totals
 from .trace import Trace
 
 _PASS_KEYS = {Activity.REDUNDANT_GRADIENTS: "copies"}  # Programs read reports by this key.
+_BLOCK_BYTES = 16 << 20
 _MOST_PERIODS = 200
 _HOPS = ("inter_node", "intra_node")
 _UNITS = ("rows", "bytes")
@@ -47,7 +48,7 @@ class Summary(Totals):
     def _add_records(self) -> None:
         trace = self.trace
         size = max(trace.headers[0].step_type.itemsize, 8 * len(self.names) * (self.experts.max() + len(self.nodes)))
-        length = max(BLOCK_BYTES // size, 1)
+        length = max(_BLOCK_BYTES // size, 1)
         for start in range(0, len(trace.records), length):
             self._add_block(slice(start, start + length))
 

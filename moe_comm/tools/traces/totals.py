@@ -9,7 +9,7 @@ import numpy as np
 from .records import Header
 from .trace import Trace
 
-BLOCK_BYTES = 16 << 20
+_BLOCK_BYTES = 16 << 20
 _READERS = 4  # Reading and checking the records is most of the work, and lets other threads run.
 _SUMMED = ("calls", "recomputed", "trained", "returned", "tokens", "trained_tokens", "interleaved")
 _LARGEST = ("top_k", "hidden", "itemsize", "longest")
@@ -41,7 +41,7 @@ class Totals:
 
         def add(header: Header) -> None:
             held = np.array([number_of[name] for name in header.layers])
-            length = max(BLOCK_BYTES // header.step_type.itemsize, 1)
+            length = max(_BLOCK_BYTES // header.step_type.itemsize, 1)
             for start in range(0, len(records), length):
                 block = self.trace.read(header, records[start : start + length])
                 with adding:
