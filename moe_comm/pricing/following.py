@@ -4,6 +4,7 @@ A token travels once to a rank, however many of its experts are there. If one of
 borrower too. That relieves the lender's link, but adds rows to a network port that both ranks share.
 """
 
+import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -47,7 +48,7 @@ def token_seconds(
     else:
         through_port = busiest_rank
         if links.ports_per_node is not None:
-            to_node = np.add.reduceat(to_rank, np.add.accumulate(nodes) - nodes, 2)
+            to_node = np.add.reduceat(to_rank, list(itertools.accumulate(nodes[:-1], initial=0)), 2)
             through_port = np.maximum(through_port, np.maximum.reduce(to_node, 2) / links.ports_per_node)
         inside = busiest_rank * ((per_node - 1) / ranks / links.inside_node.bandwidth)
         seconds = np.maximum(through_port * across_seconds, inside)

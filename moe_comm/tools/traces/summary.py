@@ -65,13 +65,13 @@ class Summary(Totals):
         for header in self.trace.headers:
             groups[tuple(header.group), tuple(header.layers)].append(header)
         for (group, names), headers in groups.items():
-            held = np.array([self.names.index(name) for name in names])
+            held = [self.names.index(name) for name in names]
             least = np.full((len(block), len(held), len(EXCHANGES)), np.inf)
             group_work = np.zeros((2, len(block), len(held), len(group)))
             for header in headers:
                 records = self.trace.read(header, block)
                 figures = records["layers"]
-                self._add_rank(header, held, records)
+                self._add_rank(header, np.array(held), records)
                 self.step_trains[part] |= figures["trained"].any(1)
                 np.fmax(self.step_seconds[part], ratio(records["seconds"], records["steps"]), self.step_seconds[part])
                 load[:, held, : figures["load"].shape[2]] += figures["load"]
