@@ -107,6 +107,10 @@ def name_of(layout):
     return str(Strategy(**layout))
 
 
+def flags_of(layout):
+    return *WHOLE_MODEL, "--ep", layout["expert"], "--fsdp" if layout["fsdp"] else "--no-fsdp"
+
+
 def programs(trace, flags):
     """The code and the predicted seconds of each layout, beginning with the one that both commands name."""
     plan, cost_step = ("plan", trace, *flags), ("cost", "step", "--model", FOLDER, "--trace", trace, *flags)
@@ -116,18 +120,21 @@ def programs(trace, flags):
 
     named = answer_of(*plan)["answer"]["layout"]
     assert named == answer_of(*cost_step)["answer"]["layout"]
-    report(both_name=name_of(named), needs_own_model=Strategy(**named).cuts_model)
+    report(both_name=name_of(named), needs_own_model=bool(Strategy(**named).cuts))
     # A layout that cuts the model has no code that runs by itself, so the best of the others then stands for it.
-    fixed = WHOLE_MODEL if Strategy(**named).cuts_model else ()
+    fixed = WHOLE_MODEL if Strategy(**named).cuts else ()
     costed, code = answer_of(*cost_step, *fixed), printed(*plan, *fixed, "--code")
     assert code == costed["code"]
     best = costed["answer"]["layout"]
     found = {name_of(best): (code, costed["answer"]["seconds"])}
-    compared = [price["layout"] for price in costed["layouts"] if not Strategy(**price["layout"]).cuts_model]
-    for layout in [layout for layout in compared[: options.layouts] if layout != best]:
-        sharding = "--fsdp" if layout["fsdp"] else "--no-fsdp"
-        other = answer_of(*cost_step, *WHOLE_MODEL, "--ep", layout["expert"], sharding)
-        found[name_of(layout)] = other["code"], other["answer"]["seconds"]
+    compared = [price["layout"] for price in costed["layouts"] if not Strategy(**price["layout"]).cuts]
+    others = {name_of(layout): flags_of(layout) for layout in compared[: options.layouts] if layout != best}
+    if best["expert"] > 1 and costed["answer"]["placement"] is None:  # This shows what leaving it out has cost.
+        printed("place", trace, *flags, *flags_of(best), "--output", placement := trace.parent / "placement.json")
+        others[f"{name_of(best)}, placed"] = *flags_of(best), "--placement", placement
+    for name, choice in others.items():
+        other = answer_of(*cost_step, *choice)
+        found[name] = other["code"], other["answer"]["seconds"]
     return found
 
 
