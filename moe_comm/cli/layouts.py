@@ -65,6 +65,8 @@ def print_job(job: Job) -> None:
         settings.append(f"experts frozen in {training.expert_format}")
     elif not training.trains_experts:
         settings.append("experts frozen")
+    if not training.trains_dense:
+        settings.append("all but the experts frozen")
     tokens = f"{batch.sequences} x {batch.length} tokens in micro-batches of {batch.micro}"
     tflops = cluster.hardware.flops(training.item_bytes) / 1e12
     say(

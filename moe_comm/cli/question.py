@@ -161,7 +161,7 @@ def _training(
     if options.dtype == "fp32":
         flags.setdefault("optimizer_precision", "fp32")
     if options.lora_rank is not None:
-        flags["trains_experts"] = True
+        flags |= {"trains_experts": True, "trains_dense": True}
     if options.expert_format is not None and not described.model.moe_layers:
         raise ValueError("--expert-format needs a model with experts")
     if options.expert_format == "stored":

@@ -73,8 +73,10 @@ def _adapters(program: Program) -> Iterator[str]:
     if architecture.is_nested:  # A tower for images may have projections of the same names.
         names = "|".join(map(re.escape, architecture.projections))
         attention = literal(rf"{re.escape(architecture.layers_name)}\.\d+\.({names})")
-    yield f"attention = {attention}"
-    targets = "target_modules=attention"
+    targets = "target_modules=[]"
+    if training.trains_dense:
+        targets = "target_modules=attention"
+        yield f"attention = {attention}"
     if training.trains_experts:
         targets += ", target_parameters=experts"
         yield f"experts = {json.dumps(architecture.stacks)}"
@@ -83,8 +85,11 @@ def _adapters(program: Program) -> Iterator[str]:
 
 
 def _freezing(program: Program) -> Iterator[str]:
+    if not program.training.trains_dense:
+        yield from _frozen(program, "set(model.parameters()) - set(mc.expert_parameters(model))")
+        return
     if not (program.training.trains_experts or program.training.expert_format):
-        yield from ("for parameter in mc.expert_parameters(model):", "    parameter.requires_grad_(False)")
+        yield from _frozen(program, "mc.expert_parameters(model)")
     frozen = list(program.architecture.untrained)
     if frozen:
         yield f"# The loss gives {' and '.join(frozen)} no gradient, for which data parallelism would wait."
@@ -94,6 +99,12 @@ def _freezing(program: Program) -> Iterator[str]:
         yield "for name, parameter in model.named_parameters():"
         yield f'    if any(part in {json.dumps(frozen)} for part in name.split(".")):'
         yield "        parameter.requires_grad_(False)"
+
+
+def _frozen(program: Program, parameters: str) -> Iterator[str]:
+    yield from (f"for parameter in {parameters}:", "    parameter.requires_grad_(False)")
+    if program.is_mixed:  # The price has frozen matrices in the precision of the arithmetic.
+        yield from ("    if parameter.dim() > 1:", "        parameter.data = parameter.data.bfloat16()")
 
 
 def users_model(program: Program, *, stages: int) -> Iterator[str]:
@@ -133,7 +144,7 @@ def _wishes(program: Program, stages: int) -> Iterator[str]:
     else:
         yield f"Its weights are in {program.weights}, on topology.device or on the meta device."
         if program.trains and not program.trains_routers:
-            yield "Its routers are frozen."
+            yield "Its routers are frozen." if training.trains_dense else "Only its routed experts train."
     if training.expert_format:
         yield f"Its experts are packed in {training.expert_format}, by mc.hf.from_pretrained's expert_format."
     elif program.trains and not training.trains_experts:

@@ -5,6 +5,7 @@ import reprlib
 from typing import Any, NamedTuple
 
 from ..._util.validation import require_non_negative
+from ...pricing.limits import MOST_WIDTH
 from ...pricing.model import Architecture, Model
 from ..traces.records import RecordedModel
 from ..traces.totals import Totals
@@ -68,9 +69,11 @@ def _training(summary: Totals, recorded: RecordedModel, *, trains: bool) -> dict
     if not trains:
         return fields
     has_narrow_weights = is_narrow and recorded.trained_dtype in ("bfloat16", "float16")
+    trains_experts = any(summary.trace.headers[0].expert_bytes or ()) or recorded.trains_experts
     return fields | {
         "optimizer_precision": "bf16" if has_narrow_weights else "fp32",
-        "trains_experts": any(summary.trace.headers[0].expert_bytes or ()) or recorded.trains_experts,
+        "trains_experts": trains_experts,
+        "trains_dense": recorded.trained_dense_parameters != 0 or not trains_experts,
     }
 
 
@@ -101,7 +104,7 @@ def _own_model(summary: Totals) -> Model | None:
     headers = summary.trace.headers
     stages = {(header.setups or [{}])[0].get("pipeline_stage"): header.model for header in headers}
     parts = [part for part in stages.values() if part is not None and part.dense_parameters is not None]
-    if not parts or not headers[0].expert_parameters:
+    if not parts or not headers[0].expert_parameters or max(part.vocabulary for part in parts) > MOST_WIDTH:
         return None
     layers, experts = len(summary.names), int(summary.experts.max())
     hidden = int(summary.totals["hidden"].max())

@@ -68,8 +68,8 @@ class Stage:
     def _dense_parameters(self) -> Parameters:
         model, layout, training = self.job.model, self.layout, self.job.training
         total = self.in_layers + self.embeddings
-        adapters = self.layers * model.attention_adapters(training.lora_rank or 0) / layout.tensor
-        is_frozen = bool(training.lora_rank) or not self.job.trains
+        adapters = self.layers * model.attention_adapters(training.dense_lora_rank) / layout.tensor
+        is_frozen = bool(training.lora_rank) or not (self.job.trains and training.trains_dense)
         return Parameters(
             name="dense",
             total=total,

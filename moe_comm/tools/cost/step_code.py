@@ -40,7 +40,7 @@ def code_for(
         source=source if builds_model(source, layout, job.training) else None,
         dispatch={key: value for key, value in (dispatch or {}).items() if value is not None},
         placement=placement or {},
-        trains_routers=trains_routers and not job.training.lora_rank,
+        trains_routers=trains_routers and job.training.trains_dense and not job.training.lora_rank,
     )
     lines = list(setup_lines(program))
     if layout.pipeline > 1:

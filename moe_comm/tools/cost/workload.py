@@ -36,6 +36,7 @@ class Training:
         lora_rank: The rank of adapters on attention and the routed experts. Everything else is then frozen.
         expert_format: The format that the routed experts are packed in, which freezes them.
         trains_experts: If false, the routed experts are frozen, and get no adapters.
+        trains_dense: If false, the same holds for all other parameters.
     """
 
     dtype: str = "bf16"
@@ -44,6 +45,7 @@ class Training:
     lora_rank: int | None = None
     expert_format: str | None = None
     trains_experts: bool = True
+    trains_dense: bool = True
 
     def __post_init__(self) -> None:
         require_one_of("dtype", self.dtype, BYTES)
@@ -64,6 +66,11 @@ class Training:
     def experts_lora_rank(self) -> int:
         """The rank of the adapters on the routed experts, or 0 if they have none."""
         return self.lora_rank if self.lora_rank and self.trains_experts else 0
+
+    @property
+    def dense_lora_rank(self) -> int:
+        """The rank of the adapters on attention, or 0 if it has none."""
+        return self.lora_rank if self.lora_rank and self.trains_dense else 0
 
     @property
     def item_bytes(self) -> int:
@@ -147,9 +154,10 @@ class Job:
         if not self.trains:
             return 0
         if not training.lora_rank:
-            return model.parameters - (0 if training.trains_stacks else model.expert_parameters)
+            dense = model.parameters - model.expert_parameters if training.trains_dense else 0
+            return dense + (model.expert_parameters if training.trains_stacks else 0)
         on_experts = model.moe_layers * model.experts * model.expert_adapters(training.experts_lora_rank)
-        return model.layers * model.attention_adapters(training.lora_rank) + on_experts
+        return model.layers * model.attention_adapters(training.dense_lora_rank) + on_experts
 
 
 @dataclass(frozen=True)

@@ -16,8 +16,15 @@ from .published import published_fields
 from .setups import data_parallel_of
 
 
-def describe(model: Model, layers: list[ExpertLayer]) -> RecordedModel:
-    """Returns what can be known before the model has run. It calls no collective."""
+def describe(model: Model, layers: list[ExpertLayer]) -> RecordedModel | None:
+    """Returns what can be known before the model has run, or None if it cannot be read. It calls no collective."""
+    try:
+        return _description(model, layers)
+    except Exception:  # A lazy module has no size yet, for instance. The trace is of use without the description.
+        return None
+
+
+def _description(model: Model, layers: list[ExpertLayer]) -> RecordedModel:
     whole = nn.ModuleList(stages(model))
     routers = [parameter for layer in layers for parameter in _router_parameters(layer, whole)]
     trained = [parameter for parameter in whole.parameters() if parameter.requires_grad]

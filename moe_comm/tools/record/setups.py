@@ -76,7 +76,8 @@ def _groups(layer: ExpertLayer, model: Model) -> int | None:
     inner = transformers_model_in(model)
     if inner is None:
         return None
-    groups = getattr(inner.config.get_text_config(), "n_group", None)
+    config = getattr(inner, "config", None)
+    groups = getattr(getattr(config, "text_config", config), "n_group", None)
     return groups if type(groups) is int and groups > 0 else 1
 
 

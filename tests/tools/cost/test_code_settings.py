@@ -29,7 +29,7 @@ REDUNDANT = [[0, 1, 2, 4, 7], [0, 2, 3, 5, 6]]
 
 def job_of(model, *, ranks=2, sequences=8, trains=True, **training):
     cluster = Cluster(nodes=1, ranks_per_node=ranks, links=LINKS, hardware=CPU, memory=1e9, profile=LINKS)
-    return Job(model, Batch(sequences, LENGTH, 2), cluster, Training(dtype="fp32", **training), trains=trains)
+    return Job(model, Batch(sequences, LENGTH, 2), cluster, Training(**{"dtype": "fp32", **training}), trains=trains)
 
 
 def saved(folder, family, has_weights=True, **settings):
@@ -109,20 +109,26 @@ def test_the_layer_gets_the_links_the_hops_and_the_chunks(four_ranks, tmp_path, 
 
 
 @pytest.mark.parametrize(
-    ("training", "trains_routers", "frozen"),
+    ("training", "fsdp", "frozen", "trained"),
     [
-        ({}, False, ".gate."),
-        ({"trains_experts": False}, True, ".experts."),
-        ({"trains_experts": False, "lora_rank": 2}, True, ".mlp."),
+        ({}, False, ".gate.", "o_proj"),
+        ({"trains_experts": False, "dtype": "bf16"}, True, ".experts.", ".gate."),
+        ({"trains_dense": False, "dtype": "bf16"}, False, "self_attn", ".experts."),
+        ({"trains_experts": False, "lora_rank": 2}, False, ".mlp.", "o_proj"),
+        ({"trains_dense": False, "lora_rank": 2}, False, "self_attn", ".experts."),
+        *thorough(
+            ({"trains_experts": False, "dtype": "bf16"}, False, ".experts.", ".gate."),
+            ({"trains_dense": False, "dtype": "bf16", "recompute": "full"}, True, "self_attn", ".experts."),
+        ),
     ],
 )
-def test_what_was_frozen_stays_frozen(two_ranks, tmp_path, training, trains_routers, frozen):
+def test_what_was_frozen_stays_frozen(two_ranks, tmp_path, training, fsdp, frozen, trained):
     source = saved(tmp_path, "mixtral")
     job = job_of(source.architecture.model, **training)
-    code = code_for(job, Strategy(data=2, expert=2), source, trains_routers=trains_routers)
+    code = code_for(job, Strategy(data=2, expert=2, fsdp=fsdp), source, trains_routers=frozen != ".gate.")
     found = two_ranks.run(run, code)[0]
     assert not any(frozen in name for name in found["trained"])
-    assert any("o_proj" in name for name in found["trained"])
+    assert any(trained in name for name in found["trained"])
     assert ("aux_loss" in code) == any(".gate." in name for name in found["trained"])
     assert found["results"][-1] < found["results"][0]
 

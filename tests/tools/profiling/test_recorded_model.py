@@ -108,6 +108,7 @@ def test_lora_and_packing_are_noted(saved, tmp_path, on_experts, is_converted):
         "lora_rank": 3,
         "expert_format": "nvfp4" if is_converted else None,
         "trains_experts": on_experts,
+        "trains_dense": True,
     }
 
 
@@ -128,6 +129,23 @@ def test_a_model_that_cannot_be_described_is_still_recorded(saved, tmp_path):
         job = record(model, tmp_path / "trace")
     assert job.source is None
     assert job.model.parameters == pytest.approx(model.num_parameters(), rel=0.001)
+
+
+def test_a_lazy_module_does_not_stop_a_recording(tmp_path, command):
+    model = torch.nn.Sequential(torch.nn.LazyLinear(16), small_layer())
+    with mc.record_traffic(model, tmp_path):
+        model(torch.randn(9, 4)).sum().backward()
+    assert job_in(tmp_path) is None
+    assert json.loads(command("report", tmp_path, "--json"))["steps"] == 1
+
+
+def test_a_job_that_trains_only_its_experts_is_priced_and_printed_so(saved, tmp_path, command):
+    model = mc.hf.from_pretrained(saved, mc.Topology()).requires_grad_(False).train()
+    trained = sum(parameter.requires_grad_().numel() for parameter in mc.expert_parameters(model))
+    record(model, tmp_path / "trace")
+    found = json.loads(command("cost", "step", "--trace", tmp_path / "trace", "--ranks", 2, "--json"))
+    assert found["trained_parameters"] == trained
+    assert "- set(mc.expert_parameters(model))" in found["code"]
 
 
 def test_the_batch_is_noted_in_the_first_pass_and_no_hook_stays(tmp_path):
