@@ -81,8 +81,10 @@ def _source(recorded: RecordedModel, trace: Trace) -> Source | None:
     if recorded.architecture is None:
         return None
     try:
-        fields = {key: tuple(value) if type(value) is list else value for key, value in recorded.architecture.items()}
-        architecture = Architecture(**fields | {"model": Model(**fields["model"])})
+        fields = dict(recorded.architecture)
+        fields |= {key: tuple(value) for key, value in fields.items() if isinstance(value, list)}
+        fields["model"] = Model(**fields["model"])
+        architecture = Architecture(**fields)
         _check_names(architecture)
     except (KeyError, TypeError, ValueError) as error:
         raise ValueError(f"the description of the model in {trace.path} is damaged: {error}") from None
