@@ -5,6 +5,7 @@ each parameter for which it has no values. The model cannot tell any of these fr
 """
 
 import functools
+from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
@@ -25,18 +26,23 @@ _under_way: ContextVar[_Load | None] = ContextVar("moe_comm_load", default=None)
 
 
 @functools.cache
-def watch_torch_loads() -> None:
-    """Wraps the function that does that work, since it tells the model nothing. It treats every model as before."""
+def watch_torch_loads(check_broadcast: Callable[[nn.Module], None]) -> None:
+    """Wraps the function that does that work, since it tells the model nothing.
+
+    `check_broadcast` is called with the model on every rank, before rank 0's tensors are broadcast into it.
+    """
     owner, load = private_owner(_LOAD), private(_LOAD)
     require("torch", owner, "_load_model_state_dict")
 
     @functools.wraps(load)
-    def watched(model: nn.Module, state_dict: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
+    def watched(model: nn.Module, state_dict: dict[str, Any], info: Any, *args: Any, **kwargs: Any) -> Any:
+        if info.broadcast_from_rank0:
+            check_broadcast(model)
         given: set[Tensor] = {value for value in state_dict.values() if isinstance(value, DTensor)}
         versions: dict[Tensor, int] = {each: _version(each) for each in model.parameters() if isinstance(each, DTensor)}
         token = _under_way.set(_Load(given, versions))
         try:
-            return load(model, state_dict, *args, **kwargs)
+            return load(model, state_dict, info, *args, **kwargs)
         finally:
             _under_way.reset(token)
 

@@ -21,9 +21,9 @@ def gathered(tensor: Tensor, *, by_matrix: bool = False) -> Tensor:
         return tensor
     on_device = tensor.to(tensor.device_mesh.device_type)  # FSDP may have offloaded it.
     assert isinstance(on_device, DTensor)
-    if by_matrix:
-        return on_device.redistribute(placements=placements_between_matrices(tensor)).to_local()
-    return on_device.full_tensor()
+    # `full_tensor` would refuse placed experts, which callers here want in the order that they have.
+    placements = placements_between_matrices(tensor) if by_matrix else [Replicate() for _ in tensor.placements]
+    return on_device.redistribute(placements=placements).to_local()
 
 
 def shard_like(values: Tensor, like: Tensor, *, by_matrix: bool = False) -> Tensor:

@@ -12,7 +12,7 @@ from .._util.contents import Contents
 from .._util.dtensors import local_shard, split_by_sharding
 from ..comm.groups import Group
 from ..parallel.discovery import Model, layers, topology_of
-from ..parallel.state_dicts import showing_shards
+from ..parallel.state_dicts import stores_by_shard
 from .errors import CheckpointError
 
 
@@ -58,14 +58,8 @@ def _listed_tensors(value: object) -> Iterator[Tensor]:
 def in_slot_order(values: Iterable[object], model: Model) -> set[Tensor]:
     """Returns the `values` that may be copies of stacks that FSDP has sharded under a placement."""
     sharded = split_by_sharding([value for value in values if isinstance(value, Tensor)])[0]
-    found: set[Tensor] = set()
-    if not sharded:
-        return found
-    for layer in layers(model):
-        with showing_shards(layer):
-            for store in layer.store.by_parameter().values():
-                found.update(filter(store.may_be_in_slot_order, sharded))
-    return found
+    stores = stores_by_shard(layers(model)).values()
+    return {value for value in sharded if any(store.may_be_in_slot_order(value) for store in stores)}
 
 
 def refuse_copies_of_experts(what: str, value: object, model: Model, world: Group) -> None:

@@ -19,12 +19,12 @@ from ..comm.groups import Group
 from ..comm.lockstep import check_in_step, is_all_gloo
 from ..comm.topology import Topology
 from ..dispatch.layout import Layout
-from ..experts.stores.fsdp import guard_slot_order
 from ..layer.base import ExpertLayer
 from ..layer.moe import MoE
 from ..layer.order import CallOrder
 from .discovery import frozen_correction_biases, layers
 from .encoders import inside_encoders
+from .slot_order import guard_slot_order
 
 Units = Collection[nn.Module | type[nn.Module]] | Callable[[nn.Module], bool]
 
@@ -80,7 +80,7 @@ def shard_fully(model: nn.Module, topology: Topology, *, units: Units | None = N
         _prefetch_backward_in_order(model)
     for layer in layers(model):
         layer.order.fsdp = FsdpUnits([layer.store.fsdp_unit])
-        guard_slot_order(layer.store)
+        guard_slot_order(layer)
         if topology.stage.flat.size > layer.layout.ranks and not is_all_gloo(topology.stage.flat):
             layer.order.stage = topology.stage.flat
         if not layer.layout.held_experts:

@@ -14,7 +14,7 @@ from .._util.dtensors import split_by_sharding
 from ..experts.stores.base import ExpertStore
 from ..layer.base import spread_layers
 from .guards import guarded, require_all_for_state_dict
-from .state_dicts import showing_shards
+from .state_dicts import stores_by_shard
 
 #: Each optimizer's number of groups when it was last checked.
 _watched: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
@@ -42,6 +42,23 @@ def watch_all_optimizers() -> None:
     """Hooks the steps of every optimizer in this process, since torch tells a model nothing of its optimizers."""
     register_optimizer_step_pre_hook(watch_optimizer)
     register_optimizer_step_pre_hook(_part_mixed_groups)
+
+
+@functools.cache
+def watch_optimizer_loads() -> None:
+    """Has an optimizer of placed experts under FSDP hooked before it loads a state dict, even if it has never stepped.
+
+    By its first step, nothing would show in which order the state has the experts, if torch has cast or moved it.
+    """
+    load = Optimizer.load_state_dict
+
+    @functools.wraps(load)
+    def watched(optimizer: Optimizer, state_dict: dict[str, Any]) -> None:
+        if any(store.may_be_in_slot_order(parameter) for _, parameter, store in _converted(optimizer)):
+            watch_optimizer(optimizer)
+        load(optimizer, state_dict)
+
+    Optimizer.load_state_dict = watched  # type: ignore[method-assign, assignment]
 
 
 def _part_mixed_groups(optimizer: Optimizer, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict] | None:
@@ -109,10 +126,7 @@ def _refuse_broadcasts(optimizer: Optimizer) -> None:
 
 def _converted(optimizer: Optimizer) -> Iterator[tuple[int, Tensor, ExpertStore]]:
     """Yields the position, the parameter and the store for each parameter whose state needs converting."""
-    stores: dict[Tensor, ExpertStore] = {}
-    for layer in spread_layers():
-        with showing_shards(layer):
-            stores.update(layer.store.by_parameter().items())
+    stores = stores_by_shard(spread_layers())
     for position, parameter in enumerate(parameters_of(optimizer)):
         if parameter in stores and stores[parameter].converts():
             yield position, parameter, stores[parameter]

@@ -16,12 +16,12 @@ from ..comm.topology import Topology
 from ..dispatch.layout import Layout
 from ..dispatch.placement.expert_map import ExpertMap
 from ..dispatch.placement.placement import Placement, as_placement
-from ..experts.stores.fsdp import guard_slot_order
 from ..layer.base import ExpertLayer, spread_layers
 from .counting import count_whole_in_frameworks
 from .discovery import Model, Parallelism, named_layers, parallelism_of, refuse_if_back_end, topology_of
 from .first_rank import copy_from_first_rank
 from .optimizers import as_list, known_optimizers, parameters_of, watch_optimizer
+from .slot_order import guard_slot_order
 from .state_dicts import show_whole_in_state_dicts, showing_shards
 
 
@@ -254,8 +254,7 @@ def _move(layer: ExpertLayer, layout: Layout, optimizers: Sequence[Optimizer]) -
         if layer.order.fsdp is not None:
             layer.order.fsdp.follow_new_shards()
     layer.set_layout(layout)
-    with showing_shards(layer):
-        guard_slot_order(layer.store)
+    guard_slot_order(layer)
 
 
 def _add_up_over_tensor_ranks(layer: ExpertLayer, ranks: int) -> None:

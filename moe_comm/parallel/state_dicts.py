@@ -3,14 +3,16 @@
 A distributed save would otherwise take the ranks' parts for copies of one tensor, and keep only one of them.
 """
 
+from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from .._compat.state_dicts import is_cut_by_torch
 from ..comm.groups import Group
+from ..experts.stores.base import ExpertStore
 from ..layer.base import ExpertLayer
 from .guards import guard_key, guarded, require_all_for_state_dict
 
@@ -25,6 +27,15 @@ def show_whole_in_state_dicts(layer: ExpertLayer) -> None:
 def showing_shards(layer: ExpertLayer) -> AbstractContextManager[None]:
     """Has the experts show the parameters that optimizers hold, where FSDP has left gathered copies after a pass."""
     return nullcontext() if layer.order.fsdp is None else layer.order.fsdp.showing_shards()
+
+
+def stores_by_shard(layers: Iterable[ExpertLayer]) -> dict[Tensor, ExpertStore]:
+    """Returns the store for each of the experts' parameters in `layers`, as optimizers hold them."""
+    stores: dict[Tensor, ExpertStore] = {}
+    for layer in layers:
+        with showing_shards(layer):
+            stores.update(layer.store.by_parameter().items())
+    return stores
 
 
 @dataclass(eq=False)
@@ -84,11 +95,6 @@ class _TakeLocal:
                 if value is parameter:
                     continue
                 store.check_order(name, value, parameter)
-            elif store.may_be_in_slot_order(value) and not store.is_whole(value, parameter):
-                raise ValueError(
-                    f"{store.layout.name} has redundant experts, which broadcast_from_rank0 cannot fill: give every "
-                    "rank the whole state dict, or use moe_comm.load_checkpoint"
-                )
             if store.is_whole(value, parameter):
                 state[name] = store.local(value)
             elif store.converts():

@@ -5,7 +5,7 @@ from torch import nn
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Shard
 
-from ..experts.stores.fsdp import FsdpStore, guard_slot_order
+from ..experts.stores.fsdp import FsdpStore
 from ..experts.stores.packed import decoded, unpack
 from ..experts.stores.sharded import held_experts
 from ..experts.stores.stack import StackStore
@@ -42,6 +42,5 @@ def unpack_experts(layer: ExpertLayer, dtype: torch.dtype) -> None:
 
     fully_shard(stand_in, mesh=mesh["replica"], shard_placement_fn=placement, **units.policies())
     units.take_over(stand_in)
-    guard_slot_order(layer.store)
     if not layer.layout.held_experts:
         units.mend_empty_shards()

@@ -5,6 +5,8 @@ import torch
 import torch.distributed as dist
 from helpers import as_under_torchrun, thorough
 from ranks import topology
+from routes import following, served
+from same_gradients import assert_same_gradients
 from torch.testing import assert_close
 
 import moe_comm as mc
@@ -82,6 +84,31 @@ def merges(expert_map, expert_format):
 @pytest.mark.parametrize(("expert_map", "expert_format"), [(PLACED, None), *thorough((REDUNDANT, "fp8"))])
 def test_adapters_merge_into_placed_experts_under_fsdp(four_ranks, expert_map, expert_format):
     four_ranks.run(merges, expert_map, expert_format)
+
+
+def replays(expert_map):
+    stock, model = small_model("qwen3_moe").train(), mc.hf.convert(small_model("qwen3_moe")).train()
+    model.gradient_checkpointing_enable()
+    mc.parallelize(model, topology(2), data_parallel="fsdp", placement=mc.Placement({NAME: expert_map}))
+    ranks = dist.get_world_size()
+    for rank in range(ranks):
+        ids = token_ids(rank)[:1]
+        routes = served(ids.shape[1], rank)
+        with following(stock, routes):
+            expected = stock(ids, use_cache=False).logits
+        (expected.sin().mean(-1).sum() / ranks).backward()
+        if rank == dist.get_rank():
+            own_ids, own_routes, own_logits = ids, routes, expected
+    with mc.replay_routes(model, [own_routes]):
+        logits = model(own_ids, use_cache=False).logits
+    logits.sin().mean(-1).sum().backward()
+    assert_close(logits, own_logits, **CLOSE)
+    assert_same_gradients(model, stock)
+
+
+@pytest.mark.parametrize("expert_map", [PLACED, *thorough(REDUNDANT)])
+def test_routes_replay_on_placed_experts_under_fsdp(four_ranks, expert_map):
+    four_ranks.run(replays, expert_map)
 
 
 def trainer_run(folder, resume, source, lora, on_load=None, in_trainer=None, fsdp=False):

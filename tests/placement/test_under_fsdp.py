@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from helpers import thorough
-from models import Model, batch, optimizer_for, train, whole_state
+from models import Model, batch, optimizer_for, train, whole, whole_state
 from ranks import topology
 from torch.distributed.checkpoint.state_dict import (
     StateDictOptions,
@@ -20,6 +20,7 @@ from torch.distributed.fsdp import CPUOffloadPolicy
 from torch.testing import assert_close
 
 import moe_comm as mc
+from moe_comm._util.dtensors import gathered
 from moe_comm.parallel.counting import count_parameters
 
 CLOSE = {"rtol": 1e-3, "atol": 1e-4}
@@ -130,7 +131,7 @@ def test_a_model_from_the_meta_device_is_the_same_under_any_placement(four_ranks
 
 
 def state_dicts_pass_between(source, target):
-    """The target's optimizer has never stepped, so its state is converted only when it does."""
+    """The target's optimizer has never stepped."""
     saved, loaded = build(source), build(target, seed=1)
     optimizers = optimizer_for(saved), optimizer_for(loaded)
     train(saved, optimizers[0], [0])
@@ -220,8 +221,6 @@ def never_mixes_the_two_orders(folder):
         model.load_state_dict(copies, strict=False)
     with pytest.raises(ValueError, match="does not show in which order it has the experts"):
         set_model_state_dict(model, dict(copies), options=StateDictOptions(strict=False))
-    with pytest.raises(RuntimeError, match=r"call full_tensor\(\) on its entry in state_dict"):
-        model.get_parameter(STACK).full_tensor()
     with pytest.raises((RuntimeError, ValueError, AssertionError), match=r"(?i)mesh"):
         model.state_dict()[STACK].lerp_(copies[STACK], 0.5)
 
@@ -250,6 +249,71 @@ def test_copies_of_parameters_are_never_taken_for_a_state_dict(four_ranks, tmp_p
     four_ranks.run(never_mixes_the_two_orders, tmp_path)
 
 
+def gathers_only_in_the_usual_order():
+    model, alone = build(SHUFFLED), Model()
+    for each in (model, alone):
+        each(batch(0, 0)[0]).sum().backward()
+    placed = model.get_parameter(STACK)
+    for tensor in (placed, placed.data, placed.detach(), placed.grad, placed.detach().bfloat16()):
+        with pytest.raises(RuntimeError, match=r"call full_tensor\(\) on its entry in state_dict"):
+            tensor.full_tensor()
+    assert_close(model.state_dict()[STACK].double().full_tensor(), alone.state_dict()[STACK].double())
+
+    name = STACK.replace("1", "0")
+    unplaced, expected = model.get_parameter(name), alone.get_parameter(name)
+    for tensor in (unplaced, unplaced.data, model.state_dict()[name]):
+        assert_close(tensor.full_tensor(), expected)
+    assert_close(unplaced.grad.full_tensor(), expected.grad, **CLOSE)
+
+    del model, placed
+    assert_close(unplaced.detach().clone().full_tensor(), expected)
+
+
+def test_full_tensor_never_gives_the_order_of_the_ranks(four_ranks):
+    four_ranks.run(gathers_only_in_the_usual_order)
+
+
+def keeps_one_layer_contiguous(folder):
+    def placed(seed):
+        maps = {"blocks.0.moe": [[0, 1, 2, 3], [4, 5, 6, 7]], "blocks.1.moe": SHUFFLED}
+        model = mc.parallelize(Model(seed), topology(2), data_parallel="fsdp", placement=mc.Placement(maps))
+        return model, optimizer_for(model)
+
+    saved, loaded = placed(0), placed(1)
+    casts = {key: whole(value.double()).float() for key, value in saved[0].state_dict().items()}
+    assert_close(casts, Model().state_dict())
+    train(*saved, [0])
+    mc.save_checkpoint(folder, *saved)
+    mc.load_checkpoint(folder, *loaded)
+    assert_close(train(*loaded, [1, 2]), train(*saved, [1, 2]))
+
+
+def test_a_layer_that_a_placement_leaves_contiguous_is_cast_gathered_and_resumed(four_ranks, tmp_path):
+    four_ranks.run(keeps_one_layer_contiguous, tmp_path)
+
+
+def new_optimizer_loads():
+    saved, loaded = build(), build(SHUFFLED)
+    train(saved, optimizer := optimizer_for(saved), [0])
+    state = optimizer.state_dict()
+    clones = {key: {name: value.clone() for name, value in each.items()} for key, each in state["state"].items()}
+    with pytest.raises(ValueError, match="AdamW's exp_avg does not show in which order it has the experts"):
+        optimizer_for(loaded).load_state_dict(state | {"state": clones})
+
+    doubles = mc.parallelize(Model().double(), topology(2), data_parallel="fsdp", placement=placement(SHUFFLED))
+    cast = optimizer_for(doubles)
+    cast.load_state_dict(state)  # Torch casts the state to the parameters' dtype, which makes copies.
+    for key, each in cast.state_dict()["state"].items():
+        assert_close(each["exp_avg"].full_tensor().float(), state["state"][key]["exp_avg"].full_tensor())
+    in_slots = cast.state[doubles.get_parameter(STACK)]["exp_avg"]
+    by_number = optimizer.state_dict()["state"][[name for name, _ in saved.named_parameters()].index(STACK)]["exp_avg"]
+    assert_close(gathered(in_slots).float(), by_number.full_tensor()[sorted(SHUFFLED[0]) + SHUFFLED[1]])
+
+
+def test_an_optimizer_that_has_never_stepped_reorders_its_state_or_refuses_it(four_ranks):
+    four_ranks.run(new_optimizer_loads)
+
+
 def refuses_before_anything_moves(folder):
     model = build(SHUFFLED)
     optimizer, expected = optimizer_for(model), whole_state(model)
@@ -269,12 +333,14 @@ def refuses_before_anything_moves(folder):
         mc.move_experts(model, None, None)
     assert_close(whole_state(model), expected, rtol=0, atol=0)
 
-    doubled = build(
-        [[0, 1], [2, 0], [1, 3], [2, 3]], 4, num_experts=4
-    )  # Torch's copy of one expert would fill both slots.
     options = StateDictOptions(full_state_dict=True, broadcast_from_rank0=True)
-    with pytest.raises(ValueError, match="redundant experts, which broadcast_from_rank0 cannot fill"):
-        set_model_state_dict(doubled, Model(num_experts=4).state_dict(), options=options)
+    # In the first, torch's copy of one expert would fill both slots. In the second, it would fit on one rank only.
+    for expert_map, experts in (([[0, 1], [2, 0], [1, 3], [2, 3]], 4), ([[4, 0, 2], [1, 3, 4]], 5)):
+        redundant = build(expert_map, len(expert_map), num_experts=experts)
+        state = Model(seed=1, num_experts=experts).state_dict() if dist.get_rank() == 0 else {}
+        with pytest.raises(ValueError, match="redundant experts, which broadcast_from_rank0 cannot fill"):
+            set_model_state_dict(redundant, state, options=options)
+        assert_close(whole_state(redundant), Model(num_experts=experts).state_dict(), rtol=0, atol=0)
 
     odd = mc.MoE(mc.TopKRouter(5, 4, 2), mc.Experts(5, 3, 4))
     with pytest.raises(ValueError, match=r"has redundant experts, so FSDP must cut .* --spare-slots 0"):

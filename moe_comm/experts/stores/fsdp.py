@@ -6,7 +6,6 @@ order of their numbers, which state dicts show.
 
 import functools
 from collections.abc import Sequence
-from typing import NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -16,7 +15,6 @@ from torch.optim import Optimizer
 
 from ..._compat.fsdp import replace_shard
 from ..._compat.pytree import tree_leaves
-from ..._compat.state_dicts import watch_torch_loads
 from ..._util.dtensors import gathered, local_shard, placements_between_matrices, shard_like
 from ...comm.activity import Activity
 from ...comm.groups import Group
@@ -97,23 +95,6 @@ def inner_dimensions(stack: Tensor, replicas: int) -> list[int]:
     return [dim for dim in range(1, stack.dim()) if stack.shape[dim] % replicas == 0]
 
 
-def guard_slot_order(experts: ExpertStore) -> None:
-    """Makes each placed parameter refuse `full_tensor`, whose result would pass for the experts in the usual order."""
-    for parameter, store in experts.by_parameter().items():
-        if store.may_be_in_slot_order(parameter):
-            vars(parameter)["full_tensor"] = _refuse_full_tensor
-            watch_torch_loads()  # A load must tell what torch has cut from a copy of the parameter.
-        else:
-            vars(parameter).pop("full_tensor", None)
-
-
-def _refuse_full_tensor(**_: object) -> NoReturn:
-    raise RuntimeError(
-        "these experts have a placement, so the parameter has them in the order of their ranks: call full_tensor() on "
-        "its entry in state_dict(), or use moe_comm.hf.named_weights"
-    )
-
-
 class _SpreadStackStore(FsdpStore):
     """One sharded stack of experts that are spread over several ranks, and so may have a placement now or later.
 
@@ -158,8 +139,9 @@ class _SpreadStackStore(FsdpStore):
         return self._topology.stage.flat if self._is_cut_between else self.layout.hierarchy.flat
 
     def whole(self, tensor: Tensor) -> Tensor:
-        if not self._is_placed:
+        if self.layout.expert_map is None:
             return _in_order(_BY_NUMBER, tensor.detach())
+        # A layer that a placement leaves contiguous is shown likewise, or its copies would look like placed parameters.
         return self._shown(self._moved(tensor, self.layout.experts_by_rank, self._contiguous))
 
     def _shown(self, shard: Tensor) -> Tensor:
