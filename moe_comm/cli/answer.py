@@ -14,6 +14,8 @@ from ..tools.cost.step_traffic import chunks_of, takes_two_hops
 from .common import SHOWN_DIGITS, say, warn
 from .question import Question
 
+_UNCUT_FLAGS = "--tp 1 --pp 1"
+
 
 class Answer(NamedTuple):
     """A decision, and the options that go with its layout.
@@ -56,6 +58,9 @@ class Answer(NamedTuple):
         best, placement = self.decision.best, None
         if best.skew is not None and best.is_placed:
             placement = {"saves": self.decision.placement_saves, "redundant_share": best.skew.redundant_share}
+        uncut = None
+        if price := self.decision.uncut:
+            uncut = {"layout": vars(price.layout), "seconds": price.seconds_interleaved, "flags": _UNCUT_FLAGS}
         return {
             "layout": vars(best.layout),
             "recompute": best.recompute,
@@ -63,6 +68,7 @@ class Answer(NamedTuple):
             "placement": placement,
             "seconds": best.seconds_interleaved,
             "memory": best.memory,
+            "uncut": uncut,
             "notes": list(_notes(self.decision)),
             "warnings": self.warnings,
         }
@@ -86,6 +92,8 @@ def answer_to(question: Question, decision: Decision) -> Answer:
         warnings.append(
             f"no layout leaves {question.job.cluster.headroom:.0%} headroom, so this may run out of memory."
         )
+    elif best.memory > job.cluster.usable_memory:
+        warnings.append(f"with the placement's redundant experts, this does not fit in {job.cluster.room}.")
     return Answer(question, decision, dispatch, warnings)
 
 
@@ -173,17 +181,19 @@ def _why_not(faster: StepPrice, best: StepPrice) -> str:
 
 def _about_cutting(decision: Decision) -> str:
     text = "You have to cut the model for this layout."
-    whole = next((price for price in decision.others if not price.layout.cuts), None)
-    if whole is None:
+    if decision.job.model.tied_embeddings and decision.best.layout.pipeline > 1:
+        text += " Its embedding and its output layer will be in different stages, and so no longer tied."
+    if decision.uncut is None:
         return text
-    time = format_time(whole.seconds_interleaved)
-    return f"{text} Without that, the fastest is {whole.layout}, at {time}: add --tp 1 --pp 1 to choose among those."
+    time = format_time(decision.uncut.seconds_interleaved)
+    return f"{text} To keep it whole, add {_UNCUT_FLAGS}: the answer is then {decision.uncut.layout}, at {time}."
 
 
 def print_code(answer: Answer, code: str | None) -> None:
-    """Prints the code alone, so that it can be saved as a file. Warnings go to stderr."""
+    """Prints the code alone, so that it can be saved as a file. What its user has to know goes to stderr."""
     if code is None:
         raise ValueError(answer.refusal)
-    for warning in answer.warnings:
-        print(f"moe-comm: {warning}", file=sys.stderr)
+    about_cutting = [_about_cutting(answer.decision)] if answer.decision.uncut else []
+    for remark in (*answer.warnings, *about_cutting):
+        print(f"moe-comm: {remark}", file=sys.stderr)
     print(code, end="")

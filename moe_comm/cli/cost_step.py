@@ -12,14 +12,14 @@ from .common import flag_of, given, say
 from .layouts import job_fields, layout_fields, print_job, print_layouts, print_traffic
 from .link_options import links_of
 from .question import Defaults, ask, cluster_of, model_of
-from .step_options import require_one_output
 from .trace_options import print_gaps, trace_of
 
 _LONGEST_CODE = 8000  # A placement can make the code longer than this many characters, which would bury the answer.
 
 
 def run(options: argparse.Namespace) -> int:
-    require_one_output(options)
+    if options.code and options.json:
+        raise ValueError("give --code or --json, not both: the JSON object has the code too")
     answer, code = _without_trace(options) if options.trace is None else _with_trace(options)
     decision = answer.decision
     if options.json:
@@ -56,7 +56,7 @@ def _with_trace(options: argparse.Namespace) -> tuple[Answer, str | None]:
         if isinstance(traced, NoLayout):
             raise traced
         answer = traced.answer(predictor.predict(predictor.settings(capacity_factor=1.25)))
-        code = None if answer.refusal else answer.code(traced.placement().layers)
+        code = traced.code(answer)
     if not (options.json or options.code):
         print_gaps(trace)
         say(*trace.caveats, *hints(options, predictor))

@@ -5,7 +5,7 @@ import dataclasses
 import json
 from collections.abc import Iterator
 
-from ..tools.cost.decision import NEAR_TIE, Decision
+from ..tools.cost.decision import NEAR_TIE, decide, takes_redundant_experts
 from ..tools.plan.calls import asking_for
 from ..tools.plan.groups import Groups
 from ..tools.plan.prediction import Predictor
@@ -24,7 +24,8 @@ from .traced_question import target_cluster
 def run_place(options: argparse.Namespace) -> int:
     for_sglang = options.format == "sglang"
     _check_output(options, for_sglang)
-    search = Search(options.spare_slots, options.within_nodes, for_sglang, options.groups, options.fsdp)
+    redundant = None if options.fsdp is None else not options.fsdp
+    search = Search(options.spare_slots, options.within_nodes, for_sglang, options.groups, redundant)
     if for_sglang:
         options.training = False
     with trace_of(options) as trace:
@@ -35,18 +36,21 @@ def run_place(options: argparse.Namespace) -> int:
         if isinstance(traced, Traced) and not fixed:
             search = _fitted(search, traced)
         outcome = search.run(predictor)
+        about_layout, warnings = [], list(_warnings(outcome, predictor, search))
+        if isinstance(traced, Traced) and not for_sglang:
+            about_layout = list(_about_layout(options, traced, outcome, is_recorded=bool(fixed)))
+            warnings += _misfits(traced, outcome)
     flags = None
     if rows is None:
         outcome.placement.save(options.output)
     else:
-        redundant = sglang.write_placement(options.output, outcome.placement.layers, rows)
+        added = sglang.write_placement(options.output, outcome.placement.layers, rows)
         cluster = predictor.cluster
-        flags = sglang.server_flags(options.output, redundant, cluster.expert_parallel, len(cluster.node_sizes))
+        flags = sglang.server_flags(options.output, added, cluster.expert_parallel, len(cluster.node_sizes))
     compared = [
         dataclasses.replace(outcome.contiguous, name="contiguous"),
         dataclasses.replace(outcome.placed, name="placed"),
     ]
-    warnings = list(_warnings(outcome, predictor, search))
     if options.json:
         result = {
             **shown.common_fields(predictor),
@@ -69,9 +73,7 @@ def run_place(options: argparse.Namespace) -> int:
         say(shown.assumptions(predictor), *hints(options, predictor))
     shown.print_table(compared if outcome.moved_layers else compared[:1], predictor)
     say(f"\nWrote {options.output}, for expert_parallel={predictor.cluster.expert_parallel}.")
-    say(*_verdict(outcome, predictor))
-    if isinstance(traced, Traced) and not for_sglang:
-        say(*_about_layout(options, traced.decision, outcome, is_recorded=bool(fixed)))
+    say(*_verdict(outcome, predictor), *about_layout)
     if rows is not None and outcome.moved_layers:
         say(f"It is for a model of {len(rows)} layers, with the dense ones. Start SGLang with: {flags}")
     warn(warnings)
@@ -89,21 +91,38 @@ def _fitted(search: Search, traced: Traced) -> Search:
     """Returns the search for the named layout. A job that was recorded with dispatch options of its own keeps them."""
     named = traced.search()
     has_own_options = setup_of(traced.predictor.summary.trace).get("dispatch")
-    return dataclasses.replace(search, fsdp=named.fsdp, dispatch=None if has_own_options else named.dispatch)
+    return dataclasses.replace(search, redundant=named.redundant, dispatch=None if has_own_options else named.dispatch)
 
 
-def _about_layout(
-    options: argparse.Namespace, decision: Decision, outcome: Outcome, *, is_recorded: bool
-) -> Iterator[str]:
-    if is_recorded:
-        yield "It is for the recorded layout, so the running job can take it. `plan` compares that with others."
+def _about_layout(options: argparse.Namespace, traced: Traced, outcome: Outcome, *, is_recorded: bool) -> Iterator[str]:
+    decision = traced.decision
+    if decision.job.cluster.ranks == 1:
+        yield "This is for one rank. Give --nodes for a cluster."
+    elif is_recorded:
+        yield from _about_recorded_layout(traced, outcome)
     elif options.expert_parallel is None:
         yield f"It is for {decision.best.layout}, which `plan` names too. For another size, give --expert-parallel."
-    if outcome.moved_layers and decision.placement_saves is not None:
+    is_plans_search = options.spare_slots is None and options.groups is None and not options.within_nodes
+    if outcome.moved_layers and is_plans_search and decision.placement_saves is not None:
         if decision.best.is_placed:
             yield f"A placement is predicted to save {decision.placement_saves:.0%} of a whole step."
         else:
             yield f"A placement is predicted to save under {NEAR_TIE:.0%} of a whole step, so `plan` names none."
+
+
+def _about_recorded_layout(traced: Traced, outcome: Outcome) -> Iterator[str]:
+    if outcome.moved_layers:
+        yield "It is for the recorded layout, so the running job can take it."
+    named = decide(traced.question.job, traced.question.choices, traced.routes).best
+    if named.layout.expert != traced.decision.best.layout.expert:
+        remedy = f"add --ep {named.layout.expert} for its placement" if named.is_placed else "it needs no placement"
+        yield f"`plan` names another layout, {named.layout}, which this file does not fit: {remedy}."
+
+
+def _misfits(traced: Traced, outcome: Outcome) -> Iterator[str]:
+    job, layout = traced.decision.job, traced.decision.best.layout
+    if outcome.placed.redundant_experts and not takes_redundant_experts(job, layout):
+        yield f"in {layout}, FSDP may be unable to cut these redundant experts into {layout.replicas} equal parts."
 
 
 def _check_output(options: argparse.Namespace, for_sglang: bool) -> None:
@@ -156,7 +175,7 @@ def _warnings(outcome: Outcome, predictor: Predictor, search: Search) -> Iterato
         yield text
     if outcome.stops_lending:
         yield "at this compute rate, lending loses time. The figures are for DispatchConfig(rebalance=False)."
-    if search.spare_slots and setup_of(trace).get("data_parallel") == "fsdp":
+    if outcome.placed.redundant_experts and setup_of(trace).get("data_parallel") == "fsdp" and not search.for_sglang:
         yield "under FSDP, a job can start with redundant experts, but `move_experts` cannot add them as it runs."
     if outcome.moved_layers and not search.for_sglang and setup_of(trace).get("data_parallel") == "host":
         yield "the recorded job's framework decides where its experts are, and takes no placement."

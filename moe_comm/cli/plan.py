@@ -13,13 +13,11 @@ from . import predictions as shown
 from .answer import Answer, dispatch_source, print_answer, print_code
 from .common import console, say, table, warn
 from .layouts import job_fields, layout_fields, print_job, print_layouts
-from .step_options import require_one_output
 from .trace_options import print_gaps, trace_of
 from .traced import consult, hints, padding_warning, recorded_layout
 
 
 def run_plan(options: argparse.Namespace) -> int:
-    require_one_output(options)
     with trace_of(options) as trace:
         predictor, traced = consult(options, trace)
         found = predictor.compare(predictor.settings(options.capacity_factor))
@@ -29,14 +27,17 @@ def run_plan(options: argparse.Namespace) -> int:
             _show_settings_alone(options, found, predictor, traced)
             return 0
         answer = traced.answer(found.settings)
-        if options.code:
-            print_code(answer, None if answer.refusal else answer.code(traced.placement().layers))
-            return 0
+        # To place every layer takes as long as `place` does, so the JSON waits for that only if it is asked to.
+        has_code = options.code or (options.json and not traced.needs_search)
+        code = traced.code(answer) if has_code else None
+    if options.code and not options.json:
+        print_code(answer, code)
+        return 0
     warnings = list(_placement_warnings(found))
     if options.json:
         decided = {"job": job_fields(answer.decision.job), **layout_fields(answer.decision, options.top)}
         fields = _fields(found, predictor, answer.dispatch, [*answer.warnings, *warnings])
-        print(json.dumps({**fields, **decided, "answer": answer.as_dict(), "no_answer": None}))
+        print(json.dumps({**fields, **decided, "answer": answer.as_dict(), "no_answer": None, "code": code}))
         return 0
     print_gaps(trace)
     say(*trace.caveats, *hints(options, predictor))
@@ -65,6 +66,7 @@ def _show_settings_alone(
             "layouts": [],
             "answer": None,
             "no_answer": str(refusal),
+            "code": None,
         }
         print(json.dumps({**_fields(found, predictor, best.config.arguments, warnings), **undecided}))
         return
@@ -97,7 +99,7 @@ def _print_settings(found: Comparison, predictor: Predictor) -> None:
         "exchange were hidden:"
     )
     shown.print_table(found.settings, predictor)
-    say("* changes the model's results.")
+    say("The busiest rank is that of the worst layer, before lending. * changes the model's results.")
     if rows := [_lending_cells(gain) for gain in found.lending if _is_telling(gain)]:
         say("\nBusy ranks can lend experts to idle ones. The bytes above leave that out. Call by call, it gives:")
         console().print(table(["", "busiest rank\nbefore", "after", "weights\nsent", "the experts'\ntime"], rows))

@@ -60,11 +60,6 @@ def add_answer_options(parser: argparse.ArgumentParser) -> None:
     add_number(parser, "--top", "layouts to show", default=10)
 
 
-def require_one_output(options: argparse.Namespace) -> None:
-    if options.code and options.json:
-        raise ValueError("give --code or --json, not both")
-
-
 def _add_model(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("the model: as in the trace, or give --model, a shape, or both to change a model")
     group.add_argument(

@@ -40,16 +40,22 @@ class Traced:
     predictor: Predictor
 
     def search(self) -> Search:
-        """Returns the search for a placement that fits the named layout: under FSDP, and in memory."""
+        """Returns the search for the answer's placement. If it has none, experts may be redundant only without FSDP."""
         best = self.decision.best
-        redundant = best.skew is not None and best.skew.redundant_share > 0
-        return self.routes.search(best.layout.expert, redundant=redundant or not (best.is_placed or best.layout.fsdp))
+        redundant = best.has_redundant_experts if best.is_placed else not best.layout.fsdp
+        return self.routes.search(best.layout.expert, redundant=redundant)
 
-    def placement(self) -> Placement:
-        """Returns the answer's placement. The decision has placed only a few layers, and this places them all."""
-        if self.predictor.placement.layers or not self.decision.best.is_placed:
-            return self.predictor.placement
-        return self.search().run(self.predictor).placement
+    @property
+    def needs_search(self) -> bool:
+        """Whether the answer has a placement that is still to be found. The decision has placed only a few layers."""
+        return self.decision.best.is_placed and not self.predictor.placement.layers
+
+    def code(self, answer: Answer) -> str | None:
+        """Returns the answer's code, with its placement, or None if it can have none."""
+        if answer.refusal:
+            return None
+        placement = self.search().run(self.predictor).placement if self.needs_search else self.predictor.placement
+        return answer.code(placement.layers)
 
     def answer(self, predictions: Sequence[Prediction] = ()) -> Answer:
         """Returns the answer. It has padding if `predictions`, which are for the predictor's settings, favour that."""
@@ -115,17 +121,15 @@ def hints(options: argparse.Namespace, predictor: Predictor) -> Iterator[str]:
     is_another_cluster = given(options, "ranks", "nodes", "ranks_per_node")
     if is_another_cluster and not given(options, "batch", "tokens", "sequence_length", "micro_batch"):
         yield "Each rank's batch is as recorded. If yours will be larger, give --sequence-length and --batch."
+    is_fp32_on_cpus = predictor.summary.trace.headers[0].device == "cpu" and predictor.largest.wire.item_bytes == 4
+    if is_another_cluster and is_fp32_on_cpus and options.dtype is None and predictor.links.backend != "gloo":
+        yield "This trace is in fp32, and from a CPU. If your GPUs will compute in bf16, add --dtype bf16."
 
 
 def _layout_of(placement: Placement) -> dict[str, int]:
-    """Returns the fields of a layout that a given placement fixes. Redundant experts are meant for DDP."""
+    """Returns the fields of a layout that a given placement fixes."""
     maps = list(placement.layers.values())
-    if not maps:
-        return {}
-    fixed = {"expert": len(maps[0]), "tensor": 1, "pipeline": 1}
-    if any(sum(map(len, expert_map)) > len(set().union(*expert_map)) for expert_map in maps):
-        fixed["fsdp"] = False
-    return fixed
+    return {"expert": len(maps[0]), "tensor": 1, "pipeline": 1} if maps else {}
 
 
 def _add_caveat(predictor: Predictor) -> None:

@@ -108,6 +108,8 @@ def _experts(predictor: Predictor) -> int:
 
 
 def _require_same_routers(model: Model, predictor: Predictor) -> None:
+    if not model.moe_layers:
+        raise ValueError("this model has no experts, so a trace says nothing about it: run `cost step` without one")
     experts = _experts(predictor)
     top_k = min(int(predictor.summary.totals["top_k"].max()), experts) or model.top_k
     if (model.experts, model.top_k) != (experts, top_k):

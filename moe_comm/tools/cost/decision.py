@@ -4,14 +4,14 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from .routes import Routes
-from .search import Candidate, Choices, fitting_layouts
+from .search import Candidate, Choices, NoLayout, fitting_layouts
 from .step_cost import StepPrice, price_step
-from .workload import Job
+from .workload import Job, Strategy
 
 #: Predicted times have been off by this share. A model must be cut by hand for a tensor or a pipeline degree, so each
 #: of those has to save more.
 PREDICTION_ERROR = 0.2
-#: FSDP, a placement and padding each have to save this share of a step.
+#: FSDP, a placement, redundant experts under FSDP, and padding each have to save this share of a step.
 NEAR_TIE = 0.02
 # A placement is searched for only where it could change the answer, because the search takes long.
 _LEAST_SEARCHES, _MOST_SEARCHES = 2, 6
@@ -26,6 +26,7 @@ class Decision(NamedTuple):
         job: The job, with the recomputation that `best` needs.
         others: The other layouts, fastest first.
         passed_over: The fastest of those, if it is faster than `best`.
+        uncut: If the user must cut the model for `best`, the layout to use without that, if there is one.
         placement_saves: The share of a step's time that a placement saves in the best layout, whether or not `best`
             has one. It is None if none was searched for.
     """
@@ -34,6 +35,7 @@ class Decision(NamedTuple):
     best: StepPrice
     others: list[StepPrice]
     passed_over: StepPrice | None
+    uncut: StepPrice | None
     placement_saves: float | None
 
 
@@ -41,6 +43,12 @@ def decide(job: Job, choices: Choices, routes: Routes | None = None) -> Decision
     """Prices a whole step in each layout that fits, and names one. Raises `NoLayout` if there is none."""
     candidates = fitting_layouts(job, choices, None if routes is None else routes.expert_sizes)
     prices = {candidate: _price(candidate, routes) for candidate in candidates}
+    prices = {candidate: price for candidate, price in prices.items() if _takes_placement(candidate, price)}
+    if not prices:
+        raise NoLayout(
+            "FSDP cannot take this placement's redundant experts in any layout that fits: make the placement with "
+            "--spare-slots 0"
+        )
     savings = {}
     if routes is not None:
         for candidate in _contenders(prices)[: _searches(job)]:
@@ -51,14 +59,28 @@ def decide(job: Job, choices: Choices, routes: Routes | None = None) -> Decision
     best = _choose(prices.values())
     chosen = next(candidate for candidate, price in prices.items() if price is best)
     others = sorted((price for price in prices.values() if price is not best), key=_rank)
+    whole = [price for price in others if not price.layout.cuts]
     is_passed_over = bool(others) and _rank(others[0])[0] < _rank(best)[0]
     return Decision(
         job=chosen.job,
         best=best,
         others=others,
         passed_over=others[0] if is_passed_over else None,
+        uncut=_choose(whole) if best.layout.cuts and whole else None,
         placement_saves=savings.get(chosen),
     )
+
+
+def takes_redundant_experts(job: Job, layout: Strategy) -> bool:
+    """Returns whether experts can be redundant. FSDP then cuts each of an expert's tensors among the replicas."""
+    if not layout.fsdp or layout.replicas == 1:
+        return True
+    widths = job.model.expert_hidden, job.model.expert_ffn
+    return job.training.expert_format is None and all(width % layout.replicas == 0 for width in widths)
+
+
+def _takes_placement(candidate: Candidate, price: StepPrice) -> bool:
+    return not price.has_redundant_experts or takes_redundant_experts(*candidate)
 
 
 def _time(price: StepPrice) -> float:
@@ -97,16 +119,23 @@ def _searches(job: Job) -> int:
 
 
 def _with_placement(candidate: Candidate, routes: Routes) -> StepPrice | None:
-    """Returns the price under a placement that fits in memory. Under FSDP, it has no redundant experts."""
+    """Returns the price under a placement. It has redundant experts only if they fit in memory, and pay."""
     job, layout = candidate
-    for redundant in [False] if layout.fsdp else [True, False]:
+
+    def placed(*, redundant: bool) -> StepPrice | None:
         skew = routes.placed(layout.expert, redundant=redundant)
-        if skew is None:
-            return None
-        price = price_step(job, layout, skew)
-        if price.memory <= job.cluster.usable_memory:
-            return price
-    return None
+        return None if skew is None else price_step(job, layout, skew)
+
+    price = placed(redundant=takes_redundant_experts(job, layout))
+    if price is None or not price.has_redundant_experts:
+        return price
+    if price.memory > job.cluster.usable_memory:
+        return placed(redundant=False)
+    if not layout.fsdp:
+        return price
+    # FSDP gathers and reduces each redundant expert in each pass, which the search for a placement does not count.
+    without = placed(redundant=False)
+    return price if without is None or _time(price) < (1 - NEAR_TIE) * _time(without) else without
 
 
 def _choose(prices: Iterable[StepPrice]) -> StepPrice:

@@ -1,5 +1,6 @@
 """The time of a training step under a layout: its compute, and the traffic that does not hide behind that."""
 
+import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -48,6 +49,10 @@ class StepPrice:
     @property
     def is_placed(self) -> bool:
         return self.skew is not None and self.skew.is_placed
+
+    @property
+    def has_redundant_experts(self) -> bool:
+        return self.skew is not None and self.skew.redundant_share > 0
 
 
 class _Work(NamedTuple):
@@ -155,7 +160,6 @@ def _work(stage: Stage) -> _Parts:
     shared = per_parameter * stage.moe_layers * model.matrices * model.hidden * model.dense_ffn
     matrices = per_parameter * stage.in_layers * layout.tensor - shared
     adapters = per_parameter * stage.dense.trained * layout.tensor if training.lora_rank else 0
-    head = per_parameter * model.per_embedding / layout.pipeline
 
     # Attention's two products each count as a matrix with a row for every token that is attended to.
     window = min(model.window, length)
@@ -163,6 +167,8 @@ def _work(stage: Stage) -> _Parts:
     attention = per_parameter * stage.layers * 2 * attended * (model.attention_width or model.hidden)
     if model.experts_only:
         attention = 0
+    in_layers = stacks + factors + shared + matrices + adapters + attention
+    head = _head_seconds(stage, head=per_parameter * model.per_embedding, layer=in_layers / stage.layers)
 
     def work(part: Parameters, recomputable: float, *, if_frozen: float, never_recomputed: float = 0) -> _Work:
         """`if_frozen` is the share of the weights' gradients that is left if `part` is frozen."""
@@ -181,6 +187,21 @@ def _work(stage: Stage) -> _Parts:
         shared=work(stage.dense, shared, if_frozen=0),
         rest=work(stage.dense, matrices + attention + adapters, if_frozen=attention + adapters, never_recomputed=head),
     )
+
+
+def _head_seconds(stage: Stage, *, head: float, layer: float) -> float:
+    """Returns what the output layer adds to the slowest stage, given its seconds and those of a layer.
+
+    The last stage has it whole, and makes room by leaving whole layers to the other stages.
+    """
+    layers, others = stage.job.model.layers, stage.layout.pipeline - 1
+    if not others:
+        return head
+    slowest = min(
+        max(in_last * layer + head, math.ceil((layers - in_last) / others) * layer)
+        for in_last in range(layers // stage.layout.pipeline + 1)
+    )
+    return max(slowest - stage.layers * layer, 0)
 
 
 def _reading_seconds(stage: Stage) -> float:

@@ -66,7 +66,7 @@ def place_experts(
         nodes, ranks_per_node, expert_parallel: The cluster to place for. The default is the recorded one.
         spare_slots: The number of redundant experts on each rank. It is obeyed, with a warning if the result is
             predicted to be slower. By default, a layer gets as many as pay for their memory, which are none if the
-            experts' size is unknown or the recorded job used FSDP.
+            experts' size is unknown or the recorded job used FSDP, to which `move_experts` cannot add them.
         steps: The steps of the trace to go by. The default is all of them.
         within_nodes: Keeps each of the router's groups of experts whole on a node, and moves only whole groups between
             nodes. If the router has no groups, every expert stays on the node that it has by default.
@@ -120,23 +120,20 @@ class Search:
     within_nodes: bool = False
     for_sglang: bool = False  # SGLang gives every layer equally many slots, and lends no experts.
     groups: int | None = None  # The router's groups of experts. To give them is to ask for `within_nodes`.
-    fsdp: bool | None = None  # A running FSDP job cannot gain redundant experts. None is as recorded.
+    redundant: bool | None = None  # whether experts may be redundant, unless `spare_slots` says
     dispatch: Setting | None = None  # The default is the recorded job's.
 
     @property
     def _keeps_groups(self) -> bool:
         return self.within_nodes or self.groups is not None
 
-    def is_for_fsdp(self, trace: Trace) -> bool:
-        if self.fsdp is not None:
-            return self.fsdp
-        return not self.for_sglang and setup_of(trace).get("data_parallel") == "fsdp"
-
     def _rules(self, trace: Trace) -> Rules:
-        if self.spare_slots is None:
-            may_be_redundant = _are_stacked(trace) and not self.is_for_fsdp(trace)
-        else:
+        if self.spare_slots is not None:
             may_be_redundant = self.spare_slots > 0
+        elif self.redundant is not None:
+            may_be_redundant = self.redundant and _are_stacked(trace)
+        else:  # `move_experts` cannot add redundant experts to a running FSDP job.
+            may_be_redundant = _are_stacked(trace) and setup_of(trace).get("data_parallel") != "fsdp"
         return Rules(self._keeps_groups, self.groups, may_be_redundant or self.for_sglang, self.for_sglang)
 
     def check(self, trace: Trace, cluster: TargetCluster) -> None:

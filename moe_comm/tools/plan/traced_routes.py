@@ -47,7 +47,7 @@ class TracedRoutes:
 
     def search(self, expert: int, *, redundant: bool) -> Search:
         """Returns the search for a placement that goes with the dispatch options which were priced for this size."""
-        return Search(dispatch=self.setting(expert), fsdp=not redundant)
+        return Search(dispatch=self.setting(expert), redundant=redundant)
 
     def setting(self, expert: int) -> Setting:
         return self._fastest(expert).config

@@ -68,10 +68,13 @@ def run(code, passes=2, ranks_per_node=None):
 @pytest.mark.parametrize(
     ("has_weights", "fsdp", "expert_map", "training"),
     [
-        (True, True, MOVED, {}),
+        (True, True, REDUNDANT, {}),
         (True, False, REDUNDANT, {"lora_rank": 2, "expert_format": "int4"}),
         (False, True, MOVED, {"lora_rank": 2}),
         *thorough(
+            (True, True, MOVED, {}),
+            (False, True, REDUNDANT, {}),
+            (True, True, REDUNDANT, {"lora_rank": 2, "expert_format": "nvfp4"}),
             (True, False, REDUNDANT, {}),
             (False, False, REDUNDANT, {}),
             (False, True, MOVED, {"recompute": "full"}),

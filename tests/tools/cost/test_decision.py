@@ -94,7 +94,7 @@ def test_skew_can_make_replicated_experts_the_better_layout():
     ("routes", "fsdp", "placed", "redundant_share"),
     [
         (MadeUpRoutes(2, 1, 0.1), False, True, 0.1),
-        (MadeUpRoutes(2, 1, 0.1), True, True, 0),
+        (MadeUpRoutes(2, 1, 0.1), True, True, 0.1),
         (MadeUpRoutes(2, 1, 30), False, True, 0),  # So many redundant experts would not fit in memory.
         (MadeUpRoutes(1.02, 1), False, False, 0),
     ],
@@ -103,6 +103,39 @@ def test_a_placement_must_pay_and_fit_the_layout(routes, fsdp, placed, redundant
     decision = decide(job_of(memory=141e9), Choices(WHOLE | {"expert": 32, "fsdp": fsdp}), routes)
     assert (decision.best.is_placed, decision.best.skew.redundant_share) == (placed, redundant_share)
     assert (decision.placement_saves > NEAR_TIE) == placed
+
+
+@pytest.mark.parametrize(("nodes", "training"), [(12, {}), (8, {"lora_rank": 8, "expert_format": "nvfp4"})])
+def test_no_expert_is_redundant_where_fsdp_could_not_cut_it(nodes, training):
+    job, choices = job_of(nodes=nodes, **training), Choices(WHOLE | {"expert": 32, "fsdp": True})
+    best = decide(job, choices, MadeUpRoutes(2, 1, 0.1)).best
+    assert (best.is_placed, best.has_redundant_experts) == (True, False)
+
+    routes = MadeUpRoutes(2, 1)
+    routes.skew = lambda expert: Skew(1, False, 1e-6, 1, 0, is_placed=True, redundant_share=0.25)
+    with pytest.raises(NoLayout, match="--spare-slots 0"):
+        decide(job, choices, routes)
+
+
+def test_the_last_stage_has_the_whole_output_layer():
+    job = job_of(nodes=6, passes=1)
+
+    def compute(stages):
+        return price_step(job, Strategy(48 // stages, pipeline=stages)).compute_seconds
+
+    # This model's output layer is as slow as four of its 48 layers, so a stage for each layer leaves most ranks idle.
+    assert compute(2) == pytest.approx(compute(1), rel=0.03)
+    assert compute(48) > 3 * compute(1)
+
+
+def test_a_layout_that_cuts_the_model_comes_with_one_that_does_not(command):
+    line = "cost", "step", "--model", "qwen3-moe", "--nodes", 4, "--across", "ethernet-100g"
+    answer = json.loads(command(*line, "--json"))["answer"]
+    assert answer["layout"]["pipeline"] > 1
+    uncut = answer["uncut"]
+    assert f"add {uncut['flags']}: the answer is then {Strategy(**uncut['layout'])}" in command(*line)
+    whole = json.loads(command(*line, *uncut["flags"].split(), "--json"))["answer"]
+    assert (whole["layout"], whole["seconds"], whole["uncut"]) == (uncut["layout"], uncut["seconds"], None)
 
 
 def test_with_routes_a_group_must_have_a_size_that_they_cover():

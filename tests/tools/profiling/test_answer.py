@@ -7,6 +7,7 @@ from decimal import Decimal
 import numpy as np
 import pytest
 import torch
+from simulated import Job
 
 import moe_comm as mc
 
@@ -45,13 +46,30 @@ def test_the_three_commands_agree(tmp_path, command, routes, cluster):
 
     placed = as_json(command, "place", routes, "--training", *job, "-o", tmp_path / "p.json")
     assert placed["expert_parallel"] == answer["layout"]["expert"]
-    if answer["layout"]["fsdp"]:
-        assert placed["placed"]["redundant_share"] == 0
+    assert placed["warnings"] == []
+    assert plan["code"] == (None if answer["placement"] else step["code"])
     if answer["placement"]:
         assert "placement=" in step["code"]
+        assert bool(placed["placed"]["redundant_share"]) == bool(answer["placement"]["redundant_share"])
+        assert as_json(command, "plan", routes, "--training", *job, "--code")["code"] == step["code"]
         again = as_json(command, "plan", routes, "--training", *job, "--placement", tmp_path / "p.json")["answer"]
         assert again["layout"] == answer["layout"]
         assert again["seconds"] == pytest.approx(answer["seconds"], rel=0.01)
+
+
+def test_fsdp_is_not_ruled_out_by_a_placement_with_redundant_experts(tmp_path, command, routes):
+    job = routes, "--model", "qwen3-moe", "--training", "--tokens", 4096, "--nodes", 4, "--ep", 16
+    assert as_json(command, "place", *job, "--spare-slots", 1, "-o", tmp_path / "p.json")["warnings"] == []
+    answer = as_json(command, "plan", *job, "--placement", tmp_path / "p.json")["answer"]
+    assert answer["layout"]["fsdp"]
+    assert answer["placement"]["redundant_share"] == pytest.approx(1 / 8)
+
+
+def test_place_says_if_plan_names_another_size_than_the_recorded_one(tmp_path, command):
+    Job(steps=1, per_node=4).write(tmp_path / "trace")
+    job = tmp_path / "trace", "--ffn", 8, "--tokens", 65536, "--inference"
+    assert as_json(command, "plan", *job)["expert_parallel"] == 1
+    assert re.search(r"`plan` names another layout, .* ep1\b", command("place", *job, "-o", tmp_path / "p.json"))
 
 
 def figures(line):
@@ -168,7 +186,8 @@ def test_a_stock_model_on_one_device_needs_no_flag_for_the_model(tmp_path, comma
         ("plan ROUTES --model mixtral", "choose 2 of 8 experts, but the trace's choose 8 of 128"),
         ("plan ROUTES --model qwen3-moe --lora-rank 8", "--lora-rank is for training"),
         ("plan ROUTES --model qwen3-moe --tokens 100 --sequence-length 64", "--tokens 100 is not"),
-        ("plan ROUTES --model qwen3-moe --code --json", "not both"),
+        ("plan ROUTES --model llama-70b", "this model has no experts"),
+        ("cost step --trace ROUTES --model qwen3-moe --code --json", "not both"),
         ("cost step --trace ROUTES --nodes 2", "give --hidden and --ffn, or give --model"),
         ("cost step --model mixtral --nodes 2 --placement p.json", "--placement needs a --trace"),
     ],
