@@ -17,9 +17,14 @@ def is_being_traced() -> bool:
     return _tracing_context() is not None
 
 
+def is_capturing(device: torch.device) -> bool:
+    """Whether this thread is capturing a CUDA graph on `device`. The graph's replays run no Python."""
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
 def uses_cuda_graphs(device: torch.device) -> bool:
     """Whether this thread is capturing a CUDA graph, or `torch.compile` records them on `device`."""
-    return device.type == "cuda" and (torch.cuda.is_current_stream_capturing() or uses_cuda_graph_trees(device))
+    return is_capturing(device) or uses_cuda_graph_trees(device)
 
 
 def uses_cuda_graph_trees(device: torch.device) -> bool:

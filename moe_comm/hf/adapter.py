@@ -27,7 +27,7 @@ from .activations import known_activation
 from .lora import fit_wrappers, watch_peft
 from .padding import Masks, RealTokens
 from .peft_saving import before_state_dict
-from .router_watch import router_in, take_logits, watch_logits
+from .router_watch import router_in, score_of, take_logits, watch_logits
 
 #: The name of the experts implementation, and of the layer inside the experts' module.
 IMPLEMENTATION = "moe_comm"
@@ -49,6 +49,8 @@ class ExpertsAdapter(ExpertLayer):
     makes_its_routing = True
     #: The place of the logits among the router's results, where that is not the first of their shape.
     logits_at: int | None = None
+    #: The block that holds the router, once that has been found. In a tuple, it does not become a child of the layer.
+    _around_router: tuple[nn.Module, ...] = ()
 
     def __init__(self, block: nn.Module, attribute: str, dispatch: DispatchConfig) -> None:
         module = getattr(block, attribute)
@@ -141,13 +143,14 @@ class ExpertsAdapter(ExpertLayer):
         count_once(self._load, counts)
 
     def _watch_router_in(self, block: nn.Module) -> None:
-        self._around_router = (block,)
         if (router := router_in(block)) is not None:
+            self._around_router = (block,)
+            self.framework_score = score_of(router)
             choices, _ = steering.router_sizes(block, self.num_experts)
             watch_logits(router, choices, self.logits_at, is_static=self.dispatch.max_tokens is not None)
 
     def take_framework_logits(self) -> Tensor | None:
-        router = router_in(self._around_router[0])
+        router = router_in(self._around_router[0]) if self._around_router else None
         return None if router is None else take_logits(router)
 
     def framework_router(self, model: nn.Module) -> tuple[Tensor, Tensor | None]:

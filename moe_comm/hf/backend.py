@@ -19,7 +19,7 @@ from ..parallel.back_end import plan_dispatch_only, serve_framework, shared_topo
 from ..parallel.discovery import has_experts_interface
 from ..routing.routing import Routing
 from .adapter import IMPLEMENTATION, ExpertsAdapter, weight_names
-from .router_watch import hook_aux_loss, router_in
+from .router_watch import hook_aux_loss
 
 try:
     from transformers.distributed.expert_parallel import EPImplementationInterface
@@ -103,7 +103,7 @@ class _BackEndAdapter(ExpertsAdapter):
 
     def watch_framework(self, model: nn.Module) -> None:
         """transformers shows a back end only the experts, so the rest is found when `routing_health` gets the model."""
-        if router_in(self._around_router[0]) is None:
+        if not self._around_router:
             block = next((module for module in model.modules() if self.experts in module.children()), self.block)
             self._watch_router_in(block)
         hook_aux_loss(model, self)

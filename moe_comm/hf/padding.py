@@ -20,6 +20,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .._compat.autograd import innermost_pack_hook, is_recomputing
+from .._compat.compiler import is_capturing
 from ..layer.moe import MoE
 from ..parallel.discovery import layers
 from ..parallel.routes.batches import real_tokens
@@ -96,14 +97,9 @@ class RealTokens:
 _verdicts: deque[tuple[Tensor, torch.Event | None]] = deque()
 
 
-def _is_capturing(tensor: Tensor) -> bool:
-    """Whether a CUDA graph is being captured. Its replays could not be checked, so they compute all padding."""
-    return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
-
-
 def _refuse_gradient_of_skipped(computed: Tensor, gradient: Tensor) -> None:
     """Raises if a loss has read a position that was not `computed`. A GPU tells a pass later, since nothing waits."""
-    if _is_capturing(gradient):
+    if is_capturing(gradient.device):
         return
     largest = torch.linalg.vector_norm(gradient.detach().flatten(2), math.inf, dim=2)
     was_read = ((largest > 0) & ~computed.to(largest.device)).any()  # The NaN from an overflow does not count.
@@ -148,7 +144,7 @@ class _Purpose:
         # A checkpoint that begins after the labels were seen would be recomputed without them.
         if labels is None or labels.shape != real.shape or innermost_pack_hook() is not self._checkpoint:
             return torch.ones_like(real)
-        if _is_capturing(real):
+        if is_capturing(real.device):  # A CUDA graph's replays could not be checked, so they compute all padding.
             return torch.ones_like(real)
         has_label = labels.to(real.device) != _IGNORED_LABEL
         is_read = has_label | F.pad(has_label[:, 1:], (0, 1))  # A causal loss reads the position before each label.

@@ -1,16 +1,19 @@
 """Takes the logits of transformers' own routers, and the model's auxiliary loss, to the layers' tallies."""
 
+import inspect
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 
 from .._compat.autograd import is_in_backward
+from .._compat.compiler import is_capturing
 from .._compat.modes import unseen_by_modes
 from .._compat.modules import children_of
 from .._util.dtensors import local_shard
 from ..layer.base import ExpertLayer
 from ..layer.tally import Tally
+from ..routing.notes import UNKNOWN_SCORE
 
 _ROUTERS = ("gate", "router")  # Every family gives its router one of these names.
 _LOGITS, _AUX_LOSS = "_moe_comm_logits", "_moe_comm_aux_loss"
@@ -42,6 +45,24 @@ def router_in(block: nn.Module) -> nn.Module | None:
         if name in children:
             return children[name]
     return None
+
+
+def score_of(router: nn.Module) -> str:
+    """Returns the function that turns `router`'s logits into scores, unless that is a softmax.
+
+    Few configs say which it is, and a config's `scoring_func` may be unused. So this looks at what the router's
+    `forward` calls, and that of any activation which it holds.
+    """
+    for module in router.modules():
+        if getattr(module, "expert_selection_fn", None) == "softmax":  # Cohere's `forward` has a branch for each.
+            break
+        code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
+        called = set() if code is None else set(code.co_names)
+        if "sigmoid" in called:
+            return "sigmoid"
+        if {"sqrt", "softplus"} <= called:
+            return "sqrtsoftplus"
+    return UNKNOWN_SCORE
 
 
 def watch_logits(router: nn.Module, choices: int, place: int | None, *, is_static: bool) -> None:
@@ -91,6 +112,6 @@ def note_aux_loss(model: nn.Module, args: tuple, output: object) -> None:
 
 @torch.compiler.disable
 def _add(tally: Tally, loss: Tensor) -> None:
-    if not is_in_backward() and not (loss.is_cuda and torch.cuda.is_current_stream_capturing()):
+    if not is_in_backward() and not is_capturing(loss.device):
         with unseen_by_modes():  # The caller gets the same tensor, and may scale it in place.
             tally.losses["aux_loss"].add(local_shard(loss).clone())

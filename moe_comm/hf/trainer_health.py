@@ -9,7 +9,7 @@ import transformers
 
 from .._compat.transformers import LoggingOverrides
 from .._util.files import FilePath
-from ..parallel.health import PREFIX, routing_health
+from ..parallel.health import PREFIX, is_of_a_layer, routing_health
 from ..tools.record.window import TraceWindow
 
 #: transformers' and TRL's callbacks of these names print all that is logged.
@@ -50,10 +50,15 @@ class HealthLoggingTrainer(LoggingOverrides):
         if not self._unlogged or "loss" not in logs:
             super().log(logs, *args, **kwargs)
             return
-        logs.update(self._unlogged)
-        self._unlogged = None
+        figures, self._unlogged = self._unlogged, None
+        logs.update(figures)
+        earlier = len(self.state.log_history)
         with _printing_little(self.callback_handler.callbacks):
             super().log(logs, *args, **kwargs)
+        # Each checkpoint holds the whole history, which the layers' figures would make a hundred times as large.
+        for entry in self.state.log_history[earlier:]:
+            for key in filter(is_of_a_layer, figures):
+                entry.pop(key, None)
 
 
 @contextmanager

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.utils.hooks import RemovableHandle
 
+from .._compat.compiler import is_capturing
 from .._compat.modules import ConvertibleModule
 from .._util.autocast import compute_dtype
 from ..comm.groups import HierarchicalGroup
@@ -27,7 +28,7 @@ from ..experts.weights import AnyActivation, ExpertWeights, Stacked
 from ..kernels import Activation, dense_rows
 from ..kernels.packing import Packings
 from ..routing.base import check_tokens
-from ..routing.notes import RouterNotes
+from ..routing.notes import UNKNOWN_SCORE, RouterNotes
 from ..routing.router_loss import RouterLoss
 from ..routing.routing import GivenRoutes
 from .order import CallOrder
@@ -78,6 +79,8 @@ class ExpertLayer(ConvertibleModule):
     has_builtin_router = False
     #: Whether the layer makes each `Routing` itself, so that no hook can have edited it.
     makes_its_routing = False
+    #: The function that turns the logits of a framework's router into its scores.
+    framework_score = UNKNOWN_SCORE
     audit: LayerAudit | None = None
     #: The audit's sketches of the experts as the user chose them, by which it knows those that are meant to be copies.
     origins: Mapping[str, list[int]] = MappingProxyType({})
@@ -104,6 +107,7 @@ class ExpertLayer(ConvertibleModule):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         self.route_hooks = OrderedDict()
+        vars(self).setdefault("tally", Tally())  # An earlier release's pickle lacks it.
         _layers.add(self)
 
     @property
@@ -199,13 +203,12 @@ class ExpertLayer(ConvertibleModule):
     def begin_tally(self, notes: RouterNotes | None, device: torch.device) -> RouterNotes | None:
         """Is called before an eager call sends anything. Returns the notes for `tally.note`, if the call counts."""
         logits = self.take_framework_logits()
-        # The replays of a CUDA graph run no Python, so they cannot be counted.
-        is_seen = self.training and not (device.type == "cuda" and torch.cuda.is_current_stream_capturing())
+        is_seen = self.training and not is_capturing(device)  # The replays of a CUDA graph cannot be counted.
         if not self.tally.begin_call(self.layout, is_seen, torch.is_grad_enabled()) or notes is None:
             return None
         if logits is None or (notes.counted is not None and len(notes.counted) != len(logits)):
             return notes
-        return notes._replace(logits=logits)
+        return notes._replace(logits=logits, score=self.framework_score)
 
     def take_framework_logits(self) -> Tensor | None:
         """Returns the logits that a framework's router has just given for this call, and lets go of them."""

@@ -72,6 +72,11 @@ def routing_health(model: Model) -> dict[str, float]:
     return {key: value for key, value in figures.items() if math.isfinite(value)}
 
 
+def is_of_a_layer(key: str) -> bool:
+    """Whether one of the keys that `routing_health` returns is a layer's, and not the whole job's."""
+    return "/" in key.removeprefix(PREFIX)
+
+
 def _record_type(layer: JobLayer) -> np.dtype:
     """Returns the fields that the ranks add up. In fp64, counts are exact up to 9e15."""
     scalars = [(name, float) for name in ("calls", "dropped", "entropy", "sampled_tokens", *_BYTES)]

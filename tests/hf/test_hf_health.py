@@ -3,6 +3,7 @@
 import contextlib
 import io
 import json
+import pickle
 
 import pytest
 import torch
@@ -15,12 +16,16 @@ import moe_comm as mc
 transformers = pytest.importorskip("transformers")
 from hf_models import arguments, sequences, small_model, token_ids  # noqa: E402
 
+from moe_comm.hf.router_watch import score_of  # noqa: E402
+
 pytestmark = pytest.mark.slow
 
 FAMILIES = {
     "llama4_text": {"num_local_experts": 4, "intermediate_size_mlp": 16, "head_dim": 16},
     "granitemoe": {"num_local_experts": 4},
+    "cohere2_moe": {"num_experts": 4, "head_dim": 16},
 }
+BY_SIGMOID = ("deepseek_v3", "llama4_text")
 
 
 def padded_batch(rank):
@@ -42,7 +47,9 @@ def of_stock_model(model, batches):
             logits.append(results[-1][1 if is_llama4 else 0][real])
             ids.append(logits[-1].topk(2).indices if is_llama4 else results[-1][2][real])
     load = torch.cat(ids).flatten().bincount(minlength=logits[0].shape[1]).double()
-    entropy = torch.distributions.Categorical(logits=torch.cat(logits)).entropy().mean()
+    by_sigmoid = model.config.model_type in BY_SIGMOID or getattr(router, "expert_selection_fn", "") == "sigmoid"
+    scores = torch.cat(logits).sigmoid() if by_sigmoid else torch.cat(logits).softmax(1)
+    entropy = torch.distributions.Categorical(probs=scores).entropy().mean()
     figures = {"choices": load.sum(), "expert_skew": load.max() / load.mean(), "entropy": entropy}
     aux_loss = None if aux_losses[0] is None else float(sum(aux_losses) / len(aux_losses))
     return {key: float(value) for key, value in figures.items()}, aux_loss
@@ -92,6 +99,30 @@ def test_a_router_that_returns_probabilities_has_their_entropy():
         block.mlp.gate.register_forward_hook(lambda _, __, results: (results[0].softmax(1), *results[1:]))
     mc.hf.convert(model)(**batch)
     assert_like_stock_model(mc.routing_health(model), *expected)
+
+
+@pytest.mark.parametrize("score", ["softmax", "sigmoid"])
+def test_the_entropy_follows_the_score_that_a_config_names(score):
+    model = small_model("cohere2_moe", **FAMILIES["cohere2_moe"], expert_selection_fn=score).train()
+    expected = of_stock_model(model, [padded_batch(0)])
+    mc.hf.convert(model)(**padded_batch(0))
+    assert_like_stock_model(mc.routing_health(model), *expected)
+
+
+@pytest.mark.parametrize("score", ["sqrtsoftplus", "sigmoid"])
+def test_the_score_is_found_in_an_activation_that_the_router_holds(score):
+    family = pytest.importorskip("transformers.models.deepseek_v4.modeling_deepseek_v4")
+    with torch.device("meta"):
+        assert score_of(family.DeepseekV4TopKRouter(family.DeepseekV4Config(scoring_func=score))) == score
+
+
+def test_a_block_that_was_pickled_with_no_tally_still_trains():
+    block = mc.hf.convert(small_model("mixtral").model.layers[0].mlp).train()
+    for name in ("tally", "_around_router", "framework_score"):  # Earlier releases had none of these.
+        delattr(block.experts.moe_comm, name)
+    block = pickle.loads(pickle.dumps(block))
+    block(torch.randn(1, 5, 32)).sum().backward()
+    assert mc.routing_health(block)["routing/choices"] == 5 * 2
 
 
 def hosted(folder, post_norm, **sizes):
@@ -161,9 +192,10 @@ def test_trainer_logs_health_and_records_a_trace(two_ranks, tmp_path, command):
     (history, reported, console), _ = two_ranks.run(
         trained, tmp_path, Reporter(), kind=LogsOnOneRank, trace=tmp_path / "trace", trace_steps=range(1, 3)
     )
-    logs = [entry for entry in history if "routing/expert_skew" in entry]
-    assert [entry.pop("step") for entry in logs] == [2, 4]
-    assert all(entry["loss"] > 0 and entry in reported for entry in logs)
+    kept, logs = ([entry for entry in entries if "routing/expert_skew" in entry] for entries in (history, reported))
+    assert [entry.pop("step") for entry in kept] == [2, 4]
+    assert kept == [{key: value for key, value in entry.items() if "layers." not in key} for entry in logs]
+    assert all(entry["loss"] > 0 for entry in logs)
     # Two steps of two micro-batches, each of 4 sequences of 8 tokens. The evaluation at step 3 adds nothing.
     assert [entry["routing/model.layers.1.mlp.experts/choices"] for entry in logs] == [2 * 2 * 4 * 8 * 2] * 2
     assert "routing/expert_skew" in console

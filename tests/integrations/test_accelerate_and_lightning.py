@@ -290,6 +290,27 @@ def test_lightning_logs_routing_health_and_records_a_trace_until_it_stops_early(
     assert report["steps"] - len(report["verdict"]["evaluation_steps"]) == 5
 
 
+def lightning_resumes_with_a_trace(folder):
+    quiet = dict.fromkeys(("enable_progress_bar", "enable_model_summary", "enable_checkpointing"), False)
+    for epochs, start in (1, None), (2, folder / "saved"):
+        logger = lightning.loggers.CSVLogger(folder, version=epochs)
+        strategy = ExpertParallelStrategy(cluster_environment=TorchElasticEnvironment(), trace=folder / "trace")
+        options = {"max_epochs": epochs, "log_every_n_steps": 2, "logger": logger, **quiet}
+        with as_under_torchrun(), mock.patch.dict("os.environ", GROUP_RANK="0"):
+            trainer = lightning.Trainer(strategy=strategy, devices=2, accelerator="cpu", **options)
+            trainer.fit(BalancedTask(updates_itself=False), list(range(3)), ckpt_path=start)
+            trainer.save_checkpoint(folder / "saved")
+
+
+def test_lightning_resumes_its_logs_and_keeps_the_earlier_trace(two_ranks, tmp_path, command):
+    two_ranks.run(lightning_resumes_with_a_trace, tmp_path)
+    rows = csv.DictReader((tmp_path / "lightning_logs/version_2/metrics.csv").read_text().splitlines())
+    of_a_step = 2 * 12 * 2
+    assert {int(row["step"]): float(row["routing/choices"]) for row in rows} == {3: of_a_step, 5: 2 * of_a_step}
+    for trace in ("trace", "trace/earlier-1"):
+        assert json.loads(command("report", tmp_path / trace, "--json"))["steps"] == 3
+
+
 @pytest.mark.parametrize(("name", "other"), [("_models", "_optimizers"), ("_optimizers", "_models")])
 def test_accelerate_still_saves_and_loads_by_its_private_lists_and_their_loss_is_an_error(name, other):
     for method in (accelerate.Accelerator.save_state, accelerate.Accelerator.load_state):
