@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
+from ..parallel.discovery import indexers
 from ..parallel.routes.steering import router_sizes
 from ..pricing.model import Architecture, Model
 from .adapter import weight_names
@@ -103,7 +104,7 @@ def describe(model: Any, experts: dict[str, nn.Module]) -> Architecture:
 def _untrained(decoder: nn.Module) -> tuple[str, ...]:
     """Names what only chooses: sparse attention's indexer, and routers' biases, which loading makes trainable."""
     names = [name for name, parameter in decoder.named_parameters() if not parameter.requires_grad]
-    names += [name for name, _ in decoder.named_modules() if name.endswith(".indexer")]
+    names += indexers(decoder)
     return tuple(dict.fromkeys(name.rpartition(".")[2] for name in names))
 
 

@@ -23,7 +23,14 @@ from ..integrations.accelerate import adapt_gradients
 from ..layer.moe import MoE
 from ..parallel.accumulation import Accumulation, warn_of_plain_loop
 from ..parallel.counting import count_parameters
-from ..parallel.discovery import layers, refuse_if_back_end, stages, topology_of, unconverted_experts
+from ..parallel.discovery import (
+    has_unused_parameters,
+    layers,
+    refuse_if_back_end,
+    stages,
+    topology_of,
+    unconverted_experts,
+)
 from ..parallel.gradients import clip_grad_norm_
 from ..parallel.parallelize import parallelize
 from ..parallel.router_training import attach_aux_loss, require_correction_biases, update_routers
@@ -106,6 +113,8 @@ class ExpertParallelMixin(WeightSync, ReplayedRollouts, ReplayingTrainer, Health
         optimizer, _ = options.get("optimizers") or (None, None)
         # Trainer moves the model to a device, which may have no room for all experts.
         self._placement = shard_all(model, self._topology, placement, optimizer)
+        if args.ddp_find_unused_parameters is None and has_unused_parameters(model):
+            args.ddp_find_unused_parameters = True  # Under activation checkpointing, Trainer's default is False.
         with hidden_from_accelerate(args) as fsdp:
             super().__init__(model, *more, log_routing=log_routing, trace=trace, trace_steps=trace_steps, **options)
         adapt_gradients(self.accelerator, lambda: [self.model])  # A subclass may clip through accelerate.

@@ -193,16 +193,31 @@ def stores_by_parameter(model: Model) -> dict[Tensor, ExpertStore]:
     return {parameter: store for layer in layers(model) for parameter, store in layer.store.by_parameter().items()}
 
 
-def frozen_correction_biases(model: Model) -> list[nn.Parameter]:
-    """Returns the routers' correction biases that are frozen parameters. `update_routers` moves them all the same."""
+def _correction_bias_parameters(model: Model) -> list[nn.Parameter]:
     biases = []
     for stage in stages(model):
         for layer in layers(stage):
             router = layer.framework_router(stage)
             bias = None if router is None else router[1]
-            if isinstance(bias, nn.Parameter) and not bias.requires_grad:
+            if isinstance(bias, nn.Parameter):
                 biases.append(bias)
     return biases
+
+
+def frozen_correction_biases(model: Model) -> list[nn.Parameter]:
+    """Returns the routers' correction biases that are frozen parameters. `update_routers` moves them all the same."""
+    return [bias for bias in _correction_bias_parameters(model) if not bias.requires_grad]
+
+
+def indexers(model: nn.Module) -> dict[str, nn.Module]:
+    """Returns the modules with which transformers' sparse attention chooses the tokens to attend to, by name."""
+    return {name: module for name, module in model.named_modules() if name.endswith(".indexer")}
+
+
+def has_unused_parameters(model: nn.Module) -> bool:
+    """Returns whether trainable parameters only choose experts or tokens, so that the loss gives them no gradient."""
+    of_indexers = [parameter for module in indexers(model).values() for parameter in module.parameters()]
+    return any(parameter.requires_grad for parameter in (*_correction_bias_parameters(model), *of_indexers))
 
 
 def topology_of(model: Model) -> Topology | None:

@@ -15,6 +15,7 @@ from torch.utils.hooks import RemovableHandle
 from .._compat.autograd import at_end_of_backward, is_recomputing, is_reentrant_first_pass
 from .._compat.ddp import active_ddp
 from .._compat.fsdp import is_managed_by_fsdp
+from .._compat.pytree import tree_leaves
 from ..comm.groups import Group
 from ..comm.lockstep import any_flag, connect_hosts
 from .discovery import layers
@@ -129,7 +130,7 @@ class _SkippedEncoders:
         self._forget()
         if embeddings is None or not encoders:
             return args, kwargs
-        return args, kwargs | {"inputs_embeds": self._tied(embeddings, encoders)}
+        return args, kwargs | {"inputs_embeds": self._tied(embeddings, encoders, (args, kwargs))}
 
     def _trainable_encoders(self) -> list[_Encoder]:
         found = []
@@ -137,7 +138,6 @@ class _SkippedEncoders:
             if parameters := [parameter for parameter in encoder.parameters() if parameter.requires_grad]:
                 has_run = self._runs[name].has_run
                 # Under FSDP, a parameter that the encoder never uses must get the zeros that other ranks give it.
-                # DDP finds such parameters itself, and a second gradient would upset it under reentrant checkpointing.
                 is_tied = not has_run or is_managed_by_fsdp(self._part.module)
                 found.append(_Encoder(name, has_run, parameters, tied=parameters if is_tied else []))
         # The model's own parameters, such as the embedding that ends a row of patches, go with any encoder.
@@ -147,11 +147,33 @@ class _SkippedEncoders:
         return found
 
     @torch.compiler.disable
-    def _tied(self, embeddings: Tensor, encoders: list[_Encoder]) -> Tensor:
+    def _tied(self, embeddings: Tensor, encoders: list[_Encoder], decoder_inputs: object) -> Tensor:
         """Returns `embeddings`, which need a gradient on every rank now, and lead to the skipped parameters."""
-        gradients = _Gradients(encoders, self._stage, active_ddp(), is_managed_by_fsdp(self._part.module))
+        ddp = active_ddp()
+        if ddp is not None and not ddp.find_unused_parameters and not all(encoder.tied for encoder in encoders):
+            encoders = _with_unused_tied(encoders, decoder_inputs)
+        gradients = _Gradients(encoders, self._stage, ddp, is_managed_by_fsdp(self._part.module))
         anchor = embeddings.new_zeros((), requires_grad=True)
         return embeddings + _Zero.apply(gradients, anchor, *(p for encoder in encoders for p in encoder.tied))
+
+
+def _with_unused_tied(encoders: list[_Encoder], decoder_inputs: object) -> list[_Encoder]:
+    """Ties the parameters that an encoder has run without using, for which DDP would wait."""
+    roots = {leaf.grad_fn for leaf in tree_leaves(decoder_inputs) if isinstance(leaf, Tensor)}
+    seen: set[Any] = roots - {None}
+    waiting = list(seen)
+    while waiting:
+        sources = {source for source, _ in waiting.pop().next_functions if source is not None} - seen
+        seen |= sources
+        waiting += sources
+    # A reentrant checkpoint hides the parameters that it uses, and a second gradient for those would upset DDP.
+    if any("Checkpoint" in type(node).__name__ for node in seen):
+        return encoders
+    used = {node.variable for node in seen if hasattr(node, "variable")}
+    return [
+        encoder._replace(tied=encoder.tied or [parameter for parameter in encoder.parameters if parameter not in used])
+        for encoder in encoders
+    ]
 
 
 class _Gradients:

@@ -23,6 +23,7 @@ from .ddp import CopyableDDP, Unreplicated, hide_from_ddp
 from .discovery import (
     Parallelism,
     expert_parameters,
+    has_unused_parameters,
     named,
     named_layers,
     parallelism_of,
@@ -227,6 +228,8 @@ def _wrap_in_ddp(
         return Unreplicated(model)
     if not trains_dense_parameters(model):
         return stand_in_for_ddp(model)
+    if has_unused_parameters(model) and not options.get("static_graph"):
+        options = {"find_unused_parameters": True} | options
     return CopyableDDP(model, topology, reduction, options)
 
 

@@ -103,25 +103,27 @@ def test_a_rank_without_an_image_serves_the_backward_pass_of_a_tower(two_ranks, 
     two_ranks.run(trains_only_the_tower, data_parallel)
 
 
-def has_a_tower_with_an_unused_parameter():
+def has_a_tower_with_an_unused_parameter(data_parallel):
     original, ours = small_multimodal_model("qwen3_vl_moe"), mc.hf.convert(small_multimodal_model("qwen3_vl_moe"))
     for model in (original, ours):
         model.model.visual.unused = torch.nn.LayerNorm(16)
-    mc.parallelize(ours, topology(), data_parallel="fsdp")
-    for seeing in ({0, 1}, {1}):
+    wrapper = mc.parallelize(ours, topology(), data_parallel=data_parallel)
+    for seeing in ({0, 1}, {1}, {0}):
         batches = [batch_of("qwen3_vl_moe", rank, rank in seeing) for rank in range(2)]
-        ours(**batches[dist.get_rank()]).loss.backward()
+        wrapper(**batches[dist.get_rank()]).loss.backward()
         for batch in batches:
             (original(**batch).loss / 2).backward()
-        if len(seeing) == 1:  # The rank without an image cannot know which parameters an image would have reached.
+        # A rank without an image cannot know which parameters an image would have reached.
+        if len(seeing) == 1 or data_parallel == "ddp":
             for parameter in original.model.visual.unused.parameters():
                 parameter.grad = torch.zeros_like(parameter)
         assert_same_gradients(ours, original)
         ours.zero_grad(), original.zero_grad()
 
 
-def test_fsdp_trains_a_tower_whose_last_norm_is_never_used(two_ranks):
-    two_ranks.run(has_a_tower_with_an_unused_parameter)
+@pytest.mark.parametrize("data_parallel", ["ddp", "fsdp"])
+def test_a_tower_whose_last_norm_is_never_used_trains(two_ranks, data_parallel):
+    two_ranks.run(has_a_tower_with_an_unused_parameter, data_parallel)
 
 
 def prompt_of(family, rank):

@@ -2,15 +2,13 @@
 
 import contextlib
 import copy
-import runpy
 import warnings
-from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
-from helpers import as_under_torchrun, thorough
+from helpers import as_under_torchrun, load_benchmark, thorough
 from models import whole
 from ranks import topology
 from routes import as_npy_in_base64, following, served
@@ -19,7 +17,7 @@ from torch.testing import assert_close
 
 import moe_comm as mc
 from moe_comm.parallel.accumulation import warn_of_plain_loop
-from moe_comm.parallel.discovery import named_layers, stages
+from moe_comm.parallel.discovery import convertible_experts, named_layers, stages
 
 transformers = pytest.importorskip("transformers")
 from hf_models import VOCABULARY, arguments, logged, small_model, token_ids, with_lora  # noqa: E402
@@ -326,27 +324,30 @@ def test_a_batch_with_an_image_replays(family):
 
 #: These routers choose in ways of their own.
 UNUSUAL = ["deepseek_v4", "phimoe", "longcat_flash", "zaya", "gemma4", "llama4"]
-SOURCES = sorted(Path(transformers.__file__).parent.glob("models/*/modeling_*.py"))
-OTHERS = (file.parent.name for file in thorough(*SOURCES) if "\n@use_experts_implementation" in file.read_text("utf-8"))
+TABLE = load_benchmark("families").read_table()
+#: ERNIE-4.5-VL has two sets of experts in a layer, and a test of its own.
+OTHERS = [family for family in thorough(*TABLE) if TABLE[family]["Trains"] == "yes" and family != "ernie4_5_vl_moe"]
+
+
+def decoder_of(model):
+    """The innermost model around the first experts."""
+    path = next(iter(convertible_experts(model.named_modules()))).split(".")
+    around = (model.get_submodule(".".join(path[:depth])) for depth in reversed(range(len(path))))
+    return next(module for module in around if isinstance(module, transformers.PreTrainedModel))
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("family", dict.fromkeys([*UNUSUAL, *OTHERS]))
 def test_every_family_replays(family):
-    pytest.importorskip(f"transformers.models.{family}")
-    stock, kind = runpy.run_path(Path(__file__).parents[2] / "benchmarks/shrinking.py")["candidates"](family)
-    if stock is None:
-        pytest.skip("no small config of it runs")
-    try:
-        model = mc.hf.convert(copy.deepcopy(stock))
-    except ValueError as error:
-        pytest.skip(str(error))
-    x = torch.randint(3, 100, (2, 6)) if kind == "model" else torch.randn(2, 6, 64)
+    if family not in transformers.CONFIG_MAPPING:
+        pytest.skip("this release of transformers lacks the family")
+    stock = decoder_of(load_benchmark("shrinking").small_model(family)).eval()
+    model = mc.hf.convert(copy.deepcopy(stock))
+    x = torch.randint(3, 100, (2, 6))
 
     def output(module):
         torch.manual_seed(0)
-        result = module(x, **{"use_cache": False} if kind == "model" else {})
-        return result if torch.is_tensor(result) else result[0]
+        return module(x, use_cache=False)[0]
 
     with mc.record_routes(stock) as routes:
         expected = output(stock)
@@ -363,7 +364,7 @@ def test_every_family_replays(family):
     }
     gradients = []
     for checkpoints in (False, True):
-        if checkpoints and kind == "model":
+        if checkpoints:
             with contextlib.suppress(ValueError):  # A few families have no activation checkpointing.
                 model.gradient_checkpointing_enable()
         model.train().zero_grad()
