@@ -7,11 +7,13 @@ result. A wrong result, or a family that cannot be shrunk, ends the run with an 
 """
 
 import copy
+import functools
 import re
 import sys
 import tempfile
 import warnings
 from pathlib import Path
+from unittest import mock
 
 import peft
 import torch
@@ -34,6 +36,8 @@ REFUSALS = {
     "is not behind transformers' experts interface": "no: it lacks the experts interface",
     "share their experts": "no: two layers share their experts",
 }
+#: transformers would make new process groups for each model, whose threads make a whole sweep five times as slow.
+_shared_mesh = functools.cache(dist.init_device_mesh)
 
 
 def sweep(family, folder, topology):
@@ -147,7 +151,8 @@ def _check_sharded_by_transformers(source, stock, **options):
     """Compares the logits and the gradients with the stock model's, and returns the sharded model."""
     stock, size = copy.deepcopy(stock), dist.get_world_size()
     layout = transformers.distributed.DistributedConfig(fsdp_size=size, ep_size=size, **options)
-    ours = _stock(source, distributed_config=layout)
+    with mock.patch.object(dist, "init_device_mesh", _shared_mesh):
+        ours = _stock(source, distributed_config=layout)
     batch = batch_of(stock, dist.get_rank())
     _require_close({"logits": _backward(text_model(ours), batch)}, {"logits": _stock_backward(stock, batch)})
     gradients = {name: each.grad for name, each in ours.named_parameters() if each.grad is not None}

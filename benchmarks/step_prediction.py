@@ -138,17 +138,29 @@ def programs(trace, flags):
     return found
 
 
-def measured_seconds(code, job):
-    names, times = {}, []
+def train_step_of(code):
+    names = {}
     with mock.patch.object(dist, "init_process_group"):  # All programs share this job's.
         exec(code, names)
+    return names["train_step"]
+
+
+def seconds_in_turns(train_steps, job):
+    """The median time of each. They take turns, since the machine's speed drifts by more than close layouts differ."""
+    times = [[] for _ in train_steps]
     for step in range(RECORDED_STEPS, RECORDED_STEPS + 1 + options.rounds):
         batch = batch_of(step, job)
-        dist.barrier()
-        start = time.perf_counter()
-        names["train_step"](*batch).item()
-        times.append(largest(time.perf_counter() - start, job.device))
-    return statistics.median(times[1:])
+        for train_step, own_times in zip(train_steps, times, strict=True):
+            dist.barrier()
+            start = time.perf_counter()
+            train_step(*batch).item()
+            own_times.append(largest(time.perf_counter() - start, job.device))
+    return [statistics.median(own_times[1:]) for own_times in times]
+
+
+def report_layout(name, code, measured, predicted, **more):
+    times = {"measured_s": measured, "predicted_s": predicted, "error": predicted / measured - 1}
+    report(layout=name, placed="placement=" in code, **times, **more)
 
 
 transformers.logging.set_verbosity_error()
@@ -168,13 +180,14 @@ with benchmark() as job, tempfile.TemporaryDirectory() as own_folder:
         cluster = "--nodes", job.num_nodes, "--ranks-per-node", job.ranks_per_node, "--links", folder / "links.json"
         found = programs(folder / "trace", [*cluster, *rates])
 
-    times = {}
-    for name, (code, predicted) in job.world.gather_objects(found)[0].items():
+    (named, (code, predicted)), *others = job.world.gather_objects(found)[0].items()
+    named_step, named_times, ratios = train_step_of(code), [], {named: 1.0}
+    for name, (other_code, other_predicted) in others:
         gc.collect()
-        times[name] = measured = measured_seconds(code, job)
-        is_placed = "placement=" in code
-        report(
-            layout=name, placed=is_placed, measured_s=measured, predicted_s=predicted, error=predicted / measured - 1
-        )
-    named, fastest = next(iter(times)), min(times, key=times.get)
-    report(named=named, fastest=fastest, named_over_fastest=times[named] / times[fastest])
+        named_time, measured = seconds_in_turns([named_step, train_step_of(other_code)], job)
+        named_times.append(named_time)
+        ratios[name] = measured / named_time
+        report_layout(name, other_code, measured, other_predicted, over_named=ratios[name])
+    report_layout(named, code, statistics.median(named_times), predicted)
+    fastest = min(ratios, key=ratios.get)
+    report(named=named, fastest=fastest, named_over_fastest=1 / ratios[fastest])

@@ -70,7 +70,7 @@ def with_a_straggler(folder, expert_parallel=None):
 def test_findings_name_the_expert_and_the_rank_and_do_not_blame_the_link(four_ranks, tmp_path, command):
     four_ranks.run(with_a_straggler, tmp_path)
     text, ranks = command("report", tmp_path), report(command, tmp_path)["by_rank"]
-    assert "The hottest is expert 0 of MoE, with 4.00x the mean" in text
+    assert "It is expert 0 of MoE, with 4.00x the mean" in text
     assert "1 expert is dead, with under 1% of the mean load. It is in MoE: expert 7." in text
     assert "The slowest rank is 2, on node 1" in text
     assert "The busiest link is rank 2 to rank 0" in text
