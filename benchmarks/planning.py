@@ -64,6 +64,14 @@ def environment(version):
     return os.environ | ({"PYTHONPATH": str(options.baseline.absolute())} if version == "baseline" else {})
 
 
+def require_baseline():
+    """An editable install comes before PYTHONPATH, and would be timed against itself."""
+    command = [sys.executable, "-P", "-c", "import moe_comm; print(moe_comm.__file__)"]
+    found = subprocess.check_output(command, env=environment("baseline"), text=True).strip()
+    if not Path(found).is_relative_to(options.baseline.absolute()):
+        sys.exit(f"the baseline's commands would import {found}: install moe_comm without --editable")
+
+
 def run(version, *words):
     """The command's output, its seconds, and those that it spent on a processor."""
     command = [sys.executable, "-m", "moe_comm", *words, "--nodes", str(options.nodes), "--ranks-per-node", "8"]
@@ -105,6 +113,8 @@ parser.add_argument("--folder", type=Path, help="keeps the traces and the placem
 parser.add_argument("--write", action="store_true", help=argparse.SUPPRESS)
 options = parser.parse_args()
 versions = ["ours", "baseline"] if options.baseline else ["ours"]
+if options.baseline:
+    require_baseline()
 with tempfile.TemporaryDirectory() as scratch:
     folder = (options.folder or Path(scratch)).absolute()
     if options.write:
