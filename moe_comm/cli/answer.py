@@ -92,8 +92,6 @@ def answer_to(question: Question, decision: Decision) -> Answer:
         warnings.append(
             f"no layout leaves {question.job.cluster.headroom:.0%} headroom, so this may run out of memory."
         )
-    elif best.memory > job.cluster.usable_memory:
-        warnings.append(f"with the placement's redundant experts, this does not fit in {job.cluster.room}.")
     return Answer(question, decision, dispatch, warnings)
 
 

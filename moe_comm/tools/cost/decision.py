@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from .routes import Routes
+from .routes import Routes, skew_in
 from .search import Candidate, Choices, NoLayout, fitting_layouts
 from .step_cost import StepPrice, price_step
 from .workload import Job, Strategy
@@ -41,8 +41,8 @@ class Decision(NamedTuple):
 
 def decide(job: Job, choices: Choices, routes: Routes | None = None) -> Decision:
     """Prices a whole step in each layout that fits, and names one. Raises `NoLayout` if there is none."""
-    candidates = fitting_layouts(job, choices, None if routes is None else routes.expert_sizes)
-    prices = {candidate: _price(candidate, routes) for candidate in candidates}
+    candidates = fitting_layouts(job, choices, routes)
+    prices = {candidate: price_step(*candidate, skew_in(candidate.layout, routes)) for candidate in candidates}
     prices = {candidate: price for candidate, price in prices.items() if _takes_placement(candidate, price)}
     if not prices:
         raise NoLayout(
@@ -90,13 +90,6 @@ def _time(price: StepPrice) -> float:
 def _rank(price: StepPrice) -> tuple[float, float]:
     """Where all traffic hides, times are equal but for rounding, and the layout with less traffic comes first."""
     return float(f"{_time(price):.9g}"), price.seconds
-
-
-def _price(candidate: Candidate, routes: Routes | None) -> StepPrice:
-    job, layout = candidate
-    if routes is None or layout.expert == 1:
-        return price_step(job, layout)
-    return price_step(job, layout, routes.skew(layout.expert))
 
 
 def _contenders(prices: dict[Candidate, StepPrice]) -> list[Candidate]:

@@ -3,6 +3,8 @@
 from collections.abc import Collection
 from typing import NamedTuple, Protocol
 
+from .workload import Strategy
+
 
 class Skew(NamedTuple):
     """What real routes do to a mean MoE layer, for one micro-batch and one expert-parallel size, after lending.
@@ -37,3 +39,8 @@ class Routes(Protocol):
 
     def placed(self, expert: int, *, redundant: bool) -> Skew | None:
         """Returns the skew under the placement that `place` would find, or None if that moves no expert."""
+
+
+def skew_in(layout: Strategy, routes: Routes | None) -> Skew | None:
+    """Returns the skew before any placement is searched for. There is none without a trace, or if no token travels."""
+    return None if routes is None or layout.expert == 1 else routes.skew(layout.expert)

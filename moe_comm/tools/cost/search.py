@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from ..._util.units import format_size
 from ...pricing.limits import MOST_GROUP_RANKS, MOST_LAYOUTS
+from .routes import Routes, skew_in
 from .stage import Stage
 from .step_memory import step_memory
 from .workload import RECOMPUTATIONS, Job, Strategy
@@ -40,12 +41,12 @@ class Candidate(NamedTuple):
     layout: Strategy
 
 
-def fitting_layouts(job: Job, choices: Choices, expert_sizes: Collection[int] | None = None) -> list[Candidate]:
+def fitting_layouts(job: Job, choices: Choices, routes: Routes | None = None) -> list[Candidate]:
     """Returns the layouts that fit in memory. Those that moe_comm cannot run are left out, unless there are no others.
 
-    If `expert_sizes` is given, no layout has another expert-parallel size.
+    With `routes`, a layout has a size that they cover, and must hold the redundant experts of a given placement too.
     """
-    possible = _possible(job, choices.fixed, expert_sizes)
+    possible = _possible(job, choices.fixed, None if routes is None else routes.expert_sizes)
     jobs = [job]
     if choices.picks_recomputation and job.trains:
         jobs = [_recomputing(job, recompute) for recompute in RECOMPUTATIONS]
@@ -55,22 +56,22 @@ def fitting_layouts(job: Job, choices: Choices, expert_sizes: Collection[int] | 
         attempts.append([dataclasses.replace(jobs[-1], cluster=dataclasses.replace(job.cluster, headroom=0))])
     others = [layout for layout in possible if layout.obstacle(job)]
     for layouts, variants in itertools.product([runnable, others], attempts):
-        fitting = list(_fitting(layouts, variants))
+        fitting = list(_fitting(layouts, variants, routes))
         if len(fitting) > MOST_LAYOUTS:
             raise NoLayout(_too_many())
         if fitting:
             return fitting
-    raise NoLayout(_why_none_fits(jobs[-1], possible))
+    raise NoLayout(_why_none_fits(jobs[-1], possible, routes))
 
 
 def _recomputing(job: Job, recompute: str) -> Job:
     return dataclasses.replace(job, training=dataclasses.replace(job.training, recompute=recompute))
 
 
-def _fitting(layouts: list[Strategy], jobs: list[Job]) -> Iterator[Candidate]:
+def _fitting(layouts: list[Strategy], jobs: list[Job], routes: Routes | None) -> Iterator[Candidate]:
     """Yields each layout with the first of `jobs` that fits in it."""
     for layout in layouts:
-        job = next((job for job in jobs if _fits(job, layout)), None)
+        job = next((job for job in jobs if _fits(job, layout, routes)), None)
         if job is not None:
             yield Candidate(job, layout)
 
@@ -127,21 +128,24 @@ def _too_many() -> str:
     return f"this cluster has more than {MOST_LAYOUTS:,} layouts to compare: set --tp, --pp or --ep"
 
 
-def _need(job: Job, layout: Strategy) -> float:
-    return step_memory(Stage(job, layout)).peak
+def _need(job: Job, layout: Strategy, routes: Routes | None) -> float:
+    return step_memory(Stage(job, layout, skew_in(layout, routes))).peak
 
 
-def _fits(job: Job, layout: Strategy) -> bool:
-    return _need(job, layout) <= job.cluster.usable_memory
+def _fits(job: Job, layout: Strategy, routes: Routes | None) -> bool:
+    return _need(job, layout, routes) <= job.cluster.usable_memory
 
 
-def _why_none_fits(job: Job, possible: list[Strategy]) -> str:
-    leanest = min(possible, key=lambda layout: _need(job, layout))
-    need = format_size(_need(job, leanest))
-    return f"no layout fits in {job.cluster.room}: the leanest, {leanest}, needs {need}. {_remedy(job, possible)}"
+def _why_none_fits(job: Job, possible: list[Strategy], routes: Routes | None) -> str:
+    leanest = min(possible, key=lambda layout: _need(job, layout, routes))
+    need = format_size(_need(job, leanest, routes))
+    remedy = _remedy(job, possible, routes)
+    return f"no layout fits in {job.cluster.room}: the leanest, {leanest}, needs {need}. {remedy}"
 
 
-def _remedy(job: Job, possible: list[Strategy]) -> str:
+def _remedy(job: Job, possible: list[Strategy], routes: Routes | None) -> str:
+    if routes is not None and any(_fits(job, layout, None) for layout in possible[:MOST_LAYOUTS]):
+        return "One fits without the placement's redundant experts: make it with --spare-slots 0"
     if not job.trains:
         return "Use more ranks or fewer tokens, or pack the experts with --expert-format"
     recomputing = dataclasses.replace(job.training, recompute="full")
@@ -154,6 +158,6 @@ def _remedy(job: Job, possible: list[Strategy]) -> str:
         savings["--recompute full --expert-format nvfp4"] = dataclasses.replace(recomputing, expert_format="nvfp4")
     for flags, training in savings.items():
         leaner = dataclasses.replace(job, training=training)
-        if any(_fits(leaner, layout) and not layout.obstacle(leaner) for layout in possible[:MOST_LAYOUTS]):
+        if any(_fits(leaner, layout, routes) and not layout.obstacle(leaner) for layout in possible[:MOST_LAYOUTS]):
             return f"One fits with {flags}"
     return "Use more ranks, shorter sequences or a smaller micro-batch, or train fewer parameters with LoRA"

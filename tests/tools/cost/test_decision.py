@@ -117,6 +117,23 @@ def test_no_expert_is_redundant_where_fsdp_could_not_cut_it(nodes, training):
         decide(job, choices, routes)
 
 
+def test_a_layout_must_hold_the_redundant_experts_of_a_given_placement():
+    fixed = WHOLE | {"expert": 32, "fsdp": False}
+    routes = MadeUpRoutes(1, 1)
+    routes.skew = lambda expert: Skew(1, False, 1e-6, 1, 0, is_placed=True, redundant_share=0.5)
+
+    def room_for(recompute):
+        """Returns a job that has just enough memory for contiguous experts."""
+        return job_of(memory=price_step(job_of(recompute=recompute), Strategy(32, expert=32)).memory / 0.89)
+
+    job = room_for("none")
+    best = decide(job, Choices(fixed, picks_recomputation=True), routes).best
+    assert best.memory <= job.cluster.usable_memory
+    assert best.recompute != "none"
+    with pytest.raises(NoLayout, match="One fits without the placement's redundant experts"):
+        decide(room_for("full"), Choices(fixed, picks_recomputation=True), routes)
+
+
 def test_the_last_stage_has_the_whole_output_layer():
     job = job_of(nodes=6, passes=1)
 
