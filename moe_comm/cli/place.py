@@ -5,7 +5,9 @@ import dataclasses
 import json
 from collections.abc import Iterator
 
+from .._util.units import format_size
 from ..tools.cost.decision import NEAR_TIE, decide, takes_redundant_experts
+from ..tools.cost.step_cost import StepPrice, price_step
 from ..tools.plan.calls import asking_for
 from ..tools.plan.groups import Groups
 from ..tools.plan.prediction import Predictor
@@ -39,7 +41,12 @@ def run_place(options: argparse.Namespace) -> int:
         about_layout, warnings = [], list(_warnings(outcome, predictor, search))
         if isinstance(traced, Traced) and not for_sglang:
             about_layout = list(_about_layout(options, traced, outcome, is_recorded=bool(fixed)))
-            warnings += _misfits(traced, outcome)
+            if outcome.moved_layers:
+                price = traced.price_under(outcome.placement)
+                about_layout.append(_about_step(traced, price))
+                warnings += _misfits(traced, price)
+        elif not (for_sglang or predictor.unknown):
+            about_layout = [f"No whole step is priced, because {traced}."]
     flags = None
     if rows is None:
         outcome.placement.save(options.output)
@@ -102,27 +109,46 @@ def _about_layout(options: argparse.Namespace, traced: Traced, outcome: Outcome,
         yield from _about_recorded_layout(traced, outcome)
     elif options.expert_parallel is None:
         yield f"It is for {decision.best.layout}, which `plan` names too. For another size, give --expert-parallel."
-    is_plans_search = options.spare_slots is None and options.groups is None and not options.within_nodes
-    if outcome.moved_layers and is_plans_search and decision.placement_saves is not None:
-        if decision.best.is_placed:
-            yield f"A placement is predicted to save {decision.placement_saves:.0%} of a whole step."
-        else:
-            yield f"A placement is predicted to save under {NEAR_TIE:.0%} of a whole step, so `plan` names none."
 
 
 def _about_recorded_layout(traced: Traced, outcome: Outcome) -> Iterator[str]:
-    if outcome.moved_layers:
+    if outcome.moved_layers and not _needs_restart(outcome, traced.predictor.summary.trace):
         yield "It is for the recorded layout, so the running job can take it."
     named = decide(traced.question.job, traced.question.choices, traced.routes).best
+    remedy = f"add --ep {named.layout.expert} for its placement" if named.is_placed else "it needs no placement"
     if named.layout.expert != traced.decision.best.layout.expert:
-        remedy = f"add --ep {named.layout.expert} for its placement" if named.is_placed else "it needs no placement"
-        yield f"`plan` names another layout, {named.layout}, which this file does not fit: {remedy}."
+        misfit = ", which this file does not fit" if outcome.moved_layers else ""
+        yield f"`plan` names another layout, {named.layout}{misfit}: {remedy}."
+    elif named.has_redundant_experts and not outcome.placed.redundant_experts:
+        yield f"`plan` names {named.layout} with redundant experts, which a job can start with: {remedy}."
 
 
-def _misfits(traced: Traced, outcome: Outcome) -> Iterator[str]:
-    job, layout = traced.decision.job, traced.decision.best.layout
-    if outcome.placed.redundant_experts and not takes_redundant_experts(job, layout):
+def _needs_restart(outcome: Outcome, trace: Trace) -> bool:
+    return bool(outcome.placed.redundant_experts) and setup_of(trace).get("data_parallel") == "fsdp"
+
+
+def _about_step(traced: Traced, price: StepPrice) -> str:
+    """Says what the written placement does to a step. Flags can make it another one than `plan` would find."""
+    contiguous = price_step(traced.decision.job, price.layout, traced.routes.skew(price.layout.expert))
+    saves = 1 - price.seconds_interleaved / contiguous.seconds_interleaved
+    if saves > NEAR_TIE:
+        return f"This file is predicted to save {saves:.0%} of a whole step."
+    if saves < -NEAR_TIE:
+        return f"This file is predicted to make a whole step {-saves:.0%} longer."
+    ending = "" if traced.decision.best.is_placed else ", which is too little for `plan` to name it"
+    return f"This file is predicted to change a whole step by under {NEAR_TIE:.0%}{ending}."
+
+
+def _misfits(traced: Traced, price: StepPrice) -> Iterator[str]:
+    job, layout = traced.decision.job, price.layout
+    if price.has_redundant_experts and not takes_redundant_experts(job, layout):
         yield f"in {layout}, FSDP may be unable to cut these redundant experts into {layout.replicas} equal parts."
+    if price.memory > job.cluster.usable_memory:
+        yield (
+            f"with these redundant experts, {layout} needs {format_size(price.memory)} on a rank, and does not fit in "
+            f"{job.cluster.room}. Give fewer --spare-slots."
+        )
+    yield from traced.missing_layers()
 
 
 def _check_output(options: argparse.Namespace, for_sglang: bool) -> None:
@@ -175,7 +201,7 @@ def _warnings(outcome: Outcome, predictor: Predictor, search: Search) -> Iterato
         yield text
     if outcome.stops_lending:
         yield "at this compute rate, lending loses time. The figures are for DispatchConfig(rebalance=False)."
-    if outcome.placed.redundant_experts and setup_of(trace).get("data_parallel") == "fsdp" and not search.for_sglang:
+    if _needs_restart(outcome, trace) and not search.for_sglang:
         yield "under FSDP, a job can start with redundant experts, but `move_experts` cannot add them as it runs."
     if outcome.moved_layers and not search.for_sglang and setup_of(trace).get("data_parallel") == "host":
         yield "the recorded job's framework decides where its experts are, and takes no placement."

@@ -8,6 +8,7 @@ from .._util.units import format_size
 from ..dispatch.placement.placement import Placement, as_placement
 from ..tools.cost.decision import NEAR_TIE, Decision, decide
 from ..tools.cost.search import NoLayout
+from ..tools.cost.step_cost import StepPrice, price_step
 from ..tools.plan.layer_cost import Prediction
 from ..tools.plan.prediction import Predictor, fastest_plain
 from ..tools.plan.solver import Search
@@ -50,6 +51,20 @@ class Traced:
         """Whether the answer has a placement that is still to be found. The decision has placed only a few layers."""
         return self.decision.best.is_placed and not self.predictor.placement.layers
 
+    def price_under(self, placement: Placement) -> StepPrice:
+        """Returns the price of the named layout under a placement, which need not be the answer's."""
+        layout = self.decision.best.layout
+        return price_step(self.decision.job, layout, self.routes.under(placement, layout.expert))
+
+    def missing_layers(self) -> Iterator[str]:
+        """Yields a warning for a placement, if the trace has only some of the model's layers."""
+        traced, layers = len(self.predictor.summary.names), self.decision.job.model.moe_layers
+        if traced < layers:
+            yield (
+                f"the trace has only {traced} of the model's {layers} MoE layers. The placement leaves the others "
+                "contiguous, but a step is priced as if all were placed. Record all layers to get that gain."
+            )
+
     def code(self, answer: Answer) -> str | None:
         """Returns the answer's code, with its placement, or None if it can have none."""
         if answer.refusal:
@@ -65,6 +80,8 @@ class Traced:
             return answer
         setting = self.routes.setting(best.layout.expert)
         answer = answer._replace(dispatch=answer.dispatch | setting.arguments)
+        if best.is_placed:
+            answer = answer._replace(warnings=[*answer.warnings, *self.missing_layers()])
         on_route = [found for found in predictions if found.config.hierarchical == setting.hierarchical]
         if not on_route or best.is_placed or best.layout.cuts:
             return answer

@@ -5,6 +5,7 @@ import math
 
 import numpy as np
 
+from ...dispatch.placement.placement import Placement
 from ...pricing import limits
 from ...pricing.dispatch import can_relay
 from ..cost.routes import Skew
@@ -45,6 +46,11 @@ class TracedRoutes:
         outcome = self._outcomes[expert, redundant]
         return self._skew(expert, outcome.placed, is_placed=True) if outcome.moved_layers else None
 
+    def under(self, placement: Placement, expert: int) -> Skew:
+        """Returns the skew under a placement that has been found already."""
+        (found,) = self._on(expert, placement).predict({"placed": self.setting(expert)})
+        return self._skew(expert, found, is_placed=True)
+
     def search(self, expert: int, *, redundant: bool) -> Search:
         """Returns the search for a placement that goes with the dispatch options which were priced for this size."""
         return Search(dispatch=self.setting(expert), redundant=redundant)
@@ -52,11 +58,11 @@ class TracedRoutes:
     def setting(self, expert: int) -> Setting:
         return self._fastest(expert).config
 
-    def _on(self, expert: int) -> Predictor:
+    def _on(self, expert: int, placement: Placement | None = None) -> Predictor:
         """Returns the predictor for one expert-parallel group of this size, since all groups look alike."""
         per_node = min(self._predictor.cluster.ranks_per_node, expert)
         group = TargetCluster(nodes=expert // per_node, ranks_per_node=per_node, expert_parallel=expert)
-        return self._predictor.on(group, layers=self._layers, placement=self._predictor.placement)
+        return self._predictor.on(group, layers=self._layers, placement=placement or self._predictor.placement)
 
     def _fastest(self, expert: int) -> Prediction:
         if expert not in self._contiguous:

@@ -7,12 +7,13 @@ from decimal import Decimal
 import numpy as np
 import pytest
 import torch
-from simulated import Job
+from simulated import SETUP, Job
 
 import moe_comm as mc
 
 UNITS = {"us": -6, "ms": -3, "s": 0, "B": 0, "kB": 3, "MB": 6, "GB": 9, "TB": 12}
 CLUSTERS = ["--nodes 1", "--nodes 4", "--nodes 2 --across ethernet-100g", "--nodes 2 --lora-rank 8 --memory 24GB"]
+PARTIAL = "only 3 of the model's 48 MoE layers"
 
 
 @pytest.fixture(scope="module")
@@ -46,7 +47,8 @@ def test_the_three_commands_agree(tmp_path, command, routes, cluster):
 
     placed = as_json(command, "place", routes, "--training", *job, "-o", tmp_path / "p.json")
     assert placed["expert_parallel"] == answer["layout"]["expert"]
-    assert placed["warnings"] == []
+    assert all(PARTIAL in warning for warning in placed["warnings"])
+    assert any(PARTIAL in warning for warning in answer["warnings"]) == bool(answer["placement"])
     assert plan["code"] == (None if answer["placement"] else step["code"])
     if answer["placement"]:
         assert "placement=" in step["code"]
@@ -59,7 +61,8 @@ def test_the_three_commands_agree(tmp_path, command, routes, cluster):
 
 def test_fsdp_is_not_ruled_out_by_a_placement_with_redundant_experts(tmp_path, command, routes):
     job = routes, "--model", "qwen3-moe", "--training", "--tokens", 4096, "--nodes", 4, "--ep", 16
-    assert as_json(command, "place", *job, "--spare-slots", 1, "-o", tmp_path / "p.json")["warnings"] == []
+    (warning,) = as_json(command, "place", *job, "--spare-slots", 1, "-o", tmp_path / "p.json")["warnings"]
+    assert PARTIAL in warning
     answer = as_json(command, "plan", *job, "--placement", tmp_path / "p.json")["answer"]
     assert answer["layout"]["fsdp"]
     assert answer["placement"]["redundant_share"] == pytest.approx(1 / 8)
@@ -67,9 +70,27 @@ def test_fsdp_is_not_ruled_out_by_a_placement_with_redundant_experts(tmp_path, c
 
 def test_place_says_if_plan_names_another_size_than_the_recorded_one(tmp_path, command):
     Job(steps=1, per_node=4).write(tmp_path / "trace")
-    job = tmp_path / "trace", "--ffn", 8, "--tokens", 65536, "--inference"
-    assert as_json(command, "plan", *job)["expert_parallel"] == 1
+    job = tmp_path / "trace", "--ffn", 8, "--top-k", 2, "--tokens", 65536, "--inference"
     assert re.search(r"`plan` names another layout, .* ep1\b", command("place", *job, "-o", tmp_path / "p.json"))
+
+
+def test_place_describes_the_file_that_it_wrote(tmp_path, command):
+    """One expert is so hot that only redundant experts help, which a running FSDP job cannot gain."""
+    setup, popularity = SETUP | {"data_parallel": "fsdp"}, np.array([500, 100, 50, 50, 25, 25, 25, 25])
+    Job(steps=1, per_node=4, setup=setup, popularity=popularity).write(tmp_path / "trace")
+    job = "place", tmp_path / "trace", "--ffn", 4096, "--top-k", 1, "--tokens", 16384, "-o", tmp_path / "p.json"
+
+    text = command(*job)
+    assert "the running job can take it" in text
+    assert not re.search(r"save \d\d% of a whole step", text)
+
+    text = command(*job, "--spare-slots", 1)
+    assert "the running job can take it" not in text
+    assert re.search(r"save \d\d% of a whole step", text)
+    assert "does not fit in" not in text
+
+    assert "does not fit in 2.5 GB" in command(*job, "--spare-slots", 6, "--memory", "2.5GB")
+    assert "No whole step is priced, because no layout fits" in command(*job, "--memory", "100MB")
 
 
 def figures(line):
@@ -125,7 +146,7 @@ def test_a_traces_skew_makes_a_step_longer(command, routes):
     )
     even, skewed = (as_json(command, *job, *more)["layouts"][0] for more in ((), ("--trace", routes, "--tokens", 4096)))
     assert even["skew"] is None
-    assert skewed["skew"]["busiest_rank"] > 1.05
+    assert skewed["skew"]["busiest_rank"] > 1.01  # This is what the placement leaves.
     assert skewed["compute_seconds"] > even["compute_seconds"]
 
 
