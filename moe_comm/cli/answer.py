@@ -92,6 +92,9 @@ def answer_to(question: Question, decision: Decision) -> Answer:
         warnings.append(
             f"no layout leaves {question.job.cluster.headroom:.0%} headroom, so this may run out of memory."
         )
+    source = question.source
+    if source is not None and not source.is_decodable and builds_model(source, best.layout, job.training):
+        warnings.append(f"save {source.config} as UTF-8 without a byte order mark, or the code cannot load it.")
     return Answer(question, decision, dispatch, warnings)
 
 

@@ -34,6 +34,15 @@ def read_settings(file: Path) -> dict[str, Any]:
     return settings
 
 
+def transformers_can_decode(file: Path) -> bool:
+    """Returns whether a config is in UTF-8 without a byte order mark. `read_settings` takes other encodings too."""
+    try:
+        json.loads(file.read_text("utf-8"))
+    except ValueError:
+        return False
+    return True
+
+
 def _within_limits(settings: dict[str, Any]) -> dict[str, Any]:
     for key, value in settings.items():
         numbers = [number for number in (value if isinstance(value, list) else [value]) if type(number) is int]

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from ..._util.files import resolved
 from ...pricing.model import Architecture
 from ...pricing.presets import MODELS
-from .config_file import read_settings
+from .config_file import read_settings, transformers_can_decode
 
 
 class Source(NamedTuple):
@@ -16,6 +16,7 @@ class Source(NamedTuple):
     architecture: Architecture
     config: str | None = None  # a file, or a hub name
     weights: str | None = None  # a folder, or a hub name
+    is_decodable: bool = True  # whether transformers can read the config in the encoding that it has
 
 
 def find_model(name: str) -> Source:
@@ -29,7 +30,12 @@ def find_model(name: str) -> Source:
     if not file.is_file():
         raise ValueError(f"{name} is not a config.json, or a folder that has one")
     has_weights = file.name == "config.json" and any(file.parent.glob("*.safetensors"))
-    return Source(_read(file, str(file)), config=str(file), weights=str(file.parent) if has_weights else None)
+    return Source(
+        _read(file, str(file)),
+        config=str(file),
+        weights=str(file.parent) if has_weights else None,
+        is_decodable=transformers_can_decode(file),
+    )
 
 
 def _read(file: Path, name: str) -> Architecture:

@@ -213,13 +213,13 @@ def test_a_file_a_folder_and_a_hub_name_give_the_same_model(tmp_path):
     hub = pytest.importorskip("huggingface_hub")
     expected = counted(tmp_path, SMALL)
     file = tmp_path / "config.json"
-    assert find_model(str(tmp_path)) == find_model(str(file)) == (expected, str(file), None)
+    assert find_model(str(tmp_path)) == find_model(str(file)) == (expected, str(file), None, True)
     (tmp_path / "model.safetensors").touch()
     for encoding in ("utf-16", "utf-8-sig"):
         file.write_text(json.dumps(SMALL), encoding)
-        assert find_model(str(file)) == (expected, str(file), str(tmp_path))
+        assert find_model(str(file)) == (expected, str(file), str(tmp_path), False)
     with mock.patch.object(hub, "hf_hub_download", return_value=str(file)) as download:
-        assert find_model("Qwen/Qwen3-30B-A3B") == (expected, "Qwen/Qwen3-30B-A3B", "Qwen/Qwen3-30B-A3B")
+        assert find_model("Qwen/Qwen3-30B-A3B") == (expected, "Qwen/Qwen3-30B-A3B", "Qwen/Qwen3-30B-A3B", True)
         download.assert_called_once_with("Qwen/Qwen3-30B-A3B", "config.json")
         download.side_effect = OSError("404")
         with pytest.raises(ValueError, match=r"no folder a/b, and the hub did not give its config\.json: 404"):
@@ -232,3 +232,10 @@ def test_a_file_a_folder_and_a_hub_name_give_the_same_model(tmp_path):
     file.unlink()
     with pytest.raises(ValueError, match="or a folder that has one"):
         find_model(str(tmp_path))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+def test_the_answer_warns_if_its_code_could_not_decode_the_config(tmp_path, command, encoding):
+    (tmp_path / "config.json").write_text(json.dumps({**SMALL, "note": "un modèle"}, ensure_ascii=False), encoding)
+    answer = json.loads(command("cost", "step", "--model", tmp_path, "--ranks", 2, "--tp", 1, "--pp", 1, "--json"))
+    assert any("as UTF-8" in warning for warning in answer["answer"]["warnings"]) == (encoding != "utf-8")
