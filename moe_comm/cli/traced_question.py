@@ -75,6 +75,8 @@ def question_of(options: argparse.Namespace, predictor: Predictor) -> Question:
     recorded = recorded_job(predictor.summary)
     described = _model(options, predictor, recorded)
     _require_same_routers(described.model, predictor)
+    if "--tokens" in predictor.unknown:
+        raise NoLayout(f"this trace {asking_for(['--tokens'])}")
     defaults = _defaults(predictor, described.model, recorded)
     cluster = cluster_of(options, target.nodes, target.ranks_per_node, predictor.links, defaults)
     return ask(options, described, cluster, defaults)
@@ -150,7 +152,7 @@ def for_job(predictor: Predictor, job: Job, options: argparse.Namespace) -> Pred
     changes: dict[str, Any] = {"top_k": model.top_k}
     if predictor.unknown or (calls.wire.hidden, calls.expert_parameters) != (model.expert_hidden, model.per_expert):
         changes |= {"hidden": model.expert_hidden, "ffn": max(round(model.per_expert / (3 * model.expert_hidden)), 1)}
-    if "--tokens" in predictor.unknown or given(options, *_OF_A_CALL):
+    if given(options, *_OF_A_CALL):
         changes["tokens"] = job.batch.micro * job.batch.length
     if job.trains and not training.trains_stacks:
         adapters = model.expert_adapters(training.experts_lora_rank)

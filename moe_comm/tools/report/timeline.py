@@ -16,7 +16,7 @@ from .verdict import Verdict
 
 MOST_STEPS = 8
 MOST_EXPORTED_SPANS = 4_000_000
-_WHY_NONE = "that needs moe_comm's layers, a trace of version 3, and a full record of steps_per_record steps"
+_WHY_NONE = "that needs moe_comm's layers, a trace of version 3 or later, and a full record of steps_per_record steps"
 
 
 class Timeline(NamedTuple):

@@ -215,3 +215,11 @@ def test_a_stock_model_on_one_device_needs_no_flag_for_the_model(tmp_path, comma
 )
 def test_a_job_that_makes_no_sense_is_refused(command, routes, words, message):
     assert message in command(*words.replace("ROUTES", str(routes)).split(), fails=True)
+
+
+def test_loads_alone_do_not_say_how_large_a_batch_is(tmp_path, command):
+    (tmp_path / "loads.json").write_text(json.dumps({"logical_count": [[900, 500, 300, 100, 80, 60, 40, 20]] * 32}))
+    job = tmp_path / "loads.json", "--model", "mixtral", "--nodes", 2
+    for line in (("plan", *job), ("cost", "step", "--trace", *job)):
+        assert "--tokens" in command(*line, fails=True)
+        assert as_json(command, *line, "--tokens", 4096)["answer"]["seconds"] > 0
