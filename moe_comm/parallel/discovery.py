@@ -210,8 +210,15 @@ def frozen_correction_biases(model: Model) -> list[nn.Parameter]:
 
 
 def indexers(model: nn.Module) -> dict[str, nn.Module]:
-    """Returns the modules with which transformers' sparse attention chooses the tokens to attend to, by name."""
-    return {name: module for name, module in model.named_modules() if name.endswith(".indexer")}
+    """Returns the modules with which transformers' sparse attention chooses the tokens to attend to, by name.
+
+    A user's own indexer is left out, since it may have a loss of its own.
+    """
+    return {
+        name: module
+        for name, module in model.named_modules()
+        if type(module).__module__.startswith("transformers.") and type(module).__name__.endswith("Indexer")
+    }
 
 
 def has_unused_parameters(model: nn.Module) -> bool:

@@ -293,6 +293,30 @@ def test_replicas_may_skip_different_layers(two_ranks):
     two_ranks.run(skipped_layers)
 
 
+class TrainsItsIndexer(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.attention, self.layer = nn.ModuleDict({"indexer": nn.Linear(16, 16)}), small_layer()
+
+    def forward(self, x):
+        self.indexer_loss = self.attention.indexer(x).square().mean()
+        return self.layer(x)
+
+
+def indexer_with_its_own_loss():
+    alone = TrainsItsIndexer()
+    model = mc.parallelize(copy.deepcopy(alone), topology())
+    alone.attention.load_state_dict(model.module.attention.state_dict())
+    (model(own_tokens(6, 16)).sum() + model.module.indexer_loss).backward()
+    alone(torch.cat([own_tokens(6, 16, rank=rank) for rank in range(2)]))
+    alone.indexer_loss.backward()
+    assert_close(model.module.attention.indexer.weight.grad, alone.attention.indexer.weight.grad)
+
+
+def test_a_users_indexer_may_learn_from_a_loss_outside_the_output(two_ranks):
+    two_ranks.run(indexer_with_its_own_loss)
+
+
 def module_experts_on_meta(expert_parallel):
     with torch.device("meta"):
         experts = [nn.Sequential(nn.Linear(16, 16), nn.BatchNorm1d(16)) for _ in range(2)]
