@@ -46,15 +46,17 @@ def watch_all_optimizers() -> None:
 
 @functools.cache
 def watch_optimizer_loads() -> None:
-    """Has an optimizer of placed experts under FSDP hooked before it loads a state dict, even if it has never stepped.
+    """Has an optimizer of spread experts under FSDP hooked before it loads a state dict, even if it has never stepped.
 
     By its first step, nothing would show in which order the state has the experts, if torch has cast or moved it.
+    And `move_experts` would take its model for an untrained copy, and move the experts without their state.
     """
     load = Optimizer.load_state_dict
 
     @functools.wraps(load)
     def watched(optimizer: Optimizer, state_dict: dict[str, Any]) -> None:
-        if any(store.may_be_in_slot_order(parameter) for _, parameter, store in _converted(optimizer)):
+        under_fsdp = stores_by_shard(layer for layer in spread_layers() if layer.order.fsdp is not None)
+        if not under_fsdp.keys().isdisjoint(parameters_of(optimizer)):
             watch_optimizer(optimizer)
         load(optimizer, state_dict)
 

@@ -1,7 +1,7 @@
 """Keeps placed experts under FSDP, which lie in the order of their ranks, from passing for experts in the usual order.
 
-Torch tells a model nothing of what is done with copies of its parameters, or with its optimizers. So from the first
-such placement on, three of torch's functions are wrapped. They treat all other models and tensors as before.
+Torch tells a model nothing of what is done with copies of its parameters, or with its optimizers. So three of torch's
+functions are wrapped once they are needed. They treat all other models and tensors as before.
 """
 
 import functools
@@ -21,10 +21,13 @@ from .state_dicts import stores_by_shard
 
 
 def guard_slot_order(layer: ExpertLayer) -> None:
-    """Puts up the guards if `layer` has a placement and is under FSDP."""
-    if layer.order.fsdp is not None and layer.layout.expert_map is not None:
-        _guard_full_tensor()
+    """Puts up the guards that `layer` needs, if it is under FSDP."""
+    if layer.order.fsdp is None:
+        return
+    if layer.layout.ranks > 1:  # The placement may come after an optimizer has loaded its state.
         watch_optimizer_loads()
+    if layer.layout.expert_map is not None:
+        _guard_full_tensor()
         watch_torch_loads(_check_broadcast)
 
 

@@ -314,6 +314,23 @@ def test_an_optimizer_that_has_never_stepped_reorders_its_state_or_refuses_it(fo
     four_ranks.run(new_optimizer_loads)
 
 
+def second_model_has_only_loaded_its_optimizer():
+    saved = build()
+    train(saved, optimizer := optimizer_for(saved), [0])
+    state = optimizer.state_dict()
+    clones = {key: {name: value.clone() for name, value in each.items()} for key, each in state["state"].items()}
+    actor, critic = build(), build()
+    critic.load_state_dict(saved.state_dict())
+    (resumed := optimizer_for(critic)).load_state_dict(state | {"state": clones})
+    mc.move_experts(actor, placement(SHUFFLED), optimizer_for(actor))
+    train(saved, optimizer, [1]), train(critic, resumed, [1])
+    assert_close(whole_state(critic), whole_state(saved))
+
+
+def test_a_second_model_never_moves_away_from_the_state_that_its_optimizer_has_loaded(four_ranks):
+    four_ranks.run(second_model_has_only_loaded_its_optimizer)
+
+
 def refuses_before_anything_moves(folder):
     model = build(SHUFFLED)
     optimizer, expected = optimizer_for(model), whole_state(model)
