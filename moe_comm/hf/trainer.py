@@ -32,6 +32,7 @@ from ..parallel.discovery import (
     unconverted_experts,
 )
 from ..parallel.gradients import clip_grad_norm_
+from ..parallel.job_layers import sizes_in
 from ..parallel.parallelize import parallelize
 from ..parallel.router_training import attach_aux_loss, require_correction_biases, update_routers
 from ..parallel.sharding import shard_all
@@ -113,6 +114,7 @@ class ExpertParallelMixin(WeightSync, ReplayedRollouts, ReplayingTrainer, Health
         optimizer, _ = options.get("optimizers") or (None, None)
         # Trainer moves the model to a device, which may have no room for all experts.
         self._placement = shard_all(model, self._topology, placement, optimizer)
+        self._sizes = list(sizes_in(model).values())
         if args.ddp_find_unused_parameters is None and has_unused_parameters(model):
             args.ddp_find_unused_parameters = True  # Under activation checkpointing, Trainer's default is False.
         with hidden_from_accelerate(args) as fsdp:
@@ -159,7 +161,8 @@ class ExpertParallelMixin(WeightSync, ReplayedRollouts, ReplayingTrainer, Health
         if model is not None:
             if unconverted_experts(model):
                 convert(model, self._dispatch)
-            shard_all(model, self._topology, self._placement)
+            is_built_alike = list(sizes_in(model).values()) == self._sizes  # The placement fits no other model.
+            shard_all(model, self._topology, self._placement if is_built_alike else None)
         self._reference = model
 
     def train(self, resume_from_checkpoint: str | bool | None = None, *args: Any, **kwargs: Any) -> Any:

@@ -168,6 +168,21 @@ def test_trainer_moves_the_state_of_an_optimizer_that_it_is_given(two_ranks, tmp
     two_ranks.run(hands_over_a_stepped_optimizer, tmp_path)
 
 
+def takes_references(folder):
+    model = mc.hf.convert(small_model("qwen3_moe"))
+    with as_under_torchrun():
+        trainer = mc.hf.Trainer(model, arguments(folder), placement=mc.Placement({NAME: PLACED}))
+    trainer.ref_model = small_model("qwen3_moe")
+    assert held(trainer.ref_model) == held(model)
+    trainer.ref_model = small_model("qwen3_moe", num_hidden_layers=1)
+    assert [layer.layout.held_experts for layer in layers(trainer.ref_model)] == [4]
+    trainer.ref_model = torch.nn.Linear(4, 4)
+
+
+def test_a_reference_takes_the_placement_only_if_it_is_built_like_the_policy(two_ranks, tmp_path):
+    two_ranks.run(takes_references, tmp_path)
+
+
 def places_from_a_stock_models_trace(folder):
     stock = with_lora(small_model("qwen3_moe"))
     with mc.record_traffic(stock, folder), torch.no_grad():
