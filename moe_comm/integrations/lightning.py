@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from .._compat.lightning import logger_step
+from .._compat.lightning import ddp_options, logger_step
 from .._util.files import FilePath
 from .._util.validation import require_non_negative
 from ..checkpoint.errors import CheckpointError
@@ -22,7 +22,7 @@ from ..parallel.discovery import layers, named, parallelism_of, topology_of
 from ..parallel.gradients import GradScaler, clip_grad_norm_
 from ..parallel.health import routing_health
 from ..parallel.optimizers import parameters_of
-from ..parallel.parallelize import parallelize, stand_in_for_ddp, trains_dense_parameters
+from ..parallel.parallelize import parallelize, stand_in_for_ddp, trains_dense_parameters, with_ddp_defaults
 from ..parallel.router_training import update_routers
 from ..parallel.sharding import shard_all
 from ..routing.base import LinearRouter
@@ -98,6 +98,8 @@ class ExpertParallelStrategy(_DDPStrategy):
 
     def configure_ddp(self) -> None:
         if trains_dense_parameters(self.lightning_module):
+            options = ddp_options(self, _PACKAGE)
+            options.update(with_ddp_defaults(self.lightning_module, options))
             super().configure_ddp()
         else:
             self.model = stand_in_for_ddp(self.lightning_module)

@@ -228,9 +228,14 @@ def _wrap_in_ddp(
         return Unreplicated(model)
     if not trains_dense_parameters(model):
         return stand_in_for_ddp(model)
+    return CopyableDDP(model, topology, reduction, with_ddp_defaults(model, options))
+
+
+def with_ddp_defaults(model: nn.Module, options: dict[str, Any]) -> dict[str, Any]:
+    """Returns the user's `options` for DDP, and any that keep it from waiting for a gradient that never comes."""
     if has_unused_parameters(model) and not options.get("static_graph"):
-        options = {"find_unused_parameters": True} | options
-    return CopyableDDP(model, topology, reduction, options)
+        return {"find_unused_parameters": True} | options
+    return options
 
 
 def trains_dense_parameters(model: nn.Module) -> bool:

@@ -9,7 +9,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from helpers import Touches, as_under_torchrun, own_tokens, small_layer
+from helpers import Touches, as_under_torchrun, load_benchmark, own_tokens, small_layer
 from models import Model, batch, optimizer_for, task_loss, whole_state
 from ranks import topology
 from torch.testing import assert_close
@@ -257,6 +257,33 @@ def lightning_updates_routers():
 
 def test_lightning_updates_the_routers_once_a_step_even_if_a_hook_does_too(two_ranks):
     two_ranks.run(lightning_updates_routers)
+
+
+class SparseAttentionTask(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.net = mc.hf.convert(load_benchmark("shrinking").small_model("deepseek_v32")).train()
+
+    def training_step(self, number):
+        ids = (torch.arange(8)[None] + number + dist.get_rank()) % 16
+        return self.net(ids, labels=ids).loss
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=0.1)
+
+
+def lightning_trains_beside_an_indexer():
+    quiet = dict.fromkeys(("logger", "enable_progress_bar", "enable_model_summary", "enable_checkpointing"), False)
+    strategy = ExpertParallelStrategy(cluster_environment=TorchElasticEnvironment())
+    with as_under_torchrun(), mock.patch.dict("os.environ", GROUP_RANK="0"):
+        trainer = lightning.Trainer(strategy=strategy, devices=2, accelerator="cpu", max_epochs=1, **quiet)
+        trainer.fit(SparseAttentionTask(), [0, 1])
+    return trainer.global_step
+
+
+def test_lightning_does_not_wait_for_an_indexer(two_ranks):
+    pytest.importorskip("transformers.models.deepseek_v32")
+    assert two_ranks.run(lightning_trains_beside_an_indexer) == [2, 2]
 
 
 class LoggingTask(BalancedTask):
