@@ -51,4 +51,5 @@ def _whole(name: str, tensor: Tensor, parameter: Tensor, store: ExpertStore) -> 
         raise ValueError(
             f"the state_dict has only this rank's experts of {name}: leave state_dict out, and save on every rank"
         )
+    store.check_order(name, tensor, parameter)
     return store.in_published_shape(gathered(tensor).cpu())
