@@ -46,7 +46,15 @@ def run_page(page, folder):
             dist.barrier()
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page) and page != "gpus.md"])  # `make gpu` runs its.
+@pytest.mark.slow
+def test_the_dry_run_runs_outside_any_job(command):
+    pytest.importorskip("triton")
+    ((_, line),) = blocks("kernels.md")
+    assert command(*shlex.split(line)[1:])
+
+
+# `make gpu` runs the examples of gpus.md.
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page) and page not in ("gpus.md", "kernels.md")])
 @pytest.mark.slow
 def test_the_examples_run(two_ranks, tmp_path, page):
     if page == "pretraining.md":

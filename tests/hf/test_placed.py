@@ -87,8 +87,8 @@ def test_adapters_merge_into_placed_experts_under_fsdp(four_ranks, expert_map, e
 
 
 def replays(expert_map):
-    stock, model = small_model("qwen3_moe").train(), mc.hf.convert(small_model("qwen3_moe")).train()
-    model.gradient_checkpointing_enable()
+    stock, model = (small_model("qwen3_moe", norm_topk_prob=True).train() for _ in range(2))
+    mc.hf.convert(model).gradient_checkpointing_enable()
     mc.parallelize(model, topology(2), data_parallel="fsdp", placement=mc.Placement({NAME: expert_map}))
     ranks = dist.get_world_size()
     for rank in range(ranks):

@@ -222,6 +222,7 @@ def nothing_is_left_behind():
         def passes(count):
             for _ in range(count):
                 layer(x)
+                layer.tally.restart()  # The tally keeps a few numbers for each of up to 64 calls.
 
         assert peak_bytes(lambda: passes(20), x.device) == peak_bytes(lambda: passes(3), x.device)
         kept = []
