@@ -161,6 +161,7 @@ def _notes(decision: Decision) -> Iterator[str]:
         yield _why_not(faster, best)
     if best.layout.cuts:
         yield _about_cutting(decision)
+    yield from about_too_large(decision)
     if job.model.experts_only:
         yield (
             "This is for the routed experts alone. The time, the memory and the gradients of attention, shared experts "
@@ -168,6 +169,16 @@ def _notes(decision: Decision) -> Iterator[str]:
         )
     if not job.trains:
         yield "The memory leaves out the key-value cache: keep room for it with --headroom."
+
+
+def about_too_large(decision: Decision) -> Iterator[str]:
+    if (price := decision.too_large) is not None:
+        saves = 1 - price.seconds_interleaved / decision.best.seconds_interleaved
+        yield (
+            f"Redundant experts are predicted to save a further {saves:.0%} of a step, but a rank would need "
+            f"{format_size(price.memory)}, which does not fit in {decision.job.cluster.room}. If your devices have "
+            "more, give --memory."
+        )
 
 
 def _why_not(faster: StepPrice, best: StepPrice) -> str:

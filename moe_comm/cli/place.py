@@ -17,6 +17,7 @@ from ..tools.traces.opening import require_safe_outputs
 from ..tools.traces.setups import setup_of
 from ..tools.traces.trace import Trace
 from . import predictions as shown
+from .answer import about_too_large
 from .common import say, warn
 from .trace_options import print_gaps, trace_of
 from .traced import Traced, consult, hints, recorded_layout
@@ -109,6 +110,8 @@ def _about_layout(options: argparse.Namespace, traced: Traced, outcome: Outcome,
         yield from _about_recorded_layout(traced, outcome)
     elif options.expert_parallel is None:
         yield f"It is for {decision.best.layout}, which `plan` names too. For another size, give --expert-parallel."
+    if not is_recorded and options.spare_slots is None:
+        yield from about_too_large(decision)
 
 
 def _about_recorded_layout(traced: Traced, outcome: Outcome) -> Iterator[str]:

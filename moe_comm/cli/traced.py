@@ -41,9 +41,10 @@ class Traced:
     predictor: Predictor
 
     def search(self) -> Search:
-        """Returns the search for the answer's placement. If it has none, experts may be redundant only without FSDP."""
+        """Returns the search for the answer's placement. Without one, FSDP and a lack of memory rule redundancy out."""
         best = self.decision.best
-        redundant = best.has_redundant_experts if best.is_placed else not best.layout.fsdp
+        may_be_redundant = not best.layout.fsdp and self.decision.too_large is None
+        redundant = best.has_redundant_experts if best.is_placed else may_be_redundant
         return self.routes.search(best.layout.expert, redundant=redundant)
 
     @property

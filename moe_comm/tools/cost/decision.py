@@ -29,6 +29,7 @@ class Decision(NamedTuple):
         uncut: If the user must cut the model for `best`, the layout to use without that, if there is one.
         placement_saves: The share of a step's time that a placement saves in the best layout, whether or not `best`
             has one. It is None if none was searched for.
+        too_large: The best layout with redundant experts, if they would make it faster but do not fit in memory.
     """
 
     job: Job
@@ -37,6 +38,7 @@ class Decision(NamedTuple):
     passed_over: StepPrice | None
     uncut: StepPrice | None
     placement_saves: float | None
+    too_large: StepPrice | None
 
 
 def decide(job: Job, choices: Choices, routes: Routes | None = None) -> Decision:
@@ -49,10 +51,11 @@ def decide(job: Job, choices: Choices, routes: Routes | None = None) -> Decision
             "FSDP cannot take this placement's redundant experts in any layout that fits: make the placement with "
             "--spare-slots 0"
         )
-    savings = {}
+    savings, too_large = {}, {}
     if routes is not None:
         for candidate in _contenders(prices)[: _searches(job)]:
-            contiguous, placed = prices[candidate], _with_placement(candidate, routes)
+            contiguous = prices[candidate]
+            placed, too_large[candidate] = _with_placement(candidate, routes)
             savings[candidate] = 1 - _time(placed or contiguous) / _time(contiguous)
             if placed is not None and savings[candidate] > NEAR_TIE:
                 prices[candidate] = placed
@@ -61,6 +64,7 @@ def decide(job: Job, choices: Choices, routes: Routes | None = None) -> Decision
     others = sorted((price for price in prices.values() if price is not best), key=_rank)
     whole = [price for price in others if not price.layout.cuts]
     is_passed_over = bool(others) and _rank(others[0])[0] < _rank(best)[0]
+    missed = too_large.get(chosen)
     return Decision(
         job=chosen.job,
         best=best,
@@ -68,6 +72,7 @@ def decide(job: Job, choices: Choices, routes: Routes | None = None) -> Decision
         passed_over=others[0] if is_passed_over else None,
         uncut=_choose(whole) if best.layout.cuts and whole else None,
         placement_saves=savings.get(chosen),
+        too_large=missed if missed is not None and _time(missed) < (1 - NEAR_TIE) * _time(best) else None,
     )
 
 
@@ -111,8 +116,11 @@ def _searches(job: Job) -> int:
     return min(max(_MOST_SEARCHED_EXPERTS // job.model.experts, _LEAST_SEARCHES), _MOST_SEARCHES)
 
 
-def _with_placement(candidate: Candidate, routes: Routes) -> StepPrice | None:
-    """Returns the price under a placement. It has redundant experts only if they fit in memory, and pay."""
+def _with_placement(candidate: Candidate, routes: Routes) -> tuple[StepPrice | None, StepPrice | None]:
+    """Returns the price under a placement, and that with redundant experts if they do not fit in memory.
+
+    The first has redundant experts only if they fit, and pay.
+    """
     job, layout = candidate
 
     def placed(*, redundant: bool) -> StepPrice | None:
@@ -121,14 +129,15 @@ def _with_placement(candidate: Candidate, routes: Routes) -> StepPrice | None:
 
     price = placed(redundant=takes_redundant_experts(job, layout))
     if price is None or not price.has_redundant_experts:
-        return price
+        return price, None
     if price.memory > job.cluster.usable_memory:
-        return placed(redundant=False)
+        return placed(redundant=False), price
     if not layout.fsdp:
-        return price
+        return price, None
     # FSDP gathers and reduces each redundant expert in each pass, which the search for a placement does not count.
     without = placed(redundant=False)
-    return price if without is None or _time(price) < (1 - NEAR_TIE) * _time(without) else without
+    pays = without is None or _time(price) < (1 - NEAR_TIE) * _time(without)
+    return (price if pays else without), None
 
 
 def _choose(prices: Iterable[StepPrice]) -> StepPrice:

@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from moe_comm.cli.answer import about_too_large
 from moe_comm.links import LinkProfile
 from moe_comm.pricing.hardware import GPU
 from moe_comm.tools.cost.decision import NEAR_TIE, PREDICTION_ERROR, decide
@@ -103,6 +104,16 @@ def test_a_placement_must_pay_and_fit_the_layout(routes, fsdp, placed, redundant
     decision = decide(job_of(memory=141e9), Choices(WHOLE | {"expert": 32, "fsdp": fsdp}), routes)
     assert (decision.best.is_placed, decision.best.skew.redundant_share) == (placed, redundant_share)
     assert (decision.placement_saves > NEAR_TIE) == placed
+
+
+def test_the_answer_names_redundant_experts_that_would_pay_but_do_not_fit():
+    choices, routes = Choices(WHOLE | {"expert": 32, "fsdp": False}), MadeUpRoutes(8, 1, 0.5)
+    roomy = decide(job_of(memory=400e9), choices, routes)
+    assert (roomy.best.has_redundant_experts, list(about_too_large(roomy))) == (True, [])
+    tight = decide(job_of(memory=0.99 * roomy.best.memory / 0.9), choices, routes)
+    assert not tight.best.has_redundant_experts
+    assert tight.too_large.seconds_interleaved == roomy.best.seconds_interleaved
+    assert "give --memory" in next(about_too_large(tight))
 
 
 @pytest.mark.parametrize(("nodes", "training"), [(12, {}), (8, {"lora_rank": 8, "expert_format": "nvfp4"})])
