@@ -75,7 +75,7 @@ def require_baseline():
 def run(version, *words):
     """The command's output, its seconds, and those that it spent on a processor."""
     command = [sys.executable, "-m", "moe_comm", *words, "--nodes", str(options.nodes), "--ranks-per-node", "8"]
-    if version == "ours":  # In 80 GB, a rank would have no room for a redundant expert, which shortens the search.
+    if version == "ours" and "--expert-parallel" in words:  # 80 GB would leave no room for a redundant expert.
         command += ["--memory", "192GB"]
     start, before = time.perf_counter(), resource.getrusage(resource.RUSAGE_CHILDREN)
     output = subprocess.run(command, cwd=folder, env=environment(version), check=True, stdout=subprocess.PIPE).stdout
